@@ -1,0 +1,116 @@
+"""The cache folder: a part in it is either whole and stamped, or is built again from nothing.
+
+Parts are built in place, not renamed into place, because conda packages record their own path.
+"""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from messages import MOVE_THE_CACHE, SetupError, say
+
+LOCK = "abreast.lock"
+STAMP = ".installed"
+
+
+@dataclass(frozen=True)
+class Part:
+    """One folder of the cache. It is rebuilt whenever its recipe, or a file in it, changes."""
+
+    name: str
+    title: str
+    megabytes: int
+    recipe: Sequence[str | Path]
+    build: Callable[["Cache", Path], None]
+
+
+class Cache:
+    def __init__(self) -> None:
+        base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        self.root = Path(os.environ.get("ABREAST_CACHE") or base / "abreast").expanduser().resolve()
+        self.downloads = self.root / "downloads"
+        self.log = self.root / "install.log"
+        self._holds_lock = False
+        self._claim()
+
+    def get(self, part: Part) -> Path:
+        """The part's folder, after installing it if need be."""
+        folder = self.root / part.name
+        if not is_whole(part, folder):
+            with self.locked():
+                if not is_whole(part, folder):
+                    self._install(part, folder)
+        return folder
+
+    def write(self, name: str, text: str) -> Path:
+        """Replaces a file in one step, so that another run never reads half of it."""
+        path = self.root / name
+        draft = path.with_name(f".{path.name}.{os.getpid()}")
+        draft.write_text(text, encoding="utf-8")
+        return draft.replace(path)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        if self._holds_lock:
+            yield
+            return
+        with (self.root / LOCK).open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                say(f"Waiting for another install into {self.root}")
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            # If this process is killed, a child that is still writing keeps the next run out.
+            os.set_inheritable(lock.fileno(), True)
+            self._holds_lock = True
+            try:
+                yield
+            finally:
+                self._holds_lock = False
+                fcntl.flock(lock, fcntl.LOCK_UN)
+
+    def _claim(self) -> None:
+        """Parts are deleted to be rebuilt, which must never hit someone's own `vllm` folder."""
+        self.root.mkdir(parents=True, exist_ok=True)
+        if any(self.root.iterdir()) and not (self.root / LOCK).exists():
+            raise SetupError(
+                f"{self.root} holds files that abreast did not put there",
+                "set ABREAST_CACHE to a new or empty folder",
+            )
+        (self.root / LOCK).touch()
+
+    def _install(self, part: Part, folder: Path) -> None:
+        # The stamp goes first, so that a half-deleted part never passes for a whole one.
+        (folder / STAMP).unlink(missing_ok=True)
+        if folder.exists():
+            shutil.rmtree(folder)
+        free = shutil.disk_usage(self.root).free // 1_000_000
+        if free < part.megabytes:
+            raise SetupError(
+                f"{part.title} needs about {part.megabytes} MB, and {self.root} has {free} MB free",
+                f"free some space, or {MOVE_THE_CACHE}",
+            )
+        say(f"Installing {part.title} into {folder} (about {part.megabytes} MB)")
+        started = time.monotonic()
+        folder.mkdir()
+        part.build(self, folder)
+        (folder / STAMP).write_text(digest(part, folder))
+        say(f"  {part.name} is ready ({time.monotonic() - started:.0f} s)")
+
+
+def digest(part: Part, folder: Path) -> str:
+    recipe = [item.read_bytes() if isinstance(item, Path) else item for item in part.recipe]
+    return hashlib.sha256(repr([str(folder), *recipe]).encode()).hexdigest()
+
+
+def is_whole(part: Part, folder: Path) -> bool:
+    try:
+        return (folder / STAMP).read_text() == digest(part, folder)
+    except FileNotFoundError:
+        return False

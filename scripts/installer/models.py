@@ -1,0 +1,25 @@
+"""The two models, each as safetensors for vLLM and as F32 GGUF for llama.cpp.
+
+They are made in a small environment of their own, so that neither engine is needed for it.
+"""
+
+from pathlib import Path
+
+import packages
+import steps
+from cache import Cache, Part
+
+NAMES = ("smol", "tiny")
+PROGRAM = packages.HERE / "convert.py"
+
+CONVERTER = packages.environment(
+    "converter", "the model converter", 300, packages.PYTHON, [packages.PINS / "converter.txt"]
+)
+
+
+def build(cache: Cache, folder: Path) -> None:
+    python = cache.get(CONVERTER) / "bin/python"
+    steps.run(cache, "fetching from huggingface.co and converting", [python, PROGRAM, folder])
+
+
+MODELS = Part("models", "SmolLM2-135M-Instruct and a tiny test model", 900, [PROGRAM], build)
