@@ -6,7 +6,7 @@ from pathlib import Path
 import cpus
 import models
 from cache import Cache
-from engines import Engine
+from engines import VLLM_ENV, Engine
 
 Value = str | list[str] | dict[str, str]
 
@@ -51,7 +51,7 @@ def vllm_entry(engine: Engine, model: Path, share: cpus.Share) -> str:
     env = {"OMP_NUM_THREADS": str(share.threads), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     if engine.is_ours:
         args = ["--dtype", "float32", "--kv-cache-memory-bytes", str(KV_BYTES), "--enforce-eager"]
-        env |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONNOUSERSITE": "1"}
+        env |= VLLM_ENV
     return entry("vllm", engine, model, share, args, env)
 
 

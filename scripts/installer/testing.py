@@ -56,11 +56,12 @@ def prepare() -> dict[str, str]:
     cache = Cache()
     llama, vllm = engines.ours(cache, engines.LLAMA), engines.ours(cache, engines.VLLM)
     lineup = lineups.write(cache, llama, vllm, prefix="test-")
+    if (path := browser.search_path(cache)) != os.environ.get("PATH"):
+        variables["PATH"] = path
     return variables | {
         "ABREAST_TEST_LINEUP": str(lineup["tiny"]),
         "ABREAST_TEST_SMOL_LINEUP": str(lineup["smol"]),
         "ABREAST_TEST_PYTHON": str(cache.get(READERS) / "bin/python"),
-        "PATH": browser.search_path(cache),
         "ABREAST_PERFETTO_HOME": str(cache.get(browser.PERFETTO)),
         "CHROMIUM": browser.chromium(cache),
     }
