@@ -1,0 +1,128 @@
+//! An engine's URL, as people paste it: with or without a scheme, `/v1` or a whole endpoint.
+
+use std::fmt;
+
+use url::{Host, Url};
+
+use crate::error::{Error, Result};
+use crate::secrets;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Address {
+    /// What stands before `/v1`, without any user name or password.
+    root: Url,
+    /// An `Authorization` value made of those.
+    pub basic_auth: Option<String>,
+}
+
+impl Address {
+    pub fn parse(text: &str) -> Result<Address> {
+        let text = text.trim();
+        let full = if text.contains("://") { text.to_owned() } else { format!("http://{text}") };
+        let refuse = |cause: &str| {
+            Error::input(format!(
+                "`{}` is not an engine's URL: {cause}",
+                secrets::redact(&full).trim_start_matches("http://")
+            ))
+            .help("write it like localhost:8000 or https://example.com/v1")
+        };
+        if text.parse::<u16>().is_ok() {
+            return Err(refuse("it has no host"));
+        }
+        let mut root = Url::parse(&full).map_err(|cause| refuse(&cause.to_string()))?;
+        root.query_pairs().for_each(|(_, value)| secrets::remember(&value));
+        if !matches!(root.scheme(), "http" | "https") {
+            return Err(refuse("only http and https are spoken"));
+        }
+        let basic_auth = take_credentials(&mut root);
+        let mut path = root.path().trim_end_matches('/');
+        for ending in ["/chat/completions", "/completions", "/models", "/metrics", "/v1"] {
+            path = path.strip_suffix(ending).unwrap_or(path);
+        }
+        let path = path.to_owned();
+        root.set_path(&path);
+        root.set_fragment(None);
+        Ok(Address { root, basic_auth })
+    }
+
+    pub fn loopback(port: u16) -> Result<Address> {
+        Address::parse(&format!("127.0.0.1:{port}"))
+    }
+
+    pub fn url(&self, path: &str) -> Url {
+        let mut url = self.root.clone();
+        url.set_path(&format!("{}{path}", self.root.path().trim_end_matches('/')));
+        url
+    }
+
+    /// The path and query that a request for `path` names.
+    pub fn target(&self, path: &str) -> String {
+        self.url(path)[url::Position::BeforePath..].to_owned()
+    }
+
+    pub fn authority(&self) -> &str {
+        self.root.authority()
+    }
+
+    pub fn host(&self) -> &str {
+        self.root.host_str().unwrap_or_default().trim_matches(['[', ']'])
+    }
+
+    pub fn port(&self) -> u16 {
+        self.root.port_or_known_default().unwrap_or(80)
+    }
+
+    pub fn is_tls(&self) -> bool {
+        self.root.scheme() == "https"
+    }
+
+    pub fn is_loopback(&self) -> bool {
+        match self.root.host() {
+            Some(Host::Ipv4(address)) => address.is_loopback() || address.is_unspecified(),
+            Some(Host::Ipv6(address)) => address.is_loopback(),
+            _ => self.host() == "localhost",
+        }
+    }
+}
+
+/// Without the query, which may hold a key.
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(self.root[..url::Position::AfterPath].trim_end_matches('/'))
+    }
+}
+
+fn take_credentials(url: &mut Url) -> Option<String> {
+    use base64::Engine;
+    if url.username().is_empty() && url.password().is_none() {
+        return None;
+    }
+    let decoded = |part: &str| percent_encoding::percent_decode_str(part).decode_utf8_lossy().into_owned();
+    let (user, password) = (decoded(url.username()), decoded(url.password().unwrap_or_default()));
+    let encoded = base64::engine::general_purpose::STANDARD.encode(format!("{user}:{password}"));
+    [url.password().unwrap_or(url.username()), &password, &encoded].into_iter().for_each(secrets::remember);
+    url.set_username("").and(url.set_password(None)).ok()?;
+    Some(format!("Basic {encoded}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn v1_is_never_doubled() {
+        for text in
+            ["box:8000", "http://box:8000/", "box:8000/v1", "HTTP://box:8000/v1/", "box:8000/v1/chat/completions"]
+        {
+            assert_eq!(Address::parse(text).unwrap().url("/v1/models").as_str(), "http://box:8000/v1/models", "{text}");
+        }
+        assert_eq!(Address::parse("https://[::1]/llm/v1?v=2").unwrap().target("/v1/models"), "/llm/v1/models?v=2");
+    }
+
+    #[test]
+    fn credentials_become_a_header_and_are_never_shown() {
+        let address = Address::parse("https://Aladdin:open%20sesame@box/v1?key=abcdefgh").unwrap();
+        assert_eq!(address.basic_auth.as_deref(), Some("Basic QWxhZGRpbjpvcGVuIHNlc2FtZQ=="));
+        assert_eq!(address.to_string(), "https://box");
+    }
+}

@@ -1,0 +1,223 @@
+//! The command that launches an engine: its engine file's flags, sized for the run, and then the user's own.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use super::kind::{Kind, Launch};
+use super::lineup::Recipe;
+use super::{Entry, Sizing};
+use crate::error::{Error, Result};
+use crate::input::Document;
+use crate::workload::KvPool;
+
+const PLACEHOLDERS: [&str; 12] = [
+    "abreast",
+    "model",
+    "alias",
+    "port",
+    "slots",
+    "http_threads",
+    "context_tokens",
+    "kv_tokens",
+    "pool_tokens",
+    "block_tokens",
+    "kv_blocks",
+    "if_unified",
+];
+
+/// Left in place until the process starts, so that two commands are equal when a restart would change nothing.
+const PORT: &str = "{port}";
+
+/// For scrapes, and for connections that are opened ahead of their requests.
+const SPARE_HTTP_THREADS: u32 = 8;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Command {
+    pub program: Vec<String>,
+    pub args: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    /// The name under which the engine serves its model.
+    pub alias: String,
+}
+
+impl Command {
+    pub fn new(entry: &Entry, kind: &Kind, launch: &Launch, recipe: &Recipe, sizing: &Sizing) -> Result<Command> {
+        let given = |flag: &str| flag_value(&recipe.args, &spellings(launch, flag));
+        let alias = alias(entry.model.as_deref().unwrap_or(&kind.name));
+        let block_tokens = launch
+            .block_tokens
+            .as_ref()
+            .map(|block| given(&block.flag).and_then(|size| size.parse().ok()).unwrap_or(block.default).max(1));
+        let kv_blocks =
+            sizing.kv_tokens.zip(block_tokens).map(|(tokens, block)| tokens / block + kind.cache.reserved_blocks);
+        let number = |value: u32| Some(value.to_string());
+        let value = |placeholder: &str| match placeholder {
+            "abreast" => std::env::current_exe().ok().map(|path| path.to_string_lossy().into_owned()),
+            "model" => entry.model.clone(),
+            "alias" => Some(alias.clone()),
+            "port" => Some(PORT.into()),
+            "slots" => number(sizing.slots),
+            "http_threads" => number(sizing.connections * 2 + SPARE_HTTP_THREADS),
+            "context_tokens" => number(sizing.context_tokens),
+            "kv_tokens" => number(sizing.kv_tokens?),
+            "pool_tokens" => number(sizing.pool_tokens()),
+            "block_tokens" => number(sizing.kv_tokens.and(block_tokens)?),
+            "kv_blocks" => number(kv_blocks?),
+            _ => (sizing.kv_pool == KvPool::Unified).then(String::new),
+        };
+        let replaced = |flag: &String| {
+            given(flag).is_some() || launch.opposites.iter().any(|[ours, other]| ours == flag && given(other).is_some())
+        };
+        let ours = launch
+            .args
+            .iter()
+            .filter(|group| !group.first().is_some_and(|flag| flag.starts_with('-') && replaced(flag)));
+        let filled = |words: &[String]| words.iter().map(|word| fill(word, &value)).collect::<Option<Vec<String>>>();
+        let mut args = Vec::new();
+        for group in ours {
+            if entry.model.is_none() && recipe.args.is_empty() && group.iter().any(|word| word.contains("{model}")) {
+                return Err(
+                    Error::input("it has no `model` to launch with").help("add model = \"PATH\" to its [[engine]]")
+                );
+            }
+            args.extend(filled(group).into_iter().flatten().filter(|word| !word.is_empty()));
+        }
+        args.extend(recipe.args.iter().cloned());
+        let mut env: BTreeMap<_, _> =
+            launch.env.iter().filter_map(|(name, text)| Some((name.clone(), fill(text, &value)?))).collect();
+        env.extend(recipe.env.clone());
+        let program = recipe.command.clone().or_else(|| filled(&launch.command)).unwrap_or_default();
+        let alias = launch.served_model.as_ref().and_then(|name| fill(name, &value)).unwrap_or(alias.clone());
+        Ok(Command { program, args, env, alias })
+    }
+
+    /// The port that the user's own flags insist on.
+    pub fn fixed_port(&self) -> Option<u16> {
+        flag_value(&self.args, &["--port"])?.parse().ok()
+    }
+
+    pub fn on_port(&self, port: u16) -> Command {
+        let placed = |word: &String| word.replace(PORT, &port.to_string());
+        Command {
+            program: self.program.iter().map(placed).collect(),
+            args: self.args.iter().map(placed).collect(),
+            env: self.env.iter().map(|(name, value)| (name.clone(), placed(value))).collect(),
+            alias: self.alias.clone(),
+        }
+    }
+
+    pub fn words(&self) -> Vec<String> {
+        [&self.program[..], &self.args].concat()
+    }
+
+    /// The value of a flag in any of its spellings, or of a variable; "true" for a flag that takes none.
+    pub fn value(&self, launch: &Launch, flag: &str) -> Option<String> {
+        flag_value(&self.args, &spellings(launch, flag)).or_else(|| self.env.get(flag).cloned())
+    }
+
+    /// Where the program is, as the system will look it up.
+    pub fn find_program(&self) -> Result<PathBuf> {
+        let program = self.program.first().map_or("", String::as_str);
+        let search = self.env.get("PATH").map(Into::into).or_else(|| std::env::var_os("PATH")).unwrap_or_default();
+        let mut candidates = std::env::split_paths(&search).map(|folder| folder.join(program));
+        let found = if program.contains('/') { Some(program.into()) } else { candidates.find(|path| path.is_file()) };
+        found.filter(|path: &PathBuf| path.is_file()).ok_or_else(|| {
+            Error::engine(format!("the program `{program}` was not found"))
+                .help("install it, or name it with command = [\"PATH\"] in the lineup")
+        })
+    }
+}
+
+/// The model's file or folder name, without what would confuse a list of aliases.
+fn alias(model: &str) -> String {
+    let name = Path::new(model).file_name().map_or(model.into(), |name| name.to_string_lossy());
+    name.trim_end_matches(".gguf").trim_start_matches('-').replace([',', ' '], "-")
+}
+
+fn spellings<'a>(launch: &'a Launch, flag: &'a str) -> Vec<&'a str> {
+    let group = launch.spellings.iter().find(|group| group.iter().any(|spelling| spelling == flag));
+    group.map_or(vec![flag], |group| group.iter().map(String::as_str).collect())
+}
+
+/// The last value given, as `--flag value` or `--flag=value`. Engines read `_` in a flag as `-`.
+pub fn flag_value(args: &[String], spellings: &[&str]) -> Option<String> {
+    args.iter().enumerate().rev().find_map(|(place, word)| {
+        let (flag, joined) = word.split_once('=').map_or((word.as_str(), None), |(flag, value)| (flag, Some(value)));
+        let next = args
+            .get(place + 1)
+            .map(String::as_str)
+            .filter(|next| !next.starts_with('-') || next.parse::<f64>().is_ok());
+        spellings.contains(&flag.replace('_', "-").as_str()).then(|| joined.or(next).unwrap_or("true").to_owned())
+    })
+}
+
+fn placeholders(text: &str) -> impl Iterator<Item = &str> {
+    let names = text.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
+    names.filter(|name| !name.is_empty() && name.chars().all(|c| c.is_ascii_lowercase() || c == '_'))
+}
+
+fn fill(text: &str, value: &impl Fn(&str) -> Option<String>) -> Option<String> {
+    placeholders(text)
+        .try_fold(text.to_owned(), |text, name| Some(text.replacen(&format!("{{{name}}}"), &value(name)?, 1)))
+}
+
+pub fn check_placeholders(launch: &Launch, document: &Document) -> Result<()> {
+    let args = launch
+        .args
+        .iter()
+        .enumerate()
+        .flat_map(|(place, group)| group.iter().map(move |word| (format!("launch.args.{place}"), word)));
+    let env = launch.env.iter().map(|(name, text)| (format!("launch.env.{name}"), text));
+    for (key, text) in args.chain(env) {
+        if let Some(unknown) = placeholders(text).find(|name| !PLACEHOLDERS.contains(name)) {
+            let error = document.error_at(&key, format!("unknown placeholder `{{{unknown}}}`"));
+            return Err(error.help(format!("the placeholders are {}", crate::text::listed(PLACEHOLDERS))));
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::{Lineup, Place};
+    use super::*;
+    use crate::workload::CacheRequest;
+
+    fn commands(lineup: &str, users: u32, longest: u32) -> Vec<String> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, lineup).unwrap();
+        let lineup = Lineup::open(file.path()).unwrap();
+        let sizing = Sizing::new(&lineup, &CacheRequest::default(), Some(users), longest, false);
+        let command = |entry: &Entry| {
+            let (Place::Launched(recipe), Some(kind)) = (&entry.place, &entry.kind) else { panic!() };
+            Command::new(entry, kind, kind.launch.as_ref().unwrap(), recipe, &sizing).unwrap().words().join(" ")
+        };
+        lineup.entries.iter().map(command).collect()
+    }
+
+    const BOTH: &str = "engine = [{ kind = 'llama.cpp', model = 'm' }, { kind = 'vllm', model = 'm' }]";
+
+    #[test]
+    fn both_engines_get_the_same_cache_after_slot_rounding_and_the_null_block() {
+        // Three slots of 1,365 tokens would be rounded up to 1,536 each, so each gets 1,280: 120 blocks of 32 in all.
+        let [llama, vllm] = &commands(&format!("kv_tokens = 4096\n{BOTH}"), 3, 300)[..] else { panic!() };
+        assert!(llama.contains("--parallel 3 --ctx-size 3840 --threads-http"), "{llama}");
+        assert!(vllm.contains("--max-model-len 512 --block-size 32 --num-gpu-blocks-override 121"), "{vllm}");
+    }
+
+    #[test]
+    fn slots_are_given_up_so_that_the_longest_request_fits_unless_the_pool_is_unified() {
+        assert!(commands(&format!("kv_tokens = 4096\n{BOTH}"), 8, 1000)[0].contains("--parallel 4 --ctx-size 4096"));
+        let unified = commands(&format!("kv_tokens = 4096\nkv_pool = 'unified'\n{BOTH}"), 8, 1000);
+        assert!(unified[0].contains("--parallel 8 --ctx-size 4096 --kv-unified --threads"), "{}", unified[0]);
+    }
+
+    #[test]
+    fn the_users_flags_replace_ours_in_any_spelling() {
+        let lineup = "kv_tokens = 4096\nengine = [{ kind = 'llama.cpp', model = 'm', args = ['-c', 999] }, \
+                      { kind = 'vllm', model = 'm', args = ['--block_size=128'] }]";
+        let [llama, vllm] = &commands(lineup, 1, 300)[..] else { panic!() };
+        assert!(llama.ends_with("-c 999") && !llama.contains("--ctx-size"), "{llama}");
+        assert!(vllm.contains("--num-gpu-blocks-override 33") && !vllm.contains("--block-size"), "{vllm}");
+    }
+}

@@ -1,0 +1,140 @@
+//! What can be found out about an engine, from the places that its engine file names. Nothing is guessed.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::kind::{FactSource, Kind};
+use super::{Command, Http, weights};
+use crate::wire::prometheus::{self, Sample};
+use crate::workload::{KvPool, Tokens};
+
+/// A slow metrics page costs a fact or two, and must not hold up the run.
+const SCRAPE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(3);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Capacity {
+    /// The longest request, prompt and answer together.
+    pub context_tokens: Option<Tokens>,
+    pub slots: Option<u32>,
+    pub block_tokens: Option<Tokens>,
+    /// The tokens that requests can hold in the KV cache at once.
+    pub kv_tokens: Option<u64>,
+    pub kv_pool: Option<KvPool>,
+}
+
+/// How a launched engine was started, and what it wrote while starting.
+pub struct Started {
+    pub command: Command,
+    pub log: String,
+}
+
+pub struct Finder<'a> {
+    pub http: &'a Http,
+    pub kind: &'a Kind,
+    pub model: &'a str,
+    pub model_entry: &'a Value,
+    pub started: Option<&'a Started>,
+}
+
+impl Finder<'_> {
+    pub fn facts(&self) -> BTreeMap<String, String> {
+        let (mut pages, mut metrics) = (HashMap::new(), None);
+        let mut facts = BTreeMap::new();
+        for (fact, sources) in &self.kind.facts {
+            let found = sources.iter().find_map(|source| {
+                let value = self.look(source, &mut pages, &mut metrics)?;
+                Some(source.note.as_ref().map_or(value.clone(), |note| format!("{value} ({note})")))
+            });
+            facts.extend(found.map(|value| (fact.clone(), crate::text::clipped(&value, 500))));
+        }
+        if let Some(checkpoint) = facts.get("checkpoint").filter(|_| self.started.is_some()).cloned() {
+            for (fact, value) in weights::facts(Path::new(&checkpoint)) {
+                facts.entry(fact.to_owned()).or_insert(value);
+            }
+        }
+        facts
+    }
+
+    fn look(
+        &self,
+        source: &FactSource,
+        pages: &mut HashMap<String, Option<Value>>,
+        metrics: &mut Option<Vec<Sample>>,
+    ) -> Option<String> {
+        let get = |path: &str| self.http.get(&path.replace("{model}", self.model)).ok();
+        let plain =
+            |value: &Value| value.as_str().map(str::to_owned).or_else(|| (!value.is_null()).then(|| value.to_string()));
+        if let (Some(path), Some(pointer)) = (&source.path, &source.pointer) {
+            return plain(pages.entry(path.clone()).or_insert_with(|| get(path)?.json()).as_ref()?.pointer(pointer)?);
+        }
+        if let Some(pointer) = &source.model {
+            return plain(self.model_entry.pointer(pointer)?);
+        }
+        if let Some(name) = &source.metric {
+            let scrape = |path: &str| self.http.get_within(&path.replace("{model}", self.model), SCRAPE_TIMEOUT).ok();
+            let page =
+                || self.kind.metrics.path.as_deref().and_then(scrape).map(|reply| prometheus::parse(&reply.body));
+            let sample =
+                metrics.get_or_insert_with(|| page().unwrap_or_default()).iter().find(|sample| sample.name == *name)?;
+            return source
+                .label
+                .as_ref()
+                .map_or(Some(sample.value.to_string()), |label| sample.labels.get(label).cloned());
+        }
+        let Started { command, log } = self.started?;
+        if let Some(flag) = &source.flag {
+            return command.value(self.kind.launch.as_ref()?, flag).or(source.default.clone());
+        }
+        if let Some(pattern) = &source.log {
+            return Some(regex_lite::Regex::new(pattern).ok()?.captures(log)?.get(1)?.as_str().to_owned());
+        }
+        conda_version(&command.find_program().ok()?, source.package.as_ref()?)
+    }
+}
+
+/// From the record that conda keeps beside a program's `bin` folder, named `NAME-VERSION-BUILD.json`.
+fn conda_version(program: &Path, package: &str) -> Option<String> {
+    let records = std::fs::read_dir(program.canonicalize().ok()?.parent()?.parent()?.join("conda-meta")).ok()?;
+    records.flatten().find_map(|record| {
+        let name = record.file_name().into_string().ok()?;
+        let (version, build) = name.strip_prefix(package)?.strip_prefix('-')?.strip_suffix(".json")?.split_once('-')?;
+        (!build.contains('-')).then(|| format!("{version} (conda package)"))
+    })
+}
+
+impl Capacity {
+    pub fn from_facts(facts: &BTreeMap<String, String>, kind: &Kind) -> Capacity {
+        let number = |fact: &str| {
+            facts
+                .get(fact)?
+                .parse::<f64>()
+                .ok()
+                .filter(|number| (1.0..4e9).contains(number))
+                .map(|number| number as u32)
+        };
+        let (context_tokens, slots, block_tokens) = (number("context_tokens"), number("slots"), number("block_tokens"));
+        let kv_pool = match facts.get("kv_unified").map(String::as_str) {
+            Some("true") => Some(KvPool::Unified),
+            Some(_) => Some(KvPool::Split),
+            None => number("kv_blocks").map(|_| KvPool::Unified),
+        };
+        let blocks = number("kv_blocks").map(|blocks| u64::from(blocks.saturating_sub(kind.cache.reserved_blocks)));
+        let in_blocks = blocks.zip(block_tokens).map(|(blocks, size)| blocks * u64::from(size));
+        let in_pool = number("pool_tokens").map(|asked| {
+            let parts = u64::from(number("pool_slots").filter(|_| kv_pool == Some(KvPool::Split)).unwrap_or(1));
+            let multiple = kind.launch.as_ref().and_then(|launch| launch.slot_multiple).unwrap_or(1).max(1);
+            (u64::from(asked) / parts).next_multiple_of(multiple.into()) * parts
+        });
+        let kv_tokens = number("kv_tokens").map(u64::from).or(in_blocks).or(in_pool);
+        Capacity { context_tokens, slots, block_tokens, kv_tokens, kv_pool }
+    }
+
+    /// The longest request that can run at all.
+    pub fn longest_request(&self) -> Option<Tokens> {
+        self.context_tokens.into_iter().chain(self.kv_tokens.and_then(|tokens| tokens.try_into().ok())).min()
+    }
+}

@@ -1,0 +1,134 @@
+//! All HTTP that is not measured: the preflight, tokenizing and scrapes. It uses no proxy and follows no redirect.
+
+use std::io::Read;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use reqwest::blocking::{Client, RequestBuilder, Response};
+use reqwest::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
+use rustls::ClientConfig;
+use rustls_platform_verifier::BuilderVerifierExt;
+use serde_json::Value;
+
+use super::Address;
+use crate::error::{Error, Result};
+
+const LARGEST_REPLY: u64 = 32 << 20;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// llama.cpp answers some paths only between two batches, and a long prefill is one batch.
+const USUAL_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub struct Http {
+    client: Client,
+    pub address: Address,
+    /// The key and the workload's own headers.
+    pub headers: HeaderMap,
+}
+
+pub struct Reply {
+    pub status: u16,
+    pub headers: HeaderMap,
+    pub body: String,
+}
+
+/// Why nothing came back.
+pub type Unanswered = String;
+
+impl Reply {
+    /// The body of a 200.
+    pub fn json(&self) -> Option<Value> {
+        serde_json::from_str(&self.body).ok().filter(|_| self.status == 200)
+    }
+
+    pub fn header(&self, name: &str) -> &str {
+        self.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+    }
+}
+
+/// Trusts what the system trusts, or what `SSL_CERT_FILE` names. Loading that takes time, so plain HTTP does not.
+pub fn tls_config() -> Result<Arc<ClientConfig>> {
+    static CONFIG: OnceLock<std::result::Result<Arc<ClientConfig>, rustls::Error>> = OnceLock::new();
+    let config = CONFIG.get_or_init(|| Ok(Arc::new(tls_builder()?.with_platform_verifier()?.with_no_client_auth())));
+    config.clone().map_err(|cause| {
+        Error::engine(format!("cannot set up TLS: {cause}"))
+            .help("install the system's CA certificates, or set SSL_CERT_FILE")
+    })
+}
+
+#[allow(deprecated, reason = "ring builds with a plain C compiler, which the post-quantum provider does not")]
+fn tls_builder() -> std::result::Result<rustls::ConfigBuilder<ClientConfig, rustls::WantsVerifier>, rustls::Error> {
+    ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))
+        .with_safe_default_protocol_versions()
+}
+
+impl Http {
+    pub fn new<'a>(
+        address: Address,
+        key: Option<&str>,
+        extra: impl IntoIterator<Item = (&'a String, &'a String)>,
+    ) -> Result<Http> {
+        let mut headers = HeaderMap::new();
+        if let Some(value) = key.map(|key| format!("Bearer {}", key.trim())).or(address.basic_auth.clone()) {
+            let value = HeaderValue::try_from(value)
+                .map_err(|_| Error::input("the API key holds a line break or another control character"))?;
+            headers.insert(AUTHORIZATION, value);
+        }
+        headers.extend(
+            extra
+                .into_iter()
+                .filter_map(|(name, value)| Some((HeaderName::try_from(name).ok()?, value.try_into().ok()?))),
+        );
+        let failed = |cause: &dyn std::fmt::Display| Error::engine(format!("cannot set up HTTP: {cause}"));
+        let tls = match address.is_tls() {
+            true => Arc::unwrap_or_clone(tls_config()?),
+            false => tls_builder()
+                .map_err(|cause| failed(&cause))?
+                .with_root_certificates(rustls::RootCertStore::empty())
+                .with_no_client_auth(),
+        };
+        let builder =
+            Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none()).tls_backend_preconfigured(tls);
+        let client = builder.connect_timeout(CONNECT_TIMEOUT).pool_max_idle_per_host(0).build();
+        Ok(Http { client: client.map_err(|cause| failed(&cause))?, address, headers })
+    }
+
+    pub fn get(&self, path: &str) -> std::result::Result<Reply, Unanswered> {
+        self.get_within(path, USUAL_TIMEOUT)
+    }
+
+    pub fn get_within(&self, path: &str, timeout: Duration) -> std::result::Result<Reply, Unanswered> {
+        self.send(self.client.get(self.address.url(path)).timeout(timeout)).and_then(read_reply)
+    }
+
+    pub fn post(&self, path: &str, body: Vec<u8>, timeout: Duration) -> std::result::Result<Response, Unanswered> {
+        self.send(
+            self.client
+                .post(self.address.url(path))
+                .header(CONTENT_TYPE, "application/json")
+                .body(body)
+                .timeout(timeout),
+        )
+    }
+
+    /// An idle connection would hold one of llama.cpp's HTTP threads, so none is kept.
+    fn send(&self, request: RequestBuilder) -> std::result::Result<Response, Unanswered> {
+        let request = request.headers(self.headers.clone()).header(CONNECTION, "close");
+        request.send().map_err(|error| root_cause(&error.without_url()))
+    }
+}
+
+pub fn read_reply(response: Response) -> std::result::Result<Reply, Unanswered> {
+    let (status, headers, mut body) = (response.status().as_u16(), response.headers().clone(), Vec::new());
+    response.take(LARGEST_REPLY).read_to_end(&mut body).map_err(|error| root_cause(&error))?;
+    if body.len() as u64 == LARGEST_REPLY {
+        return Err(format!("its answer is past the limit of {} MiB", LARGEST_REPLY >> 20));
+    }
+    Ok(Reply { status, headers, body: String::from_utf8_lossy(&body).into_owned() })
+}
+
+/// The innermost of an error's causes, which is the one that says something.
+pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    std::iter::successors(Some(error), |error| error.source()).last().map(ToString::to_string).unwrap_or_default()
+}

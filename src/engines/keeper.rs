@@ -1,0 +1,72 @@
+//! The small process between abreast and a launched engine, which makes sure that no part of it outlives abreast.
+//!
+//! vLLM's children survive a kill of their parent, and abreast cannot clean up after its own `kill -9`. The keeper
+//! adopts every orphan below it, and ends them all when its standard input closes, for whatever reason.
+
+use std::io::Read;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, Stdio};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group};
+
+use crate::machine;
+
+/// The first argument that makes this program a keeper, and its process name, which `pkill abreast` does not match.
+pub const NAME: &str = "engine-keeper";
+
+const GRACE: Duration = Duration::from_secs(3);
+const POLL: Duration = Duration::from_millis(20);
+
+/// Takes the CPUs as a comma-separated list, then the engine's command. Exits as the engine did.
+pub fn main(args: &[String]) -> u8 {
+    let [cpus, program, args @ ..] = args else { return 2 };
+    crate::interrupt::catch();
+    machine::become_keeper(NAME, &cpus.split(',').filter_map(|cpu| cpu.parse().ok()).collect::<Vec<usize>>());
+    let mut command = Command::new(program);
+    command.args(args).stdin(Stdio::null()).process_group(0);
+    machine::die_with_parent(&mut command);
+    let mut engine = match command.spawn() {
+        Ok(engine) => engine,
+        Err(cause) => {
+            eprintln!("cannot run {program}: {cause}");
+            return 127;
+        }
+    };
+    let (closed, on_close) = mpsc::channel::<()>();
+    std::thread::spawn(move || (std::io::stdin().read(&mut [0]), closed));
+    let status = loop {
+        let ended = engine.try_wait().ok().flatten();
+        if ended.is_some()
+            || crate::interrupt::requested()
+            || on_close.recv_timeout(POLL) != Err(RecvTimeoutError::Timeout)
+        {
+            break ended;
+        }
+    };
+    end_all(Pid::from_child(&engine));
+    status.map_or(0, |status| status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
+}
+
+fn end_all(group: Pid) {
+    let signal_all = |signal| {
+        let _ = kill_process_group(group, signal);
+        // llama.cpp takes a second SIGTERM as an order to abort, so those in the group get none.
+        let strays = machine::descendants(std::process::id()).into_iter().filter_map(|pid| Pid::from_raw(pid as i32));
+        strays
+            .filter(|pid| rustix::process::getpgid(Some(*pid)) != Ok(group))
+            .for_each(|pid| _ = kill_process(pid, signal));
+    };
+    signal_all(Signal::TERM);
+    let started = Instant::now();
+    while started.elapsed() < GRACE * 4 {
+        match rustix::process::wait(WaitOptions::NOHANG) {
+            Ok(Some(_)) => continue,
+            Err(_) if rustix::process::test_kill_process_group(group).is_err() => return,
+            _ if started.elapsed() > GRACE => signal_all(Signal::KILL),
+            _ => {}
+        }
+        std::thread::sleep(POLL);
+    }
+}

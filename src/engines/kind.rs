@@ -1,0 +1,301 @@
+//! Engine files: everything that abreast knows about one kind of engine.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::error::Result;
+use crate::input::Document;
+use crate::workload::Tokens;
+
+macro_rules! built_in {
+    ($($name:literal),* $(,)?) => {
+        &[$(($name, include_str!(concat!("../../engines/", $name, ".toml")))),*]
+    };
+}
+
+const BUILT_IN: &[(&str, &str)] = built_in!["llama.cpp", "vllm", "mock", "openai"];
+
+/// The kind of whatever no file recognizes.
+const FALLBACK: &str = "openai";
+
+/// One kind of engine. Every part is optional.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Kind {
+    /// By default the file's name.
+    pub name: String,
+    /// Its results are labelled as simulated.
+    pub simulated: bool,
+    pub detect: Detect,
+    pub launch: Option<Launch>,
+    pub request: RequestFields,
+    pub tokenize: Tokenize,
+    pub cache: Cache,
+    /// For each fact, the places to look; the first that has it wins.
+    pub facts: BTreeMap<String, Vec<FactSource>>,
+    pub metrics: Metrics,
+    pub errors: Vec<KnownError>,
+    /// What to try for each symptom, in this engine's own flags.
+    pub advice: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Detect {
+    /// Values of `owned_by` in `/v1/models`.
+    pub owned_by: Vec<String>,
+    /// Starts of the `Server` header.
+    pub server: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Launch {
+    pub command: Vec<String>,
+    /// Each is a flag with its value. One with a placeholder that has no value is left out.
+    pub args: Vec<Vec<String>>,
+    pub env: BTreeMap<String, String>,
+    /// A path that answers 200 once the engine is ready. By default `/v1/models`.
+    pub ready: Option<String>,
+    /// Flags that mean the same.
+    pub spellings: Vec<Vec<String>>,
+    /// Pairs of flags that cancel each other.
+    pub opposites: Vec<[String; 2]>,
+    /// Flags that older versions refuse, and that a second try leaves out.
+    pub optional: Vec<String>,
+    /// The engine gives each slot its own part of the cache, rounded up to this.
+    pub slot_multiple: Option<Tokens>,
+    pub block_tokens: Option<BlockFlag>,
+    /// The model's name in requests, where the engine cannot be told one.
+    pub served_model: Option<String>,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct BlockFlag {
+    pub flag: String,
+    pub default: Tokens,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct RequestFields {
+    /// Completions may be asked with token ids.
+    pub token_ids: bool,
+    /// Fields that make it report counts with each event.
+    pub reporting: Map<String, Value>,
+    /// Fields that make it write until `max_tokens`.
+    pub fixed_length: Map<String, Value>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Tokenize {
+    /// From `{text}` to token ids.
+    pub text: Option<Call>,
+    /// From `{messages}` to token ids.
+    pub chat: Option<Call>,
+    /// From `{messages}` to text, in place of `chat`.
+    pub render_chat: Option<Call>,
+}
+
+/// A POST, and where in its JSON answer the result is.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Call {
+    pub path: String,
+    pub body: Map<String, Value>,
+    pub pointer: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Cache {
+    pub reuse: Option<Reuse>,
+    /// Blocks that hold no request's tokens.
+    pub reserved_blocks: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Reuse {
+    /// Whole blocks, shared between all requests.
+    Blocks,
+    /// To the token, but only from what the request's own slot holds.
+    Slots,
+}
+
+/// One place where a fact may be found.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct FactSource {
+    /// A path to GET, with `pointer` into its JSON.
+    pub path: Option<String>,
+    pub pointer: Option<String>,
+    /// A pointer into the model's entry in `/v1/models`.
+    pub model: Option<String>,
+    /// A metric, with the `label` to read, or else its value.
+    pub metric: Option<String>,
+    pub label: Option<String>,
+    /// A flag or variable of a launched engine, with the `default` that holds without it.
+    pub flag: Option<String>,
+    pub default: Option<String>,
+    /// A regular expression over a launched engine's log, whose first group is the fact.
+    pub log: Option<String>,
+    /// The conda package that a launched engine's program came from.
+    pub package: Option<String>,
+    /// Shown beside a fact from this place.
+    pub note: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Metrics {
+    pub path: Option<String>,
+    /// How to turn them on.
+    pub enable: Option<String>,
+    /// Our names, each with the engine's own; the first that is present wins.
+    pub names: BTreeMap<Metric, Vec<String>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Metric {
+    Running,
+    Waiting,
+    /// From 0 to 1.
+    KvUsage,
+    /// Cached ones included.
+    PromptTokens,
+    /// Cached ones left out.
+    ComputedPromptTokens,
+    CachedTokens,
+    OutputTokens,
+    /// Counted only when their request ends.
+    FinishedOutputTokens,
+    Requests,
+    Preemptions,
+    Steps,
+    /// A histogram's buckets.
+    TtftSeconds,
+    // Sampled by abreast itself.
+    CpuSeconds,
+    MemoryBytes,
+    GpuUsage,
+    GpuMemoryBytes,
+    GpuWatts,
+    GpuCelsius,
+    GpuThrottled,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct KnownError {
+    pub contains: String,
+    pub kind: ErrorKind,
+    pub remedy: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ErrorKind {
+    KvExhausted,
+    TooLong,
+    Overloaded,
+    InvalidUtf8,
+    Crashed,
+}
+
+/// The part of an engine file that a run keeps, so that its findings need nothing else.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Guide {
+    pub cache: Cache,
+    pub errors: Vec<KnownError>,
+    pub advice: BTreeMap<String, String>,
+    pub enable_metrics: Option<String>,
+}
+
+impl Guide {
+    pub fn explain(&self, message: &str) -> Option<&KnownError> {
+        self.errors.iter().find(|known| message.contains(&known.contains))
+    }
+}
+
+impl Kind {
+    pub fn built_in_names() -> impl Iterator<Item = &'static str> {
+        BUILT_IN.iter().map(|(name, _)| *name)
+    }
+
+    pub fn built_in(name: &str) -> Option<Result<Arc<Kind>>> {
+        let (name, text) = BUILT_IN.iter().find(|(known, _)| known.eq_ignore_ascii_case(name))?;
+        Some(Document::built_in(name, text).and_then(|document| Kind::read(name, &document)))
+    }
+
+    pub fn open(path: &Path) -> Result<Arc<Kind>> {
+        Kind::read(&path.file_stem().unwrap_or_default().to_string_lossy(), &Document::open(path)?)
+    }
+
+    /// The built-in kind that a server's answer to `/v1/models` points to.
+    pub fn detect(owned_by: &str, server: &str) -> Result<Arc<Kind>> {
+        let mut fallback = Arc::default();
+        for kind in Kind::built_in_names().filter_map(Kind::built_in) {
+            let kind = kind?;
+            if kind.detect.owned_by.iter().any(|name| name == owned_by)
+                || kind.detect.server.iter().any(|start| server.starts_with(start))
+            {
+                return Ok(kind);
+            }
+            if kind.name == FALLBACK {
+                fallback = kind;
+            }
+        }
+        Ok(fallback)
+    }
+
+    fn read(name: &str, document: &Document) -> Result<Arc<Kind>> {
+        let mut kind: Kind = document.read()?;
+        if kind.name.is_empty() {
+            name.clone_into(&mut kind.name);
+        }
+        for (fact, sources) in &kind.facts {
+            for (place, source) in sources.iter().enumerate() {
+                source.check().map_err(|why| document.error_at(&format!("facts.{fact}.{place}"), why))?;
+            }
+        }
+        if let Some(launch) = &kind.launch {
+            super::command::check_placeholders(launch, document)?;
+        }
+        Ok(Arc::new(kind))
+    }
+
+    pub fn guide(&self) -> Guide {
+        Guide {
+            cache: self.cache,
+            errors: self.errors.clone(),
+            advice: self.advice.clone(),
+            enable_metrics: self.metrics.enable.clone(),
+        }
+    }
+}
+
+impl FactSource {
+    fn check(&self) -> std::result::Result<(), String> {
+        let places = [&self.path, &self.model, &self.metric, &self.flag, &self.log, &self.package];
+        if places.iter().filter(|place| place.is_some()).count() != 1 || self.path.is_some() != self.pointer.is_some() {
+            return Err(
+                "give exactly one of `path` with `pointer`, `model`, `metric`, `flag`, `log` and `package`".into()
+            );
+        }
+        self.log.iter().try_for_each(|pattern| {
+            regex_lite::Regex::new(pattern)
+                .map(drop)
+                .map_err(|cause| format!("`log` is not a regular expression: {cause}"))
+        })
+    }
+}

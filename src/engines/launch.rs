@@ -1,0 +1,162 @@
+//! A launched engine: started on a fresh port, watched until ready, its log kept, and ended when dropped.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{BufRead, BufReader, PipeReader, Read, Write};
+use std::net::TcpListener;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Stdio};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use super::{Address, Command, Http, keeper};
+use crate::error::{Error, Result};
+use crate::time::{Nanos, monotonic};
+use crate::{interrupt, secrets};
+
+const TAIL_LINES: usize = 15;
+const LONGEST_LINE: u64 = 1 << 16;
+/// The start of the log, which facts are read from.
+const HEAD_BYTES: usize = 1 << 20;
+
+pub struct Running {
+    /// As it was started, with its port.
+    pub command: Command,
+    pub address: Address,
+    keeper: Child,
+    log: Arc<Mutex<Log>>,
+    started: Nanos,
+}
+
+#[derive(Default)]
+struct Log {
+    head: String,
+    tail: VecDeque<String>,
+}
+
+impl Running {
+    pub fn start(command: &Command, cpus: Option<&[usize]>, log_path: &Path) -> Result<Running> {
+        let failed = |cause: std::io::Error| Error::engine(format!("cannot start it: {cause}"));
+        let port = TcpListener::bind(("127.0.0.1", command.fixed_port().unwrap_or(0)))
+            .and_then(|free| free.local_addr())
+            .map_err(failed)?
+            .port();
+        let command = command.on_port(port);
+        let mut file = File::options()
+            .create(true)
+            .append(true)
+            .open(log_path)
+            .map_err(|cause| Error::file("write", log_path, cause))?;
+        writeln!(file, "$ {}", crate::text::shell_line(&secrets::redact_command(&command.words()))).map_err(failed)?;
+        let (output, input) = std::io::pipe().map_err(failed)?;
+        let cpus: Vec<String> = cpus.unwrap_or_default().iter().map(usize::to_string).collect();
+        // The loader's variables go through `env`, so that a preloaded probe stays out of the keeper.
+        let (loader, plain): (Vec<_>, Vec<_>) =
+            command.env.iter().partition(|(name, _)| name.starts_with("LD_") || name.starts_with("DYLD_"));
+        let through_env = loader.iter().map(|(name, value)| format!("{name}={value}"));
+        let mut keeper = std::process::Command::new(std::env::current_exe().map_err(failed)?);
+        keeper.arg0(keeper::NAME).args([keeper::NAME, &cpus.join(",")]).envs(plain);
+        keeper.args(loader.first().map(|_| "env")).args(through_env).args(command.words());
+        keeper.stdin(Stdio::piped()).stdout(input.try_clone().map_err(failed)?).stderr(input).process_group(0);
+        let (log, started) = (Arc::<Mutex<Log>>::default(), monotonic());
+        let running = Running {
+            address: Address::loopback(port)?,
+            keeper: keeper.spawn().map_err(failed)?,
+            command,
+            log: log.clone(),
+            started,
+        };
+        std::thread::spawn(move || copy_log(output, file, &log));
+        Ok(running)
+    }
+
+    /// Gives the time from its start.
+    pub fn wait_until_ready(&mut self, http: &Http, path: &str, timeout: Nanos) -> Result<Nanos> {
+        loop {
+            if let Some(death) = self.death() {
+                return Err(Error::engine(format!("before it was ready, {death}")));
+            }
+            let (http, path) = (http.clone(), path.to_owned());
+            let answered = interrupt::abandonable(move || http.get_within(&path, Duration::from_secs(2)))?;
+            let waited = monotonic() - self.started;
+            if answered.is_ok_and(|reply| reply.status == 200) {
+                return Ok(waited);
+            }
+            if waited > timeout {
+                let error = Error::engine(format!("it was not ready after {timeout}. {}", self.log_tail()));
+                return Err(error.help("if it is only slow to load, raise `ready_timeout` in the lineup"));
+            }
+            interrupt::check()?;
+            std::thread::sleep(waited.times(0.02).clamp(Nanos::millis(10), Nanos::millis(200)).to_duration());
+        }
+    }
+
+    /// How it ended, if it has, with the end of its log.
+    pub fn death(&mut self) -> Option<String> {
+        let code = self.keeper.try_wait().ok()??.code().unwrap_or(137);
+        // The copying thread lets go of the log when it has read the last line.
+        let deadline = monotonic() + Nanos::millis(500);
+        while Arc::strong_count(&self.log) > 1 && monotonic() < deadline {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        let how = if code > 128 {
+            format!("was killed by signal {}", code - 128)
+        } else {
+            format!("exited with code {code}")
+        };
+        Some(format!("it {how}. {}", self.log_tail()))
+    }
+
+    pub fn log_tail(&self) -> String {
+        match &self.log().tail {
+            tail if tail.is_empty() => "Its log is empty.".into(),
+            tail => tail.iter().fold("Its log ends:".into(), |text, line| {
+                format!("{text}\n  {}", crate::text::clipped(line.trim_end(), 400))
+            }),
+        }
+    }
+
+    pub fn log_head(&self) -> String {
+        self.log().head.clone()
+    }
+
+    fn log(&self) -> MutexGuard<'_, Log> {
+        self.log.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The process that all of the engine's descend from.
+    pub fn keeper_pid(&self) -> u32 {
+        self.keeper.id()
+    }
+
+    /// Starts to end it without waiting, so that several engines can end side by side.
+    pub fn dismiss(&mut self) {
+        drop(self.keeper.stdin.take());
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.dismiss();
+        let _ = self.keeper.wait();
+    }
+}
+
+/// Keeps reading even if the disk is full, since a blocked pipe would stall the engine.
+fn copy_log(output: PipeReader, mut file: File, log: &Mutex<Log>) {
+    let (mut output, mut bytes) = (BufReader::new(output), Vec::new());
+    while output.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut bytes).is_ok_and(|read| read > 0) {
+        let line = secrets::redact(&String::from_utf8_lossy(&bytes));
+        bytes.clear();
+        let _ = file.write_all(line.as_bytes());
+        let mut log = log.lock().unwrap_or_else(PoisonError::into_inner);
+        if log.head.len() < HEAD_BYTES {
+            log.head.push_str(&line);
+        }
+        if log.tail.len() == TAIL_LINES {
+            log.tail.pop_front();
+        }
+        log.tail.push_back(line);
+    }
+}

@@ -1,0 +1,338 @@
+//! Lineups: who takes part, from a file or from `--engine` flags.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Address;
+use super::kind::Kind;
+use crate::error::{Error, Result};
+use crate::input::Document;
+use crate::secrets;
+use crate::text::{closest, listed};
+use crate::time::{Nanos, Period};
+use crate::workload::{KvPool, Tokens};
+
+/// Holds the key for attached engines that name no other variable.
+pub const KEY_VARIABLE: &str = "ABREAST_API_KEY";
+
+const MOST_ENGINES: usize = 64;
+
+/// Who takes part. The same kind may appear twice, with other settings, another model or another build.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(rename = "Lineup")]
+pub struct LineupFile {
+    /// The KV cache of each launched engine. abreast sets its slots and its longest request to fit.
+    kv_tokens: Option<Tokens>,
+    #[serde(default)]
+    kv_pool: KvPool,
+    /// The memory bandwidth of the device, in GB/s, which sets a ceiling on one user's speed.
+    memory_bandwidth_gb_s: Option<f64>,
+    /// Figures from elsewhere, to set beside the measured ones.
+    #[serde(default)]
+    published: Vec<Published>,
+    engine: Vec<EngineTable>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Published {
+    pub engine: String,
+    pub users: u32,
+    /// In total over all users.
+    pub output_tokens_per_s: f64,
+    pub source: String,
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct EngineTable {
+    /// By default its kind.
+    name: Option<String>,
+    /// A built-in kind, or the path of an engine file. Detected for an attached engine.
+    kind: Option<String>,
+    /// Attach here, and launch nothing.
+    url: Option<String>,
+    /// The weights to launch with, or the model to ask an attached engine for.
+    model: Option<String>,
+    /// The program, or a wrapper around it.
+    command: Option<Vec<String>>,
+    /// Added last. A flag given here replaces abreast's own.
+    #[serde(default)]
+    args: Vec<Word>,
+    #[serde(default)]
+    env: BTreeMap<String, Word>,
+    /// The CPUs to pin it to, as in "0-3,8".
+    cpus: Option<Word>,
+    /// The environment variable that holds its API key.
+    api_key_env: Option<String>,
+    /// The longest wait until it is ready. By default 15 minutes.
+    ready_timeout: Option<Period>,
+    /// Its source folder, in which probed functions are looked up.
+    source: Option<PathBuf>,
+    /// Where `abreast probe` writes an attached engine's events.
+    probe_dir: Option<PathBuf>,
+    /// Facts that abreast cannot see, such as a remote machine's `gpu` or its `kv_tokens`.
+    #[serde(default)]
+    disclosure: BTreeMap<String, Word>,
+}
+
+/// A string, or a number written without its quotes.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "expected a string or a number")]
+enum Word {
+    Text(String),
+    Number(serde_json::Number),
+}
+
+impl Word {
+    fn text(&self) -> String {
+        match self {
+            Word::Text(text) => text.clone(),
+            Word::Number(number) => number.to_string(),
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Lineup {
+    pub kv_tokens: Option<Tokens>,
+    pub kv_pool: KvPool,
+    pub memory_bandwidth_gb_s: Option<f64>,
+    pub published: Vec<Published>,
+    pub entries: Vec<Entry>,
+}
+
+#[derive(Clone)]
+pub struct Entry {
+    /// None until its kind is known, where the user gave none.
+    pub name: Option<String>,
+    pub kind: Option<Arc<Kind>>,
+    pub place: Place,
+    pub model: Option<String>,
+    pub key: Option<String>,
+    pub source: Option<PathBuf>,
+    pub probe_dir: Option<PathBuf>,
+    pub disclosure: BTreeMap<String, String>,
+}
+
+#[derive(Clone)]
+pub enum Place {
+    Attached(Address),
+    Launched(Recipe),
+}
+
+/// The user's part of a launch.
+#[derive(Clone)]
+pub struct Recipe {
+    pub command: Option<Vec<String>>,
+    pub args: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub cpus: Option<Vec<usize>>,
+    pub ready_timeout: Nanos,
+}
+
+impl Lineup {
+    /// From `[NAME=]URL` values.
+    pub fn attach(engines: &[String], model: Option<&str>, key_variable: Option<&str>) -> Result<Lineup> {
+        let key = attached_key(key_variable).map_err(Error::input)?;
+        let entry = |text: &String| {
+            let named = text.split_once('=').filter(|(name, _)| !name.contains([':', '/', '?', '@']));
+            let (name, url) = named.map_or((None, text.as_str()), |(name, url)| (Some(name), url));
+            name.map(check_name).transpose().map_err(Error::input)?;
+            let (name, model, place) =
+                (name.map(str::to_owned), model.map(str::to_owned), Place::Attached(Address::parse(url)?));
+            Ok(Entry {
+                name,
+                kind: None,
+                place,
+                model,
+                key: key.clone(),
+                source: None,
+                probe_dir: None,
+                disclosure: BTreeMap::new(),
+            })
+        };
+        let entries = engines.iter().map(entry).collect::<Result<Vec<_>>>()?;
+        check_names(&entries).map_err(|(_, why)| Error::input(why))?;
+        Ok(Lineup { entries, ..Lineup::default() })
+    }
+
+    pub fn open(path: &Path) -> Result<Lineup> {
+        let document = Document::open(path)?.ignoring_case()?;
+        let file: LineupFile = document.read()?;
+        let entries =
+            file.engine.iter().enumerate().map(|(place, table)| table.entry(&document, &format!("engine.{place}")));
+        let entries = entries.collect::<Result<Vec<_>>>()?;
+        check_names(&entries).map_err(|(place, why)| document.error_at(&format!("engine.{place}.name"), why))?;
+        if file.kv_tokens.is_some_and(|tokens| tokens < 256) {
+            return Err(document.error_at("kv_tokens", "a KV cache holds at least 256 tokens"));
+        }
+        if file.memory_bandwidth_gb_s.is_some_and(|bandwidth| !(1e-3..1e9).contains(&bandwidth)) {
+            return Err(document.error_at("memory_bandwidth_gb_s", "give the bandwidth in GB/s, as in 3350"));
+        }
+        let LineupFile { kv_tokens, kv_pool, memory_bandwidth_gb_s, published, .. } = file;
+        Ok(Lineup { kv_tokens, kv_pool, memory_bandwidth_gb_s, published, entries })
+    }
+}
+
+impl EngineTable {
+    fn entry(&self, document: &Document, table: &str) -> Result<Entry> {
+        let error_at = |key: &str, message: String| document.error_at(&format!("{table}.{key}"), message);
+        let path_at = |key: &str, path: &Path| document.path_at(&format!("{table}.{key}"), path);
+        self.name.as_deref().map(check_name).transpose().map_err(|why| error_at("name", why))?;
+        let kind = self.kind.as_deref().map(|name| find_kind(name, document, &format!("{table}.kind"))).transpose()?;
+        let (place, model, key) = match &self.url {
+            Some(url) => {
+                let launch_keys = [
+                    ("command", self.command.is_some()),
+                    ("args", !self.args.is_empty()),
+                    ("env", !self.env.is_empty()),
+                    ("cpus", self.cpus.is_some()),
+                ];
+                if let Some((key, _)) = launch_keys.iter().find(|(_, given)| *given) {
+                    return Err(error_at(key, format!("`{key}` is for launching, and `url` attaches"))
+                        .help("remove one of them"));
+                }
+                let address = Address::parse(url).map_err(|error| error_at("url", error.to_string()))?;
+                (Place::Attached(address), self.model.clone(), attached_key(self.api_key_env.as_deref()))
+            }
+            None => {
+                if kind.as_ref().is_none_or(|kind| kind.launch.is_none()) {
+                    let error = error_at(
+                        "kind",
+                        "this engine has no `url` to attach to, and no `kind` that can be launched".into(),
+                    );
+                    return Err(error.help("add url = \"localhost:8000\", or kind = \"llama.cpp\" with a `model`"));
+                }
+                let key =
+                    self.api_key_env.as_deref().map_or(Ok(self.own_key()), |variable| attached_key(Some(variable)));
+                (Place::Launched(self.recipe(document, table)?), self.model_path(document, table)?, key)
+            }
+        };
+        Ok(Entry {
+            name: self.name.clone(),
+            kind,
+            place,
+            model,
+            key: key.map_err(|why| error_at("api_key_env", why))?,
+            source: self.source.as_deref().map(|path| path_at("source", path)),
+            probe_dir: self.probe_dir.as_deref().map(|path| path_at("probe_dir", path)),
+            disclosure: self.disclosure.iter().map(|(fact, value)| (fact.clone(), value.text())).collect(),
+        })
+    }
+
+    /// The key that its own flags or variables make a launched engine ask for.
+    fn own_key(&self) -> Option<String> {
+        let args: Vec<String> = self.args.iter().map(Word::text).collect();
+        let from_env = || self.env.iter().find(|(name, _)| name.ends_with("_API_KEY")).map(|(_, key)| key.text());
+        super::command::flag_value(&args, &["--api-key"]).or_else(from_env)
+    }
+
+    fn recipe(&self, document: &Document, table: &str) -> Result<Recipe> {
+        let mut command = self.command.clone();
+        match command.as_deref_mut() {
+            Some([]) => return Err(document.error_at(&format!("{table}.command"), "the command is empty")),
+            Some([program, ..]) if program.contains('/') => {
+                *program =
+                    document.path_at(&format!("{table}.command"), Path::new(program)).to_string_lossy().into_owned();
+            }
+            _ => {}
+        }
+        let cpus = self.cpus.as_ref().map(|cpus| parse_cpus(&cpus.text())).transpose();
+        let recipe = Recipe {
+            command,
+            args: self.args.iter().map(Word::text).collect(),
+            env: self.env.iter().map(|(name, value)| (name.clone(), value.text())).collect(),
+            cpus: cpus.map_err(|why| document.error_at(&format!("{table}.cpus"), why))?,
+            ready_timeout: self.ready_timeout.map_or(Nanos::secs(900), |timeout| timeout.0),
+        };
+        secrets::redact_command(&[recipe.command.clone().unwrap_or_default(), recipe.args.clone()].concat());
+        recipe.env.iter().for_each(|(name, value)| drop(secrets::redact_named(name, value)));
+        Ok(recipe)
+    }
+
+    /// A file or folder beside the lineup, or else a name that the engine or its wrapper resolves.
+    fn model_path(&self, document: &Document, table: &str) -> Result<Option<String>> {
+        let Some(model) = &self.model else { return Ok(None) };
+        let key = format!("{table}.model");
+        let path = document.path_at(&key, Path::new(model));
+        let is_wrapped = self.command.as_ref().is_some_and(|command| command.len() > 1);
+        match std::path::absolute(&path) {
+            Ok(path) if path.exists() => Ok(Some(path.to_string_lossy().into_owned())),
+            _ if !is_wrapped && (model.starts_with(['/', '.', '~']) || model.ends_with(".gguf")) => Err(document
+                .error_at(&key, format!("{} does not exist", path.display()))
+                .help("paths count from the lineup's folder")),
+            _ => Ok(Some(model.clone())),
+        }
+    }
+}
+
+fn find_kind(name: &str, document: &Document, key: &str) -> Result<Arc<Kind>> {
+    let path = document.path_at(key, Path::new(name));
+    Kind::built_in(name).or_else(|| path.is_file().then(|| Kind::open(&path))).unwrap_or_else(|| {
+        let error = document.error_at(key, format!("`{name}` is neither a built-in kind nor an engine file"));
+        Err(error.help(match closest(name, Kind::built_in_names()) {
+            Some(guess) => format!("did you mean `{guess}`?"),
+            None => format!("the built-in kinds are {}", listed(Kind::built_in_names())),
+        }))
+    })
+}
+
+fn attached_key(variable: Option<&str>) -> std::result::Result<Option<String>, String> {
+    let key = std::env::var(variable.unwrap_or(KEY_VARIABLE)).ok().filter(|key| !key.trim().is_empty());
+    key.iter().for_each(|key| secrets::remember(key.trim()));
+    match variable {
+        Some(variable)
+            if key.is_none() && variable.chars().all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_') =>
+        {
+            Err(format!("the variable {variable} is not set; export it with the engine's key"))
+        }
+        Some(variable) if key.is_none() => {
+            secrets::remember(variable);
+            Err("no variable of this name is set; give the name of the variable that holds the key, not the key".into())
+        }
+        _ => Ok(key),
+    }
+}
+
+fn check_name(name: &str) -> std::result::Result<(), String> {
+    let usable = !name.trim().is_empty() && name.chars().count() <= 60 && !name.contains(char::is_control);
+    usable
+        .then_some(())
+        .ok_or_else(|| "an engine's name has from 1 to 60 characters, none of them a control character".into())
+}
+
+fn check_names(entries: &[Entry]) -> std::result::Result<(), (usize, String)> {
+    if !(1..=MOST_ENGINES).contains(&entries.len()) {
+        return Err((0, format!("a lineup has from 1 to {MOST_ENGINES} engines")));
+    }
+    let twice = |place: &usize| {
+        entries[*place].name.is_some() && entries[..*place].iter().any(|other| other.name == entries[*place].name)
+    };
+    match (0..entries.len()).find(twice) {
+        Some(place) => {
+            Err((place, format!("two engines are called `{}`", entries[place].name.as_deref().unwrap_or_default())))
+        }
+        None => Ok(()),
+    }
+}
+
+fn parse_cpus(text: &str) -> std::result::Result<Vec<usize>, String> {
+    let range = |part: &str| {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        let (first, last): (usize, usize) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
+        (first <= last && last < 1024).then_some(first..=last)
+    };
+    let ranges: Option<Vec<_>> = text.split(',').map(range).collect();
+    let cpus: Vec<usize> = ranges.ok_or("write CPUs like \"0\" or \"0-3,8\"")?.into_iter().flatten().collect();
+    let allowed = crate::machine::allowed_cpus().ok_or("pinning to CPUs works only on Linux")?;
+    match cpus.iter().find(|cpu| !allowed.contains(cpu)) {
+        Some(cpu) => Err(format!("CPU {cpu} is not one of the {} that this process may use", allowed.len())),
+        None => Ok(cpus),
+    }
+}

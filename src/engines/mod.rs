@@ -1,0 +1,73 @@
+//! The engines: who takes part, how each is started or reached, and how to speak to it.
+
+mod address;
+mod command;
+mod dialect;
+mod facts;
+mod http;
+pub mod keeper;
+pub mod kind;
+mod launch;
+mod lineup;
+mod preflight;
+mod sizing;
+mod template;
+mod vocabulary;
+mod weights;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub use address::Address;
+pub use command::Command;
+pub use dialect::{Answers, Dialect, Rendered};
+pub use facts::{Capacity, Started};
+pub use http::{Http, root_cause, tls_config};
+pub use launch::Running;
+pub use lineup::{Entry, Lineup, LineupFile, Place, Published, Recipe};
+pub use preflight::{Identity, Trial, check_fit};
+pub use sizing::Sizing;
+pub use vocabulary::Vocabulary;
+
+use crate::time::Nanos;
+
+/// What a run keeps about an engine.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct EngineRecord {
+    pub name: String,
+    pub kind: String,
+    pub simulated: bool,
+    pub url: String,
+    pub is_local: bool,
+    pub model: String,
+    pub cpus: Option<Vec<usize>>,
+    /// What the engine, its command or its files say of it, and what the user added.
+    pub facts: BTreeMap<String, String>,
+    pub capacity: Capacity,
+    /// Whether prompts could be cut to exact lengths with its tokenizer.
+    pub exact_lengths: bool,
+    /// What a chat template adds to a single message.
+    pub template_tokens: Option<u32>,
+    /// Request options that it refused, and that were left out.
+    pub refused_options: Vec<String>,
+    pub guide: kind::Guide,
+    /// Empty for an attached engine.
+    pub launches: Vec<LaunchRecord>,
+    /// What an attached engine's first requests took. A router may load the model on the first.
+    pub first_requests: Vec<Trial>,
+    /// The end of its log, if it died during the run.
+    pub died: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LaunchRecord {
+    pub command: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    /// From the start of the process until it answered as ready.
+    pub ready_after_ns: Nanos,
+    /// Unrelated requests, sent one by one and discarded.
+    pub first_requests: Vec<Trial>,
+}

@@ -1,0 +1,357 @@
+//! Before any load: find the model and the limits, learn how to speak to the engine, and refuse what cannot work.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::dialect::Form;
+use super::facts::{Finder, Started};
+use super::http::{Reply, read_reply, root_cause};
+use super::kind::Kind;
+use super::lineup::KEY_VARIABLE;
+use super::template::Template;
+use super::vocabulary::Vocabulary;
+use super::{Answers, Capacity, Dialect, Entry, Http};
+use crate::error::{Error, Result};
+use crate::plan::Request;
+use crate::plan::survey::Demand;
+use crate::text::{closest, count, listed};
+use crate::time::{Nanos, monotonic, unix};
+use crate::wire::{Answer, Ending, Outcome, Verdict, error_message};
+use crate::workload::{ContentId, Endpoint, History, Role, Segment, Tokens, Workload};
+
+/// The most that a preflight request asks for.
+const TRIAL_OUTPUT: Tokens = 8;
+const TRIAL_WORDS: Tokens = 16;
+
+/// A model may be loaded, or kernels compiled, on the first request.
+const TRIAL_TIMEOUT: Nanos = Nanos::secs(600);
+
+/// Who answers at an address.
+#[derive(Clone)]
+pub struct Identity {
+    pub http: Http,
+    pub kind: Arc<Kind>,
+    pub model: String,
+    pub facts: BTreeMap<String, String>,
+    pub capacity: Capacity,
+}
+
+/// One request outside any level.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Trial {
+    pub input_tokens: Option<Tokens>,
+    pub output_tokens: Option<Tokens>,
+    pub ttft_ns: Option<Nanos>,
+    /// From the first token to the last.
+    pub decode_ns: Option<Nanos>,
+    /// As the engine reports it. The rest of the TTFT went to waiting, or to loading the model.
+    pub prefill_ns: Option<Nanos>,
+}
+
+impl Identity {
+    pub fn find(entry: &Entry, http: Http, started: Option<&Started>) -> Result<Identity> {
+        let reply = http.get("/v1/models").map_err(|cause| unreachable(&http, &cause))?;
+        let models = reply
+            .json()
+            .and_then(|mut json| json.get_mut("data").map(Value::take))
+            .and_then(|data| serde_json::from_value::<Vec<Value>>(data).ok());
+        let model_entry = match (models, started, &entry.model) {
+            (Some(models), Some(started), _) => {
+                choose_model(&models, Some(&started.command.alias)).or_else(|_| choose_model(&models, None))?
+            }
+            (Some(models), None, wanted) if !models.is_empty() || wanted.is_none() => {
+                choose_model(&models, wanted.as_deref())?
+            }
+            (_, None, Some(wanted)) if matches!(reply.status, 200 | 404 | 405) => json!({"id": wanted}),
+            _ => return Err(no_models(&http, &reply)),
+        };
+        let kind = entry.kind.clone().map_or_else(
+            || Kind::detect(model_entry["owned_by"].as_str().unwrap_or_default(), reply.header("server")),
+            Ok,
+        )?;
+        let model = model_entry["id"].as_str().unwrap_or_default().to_owned();
+        let mut facts = Finder { http: &http, kind: &kind, model: &model, model_entry: &model_entry, started }.facts();
+        facts.extend(entry.disclosure.clone());
+        let capacity = Capacity::from_facts(&facts, &kind);
+        facts.extend(
+            entry.disclosure.iter().map(|(fact, value)| (fact.clone(), format!("{value} (as the user states)"))),
+        );
+        Ok(Identity { http, kind, model, facts, capacity })
+    }
+
+    /// Finds the richest request that the engine accepts, and what its template adds. Gives what it refused, and
+    /// how the accepted request went.
+    pub fn negotiate(
+        &self,
+        vocabulary: &Vocabulary,
+        workload: &Workload,
+        demand: &Demand,
+    ) -> Result<(Dialect, Vec<String>, Trial)> {
+        let needs_text = demand.has_text || workload.history() == History::Live;
+        let mut form = match workload.endpoint {
+            Endpoint::Chat => Form::Chat,
+            Endpoint::Completions if self.kind.request.token_ids && vocabulary.is_exact && !needs_text => Form::Ids,
+            Endpoint::Completions => Form::Text,
+        };
+        let template = (form == Form::Chat && vocabulary.is_exact)
+            .then(|| Template::from_tokenizer(self, vocabulary))
+            .flatten()
+            .unwrap_or_default();
+        let usage = json!({"stream_options": {"include_usage": true}}).as_object().cloned().unwrap_or_default();
+        let fixed_length =
+            if workload.request.fixed_length { self.kind.request.fixed_length.clone() } else { Map::new() };
+        let mut options = vec![usage, fixed_length, self.kind.request.reporting.clone()];
+        let (all_options, mut first_refusal) = (options.clone(), None);
+        loop {
+            let mut dialect = Dialect::new(form, vocabulary.clone(), template, &self.fields(&options, workload));
+            match self.trial(&dialect, &[Role::User]) {
+                Ok(trial) => {
+                    self.calibrate(&mut dialect, &trial, demand)?;
+                    let refused = all_options[options.len()..].iter().flat_map(|fields| fields.keys().cloned());
+                    return Ok((dialect, refused.collect(), trial));
+                }
+                Err((Some(400 | 422 | 500), verdict)) if form == Form::Ids || !options.is_empty() => {
+                    first_refusal.get_or_insert(verdict);
+                    if options.pop().is_none() {
+                        (form, options) = (Form::Text, all_options.clone());
+                    }
+                }
+                Err((status, verdict)) => {
+                    return Err(self.trial_failed(&dialect, status, first_refusal.unwrap_or(verdict), workload));
+                }
+            }
+        }
+    }
+
+    fn fields(&self, options: &[Map<String, Value>], workload: &Workload) -> Map<String, Value> {
+        let mut fields = Map::from_iter([
+            ("model".into(), self.model.as_str().into()),
+            ("stream".into(), true.into()),
+            ("temperature".into(), 0.into()),
+        ]);
+        for (name, value) in options.iter().chain([&workload.request.body]).flatten() {
+            match (fields.get_mut(name), value) {
+                (Some(Value::Object(ours)), Value::Object(more)) => ours.extend(more.clone()),
+                _ => _ = fields.insert(name.clone(), value.clone()),
+            }
+        }
+        fields
+    }
+
+    /// Corrects the template by what the engine counted: a tokenizer's answer may leave out a start token, or there
+    /// may be no tokenizer to ask.
+    fn calibrate(&self, dialect: &mut Dialect, single: &Trial, demand: &Demand) -> Result<()> {
+        let Some(counted) = single.input_tokens else { return Ok(()) };
+        let corrected = |gap: Tokens, counted: Tokens, planned: Tokens| {
+            gap.saturating_add(counted).saturating_sub(planned).min(100_000)
+        };
+        let planned = planned_tokens(dialect, &[Role::User]);
+        dialect.template.before_user = corrected(dialect.template.before_user, counted, planned);
+        let shapes = [
+            (demand.has_system_prompts, &[Role::System, Role::User][..]),
+            (demand.has_conversations, &[Role::User, Role::Assistant, Role::User]),
+        ];
+        for (_, roles) in
+            shapes.into_iter().filter(|(needed, _)| *needed && dialect.form == Form::Chat).collect::<Vec<_>>()
+        {
+            let trial = self.trial(dialect, roles).map_err(|(_, verdict)| {
+                Error::engine(format!(
+                    "it refused a chat with a {} message: {}",
+                    roles[roles.len() - 2].name(),
+                    verdict.error.unwrap_or_default()
+                ))
+                .help("its chat template may not allow one; try endpoint = \"completions\"")
+            })?;
+            let planned = planned_tokens(dialect, roles);
+            let gap = if roles[0] == Role::System {
+                &mut dialect.template.before_system
+            } else {
+                &mut dialect.template.assistant_to_user
+            };
+            *gap = corrected(*gap, trial.input_tokens.unwrap_or(planned), planned);
+        }
+        Ok(())
+    }
+
+    /// Sends one request that resembles no other, and throws its answer away.
+    pub fn discard_request(&self, dialect: &Dialect) -> Result<Trial> {
+        self.trial(dialect, &[Role::User]).map_err(|(_, verdict)| {
+            Error::engine(format!("a trial request failed: {}", verdict.error.unwrap_or_default()))
+        })
+    }
+
+    /// Some builds fail an answer that happens not to be UTF-8, so an error inside a stream gets two more tries.
+    fn trial(&self, dialect: &Dialect, roles: &[Role]) -> std::result::Result<Trial, (Option<u16>, Verdict)> {
+        let mut tries = (0..2).map(|_| self.send_trial(dialect, roles));
+        let settled = |outcome: &std::result::Result<Trial, (Option<u16>, Verdict)>| match outcome {
+            Err((status, verdict)) => verdict.outcome != Outcome::EngineError && *status != Some(500),
+            Ok(_) => true,
+        };
+        tries.find(settled).unwrap_or_else(|| self.send_trial(dialect, roles))
+    }
+
+    fn send_trial(&self, dialect: &Dialect, roles: &[Role]) -> std::result::Result<Trial, (Option<u16>, Verdict)> {
+        let body = dialect.render(&trial_request(dialect, roles), &Answers::new()).body;
+        let sent = monotonic();
+        let unanswered = |cause| (None, Verdict::new(Outcome::ConnectError, cause));
+        let mut response = self.http.post(dialect.path(), body, TRIAL_TIMEOUT.to_duration()).map_err(unanswered)?;
+        if response.status() != 200 {
+            let Reply { status, body, .. } = read_reply(response).map_err(unanswered)?;
+            return Err((
+                Some(status),
+                Verdict::new(Outcome::HttpError, format!("HTTP {status}: {}", error_message(&body))),
+            ));
+        }
+        let (mut answer, mut times, mut buffer, mut total) = (Answer::new(false), Vec::new(), vec![0; 1 << 14], 0);
+        let ending = loop {
+            match response.read(&mut buffer) {
+                Ok(read @ 1..) if total < 64 << 20 && times.len() < 10_000 => {
+                    answer.feed(monotonic(), false, &buffer[..read], |output| times.push(output.time));
+                    total += read;
+                }
+                Ok(_) => break Ending::Closed,
+                Err(cause) => break Ending::Broken(root_cause(&cause)),
+            }
+            if answer.is_over() {
+                break Ending::Closed;
+            }
+        };
+        let (verdict, reported) = answer.finish(monotonic(), ending, |output| times.push(output.time));
+        // An answer that began shows that the request is understood. How answers end is for the run to measure.
+        if verdict.outcome != Outcome::Ok && times.is_empty() {
+            return Err((None, verdict));
+        }
+        Ok(Trial {
+            input_tokens: reported.input_tokens,
+            output_tokens: reported.best_output_tokens(),
+            ttft_ns: times.first().map(|first| *first - sent),
+            decode_ns: times.first().zip(times.last()).map(|(first, last)| *last - *first),
+            prefill_ns: reported.prefill,
+        })
+    }
+
+    fn trial_failed(&self, dialect: &Dialect, status: Option<u16>, verdict: Verdict, workload: &Workload) -> Error {
+        let cause = verdict.error.unwrap_or_default();
+        let help = match status {
+            Some(401 | 403) => key_help(),
+            Some(400 | 422) if !workload.request.body.is_empty() => "check the fields under [request.body]".into(),
+            Some(400 | 404 | 405 | 422 | 501) if dialect.form == Form::Chat => {
+                "if it has no chat endpoint or template, add --set endpoint=completions".into()
+            }
+            Some(400 | 404 | 405 | 422 | 501) => "if it has only a chat endpoint, add --set endpoint=chat".into(),
+            _ => self.kind.guide().explain(&cause).map_or("its log may say more".into(), |known| known.remedy.clone()),
+        };
+        Error::engine(format!("a trial request to {}{} failed: {cause}", self.http.address, dialect.path())).help(help)
+    }
+}
+
+/// Each message has the same few words, whatever the template is thought to add.
+fn trial_request(dialect: &Dialect, roles: &[Role]) -> Request {
+    let template = &dialect.template;
+    let unrelated = unix().0 as u64;
+    let befores = [None].into_iter().chain(roles.iter().copied().map(Some));
+    let segment = |(place, (role, before)): (usize, (&Role, Option<Role>))| {
+        let around = match (before, role) {
+            (_, Role::Assistant) => 0,
+            (_, Role::System) => template.before_system,
+            (Some(Role::Assistant), Role::User) => {
+                (template.assistant_to_user + template.user_to_assistant).max(template.close)
+            }
+            (_, Role::User) => template.gap(before, Role::User) + template.close,
+        };
+        Segment::words(ContentId::new(unrelated, unrelated + place as u64), TRIAL_WORDS + around, *role)
+    };
+    Request::new(0, roles.iter().zip(befores).enumerate().map(segment).collect(), TRIAL_OUTPUT)
+}
+
+fn planned_tokens(dialect: &Dialect, roles: &[Role]) -> Tokens {
+    trial_request(dialect, roles).input_tokens()
+}
+
+fn key_help() -> String {
+    format!("put its key in {KEY_VARIABLE}, or name another variable with --api-key-env or `api_key_env`")
+}
+
+fn unreachable(http: &Http, cause: &str) -> Error {
+    let help = match cause {
+        _ if cause.contains("certificate") => "name the certificate of its authority in SSL_CERT_FILE",
+        _ if http.address.is_tls() => "check that it is running and speaks HTTPS on that port",
+        _ => "check that it is running and has finished loading, and the URL's scheme and port",
+    };
+    Error::engine(format!("cannot reach {}: {cause}", http.address)).help(help)
+}
+
+fn no_models(http: &Http, reply: &Reply) -> Error {
+    let help = match reply.status {
+        401 | 403 => key_help(),
+        503 => "wait until it has loaded its model".into(),
+        300..=399 => format!("redirects are not followed; it points to {}", reply.header("location")),
+        _ => "check that the URL is an OpenAI-compatible server's; if it only lacks /v1/models, name the model with --model".into(),
+    };
+    let said = crate::text::clipped(&crate::text::printable(&error_message(&reply.body)), 200);
+    Error::engine(format!("{}/v1/models gave no list of models: HTTP {}: {said}", http.address, reply.status))
+        .help(help)
+}
+
+fn choose_model(models: &[Value], wanted: Option<&str>) -> Result<Value> {
+    let ids = || models.iter().filter_map(|model| model["id"].as_str());
+    let served = || format!("it serves {}", listed(ids().take(20).map(|id| format!("`{id}`"))));
+    let one_checkpoint =
+        models.windows(2).all(|pair| pair[0]["root"].is_string() && pair[0]["root"] == pair[1]["root"]);
+    match wanted {
+        Some(wanted) => {
+            let named = |id: &str| id == wanted || id.strip_suffix(":latest") == Some(wanted);
+            models.iter().find(|model| model["id"].as_str().is_some_and(named)).cloned().ok_or_else(|| {
+                let help = closest(wanted, ids()).map_or_else(served, |guess| format!("did you mean `{guess}`?"));
+                Error::input(format!("it has no model `{wanted}`")).help(help)
+            })
+        }
+        None if !one_checkpoint => {
+            Err(Error::input(served()).help("choose one with --model, or with `model` in a lineup"))
+        }
+        None => models
+            .first()
+            .filter(|model| model["id"].is_string())
+            .cloned()
+            .ok_or_else(|| Error::engine("it lists no model").help("load one first")),
+    }
+}
+
+/// Refuses a request that cannot fit. A load that is merely too heavy is for the run to show.
+pub fn check_fit(identity: &Identity, dialect: &Dialect, workload: &Workload, demand: &Demand) -> Result<()> {
+    let ((input, output), recorded) = (demand.longest, workload.recording.is_some());
+    // The length of given text is an estimate, so only what is far too long is refused.
+    let certain = if demand.has_text { input / 2 + output } else { demand.longest_tokens() };
+    if let Some(limit) = identity.capacity.longest_request().filter(|limit| certain > *limit && !workload.overload) {
+        let ours = if recorded {
+            "add --set recording.fit=true to scale the recording down"
+        } else {
+            "lower the lengths, or give them a `max`"
+        };
+        let theirs = identity.kind.advice.get("context").map(|advice| format!("; or {advice}")).unwrap_or_default();
+        let sizes = format!("{} in and {} out, and its limit is {} tokens", count(input), count(output), count(limit));
+        return Err(
+            Error::input(format!("the longest request cannot fit: it has {sizes}")).help(format!("{ours}{theirs}"))
+        );
+    }
+    let longest_input = demand.input.iter().last().map_or(0, |(tokens, _)| tokens);
+    if dialect.vocabulary.is_exact
+        && !demand.has_text
+        && !demand.has_system_prompts
+        && longest_input <= dialect.overhead()
+        && dialect.form == Form::Chat
+    {
+        let message = format!(
+            "its chat template alone takes {} tokens, and no prompt is longer than {longest_input}",
+            dialect.overhead()
+        );
+        return Err(Error::input(message)
+            .help("lengths include the template: raise lengths.input, or add --set endpoint=completions"));
+    }
+    Ok(())
+}

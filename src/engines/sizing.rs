@@ -1,0 +1,52 @@
+//! How large a cache, and how many slots, launched engines get. All get the same number of tokens.
+
+use super::{Lineup, Place};
+use crate::workload::{CacheRequest, KvPool, Tokens};
+
+/// Limits are rounded to this, which every engine's block size divides.
+const GRAIN: Tokens = 256;
+
+/// An open loop has no number of users to go by.
+const OPEN_LOOP_SLOTS: u32 = 16;
+const MOST_OPEN_LOOP_SLOTS: u32 = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Sizing {
+    pub slots: u32,
+    /// None leaves an engine without slots at its own default.
+    pub kv_tokens: Option<Tokens>,
+    pub kv_pool: KvPool,
+    /// The longest request, prompt and answer together.
+    pub context_tokens: Tokens,
+    pub connections: u32,
+}
+
+impl Sizing {
+    /// `users` is None for an open loop. With `overload`, slots are not given up to make the longest request fit.
+    pub fn new(lineup: &Lineup, asked: &CacheRequest, users: Option<u32>, longest: Tokens, overload: bool) -> Sizing {
+        let kv_pool = asked.kv_pool.unwrap_or(lineup.kv_pool);
+        let budget = asked.kv_tokens.or(lineup.kv_tokens).map(|tokens| tokens / GRAIN * GRAIN);
+        // llama.cpp stops one token short of its limit.
+        let context_tokens = longest.saturating_add(GRAIN) / GRAIN * GRAIN;
+        let launches = lineup.entries.iter().filter(|entry| matches!(entry.place, Place::Launched(_)));
+        let multiple = launches.filter_map(|entry| entry.kind.as_ref()?.launch.as_ref()?.slot_multiple).max();
+        let split = budget.zip(multiple).filter(|_| kv_pool == KvPool::Split);
+        let room =
+            split.map(|(budget, multiple)| (budget / if overload { multiple.max(1) } else { context_tokens }).max(1));
+        let slots = asked.slots.unwrap_or(match users {
+            Some(users) => users.min(room.unwrap_or(users)),
+            None => room.map_or(OPEN_LOOP_SLOTS, |room| room.min(MOST_OPEN_LOOP_SLOTS)),
+        });
+        let in_whole_slots = |(budget, multiple): (Tokens, Tokens)| {
+            (budget / slots / multiple.max(1)).max(1).saturating_mul(multiple).saturating_mul(slots)
+        };
+        let kv_tokens = split.map(in_whole_slots).or(budget);
+        let context_tokens = context_tokens.min(kv_tokens.unwrap_or(Tokens::MAX));
+        Sizing { slots, kv_tokens, kv_pool, context_tokens, connections: users.unwrap_or(256).max(slots) }
+    }
+
+    /// The cache of an engine that has no default worth keeping: room for the longest request in every slot.
+    pub fn pool_tokens(&self) -> Tokens {
+        self.kv_tokens.unwrap_or(self.context_tokens.saturating_mul(self.slots))
+    }
+}

@@ -1,0 +1,62 @@
+//! How many tokens an engine puts around and between messages, so that they can be counted into a prompt's length.
+
+use serde_json::json;
+
+use super::Identity;
+use super::vocabulary::{Vocabulary, tokenize_chat};
+use crate::workload::{Role, Tokens};
+
+/// Starts every made-up message, and counts as part of the template. Many templates trim a message, and without
+/// its leading space a word may be several tokens.
+pub const LEAD: &str = "So";
+
+/// The tokens before a message, by its role and the role before it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Template {
+    pub before_user: Tokens,
+    pub before_system: Tokens,
+    pub system_to_user: Tokens,
+    pub user_to_assistant: Tokens,
+    pub assistant_to_user: Tokens,
+    /// After the last message.
+    pub close: Tokens,
+}
+
+impl Template {
+    pub fn gap(&self, before: Option<Role>, role: Role) -> Tokens {
+        match (before, role) {
+            (None, Role::System) => self.before_system,
+            (None, _) => self.before_user,
+            (Some(Role::System), _) => self.system_to_user,
+            (Some(Role::User), _) => self.user_to_assistant,
+            (Some(Role::Assistant), _) => self.assistant_to_user,
+        }
+    }
+
+    /// Renders chats of known words and counts what stands between them. A template may refuse a system message,
+    /// which leaves those gaps to be measured by requests.
+    pub fn from_tokenizer(identity: &Identity, vocabulary: &Vocabulary) -> Option<Template> {
+        let gaps = |roles: &[Role]| {
+            let markers: Vec<(&str, u64)> = vocabulary.markers().take(roles.len() * 3).collect();
+            let message = |(role, words): (&Role, &[(&str, u64)])| json!({"role": role.name(), "content": words.iter().fold(LEAD.to_owned(), |text, (word, _)| format!("{text} {word}"))});
+            let ids = tokenize_chat(identity, roles.iter().zip(markers.chunks(3)).map(message).collect())?;
+            let (mut rest, mut gaps) = (&ids[..], Vec::new());
+            for words in markers.chunks(3) {
+                let gap = rest.windows(3).position(|window| window.iter().eq(words.iter().map(|(_, id)| id)))?;
+                gaps.push(gap as Tokens);
+                rest = &rest[gap + 3..];
+            }
+            gaps.push(rest.len() as Tokens);
+            Some(gaps)
+        };
+        let [before_user, user_to_assistant, assistant_to_user, close] =
+            gaps(&[Role::User, Role::Assistant, Role::User])?[..]
+        else {
+            return None;
+        };
+        let [before_system, system_to_user, _] = gaps(&[Role::System, Role::User]).unwrap_or(vec![0; 3])[..] else {
+            return None;
+        };
+        Some(Template { before_user, before_system, system_to_user, user_to_assistant, assistant_to_user, close })
+    }
+}

@@ -1,0 +1,111 @@
+//! Why a command stopped, how to mend it, and the exit code that follows.
+
+use std::fmt;
+use std::ops::Range;
+use std::path::Path;
+
+use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
+
+use crate::text::printable_lines;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// The exit codes that scripts rely on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Done = 0,
+    GateFailed = 1,
+    BadInput = 2,
+    Engine = 3,
+    Interrupted = 130,
+}
+
+#[derive(Debug)]
+pub struct Error {
+    pub exit: Exit,
+    message: String,
+    help: Option<String>,
+    place: Option<Box<Place>>,
+}
+
+/// The line of input that an error is about.
+#[derive(Debug)]
+struct Place {
+    origin: String,
+    number: usize,
+    line: String,
+    span: Range<usize>,
+}
+
+impl Error {
+    fn new(exit: Exit, message: String) -> Self {
+        Error { exit, message, help: None, place: None }
+    }
+
+    pub fn input(message: impl Into<String>) -> Self {
+        Error::new(Exit::BadInput, message.into())
+    }
+
+    pub fn engine(message: impl Into<String>) -> Self {
+        Error::new(Exit::Engine, message.into())
+    }
+
+    pub fn interrupted() -> Self {
+        Error::new(Exit::Interrupted, "interrupted".into())
+    }
+
+    /// A failure to `verb` a file, as in "cannot read chat.toml: …".
+    pub fn file(verb: &str, path: &Path, cause: impl fmt::Display) -> Self {
+        Error::input(format!("cannot {verb} {}: {cause}", path.display()))
+    }
+
+    pub fn help(mut self, help: impl Into<String>) -> Self {
+        self.help = Some(help.into());
+        self
+    }
+
+    /// Says whom or what the error is about, ahead of its message.
+    pub fn about(mut self, subject: &str) -> Self {
+        self.message = format!("{subject}: {}", self.message);
+        self
+    }
+
+    /// Points at `span` of `source`, a text that the user knows as `origin`.
+    pub fn at(mut self, origin: &str, source: &str, span: Range<usize>) -> Self {
+        let start = source.floor_char_boundary(span.start);
+        let line_start = source[..start].rfind('\n').map_or(0, |at| at + 1);
+        let line_end = source[start..].find('\n').map_or(source.len(), |at| start + at);
+        let end = source.floor_char_boundary(span.end).clamp(start, line_end);
+        self.place = Some(Box::new(Place {
+            origin: origin.to_owned(),
+            number: source[..line_start].matches('\n').count() + 1,
+            line: source[line_start..line_end].to_owned(),
+            span: start - line_start..end - line_start,
+        }));
+        self
+    }
+
+    /// The error as a terminal shows it, in colour.
+    pub fn render(&self) -> String {
+        let message = printable_lines(&self.message);
+        let mut group = Group::with_title(Level::ERROR.primary_title(&message));
+        if let Some(place) = &self.place {
+            let snippet = Snippet::source(&place.line).path(&place.origin).line_start(place.number);
+            group = group.element(snippet.annotation(AnnotationKind::Primary.span(place.span.clone())));
+        }
+        if let Some(help) = &self.help {
+            group = group.element(Level::HELP.message(printable_lines(help)));
+        }
+        Renderer::styled().render(&[group])
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if let Some(place) = &self.place {
+            write!(f, "{}:{}: ", place.origin, place.number)?;
+        }
+        f.write_str(&self.message)?;
+        self.help.iter().try_for_each(|help| write!(f, " ({help})"))
+    }
+}

@@ -1,0 +1,213 @@
+//! A TOML file with `--set` values laid over it. Every key remembers where it was written.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use serde::de::DeserializeOwned;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use crate::error::{Error, Result};
+use crate::text::closest;
+
+/// Tables whose keys belong to someone else, so that their letter case matters.
+const VERBATIM: [&str; 4] = ["body", "headers", "env", "disclosure"];
+
+/// Keys whose value is one of a few words.
+const CHOICES: [&str; 8] = ["dist", "endpoint", "format", "history", "kv_pool", "popularity", "process", "time_unit"];
+
+#[derive(Clone)]
+pub struct Document {
+    /// Their spans do not overlap: each source starts where the one before it ends.
+    sources: Vec<Rc<Source>>,
+    table: DeTable<'static>,
+}
+
+struct Source {
+    origin: String,
+    folder: PathBuf,
+    start: usize,
+    text: String,
+}
+
+impl Document {
+    pub fn open(path: &Path) -> Result<Document> {
+        let text = super::read_text(path, super::LARGEST_SETTINGS)?;
+        Document::parse(&path.display().to_string(), path.parent().unwrap_or(Path::new("")), text)
+    }
+
+    pub fn built_in(name: &str, text: &str) -> Result<Document> {
+        Document::parse(name, Path::new(""), text.to_owned())
+    }
+
+    fn parse(origin: &str, folder: &Path, text: String) -> Result<Document> {
+        let mut document = Document { sources: Vec::new(), table: DeTable::new() };
+        document.table = document.add_source(origin, folder, text)?;
+        Ok(document)
+    }
+
+    fn add_source(&mut self, origin: &str, folder: &Path, text: String) -> Result<DeTable<'static>> {
+        let start = self.sources.last().map_or(0, |last| last.start + last.text.len() + 1);
+        // The parsed table borrows its text, and a process reads only a few such files.
+        let padded = (" ".repeat(start) + &text).leak();
+        self.sources.push(Rc::new(Source { origin: origin.to_owned(), folder: folder.to_owned(), start, text }));
+        DeTable::parse(padded).map(Spanned::into_inner).map_err(|error| self.explain(&error))
+    }
+
+    /// Reads keys and choices in any letter case, and `-` as `_`.
+    pub fn ignoring_case(mut self) -> Result<Document> {
+        self.table = self.lowered(self.table.clone())?;
+        Ok(self)
+    }
+
+    /// Lays `KEY=VALUE` settings over the file. See [`Document::overlay`] for `rivals`.
+    pub fn set(&mut self, settings: &[String], rivals: &[(&str, &str)]) -> Result<()> {
+        let mut layer = DeTable::new();
+        for setting in settings {
+            let Some((key, value)) = setting.split_once('=') else {
+                let error = Error::input(format!("--set {setting} has no value"));
+                return Err(error.help("write --set KEY=VALUE, as in --set arrival.users=8"));
+            };
+            let is_toml = DeValue::parse(value.trim()).is_ok() || value.starts_with(['[', '{', '"']);
+            let value = if is_toml { value.to_owned() } else { toml::Value::from(value).to_string() };
+            let table = self.add_source("--set", Path::new(""), format!("{key}={value}"))?;
+            merge(&mut layer, self.lowered(table)?);
+        }
+        self.overlay(layer, rivals);
+        Ok(())
+    }
+
+    /// One document for each table of the array `key`, laid over the rest; or just this one if there are none.
+    pub fn variants(mut self, key: &str, rivals: &[(&str, &str)]) -> Result<Vec<Document>> {
+        let Some(list) = self.table.remove(key) else { return Ok(vec![self]) };
+        let misshapen = || self.point(Error::input(format!("write each one as a [[{key}]] table")), list.span());
+        let items = list.get_ref().as_array().filter(|items| !items.is_empty()).ok_or_else(misshapen)?;
+        let variant = |item: &Spanned<DeValue<'static>>| {
+            let mut variant = self.clone();
+            variant.overlay(item.get_ref().as_table().ok_or_else(misshapen)?.clone(), rivals);
+            Ok(variant)
+        };
+        items.iter().map(variant).collect()
+    }
+
+    /// Where `layer` has the first key of a pair of `rivals`, the second is dropped from what lies below.
+    fn overlay(&mut self, layer: DeTable<'static>, rivals: &[(&str, &str)]) {
+        for (_, loser) in rivals.iter().filter(|(winner, _)| find(&layer, winner).is_some()) {
+            let Some((table, key)) = loser.split_once('.') else { continue };
+            if let Some(DeValue::Table(table)) = self.table.get_mut(table).map(Spanned::get_mut) {
+                table.remove(key);
+            }
+        }
+        merge(&mut self.table, layer);
+    }
+
+    pub fn read<T: DeserializeOwned>(&self) -> Result<T> {
+        let table = Spanned::new(0..0, self.table.clone());
+        T::deserialize(toml::de::Deserializer::from(table)).map_err(|error| self.explain(&error))
+    }
+
+    /// An error at `key`, a dotted path such as `engine.1.model`, or at the nearest table around it.
+    pub fn error_at(&self, key: &str, message: impl Into<String>) -> Error {
+        let mut keys = std::iter::successors(Some(key), |key| key.rsplit_once('.').map(|(outer, _)| outer));
+        self.point(Error::input(message), keys.find_map(|key| find(&self.table, key)).map_or(0..0, Spanned::span))
+    }
+
+    /// A path given at `key`, taken from the folder of the file that gave it.
+    pub fn path_at(&self, key: &str, path: &Path) -> PathBuf {
+        let start = find(&self.table, key).map_or(0, |value| value.span().start);
+        super::resolve_path(self.source_at(start).map_or(Path::new(""), |source| &source.folder), path)
+    }
+
+    fn source_at(&self, offset: usize) -> Option<&Rc<Source>> {
+        self.sources.iter().rfind(|source| source.start <= offset)
+    }
+
+    fn point(&self, error: Error, span: Range<usize>) -> Error {
+        match self.source_at(span.start) {
+            Some(source) if span.end == 0 => error.about(&source.origin),
+            Some(source) => error.at(&source.origin, &source.text, span.start - source.start..span.end - source.start),
+            None => error,
+        }
+    }
+
+    /// Rewords serde's message for someone who writes TOML, not Rust.
+    fn explain(&self, error: &toml::de::Error) -> Error {
+        let mut message = error.message().trim().to_owned();
+        for (serde, ours) in [
+            ("unknown field", "unknown key"),
+            ("unknown variant", "unknown choice"),
+            ("missing field", "missing key"),
+            ("expected u32", "expected a whole number from 0 to 4,294,967,295"),
+            ("expected u64", "expected a whole number, 0 or more"),
+            ("expected f64", "expected a number"),
+            ("expected a sequence", "expected a list"),
+        ] {
+            message = message.replace(serde, ours);
+        }
+        if let Some((before, _)) = message.split_once("expected struct ") {
+            message = format!("{before}expected a table");
+        }
+        let explained = match message.split_once(", expected ").filter(|_| message.starts_with("unknown ")) {
+            Some((unknown, known)) => {
+                let known: Vec<&str> = known.split('`').skip(1).step_by(2).collect();
+                let guess = closest(unknown.split('`').nth(1).unwrap_or_default(), known.iter().copied());
+                Error::input(unknown).help(match guess {
+                    Some(guess) => format!("did you mean `{guess}`?"),
+                    None => format!("the choices here are {}", known.join(", ")),
+                })
+            }
+            None => Error::input(message),
+        };
+        self.point(explained, error.span().unwrap_or(0..0))
+    }
+
+    fn lowered(&self, table: DeTable<'static>) -> Result<DeTable<'static>> {
+        let mut lowered = DeTable::new();
+        for (key, mut value) in table {
+            let name = key.get_ref().to_lowercase().replace('-', "_");
+            if !VERBATIM.contains(&name.as_str()) {
+                self.lower_value(&name, value.get_mut())?;
+            }
+            if lowered.insert(Spanned::new(key.span(), name.clone().into()), value).is_some() {
+                return Err(self.point(Error::input(format!("`{name}` is given twice, in two spellings")), key.span()));
+            }
+        }
+        Ok(lowered)
+    }
+
+    fn lower_value(&self, key: &str, value: &mut DeValue<'static>) -> Result<()> {
+        match value {
+            DeValue::String(text) if CHOICES.contains(&key) => *text = text.trim().to_lowercase().into(),
+            DeValue::Table(table) => *table = self.lowered(std::mem::take(table))?,
+            DeValue::Array(items) => items.iter_mut().try_for_each(|item| self.lower_value(key, item.get_mut()))?,
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+fn find<'a>(table: &'a DeTable<'static>, key: &str) -> Option<&'a Spanned<DeValue<'static>>> {
+    let mut parts = key.split('.');
+    let first = table.get(parts.next()?)?;
+    parts.try_fold(first, |value, part| match value.get_ref() {
+        DeValue::Table(table) => table.get(part),
+        DeValue::Array(items) => items.get(part.parse::<usize>().ok()?),
+        _ => None,
+    })
+}
+
+/// Tables merge key by key, except that one naming a `dist` is a whole new distribution.
+fn merge(base: &mut DeTable<'static>, layer: DeTable<'static>) {
+    for (key, value) in layer {
+        match (base.get_mut(key.get_ref().as_ref()).map(Spanned::get_mut), value.get_ref()) {
+            (Some(DeValue::Table(below)), DeValue::Table(above)) if !above.contains_key("dist") => {
+                merge(below, above.clone());
+            }
+            _ => {
+                base.remove(key.get_ref().as_ref());
+                base.insert(key, value);
+            }
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! What stands in for Linux's facilities on other systems: an engine is ended by its process group, and not sampled.
+
+use std::process::Command;
+
+use super::{Hardware, Usage};
+
+pub fn allowed_cpus() -> Option<Vec<usize>> {
+    None
+}
+
+pub fn become_keeper(_name: &str, _cpus: &[usize]) {}
+
+pub fn die_with_parent(_command: &mut Command) {}
+
+pub fn descendants(_ancestor: u32) -> Vec<u32> {
+    Vec::new()
+}
+
+pub fn usage(_pids: &[u32]) -> Option<Usage> {
+    None
+}
+
+pub fn hardware() -> Hardware {
+    let sysctl = |name: &str| {
+        let output = Command::new("/usr/sbin/sysctl")
+            .args(["-n", name])
+            .output()
+            .ok()
+            .filter(|output| output.status.success())?;
+        Some(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+    };
+    Hardware {
+        cpu: sysctl("machdep.cpu.brand_string"),
+        memory_bytes: sysctl("hw.memsize").and_then(|size| size.parse().ok()),
+        ..Hardware::default()
+    }
+}
+
+pub fn prefer_prompt_wakeups() {}

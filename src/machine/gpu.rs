@@ -1,0 +1,105 @@
+//! NVIDIA GPUs through NVML, which is loaded at run time and may be absent.
+
+use nvml_wrapper::bitmasks::device::ThrottleReasons;
+use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
+use nvml_wrapper::{Device, Nvml};
+use serde::{Deserialize, Serialize};
+
+pub struct Gpus(Nvml);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Gpu {
+    pub model: Option<String>,
+    pub memory_bytes: Option<u64>,
+    pub power_limit_watts: Option<f64>,
+    /// P0 is the fastest.
+    pub power_state: Option<String>,
+    /// Its PCIe link, and the nearest device that it shares with the first GPU.
+    pub topology: Option<String>,
+}
+
+/// One GPU at one moment.
+pub struct GpuSample {
+    pub index: u32,
+    pub usage: Option<f64>,
+    pub memory_bytes: Option<f64>,
+    pub watts: Option<f64>,
+    pub celsius: Option<f64>,
+    /// Slowed down for heat or by its power supply.
+    pub throttled: Option<bool>,
+}
+
+impl Gpus {
+    pub fn open() -> Option<Gpus> {
+        // Drivers always install the versioned name; the plain one comes only with development packages.
+        Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init().ok().map(Gpus)
+    }
+
+    fn devices(&self) -> impl Iterator<Item = (u32, Device<'_>)> {
+        (0..self.0.device_count().unwrap_or(0)).filter_map(|index| Some((index, self.0.device_by_index(index).ok()?)))
+    }
+
+    pub fn driver(&self) -> Option<String> {
+        self.0.sys_driver_version().ok()
+    }
+
+    /// The newest CUDA that the driver supports.
+    pub fn cuda(&self) -> Option<String> {
+        self.0.sys_cuda_driver_version().ok().map(|version| format!("{}.{}", version / 1000, version % 1000 / 10))
+    }
+
+    pub fn describe(&self) -> Vec<Gpu> {
+        let describe = |(index, device): (u32, Device)| Gpu {
+            model: device.name().ok(),
+            memory_bytes: device.memory_info().ok().map(|memory| memory.total),
+            power_limit_watts: device.enforced_power_limit().ok().map(|milliwatts| f64::from(milliwatts) / 1e3),
+            power_state: device.performance_state().ok().map(|state| format!("P{}", state.as_c())),
+            topology: self.topology(index, &device),
+        };
+        self.devices().map(describe).collect()
+    }
+
+    fn topology(&self, index: u32, device: &Device) -> Option<String> {
+        let mut text = format!("PCIe {} x{}", device.max_pcie_link_gen().ok()?, device.current_pcie_link_width().ok()?);
+        let links = (0..18).filter(|link| device.link_wrapper_for(*link).is_active().unwrap_or(false)).count();
+        if links > 0 {
+            text += &format!(", {links} NVLinks");
+        }
+        #[cfg(target_os = "linux")]
+        if let Some(level) = self
+            .0
+            .device_by_index(0)
+            .and_then(|first| device.topology_common_ancestor(first))
+            .ok()
+            .filter(|_| index > 0)
+        {
+            text += &format!(", {level:?} to GPU 0");
+        }
+        #[cfg(not(target_os = "linux"))]
+        let _ = index;
+        Some(text)
+    }
+
+    /// The GPUs on which any of `pids` computes, or all of them if `pids` is None.
+    pub fn sample(&self, pids: Option<&[u32]>) -> Vec<GpuSample> {
+        let is_used = |device: &Device| {
+            pids.is_none_or(|pids| {
+                device
+                    .running_compute_processes()
+                    .is_ok_and(|all| all.iter().any(|process| pids.contains(&process.pid)))
+            })
+        };
+        let slowdowns =
+            ThrottleReasons::HW_SLOWDOWN | ThrottleReasons::SW_THERMAL_SLOWDOWN | ThrottleReasons::HW_THERMAL_SLOWDOWN;
+        let sample = |(index, device): (u32, Device)| GpuSample {
+            index,
+            usage: device.utilization_rates().ok().map(|rates| f64::from(rates.gpu) / 100.0),
+            memory_bytes: device.memory_info().ok().map(|memory| memory.used as f64),
+            watts: device.power_usage().ok().map(|milliwatts| f64::from(milliwatts) / 1e3),
+            celsius: device.temperature(TemperatureSensor::Gpu).ok().map(f64::from),
+            throttled: device.current_throttle_reasons().ok().map(|reasons| reasons.intersects(slowdowns)),
+        };
+        self.devices().filter(|(_, device)| is_used(device)).map(sample).collect()
+    }
+}

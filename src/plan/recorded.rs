@@ -1,0 +1,329 @@
+//! Sessions from a recording: linked into conversations, sliced, sampled, paced and scaled.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use rand::RngExt;
+
+use super::draw::{Purpose, stream};
+use super::{After, Load, Request, Session, Sessions};
+use crate::error::{Error, Result};
+use crate::text::{figure, percent};
+use crate::time::Nanos;
+use crate::workload::recording::{Detail, Entries, Entry, Flaw, Reading, Recording, Row, Settings, Skipped};
+use crate::workload::{ContentId, History, Segment, Source, Tokens, Workload, mix, total_tokens};
+
+const TAIL: u64 = 6;
+
+/// A recording with the shape that a workload gives it.
+#[derive(Clone)]
+pub struct Recorded {
+    recording: Arc<Recording>,
+    settings: Settings,
+    seed: u64,
+    speed: f64,
+    /// What fitting to the engines adds to the workload's own scales.
+    fit_scale: f64,
+    /// From whichever reading of the file went furthest.
+    leftovers: Arc<Mutex<Leftovers>>,
+}
+
+#[derive(Clone, Default)]
+pub struct Leftovers {
+    pub skipped: Skipped,
+    /// Why the file could not be read to its end.
+    pub broken: Option<String>,
+}
+
+impl Recorded {
+    pub fn new(recording: Recording, settings: &Settings, seed: u64) -> Result<Recorded> {
+        let (speed, leftovers) = (settings.speed.unwrap_or(1.0), Arc::default());
+        let mut recorded = Recorded {
+            recording: Arc::new(recording),
+            settings: settings.clone(),
+            seed,
+            speed,
+            fit_scale: 1.0,
+            leftovers,
+        };
+        let timed = settings.from.0 > Nanos::ZERO || settings.until.is_some() || settings.max_idle.is_some();
+        if !recorded.reading().has_times && (timed || settings.speed.is_some() || settings.rate.is_some()) {
+            let error = Error::input(format!("{} has no times to slice or to speed up", settings.path.display()));
+            return Err(error.help("set its pace with arrival.rate, and its size with window.requests"));
+        }
+        let Some(first) = recorded.requests().find(Request::is_sendable) else {
+            let error = Error::input(format!("no request of {} is left to send", settings.path.display()));
+            return Err(error.help("widen recording.from and recording.until, or raise recording.sample"));
+        };
+        if let Some(rate) = settings.rate {
+            let (gaps, last) = recorded
+                .requests()
+                .filter(Request::is_sendable)
+                .enumerate()
+                .last()
+                .map_or((0, first.at), |(gaps, last)| (gaps, last.at));
+            if last == first.at {
+                let error = Error::input("all recorded requests arrive at one moment, so no speed gives them a rate");
+                return Err(error.help("use arrival.rate in place of recording.rate"));
+            }
+            recorded.speed = rate * (last - first.at).as_secs() / gaps as f64;
+        }
+        Ok(recorded)
+    }
+
+    pub fn reading(&self) -> Reading {
+        self.recording.reading
+    }
+
+    pub fn is_streamed(&self) -> bool {
+        self.recording.is_streamed()
+    }
+
+    pub fn leftovers(&self) -> Leftovers {
+        self.leftovers.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub fn length_scale(&self) -> f64 {
+        self.settings.length_scale.unwrap_or(1.0) * self.fit_scale
+    }
+
+    fn output_scale(&self) -> f64 {
+        self.settings.output_scale.or(self.settings.length_scale).unwrap_or(1.0) * self.fit_scale
+    }
+
+    /// The same, with every length multiplied by `scale`.
+    pub fn fitted(&self, scale: f64) -> Recorded {
+        Recorded { fit_scale: self.fit_scale * scale, ..self.clone() }
+    }
+
+    /// How what is sent differs from what was recorded.
+    pub fn changes(&self) -> Vec<String> {
+        let Settings { from, until, sample, max_idle, .. } = &self.settings;
+        let end = until.map_or("the end".into(), |until| until.0.to_string());
+        let (input, output) = (self.length_scale(), self.output_scale());
+        let changes = [
+            (from.0 > Nanos::ZERO || until.is_some()).then(|| format!("the slice from {} to {end}", from.0)),
+            sample.map(|share| format!("{} of sessions", percent(share))),
+            max_idle.map(|idle| format!("idle gaps cut to {}", idle.0)),
+            (self.speed != 1.0).then(|| format!("{}× speed", figure(self.speed))),
+            (input != 1.0 || output != 1.0)
+                .then(|| format!("prompts ×{} and answers ×{}", figure(input), figure(output))),
+            (self.fit_scale != 1.0).then(|| "scaled so that the longest request fits every engine".into()),
+        ];
+        changes.into_iter().flatten().collect()
+    }
+
+    fn requests(&self) -> Shaper {
+        Shaper { entries: self.recording.entries(), recorded: self.clone(), state: State::default() }
+    }
+
+    pub(super) fn sessions(&self, workload: &Arc<Workload>, load: Load) -> Sessions {
+        let alone = |(request, number)| Session { number, requests: vec![request], think_time: Nanos::ZERO };
+        if load == Load::Recorded {
+            return Box::new(self.requests().zip(0..).map(alone));
+        }
+        // Under an arrival process a conversation is handed out whole. A streamed file must have its turns together.
+        let requests: Box<dyn Iterator<Item = Request> + Send> = if self.is_streamed() {
+            Box::new(self.requests())
+        } else {
+            let (mut all, mut firsts): (Vec<Request>, _) = (self.requests().collect(), HashMap::new());
+            all.sort_by_cached_key(|request| {
+                request.turn.map_or(request.index, |(session, _)| *firsts.entry(session).or_insert(request.index))
+            });
+            Box::new(all.into_iter())
+        };
+        let (mut requests, workload) = (requests.filter(Request::is_sendable).peekable(), workload.clone());
+        let mut unsendable = self
+            .requests()
+            .take(if self.is_streamed() { 0 } else { usize::MAX })
+            .filter(|request| !request.is_sendable())
+            .collect::<Vec<_>>();
+        Box::new((0..).map_while(move |number| {
+            let mut session = alone((requests.next()?, number));
+            let conversation = session.requests[0].turn.map(|(conversation, _)| conversation);
+            let continues = |next: &Request| next.turn.is_some_and(|(other, _)| Some(other) == conversation);
+            session.requests.extend(std::iter::from_fn(|| requests.next_if(continues)));
+            session.requests.append(&mut unsendable);
+            untime(&mut session.requests, &workload);
+            Some(session)
+        }))
+    }
+}
+
+/// Drops the recorded times, and gives turns the workload's think time and kind of history.
+fn untime(requests: &mut [Request], workload: &Workload) {
+    let answers: Vec<ContentId> = requests.iter().filter_map(|request| request.answer).collect();
+    for request in requests {
+        request.at = Nanos::ZERO;
+        if let (Some(after), Some(conversation)) = (&mut request.after, &workload.conversation) {
+            let drawn =
+                conversation.think_time.at(stream(workload.seed, Purpose::TurnPause, request.index as u64).random());
+            after.pause = if drawn > Nanos::ZERO { drawn } else { after.pause };
+        }
+        match workload.history() {
+            History::Scripted => request.answer = None,
+            History::Live => {
+                let quoted = request.prompt.iter_mut().filter(|segment| answers.contains(&segment.content));
+                quoted.for_each(|segment| segment.source = Source::Answer);
+            }
+        }
+    }
+}
+
+struct Shaper {
+    entries: Entries,
+    recorded: Recorded,
+    state: State,
+}
+
+#[derive(Default)]
+struct State {
+    origin: Option<Nanos>,
+    rows: u64,
+    next_index: i64,
+    /// The last kept row's time in the slice, as recorded and with idle gaps cut.
+    last_times: (Nanos, Nanos),
+    /// By a row's id, and by a session's: where a later row attaches.
+    by_id: HashMap<u64, Link>,
+    by_session: HashMap<u64, Link>,
+    conversations: u64,
+    leftovers: Leftovers,
+}
+
+#[derive(Clone, Copy)]
+struct Link {
+    conversation: u64,
+    /// None where that row was not kept.
+    index: Option<i64>,
+    turns: u32,
+}
+
+impl Iterator for Shaper {
+    type Item = Request;
+
+    fn next(&mut self) -> Option<Request> {
+        loop {
+            let row = match self.entries.next()? {
+                Entry::Row(row) => row,
+                Entry::Flaw(flaw) => {
+                    self.state.leftovers.skipped.add(flaw);
+                    continue;
+                }
+                Entry::Broken(error) => {
+                    self.state.leftovers.broken = Some(error.to_string());
+                    return None;
+                }
+            };
+            let Settings { from, until, sample, .. } = self.recorded.settings;
+            let time = row.time - *self.state.origin.get_or_insert(row.time);
+            if until.is_some_and(|until| time >= until.0) {
+                return None;
+            }
+            self.state.rows += 1;
+            let link = row.detail.as_deref().and_then(|detail| self.state.earlier(detail));
+            let lot = link.map_or(!self.state.rows, |link| link.conversation);
+            let sampled = sample.is_none_or(|share| (mix(self.recorded.seed, lot) as f64) < share * u64::MAX as f64);
+            let kept = time >= from.0 && sampled;
+            if let Some((detail, link)) = row.detail.as_deref().zip(link) {
+                let index = (kept && row.input > 0 && row.output > 0).then_some(self.state.next_index).or(link.index);
+                self.state.remember(detail, Link { index, turns: link.turns + u32::from(kept), ..link });
+            }
+            if kept {
+                return Some(self.request(row, time - from.0, link));
+            }
+        }
+    }
+}
+
+impl State {
+    /// What a row continues, if its format has conversations at all.
+    fn earlier(&mut self, detail: &Detail) -> Option<Link> {
+        detail.id.or(detail.session)?;
+        let parent = detail.parent.and_then(|parent| self.by_id.get(&parent)).copied();
+        let session = detail.session.and_then(|session| self.by_session.get(&session)).copied();
+        Some(match (session, parent) {
+            (Some(session), parent) if detail.id.is_some() => {
+                Link { index: parent.and_then(|parent| parent.index), ..session }
+            }
+            (Some(link), _) | (None, Some(link)) => link,
+            (None, None) => {
+                self.conversations += 1;
+                Link { conversation: self.conversations - 1, index: None, turns: 0 }
+            }
+        })
+    }
+
+    fn remember(&mut self, detail: &Detail, link: Link) {
+        self.by_id.extend(detail.id.map(|id| (id, link)));
+        self.by_session.extend(detail.session.map(|session| (session, link)));
+    }
+}
+
+impl Shaper {
+    fn request(&mut self, row: Row, time: Nanos, link: Option<Link>) -> Request {
+        let (Shaper { recorded, state, .. }, Row { line, input, output, .. }) = (self, &row);
+        let capped = |gap: Nanos| recorded.settings.max_idle.map_or(gap, |most| gap.min(most.0));
+        let paced = |time: Nanos| if recorded.speed == 1.0 { time } else { time.times(1.0 / recorded.speed) };
+        state.last_times = (time, state.last_times.1 + capped(time - state.last_times.0));
+        if *input == 0 || *output == 0 {
+            let reason = if *output == 0 {
+                "it has no output tokens, as a failed request has"
+            } else {
+                "it has no input tokens"
+            };
+            state.leftovers.skipped.add(Flaw { line: *line, reason: reason.into() });
+        }
+        let (input, output) = (*input, *output);
+        let Detail { mut prompt, pause, answer, .. } = row.detail.map(|detail| *detail).unwrap_or_default();
+        let rest = input.saturating_sub(total_tokens(&prompt));
+        if rest > 0 {
+            prompt.push(Segment::lone(ContentId::new(TAIL, state.next_index as u64), rest));
+        }
+        scale_prompt(&mut prompt, recorded.length_scale());
+        state.next_index += 1;
+        Request {
+            turn: link.map(|link| (link.conversation, link.turns)),
+            at: paced(state.last_times.1),
+            after: link
+                .and_then(|link| link.index)
+                .map(|index| After { index, pause: paced(capped(pause.unwrap_or_default())) }),
+            answer,
+            ..Request::new(state.next_index - 1, prompt, scaled(output, recorded.output_scale()).max(output.min(1)))
+        }
+    }
+}
+
+impl Drop for Shaper {
+    fn drop(&mut self) {
+        let mut furthest = self.recorded.leftovers.lock().unwrap_or_else(PoisonError::into_inner);
+        let ours = std::mem::take(&mut self.state.leftovers);
+        if ours.skipped.rows() > furthest.skipped.rows() {
+            furthest.skipped = ours.skipped;
+        }
+        furthest.broken = ours.broken.or(furthest.broken.take());
+    }
+}
+
+fn scaled(tokens: Tokens, scale: f64) -> Tokens {
+    (f64::from(tokens) * scale).round() as Tokens
+}
+
+/// Scales where segments end, not how long they are, so that rounding neither adds up nor differs between two
+/// prompts with the same start. Text can only be cut, and an empty message would vanish, so each keeps a token.
+fn scale_prompt(prompt: &mut Vec<Segment>, scale: f64) {
+    if scale == 1.0 {
+        return;
+    }
+    let (mut end, mut scaled_end): (Tokens, Tokens) = (0, 0);
+    let last = prompt.len().saturating_sub(1);
+    for (place, segment) in prompt.iter_mut().enumerate() {
+        end = end.saturating_add(segment.tokens);
+        let least = Tokens::from(!segment.is_exact() || (place == last && scaled_end == 0));
+        segment.tokens = scaled(end, scale).saturating_sub(scaled_end).max(least);
+        scaled_end = scaled_end.saturating_add(segment.tokens);
+        if let Source::Text(text) = &mut segment.source {
+            *text = Arc::new(text[..text.floor_char_boundary(segment.tokens as usize * 4)].to_owned());
+        }
+    }
+    prompt.retain(|segment| segment.tokens > 0);
+}

@@ -1,0 +1,11 @@
+//! What engines say on the wire: streamed answers and Prometheus pages. Nothing here depends on an engine's kind.
+
+mod answer;
+mod event;
+pub mod prometheus;
+mod sse;
+
+pub use answer::{Answer, Ending, Outcome, Output, OutputKind, Reported, Verdict, error_message};
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,235 @@
+//! The rules that span several keys of a workload, or that a type cannot state.
+
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+
+use hyper::header::{HeaderName, HeaderValue};
+
+use super::{Arrival, MOST_TOKENS, Process, Workload};
+use crate::error::Result;
+use crate::input::Document;
+use crate::time::Nanos;
+
+const MOST_USERS: u32 = 100_000;
+const RATES: RangeInclusive<f64> = 1e-6..=1e6;
+const MOST_LEVELS: usize = 1000;
+const MOST_TURNS: u32 = 1000;
+const SHARE: RangeInclusive<f64> = 0.0..=1.0;
+
+/// Fields that the measurement itself depends on, with where to set them instead.
+const OUR_FIELDS: [(&str, &str); 7] = [
+    ("prompt", "describe prompts under [lengths] or [prompts]"),
+    ("messages", "describe prompts under [lengths] or [prompts]"),
+    ("max_tokens", "set lengths.output"),
+    ("max_completion_tokens", "set lengths.output"),
+    ("stream", "every request is streamed, since that is how tokens are timed"),
+    ("model", "choose the model with --model, or in the lineup"),
+    ("n", "each request is timed as one answer; raise the number of users"),
+];
+
+struct Checker<'a> {
+    workload: &'a Workload,
+    document: &'a Document,
+}
+
+pub fn check(workload: &Workload, document: &Document) -> Result<()> {
+    let checker = Checker { workload, document };
+    checker.traffic()?;
+    workload.arrival.iter().try_for_each(|arrival| checker.arrival(arrival))?;
+    checker.prefix()?;
+    checker.conversation()?;
+    checker.recording()?;
+    checker.window()?;
+    checker.request()?;
+    checker.slo()
+}
+
+impl Checker<'_> {
+    fn refuse_if(&self, wrong: bool, key: &str, message: &str, help: &str) -> Result<()> {
+        if wrong { Err(self.document.error_at(key, message).help(help)) } else { Ok(()) }
+    }
+
+    fn within<T: PartialOrd + Display>(
+        &self,
+        key: &str,
+        value: impl Into<Option<T>>,
+        range: RangeInclusive<T>,
+    ) -> Result<()> {
+        match value.into() {
+            Some(value) if !range.contains(&value) => {
+                let error = self.document.error_at(key, format!("`{key}` cannot be {value}"));
+                Err(error.help(format!("give a value from {} to {}", range.start(), range.end())))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn traffic(&self) -> Result<()> {
+        let Workload { lengths, recording, arrival, prompts, .. } = self.workload;
+        if recording.is_some() {
+            let help = "remove one of them; recording.length_scale shortens recorded requests";
+            self.refuse_if(lengths.is_some(), "lengths", "[lengths] and [recording] both give lengths", help)?;
+            let both = "prompts.texts and [recording] both give prompts";
+            return self.refuse_if(!prompts.texts.is_empty(), "prompts.texts", both, "remove one of them");
+        }
+        let help = "add [lengths] with `input = 256` and `output = 64`, or a [recording]";
+        self.refuse_if(lengths.is_none(), "lengths", "the workload has no [lengths]", help)?;
+        let help = "add [arrival] with `users = 8`, or with `rate = 2`";
+        self.refuse_if(arrival.is_none(), "arrival", "the workload has no [arrival]", help)?;
+        let has_input = lengths.as_ref().is_some_and(|lengths| lengths.input.is_some());
+        let has_texts = !prompts.texts.is_empty();
+        self.refuse_if(!has_input && !has_texts, "lengths", "missing key `input`", "add `input = 256`")?;
+        let both = "prompts.texts already decides the prompts' lengths";
+        self.refuse_if(has_input && has_texts, "lengths.input", both, "remove `input`")?;
+        let empty = prompts.texts.iter().any(|text| text.trim().is_empty());
+        self.refuse_if(empty, "prompts.texts", "a prompt is empty", "remove it")
+    }
+
+    fn arrival(&self, arrival: &Arrival) -> Result<()> {
+        let closed = arrival.process() == Process::Closed;
+        let closed_keys = [
+            ("users", arrival.users.is_some()),
+            ("think_time", arrival.think_time.is_some()),
+            ("stagger", arrival.stagger.is_some()),
+        ];
+        let open_keys =
+            [("rate", arrival.rate.is_some()), ("stages", !arrival.stages.is_empty()), ("cv", arrival.cv.is_some())];
+        let (strays, kind) = if closed { (open_keys, "a closed") } else { (closed_keys, "an open") };
+        for (key, given) in strays {
+            let help = "`closed` takes `users`; `poisson`, `constant` and `gamma` take a `rate`";
+            self.refuse_if(given, &format!("arrival.{key}"), &format!("`{key}` has no meaning in {kind} loop"), help)?;
+        }
+        let users = arrival.users.as_ref().map_or(&[][..], |sweep| sweep.values());
+        let rates = arrival.rate.as_ref().map_or(&[][..], |sweep| sweep.values());
+        let (key, levels) = if closed { ("users", users.len()) } else { ("rate", rates.len()) };
+        let (place, help) = (format!("arrival.{key}"), format!("add `{key} = 4`, or a list like `{key} = [1, 4, 16]`"));
+        self.refuse_if(levels + arrival.stages.len() == 0, &place, &format!("{kind} loop needs `{key}`"), &help)?;
+        self.refuse_if(levels > MOST_LEVELS, &place, "the sweep has too many levels", "the limit is 1,000")?;
+        users.iter().try_for_each(|users| self.within("arrival.users", *users, 1..=MOST_USERS))?;
+        rates.iter().try_for_each(|rate| self.within("arrival.rate", *rate, RATES))?;
+        self.stages(arrival)?;
+        let gamma = arrival.process() == Process::Gamma;
+        let help = "`cv = 2` with `process = \"gamma\"` is twice as uneven as Poisson";
+        self.refuse_if(gamma && arrival.cv.is_none(), "arrival.process", "gamma arrivals need `cv`", help)?;
+        self.refuse_if(!gamma && arrival.cv.is_some(), "arrival.cv", "only gamma arrivals have a `cv`", help)?;
+        self.within("arrival.cv", arrival.cv, 0.01..=30.0)
+    }
+
+    fn stages(&self, arrival: &Arrival) -> Result<()> {
+        let both = arrival.rate.is_some() && !arrival.stages.is_empty();
+        self.refuse_if(both, "arrival.rate", "`rate` and `stages` both give the rate", "remove one of them")?;
+        for (place, stage) in arrival.stages.iter().enumerate() {
+            self.within(&format!("arrival.stages.{place}.rate"), stage.rate, 0.0..=*RATES.end())?;
+            self.within(&format!("arrival.stages.{place}.to"), stage.to, 0.0..=*RATES.end())?;
+            let key = format!("arrival.stages.{place}.duration");
+            self.refuse_if(stage.duration.0 == Nanos::ZERO, &key, "the stage takes no time", "remove it")?;
+        }
+        Ok(())
+    }
+
+    fn prefix(&self) -> Result<()> {
+        let Workload { prefix, lengths, .. } = self.workload;
+        self.within("prefix.ratio", prefix.ratio, SHARE)?;
+        self.within("prefix.groups", prefix.groups, 1..=u32::MAX)?;
+        self.within("prefix.exponent", prefix.exponent, 0.0..=100.0)?;
+        let input = lengths.as_ref().and_then(|lengths| lengths.input.as_ref());
+        let shares = prefix.ratio > 0.0 || prefix.tokens.is_some();
+        let help = "remove [prefix]; recordings and given texts bring their own";
+        self.refuse_if(shares && input.is_none(), "prefix", "a shared prefix needs `lengths.input`", help)?;
+        let both = prefix.ratio > 0.0 && prefix.tokens.is_some();
+        self.refuse_if(both, "prefix.tokens", "`ratio` and `tokens` both size the prefix", "remove one of them")?;
+        let longest = input.map_or(MOST_TOKENS, |input| input.max);
+        self.within("prefix.tokens", prefix.tokens, 0..=longest)?;
+        self.within("prefix.unique_head", prefix.unique_head, 0..=longest)?;
+        let unsized_prime = prefix.prime && prefix.tokens.is_none();
+        self.refuse_if(unsized_prime, "prefix.prime", "priming needs a prefix of fixed length", "set prefix.tokens")?;
+        self.within("prefix.groups", prefix.prime.then_some(prefix.groups), 1..=10_000)
+    }
+
+    fn conversation(&self) -> Result<()> {
+        let Some(conversation) = &self.workload.conversation else { return Ok(()) };
+        self.within("conversation.system", conversation.system, 0..=MOST_TOKENS)?;
+        self.within("conversation.subagents", conversation.subagents, 0..=100)?;
+        for (key, turns) in [("turns", &conversation.turns), ("subagent_turns", &conversation.subagent_turns)] {
+            let help = format!("give `{key}` a `max` of at most {MOST_TURNS}");
+            self.refuse_if(
+                turns.max > MOST_TURNS,
+                &format!("conversation.{key}"),
+                "there may be too many turns",
+                &help,
+            )?;
+        }
+        let shapes = conversation.turns.max > 1 || conversation.system > 0 || conversation.subagents > 0;
+        let help = "with a recording, [conversation] takes only `history` and `think_time`";
+        self.refuse_if(
+            shapes && self.workload.recording.is_some(),
+            "conversation",
+            "a recording has its own turns",
+            help,
+        )
+    }
+
+    fn recording(&self) -> Result<()> {
+        let Some(recording) = &self.workload.recording else { return Ok(()) };
+        self.within("recording.speed", recording.speed, RATES)?;
+        self.within("recording.rate", recording.rate, RATES)?;
+        self.within("recording.length_scale", recording.length_scale, 1e-6..=1000.0)?;
+        self.within("recording.output_scale", recording.output_scale, 1e-6..=1000.0)?;
+        self.within("recording.sample", recording.sample, 1e-9..=1.0)?;
+        self.within("recording.block_tokens", recording.block_tokens, 1..=MOST_TOKENS)?;
+        let both = recording.speed.is_some() && recording.rate.is_some();
+        self.refuse_if(both, "recording.rate", "`speed` and `rate` both set the pace", "remove one of them")?;
+        let paced = recording.speed.is_some() || recording.rate.is_some() || recording.max_idle.is_some();
+        let help = "remove [arrival] to keep the recorded times, or remove `speed`, `rate` and `max_idle`";
+        let replaced = "[arrival] replaces the recorded times, so their pace cannot be changed";
+        self.refuse_if(paced && self.workload.arrival.is_some(), "arrival", replaced, help)?;
+        let empty = recording.until.is_some_and(|until| until.0 <= recording.from.0);
+        self.refuse_if(empty, "recording.until", "`until` is not after `from`", "both count from the first request")
+    }
+
+    fn window(&self) -> Result<()> {
+        let Workload { window, stall_timeout, scrape_interval, cancel, cache, .. } = self.workload;
+        self.within("window.repeats", window.repeats, 1..=1000)?;
+        self.within("window.requests", window.requests, 1..=1_000_000_000)?;
+        self.within(
+            "window.duration",
+            window.duration.map(|duration| duration.0),
+            Nanos::millis(1)..=Nanos::secs(366 * 86_400),
+        )?;
+        self.within("stall_timeout", stall_timeout.0, Nanos::millis(1)..=Nanos::secs(86_400))?;
+        self.within("scrape_interval", scrape_interval.0, Nanos::millis(10)..=Nanos::secs(86_400))?;
+        self.within("cancel.share", cancel.share, SHARE)?;
+        self.within("cache.kv_tokens", cache.kv_tokens, 256..=u32::MAX)?;
+        self.within("cache.slots", cache.slots, 1..=MOST_USERS)
+    }
+
+    fn request(&self) -> Result<()> {
+        let request = &self.workload.request;
+        for (field, help) in OUR_FIELDS {
+            let message = format!("`{field}` is not an extra field: abreast sets it");
+            self.refuse_if(request.body.contains_key(field), &format!("request.body.{field}"), &message, help)?;
+        }
+        for (name, value) in &request.headers {
+            crate::secrets::redact_named(name, value);
+            let key = format!("request.headers.{name}");
+            let valid = HeaderName::try_from(name).is_ok() && HeaderValue::try_from(value).is_ok();
+            let help = "a name has no spaces or colons, and a value no line breaks";
+            self.refuse_if(!valid, &key, "this is not a valid HTTP header", help)?;
+            let ours = ["content-length", "transfer-encoding", "connection", "x-request-id", "accept-encoding"];
+            let message = "this header is not an extra one: abreast sets it";
+            self.refuse_if(ours.contains(&name.to_lowercase().as_str()), &key, message, "remove it")?;
+        }
+        Ok(())
+    }
+
+    fn slo(&self) -> Result<()> {
+        let Workload { slo, arrival, .. } = self.workload;
+        self.within("slo.error_rate", slo.error_rate, SHARE)?;
+        self.within("slo.attainment", slo.attainment, 0.01..=1.0)?;
+        let help = "add `ttft`, `tpot`, `e2e` or `error_rate`";
+        self.refuse_if(slo.search && !slo.is_set(), "slo.search", "there is no limit to search against", help)?;
+        let fixed_load = arrival.as_ref().is_none_or(|arrival| !arrival.stages.is_empty());
+        let help = "give [arrival] the `users` or the `rate` to start from";
+        self.refuse_if(slo.search && fixed_load, "slo.search", "there is no load to vary", help)
+    }
+}

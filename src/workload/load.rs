@@ -1,0 +1,128 @@
+//! Finds the workload that a command names: a workload file, a recording, or a built-in.
+
+use std::path::Path;
+
+use super::{Workload, check::check};
+use crate::error::{Error, Result};
+use crate::input::Document;
+use crate::text::closest;
+
+macro_rules! built_in {
+    ($($name:literal),* $(,)?) => {
+        &[$(($name, include_str!(concat!("../../workloads/", $name, ".toml")))),*]
+    };
+}
+
+const BUILT_IN: &[(&str, &str)] = built_in!["chat", "rag", "coding-agent", "batch", "bursty"];
+
+/// Setting the first key of a pair drops the second from the file, since the two would clash.
+const RIVALS: &[(&str, &str)] = &[
+    ("window.requests", "window.duration"),
+    ("window.duration", "window.requests"),
+    ("prefix.tokens", "prefix.ratio"),
+    ("prefix.ratio", "prefix.tokens"),
+    ("recording.rate", "recording.speed"),
+    ("recording.speed", "recording.rate"),
+    ("arrival.process", "arrival.cv"),
+    ("arrival.rate", "arrival.stages"),
+    ("arrival.stages", "arrival.rate"),
+    ("arrival.users", "arrival.rate"),
+    ("arrival.users", "arrival.stages"),
+    ("arrival.users", "arrival.process"),
+    ("arrival.users", "arrival.cv"),
+    ("arrival.rate", "arrival.users"),
+    ("arrival.rate", "arrival.think_time"),
+    ("arrival.rate", "arrival.stagger"),
+    ("arrival.stages", "arrival.users"),
+    ("arrival.stages", "arrival.think_time"),
+    ("arrival.stages", "arrival.stagger"),
+];
+
+/// A workload file's cases. Most files have just one.
+#[derive(Clone, Debug)]
+pub struct Suite {
+    pub name: String,
+    pub cases: Vec<Workload>,
+}
+
+pub fn built_in_names() -> impl Iterator<Item = &'static str> {
+    BUILT_IN.iter().map(|(name, _)| *name)
+}
+
+impl Suite {
+    /// `settings` are `--set` values.
+    pub fn load(named: &str, settings: &[String]) -> Result<Suite> {
+        let path = Path::new(named);
+        let is_built_in = built_in_names().any(|name| name == named);
+        if !path.exists() || (is_built_in && path.is_dir()) {
+            return Suite::built_in(named, settings);
+        }
+        let document = if is_workload_file(path) {
+            Document::open(path)?
+        } else {
+            Document::built_in(named, &format!("[recording]\npath = {}\n", toml::Value::from(named)))?
+        };
+        let file_name = path.file_name().map_or("recording".into(), |name| name.to_string_lossy());
+        Suite::read(file_name.split('.').find(|part| !part.is_empty()).unwrap_or("workload"), document, settings)
+    }
+
+    pub fn built_in(name: &str, settings: &[String]) -> Result<Suite> {
+        let Some((_, text)) = BUILT_IN.iter().find(|(known, _)| *known == name) else {
+            let error = Error::input(format!("there is no file or built-in workload called `{name}`"));
+            return Err(error.help(match closest(name, built_in_names()) {
+                Some(guess) => format!("did you mean `{guess}`?"),
+                None => format!("the built-in workloads are {}", crate::text::listed(built_in_names())),
+            }));
+        };
+        Suite::read(name, Document::built_in(&format!("built-in {name}"), text)?, settings)
+    }
+
+    #[cfg(test)]
+    pub fn parse(text: &str) -> Result<Suite> {
+        Suite::read("test", Document::built_in("test.toml", text)?, &[])
+    }
+
+    fn read(name: &str, document: Document, settings: &[String]) -> Result<Suite> {
+        let read_case = |mut document: Document| {
+            document.set(settings, RIVALS)?;
+            let mut workload: Workload = document.read()?;
+            forget_closed_process(&mut workload, settings);
+            check(&workload, &document)?;
+            if let Some(recording) = &mut workload.recording {
+                recording.path = document.path_at("recording.path", &recording.path);
+            }
+            if let Some(corpus) = &mut workload.prompts.corpus {
+                *corpus = document.path_at("prompts.corpus", corpus);
+            }
+            Ok(workload)
+        };
+        let cases = document.ignoring_case()?.variants("case", RIVALS)?.into_iter().map(read_case);
+        Ok(Suite { name: name.to_owned(), cases: cases.collect::<Result<_>>()? })
+    }
+}
+
+/// `--set arrival.rate=2` on a closed-loop file means an open loop, while on a gamma one it means only the rate.
+fn forget_closed_process(workload: &mut Workload, settings: &[String]) {
+    let is_set = |key: &str| settings.iter().any(|setting| setting.trim_start().starts_with(key));
+    if let Some(arrival) = &mut workload.arrival
+        && arrival.process == Some(super::Process::Closed)
+        && (is_set("arrival.rate") || is_set("arrival.stages"))
+        && !is_set("arrival.process")
+    {
+        arrival.process = None;
+    }
+}
+
+/// By its name, or else by one of its own tables at the start of a line.
+fn is_workload_file(path: &Path) -> bool {
+    let extension = path.extension().map(|extension| extension.to_string_lossy().to_lowercase());
+    match extension.as_deref() {
+        Some("toml") => true,
+        Some("csv" | "tsv" | "json" | "jsonl" | "gz" | "parquet") => false,
+        _ => crate::input::read_text(path, 1 << 20).is_ok_and(|text| {
+            let starts_table =
+                |line: &str| ["[lengths", "[arrival", "[recording"].iter().any(|table| line.starts_with(table));
+            text.to_lowercase().lines().any(starts_table)
+        }),
+    }
+}

@@ -1,0 +1,291 @@
+//! Workloads: what to send, as a file describes it. Nothing here is random, and nothing knows of an engine.
+
+mod arrival;
+mod check;
+mod length;
+mod load;
+mod prompt;
+pub mod recording;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use arrival::{Arrival, Pause, Process, Stage, Sweep};
+pub use length::{Length, Shape};
+pub use load::{Suite, built_in_names};
+pub use prompt::{ContentId, Role, Segment, Source, mix, total_tokens};
+
+use crate::time::{Nanos, Period};
+
+pub type Tokens = u32;
+
+/// The longest prompt or answer.
+pub const MOST_TOKENS: Tokens = 10_000_000;
+
+/// What to send. Everything but `lengths` and `arrival`, or else a `recording`, has a default.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Workload {
+    /// What to call this case in the results.
+    pub name: Option<String>,
+    /// Decides lengths, groups and arrival times. The salt decides the words.
+    pub seed: u64,
+    pub endpoint: Endpoint,
+    /// The longest wait for a token.
+    pub stall_timeout: Period,
+    /// How often the engines' metrics are read.
+    pub scrape_interval: Period,
+    /// Store the text of prompts and answers.
+    pub keep_text: bool,
+    /// Overloading is the experiment: send what cannot fit, and exit with 0 even if every request fails.
+    pub overload: bool,
+    pub lengths: Option<Lengths>,
+    pub prefix: Prefix,
+    pub prompts: Prompts,
+    pub conversation: Option<Conversation>,
+    pub recording: Option<recording::Settings>,
+    pub arrival: Option<Arrival>,
+    pub window: Window,
+    pub request: RequestOptions,
+    pub cancel: Cancel,
+    pub cache: CacheRequest,
+    pub slo: Slo,
+    /// Variants that run one after another. Each holds a `name` and the keys in which it differs.
+    #[serde(skip_serializing)]
+    #[schemars(with = "Vec<serde_json::Map<String, serde_json::Value>>")]
+    pub case: (),
+}
+
+impl Default for Workload {
+    fn default() -> Self {
+        Workload {
+            name: None,
+            seed: 0,
+            endpoint: Endpoint::Completions,
+            stall_timeout: Period(Nanos::secs(300)),
+            scrape_interval: Period(Nanos::secs(1)),
+            keep_text: false,
+            overload: false,
+            lengths: None,
+            prefix: Prefix::default(),
+            prompts: Prompts::default(),
+            conversation: None,
+            recording: None,
+            arrival: None,
+            window: Window::default(),
+            request: RequestOptions::default(),
+            cancel: Cancel::default(),
+            cache: CacheRequest::default(),
+            slo: Slo::default(),
+            case: (),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Endpoint {
+    Completions,
+    Chat,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Lengths {
+    /// Prompt tokens as the server counts them, with the shared prefix and the chat template.
+    pub input: Option<Length>,
+    pub output: Length,
+}
+
+/// The start that prompts have in common.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Prefix {
+    /// The share of each prompt that its group has in common, from 0 to 1.
+    pub ratio: f64,
+    /// A fixed number of shared tokens, in place of `ratio`.
+    pub tokens: Option<Tokens>,
+    pub groups: u32,
+    pub popularity: Popularity,
+    /// With Zipf popularity, the group of rank k is chosen in proportion to 1 / k^exponent.
+    pub exponent: f64,
+    /// Tokens of its own ahead of each prompt's shared part, as a timestamp in a system prompt would be.
+    pub unique_head: Tokens,
+    /// Send each group's prefix once before the level, so that it starts cached.
+    pub prime: bool,
+}
+
+impl Default for Prefix {
+    fn default() -> Self {
+        let popularity = Popularity::Equal;
+        Prefix { ratio: 0.0, tokens: None, groups: 1, popularity, exponent: 1.0, unique_head: 0, prime: false }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Popularity {
+    /// The groups take turns.
+    #[serde(alias = "uniform")]
+    Equal,
+    Zipf,
+}
+
+/// Where the words come from. By default they are random common words.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Prompts {
+    /// A text file to cut prompts from.
+    pub corpus: Option<PathBuf>,
+    /// Whole prompts, sent in turn as they are, without a salt. They replace `lengths.input`.
+    pub texts: Vec<String>,
+}
+
+/// Makes each arrival a conversation, in which a turn waits for the one before it.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Conversation {
+    pub turns: Length,
+    /// Tokens of system prompt, shared within each of `prefix.groups`, ahead of the first `lengths.input`.
+    pub system: Tokens,
+    /// The tokens that each later turn adds. By default as `lengths.input`.
+    pub followup: Option<Length>,
+    /// From the end of an answer to the next turn.
+    pub think_time: Pause,
+    pub history: History,
+    /// Conversations that the first turn starts side by side, and that the second turn waits for.
+    pub subagents: u32,
+    pub subagent_turns: Length,
+}
+
+impl Default for Conversation {
+    fn default() -> Self {
+        Conversation {
+            turns: Length::fixed(1),
+            system: 0,
+            followup: None,
+            think_time: Pause::default(),
+            history: History::Scripted,
+            subagents: 0,
+            subagent_turns: Length::fixed(1),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum History {
+    /// Earlier answers are stand-ins of the planned length, so that every engine gets the same bytes.
+    Scripted,
+    /// Each engine gets its own earlier answers.
+    Live,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Window {
+    /// Unrelated load ahead of the window, which no figure counts.
+    pub warmup: Period,
+    /// How long requests are started for. 60 s if `requests` is absent too; a recording plays to its end.
+    pub duration: Option<Period>,
+    /// The total for each engine, level and repeat. With `duration`, whichever comes first ends the window.
+    pub requests: Option<u64>,
+    pub repeats: u32,
+    /// Keep unrelated load on until the window's last request has ended.
+    pub cooldown: bool,
+    /// The longest wait for requests still open at the window's end. By default they all finish.
+    pub drain: Option<Period>,
+}
+
+impl Default for Window {
+    fn default() -> Self {
+        Window { warmup: Period::default(), duration: None, requests: None, repeats: 1, cooldown: false, drain: None }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct RequestOptions {
+    /// Ask the engines to go on past the end-of-sequence token, so that every answer has its planned length.
+    pub fixed_length: bool,
+    /// Fields added to every request's JSON. They replace ours, such as `temperature = 0`.
+    pub body: serde_json::Map<String, serde_json::Value>,
+    /// Headers added to every request. Their values are never stored.
+    #[serde(serialize_with = "names_only")]
+    pub headers: BTreeMap<String, String>,
+}
+
+impl Default for RequestOptions {
+    fn default() -> Self {
+        RequestOptions { fixed_length: true, body: serde_json::Map::new(), headers: BTreeMap::new() }
+    }
+}
+
+fn names_only<S: serde::Serializer>(headers: &BTreeMap<String, String>, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(headers.keys().map(|name| (name, crate::secrets::HIDDEN)))
+}
+
+/// Users who hang up in the middle of an answer.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Cancel {
+    /// Of all requests, from 0 to 1. Each hangs up after a random part of its answer.
+    pub share: f64,
+}
+
+/// The KV cache that this workload needs launched engines to have, whatever the lineup says.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct CacheRequest {
+    pub kv_tokens: Option<Tokens>,
+    pub kv_pool: Option<KvPool>,
+    /// How many requests an engine with slots may run at once. By default one for each user.
+    pub slots: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum KvPool {
+    /// Each slot has its own share.
+    #[default]
+    Split,
+    /// All requests draw on one pool.
+    Unified,
+}
+
+/// What a good request looks like. A level that misses it makes the run exit with 1.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Slo {
+    pub ttft: Option<Period>,
+    pub tpot: Option<Period>,
+    #[serde(alias = "end_to_end")]
+    pub e2e: Option<Period>,
+    /// The largest share of failed requests, from 0 to 1.
+    pub error_rate: Option<f64>,
+    /// The share of requests that must meet each time limit.
+    pub attainment: f64,
+    /// Search for the highest load that passes, starting from the load in `[arrival]`.
+    pub search: bool,
+}
+
+impl Default for Slo {
+    fn default() -> Self {
+        Slo { ttft: None, tpot: None, e2e: None, error_rate: None, attainment: 0.95, search: false }
+    }
+}
+
+impl Slo {
+    pub fn is_set(&self) -> bool {
+        self.ttft.is_some() || self.tpot.is_some() || self.e2e.is_some() || self.error_rate.is_some()
+    }
+}
+
+impl Workload {
+    pub fn history(&self) -> History {
+        self.conversation.as_ref().map_or(History::Scripted, |conversation| conversation.history)
+    }
+}

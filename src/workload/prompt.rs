@@ -1,0 +1,112 @@
+//! A prompt as a list of segments. Shared prefixes, chat history and recorded block hashes all reduce to that.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::Tokens;
+
+/// Names an endless stream of words, of which a segment takes the first so many.
+///
+/// The low bits choose the first word and count up from one sibling to the next. Prompts thereby part at exactly the
+/// planned token, where two random words would now and then agree.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct ContentId(pub u64);
+
+const LEAD_BITS: u64 = (1 << 20) - 1;
+
+impl ContentId {
+    pub fn new(family: u64, sibling: u64) -> ContentId {
+        ContentId(mix(family, sibling) & !LEAD_BITS | sibling & LEAD_BITS)
+    }
+
+    pub fn of_text(text: &str) -> ContentId {
+        ContentId(text.bytes().fold(text.len() as u64, |hash, byte| mix(hash, byte.into())))
+    }
+
+    /// Other words under each salt, with the same things shared.
+    pub fn salted(self, salt: u64) -> ContentId {
+        ContentId(mix(salt, self.0) & !LEAD_BITS | self.0.wrapping_add(salt) & LEAD_BITS)
+    }
+
+    /// Which of `choices` words stands at `position`.
+    pub fn word(self, position: Tokens, choices: usize) -> usize {
+        let drawn = if position == 0 { self.0 & LEAD_BITS } else { mix(self.0, position.into()) };
+        (drawn % choices.max(1) as u64) as usize
+    }
+}
+
+/// A fast, well-spread hash of two numbers: the SplitMix64 finalizer, twice.
+pub fn mix(a: u64, b: u64) -> u64 {
+    let spread = |mut z: u64| {
+        z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        z ^ (z >> 31)
+    };
+    spread(spread(a.wrapping_add(0x9e37_79b9_7f4a_7c15)).wrapping_add(b))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    System,
+    User,
+    Assistant,
+}
+
+impl Role {
+    pub fn name(self) -> &'static str {
+        match self {
+            Role::System => "system",
+            Role::User => "user",
+            Role::Assistant => "assistant",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Source {
+    /// Words made up from the content id.
+    Words,
+    /// The same, where no other prompt has them.
+    Lone,
+    /// The same, standing for one hashed block of a recording.
+    Block,
+    /// Given text, whose count of tokens is an estimate.
+    Text(Arc<String>),
+    /// Whatever this engine answered to the request whose answer has this content id.
+    Answer,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Segment {
+    pub content: ContentId,
+    pub tokens: Tokens,
+    pub role: Role,
+    pub source: Source,
+}
+
+impl Segment {
+    pub fn words(content: ContentId, tokens: Tokens, role: Role) -> Segment {
+        Segment { content, tokens, role, source: Source::Words }
+    }
+
+    pub fn lone(content: ContentId, tokens: Tokens) -> Segment {
+        Segment { content, tokens, role: Role::User, source: Source::Lone }
+    }
+
+    /// Counts a token for every four bytes, the usual figure for English.
+    pub fn text(text: String, role: Role) -> Segment {
+        let tokens = Tokens::try_from(text.len().div_ceil(4)).unwrap_or(Tokens::MAX);
+        Segment { content: ContentId::of_text(&text), tokens, role, source: Source::Text(Arc::new(text)) }
+    }
+
+    /// Whether its length is known before an engine has counted it.
+    pub fn is_exact(&self) -> bool {
+        matches!(self.source, Source::Words | Source::Lone | Source::Block)
+    }
+}
+
+pub fn total_tokens(prompt: &[Segment]) -> Tokens {
+    prompt.iter().fold(0, |sum: Tokens, segment| sum.saturating_add(segment.tokens))
+}

@@ -1,0 +1,94 @@
+//! A recording's bytes as UTF-8 with plain line ends: unzipped, decoded, and with a limit on each record.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use flate2::bufread::MultiGzDecoder;
+
+use crate::error::{Error, Result};
+
+/// The longest line, CSV row or JSON object, with any blank lines before it.
+const LONGEST_RECORD: u64 = 64 << 20;
+
+/// Real traces shrink less than 50-fold.
+const MOST_EXPANSION: u64 = 250;
+
+const BUFFER: usize = 1 << 16;
+
+/// Fails a read once too much has gone by since the reader last [`reset`](Allowance::reset) it.
+#[derive(Clone, Default)]
+pub struct Allowance(Arc<AtomicU64>);
+
+impl Allowance {
+    pub fn reset(&self) {
+        self.0.store(0, Ordering::Relaxed);
+    }
+}
+
+struct Limited {
+    inner: Box<dyn Read + Send>,
+    record: Allowance,
+    total_left: u64,
+    /// Lines end in a bare CR, as spreadsheets on a Mac can still save them.
+    bare_returns: bool,
+}
+
+impl Read for Limited {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = self.inner.read(buffer)?;
+        if self.record.0.fetch_add(read as u64, Ordering::Relaxed) > LONGEST_RECORD {
+            return Err(io::Error::other(format!("a record is past the limit of {} MiB", LONGEST_RECORD >> 20)));
+        }
+        self.total_left = self.total_left.checked_sub(read as u64).ok_or_else(|| {
+            io::Error::other(format!(
+                "it unzips to more than {MOST_EXPANSION} times its size; if that is right, unzip it first"
+            ))
+        })?;
+        if self.bare_returns {
+            buffer[..read].iter_mut().filter(|byte| **byte == b'\r').for_each(|byte| *byte = b'\n');
+        }
+        Ok(read)
+    }
+}
+
+pub fn open(path: &Path) -> Result<(impl BufRead + Send + use<>, Allowance)> {
+    let record = Allowance::default();
+    let limited = limited(path, record.clone()).map_err(|cause| Error::file("read", path, cause))?;
+    Ok((BufReader::with_capacity(BUFFER, limited), record))
+}
+
+/// Enough of the start to tell the format by.
+pub fn head(path: &Path) -> Result<Vec<u8>> {
+    let mut head = Vec::new();
+    open(path)?.0.take(1 << 18).read_to_end(&mut head).map_err(|cause| Error::file("read", path, cause))?;
+    Ok(head)
+}
+
+fn limited(path: &Path, record: Allowance) -> io::Result<Limited> {
+    if !path.metadata()?.is_file() {
+        return Err(io::Error::other("it is not a plain file, and a recording is read more than once; save it first"));
+    }
+    let mut file = BufReader::with_capacity(BUFFER, File::open(path)?);
+    let (mut total_left, size) = (u64::MAX, file.get_ref().metadata()?.len());
+    let mut inner: Box<dyn Read + Send> = if file.fill_buf()?.starts_with(&[0x1f, 0x8b]) {
+        total_left = size.saturating_mul(MOST_EXPANSION).max(LONGEST_RECORD);
+        Box::new(MultiGzDecoder::new(file))
+    } else {
+        Box::new(file)
+    };
+    let mut start = Vec::new();
+    inner.by_ref().take(BUFFER as u64).read_to_end(&mut start)?;
+    if start.starts_with(&[0xff, 0xfe]) || start.starts_with(&[0xfe, 0xff]) {
+        if inner.by_ref().take(LONGEST_RECORD).read_to_end(&mut start)? as u64 == LONGEST_RECORD {
+            return Err(io::Error::other("UTF-16 is read up to 64 MiB; save it as UTF-8"));
+        }
+        start = crate::input::decode(&start).into_bytes();
+    } else if start.starts_with(b"\xef\xbb\xbf") {
+        start.drain(..3);
+    }
+    let bare_returns = start.contains(&b'\r') && !start.contains(&b'\n');
+    Ok(Limited { inner: Box::new(Cursor::new(start).chain(inner)), record, total_left, bare_returns })
+}

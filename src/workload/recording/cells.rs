@@ -1,0 +1,129 @@
+//! One value of a row, from CSV text or from JSON, and the numbers that people write in it.
+
+use serde_json::Value;
+
+use crate::workload::{ContentId, MOST_TOKENS, Tokens};
+
+#[derive(Clone, Copy)]
+pub enum Cell<'a> {
+    Text(&'a str),
+    /// Never a string or null.
+    Json(&'a Value),
+}
+
+/// What a comma between digits is, going by the file's separator.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Comma {
+    Decimal,
+    Unknown,
+}
+
+impl<'a> Cell<'a> {
+    pub fn from_text(text: &'a str) -> Option<Cell<'a>> {
+        let text = text.trim();
+        (!text.is_empty()).then_some(Cell::Text(text))
+    }
+
+    pub fn from_json(value: &'a Value) -> Option<Cell<'a>> {
+        match value {
+            Value::Null => None,
+            Value::String(text) => (!text.trim().is_empty()).then_some(Cell::Text(text)),
+            other => Some(Cell::Json(other)),
+        }
+    }
+
+    pub fn number(self, comma: Comma) -> Option<f64> {
+        match self {
+            Cell::Json(value) => value.as_f64(),
+            Cell::Text(text) => number(text.trim(), comma),
+        }
+    }
+
+    /// Where it is a whole number that a float might not hold, such as a time in nanoseconds.
+    pub fn integer(self) -> Option<i64> {
+        match self {
+            Cell::Json(value) => value.as_i64(),
+            Cell::Text(text) => text.parse().ok(),
+        }
+    }
+
+    pub fn tokens(self, comma: Comma) -> Result<Tokens, &'static str> {
+        let number = match self {
+            Cell::Text(text) => text.parse::<u32>().map(f64::from).ok().or_else(|| count(text.trim(), comma)),
+            Cell::Json(value) => value.as_f64(),
+        };
+        match number {
+            None => Err("is not a number"),
+            Some(number) if number < 0.0 => Err("is negative"),
+            Some(number) if number.fract() != 0.0 => Err("is not a whole number"),
+            Some(number) if number > MOST_TOKENS.into() => Err("is past the limit of 10,000,000 tokens"),
+            Some(number) => Ok(number as Tokens),
+        }
+    }
+
+    /// A number as itself, and anything else by its hash.
+    pub fn id(self) -> u64 {
+        match (self.integer(), self) {
+            (Some(number), _) => number as u64,
+            (None, Cell::Text(text)) => ContentId::of_text(text).0,
+            (None, Cell::Json(value)) => ContentId::of_text(&value.to_string()).0,
+        }
+    }
+
+    /// A JSON list, or its text with or without brackets and commas.
+    pub fn ids(self) -> Option<Vec<u64>> {
+        match self {
+            Cell::Json(value) => value.as_array()?.iter().map(|id| Cell::from_json(id).map(Cell::id)).collect(),
+            Cell::Text(text) => {
+                Some(text.split(['[', ']', ',', ';', ' ']).filter_map(Cell::from_text).map(Cell::id).collect())
+            }
+        }
+    }
+}
+
+fn without_spacing(text: &str) -> String {
+    text.replace([' ', '\u{a0}', '\u{202f}', '\'', '_'], "")
+}
+
+fn number(text: &str, comma: Comma) -> Option<f64> {
+    if let Ok(number) = text.parse::<f64>() {
+        return number.is_finite().then_some(number);
+    }
+    let text = without_spacing(text);
+    match (text.rfind('.'), text.rfind(',')) {
+        (Some(point), Some(mark)) if point > mark => crate::input::decimal(&text.replace(',', "")),
+        (Some(_), Some(_)) => text.replace('.', "").replace(',', ".").parse().ok(),
+        (None, Some(_)) if comma == Comma::Decimal => text.replace(',', ".").parse().ok(),
+        _ => crate::input::decimal(&text),
+    }
+    .filter(|number: &f64| number.is_finite())
+}
+
+/// Token counts are whole, so `1,234` and `1.234` both group thousands. Only `374.000` needs the file's convention.
+fn count(text: &str, comma: Comma) -> Option<f64> {
+    let text = without_spacing(text);
+    let decimal_mark = if comma == Comma::Decimal { ',' } else { '.' };
+    let groups: Vec<&str> = text.split([',', '.']).collect();
+    let grouped =
+        groups.len() > 1 && (1..=3).contains(&groups[0].len()) && groups[1..].iter().all(|group| group.len() == 3);
+    let zero_fraction = text.strip_suffix("000").is_some_and(|rest| rest.ends_with(decimal_mark));
+    if grouped && !zero_fraction && groups[0] != "0" { groups.concat().parse().ok() } else { number(&text, comma) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn token_counts_read_in_either_convention() {
+        let read = |text, comma| Cell::Text(text).tokens(comma);
+        for text in ["1234", "1,234", "1.234", "1 234", "1234.0", "1234,00", "1,234.00", "1.234,00", "1.234e3"] {
+            assert_eq!((read(text, Comma::Decimal), read(text, Comma::Unknown)), (Ok(1234), Ok(1234)), "{text}");
+        }
+        assert_eq!((read("2,000", Comma::Unknown), read("2.000", Comma::Unknown)), (Ok(2000), Ok(2)));
+        assert_eq!((read("2,000", Comma::Decimal), read("2.000", Comma::Decimal)), (Ok(2), Ok(2000)));
+        for text in ["-3", "1.5", "0.125", "many", "NaN", "1e99"] {
+            assert!(read(text, Comma::Unknown).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,331 @@
+//! The formats that have one request to a row. They differ only in their columns' names and units.
+
+use std::collections::HashMap;
+
+use super::cells::{Cell, Comma};
+use super::dates::{Dates, open_order};
+use super::{Detail, Entry, Flaw, Format, Reading, Row, Settings, TimeUnit, bodies, hashed_prompt};
+use crate::error::{Error, Result};
+use crate::text::{closest, listed};
+use crate::time::Nanos;
+use crate::workload::{Role, Segment, Tokens, total_tokens};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Field {
+    Time,
+    Input,
+    Output,
+    Session,
+    Hashes,
+    Id,
+    Parent,
+    Delay,
+    Text,
+    Messages,
+    BlockTokens,
+}
+use Field::*;
+
+const FIELDS: usize = BlockTokens as usize + 1;
+
+struct Known {
+    format: Format,
+    /// The first `telling` names identify the format.
+    names: &'static [(Field, &'static str)],
+    telling: usize,
+    time_unit: Option<TimeUnit>,
+    block_tokens: Tokens,
+}
+
+#[rustfmt::skip]
+const KNOWN: [Known; 6] = [
+    Known { format: Format::Azure, telling: 2, time_unit: None, block_tokens: 512,
+        names: &[(Input, "contexttokens"), (Output, "generatedtokens"), (Time, "timestamp")] },
+    Known { format: Format::Burstgpt, telling: 2, time_unit: Some(TimeUnit::S), block_tokens: 512,
+        names: &[(Input, "requesttokens"), (Output, "responsetokens"), (Time, "timestamp"), (Session, "sessionid")] },
+    Known { format: Format::Vidur, telling: 2, time_unit: Some(TimeUnit::S), block_tokens: 512,
+        names: &[(Input, "numprefilltokens"), (Output, "numdecodetokens"), (Time, "arrivedat")] },
+    Known { format: Format::Bailian, telling: 4, time_unit: Some(TimeUnit::S), block_tokens: 16,
+        names: &[(Id, "chatid"), (Parent, "parentchatid"), (Input, "inputlength"), (Output, "outputlength"),
+            (Time, "timestamp"), (Hashes, "hashids")] },
+    Known { format: Format::Abreast, telling: 3, time_unit: Some(TimeUnit::Ms), block_tokens: 16,
+        names: &[(BlockTokens, "blocktokens"), (Time, "timems"), (Input, "inputtokens"), (Output, "outputtokens"),
+            (Hashes, "hashids"), (Session, "session"), (Id, "id"), (Parent, "parent"), (Messages, "messages")] },
+    Known { format: Format::Mooncake, telling: 1, time_unit: Some(TimeUnit::Ms), block_tokens: 512,
+        names: &[(Output, "outputlength"), (Input, "inputlength"), (Time, "timestamp"), (Hashes, "hashids"),
+            (Session, "sessionid"), (Delay, "delay"), (Text, "textinput"), (Messages, "messages")] },
+];
+
+/// A name without its letter case, spaces and punctuation.
+pub fn plain(name: &str) -> String {
+    name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
+}
+
+/// A row's cells by their place in the header.
+pub trait Cells {
+    fn cell(&self, column: usize) -> Option<Cell<'_>>;
+}
+
+/// Where each field is in one file, and how to read it.
+pub struct Layout {
+    pub reading: Reading,
+    columns: [Option<usize>; FIELDS],
+    header: Vec<String>,
+    comma: Comma,
+    dates: Dates,
+    /// A row that has only a delay takes its session's latest time.
+    session_times: HashMap<Option<u64>, Nanos>,
+}
+
+impl Layout {
+    pub fn find(settings: &Settings, header: &[String], comma: Comma) -> Option<Layout> {
+        let plain_header: Vec<String> = header.iter().map(|name| plain(name)).collect();
+        let place = |name: &str| plain_header.iter().position(|column| *column == plain(name));
+        let named = named_columns(settings);
+        let fits = |known: &&Known| match settings.format {
+            Some(format) => known.format == format,
+            None => known.names[..known.telling].iter().all(|(_, name)| place(name).is_some()),
+        };
+        let known = KNOWN.iter().find(fits);
+        let mut columns = [None; FIELDS];
+        for (field, name) in known.map_or(&[][..], |known| known.names) {
+            columns[*field as usize] = place(name);
+        }
+        for (field, name) in named {
+            columns[field as usize] = Some(place(name)?);
+        }
+        let has = |field: Field| columns[field as usize].is_some();
+        let reading = Reading {
+            format: known.map_or(Format::Columns, |known| known.format),
+            time_unit: known.and_then(|known| known.time_unit),
+            block_tokens: has(Hashes).then(|| known.map_or(512, |known| known.block_tokens)),
+            has_times: has(Time) || has(Delay),
+        };
+        let (header, dates) = (header.to_vec(), Dates::default());
+        (has(Text) || has(Messages) || has(Input) && has(Output)).then_some(Layout {
+            reading,
+            columns,
+            header,
+            comma,
+            dates,
+            session_times: HashMap::new(),
+        })
+    }
+
+    /// Settles the units from the first rows. `all_times` is called only if the dates leave their order open.
+    pub fn calibrate<I: Iterator<Item = String>>(
+        &mut self,
+        settings: &Settings,
+        sample: &[impl Cells],
+        all_times: impl FnOnce(usize) -> Result<I>,
+    ) -> Result<()> {
+        let times: Vec<Cell> = sample.iter().filter_map(|row| self.cell(row, Time)).collect();
+        let numbers: Vec<f64> = times.iter().filter_map(|time| time.number(self.comma)).collect();
+        let texts = || times.iter().filter_map(|time| if let Cell::Text(text) = time { Some(*text) } else { None });
+        if texts().any(|text| text.matches(':').count() == 1 && !text.contains([' ', 'T'])) {
+            let error =
+                Error::file("read", &settings.path, "its times hold only minutes and seconds, so their hour is lost");
+            return Err(error.help("a spreadsheet saves what it shows: format the column as yyyy-mm-dd hh:mm:ss.000"));
+        }
+        if let (Some(column), true) = (self.columns[Time as usize], texts().any(|text| open_order(text).is_some())) {
+            self.dates = Dates::new(settings.day_first.map_or_else(|| day_first(settings, all_times(column)?), Ok)?);
+        }
+        self.reading.has_times &= !times.is_empty() || self.columns[Delay as usize].is_some();
+        self.reading.time_unit =
+            if numbers.len() * 2 > times.len() { Some(self.time_unit(settings, &numbers)?) } else { None };
+        if let Some(usual) = self.reading.block_tokens {
+            let stated = sample.iter().find_map(|row| self.cell(row, BlockTokens)?.tokens(self.comma).ok());
+            let given = settings.block_tokens.or(stated.filter(|tokens| *tokens > 0));
+            self.reading.block_tokens = Some(given.map_or_else(|| self.block_tokens(settings, sample, usual), Ok)?);
+        }
+        Ok(())
+    }
+
+    fn time_unit(&self, settings: &Settings, times: &[f64]) -> Result<TimeUnit> {
+        let name = self.name(Time).to_lowercase();
+        let by_name = [
+            ("ms", TimeUnit::Ms),
+            ("us", TimeUnit::Us),
+            ("ns", TimeUnit::Ns),
+            ("s", TimeUnit::S),
+            ("seconds", TimeUnit::S),
+        ]
+        .into_iter()
+        .find(|(unit, _)| name.split(|c: char| !c.is_alphanumeric()).rfind(|word| !word.is_empty()) == Some(unit));
+        // A date between 2017 and 2039 gives its unit away by its size.
+        let by_size = [TimeUnit::S, TimeUnit::Ms, TimeUnit::Us, TimeUnit::Ns]
+            .into_iter()
+            .find(|unit| times.iter().all(|time| (1.5e18..2.2e18).contains(&(time * unit.nanos() as f64))));
+        let fractional_mooncake =
+            self.reading.format == Format::Mooncake && times.iter().any(|time| time.fract() != 0.0);
+        let by_format = self.reading.time_unit.filter(|_| !fractional_mooncake);
+        settings.time_unit.or(by_name.map(|(_, unit)| unit)).or(by_size).or(by_format).ok_or_else(|| {
+            let why = if fractional_mooncake { ": Mooncake writes whole milliseconds, guidellm seconds" } else { "" };
+            let cause = format!("`{}` could be in seconds or in milliseconds{why}", self.name(Time));
+            Error::file("read", &settings.path, cause).help("add --set recording.time_unit=s, or ms, us or ns")
+        })
+    }
+
+    /// The format's usual size if the rows agree with it, or else the one size with which they do.
+    fn block_tokens(&self, settings: &Settings, sample: &[impl Cells], usual: Tokens) -> Result<Tokens> {
+        let counts =
+            |row| Some((self.cell(row, Input)?.tokens(self.comma).ok()?, self.cell(row, Hashes)?.ids()?.len()));
+        let rows: Vec<(Tokens, usize)> = sample.iter().filter_map(counts).filter(|(_, ids)| *ids > 0).collect();
+        let nearly_all = |holds: &dyn Fn(usize, usize) -> bool| {
+            rows.iter().filter(|(input, ids)| holds(*input as usize, *ids)).count() * 10 >= rows.len() * 9
+        };
+        let covers = |size: &Tokens| {
+            nearly_all(&|input, ids| (input / *size as usize..=input.div_ceil(*size as usize)).contains(&ids))
+        };
+        match (0..=13).map(|power| 1 << power).filter(covers).collect::<Vec<Tokens>>()[..] {
+            _ if covers(&usual) => Ok(usual),
+            [only] => Ok(only),
+            _ if nearly_all(&|input, ids| ids <= input.div_ceil(usual as usize)) => Ok(usual),
+            _ => {
+                let cause = format!(
+                    "there are more `{}` than blocks of {usual} tokens, and no one other size fits",
+                    self.name(Hashes)
+                );
+                Err(Error::file("read", &settings.path, cause)
+                    .help("give the size with --set recording.block_tokens=N"))
+            }
+        }
+    }
+
+    fn cell<'a>(&self, row: &'a impl Cells, field: Field) -> Option<Cell<'a>> {
+        row.cell(self.columns[field as usize]?)
+    }
+
+    fn name(&self, field: Field) -> &str {
+        self.columns[field as usize].map_or("?", |column| &self.header[column])
+    }
+
+    pub fn entry(&mut self, line: u64, cells: &impl Cells) -> Entry {
+        self.row(line, cells).map_or_else(|reason| Entry::Flaw(Flaw { line, reason }), Entry::Row)
+    }
+
+    fn row(&mut self, line: u64, cells: &impl Cells) -> std::result::Result<Row, String> {
+        let tokens = |field| {
+            self.cell(cells, field)
+                .map(|cell| cell.tokens(self.comma).map_err(|why| format!("`{}` {why}", self.name(field))))
+        };
+        let missing = |field| format!("`{}` is missing", self.name(field));
+        let (input, output) = (tokens(Input).transpose()?, tokens(Output).transpose()?);
+        let detail = self.detail(cells, input)?;
+        let text = detail
+            .as_ref()
+            .map(|detail| &detail.prompt)
+            .filter(|prompt| prompt.iter().any(|segment| !segment.is_exact()));
+        let input = text.map(|text| total_tokens(text)).or(input).ok_or_else(|| missing(Input))?;
+        let output = output.or(text.map(|_| bodies::USUAL_OUTPUT)).ok_or_else(|| missing(Output))?;
+        let stated = self.cell(cells, Time).filter(|_| self.reading.has_times);
+        let stated = stated
+            .map(|time| self.time(time).ok_or_else(|| format!("`{}` is not a time", self.name(Time))))
+            .transpose()?;
+        let time = if self.columns[Delay as usize].is_some() {
+            let latest = self.session_times.entry(detail.as_ref().and_then(|detail| detail.session)).or_default();
+            *latest = stated.unwrap_or(*latest);
+            *latest
+        } else {
+            stated
+                .or((!self.reading.has_times).then_some(Nanos::ZERO))
+                .ok_or_else(|| format!("`{}` is missing", self.name(Time)))?
+        };
+        Ok(Row { line, time, input, output, detail })
+    }
+
+    fn time(&mut self, cell: Cell) -> Option<Nanos> {
+        match (self.reading.time_unit, cell) {
+            (Some(unit), _) => unit.read(cell, self.comma),
+            (None, Cell::Text(text)) => self.dates.read(text),
+            (None, Cell::Json(_)) => None,
+        }
+    }
+
+    fn detail(&self, cells: &impl Cells, input: Option<Tokens>) -> std::result::Result<Option<Box<Detail>>, String> {
+        if self.columns[Session as usize..].iter().all(Option::is_none) {
+            return Ok(None);
+        }
+        let prompt = match (self.cell(cells, Messages), self.cell(cells, Text), self.cell(cells, Hashes)) {
+            (Some(Cell::Json(messages)), ..) => bodies::messages(messages)?,
+            (_, Some(Cell::Text(text)), _) => vec![Segment::text(text.to_owned(), Role::User)],
+            (.., Some(hashes)) => {
+                let ids = hashes.ids().ok_or_else(|| format!("`{}` is not a list of ids", self.name(Hashes)))?;
+                hashed_prompt(0, ids.into_iter(), self.reading.block_tokens.unwrap_or(1), input.unwrap_or(0))
+            }
+            _ => Vec::new(),
+        };
+        let pause =
+            self.cell(cells, Delay).map(|delay| TimeUnit::Ms.read(delay, self.comma).filter(|pause| pause.0 >= 0));
+        let pause = pause.map(|pause| pause.ok_or("`delay` is not a number of milliseconds")).transpose()?;
+        // Delays without sessions chain the whole file into one.
+        let chained = (self.columns[Delay as usize].is_some() && self.columns[Session as usize].is_none()).then_some(0);
+        Ok(Some(Box::new(Detail {
+            prompt,
+            session: self.cell(cells, Session).map(Cell::id).or(chained),
+            id: self.cell(cells, Id).map(Cell::id),
+            parent: self.cell(cells, Parent).filter(|parent| parent.integer() != Some(-1)).map(Cell::id),
+            pause,
+            answer: None,
+        })))
+    }
+}
+
+impl TimeUnit {
+    fn nanos(self) -> i64 {
+        match self {
+            TimeUnit::S => 1_000_000_000,
+            TimeUnit::Ms => 1_000_000,
+            TimeUnit::Us => 1000,
+            TimeUnit::Ns => 1,
+        }
+    }
+
+    pub(super) fn read(self, cell: Cell, comma: Comma) -> Option<Nanos> {
+        match cell.integer() {
+            Some(whole) => whole.checked_mul(self.nanos()).map(Nanos),
+            None => Some(cell.number(comma)? * self.nanos() as f64)
+                .filter(|nanos| nanos.abs() < 9e18)
+                .map(|nanos| Nanos(nanos.round() as i64)),
+        }
+    }
+}
+
+fn named_columns(settings: &Settings) -> Vec<(Field, &str)> {
+    let super::ColumnNames { time, input, output, session, hash_ids, text } = &settings.columns;
+    let named = [(Time, time), (Input, input), (Output, output), (Session, session), (Hashes, hash_ids), (Text, text)];
+    named.into_iter().filter_map(|(field, name)| Some((field, name.as_deref()?))).collect()
+}
+
+fn day_first(settings: &Settings, times: impl Iterator<Item = String>) -> Result<bool> {
+    let mut days = std::collections::BTreeSet::new();
+    for pair in times.filter_map(|time| open_order(&time)) {
+        match pair {
+            (13.., _) => return Ok(true),
+            (_, 13..) => return Ok(false),
+            pair => days.insert(pair),
+        };
+    }
+    // Within a single day the order changes no gap.
+    let Some((first, second)) = days.last().filter(|_| days.len() > 1) else { return Ok(false) };
+    let cause =
+        format!("a date like {first:02}/{second:02} is ambiguous: either the day or the month could come first");
+    Err(Error::file("read", &settings.path, cause).help("add --set recording.day_first=true, or false"))
+}
+
+/// Why no layout was found for a file with this header.
+pub fn unknown(settings: &Settings, header: &[String]) -> Error {
+    let header: Vec<String> = header.iter().take(30).map(|name| crate::text::clipped(name, 40)).collect();
+    let found = format!("its columns are {}", listed(header.iter().map(|name| format!("`{name}`"))));
+    let absent =
+        named_columns(settings).into_iter().find(|(_, name)| header.iter().all(|column| plain(column) != plain(name)));
+    match absent {
+        Some((_, name)) => {
+            let guess = closest(name, header.iter().map(String::as_str)).map(|guess| format!("did you mean `{guess}`?"));
+            Error::file("read", &settings.path, format!("it has no column `{name}`")).help(guess.unwrap_or(found))
+        }
+        None => Error::file("read", &settings.path, format!("it is in no known format; {found}")).help(
+            "name them: --set recording.columns.input=NAME --set recording.columns.output=NAME --set recording.columns.time=NAME",
+        ),
+    }
+}

@@ -1,0 +1,304 @@
+//! Recordings: other people's traffic, or one's own, read into rows in order of arrival.
+
+mod bodies;
+mod bytes;
+mod cells;
+mod columns;
+mod dates;
+mod delimited;
+mod json;
+mod order;
+mod parquet;
+mod weka;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{ContentId, Role, Segment, Source, Tokens};
+use crate::error::{Error, Result};
+use crate::time::{Nanos, Period};
+
+/// Rows up to this many bytes are held in memory and sorted whole; a larger file is streamed.
+const HELD_BYTES: usize = 48 << 20;
+
+/// The `[recording]` table.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(rename = "Recording")]
+pub struct Settings {
+    /// A file, plain or gzipped; a folder of WEKA traces; or an earlier run.
+    pub path: PathBuf,
+    /// By default it is detected.
+    pub format: Option<Format>,
+    /// The unit of times that are plain numbers.
+    pub time_unit: Option<TimeUnit>,
+    /// Whether 03/04/2024 is in April.
+    pub day_first: Option<bool>,
+    /// The tokens that each of `hash_ids` stands for.
+    pub block_tokens: Option<Tokens>,
+    #[serde(default)]
+    pub columns: ColumnNames,
+    /// 2 replays twice as fast.
+    pub speed: Option<f64>,
+    /// The mean requests a second to reach, in place of `speed`.
+    pub rate: Option<f64>,
+    /// Where the slice starts, in recorded time from the first request.
+    #[serde(default)]
+    pub from: Period,
+    /// Where it ends; a request at exactly this time is left out.
+    pub until: Option<Period>,
+    /// The share of sessions to keep, each whole.
+    pub sample: Option<f64>,
+    /// The longest gap between arrivals and between turns, in recorded time.
+    pub max_idle: Option<Period>,
+    /// Multiplies every length, and keeps what prompts share.
+    pub length_scale: Option<f64>,
+    /// Multiplies answers' lengths, in place of `length_scale`.
+    pub output_scale: Option<f64>,
+    /// Scale lengths down until the longest request fits every engine.
+    #[serde(default)]
+    pub fit: bool,
+}
+
+/// The names of the columns, in a file of no known format.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ColumnNames {
+    pub time: Option<String>,
+    pub input: Option<String>,
+    pub output: Option<String>,
+    pub session: Option<String>,
+    pub hash_ids: Option<String>,
+    /// The prompt's text, in place of `input`.
+    pub text: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Format {
+    Mooncake,
+    Azure,
+    Burstgpt,
+    Bailian,
+    Weka,
+    Vidur,
+    Sharegpt,
+    Openai,
+    /// An earlier run, or what `abreast record` wrote.
+    Abreast,
+    /// Any CSV, JSONL or Parquet, with `columns` named.
+    Columns,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum TimeUnit {
+    #[serde(alias = "seconds")]
+    S,
+    #[serde(alias = "milliseconds")]
+    Ms,
+    Us,
+    Ns,
+}
+
+/// How a file was understood, for the user to check.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Reading {
+    pub format: Format,
+    /// None where times are dates, or absent.
+    pub time_unit: Option<TimeUnit>,
+    pub block_tokens: Option<Tokens>,
+    pub has_times: bool,
+}
+
+/// One recorded request.
+#[derive(Clone, Debug, Default)]
+pub struct Row {
+    pub line: u64,
+    pub time: Nanos,
+    pub input: Tokens,
+    pub output: Tokens,
+    /// Boxed, because the largest files have none.
+    pub detail: Option<Box<Detail>>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Detail {
+    /// What is known of the prompt, from its start. The rest of `input` is shared with nothing.
+    pub prompt: Vec<Segment>,
+    pub session: Option<u64>,
+    /// Rows with an id wait for their `parent`; those without, for the row before them in their session.
+    pub id: Option<u64>,
+    pub parent: Option<u64>,
+    /// From the end of the request that this one waits for.
+    pub pause: Option<Nanos>,
+    /// The id under which later turns quote this request's answer.
+    pub answer: Option<ContentId>,
+}
+
+/// A line that is no request, and why.
+#[derive(Clone, Debug)]
+pub struct Flaw {
+    pub line: u64,
+    pub reason: String,
+}
+
+pub enum Entry {
+    Row(Row),
+    Flaw(Flaw),
+    /// Nothing more can be read.
+    Broken(Error),
+}
+
+pub type Entries = Box<dyn Iterator<Item = Entry> + Send>;
+
+/// Rows that cannot be sent, by reason.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Skipped(pub BTreeMap<String, SkippedLines>);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct SkippedLines {
+    pub rows: u64,
+    pub first_lines: Vec<u64>,
+}
+
+impl Skipped {
+    pub fn add(&mut self, flaw: Flaw) {
+        let reason =
+            if self.0.len() < 20 || self.0.contains_key(&flaw.reason) { flaw.reason } else { "other flaws".into() };
+        let lines = self.0.entry(reason).or_default();
+        lines.rows += 1;
+        if lines.first_lines.len() < 10 {
+            lines.first_lines.push(flaw.line);
+        }
+    }
+
+    pub fn rows(&self) -> u64 {
+        self.0.values().map(|lines| lines.rows).sum()
+    }
+
+    pub fn sentences(&self) -> impl Iterator<Item = String> {
+        self.0.iter().map(|(reason, SkippedLines { rows, first_lines })| {
+            let lines: Vec<String> = first_lines.iter().map(u64::to_string).collect();
+            let more = if *rows > lines.len() as u64 { ", …" } else { "" };
+            let noun = if *rows == 1 { "line" } else { "lines" };
+            format!("{} skipped ({noun} {}{more}): {reason}", crate::text::counted(*rows, "row"), lines.join(", "))
+        })
+    }
+}
+
+impl Row {
+    fn bytes(&self) -> usize {
+        let text = |segment: &Segment| match &segment.source {
+            Source::Text(text) => text.len() / Arc::strong_count(text),
+            _ => 0,
+        };
+        let prompt = |detail: &Detail| detail.prompt.iter().map(|s| size_of::<Segment>() + text(s)).sum::<usize>();
+        size_of::<Row>() + self.detail.as_deref().map_or(0, |detail| size_of::<Detail>() + prompt(detail))
+    }
+}
+
+pub struct Recording {
+    pub reading: Reading,
+    settings: Settings,
+    held: Option<Arc<Held>>,
+}
+
+struct Held {
+    rows: Vec<Row>,
+    flaws: Vec<Flaw>,
+}
+
+impl Recording {
+    pub fn open(settings: &Settings) -> Result<Recording> {
+        let (reading, entries) = read(settings)?;
+        let (mut rows, mut flaws, mut bytes) = (Vec::new(), Vec::new(), 0);
+        for entry in entries {
+            match entry {
+                Entry::Row(row) => {
+                    bytes += row.bytes();
+                    rows.push(row);
+                }
+                Entry::Flaw(flaw) => {
+                    bytes += size_of::<Flaw>() + flaw.reason.len();
+                    flaws.push(flaw);
+                }
+                Entry::Broken(error) => return Err(error),
+            }
+            if bytes > HELD_BYTES {
+                break;
+            }
+        }
+        refuse_if_mostly_flawed(&settings.path, rows.len(), &flaws)?;
+        let held = (bytes <= HELD_BYTES).then(|| {
+            rows.sort_by_key(|row| row.time);
+            Arc::new(Held { rows, flaws })
+        });
+        Ok(Recording { reading, settings: settings.clone(), held })
+    }
+
+    /// For rows that were read some other way, such as an earlier run's.
+    pub fn from_rows(settings: &Settings, reading: Reading, mut rows: Vec<Row>) -> Result<Recording> {
+        refuse_if_mostly_flawed(&settings.path, rows.len(), &[])?;
+        rows.sort_by_key(|row| row.time);
+        Ok(Recording { reading, settings: settings.clone(), held: Some(Arc::new(Held { rows, flaws: Vec::new() })) })
+    }
+
+    pub fn is_streamed(&self) -> bool {
+        self.held.is_none()
+    }
+
+    /// Every row in order of arrival; ties keep the file's order.
+    pub fn entries(&self) -> Entries {
+        let Some(held) = self.held.clone() else {
+            return match read(&self.settings) {
+                Ok((_, entries)) => Box::new(order::InOrder::new(entries)),
+                Err(error) => Box::new(std::iter::once(Entry::Broken(error))),
+            };
+        };
+        let flaws = held.flaws.clone().into_iter().map(Entry::Flaw);
+        Box::new(flaws.chain((0..held.rows.len()).map(move |place| Entry::Row(held.rows[place].clone()))))
+    }
+}
+
+fn refuse_if_mostly_flawed(path: &Path, rows: usize, flaws: &[Flaw]) -> Result<()> {
+    match flaws.first() {
+        Some(first) if flaws.len() > rows => {
+            let error = Error::input(format!("{}:{}: {}", path.display(), first.line, first.reason));
+            Err(error.help("most rows cannot be read; check the file, or name its columns with recording.columns"))
+        }
+        _ if rows == 0 => Err(Error::input(format!("{} holds no requests", path.display()))),
+        _ => Ok(()),
+    }
+}
+
+/// Picks a reader by what the file holds, since names say little.
+fn read(settings: &Settings) -> Result<(Reading, Entries)> {
+    if settings.path.is_dir() {
+        return weka::read_folder(settings);
+    }
+    let head = bytes::head(&settings.path)?;
+    if head.starts_with(b"PAR1") {
+        return parquet::read(settings);
+    }
+    match json::find_start(&head) {
+        Some(start) => json::read(settings, start),
+        None => delimited::read(settings, &head),
+    }
+}
+
+/// The segments of a prompt that is known by its blocks' hashes. An id may hash only its own block, so each
+/// segment is named by the whole path up to it.
+fn hashed_prompt(scope: u64, ids: impl Iterator<Item = u64>, block_tokens: Tokens, input: Tokens) -> Vec<Segment> {
+    let mut path = ContentId(scope);
+    let starts = (0..input).step_by(block_tokens.max(1) as usize);
+    let segment = |(id, start): (u64, Tokens)| {
+        path = ContentId::new(path.0, id);
+        Segment { content: path, tokens: block_tokens.min(input - start), role: Role::User, source: Source::Block }
+    };
+    ids.zip(starts).map(segment).collect()
+}
