@@ -27,6 +27,11 @@ pub fn catch() {
     }
 }
 
+/// Winds down as an interrupt does, so that one engine's failure need not wait for another's long start.
+pub fn give_up() {
+    SIGNALS.fetch_max(1, Ordering::Relaxed);
+}
+
 pub fn requested() -> bool {
     SIGNALS.load(Ordering::Relaxed) > 0
 }

@@ -1,3 +1,45 @@
+//! Replays one workload on several LLM engines at once. The interface is the command line and the files.
+//!
+//! Data moves one way, and a stage imports only from those before it:
+//!
+//! ```text
+//! workload ─► plan ─► replay ─► journal ─► tables ─► findings ─► report
+//! wire ─► engines ──────┘                               └─► timeline
+//! ```
+//!
+//! `conduct` drives the stages through a run, and `cli` calls it.
+
+mod cli;
+mod conduct;
+mod engines;
+mod error;
+mod findings;
+mod input;
+mod interrupt;
+mod journal;
+mod listen;
+mod machine;
+mod mock;
+mod plan;
+mod replay;
+mod report;
+mod secrets;
+mod tables;
+mod text;
+mod time;
+mod timeline;
+mod wire;
+mod workload;
+
 fn main() -> std::process::ExitCode {
-    abreast::main()
+    cli::main().into()
+}
+
+/// Property tests draw the same cases every time. `PROPTEST_CASES` and `PROPTEST_RNG_SEED` make a longer search.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    let usual = Config::default();
+    let rng_seed = if usual.rng_seed == RngSeed::Random { RngSeed::Fixed(1) } else { usual.rng_seed };
+    Config { rng_seed, failure_persistence: None, ..usual }
 }

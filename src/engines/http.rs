@@ -64,22 +64,13 @@ fn tls_builder() -> std::result::Result<rustls::ConfigBuilder<ClientConfig, rust
 }
 
 impl Http {
-    pub fn new<'a>(
-        address: Address,
-        key: Option<&str>,
-        extra: impl IntoIterator<Item = (&'a String, &'a String)>,
-    ) -> Result<Http> {
+    pub fn new(address: Address, key: Option<&str>) -> Result<Http> {
         let mut headers = HeaderMap::new();
         if let Some(value) = key.map(|key| format!("Bearer {}", key.trim())).or(address.basic_auth.clone()) {
             let value = HeaderValue::try_from(value)
                 .map_err(|_| Error::input("the API key holds a line break or another control character"))?;
             headers.insert(AUTHORIZATION, value);
         }
-        headers.extend(
-            extra
-                .into_iter()
-                .filter_map(|(name, value)| Some((HeaderName::try_from(name).ok()?, value.try_into().ok()?))),
-        );
         let failed = |cause: &dyn std::fmt::Display| Error::engine(format!("cannot set up HTTP: {cause}"));
         let tls = match address.is_tls() {
             true => Arc::unwrap_or_clone(tls_config()?),
@@ -92,6 +83,14 @@ impl Http {
             Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none()).tls_backend_preconfigured(tls);
         let client = builder.connect_timeout(CONNECT_TIMEOUT).pool_max_idle_per_host(0).build();
         Ok(Http { client: client.map_err(|cause| failed(&cause))?, address, headers })
+    }
+
+    pub fn with_headers(&self, extra: &std::collections::BTreeMap<String, String>) -> Http {
+        let mut http = self.clone();
+        http.headers.extend(
+            extra.iter().filter_map(|(name, value)| Some((HeaderName::try_from(name).ok()?, value.try_into().ok()?))),
+        );
+        http
     }
 
     pub fn get(&self, path: &str) -> std::result::Result<Reply, Unanswered> {

@@ -323,11 +323,17 @@ fn choose_model(models: &[Value], wanted: Option<&str>) -> Result<Value> {
 }
 
 /// Refuses a request that cannot fit. A load that is merely too heavy is for the run to show.
-pub fn check_fit(identity: &Identity, dialect: &Dialect, workload: &Workload, demand: &Demand) -> Result<()> {
+pub fn check_fit(
+    identity: &Identity,
+    limit: Option<Tokens>,
+    dialect: &Dialect,
+    workload: &Workload,
+    demand: &Demand,
+) -> Result<()> {
     let ((input, output), recorded) = (demand.longest, workload.recording.is_some());
     // The length of given text is an estimate, so only what is far too long is refused.
     let certain = if demand.has_text { input / 2 + output } else { demand.longest_tokens() };
-    if let Some(limit) = identity.capacity.longest_request().filter(|limit| certain > *limit && !workload.overload) {
+    if let Some(limit) = limit.filter(|limit| certain > *limit && !workload.overload) {
         let ours = if recorded {
             "add --set recording.fit=true to scale the recording down"
         } else {

@@ -21,13 +21,17 @@ pub struct Sizing {
     pub connections: u32,
 }
 
+/// llama.cpp stops one token short of its limit.
+fn room_for(longest: Tokens) -> Tokens {
+    longest.saturating_add(GRAIN) / GRAIN * GRAIN
+}
+
 impl Sizing {
     /// `users` is None for an open loop. With `overload`, slots are not given up to make the longest request fit.
     pub fn new(lineup: &Lineup, asked: &CacheRequest, users: Option<u32>, longest: Tokens, overload: bool) -> Sizing {
         let kv_pool = asked.kv_pool.unwrap_or(lineup.kv_pool);
         let budget = asked.kv_tokens.or(lineup.kv_tokens).map(|tokens| tokens / GRAIN * GRAIN);
-        // llama.cpp stops one token short of its limit.
-        let context_tokens = longest.saturating_add(GRAIN) / GRAIN * GRAIN;
+        let context_tokens = room_for(longest);
         let launches = lineup.entries.iter().filter(|entry| matches!(entry.place, Place::Launched(_)));
         let multiple = launches.filter_map(|entry| entry.kind.as_ref()?.launch.as_ref()?.slot_multiple).max();
         let split = budget.zip(multiple).filter(|_| kv_pool == KvPool::Split);
@@ -43,6 +47,11 @@ impl Sizing {
         let kv_tokens = split.map(in_whole_slots).or(budget);
         let context_tokens = context_tokens.min(kv_tokens.unwrap_or(Tokens::MAX));
         Sizing { slots, kv_tokens, kv_pool, context_tokens, connections: users.unwrap_or(256).max(slots) }
+    }
+
+    /// The same, with room for a request of `longest` tokens if the cache has it.
+    pub fn with_context(self, longest: Tokens) -> Sizing {
+        Sizing { context_tokens: room_for(longest).min(self.kv_tokens.unwrap_or(Tokens::MAX)), ..self }
     }
 
     /// The cache of an engine that has no default worth keeping: room for the longest request in every slot.

@@ -13,7 +13,7 @@ pub fn times(arrival: &Arrival, load: Load, seed: u64, phase: Phase) -> impl Ite
         (Load::Rate(rate), _) => Some(rate),
         (_, Phase::Warmup) => arrival.stages.first().map(|stage| stage.rate),
         (_, Phase::Cooldown) => arrival.stages.last().map(|stage| stage.to.unwrap_or(stage.rate)),
-        (_, Phase::Measured) => None,
+        _ => None,
     };
     let stages = arrival.stages.clone();
     unit_times(arrival, seed).map_while(move |count| match steady {

@@ -88,6 +88,8 @@ pub enum Phase {
     #[default]
     Measured,
     Cooldown,
+    /// Part of a repeat that was interrupted, and that a resumed study ran again.
+    Abandoned,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -152,6 +154,11 @@ impl Level {
         window.duration.map(|duration| duration.0).or(stages).or(endless.then_some(USUAL_DURATION))
     }
 
+    /// Whether its requests may all have been sent before its duration is over.
+    pub fn can_run_out(&self) -> bool {
+        self.recorded.is_some() || self.workload.window.requests.is_some()
+    }
+
     /// How long after the start this user of a closed loop begins.
     pub fn stagger(&self, user: u32) -> Nanos {
         match (self.load, self.workload.arrival.as_ref().and_then(|arrival| arrival.stagger)) {
@@ -179,7 +186,7 @@ impl Level {
         let (span, count) = match phase {
             Phase::Warmup => (Some(self.workload.window.warmup.0), None),
             Phase::Measured => (self.duration(), self.workload.window.requests),
-            Phase::Cooldown => (None, None),
+            Phase::Cooldown | Phase::Abandoned => (None, None),
         };
         let (span, mut left) = (span.unwrap_or(Nanos::NEVER), count.unwrap_or(u64::MAX));
         Box::new(sessions.map_while(move |mut session| {
@@ -236,7 +243,7 @@ impl Pass {
         let renumber = move |index: i64| match phase {
             Phase::Measured => index,
             Phase::Warmup => -1 - index,
-            Phase::Cooldown => -1 - FIRST_COOLDOWN - index,
+            Phase::Cooldown | Phase::Abandoned => -1 - FIRST_COOLDOWN - index,
         };
         let ours = move |session: &Session| match (load, session.requests.first().and_then(|first| first.turn)) {
             (Load::Users(users), _) => shard.holds(session.number % u64::from(users)),

@@ -41,6 +41,10 @@ impl Demand {
         walk(level, QUICK_WALK, |_| {})
     }
 
+    pub fn of_all(level: &Level) -> Demand {
+        walk(level, u64::MAX, |_| {})
+    }
+
     pub fn longest_tokens(&self) -> Tokens {
         self.longest.0.saturating_add(self.longest.1)
     }

@@ -69,6 +69,8 @@ pub struct Reported {
     pub finish_reason: Option<String>,
     /// When its first progress event came, which is when it stopped waiting for a slot.
     pub admitted: Option<Nanos>,
+    /// When its first event came that was not about progress.
+    pub first_event: Option<Nanos>,
     pub queue: Option<Nanos>,
     pub prefill: Option<Nanos>,
     pub decode: Option<Nanos>,
@@ -238,6 +240,7 @@ impl State {
             self.reported.model_load = true;
             return;
         }
+        self.reported.first_event.get_or_insert(time);
         let finish_reason = finish_reason(event);
         let count = self.read_counts(event);
         if let Some(output) = self.output(time, event, count, finish_reason.is_some()) {

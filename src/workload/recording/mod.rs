@@ -115,6 +115,32 @@ pub struct Reading {
     pub has_times: bool,
 }
 
+impl std::fmt::Display for Reading {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(match self.format {
+            Format::Mooncake => "Mooncake",
+            Format::Azure => "Azure",
+            Format::Burstgpt => "BurstGPT",
+            Format::Bailian => "Bailian",
+            Format::Weka => "WEKA",
+            Format::Vidur => "Vidur",
+            Format::Sharegpt => "ShareGPT",
+            Format::Openai => "OpenAI requests",
+            Format::Abreast => "abreast's own",
+            Format::Columns => "named columns",
+        })?;
+        f.write_str(match self.time_unit {
+            _ if !self.has_times => ", without times",
+            Some(TimeUnit::S) => ", times in seconds",
+            Some(TimeUnit::Ms) => ", times in milliseconds",
+            Some(TimeUnit::Us) => ", times in microseconds",
+            Some(TimeUnit::Ns) => ", times in nanoseconds",
+            None => ", times as dates",
+        })?;
+        self.block_tokens.iter().try_for_each(|tokens| write!(f, ", hashes of {tokens}-token blocks"))
+    }
+}
+
 /// One recorded request.
 #[derive(Clone, Debug, Default)]
 pub struct Row {

@@ -1,0 +1,30 @@
+//! `abreast inspect`.
+
+use super::run::NamedWorkload;
+use super::{Done, print};
+use crate::conduct::levels_of;
+use crate::error::{Error, Exit, Result};
+use crate::report::inspect::Inspection;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    workload: NamedWorkload,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Also give the hits of an LRU cache of this many tokens
+    #[arg(long, value_name = "N")]
+    cache_tokens: Option<u64>,
+}
+
+pub fn main(arguments: &Arguments) -> Result<Done> {
+    let suite = arguments.workload.load()?;
+    let levels = levels_of(&suite)?;
+    let inspection = Inspection::new(&suite.name, &levels, arguments.cache_tokens);
+    if let Some(broken) = levels.iter().find_map(|level| level.recorded.as_ref()?.leftovers().broken) {
+        return Err(Error::input(broken));
+    }
+    print(&if arguments.json { format!("{:#}\n", serde_json::json!(inspection)) } else { inspection.render() });
+    Ok(Exit::Done.into())
+}

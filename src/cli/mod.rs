@@ -1,0 +1,122 @@
+//! The command line: one file for each command, and the one place where errors become exit codes.
+
+mod engines;
+mod inspect;
+mod report;
+mod run;
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand};
+use tracing_subscriber::layer::SubscriberExt;
+
+use crate::engines::keeper;
+use crate::error::{Error, Exit, Result};
+use crate::{mock, secrets};
+
+const AFTER_HELP: &str = "\
+A first try:  abreast run chat --engine localhost:8080 --engine localhost:8000
+
+Exit codes: 0 done; 1 a gate failed; 2 bad usage or input; 3 an engine could not be reached or started, or
+completed no request; 130 interrupted. Whatever was measured is written in every case.";
+
+/// Replays one workload on several LLM engines at once, and records every token
+#[derive(Parser)]
+#[command(name = "abreast", version, after_help = AFTER_HELP, max_term_width = 110)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// Write a profile of abreast itself, as a Chrome trace [default: self-trace.json, in the run folder if there is one]
+    #[arg(long, global = true, value_name = "FILE", num_args = 0..=1, require_equals = true)]
+    self_trace: Option<Option<PathBuf>>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Replay a workload or a recording, and report
+    Run(run::Arguments),
+    /// Show what a workload or a recording would send, without any engine
+    Inspect(inspect::Arguments),
+    /// Rebuild everything derived from a run; this also recovers a crashed one
+    Report(report::Arguments),
+    /// Serve a simulated engine with known speeds, cache and faults
+    Mock(mock::Settings),
+}
+
+/// How a command ended.
+struct Done {
+    exit: Exit,
+    /// The run folder that it wrote.
+    folder: Option<PathBuf>,
+}
+
+impl From<Exit> for Done {
+    fn from(exit: Exit) -> Done {
+        Done { exit, folder: None }
+    }
+}
+
+pub fn main() -> u8 {
+    let words: Vec<String> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
+    if let Some(rest) = words.strip_prefix(&[keeper::NAME.to_owned()]) {
+        return keeper::main(rest);
+    }
+    secrets::redact_command(&words);
+    let Arguments { command, self_trace } = match Arguments::try_parse() {
+        Ok(arguments) => arguments,
+        Err(error) if error.use_stderr() => {
+            let _ = write!(anstream::stderr(), "{}", secrets::redact(&error.render().ansi().to_string()));
+            return Exit::BadInput as u8;
+        }
+        Err(help) => return help.print().map_or(0, |()| 0),
+    };
+    let done = match self_trace {
+        Some(path) => profiled(path, || dispatch(command)),
+        None => dispatch(command),
+    };
+    done.map_or_else(|error| show_error(&error), |done| done.exit) as u8
+}
+
+fn dispatch(command: Command) -> Result<Done> {
+    match command {
+        Command::Run(arguments) => run::main(arguments),
+        Command::Inspect(arguments) => inspect::main(&arguments),
+        Command::Report(arguments) => report::main(&arguments),
+        Command::Mock(settings) => {
+            mock::serve(settings, |port| print(&format!("listening on http://127.0.0.1:{port}\n")))
+                .map(|()| Exit::Done.into())
+        }
+    }
+}
+
+/// Results go to stdout. A reader that has closed the pipe has had all that it wants.
+fn print(text: &str) {
+    let mut out = anstream::stdout().lock();
+    let _ = out.write_all(secrets::redact(text).as_bytes()).and_then(|()| out.flush());
+}
+
+fn show_error(error: &Error) -> Exit {
+    if error.exit != Exit::Interrupted {
+        let _ = writeln!(anstream::stderr(), "{}", secrets::redact(&error.render()));
+    }
+    error.exit
+}
+
+/// The profile is held in memory until the run folder is known.
+fn profiled(path: Option<PathBuf>, work: impl FnOnce() -> Result<Done>) -> Result<Done> {
+    let failed = |cause: std::io::Error| Error::input(format!("cannot write the profile: {cause}"));
+    let (mut reader, writer) = std::io::pipe().map_err(failed)?;
+    let collector = std::thread::spawn(move || std::io::read_to_string(&mut reader));
+    let (layer, flush) =
+        tracing_chrome::ChromeLayerBuilder::new().writer(writer).include_args(true).include_locations(false).build();
+    let ours = tracing_subscriber::filter::filter_fn(|metadata| metadata.target().starts_with("abreast"));
+    let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layer).with(ours));
+    let done = tracing::info_span!("abreast").in_scope(work);
+    drop(flush);
+    let profile = collector.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map_err(failed)?;
+    let done = done?;
+    let path = path.unwrap_or_else(|| done.folder.clone().unwrap_or_default().join("self-trace.json"));
+    std::fs::write(&path, profile).map_err(|cause| Error::file("write", &path, cause))?;
+    Ok(done)
+}

@@ -1,0 +1,100 @@
+//! `abreast run`.
+
+use std::path::PathBuf;
+
+use super::engines::{Engines, new_folder};
+use super::{Done, print, show_error};
+use crate::conduct::{Concluded, Conductor, Options, Step};
+use crate::error::{Exit, Result};
+use crate::report::grid::{DIM, styled};
+use crate::report::screen;
+use crate::tables::Mode;
+use crate::text::{counted, listed};
+use crate::time::Nanos;
+use crate::workload::Suite;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    workload: NamedWorkload,
+    /// The run folder [default: traces/<date>-<workload>]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Whether the engines run at the same time [default: together]
+    #[arg(long, value_enum)]
+    mode: Option<Mode>,
+    /// Restart launched engines before each repeat of each level. With --mode alternate, only one is up at a time
+    #[arg(long)]
+    restart: bool,
+    /// Send the very words of the run that had this salt; an engine that has seen them may have them cached
+    #[arg(long)]
+    salt: Option<u64>,
+    /// Replay threads for each engine [default: one for every 2,000 users, or requests a second]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=256))]
+    threads: Option<u32>,
+    #[command(flatten)]
+    engines: Engines,
+}
+
+#[derive(clap::Args)]
+pub struct NamedWorkload {
+    #[arg(help = format!("A workload file, a recording, or a built-in: {}", listed(crate::workload::built_in_names())))]
+    workload: String,
+    /// Change a key of the workload, as in --set arrival.users=[1,4] --set window.warmup=0s
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+}
+
+impl NamedWorkload {
+    pub fn load(&self) -> Result<Suite> {
+        Suite::load(&self.workload, &self.set)
+    }
+}
+
+pub fn main(arguments: Arguments) -> Result<Done> {
+    let Arguments { workload, out, mode, restart, salt, threads, engines } = arguments;
+    let (suite, lineup) = (workload.load()?, engines.lineup()?);
+    let (steps, engine_count) = (Step::all(&suite)?, lineup.entries.len());
+    let folder = new_folder(out.as_ref(), &suite.name)?;
+    let mut conductor =
+        Conductor::new(Options { title: suite.name, lineup, folder, mode, restart, salt, threads, shard: None });
+    let played = conductor.add(steps).and_then(|levels| {
+        announce(&conductor, levels.clone(), if mode == Some(Mode::Alternate) { engine_count } else { 1 });
+        levels.into_iter().try_for_each(|level| conductor.play(level))
+    });
+    Ok(show(conductor.conclude(played, false)?))
+}
+
+/// Says what will be sent and for how long, before it is.
+fn announce(conductor: &Conductor, levels: std::ops::Range<usize>, turns: usize) {
+    let steps: Vec<&Step> = levels.map(|level| conductor.step(level)).collect();
+    if let Some(recorded) = steps.iter().find_map(|step| step.level.recorded.as_ref()) {
+        let changes = recorded.changes();
+        let changes = if changes.is_empty() { String::new() } else { format!(" Sending {}.", listed(changes)) };
+        conductor.say(&format!("Read as {}.{changes}", recorded.reading()));
+        recorded.leftovers().skipped.sentences().for_each(|sentence| conductor.say(&sentence));
+    }
+    let requests: Option<u64> = steps
+        .iter()
+        .map(|step| step.demand.is_whole.then(|| step.demand.requests * u64::from(step.level.workload.window.repeats)))
+        .sum();
+    let requests =
+        requests.map_or(String::new(), |requests| format!(", {} for each engine", counted(requests, "request")));
+    let duration = steps.iter().try_fold(Nanos::ZERO, |sum, step| Some(sum + step.duration()?));
+    let duration = duration.map_or("as long as the engines take".into(), |duration| {
+        format!("{}, and the wait for the last answers", duration.times(turns as f64))
+    });
+    conductor.say(&format!("{}{requests}: {duration}. Ctrl-C keeps what was measured.", counted(steps.len(), "level")));
+}
+
+pub fn show(Concluded { run, findings, error }: Concluded) -> Done {
+    print(&format!("\n{}", screen::render(&run, &findings)));
+    print(&format!(
+        "\n{} {}\n",
+        styled(DIM, "Run folder:"),
+        crate::text::printable(&run.folder.path.display().to_string())
+    ));
+    let missed = findings.results.iter().any(|result| result.slo.as_ref().is_some_and(|slo| !slo.passed));
+    let exit = error.map_or(if missed { Exit::GateFailed } else { Exit::Done }, |error| show_error(&error));
+    Done { exit, folder: Some(run.folder.path) }
+}

@@ -1,0 +1,397 @@
+//! One engine through a run: launched or reached, checked, restarted when it must be, sampled, and ended.
+
+use std::borrow::BorrowMut;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::Step;
+use super::progress::Progress;
+use crate::engines::{
+    self, Command, Dialect, EngineRecord, Entry, Http, Identity, LaunchRecord, Lineup, Place, Recipe, Running, Started,
+    Trial, Vocabulary,
+};
+use crate::error::{Error, Exit, Result};
+use crate::interrupt::abandonable;
+use crate::machine::Gpus;
+use crate::replay::sampler::Sampler;
+use crate::replay::{PassRecord, Player, Post, Target};
+use crate::secrets;
+use crate::tables::{Folder, Mode};
+use crate::time::Epoch;
+
+/// Unrelated requests that a launched engine gets before any level.
+const DISCARDED: usize = 4;
+
+pub struct Surroundings {
+    pub folder: Folder,
+    pub epoch: Epoch,
+    pub post: Post,
+    pub gpus: Option<Arc<Gpus>>,
+}
+
+pub struct Member {
+    pub number: usize,
+    entry: Entry,
+    pub record: EngineRecord,
+    pub samplers: Vec<Sampler>,
+    /// Why it has dropped out of the run.
+    pub trouble: Option<Error>,
+    /// With the command that it was started from, before its port was filled in.
+    running: Option<(Command, Running)>,
+    has_played: bool,
+    identity: Option<Identity>,
+    vocabulary: Option<Vocabulary>,
+    dialects: HashMap<String, Arc<Dialect>>,
+}
+
+/// Two models behind one address take turns, since a router would otherwise swap them for every request.
+pub fn choose_mode(lineup: &Lineup, asked: Option<Mode>) -> Mode {
+    let swaps = |(a, b): (&Entry, &Entry)| {
+        matches!((&a.place, &b.place), (Place::Attached(x), Place::Attached(y)) if x == y) && a.model != b.model
+    };
+    let pairs = lineup.entries.iter().flat_map(|a| lineup.entries.iter().map(move |b| (a, b)));
+    asked.unwrap_or(if pairs.into_iter().any(swaps) { Mode::Alternate } else { Mode::Together })
+}
+
+pub fn for_each<M: BorrowMut<Member> + Send>(
+    members: &mut [M],
+    at_once: bool,
+    work: impl Fn(&mut Member) -> Result<()> + Sync,
+) -> Result<()> {
+    let named = |member: &mut M| {
+        let member = member.borrow_mut();
+        work(member)
+            .map_err(|error| if error.exit == Exit::Interrupted { error } else { error.about(&member.record.name) })
+    };
+    if !at_once || members.len() == 1 {
+        return members.iter_mut().try_for_each(named);
+    }
+    std::thread::scope(|scope| {
+        let work_on = |member| scope.spawn(|| named(member).inspect_err(|_| crate::interrupt::give_up()));
+        let handles: Vec<_> = members.iter_mut().map(work_on).collect();
+        let errors = handles
+            .into_iter()
+            .filter_map(|handle| handle.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).err());
+        errors.collect::<Vec<_>>().into_iter().min_by_key(|error| error.exit == Exit::Interrupted).map_or(Ok(()), Err)
+    })
+}
+
+/// Names the engines that have none after their kind, and gives them all the same words.
+pub fn agree(members: &mut [Member]) {
+    for place in 0..members.len() {
+        if members[place].entry.name.is_none() {
+            let kind = &members[place].record.kind;
+            let names = (1..).map(|number| if number == 1 { kind.clone() } else { format!("{kind}-{number}") });
+            let name = names
+                .into_iter()
+                .find(|name| members.iter().all(|other| other.entry.name.as_ref() != Some(name)))
+                .unwrap_or_default();
+            (members[place].entry.name, members[place].record.name) = (Some(name.clone()), name);
+        }
+    }
+    let vocabularies: Vec<Vocabulary> = members.iter().filter_map(|member| member.vocabulary.clone()).collect();
+    for dialect in members.iter_mut().flat_map(|member| member.dialects.values_mut()) {
+        vocabularies.iter().for_each(|other| Arc::make_mut(dialect).agree_with(other));
+    }
+}
+
+/// Everything about a step that decides how its requests are worded.
+fn dialect_key(step: &Step) -> String {
+    let (workload, demand) = (&step.level.workload, &step.demand);
+    let shapes = (demand.has_text, demand.has_system_prompts, demand.has_conversations);
+    format!("{:?}", (workload.endpoint, &workload.request, &workload.prompts.corpus, workload.history(), shapes))
+}
+
+impl Member {
+    pub fn all(lineup: &Lineup) -> Vec<Member> {
+        let member = |(number, entry): (usize, &Entry)| {
+            let (provisional, cpus) = match &entry.place {
+                Place::Attached(address) => (address.authority().to_owned(), None),
+                Place::Launched(recipe) => {
+                    (entry.kind.as_ref().map(|kind| kind.name.clone()).unwrap_or_default(), recipe.cpus.clone())
+                }
+            };
+            let record =
+                EngineRecord { name: entry.name.clone().unwrap_or(provisional), cpus, ..EngineRecord::default() };
+            let (samplers, trouble, running, identity, vocabulary, dialects) = Default::default();
+            Member {
+                number,
+                entry: entry.clone(),
+                record,
+                samplers,
+                trouble,
+                running,
+                has_played: false,
+                identity,
+                vocabulary,
+                dialects,
+            }
+        };
+        lineup.entries.iter().enumerate().map(member).collect()
+    }
+
+    /// Learns how to word every kind of request among `steps`.
+    pub fn preflight(&mut self, steps: &[Step], around: &Surroundings, progress: &Progress) -> Result<()> {
+        for step in steps {
+            if self.dialects.contains_key(&dialect_key(step)) || self.trouble.is_some() {
+                continue;
+            }
+            let corpus = step.level.workload.prompts.corpus.as_deref().map(Vocabulary::read_corpus).transpose()?;
+            let identity = match self.identity.clone().filter(|_| self.is_up()) {
+                Some(identity) => identity,
+                None => self.bring_up(step, around, progress)?,
+            };
+            let (known, workload, demand) = (self.vocabulary.clone(), step.level.workload.clone(), step.demand.clone());
+            let (vocabulary, (dialect, refused, trial)) = abandonable(move || {
+                let identity = Identity { http: identity.http.with_headers(&workload.request.headers), ..identity };
+                let vocabulary = known.unwrap_or_else(|| Vocabulary::learn(&identity));
+                let words = corpus.map_or(Ok(vocabulary.clone()), |text| vocabulary.with_corpus(&identity, &text))?;
+                identity.negotiate(&words, &workload, &demand).map(|negotiated| (vocabulary, negotiated))
+            })??;
+            self.record.exact_lengths = vocabulary.is_exact;
+            self.record.template_tokens = self.record.template_tokens.or(dialect.template_tokens());
+            self.record.refused_options = refused;
+            self.vocabulary = Some(vocabulary);
+            self.first_requests().push(trial);
+            self.dialects.insert(dialect_key(step), Arc::new(dialect));
+            self.settle(step)?;
+        }
+        // A recording is fitted to the engines as they will be launched for it.
+        match steps.iter().find(|step| step.level.workload.recording.as_ref().is_some_and(|recording| recording.fit)) {
+            Some(step) if self.wanted_command(step)?.is_some_and(|wanted| !self.runs(&wanted)) => {
+                self.bring_up(step, around, progress).map(drop)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn longest_request(&self) -> Option<u32> {
+        self.identity.as_ref()?.capacity.longest_request()
+    }
+
+    /// A step for which it will be launched anew is checked against the size that it will be given.
+    pub fn check_fit(&self, steps: &[Step]) -> Result<()> {
+        for (step, (identity, dialect)) in steps
+            .iter()
+            .filter_map(|step| Some((step, self.identity.as_ref().zip(self.dialects.get(&dialect_key(step)))?)))
+        {
+            let is_relaunched = self.wanted_command(step)?.is_some_and(|wanted| !self.runs(&wanted));
+            let limit = if is_relaunched {
+                step.sizing.and_then(|sizing| sizing.kv_tokens)
+            } else {
+                identity.capacity.longest_request()
+            };
+            engines::check_fit(identity, limit, dialect, &step.level.workload, &step.demand)
+                .map_err(|error| error.about(&self.record.name))?;
+        }
+        Ok(())
+    }
+
+    fn recipe(&self) -> Option<&Recipe> {
+        if let Place::Launched(recipe) = &self.entry.place { Some(recipe) } else { None }
+    }
+
+    fn is_up(&self) -> bool {
+        self.recipe().is_none() || self.running.is_some()
+    }
+
+    fn runs(&self, command: &Command) -> bool {
+        self.running.as_ref().is_some_and(|(current, _)| current == command)
+    }
+
+    fn wanted_command(&self, step: &Step) -> Result<Option<Command>> {
+        let kind = self.entry.kind.as_ref();
+        let parts = self.recipe().zip(kind).zip(kind.and_then(|kind| kind.launch.as_ref())).zip(step.sizing);
+        parts
+            .map(|(((recipe, kind), launch), sizing)| Command::new(&self.entry, kind, launch, recipe, &sizing))
+            .transpose()
+    }
+
+    /// An engine that cannot be started again drops out, and the others go on.
+    pub fn get_ready(
+        &mut self,
+        step: &Step,
+        restart: bool,
+        in_turn: bool,
+        around: &Surroundings,
+        progress: &Progress,
+    ) -> Result<()> {
+        let mut ready = || match self.wanted_command(step)? {
+            Some(wanted) if !self.runs(&wanted) || (restart && self.has_played) => {
+                self.bring_up(step, around, progress).and_then(|_| self.settle(step))
+            }
+            // A router may have put another model in this one's place. An engine that is down fails its level instead.
+            None if in_turn => self
+                .discard(step)
+                .map(|trial| self.record.first_requests.push(trial))
+                .or_else(|_| crate::interrupt::check()),
+            _ => Ok(()),
+        };
+        match ready() {
+            Err(error) if error.exit == Exit::Engine => {
+                progress.say(&format!("{} drops out: {error}", self.record.name));
+                self.trouble = Some(error.about(&self.record.name));
+                self.stop_if(true);
+                Ok(())
+            }
+            other => other,
+        }
+    }
+
+    fn bring_up(&mut self, step: &Step, around: &Surroundings, progress: &Progress) -> Result<Identity> {
+        self.stop_if(true);
+        let headers = &step.level.workload.request.headers;
+        let (address, started) = match (self.wanted_command(step)?, self.entry.place.clone()) {
+            (Some(command), Place::Launched(recipe)) => {
+                self.launch(command, &recipe, around, progress).map(|(address, started)| (address, Some(started)))?
+            }
+            (_, Place::Attached(address)) => (address, None),
+            (None, Place::Launched(_)) => return Err(Error::input("its engine file does not say how to launch it")),
+        };
+        let (entry, http) = (self.entry.clone(), Http::new(address, self.entry.key.as_deref())?);
+        let with_headers = http.with_headers(headers);
+        let identity = abandonable(move || Identity::find(&entry, with_headers, started.as_ref()))??;
+        let (engine, interval, is_local) =
+            (self.number as u32, step.level.workload.scrape_interval.0, http.address.is_loopback());
+        self.samplers = vec![Sampler::of_metrics(engine, &identity, interval, around.epoch, around.post.clone())];
+        let keeper = self.running.as_ref().map(|(_, running)| running.keeper_pid());
+        if keeper.is_some() || (is_local && around.gpus.is_some()) {
+            self.samplers.push(Sampler::of_processes(
+                engine,
+                keeper,
+                around.gpus.clone(),
+                interval,
+                around.epoch,
+                around.post.clone(),
+            ));
+        }
+        let Identity { kind, model, facts, capacity, .. } = identity.clone();
+        if self.identity.is_none() {
+            let (url, record) = (http.address.to_string(), std::mem::take(&mut self.record));
+            self.record = EngineRecord {
+                kind: kind.name.clone(),
+                simulated: kind.simulated,
+                guide: kind.guide(),
+                url,
+                is_local,
+                model,
+                facts,
+                capacity,
+                ..record
+            };
+        }
+        Ok(self.identity.insert(Identity { http, ..identity }).clone())
+    }
+
+    fn launch(
+        &mut self,
+        command: Command,
+        recipe: &Recipe,
+        around: &Surroundings,
+        progress: &Progress,
+    ) -> Result<(engines::Address, Started)> {
+        command.find_program()?;
+        let launch = self.entry.kind.as_ref().and_then(|kind| kind.launch.clone()).unwrap_or_default();
+        let log = around.folder.log_path(self.number, &self.record.name)?;
+        progress.say(&format!("Starting {} (its log is {})", self.record.name, log.display()));
+        let mut tried = command.clone();
+        let (running, ready_after_ns) = loop {
+            let mut running = Running::start(&tried, recipe.cpus.as_deref(), &log)?;
+            let http = Http::new(running.address.clone(), self.entry.key.as_deref())?;
+            match running.wait_until_ready(&http, launch.ready.as_deref().unwrap_or("/v1/models"), recipe.ready_timeout)
+            {
+                Ok(waited) => break (running, waited),
+                Err(error) => {
+                    let is_refused = |flag: &String| {
+                        launch.optional.contains(flag)
+                            && running.log_tail().lines().last().is_some_and(|line| line.contains(flag))
+                    };
+                    let Some(place) = tried.args.iter().position(is_refused) else { return Err(error) };
+                    tried.args.remove(place);
+                }
+            }
+        };
+        progress.say(&format!("{} was ready after {ready_after_ns}", self.record.name));
+        let env = running
+            .command
+            .env
+            .iter()
+            .map(|(name, value)| (name.clone(), secrets::redact_named(name, value)))
+            .collect();
+        self.record.launches.push(LaunchRecord {
+            command: secrets::redact_command(&running.command.words()),
+            env,
+            ready_after_ns,
+            first_requests: Vec::new(),
+        });
+        let started = (running.address.clone(), Started { command: running.command.clone(), log: running.log_head() });
+        (self.running, self.has_played) = (Some((command, running)), false);
+        Ok(started)
+    }
+
+    fn first_requests(&mut self) -> &mut Vec<Trial> {
+        match self.record.launches.last_mut() {
+            Some(launch) => &mut launch.first_requests,
+            None => &mut self.record.first_requests,
+        }
+    }
+
+    fn discard(&self, step: &Step) -> Result<Trial> {
+        let known = self.identity.clone().zip(self.dialects.get(&dialect_key(step)).cloned());
+        let (identity, dialect) = known.ok_or_else(|| Error::engine("it has not passed its preflight"))?;
+        let identity = Identity { http: identity.http.with_headers(&step.level.workload.request.headers), ..identity };
+        abandonable(move || identity.discard_request(&dialect))?
+    }
+
+    fn settle(&mut self, step: &Step) -> Result<()> {
+        while self.running.is_some() && self.first_requests().len() < DISCARDED {
+            let trial = self.discard(step)?;
+            self.first_requests().push(trial);
+        }
+        Ok(())
+    }
+
+    pub fn player(&mut self, step: &Step) -> Option<Player> {
+        let (identity, dialect) =
+            self.identity.as_ref().zip(self.dialects.get(&dialect_key(step))).filter(|_| self.trouble.is_none())?;
+        let record = PassRecord {
+            engine: self.number as u32,
+            capacity: identity.capacity,
+            openings: dialect.openings(),
+            ..PassRecord::default()
+        };
+        self.has_played = true;
+        match Target::new(&identity.http.with_headers(&step.level.workload.request.headers), dialect.clone()) {
+            Ok(target) => Some(Player { target: Arc::new(target), record }),
+            Err(error) => {
+                self.trouble = Some(error.about(&self.record.name));
+                None
+            }
+        }
+    }
+
+    /// One that has died is started again for its next level.
+    pub fn after_pass(&mut self, progress: &Progress) {
+        if let Some(death) = self.running.as_mut().and_then(|(_, running)| running.death()) {
+            progress.say(&format!(
+                "{} died: {}",
+                self.record.name,
+                death.lines().next().unwrap_or_default().trim_end_matches(" Its log ends:")
+            ));
+            self.record.died.get_or_insert(death);
+            self.stop_if(true);
+        }
+    }
+
+    pub fn stop_if(&mut self, should: bool) {
+        if should && self.running.is_some() {
+            self.samplers.clear();
+            self.running = None;
+        }
+    }
+
+    pub fn dismiss(&mut self) {
+        self.samplers.clear();
+        self.running.iter_mut().for_each(|(_, running)| running.dismiss());
+    }
+}

@@ -1,0 +1,328 @@
+//! Conducts a run: brings the engines up, plays each level on them, and leaves a whole run folder however it ends.
+
+mod member;
+mod progress;
+mod steps;
+
+use std::sync::Arc;
+
+pub use steps::{Step, levels_of};
+
+use self::member::{Member, Surroundings};
+use self::progress::Progress;
+use crate::engines::Lineup;
+use crate::error::{Error, Exit, Result};
+use crate::findings::Findings;
+use crate::journal::Journal;
+use crate::machine::{self, Gpus, Hardware};
+use crate::plan::{Load, Pass, Shard};
+use crate::replay::sampler::Sampler;
+use crate::replay::{self, Stage};
+use crate::tables::{self, About, FORMAT, Folder, Manifest, Mode, Run, Status};
+use crate::text::count;
+use crate::time::{Epoch, Nanos};
+use crate::workload::mix;
+use crate::{interrupt, report, secrets};
+
+/// Given back when the disk fills, so that there is room to close the run.
+const BALLAST: (&str, usize) = (".ballast", 1 << 20);
+
+/// One thread keeps up with about this many streams, or new requests a second.
+const STREAMS_ON_A_THREAD: f64 = 2000.0;
+
+pub struct Options {
+    pub title: String,
+    pub lineup: Lineup,
+    pub folder: Folder,
+    pub mode: Option<Mode>,
+    /// Restart launched engines before each repeat of each level.
+    pub restart: bool,
+    pub salt: Option<u64>,
+    pub threads: Option<u32>,
+    pub shard: Option<Shard>,
+}
+
+pub struct Conductor {
+    lineup: Lineup,
+    members: Vec<Member>,
+    steps: Vec<Step>,
+    manifest: Manifest,
+    threads: Option<u32>,
+    around: Surroundings,
+    stage: Stage,
+    /// Until the first load is sent, the queue that the journal will read.
+    inbox: Option<replay::Inbox>,
+    journal: Option<Journal>,
+    progress: Progress,
+}
+
+/// What a finished run leaves.
+pub struct Concluded {
+    pub run: Run,
+    pub findings: Findings,
+    /// Why it stopped early, or why it counts as failed.
+    pub error: Option<Error>,
+}
+
+impl Conductor {
+    pub fn new(options: Options) -> Conductor {
+        interrupt::catch();
+        let Options { title, lineup, folder, mode, restart, salt, threads, shard } = options;
+        let (epoch, gpus, (post, inbox)) = (Epoch::now(), Gpus::open().map(Arc::new), replay::channel());
+        let about = About {
+            title,
+            abreast_version: env!("CARGO_PKG_VERSION").into(),
+            command: secrets::redact_command(
+                &std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect::<Vec<_>>(),
+            ),
+            // Small enough to survive a JSON reader that has only floats.
+            salt: salt.unwrap_or_else(|| mix(epoch.unix_ns.0 as u64, std::process::id().into()) >> 16),
+            mode: member::choose_mode(&lineup, mode),
+            restarts: restart,
+            clock: replay::CLOCK_NAME.into(),
+            hardware: Hardware::read(gpus.as_deref()),
+            memory_bandwidth_gb_s: lineup.memory_bandwidth_gb_s,
+            published: lineup.published.clone(),
+            shard,
+            ..About::default()
+        };
+        Conductor {
+            members: Member::all(&lineup),
+            lineup,
+            steps: Vec::new(),
+            manifest: Manifest { format: FORMAT, status: Status::Partial, epoch, about },
+            threads,
+            around: Surroundings { folder, epoch, post: post.clone(), gpus },
+            stage: Stage::new(epoch, post, Arc::default()),
+            inbox: Some(inbox),
+            journal: None,
+            progress: Progress::default(),
+        }
+    }
+
+    pub fn say(&self, text: &str) {
+        self.progress.say(text);
+    }
+
+    /// With restarts in turn, only one launched engine is up at a time, so that each may fill the GPU.
+    fn is_exclusive(&self) -> bool {
+        self.manifest.restarts && self.manifest.mode == Mode::Alternate
+    }
+
+    /// Adds levels to the run and checks them on every engine. Gives their numbers.
+    pub fn add(&mut self, mut steps: Vec<Step>) -> Result<std::ops::Range<usize>> {
+        let _span = tracing::info_span!("preflight").entered();
+        steps::size(&mut steps, &self.lineup, self.manifest.restarts);
+        self.check_file_limit(&steps)?;
+        let (is_exclusive, around, progress) = (self.is_exclusive(), &self.around, &self.progress);
+        let check = |member: &mut Member| {
+            member.preflight(&steps, around, progress)?;
+            member.stop_if(is_exclusive);
+            Ok(())
+        };
+        member::for_each(&mut self.members, !is_exclusive, check)?;
+        member::agree(&mut self.members);
+        steps::fit(&mut steps, self.members.iter().filter_map(Member::longest_request).min());
+        self.members.iter().try_for_each(|member| member.check_fit(&steps))?;
+        let numbers = self.steps.len()..self.steps.len() + steps.len();
+        for step in steps {
+            step.enter(&mut self.manifest);
+            self.steps.push(step);
+        }
+        Ok(numbers)
+    }
+
+    pub fn step(&self, level: usize) -> &Step {
+        &self.steps[level]
+    }
+
+    fn check_file_limit(&self, steps: &[Step]) -> Result<()> {
+        let users = steps
+            .iter()
+            .filter_map(|step| if let Load::Users(users) = step.level.load { Some(users) } else { None })
+            .max()
+            .unwrap_or(16);
+        let users = u64::from(users.div_ceil(self.manifest.shard.map_or(1, |shard| shard.count)));
+        let at_once = if self.manifest.mode == Mode::Together { self.members.len() as u64 } else { 1 };
+        let (needed, limit) =
+            (at_once * (users + users.min(64)) + 16 * self.members.len() as u64 + 16, machine::raise_file_limit());
+        if needed > limit {
+            let error = Error::input(format!(
+                "this load needs about {} open files, and the limit is {}",
+                count(needed),
+                count(limit)
+            ));
+            return Err(error.help(format!(
+                "raise it with `ulimit -n {}`, or lower the number of users",
+                needed.next_power_of_two()
+            )));
+        }
+        Ok(())
+    }
+
+    /// Plays every repeat of a level.
+    pub fn play(&mut self, level: usize) -> Result<()> {
+        (0..self.steps[level].level.workload.window.repeats)
+            .try_for_each(|repeat| self.play_repeat(level, repeat, None))
+    }
+
+    pub fn play_repeat(&mut self, level: usize, repeat: u32, agreed_start: Option<Nanos>) -> Result<()> {
+        let mut turns: Vec<Vec<usize>> = match self.manifest.mode {
+            Mode::Together => vec![(0..self.members.len()).collect()],
+            Mode::Alternate => (0..self.members.len()).map(|member| vec![member]).collect(),
+        };
+        if repeat % 2 == 1 {
+            turns.reverse();
+        }
+        let run_salt =
+            (0..self.manifest.resumes.len()).fold(self.manifest.salt, |salt, resume| mix(salt, resume as u64));
+        let pass = Pass {
+            level: self.steps[level].level.clone(),
+            ordinal: level as u32,
+            repeat,
+            run_salt,
+            shard: self.manifest.shard.unwrap_or(Shard::WHOLE),
+        };
+        turns.iter().try_for_each(|turn| self.play_turn(&pass, turn, agreed_start))
+    }
+
+    fn play_turn(&mut self, pass: &Pass, turn: &[usize], agreed_start: Option<Nanos>) -> Result<()> {
+        interrupt::check()?;
+        let (step, around, progress, is_exclusive) =
+            (&self.steps[pass.ordinal as usize], &self.around, &self.progress, self.is_exclusive());
+        let (restart, in_turn) = (self.manifest.restarts, self.manifest.mode == Mode::Alternate);
+        let mut playing: Vec<&mut Member> = self
+            .members
+            .iter_mut()
+            .filter(|member| turn.contains(&member.number) && member.trouble.is_none())
+            .collect();
+        member::for_each(&mut playing, true, |member| member.get_ready(step, restart, in_turn, around, progress))?;
+        let players: Vec<_> = playing.iter_mut().filter_map(|member| member.player(step)).collect();
+        if players.is_empty() {
+            return Ok(());
+        }
+        self.write_manifest()?;
+        self.read_gauges(turn);
+        let heading = self.progress.heading(pass, self.steps.len());
+        self.progress.begin(heading, pass, &self.manifest.engines, turn, self.around.epoch);
+        let played = self.stage.play(pass, &players, self.threads_for(pass, players.len()), agreed_start);
+        self.read_gauges(turn);
+        self.stage.post.settle();
+        self.progress.end();
+        for member in self.members.iter_mut().filter(|member| turn.contains(&member.number)) {
+            member.after_pass(&self.progress);
+            member.stop_if(is_exclusive);
+        }
+        played?;
+        interrupt::check()?;
+        match self.journal.as_ref().and_then(Journal::failure) {
+            Some(cause) => Err(Error::file("write to", &self.around.folder.path, cause)
+                .help("free some space; `abreast report` rebuilds what was measured")),
+            None => Ok(()),
+        }
+    }
+
+    fn read_gauges(&mut self, turn: &[usize]) {
+        Sampler::read_now(
+            self.members
+                .iter_mut()
+                .filter(|member| turn.contains(&member.number))
+                .flat_map(|member| &mut member.samplers),
+        );
+    }
+
+    fn threads_for(&self, pass: &Pass, players: usize) -> u32 {
+        let load = match pass.level.load {
+            Load::Users(users) => users.into(),
+            Load::Rate(rate) => rate,
+            Load::Stages | Load::Recorded => 0.0,
+        };
+        let cores = (self.manifest.hardware.cpu_count.unwrap_or(1) / 2 / players).max(1);
+        self.threads.unwrap_or(
+            ((load / f64::from(pass.shard.count) / STREAMS_ON_A_THREAD).ceil() as u32).clamp(1, cores as u32),
+        )
+    }
+
+    /// The first call opens the journal, and so claims the folder.
+    fn write_manifest(&mut self) -> Result<()> {
+        let folder = &self.around.folder;
+        if let Some(inbox) = self.inbox.take() {
+            let journal =
+                Journal::create(&folder.journal_path(self.manifest.resumes.len()), inbox, self.progress.observer())?;
+            self.stage.halt = journal.halt.clone();
+            self.journal = Some(journal);
+            folder.write(BALLAST.0, |file| file.write_all(&vec![0; BALLAST.1]))?;
+        }
+        self.manifest.engines = self.members.iter().map(|member| member.record.clone()).collect();
+        for (record, step) in self.manifest.levels.iter_mut().zip(&self.steps) {
+            record.recording = step.recording_record();
+        }
+        folder.write_manifest(&self.manifest)
+    }
+
+    /// What has been measured up to now, for a run that decides its next levels by it.
+    pub fn findings_so_far(&mut self) -> Result<(Run, Findings)> {
+        self.write_manifest()?;
+        tables::build(&self.around.folder, &self.around.folder, &self.manifest)?;
+        let run = Run::open(&self.around.folder)?;
+        Findings::of(&run).map(|findings| (run, findings))
+    }
+
+    /// Ends the engines and derives everything. `can_resume` keeps a partial run's journal.
+    pub fn conclude(mut self, played: Result<()>, can_resume: bool) -> Result<Concluded> {
+        let folder = self.around.folder.clone();
+        self.members.iter_mut().for_each(Member::dismiss);
+        if self.journal.is_none() {
+            drop(self);
+            folder.remove_if_empty();
+            return Err(played.err().unwrap_or_else(|| Error::engine("no engine was left to send to")));
+        }
+        let _ = std::fs::remove_file(folder.path.join(BALLAST.0));
+        let unread =
+            self.steps.iter().find_map(|step| step.level.recorded.as_ref()?.leftovers().broken).map(Error::input);
+        let error =
+            played.err().or(unread).or_else(|| self.members.iter_mut().find_map(|member| member.trouble.take()));
+        self.manifest.status = if error.is_none() { Status::Complete } else { Status::Partial };
+        self.manifest.notes.extend(error.as_ref().map(|error| {
+            if error.exit == Exit::Interrupted { "it was interrupted".into() } else { error.to_string() }
+        }));
+        self.stage.post.settle();
+        let keep = |error: Error| {
+            error.help(format!(
+                "what was measured is safe; when there is room, run `abreast report {}`",
+                folder.path.display()
+            ))
+        };
+        self.write_manifest().and_then(|()| tables::build(&folder, &folder, &self.manifest)).map_err(keep)?;
+        if error.is_none() || !can_resume {
+            folder.remove_journals(&self.manifest);
+        }
+        let (run, findings) = report::derive(&folder).map_err(keep)?;
+        let error = error.or_else(|| silent_engine(&run));
+        Ok(Concluded { run, findings, error })
+    }
+}
+
+/// An engine that completed nothing, unless overloading it was the experiment.
+fn silent_engine(run: &Run) -> Option<Error> {
+    use crate::wire::Outcome;
+    let silent =
+        run.manifest.engines.iter().filter(|_| run.manifest.levels.iter().any(|level| !level.overload)).find_map(
+            |engine| {
+                let requests: Vec<_> = run.requests.iter().filter(|request| *request.engine == engine.name).collect();
+                let served = |request: &&tables::RequestRow| {
+                    request.is_ok()
+                        || (request.outcome == Outcome::Cancelled && request.planned_cancel_tokens.is_some())
+                };
+                let cause = || {
+                    requests
+                        .iter()
+                        .find_map(|request| request.error.clone())
+                        .unwrap_or("each was still open at the end".into())
+                };
+                (!requests.is_empty() && !requests.iter().any(served))
+                    .then(|| format!("{} completed no request: {}", engine.name, cause()))
+            },
+        );
+    silent.map(Error::engine)
+}

@@ -1,0 +1,304 @@
+//! The live view on stderr: the engines side by side, or plain lines where that is no terminal.
+//!
+//! It is fed by the journal's thread and drawn by one of its own, so the replay never waits for it.
+
+use std::collections::{HashMap, VecDeque};
+use std::io::IsTerminal;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::engines::EngineRecord;
+use crate::engines::kind::Metric;
+use crate::findings::stats::median;
+use crate::plan::{Load, Pass, Phase};
+use crate::replay::{Event, Scrape};
+use crate::report::grid::{BOLD, Grid, styled};
+use crate::text::{count, figure, percent, printable_lines};
+use crate::time::{Epoch, Nanos};
+
+const REDRAW: Duration = Duration::from_millis(500);
+const REDRAWS_IN_A_LINE: u32 = 20;
+
+/// Speeds are over this many whole seconds, so that they do not flicker.
+const RECENT_SECONDS: i64 = 5;
+const RECENT_REQUESTS: usize = 32;
+
+#[derive(Default)]
+pub struct Progress {
+    state: Arc<Mutex<State>>,
+    drawing: std::sync::OnceLock<std::thread::JoinHandle<()>>,
+}
+
+#[derive(Default)]
+struct State {
+    view: Option<View>,
+    bar: Option<ProgressBar>,
+    kv_series: Vec<(u32, u64)>,
+}
+
+struct View {
+    heading: String,
+    epoch: Epoch,
+    is_closed_loop: bool,
+    requests: Option<u64>,
+    /// The pass's start, its window's start, and its window's end if known.
+    times: Option<(Nanos, Nanos, Option<Nanos>)>,
+    engines: Vec<Tally>,
+    open: HashMap<u64, Open>,
+}
+
+#[derive(Default)]
+struct Tally {
+    number: u32,
+    name: String,
+    in_flight: u64,
+    completed: u64,
+    failed: u64,
+    /// Tokens by the whole second in which they came.
+    tokens: VecDeque<(i64, u64)>,
+    ttfts: VecDeque<Nanos>,
+    kv_usage: Option<f64>,
+    kv_tokens: Option<u64>,
+    held_tokens: u64,
+}
+
+struct Open {
+    tally: usize,
+    is_measured: bool,
+    start: Nanos,
+    input_tokens: u64,
+    /// None before its first token.
+    held_tokens: Option<u64>,
+}
+
+fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
+    state.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn print(text: &str) {
+    use std::io::Write;
+    let _ = writeln!(anstream::stderr(), "{text}");
+}
+
+impl Progress {
+    pub fn say(&self, text: &str) {
+        let (text, bar) = (printable_lines(&crate::secrets::redact(text)), lock(&self.state).bar.clone());
+        bar.map_or_else(|| print(&text), |bar| bar.suspend(|| print(&text)));
+    }
+
+    pub fn heading(&self, pass: &Pass, levels: usize) -> String {
+        let repeats = pass.level.workload.window.repeats;
+        let repeat = if repeats > 1 { format!(", repeat {} of {repeats}", pass.repeat + 1) } else { String::new() };
+        crate::text::printable(&format!("[{}/{levels}] {}{repeat}", pass.ordinal + 1, pass.level.label()))
+    }
+
+    pub fn begin(&self, heading: String, pass: &Pass, engines: &[EngineRecord], playing: &[usize], epoch: Epoch) {
+        let tally =
+            |number: &usize| Tally { number: *number as u32, name: engines[*number].name.clone(), ..Tally::default() };
+        let (is_closed_loop, requests) =
+            (matches!(pass.level.load, Load::Users(_)), pass.level.workload.window.requests);
+        let view = View {
+            heading,
+            epoch,
+            is_closed_loop,
+            requests,
+            times: None,
+            engines: playing.iter().map(tally).collect(),
+            open: HashMap::new(),
+        };
+        let style = ProgressStyle::with_template("{msg}").ok().filter(|_| std::io::stderr().is_terminal());
+        let mut state = lock(&self.state);
+        (state.view, state.bar) =
+            (Some(view), style.map(|style| ProgressBar::no_length().with_style(style)).filter(|bar| !bar.is_hidden()));
+        let state = Arc::downgrade(&self.state);
+        self.drawing.get_or_init(|| std::thread::spawn(move || keep_drawing(&state)));
+    }
+
+    pub fn end(&self) {
+        let (view, bar) = {
+            let mut state = lock(&self.state);
+            (state.view.take(), state.bar.take())
+        };
+        bar.inspect(ProgressBar::finish_and_clear);
+        if let Some(View { heading, engines, .. }) = view {
+            let tallies: Vec<String> = engines
+                .iter()
+                .map(|tally| {
+                    format!("{} {} completed, {} failed", tally.name, count(tally.completed), count(tally.failed))
+                })
+                .collect();
+            self.say(&format!("{heading}: {}", tallies.join("; ")));
+        }
+    }
+
+    pub fn observer(&self) -> impl FnMut(&[Event]) + Send + use<> {
+        let state = self.state.clone();
+        move |events| {
+            let mut state = lock(&state);
+            events.iter().for_each(|event| state.take(event));
+        }
+    }
+}
+
+/// A slow terminal holds up only this thread: nothing is written while the state is locked.
+fn keep_drawing(state: &Weak<Mutex<State>>) {
+    for redraw in (1..=REDRAWS_IN_A_LINE).cycle() {
+        std::thread::sleep(REDRAW);
+        let Some(state) = state.upgrade() else { return };
+        let state = lock(&state);
+        let (bar, text) = (
+            state.bar.clone(),
+            state.view.as_ref().map(|view| if state.bar.is_some() { view.card() } else { view.line() }),
+        );
+        drop(state);
+        match (bar, text) {
+            (Some(bar), Some(card)) if anstream::stderr().current_choice() == anstream::ColorChoice::Never => {
+                bar.set_message(anstream::adapter::strip_str(&card).to_string())
+            }
+            (Some(bar), Some(card)) => bar.set_message(card),
+            (None, Some(line)) if redraw == REDRAWS_IN_A_LINE => print(&line),
+            _ => {}
+        }
+    }
+}
+
+impl State {
+    fn take(&mut self, event: &Event) {
+        if let Event::Scrape(scrape) = event {
+            let Scrape { engine, new_series, values, .. } = &**scrape;
+            self.kv_series.extend(
+                new_series
+                    .iter()
+                    .filter(|(_, series)| series.name == Some(Metric::KvUsage))
+                    .map(|(number, _)| (*engine, *number)),
+            );
+            let usage = values
+                .iter()
+                .filter(|(number, _)| self.kv_series.contains(&(*engine, *number)))
+                .map(|(_, usage)| *usage)
+                .reduce(f64::max);
+            let tallies = self.view.iter_mut().flat_map(|view| &mut view.engines);
+            tallies.filter(|tally| tally.number == *engine).for_each(|tally| tally.kv_usage = usage.or(tally.kv_usage));
+        } else if let Some(view) = &mut self.view {
+            view.take(event);
+        }
+    }
+}
+
+impl View {
+    fn take(&mut self, event: &Event) -> Option<()> {
+        match event {
+            Event::Pass(pass) => {
+                self.times = Some((pass.start, pass.window_start, pass.window_end));
+                self.engines.iter_mut().find(|tally| tally.number == pass.engine)?.kv_tokens = pass.capacity.kv_tokens;
+            }
+            Event::Released(released) => {
+                let tally = self.engines.iter().position(|tally| tally.number == released.engine)?;
+                self.engines[tally].in_flight += 1;
+                let (is_measured, input_tokens) =
+                    (released.phase == Phase::Measured, released.estimated_input_tokens.into());
+                self.open.insert(
+                    released.key,
+                    Open { tally, is_measured, start: released.due, input_tokens, held_tokens: None },
+                );
+            }
+            Event::Sent { key, sent, .. } if self.is_closed_loop => self.open.get_mut(key)?.start = *sent,
+            Event::Output { key, output } => {
+                let open = self.open.get_mut(key)?;
+                self.engines[open.tally].add_tokens(open, output.time, output.tokens.into());
+            }
+            Event::Ended(ended) => {
+                let open = self.open.remove(&ended.key)?;
+                let tally = &mut self.engines[open.tally];
+                tally.in_flight -= 1;
+                tally.held_tokens -= open.held_tokens.unwrap_or(0);
+                tally.completed += u64::from(open.is_measured && ended.outcome == crate::wire::Outcome::Ok);
+                tally.failed += u64::from(open.is_measured && ended.outcome.is_failure());
+            }
+            Event::Sent { .. } | Event::Scrape(_) => {}
+        }
+        Some(())
+    }
+
+    fn status(&self) -> String {
+        let now = self.epoch.elapsed();
+        let left = |until: Nanos| Nanos::secs((until - now).as_secs().ceil() as i64);
+        let slowest = self.engines.iter().map(|tally| tally.completed + tally.failed).min().unwrap_or(0);
+        match (self.times, self.requests) {
+            (None, _) => "preparing".into(),
+            (Some((start, ..)), _) if now < start => format!("starts in {}", left(start)),
+            (Some((_, window_start, _)), _) if now < window_start => format!("warm-up, {} left", left(window_start)),
+            (Some((.., Some(end))), _) if now < end => format!("{} left", left(end)),
+            (Some((.., Some(_))), _) => "waiting for the last answers".into(),
+            (_, Some(requests)) => format!("{} of {} requests", count(slowest), count(requests)),
+            (Some((_, window_start, None)), None) => {
+                format!("{} in", Nanos::secs((now - window_start).as_secs() as i64))
+            }
+        }
+    }
+
+    fn figures(&self, tally: &Tally) -> [(&'static str, String); 6] {
+        let second = self.epoch.elapsed().as_secs() as i64;
+        let first = self.times.map_or(second, |(start, ..)| start.as_secs() as i64 + 1).max(second - RECENT_SECONDS);
+        let recent: u64 =
+            tally.tokens.iter().filter(|(when, _)| (first..second).contains(when)).map(|(_, tokens)| tokens).sum();
+        let derived =
+            tally.kv_tokens.map(|capacity| format!("~{}", percent(tally.held_tokens as f64 / capacity.max(1) as f64)));
+        let ttft = median(tally.ttfts.iter().map(|ttft| ttft.as_secs())).map(|ttft| Nanos::from_secs(ttft).to_string());
+        [
+            ("tokens/s", (second > first).then(|| figure(recent as f64 / (second - first) as f64))),
+            ("TTFT p50", ttft),
+            ("in flight", Some(count(tally.in_flight))),
+            ("completed", Some(count(tally.completed))),
+            ("failed", Some(count(tally.failed))),
+            ("KV use", tally.kv_usage.map(percent).or(derived)),
+        ]
+        .map(|(name, value)| (name, value.unwrap_or("–".into())))
+    }
+
+    fn card(&self) -> String {
+        let (mut grid, columns) =
+            (Grid::new(1), self.engines.iter().map(|tally| self.figures(tally)).collect::<Vec<_>>());
+        grid.heading([String::new()].into_iter().chain(self.engines.iter().map(|tally| format!("{:>10}", tally.name))));
+        for row in 0..columns.first().map_or(0, |column| column.len()) {
+            grid.row(
+                [format!("  {}", columns[0][row].0)]
+                    .into_iter()
+                    .chain(columns.iter().map(|column| column[row].1.clone())),
+            );
+        }
+        format!("{}: {}\n{}", styled(BOLD, &self.heading), self.status(), grid.render().trim_end())
+    }
+
+    fn line(&self) -> String {
+        let engine = |tally: &Tally| {
+            format!(
+                "\n  {}: {}",
+                tally.name,
+                self.figures(tally).map(|(name, value)| format!("{name} {value}")).join(", ")
+            )
+        };
+        format!("{}: {}{}", self.heading, self.status(), self.engines.iter().map(engine).collect::<String>())
+    }
+}
+
+impl Tally {
+    fn add_tokens(&mut self, open: &mut Open, time: Nanos, tokens: u64) {
+        let added = tokens + if open.held_tokens.is_none() { open.input_tokens } else { 0 };
+        if open.held_tokens.is_none() {
+            self.ttfts.truncate(RECENT_REQUESTS - 1);
+            self.ttfts.push_front(time - open.start);
+        }
+        (open.held_tokens, self.held_tokens) = (Some(open.held_tokens.unwrap_or(0) + added), self.held_tokens + added);
+        let second = time.0 / 1_000_000_000;
+        match self.tokens.iter_mut().find(|(when, _)| *when == second) {
+            Some((_, sum)) => *sum += tokens,
+            None => {
+                self.tokens.truncate(RECENT_SECONDS as usize + 1);
+                self.tokens.push_front((second, tokens));
+            }
+        }
+    }
+}

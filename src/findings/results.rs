@@ -1,0 +1,253 @@
+//! One engine at one level: what completed, how fast, and what its own metrics said meanwhile.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::flow::{EventCounts, Flows, counts_for_latency};
+use super::gauges::{self, Gauge};
+use super::slo::{self, Attainment};
+use super::stats::{self, Basis, Distribution, Estimate};
+use crate::engines::kind::Metric;
+use crate::tables::{CountSource, Label, PassRow, RequestRow, Run};
+use crate::time::Nanos;
+use crate::wire::Outcome;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LevelResult {
+    pub engine: String,
+    pub level: u32,
+    pub label: String,
+    pub users: Option<u32>,
+    pub rate: Option<f64>,
+    /// False if abreast lost some of its events.
+    pub valid: bool,
+    /// Over all repeats.
+    pub window_s: f64,
+    pub requests: RequestCounts,
+    pub ttft_ms: Option<Distribution>,
+    /// The same with connecting counted in, as most other tools measure it.
+    pub ttft_with_connect_ms: Option<Distribution>,
+    pub tpot_ms: Option<Distribution>,
+    pub event_gap_ms: Option<Distribution>,
+    pub token_gap_ms: Option<Distribution>,
+    pub end_to_end_ms: Option<Distribution>,
+    pub send_lag_ms: Option<Distribution>,
+    pub events: EventCounts,
+    pub requests_per_s: Option<Estimate>,
+    pub input_tokens_per_s: Option<Estimate>,
+    pub output_tokens_per_s: Option<Estimate>,
+    /// Estimated where the server's counts are missing.
+    pub output_tokens_basis: Basis,
+    /// Written for requests that then failed.
+    pub failed_output_tokens_per_s: Option<Estimate>,
+    pub output_tokens_per_s_per_request: Option<Distribution>,
+    pub peak_in_flight: u32,
+    /// Of prompt tokens. None where the engine does not report it.
+    pub cached_share: Option<f64>,
+    pub ideal_cached_share: Option<f64>,
+    pub slo: Option<Attainment>,
+    /// The engine's own metrics, and what was sampled of its processes. One that is absent is not here.
+    pub gauges: BTreeMap<Metric, Gauge>,
+    pub repeats: Vec<Repeat>,
+}
+
+/// Of the requests that started inside the window.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct RequestCounts {
+    pub started: u64,
+    pub completed: u64,
+    /// Completed with fewer tokens than planned.
+    pub short: u64,
+    pub failed: u64,
+    pub open_at_window_end: u64,
+    pub outcomes: BTreeMap<Outcome, u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Repeat {
+    pub repeat: u32,
+    pub complete: bool,
+    pub window_s: f64,
+    pub requests_per_s: f64,
+    pub input_tokens_per_s: f64,
+    pub output_tokens_per_s: f64,
+    pub failed_output_tokens_per_s: f64,
+    pub ttft_p50_ms: Option<f64>,
+    pub tpot_p50_ms: Option<f64>,
+    pub end_to_end_p50_ms: Option<f64>,
+}
+
+/// One engine's passes at one level.
+pub struct Cell<'a> {
+    pub run: &'a Run,
+    pub engine: &'a Label,
+    pub level: u32,
+    /// Each with its place among the run's passes.
+    pub passes: Vec<(usize, &'a PassRow)>,
+}
+
+impl<'a> Cell<'a> {
+    /// By level, and then in the lineup's order.
+    pub fn all(run: &'a Run) -> Vec<Cell<'a>> {
+        let mut cells = BTreeMap::new();
+        for (place, pass) in run.passes.iter().enumerate() {
+            let key =
+                (pass.level, run.manifest.engines.iter().position(|engine| *engine.name == *pass.engine), &pass.engine);
+            cells
+                .entry(key)
+                .or_insert_with(|| Cell { run, engine: &pass.engine, level: pass.level, passes: Vec::new() })
+                .passes
+                .push((place, pass));
+        }
+        cells.into_values().collect()
+    }
+
+    /// Of every phase, each with its place among the run's requests.
+    pub fn requests(&self) -> impl Iterator<Item = (usize, &'a RequestRow)> + Clone {
+        self.passes.iter().flat_map(|(_, pass)| {
+            let (first, requests) = self.run.requests_of(pass);
+            (first..).zip(requests)
+        })
+    }
+
+    pub fn measured(&self) -> impl Iterator<Item = &'a RequestRow> + Clone {
+        self.requests().map(|(_, request)| request).filter(|request| request.is_measured())
+    }
+
+    pub fn label(&self) -> String {
+        self.run.manifest.level(self.level).map_or_else(|| format!("level {}", self.level), |level| level.label.clone())
+    }
+
+    pub fn result(&self, flows: &mut Flows) -> LevelResult {
+        let level = self.run.manifest.level(self.level);
+        let repeats: Vec<Repeat> = self
+            .passes
+            .iter()
+            .filter(|(_, pass)| pass.window_seconds() > 0.0)
+            .map(|(_, pass)| repeat(self.run, pass, flows))
+            .collect();
+        // An interrupted repeat has a shorter window, so it stands in only where no whole one exists.
+        let counted: Vec<&Repeat> =
+            repeats.iter().filter(|repeat| repeat.complete || repeats.iter().all(|other| !other.complete)).collect();
+        let mean = |of: fn(&Repeat) -> f64| Estimate::of(&counted.iter().copied().map(of).collect::<Vec<_>>());
+        let timed = self.measured().filter(|request| counts_for_latency(request));
+        let times = |of: fn(&RequestRow) -> Option<Nanos>| {
+            stats::distribution(timed.clone().filter_map(of).map(Nanos::as_millis))
+        };
+        let gaps = flows.gaps.remove(&(self.engine.clone(), self.level)).unwrap_or_default();
+        let from_events = timed.clone().any(|request| request.output_tokens_source == Some(CountSource::Events));
+        let window_s = repeats.iter().map(|repeat| repeat.window_s).sum();
+        LevelResult {
+            engine: self.engine.to_string(),
+            level: self.level,
+            label: self.label(),
+            users: level.and_then(|level| level.users),
+            rate: level.and_then(|level| level.rate),
+            valid: self.passes.iter().all(|(_, pass)| pass.lost_events == 0),
+            window_s,
+            requests: self.counts(),
+            ttft_ms: times(RequestRow::ttft),
+            ttft_with_connect_ms: times(|request| Some(request.ttft()? + request.connect_ns?)),
+            tpot_ms: times(RequestRow::tpot),
+            event_gap_ms: gaps.between_events.distribution(),
+            token_gap_ms: gaps.between_tokens.distribution(),
+            end_to_end_ms: times(RequestRow::end_to_end),
+            send_lag_ms: stats::distribution(
+                self.measured().filter_map(|request| Some((request.sent_ns? - request.due_ns).as_millis())),
+            ),
+            events: gaps.counts,
+            requests_per_s: mean(|repeat| repeat.requests_per_s),
+            input_tokens_per_s: mean(|repeat| repeat.input_tokens_per_s),
+            output_tokens_per_s: mean(|repeat| repeat.output_tokens_per_s),
+            output_tokens_basis: if from_events { Basis::Estimated } else { Basis::Measured },
+            failed_output_tokens_per_s: mean(|repeat| repeat.failed_output_tokens_per_s),
+            output_tokens_per_s_per_request: stats::distribution(
+                timed.clone().filter_map(RequestRow::tpot).map(|tpot| 1.0 / tpot.as_secs().max(1e-9)),
+            ),
+            peak_in_flight: self
+                .passes
+                .iter()
+                .map(|(_, pass)| peak_in_flight(self.run.requests_of(pass).1))
+                .max()
+                .unwrap_or(0),
+            cached_share: share_of_prompts(timed.clone(), |request| request.cached_tokens),
+            ideal_cached_share: share_of_prompts(timed.clone(), |request| Some(request.ideal_cached_tokens)),
+            slo: level.and_then(|level| level.slo.as_ref()).map(|slo| slo::attainment(slo, self.measured(), window_s)),
+            gauges: gauges::during(self),
+            repeats,
+        }
+    }
+
+    fn counts(&self) -> RequestCounts {
+        let mut counts = RequestCounts::default();
+        for (_, pass) in &self.passes {
+            for request in self.run.requests_of(pass).1.iter().filter(|request| request.is_measured()) {
+                counts.started += 1;
+                counts.completed += u64::from(request.is_ok());
+                counts.short += u64::from(request.is_short());
+                counts.failed += u64::from(request.outcome.is_failure());
+                counts.open_at_window_end += u64::from(request.end_ns.is_none_or(|end| end > pass.window_end_ns));
+                *counts.outcomes.entry(request.outcome).or_default() += 1;
+            }
+        }
+        counts
+    }
+}
+
+/// Whatever happens inside the window counts, also for a request that began in the warm-up.
+fn repeat(run: &Run, pass: &PassRow, flows: &Flows) -> Repeat {
+    let ((first, requests), window_s) = (run.requests_of(pass), pass.window_seconds());
+    let inside = |time: Option<Nanos>| time.is_some_and(|time| pass.window().contains(&time));
+    let tokens = |failed: bool| {
+        let chosen =
+            requests.iter().zip(&flows.requests[first..]).filter(|(request, _)| request.outcome.is_failure() == failed);
+        chosen.fold(0.0, |sum, (_, flow)| sum + flow.window_tokens) / window_s
+    };
+    let prefilled = requests.iter().filter(|request| {
+        !request.outcome.is_failure() && inside(request.first_token_ns.or(request.end_ns.filter(|_| request.is_ok())))
+    });
+    let median = |of: fn(&RequestRow) -> Option<Nanos>| {
+        stats::median(
+            requests.iter().filter(|request| counts_for_latency(request)).filter_map(of).map(Nanos::as_millis),
+        )
+    };
+    Repeat {
+        repeat: pass.repeat,
+        complete: pass.complete,
+        window_s,
+        requests_per_s: requests.iter().filter(|request| request.is_ok() && inside(request.end_ns)).count() as f64
+            / window_s,
+        input_tokens_per_s: prefilled.fold(0.0, |sum, request| sum + f64::from(request.prompt_tokens())) / window_s,
+        output_tokens_per_s: tokens(false),
+        failed_output_tokens_per_s: tokens(true),
+        ttft_p50_ms: median(RequestRow::ttft),
+        tpot_p50_ms: median(RequestRow::tpot),
+        end_to_end_p50_ms: median(RequestRow::end_to_end),
+    }
+}
+
+/// Weighted by tokens, over the requests that have the count.
+fn share_of_prompts<'a>(
+    requests: impl Iterator<Item = &'a RequestRow>,
+    count: fn(&RequestRow) -> Option<u32>,
+) -> Option<f64> {
+    let pairs = requests.filter_map(|request| Some((f64::from(count(request)?), f64::from(request.prompt_tokens()))));
+    pairs.reduce(|a, b| (a.0 + b.0, a.1 + b.1)).filter(|(_, whole)| *whole > 0.0).map(|(part, whole)| part / whole)
+}
+
+/// Each change in the number of requests in flight, in order. At one moment, ends come before starts.
+pub fn in_flight<'a>(requests: impl IntoIterator<Item = &'a RequestRow>) -> impl Iterator<Item = (Nanos, u32)> {
+    let spans = requests.into_iter().filter_map(|request| Some((request.sent_ns?, request.last_seen())));
+    let mut changes: Vec<(Nanos, i32)> =
+        spans.filter(|(sent, end)| end > sent).flat_map(|(sent, end)| [(sent, 1), (end, -1)]).collect();
+    changes.sort_unstable();
+    changes.into_iter().scan(0_u32, |open, (time, change)| {
+        *open = open.saturating_add_signed(change);
+        Some((time, *open))
+    })
+}
+
+fn peak_in_flight(requests: &[RequestRow]) -> u32 {
+    in_flight(requests).map(|(_, open)| open).max().unwrap_or(0)
+}

@@ -1,0 +1,174 @@
+//! Reads an engine's metrics page and its processes through a run, each on a thread of its own, so that a slow
+//! scrape delays nothing else.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::time::{Duration, Instant};
+
+use super::{Event, Post, Scrape, Series};
+use crate::engines::kind::{Metric, Metrics};
+use crate::engines::{Http, Identity};
+use crate::machine::{self, Gpus};
+use crate::time::{Epoch, Nanos};
+use crate::wire::prometheus;
+use crate::workload::ContentId;
+
+/// How long the run waits for a reading at the edge of a level.
+const EDGE_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Beyond these, series that have no name of ours are left out.
+const MOST_SERIES: usize = 5000;
+
+pub type Reading = Vec<(Series, f64)>;
+
+/// Why a metrics page gave no reading.
+#[derive(Clone, Debug, PartialEq)]
+pub enum NoReading {
+    /// It is not there, or not for us, so asking again is no use.
+    Absent(u16),
+    Failed(String),
+}
+
+/// Stops when it is dropped.
+pub struct Sampler {
+    pokes: Sender<Sender<()>>,
+    is_prompt: bool,
+}
+
+impl Sampler {
+    pub fn of_metrics(engine: u32, identity: &Identity, interval: Nanos, epoch: Epoch, post: Post) -> Sampler {
+        let Identity { http, kind, model, .. } = identity.clone();
+        Sampler::start(engine, interval, epoch, post, move || match scrape(&http, &kind.metrics, &model) {
+            Err(NoReading::Absent(_)) => None,
+            other => Some(other.unwrap_or_default()),
+        })
+    }
+
+    /// Of all processes below `keeper`, and the GPUs that they use. Without one, of every GPU of this machine.
+    pub fn of_processes(
+        engine: u32,
+        keeper: Option<u32>,
+        gpus: Option<Arc<Gpus>>,
+        interval: Nanos,
+        epoch: Epoch,
+        post: Post,
+    ) -> Sampler {
+        Sampler::start(engine, interval, epoch, post, move || {
+            let pids = keeper.map(machine::descendants);
+            let series = |name, source: &str, labels: &str| Series {
+                name: Some(name),
+                source_name: source.into(),
+                labels: labels.into(),
+                is_counter: name == Metric::CpuSeconds,
+            };
+            let mut reading = Reading::new();
+            if let Some(usage) = pids.as_deref().and_then(machine::usage) {
+                reading.push((series(Metric::CpuSeconds, "proc:cpu_seconds", "{}"), usage.cpu_seconds));
+                reading.push((series(Metric::MemoryBytes, "proc:resident_bytes", "{}"), usage.memory_bytes as f64));
+            }
+            for gpu in gpus.iter().flat_map(|gpus| gpus.sample(pids.as_deref())) {
+                let values = [
+                    (Metric::GpuUsage, "nvml:utilization", gpu.usage),
+                    (Metric::GpuMemoryBytes, "nvml:memory_used", gpu.memory_bytes),
+                    (Metric::GpuWatts, "nvml:power", gpu.watts),
+                    (Metric::GpuCelsius, "nvml:temperature", gpu.celsius),
+                    (Metric::GpuThrottled, "nvml:throttled", gpu.throttled.map(|throttled| u8::from(throttled).into())),
+                ];
+                let labels = format!("{{\"gpu\":\"{}\"}}", gpu.index);
+                reading.extend(
+                    values
+                        .into_iter()
+                        .filter_map(|(name, source, value)| Some((series(name, source, &labels), value?))),
+                );
+            }
+            Some(reading)
+        })
+    }
+
+    /// `read` gives None when there will never be anything to read.
+    fn start(
+        engine: u32,
+        interval: Nanos,
+        epoch: Epoch,
+        post: Post,
+        mut read: impl FnMut() -> Option<Reading> + Send + 'static,
+    ) -> Sampler {
+        let (pokes, poked) = mpsc::channel();
+        std::thread::spawn(move || {
+            let (mut numbers, mut next) = (HashMap::new(), Instant::now() + interval.to_duration());
+            loop {
+                let _receipt = match poked.recv_timeout(next.saturating_duration_since(Instant::now())) {
+                    Err(RecvTimeoutError::Disconnected) => return,
+                    receipt => receipt,
+                };
+                next = Instant::now() + interval.to_duration();
+                let Some(reading) = tracing::info_span!("sample", engine).in_scope(&mut read) else { return };
+                let mut scrape = Scrape { engine, time: epoch.elapsed(), ..Scrape::default() };
+                for (series, value) in reading {
+                    let number = *numbers.entry(series).or_insert_with_key(|series: &Series| {
+                        let number = ContentId::of_text(&format!("{}{}", series.source_name, series.labels)).0 >> 24;
+                        scrape.new_series.push((
+                            number,
+                            Series { labels: crate::secrets::redact(&series.labels), ..series.clone() },
+                        ));
+                        number
+                    });
+                    scrape.values.push((number, value));
+                }
+                post.send(vec![Event::Scrape(Box::new(scrape))]);
+            }
+        });
+        Sampler { pokes, is_prompt: true }
+    }
+
+    /// Takes a reading from each now, so that counters have a value at both edges of a level. One that was too
+    /// slow for that once is still asked, but no longer waited for.
+    pub fn read_now<'a>(samplers: impl IntoIterator<Item = &'a mut Sampler>) {
+        let poke = |sampler: &'a mut Sampler| {
+            let (receipt, done) = mpsc::channel();
+            let _ = sampler.pokes.send(receipt);
+            (sampler, done)
+        };
+        let (poked, deadline) = (samplers.into_iter().map(poke).collect::<Vec<_>>(), Instant::now() + EDGE_PATIENCE);
+        for (sampler, done) in poked.into_iter().filter(|(sampler, _)| sampler.is_prompt) {
+            sampler.is_prompt =
+                done.recv_timeout(deadline.saturating_duration_since(Instant::now())) != Err(RecvTimeoutError::Timeout);
+        }
+    }
+}
+
+pub fn scrape(http: &Http, metrics: &Metrics, model: &str) -> Result<Reading, NoReading> {
+    let path = metrics.path.as_ref().ok_or(NoReading::Absent(404))?;
+    let reply = http.get(&path.replace("{model}", model)).map_err(NoReading::Failed)?;
+    match reply.status {
+        200 => {}
+        status @ (401 | 403 | 404 | 405 | 501) => return Err(NoReading::Absent(status)),
+        status => return Err(NoReading::Failed(format!("HTTP {status}"))),
+    }
+    let mut samples = prometheus::parse(&reply.body);
+    samples.retain(|sample| sample.value.is_finite() && !sample.name.ends_with("_created"));
+    let is_present = |name: &&String| samples.iter().any(|sample| sample.name == **name);
+    let ours: HashMap<String, Metric> = metrics
+        .names
+        .iter()
+        .filter_map(|(ours, theirs)| Some((theirs.iter().find(is_present)?.clone(), *ours)))
+        .collect();
+    let series = samples.into_iter().map(|sample| {
+        let labels = serde_json::to_string(&sample.labels).unwrap_or_default();
+        (
+            Series {
+                name: ours.get(&sample.name).copied(),
+                source_name: sample.name,
+                labels,
+                is_counter: sample.is_counter,
+            },
+            sample.value,
+        )
+    });
+    Ok(series
+        .enumerate()
+        .filter(|(place, (series, _))| *place < MOST_SERIES || series.name.is_some())
+        .map(|(_, value)| value)
+        .collect())
+}

@@ -1,0 +1,258 @@
+//! What a workload would send, for people and as JSON.
+
+use serde::Serialize;
+
+use super::grid::{BOLD, DIM, Grid, YELLOW, paragraph, sparkline, styled};
+use crate::plan::survey::{Counts, LengthFigures, Survey};
+use crate::plan::{Level, Load};
+use crate::text::{count, counted, figure, listed, percent};
+use crate::time::Nanos;
+use crate::workload::recording::{Reading, Skipped};
+
+/// Totals are for one engine, over every level and repeat, without the warm-up.
+#[derive(Serialize)]
+pub struct Inspection {
+    workload: String,
+    /// None where the engine's speed decides it, as in a closed loop on a clock.
+    requests: Option<u64>,
+    duration_s: Option<f64>,
+    input_tokens: LengthFigures,
+    output_tokens: LengthFigures,
+    skipped_rows: u64,
+    ideal_cached_tokens: Option<u64>,
+    ideal_cached_share: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lru_cached_tokens: Option<u64>,
+    recording: Option<Reading>,
+    changes: Vec<String>,
+    skipped: Skipped,
+    levels: Vec<LevelInspection>,
+    #[serde(skip)]
+    shapes: [Counts; 2],
+}
+
+#[derive(Serialize)]
+struct LevelInspection {
+    label: String,
+    repeats: u32,
+    requests: Option<u64>,
+    /// The requests that the figures come from.
+    surveyed_requests: u64,
+    warmup_s: f64,
+    duration_s: Option<f64>,
+    arrivals: Option<ArrivalFigures>,
+    sessions: Option<u64>,
+    turns: Option<LengthFigures>,
+    /// Each size of an LRU cache in tokens, with the share of prompt tokens that it would serve.
+    cache_curve: Vec<(u64, f64)>,
+}
+
+#[derive(Serialize)]
+struct ArrivalFigures {
+    per_s: f64,
+    /// The gaps' standard deviation over their mean.
+    burstiness: f64,
+    bucket_s: f64,
+    per_s_over_time: Vec<f64>,
+}
+
+impl Inspection {
+    pub fn new(workload: &str, levels: &[Level], cache_tokens: Option<u64>) -> Inspection {
+        let surveys: Vec<Survey> = levels.iter().map(|level| Survey::of(level, cache_tokens)).collect();
+        let repeated = || levels.iter().map(|level| u64::from(level.workload.window.repeats)).zip(&surveys);
+        let total = |of: &dyn Fn(&Survey) -> u64| repeated().map(|(repeats, survey)| repeats * of(survey)).sum::<u64>();
+        let (mut input, mut output) = (Counts::default(), Counts::default());
+        for (repeats, survey) in repeated() {
+            input.merge(&survey.demand.input, repeats);
+            output.merge(&survey.output, repeats);
+        }
+        let is_whole = surveys.iter().all(|survey| survey.demand.is_whole);
+        let hits = |size: u64| {
+            total(&|survey| survey.cache_hits.iter().find(|(known, _)| *known == size).map_or(0, |(_, hits)| *hits))
+        };
+        let inspected: Vec<LevelInspection> =
+            levels.iter().zip(&surveys).map(|(level, survey)| LevelInspection::new(level, survey)).collect();
+        let recorded = levels.iter().find_map(|level| level.recorded.as_ref());
+        let (ideal, skipped) = (
+            total(&|survey| survey.ideal_cached_tokens),
+            recorded.map(|recorded| recorded.leftovers().skipped).unwrap_or_default(),
+        );
+        Inspection {
+            workload: workload.to_owned(),
+            requests: inspected.iter().map(|level| Some(level.requests? * u64::from(level.repeats))).sum(),
+            duration_s: inspected.iter().map(|level| Some(level.duration_s? * f64::from(level.repeats))).sum(),
+            input_tokens: input.figures(is_whole),
+            output_tokens: output.figures(is_whole),
+            skipped_rows: skipped.rows(),
+            ideal_cached_tokens: is_whole.then_some(ideal),
+            ideal_cached_share: ideal as f64 / input.sum().max(1) as f64,
+            lru_cached_tokens: cache_tokens.map(hits),
+            recording: recorded.map(|recorded| recorded.reading()),
+            changes: recorded.map(|recorded| recorded.changes()).unwrap_or_default(),
+            skipped,
+            levels: inspected,
+            shapes: [input, output],
+        }
+    }
+
+    pub fn render(&self) -> String {
+        let mut text = format!("{}\n", styled(BOLD, &self.workload));
+        text.extend(self.recording.map(|reading| paragraph("Read as  ", DIM, &reading.to_string())));
+        text.extend((!self.changes.is_empty()).then(|| paragraph("Changed  ", DIM, &listed(&self.changes))));
+        text += &format!("\n{}\n{}\n{}", self.level_table(), self.length_table(), self.reuse());
+        text.extend(self.skipped.sentences().map(|sentence| paragraph("warning: ", YELLOW, &sentence)));
+        text
+    }
+
+    fn level_table(&self) -> String {
+        let mut grid = Grid::new(1);
+        grid.heading(["Level", "Requests", "Warm-up", "Window", "Repeats"]);
+        let time =
+            |seconds: Option<f64>| seconds.map_or("until done".into(), |seconds| Nanos::from_secs(seconds).to_string());
+        for level in &self.levels {
+            let requests = level.requests.map_or("as many as it takes".into(), count);
+            grid.row([
+                level.label.clone(),
+                requests,
+                time(Some(level.warmup_s)),
+                time(level.duration_s),
+                count(level.repeats),
+            ]);
+        }
+        let mut text = grid.render();
+        let Some(last) = self.levels.last() else { return text };
+        let of_last = if self.levels.len() > 1 { format!(" at {}", last.label) } else { String::new() };
+        if let Some(ArrivalFigures { per_s, burstiness, bucket_s, per_s_over_time }) = &last.arrivals {
+            let (peak, bucket) = (per_s_over_time.iter().copied().fold(*per_s, f64::max), Nanos::from_secs(*bucket_s));
+            let figures = format!(
+                "{} a second{of_last}, and {} in the busiest {bucket}; burstiness {} (0 is even, 1 is Poisson)",
+                figure(*per_s),
+                figure(peak),
+                figure(*burstiness)
+            );
+            text +=
+                &format!("\n{}", paragraph("Arrivals ", BOLD, &format!("{figures}\n{}", sparkline(per_s_over_time))));
+        }
+        if let Some((sessions, turns)) = last.sessions.zip(last.turns.as_ref()) {
+            let turns = format!(
+                "{}, with a median of {} and at most {}",
+                count(sessions),
+                figure(turns.median),
+                counted(turns.max, "turn")
+            );
+            text += &format!("\n{}", paragraph("Sessions ", BOLD, &turns));
+        }
+        text
+    }
+
+    fn length_table(&self) -> String {
+        let mut grid = Grid::new(1);
+        grid.heading(["Tokens", "min", "median", "mean", "p90", "p99", "max", "sum", "from min to max"]);
+        for ((name, lengths), shape) in
+            [("Input", &self.input_tokens), ("Output", &self.output_tokens)].into_iter().zip(&self.shapes)
+        {
+            let LengthFigures { sum, mean, median, min, max, p90, p99, .. } = lengths;
+            let mut bins = [0.0; 16];
+            shape.iter().for_each(|(tokens, times)| {
+                bins[(u64::from(tokens - min) * 16 / (u64::from(max - min) + 1)) as usize] += times as f64
+            });
+            let shape = if min == max { String::new() } else { sparkline(&bins[..]) };
+            grid.row([
+                name.to_owned(),
+                count(*min),
+                figure(*median),
+                figure(*mean),
+                count(*p90),
+                count(*p99),
+                count(*max),
+                sum.map_or("–".into(), count),
+                shape,
+            ]);
+        }
+        grid.render()
+    }
+
+    fn reuse(&self) -> String {
+        let lacks_hashes = self.recording.is_some_and(|reading| reading.block_tokens.is_none());
+        let Some(level) = self.levels.last().filter(|_| self.ideal_cached_share > 0.0) else {
+            return paragraph(
+                "Reuse    ",
+                BOLD,
+                if lacks_hashes {
+                    "none: the recording does not say what its prompts share"
+                } else {
+                    "none: no prompts share a prefix"
+                },
+            );
+        };
+        let mut text = paragraph(
+            "Reuse    ",
+            BOLD,
+            &format!("{} of prompt tokens could come from a cache without limits", percent(self.ideal_cached_share)),
+        );
+        let best = level.cache_curve.last().map_or(0.0, |(_, share)| *share);
+        let useful = level.cache_curve.iter().skip_while(|(_, share)| *share < best / 50.0);
+        let mut grid = Grid::new(0);
+        grid.heading(["KV cache (tokens)", "Hit rate (LRU)", ""]);
+        let mut enough = None;
+        for (size, share) in useful.filter(|_| best > 0.0) {
+            grid.row([
+                count(*size),
+                percent(*share),
+                format!("{:<30}", "█".repeat((30.0 * share / best).round() as usize)),
+            ]);
+            enough = enough.or((*share >= 0.9 * best).then_some(*size));
+            if *share >= 0.999 * best {
+                break;
+            }
+        }
+        if let Some(size) = enough {
+            text += &format!(
+                "\n{}\nA cache of {} tokens gets 90% of that, on top of what running requests hold.\n",
+                grid.render(),
+                count(size)
+            );
+        }
+        text.extend(
+            self.lru_cached_tokens
+                .map(|tokens| format!("The cache size asked for would serve {}.\n", counted(tokens, "token"))),
+        );
+        text
+    }
+}
+
+impl LevelInspection {
+    fn new(level: &Level, survey: &Survey) -> LevelInspection {
+        let (Survey { demand, arrivals, turns, .. }, window) = (survey, &level.workload.window);
+        let is_open = !matches!(level.load, Load::Users(_));
+        let span = if level.load == Load::Recorded { arrivals.span() } else { demand.last_arrival };
+        let ran_out = is_open && level.can_run_out() && demand.is_whole;
+        let per_bucket = |count: &u64| *count as f64 / arrivals.bucket.as_secs();
+        let arrival_figures =
+            arrivals.rate_and_burstiness().filter(|_| is_open).map(|(per_s, burstiness)| ArrivalFigures {
+                per_s,
+                burstiness,
+                bucket_s: arrivals.bucket.as_secs(),
+                per_s_over_time: arrivals.counts.iter().map(per_bucket).collect(),
+            });
+        LevelInspection {
+            label: level.label(),
+            repeats: window.repeats,
+            requests: demand
+                .is_whole
+                .then_some(demand.requests)
+                .or(window.requests.filter(|_| window.duration.is_none())),
+            surveyed_requests: demand.requests,
+            warmup_s: window.warmup.0.as_secs(),
+            duration_s: ran_out.then_some(span).or(level.duration()).map(Nanos::as_secs),
+            arrivals: arrival_figures,
+            sessions: Some(turns.count()).filter(|sessions| *sessions > 0),
+            turns: (turns.count() > 0).then(|| turns.figures(demand.is_whole)),
+            cache_curve: survey
+                .cache_hits
+                .iter()
+                .map(|(size, hits)| (*size, *hits as f64 / demand.input.sum().max(1) as f64))
+                .collect(),
+        }
+    }
+}

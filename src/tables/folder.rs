@@ -1,0 +1,150 @@
+//! The files of a run folder. Each is written under another name and renamed into place, so none is ever half there,
+//! and a link planted in a stranger's folder is replaced and not followed.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use super::{FORMAT, Manifest};
+use crate::error::{Error, Result};
+
+const MANIFEST: &str = "manifest.json";
+const LOGS: &str = "logs";
+const LARGEST_MANIFEST: u64 = 64 << 20;
+
+#[derive(Clone, Debug)]
+pub struct Folder {
+    pub path: PathBuf,
+}
+
+/// A file that is not yet in place. Dropping it removes it.
+pub struct Draft {
+    path: PathBuf,
+    target: PathBuf,
+}
+
+impl Folder {
+    /// A new or empty folder, or one in which an engine only failed to start.
+    pub fn create(path: &Path) -> Result<Folder> {
+        fs::create_dir_all(path).map_err(|cause| Error::file("create", path, cause))?;
+        let mut entries = fs::read_dir(path).map_err(|cause| Error::file("read", path, cause))?.flatten();
+        if entries.any(|entry| entry.file_name() != LOGS) {
+            let what = if path.join(MANIFEST).exists() { "already holds a run" } else { "is not empty" };
+            return Err(Error::input(format!("{} {what}, and nothing is ever overwritten", path.display()))
+                .help("choose another --out"));
+        }
+        let folder = Folder { path: path.to_owned() };
+        folder.draft(MANIFEST)?;
+        Ok(folder)
+    }
+
+    /// `traces/<date>-<name>`, with a number after it if that is taken.
+    pub fn create_dated(name: &str) -> Result<Folder> {
+        let stem = format!("{}-{}", jiff::ZonedDateTime::now().strftime("%Y-%m-%d-%H%M%S"), file_name(name));
+        let parent = Path::new("traces");
+        fs::create_dir_all(parent)
+            .map_err(|cause| Error::file("create", parent, cause).help("name another place with --out"))?;
+        let mut paths =
+            (1..).map(|number| parent.join(if number == 1 { stem.clone() } else { format!("{stem}-{number}") }));
+        let free =
+            paths.find(|path| !fs::create_dir(path).is_err_and(|cause| cause.kind() == io::ErrorKind::AlreadyExists));
+        Folder::create(&free.unwrap_or_default())
+    }
+
+    pub fn open(path: &Path) -> Result<Folder> {
+        if !Folder::is_run(path) {
+            let error = Error::input(format!("{} is not a run folder: it has no {MANIFEST}", path.display()));
+            return Err(error.help("name a folder that `abreast run` wrote, such as one in traces/"));
+        }
+        Ok(Folder { path: path.to_owned() })
+    }
+
+    pub fn is_run(path: &Path) -> bool {
+        path.join(MANIFEST).is_file()
+    }
+
+    /// Removes the folder if nothing came of it.
+    pub fn remove_if_empty(&self) {
+        let _ = fs::remove_dir(self.path.join(LOGS));
+        let _ = fs::remove_dir(&self.path);
+    }
+
+    pub fn log_path(&self, engine: usize, name: &str) -> Result<PathBuf> {
+        let logs = self.path.join(LOGS);
+        fs::create_dir_all(&logs).map_err(|cause| Error::file("create", &logs, cause))?;
+        let path = logs.join(format!("{engine}-{}.log", file_name(name)));
+        if logs.is_symlink() || path.is_symlink() {
+            return Err(Error::file("write", &path, "it is a link to somewhere else"));
+        }
+        Ok(path)
+    }
+
+    /// A resumed study starts a journal of its own.
+    pub fn journal_path(&self, resumes: usize) -> PathBuf {
+        self.path.join(if resumes == 0 { "journal.bin".into() } else { format!("journal-{resumes}.bin") })
+    }
+
+    pub fn has_journal(&self) -> bool {
+        self.journal_path(0).is_file()
+    }
+
+    /// The first goes first, since the others mean nothing without it.
+    pub fn remove_journals(&self, manifest: &Manifest) {
+        (0..=manifest.resumes.len()).for_each(|resumes| _ = fs::remove_file(self.journal_path(resumes)));
+    }
+
+    pub fn read_manifest(&self) -> Result<Manifest> {
+        let path = self.path.join(MANIFEST);
+        let text = crate::input::read_text(&path, LARGEST_MANIFEST)?;
+        let json: serde_json::Value = serde_json::from_str(&text).map_err(|cause| Error::file("read", &path, cause))?;
+        if let Some(format) = json["format"].as_u64().filter(|format| *format > FORMAT.into()) {
+            let error = Error::input(format!(
+                "{} is in format {format}, and this abreast reads up to format {FORMAT}",
+                self.path.display()
+            ));
+            return Err(error.help("upgrade abreast"));
+        }
+        serde_json::from_value(json).map_err(|cause| Error::file("read", &path, cause))
+    }
+
+    pub fn write_manifest(&self, manifest: &Manifest) -> Result<()> {
+        let mut json = serde_json::to_value(manifest).map_err(|cause| Error::file("write", &self.path, cause))?;
+        crate::secrets::redact_json(&mut json);
+        self.write(MANIFEST, |file| writeln!(file, "{json:#}"))
+    }
+
+    pub fn write(&self, name: &str, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+        let (draft, file) = self.draft(name)?;
+        let mut file = BufWriter::with_capacity(1 << 16, file);
+        fill(&mut file).and_then(|()| file.flush()).map_err(|cause| draft.failed(cause))?;
+        draft.publish()
+    }
+
+    pub fn draft(&self, name: &str) -> Result<(Draft, File)> {
+        let draft = Draft { path: self.path.join(format!(".{name}.part")), target: self.path.join(name) };
+        let _ = fs::remove_file(&draft.path);
+        let file = File::create_new(&draft.path).map_err(|cause| draft.failed(cause))?;
+        Ok((draft, file))
+    }
+}
+
+impl Draft {
+    pub fn failed(&self, cause: impl std::fmt::Display) -> Error {
+        Error::file("write", &self.target, cause)
+    }
+
+    pub fn publish(self) -> Result<()> {
+        fs::rename(&self.path, &self.target).map_err(|cause| self.failed(cause))
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+/// A name from a user or a server, as a harmless part of a file's name.
+pub fn file_name(name: &str) -> String {
+    name.chars().take(60).map(|c| if c.is_ascii_alphanumeric() || c == '.' || c == '_' { c } else { '-' }).collect()
+}

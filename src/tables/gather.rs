@@ -1,0 +1,26 @@
+//! Brings a run's tables up to date: from its journal if it still has one, and into another folder if asked.
+
+use std::path::Path;
+
+use super::{Folder, MetricRow, PassRow, RequestRow, Table, TokenRow, build};
+use crate::error::{Error, Result};
+
+/// Gives the folder that now holds a manifest and whole tables.
+pub fn gather(sources: &[Folder], out: Option<&Path>) -> Result<Folder> {
+    let [source] = sources else { return Err(Error::input("only shards of one run can be merged")) };
+    let manifest = source.read_manifest()?;
+    let is_in_place = |path: &&Path| path.canonicalize().ok() == source.path.canonicalize().ok();
+    let copy = out.filter(|path| !is_in_place(path)).map(Folder::create).transpose()?;
+    let target = copy.clone().unwrap_or_else(|| source.clone());
+    if source.has_journal() {
+        build(source, &target, &manifest)?;
+    } else if copy.is_some() {
+        for name in [RequestRow::FILE, TokenRow::FILE, MetricRow::FILE, PassRow::FILE] {
+            let path = source.path.join(name);
+            let mut table = std::fs::File::open(&path).map_err(|cause| Error::file("read", &path, cause))?;
+            target.write(name, |file| std::io::copy(&mut table, file).map(drop))?;
+        }
+    }
+    copy.iter().try_for_each(|copy| copy.write_manifest(&manifest))?;
+    Ok(target)
+}

@@ -1,0 +1,46 @@
+//! Puts requests in their order, and finds what each could have reused.
+
+use super::{PassRow, RequestRow};
+use crate::plan::Phase;
+use crate::plan::reuse::{Piece, Seen};
+use crate::workload::ContentId;
+
+pub fn prompt_pieces(request: &RequestRow) -> impl Iterator<Item = Piece> + Clone {
+    request.prefix_ids.iter().copied().map(ContentId).zip(request.prefix_tokens.iter().copied())
+}
+
+pub fn sort(requests: &mut [RequestRow]) {
+    requests.sort_unstable_by(|a, b| {
+        (a.level, a.repeat, &a.engine, a.due_ns, a.index).cmp(&(b.level, b.repeat, &b.engine, b.due_ns, b.index))
+    });
+}
+
+/// A request can reuse whatever was due before it on its engine, and the template's opening, which the preflight left.
+pub fn sort_and_fill(requests: &mut [RequestRow], passes: &[PassRow]) {
+    sort(requests);
+    let group = |request: &RequestRow| {
+        (request.level, request.repeat, request.engine.clone(), request.phase == Phase::Abandoned)
+    };
+    for requests in requests.chunk_by_mut(|a, b| group(a) == group(b)) {
+        let (mut seen, (level, repeat, engine, _)) = (Seen::default(), group(&requests[0]));
+        for pass in passes.iter().filter(|pass| (pass.level, pass.repeat, &pass.engine) == (level, repeat, &engine)) {
+            pass.opening_ids
+                .iter()
+                .zip(&pass.opening_tokens)
+                .for_each(|(id, tokens)| _ = seen.add([(ContentId(*id), *tokens)]));
+        }
+        for request in requests {
+            let shared = seen.add(prompt_pieces(request));
+            if let Some(answer) = request.answer_id.map(ContentId).zip(request.output_tokens) {
+                seen.add(prompt_pieces(request).chain([answer]));
+            }
+            // The lengths of given text are estimates, which the server's count of the whole corrects.
+            let correction =
+                request.input_tokens.zip(request.estimated_input_tokens).filter(|_| request.answer_id.is_none());
+            let pieces = request.prefix_tokens.iter().map(|tokens| f64::from(*tokens)).sum::<f64>().max(1.0);
+            let corrected =
+                correction.map(|(counted, _)| (f64::from(shared) * f64::from(counted) / pieces).round() as u32);
+            request.ideal_cached_tokens = corrected.unwrap_or(shared).min(request.prompt_tokens());
+        }
+    }
+}

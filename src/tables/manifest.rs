@@ -1,0 +1,133 @@
+//! `manifest.json`: what was run, on what, and how. It holds no secrets, and nothing in it is ever executed.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::engines::{EngineRecord, Published};
+use crate::machine::Hardware;
+use crate::plan::Shard;
+use crate::time::{Epoch, Nanos};
+use crate::workload::recording::{Reading, Skipped};
+use crate::workload::{Slo, Tokens};
+
+/// The layout of a run folder. Keys and columns may be added without a new one.
+pub const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Manifest {
+    pub format: u32,
+    pub status: Status,
+    pub epoch: Epoch,
+    #[serde(flatten)]
+    pub about: About,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct About {
+    pub title: String,
+    pub abreast_version: String,
+    pub command: Vec<String>,
+    pub seed: u64,
+    pub salt: u64,
+    /// The same for two runs that planned the same requests, whatever their salts.
+    pub plan_digest: String,
+    pub mode: Mode,
+    /// Launched engines were restarted before each repeat of each level.
+    pub restarts: bool,
+    /// `kernel` where tokens carry the kernel's receive time; `read` where they were timed when read.
+    pub clock: String,
+    pub hardware: Hardware,
+    pub engines: Vec<EngineRecord>,
+    pub levels: Vec<LevelRecord>,
+    /// As resolved, with every default and `--set` value.
+    pub workloads: Vec<Value>,
+    pub memory_bandwidth_gb_s: Option<f64>,
+    pub published: Vec<Published>,
+    pub shard: Option<Shard>,
+    pub resumes: Vec<Resume>,
+    /// What else the reader should know, such as why the run stopped early.
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    Complete,
+    Partial,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    /// All engines at the same time
+    #[default]
+    Together,
+    /// One after another, in swapped order from one repeat to the next
+    Alternate,
+}
+
+/// A level is numbered by its place in this list.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LevelRecord {
+    /// The workload's name.
+    pub experiment: String,
+    pub case: Option<String>,
+    pub label: String,
+    pub users: Option<u32>,
+    pub rate: Option<f64>,
+    /// Its place in `workloads`.
+    pub workload: usize,
+    pub repeats: u32,
+    pub warmup_ns: Nanos,
+    pub duration_ns: Option<Nanos>,
+    pub lengths: String,
+    pub fixed_length: bool,
+    pub greedy: bool,
+    pub overload: bool,
+    /// The tokens of each prompt that were sent ahead, so that they started cached.
+    pub primed_tokens: Option<Tokens>,
+    pub slo: Option<Slo>,
+    pub recording: Option<RecordingRecord>,
+    pub digest: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RecordingRecord {
+    #[serde(flatten)]
+    pub reading: Reading,
+    pub changes: Vec<String>,
+    pub skipped: Skipped,
+}
+
+/// Where an interrupted study went on. What it had begun of that repeat stays in the tables, as abandoned.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Resume {
+    pub at_ns: Nanos,
+    /// Each as its level and repeat.
+    pub abandoned: Vec<(u32, u32)>,
+}
+
+impl std::ops::Deref for Manifest {
+    type Target = About;
+    fn deref(&self) -> &About {
+        &self.about
+    }
+}
+
+impl std::ops::DerefMut for Manifest {
+    fn deref_mut(&mut self) -> &mut About {
+        &mut self.about
+    }
+}
+
+impl About {
+    pub fn engine(&self, name: &str) -> Option<&EngineRecord> {
+        self.engines.iter().find(|engine| engine.name == name)
+    }
+
+    pub fn level(&self, level: u32) -> Option<&LevelRecord> {
+        self.levels.get(level as usize)
+    }
+}

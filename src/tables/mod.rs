@@ -1,0 +1,75 @@
+//! The run folder: its manifest and its Parquet tables. From here on it is the only input.
+
+mod build;
+mod column;
+mod folder;
+mod gather;
+mod ideal;
+mod manifest;
+mod replayed;
+mod rows;
+mod table;
+
+use std::collections::HashMap;
+
+pub use build::build;
+pub use folder::{Folder, file_name};
+pub use gather::gather;
+pub use ideal::prompt_pieces;
+pub use manifest::{About, FORMAT, LevelRecord, Manifest, Mode, RecordingRecord, Resume, Status};
+pub use replayed::as_recording;
+pub use rows::{CountSource, Label, MetricRow, PassRow, RequestRow, TokenRow};
+pub use table::{Table, Writer, read_all, read_groups};
+
+use crate::error::Result;
+
+/// A run with its smaller tables in memory. Tokens are read as a stream.
+pub struct Run {
+    pub folder: Folder,
+    pub manifest: Manifest,
+    pub passes: Vec<PassRow>,
+    /// In order of level, repeat, engine and time, without the abandoned ones.
+    pub requests: Vec<RequestRow>,
+    /// In order of time, and only the series that have a name of ours.
+    pub metrics: Vec<MetricRow>,
+    places: HashMap<Label, usize>,
+}
+
+impl Run {
+    pub fn open(folder: &Folder) -> Result<Run> {
+        let _span = tracing::info_span!("read tables").entered();
+        let manifest = folder.read_manifest()?;
+        let (passes, mut requests): (_, Vec<RequestRow>) = (read_all(folder)?, read_all(folder)?);
+        requests.retain(|request| request.phase != crate::plan::Phase::Abandoned);
+        ideal::sort(&mut requests);
+        let mut metrics = Vec::new();
+        read_groups(folder, |rows: &mut Vec<MetricRow>| {
+            metrics.extend(rows.drain(..).filter(|row| row.name.is_some()))
+        })?;
+        metrics.sort_by_key(|row| row.time_ns);
+        let places = requests.iter().enumerate().map(|(place, request)| (request.request_id.clone(), place)).collect();
+        Ok(Run { folder: folder.clone(), manifest, passes, requests, metrics, places })
+    }
+
+    pub fn place_of(&self, request_id: &str) -> Option<usize> {
+        self.places.get(request_id).copied()
+    }
+
+    /// Gives each request that has any its place in `requests` and its events, in order.
+    pub fn each_answer(&self, mut visit: impl FnMut(usize, &[TokenRow])) -> Result<()> {
+        read_groups(&self.folder, |rows: &mut Vec<TokenRow>| {
+            for answer in rows.chunk_by(|a, b| a.request_id == b.request_id) {
+                self.place_of(&answer[0].request_id).into_iter().for_each(|place| visit(place, answer));
+            }
+        })
+    }
+
+    /// One engine's requests in one repeat of one level, with the place of the first.
+    pub fn requests_of(&self, pass: &PassRow) -> (usize, &[RequestRow]) {
+        let order = |request: &RequestRow| {
+            (request.level, request.repeat, &request.engine).cmp(&(pass.level, pass.repeat, &pass.engine))
+        };
+        let start = self.requests.partition_point(|request| order(request).is_lt());
+        (start, &self.requests[start..][..self.requests[start..].partition_point(|request| order(request).is_eq())])
+    }
+}

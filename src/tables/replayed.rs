@@ -1,0 +1,48 @@
+//! An earlier run as a recording: one engine's measured requests, with their times, lengths and shared prefixes.
+
+use std::collections::HashMap;
+
+use super::{Folder, Run, prompt_pieces};
+use crate::error::Result;
+use crate::time::Nanos;
+use crate::workload::recording::{Detail, Format, Reading, Recording, Row, Settings, TimeUnit};
+use crate::workload::{Role, Segment, mix};
+
+/// Takes the first engine's requests. Levels and repeats follow each other without the time between them.
+pub fn as_recording(settings: &Settings) -> Result<Recording> {
+    let run = Run::open(&Folder::open(&settings.path)?)?;
+    let engine = run.manifest.engines.first().map_or("", |engine| &engine.name);
+    let (mut rows, mut offset) = (Vec::new(), Nanos::ZERO);
+    for (pass, number) in run.passes.iter().filter(|pass| *pass.engine == *engine).zip(0..) {
+        let mut last_ends = HashMap::new();
+        for request in run.requests_of(pass).1.iter().filter(|request| request.is_measured()) {
+            let session = request.session.map(|session| mix(number, session));
+            let last_end = session.and_then(|session| last_ends.insert(session, request.last_seen()));
+            let detail = Detail {
+                prompt: prompt_pieces(request)
+                    .map(|(content, tokens)| Segment::words(content, tokens, Role::User))
+                    .collect(),
+                session,
+                pause: last_end.map(|end| (request.due_ns - end).max(Nanos::ZERO)),
+                ..Detail::default()
+            };
+            let (time, input) = (
+                offset + (request.due_ns - pass.window_start_ns),
+                request.planned_input_tokens.unwrap_or(request.prompt_tokens()),
+            );
+            rows.push(Row {
+                line: rows.len() as u64 + 1,
+                time,
+                input,
+                output: request.planned_output_tokens,
+                detail: Some(Box::new(detail)),
+            });
+        }
+        offset = offset + (pass.end_ns - pass.window_start_ns);
+    }
+    Recording::from_rows(
+        settings,
+        Reading { format: Format::Abreast, time_unit: Some(TimeUnit::Ns), block_tokens: None, has_times: true },
+        rows,
+    )
+}

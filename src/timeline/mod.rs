@@ -1,0 +1,116 @@
+//! `timeline.json`: a run as a Chrome trace for Perfetto.
+//!
+//! tracing-chrome takes no explicit times, counters, flows or second process, so the events are written here.
+
+mod counters;
+mod lanes;
+mod trace;
+
+use std::io::{self, Write};
+
+use serde_json::json;
+
+use self::trace::{Trace, Track};
+use crate::findings::Findings;
+use crate::tables::{RequestRow, Run};
+use crate::text::count;
+use crate::time::Nanos;
+
+pub const FILE: &str = "timeline.json";
+
+/// Perfetto takes about a minute to open half a million slices.
+const MOST_TOKEN_SLICES: usize = 150_000;
+const MOST_REQUESTS: usize = 20_000;
+
+/// Linux process ids end below this, so ours never clash with those of probed processes.
+const FIRST_PID: u32 = 5_000_000;
+
+/// What a timeline shows, by places in the run's requests.
+pub struct Selection {
+    pub requests: Vec<usize>,
+    /// Those that show each token.
+    pub detailed: Vec<usize>,
+    pub span: (Nanos, Nanos),
+    /// What was left out.
+    pub note: Option<String>,
+}
+
+impl Selection {
+    /// Everything if it fits; otherwise failures first, and then each level's first requests.
+    pub fn within_budget(run: &Run) -> Selection {
+        let mut order: Vec<(bool, bool, usize, usize)> = Vec::new();
+        for pass in &run.passes {
+            let (first, requests) = run.requests_of(pass);
+            let warmups = requests.iter().take_while(|request| request.due_ns < pass.window_start_ns).count();
+            let rank = |(place, request): (usize, &RequestRow)| {
+                (!request.outcome.is_failure(), !request.is_measured(), place.abs_diff(warmups), first + place)
+            };
+            order.extend(requests.iter().enumerate().map(rank));
+        }
+        order.sort_unstable();
+        // A flood of failures must leave room for the requests that went well.
+        let failures = order.partition_point(|(is_fine, ..)| !is_fine);
+        let first_failures = failures.min(MOST_REQUESTS / 4);
+        order[first_failures..].rotate_left(failures - first_failures);
+        let mut requests: Vec<usize> = order.into_iter().map(|(.., place)| place).take(MOST_REQUESTS).collect();
+        let mut room = MOST_TOKEN_SLICES;
+        let fits = |place: &usize| {
+            room.checked_sub(run.requests[*place].output_tokens.unwrap_or(0) as usize).map(|left| room = left).is_some()
+        };
+        let mut detailed: Vec<usize> = requests.iter().copied().take_while(fits).collect();
+        let note = (detailed.len() < run.requests.len()).then(|| {
+            let (shown, all, each) = (count(requests.len()), count(run.requests.len()), count(detailed.len()));
+            format!("{shown} of {all} requests, {each} of them token by token: failures first, then each level's first requests")
+        });
+        requests.sort_unstable();
+        detailed.sort_unstable();
+        Selection { requests, detailed, span: (Nanos(i64::MIN), Nanos::NEVER), note }
+    }
+}
+
+pub fn write(run: &Run, findings: &Findings, selection: &Selection, out: &mut dyn Write) -> io::Result<()> {
+    let _span = tracing::info_span!("write timeline").entered();
+    let mut trace = Trace::begin(
+        out,
+        &json!({"title": run.manifest.title, "selection": selection.note.as_deref().unwrap_or("everything")}),
+    )?;
+    for (engine, pid) in run.manifest.engines.iter().zip(FIRST_PID..) {
+        let simulated = if engine.simulated { " (simulated)" } else { "" };
+        trace.name_process(pid, &format!("{}{simulated}", engine.name))?;
+        // Perfetto puts the thread with its process's own id first.
+        write_levels(run, selection, &engine.name, Track { pid, tid: pid }, &mut trace)?;
+        counters::write(run, findings, selection.span, &engine.name, pid, &mut trace)?;
+    }
+    lanes::write(run, selection, &mut trace)?;
+    trace.end()
+}
+
+fn pid_of(run: &Run, engine: &str) -> u32 {
+    FIRST_PID
+        + run.manifest.engines.iter().position(|known| known.name == engine).unwrap_or(run.manifest.engines.len())
+            as u32
+}
+
+fn write_levels(run: &Run, selection: &Selection, engine: &str, track: Track, trace: &mut Trace) -> io::Result<()> {
+    trace.name_thread(track, "levels")?;
+    let (from, until) = selection.span;
+    for pass in run.passes.iter().filter(|pass| *pass.engine == *engine && pass.end_ns > from && pass.start_ns < until)
+    {
+        let Some(level) = run.manifest.level(pass.level) else { continue };
+        let name = if level.repeats > 1 {
+            format!("{}, repeat {}", level.label, pass.repeat + 1)
+        } else {
+            level.label.clone()
+        };
+        let args = json!({"level": pass.level, "repeat": pass.repeat, "experiment": level.experiment, "shown": selection.note});
+        let edges = [pass.start_ns, pass.window_start_ns, pass.window_end_ns, pass.end_ns]
+            .map(|time| time.min(pass.end_ns).max(from).min(until));
+        trace.slice(track, &name, "level", (edges[0], edges[3]), Some(&args))?;
+        for (part, span) in
+            ["warm-up", "window", "drain"].iter().zip(edges.windows(2)).filter(|(_, span)| span[1] > span[0])
+        {
+            trace.slice(track, part, "level", (span[0], span[1]), None)?;
+        }
+    }
+    Ok(())
+}
