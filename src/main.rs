@@ -21,6 +21,7 @@ mod listen;
 mod machine;
 mod mock;
 mod plan;
+mod record;
 mod replay;
 mod report;
 mod secrets;
@@ -28,6 +29,7 @@ mod tables;
 mod text;
 mod time;
 mod timeline;
+mod watch;
 mod wire;
 mod workload;
 

@@ -1,9 +1,13 @@
 //! The command line: one file for each command, and the one place where errors become exit codes.
 
+mod compare;
 mod engines;
 mod inspect;
+mod open;
+mod record;
 mod report;
 mod run;
+mod watch;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -40,6 +44,14 @@ enum Command {
     Inspect(inspect::Arguments),
     /// Rebuild everything derived from a run; this also recovers a crashed one
     Report(report::Arguments),
+    /// Serve a run's report on loopback, with its timeline one click from Perfetto
+    Open(open::Arguments),
+    /// Show the change from one run to another, and exit with 1 on a regression
+    Compare(compare::Arguments),
+    /// Show a live card of running engines, without sending any load
+    Watch(watch::Arguments),
+    /// Pass traffic through to an engine, and write it down as a recording
+    Record(record::Arguments),
     /// Serve a simulated engine with known speeds, cache and faults
     Mock(mock::Settings),
 }
@@ -83,6 +95,10 @@ fn dispatch(command: Command) -> Result<Done> {
         Command::Run(arguments) => run::main(arguments),
         Command::Inspect(arguments) => inspect::main(&arguments),
         Command::Report(arguments) => report::main(&arguments),
+        Command::Open(arguments) => open::main(arguments),
+        Command::Compare(arguments) => compare::main(arguments),
+        Command::Watch(arguments) => watch::main(arguments),
+        Command::Record(arguments) => record::main(arguments),
         Command::Mock(settings) => {
             mock::serve(settings, |port| print(&format!("listening on http://127.0.0.1:{port}\n")))
                 .map(|()| Exit::Done.into())

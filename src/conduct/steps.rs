@@ -34,13 +34,18 @@ pub fn levels_of(suite: &Suite) -> Result<Vec<Level>> {
             };
             Recorded::new(recording, settings, workload.seed)
         });
-        Level::sweep(workload.clone(), recorded.transpose()?)
+        Ok(Level::sweep(workload.clone(), recorded.transpose()?))
     };
     Ok(suite.cases.iter().map(levels).collect::<Result<Vec<_>>>()?.concat())
 }
 
 impl Step {
     pub fn new(experiment: &str, level: Level) -> Result<Step> {
+        if level.load == Load::Recorded && level.recorded.as_ref().is_some_and(|recorded| !recorded.reading().has_times)
+        {
+            let error = Error::input("the recording has no times, so it needs an arrival process");
+            return Err(error.help("add --set arrival.users=8, or --set arrival.rate=2"));
+        }
         let demand = Demand::of(&level);
         if let Some(broken) = level.recorded.as_ref().and_then(|recorded| recorded.leftovers().broken) {
             return Err(Error::input(broken));

@@ -1,12 +1,14 @@
 //! What a run means: figures, their intervals, and the doubts about them. The run folder is the only input, and no
 //! analysis asks for an engine's name.
 
+pub mod compare;
+pub mod diagnosis;
 mod flow;
 pub mod gauges;
 mod results;
 mod slo;
 pub mod stats;
-mod warnings;
+pub mod warnings;
 
 use serde::Serialize;
 
@@ -27,6 +29,7 @@ pub struct Findings {
     pub mode: Mode,
     pub simulated: bool,
     pub warnings: Vec<Warning>,
+    pub diagnoses: Vec<diagnosis::Diagnosis>,
     pub results: Vec<LevelResult>,
     /// In the order of the run's requests, and of its passes.
     #[serde(skip)]
@@ -43,17 +46,20 @@ impl Findings {
         let results: Vec<LevelResult> = cells.iter().map(|cell| cell.result(&mut flows)).collect();
         let mut warnings = warnings::find(run, &results);
         warnings.sort_by_key(|warning| warning.code);
-        Ok(Findings {
+        let mut findings = Findings {
             format: FORMAT,
             title: run.manifest.title.clone(),
             status: run.manifest.status,
             mode: run.manifest.mode,
             simulated: run.manifest.engines.iter().any(|engine| engine.simulated),
             warnings,
+            diagnoses: Vec::new(),
             results,
             request_flows: flows.requests,
             pass_flows: flows.passes,
-        })
+        };
+        findings.diagnoses = diagnosis::find(run, &findings);
+        Ok(findings)
     }
 
     pub fn result(&self, engine: &str, level: u32) -> Option<&LevelResult> {

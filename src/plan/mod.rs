@@ -16,7 +16,6 @@ use serde::{Deserialize, Serialize};
 
 pub use recorded::Recorded;
 
-use crate::error::{Error, Result};
 use crate::text::{counted, figure};
 use crate::time::Nanos;
 use crate::workload::{ContentId, Process, Role, Segment, Source, Tokens, Workload, mix, total_tokens};
@@ -121,24 +120,17 @@ pub struct Level {
 
 impl Level {
     /// A level for each value of the workload's sweep.
-    pub fn sweep(workload: Workload, recorded: Option<Recorded>) -> Result<Vec<Level>> {
-        let loads = match (&workload.arrival, &recorded) {
-            (None, Some(recorded)) if !recorded.reading().has_times => {
-                let error = Error::input("the recording has no times, so it needs an arrival process");
-                return Err(error.help("add --set arrival.users=8, or --set arrival.rate=2"));
-            }
-            (None, _) => vec![Load::Recorded],
-            (Some(arrival), _) => match (&arrival.users, &arrival.rate) {
+    pub fn sweep(workload: Workload, recorded: Option<Recorded>) -> Vec<Level> {
+        let loads = match &workload.arrival {
+            None => vec![Load::Recorded],
+            Some(arrival) => match (&arrival.users, &arrival.rate) {
                 (Some(users), _) => users.values().iter().copied().map(Load::Users).collect(),
                 (_, Some(rates)) => rates.values().iter().copied().map(Load::Rate).collect(),
                 _ => vec![Load::Stages],
             },
         };
         let (workload, recorded) = (Arc::new(workload), recorded.map(Arc::new));
-        Ok(loads
-            .into_iter()
-            .map(|load| Level { workload: workload.clone(), load, recorded: recorded.clone() })
-            .collect())
+        loads.into_iter().map(|load| Level { workload: workload.clone(), load, recorded: recorded.clone() }).collect()
     }
 
     pub fn label(&self) -> String {

@@ -7,13 +7,7 @@ const DRAWS: usize = 20_000;
 
 fn pass(text: &str) -> Pass {
     let workload = Suite::parse(text).unwrap().cases.remove(0);
-    Pass {
-        level: Level::sweep(workload, None).unwrap().remove(0),
-        ordinal: 0,
-        repeat: 0,
-        run_salt: 1,
-        shard: Shard::WHOLE,
-    }
+    Pass { level: Level::sweep(workload, None).remove(0), ordinal: 0, repeat: 0, run_salt: 1, shard: Shard::WHOLE }
 }
 
 fn requests(input: &str, rest: &str) -> Vec<Request> {

@@ -224,7 +224,9 @@ impl Inspection {
 impl LevelInspection {
     fn new(level: &Level, survey: &Survey) -> LevelInspection {
         let (Survey { demand, arrivals, turns, .. }, window) = (survey, &level.workload.window);
-        let is_open = !matches!(level.load, Load::Users(_));
+        let is_untimed = level.load == Load::Recorded
+            && level.recorded.as_ref().is_some_and(|recorded| !recorded.reading().has_times);
+        let is_open = !matches!(level.load, Load::Users(_)) && !is_untimed;
         let span = if level.load == Load::Recorded { arrivals.span() } else { demand.last_arrival };
         let ran_out = is_open && level.can_run_out() && demand.is_whole;
         let per_bucket = |count: &u64| *count as f64 / arrivals.bucket.as_secs();

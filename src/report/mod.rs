@@ -1,6 +1,7 @@
 //! Findings for people and for programs: the terminal screen, and the files that are derived from a run's tables.
 
 pub mod grid;
+pub mod html;
 pub mod inspect;
 pub mod screen;
 
@@ -19,5 +20,6 @@ pub fn derive(folder: &Folder) -> Result<(Run, Findings)> {
         serde_json::to_writer_pretty(&mut *file, &findings).map_err(Into::into).and_then(|()| writeln!(file))
     })?;
     folder.write(timeline::FILE, |file| timeline::write(&run, &findings, &Selection::within_budget(&run), file))?;
+    html::write(&run, &findings)?;
     Ok((run, findings))
 }

@@ -1,0 +1,1 @@
+//! A pass-through that makes a recording.

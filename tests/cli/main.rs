@@ -1,0 +1,20 @@
+//! abreast as its users meet it: through the command line and the files that it writes.
+//!
+//! Tests that need real engines, Python or a browser are ignored by plain `cargo test`; `scripts/test` runs them.
+
+mod compare;
+mod diagnosis;
+mod engines;
+mod faults;
+mod harness;
+mod html;
+mod measuring;
+mod real_engines;
+mod real_recordings;
+mod record;
+mod recordings;
+mod streams;
+mod study;
+mod tracing;
+mod watch;
+mod workloads;
