@@ -1,0 +1,52 @@
+//! Probes for an engine written in Python: a `sitecustomize` on its path, and a plan for that to follow.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use super::arm::{Armed, Environment, replace};
+use super::table::{Probes, Relation};
+use crate::error::{Error, Result};
+
+const SOURCES: [(&str, &str); 4] = [
+    ("sitecustomize.py", include_str!("sitecustomize.py")),
+    ("abreast_probe.py", include_str!("abreast_probe.py")),
+    ("abreast_calls.py", include_str!("abreast_calls.py")),
+    ("abreast_ring.py", include_str!("abreast_ring.py")),
+];
+
+pub fn arm(probes: &Probes, env: &Environment, folder: &str) -> Result<Armed> {
+    let entry = format!("{folder}/python");
+    let sources = Path::new(&entry);
+    std::fs::create_dir_all(sources).map_err(|error| Error::file("create", sources, error))?;
+    for (name, text) in SOURCES {
+        replace(&sources.join(name), text.as_bytes())?;
+    }
+    replace(&sources.join("plan.json"), plan(probes).to_string().as_bytes())?;
+    Ok(Armed { env: vec![env.prepended("PYTHONPATH", &entry)], obstacle: None })
+}
+
+fn plan(probes: &Probes) -> Value {
+    let mut modules: BTreeMap<String, Vec<Value>> = BTreeMap::new();
+    let points = probes.points.iter().enumerate();
+    let sites = points.flat_map(|(number, point)| point.names().map(move |name| (number, point, name)));
+    for (site, (number, point, (name, file))) in sites.enumerate() {
+        let module = file.unwrap_or_default().trim_end_matches(".py").trim_end_matches("/__init__").replace('/', ".");
+        modules.entry(module).or_default().push(json!({
+            "site": site,
+            "point": number,
+            "name": name,
+            "file": file,
+            "in_context": point.ids == Some(Relation::Context),
+            "request": point.request,
+            "task": point.task,
+            "batch": point.batch,
+            "value": point.value,
+        }));
+    }
+    json!({ "package": probes.package, "capacity": probes.buffer_bytes(), "modules": modules })
+}
+
+#[cfg(test)]
+mod tests;

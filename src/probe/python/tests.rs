@@ -1,0 +1,83 @@
+//! Runs the real probes in a small Python package.
+//!
+//! `ABREAST_TEST_PROBE_PYTHON` names the interpreter, else `python3` does.
+
+use std::fs;
+use std::process::Command;
+
+use super::*;
+use crate::probe::{Observed, collect};
+use crate::time::Nanos;
+
+const ENGINE: &str = "\
+import asyncio, functools
+
+@functools.cache
+def work(task):
+    return len(task)
+
+async def serve(client):
+    add('t-' + client)
+    await asyncio.sleep(0)
+
+def add(task):
+    pass
+";
+
+const POINTS: &str = "
+    { name = 'serve', file = 'engine/core.py', request = 'client', ids = 'context' },
+    { name = 'add', file = 'engine/core.py', task = 'task', ids = 'context', value = 'task.missing' },
+    { name = 'work', file = 'engine/core.py', task = 'task', value = 'result' },
+    { name = 'gone', file = 'engine/core.py' }";
+
+/// What `script` left when it was killed. `None` on a Python too old for probes, after checking that they say so.
+fn probed(script: &str) -> Option<Observed> {
+    let scratch = tempfile::tempdir().unwrap();
+    let (site, folder) = (scratch.path().join("site"), scratch.path().join("probes"));
+    fs::create_dir_all(site.join("engine")).unwrap();
+    for (file, text) in [("engine/__init__.py", ""), ("engine/core.py", ENGINE), ("sitecustomize.py", "THEIRS = 'ran'")]
+    {
+        fs::write(site.join(file), text).unwrap();
+    }
+    let probes = Probes { package: Some("engine".into()), ..Probes::planted("python", POINTS) };
+    let env = BTreeMap::from([("PYTHONPATH".to_owned(), site.display().to_string())]);
+    let armed = crate::probe::arm(&probes, &[], &env, &folder, None).unwrap();
+    let script = format!(
+        "import asyncio, os, sys, sitecustomize\nfrom engine.core import *\n{script}\n\
+         print(sitecustomize.THEIRS, sys.version_info >= (3, 12), flush=True)\nos.kill(os.getpid(), 9)"
+    );
+    let python = std::env::var_os("ABREAST_TEST_PROBE_PYTHON").unwrap_or("python3".into());
+    let output = Command::new(python).args(["-c", &script]).envs(armed.env).output().unwrap();
+    let observed = collect(&folder, Nanos::ZERO).unwrap();
+    if output.stdout == b"ran False\n" {
+        assert!(String::from_utf8_lossy(&output.stderr).contains("Python 3.12"));
+        assert!(observed.coverage.notes[0].contains("Python 3.12"));
+        return None;
+    }
+    assert_eq!(output.stdout, b"ran True\n", "{output:?}");
+    Some(observed)
+}
+
+#[test]
+fn a_request_is_followed_into_a_forked_process() {
+    let script = "asyncio.run(serve('a-1'))\nif os.fork() == 0:\n work('t-a-1'); os._exit(0)\nos.wait()";
+    let Some(Observed { spans, coverage }) = probed(script) else { return };
+    let seen: Vec<_> = spans.iter().map(|span| (&*span.name, span.line.unwrap(), span.resumed, span.value)).collect();
+    assert_eq!(
+        seen,
+        [("serve", 7, false, None), ("add", 11, false, None), ("serve", 7, true, None), ("work", 4, false, Some(5))]
+    );
+    assert!(spans.iter().all(|span| span.request_ids == ["a-1"]));
+    assert_ne!(spans[0].pid, spans[3].pid);
+    assert_eq!(coverage.missed[0].reason, "its module has no such function");
+    assert_eq!(coverage.notes, ["cannot read the value of add: AttributeError"]);
+}
+
+#[test]
+fn a_full_buffer_keeps_the_newest_calls_and_counts_the_others() {
+    let script = "for n in range(30000): work(str(n))\nasyncio.run(serve('last'))";
+    let Some(Observed { spans, coverage }) = probed(script) else { return };
+    assert_eq!(spans.len(), 3);
+    assert!(coverage.events_lost > 0);
+    assert_eq!(coverage.events + coverage.events_lost, 30_003);
+}
