@@ -1,0 +1,37 @@
+//! Compiles the library that is preloaded into native engines, for the binary to embed.
+//!
+//! Where it cannot be built the file is left empty: abreast then works without native probes, and says so.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+const FOLDER: &str = "src/probe/native/preload";
+const SOURCES: [&str; 4] = ["install.c", "record.c", "ring.c", "wrappers.c"];
+
+fn main() -> std::io::Result<()> {
+    println!("cargo::rerun-if-changed={FOLDER}");
+    let library = PathBuf::from(env::var_os("OUT_DIR").unwrap_or_default()).join("preload.so");
+    let target = |part: &str| env::var(format!("CARGO_CFG_TARGET_{part}")).unwrap_or_default();
+    if target("OS") != "linux" || !matches!(target("ARCH").as_str(), "x86_64" | "aarch64") {
+        return fs::write(library, []);
+    }
+    compile(&library).or_else(|problem| {
+        println!("cargo::warning=building without native probes: {}", problem.replace('\n', " "));
+        fs::write(library, [])
+    })
+}
+
+fn compile(library: &Path) -> Result<(), String> {
+    let compiler = cc::Build::new().opt_level(2).debug(false).try_get_compiler().map_err(|error| error.to_string())?;
+    let output = compiler
+        .to_command()
+        .args(["-std=gnu11", "-D_GNU_SOURCE", "-shared", "-fPIC", "-fvisibility=hidden", "-ftls-model=initial-exec"])
+        // Without builtins no loop becomes a call to libc, whose vector code changes registers that no wrapper saves.
+        .args(["-fno-builtin", "-fasynchronous-unwind-tables", "-Wl,-z,now", "-s", "-o"])
+        .arg(library)
+        .args(SOURCES.map(|source| Path::new(FOLDER).join(source)))
+        .args(["-ldl", "-pthread"])
+        .output()
+        .map_err(|error| error.to_string())?;
+    if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into_owned()) }
+}

@@ -1,0 +1,99 @@
+//! Probes for a compiled engine: a small library, preloaded into it, that wraps chosen functions in memory.
+//!
+//! The library (`preload/`) knows nothing of symbols. When it finds itself in an engine it runs this program again,
+//! which reads the engine's files and answers with a plan.
+
+mod debug_info;
+mod operand;
+mod places;
+mod plan;
+mod prologue;
+mod revision;
+mod source;
+mod symbols;
+
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use object::{Object, ObjectSection};
+
+pub use self::operand::Operand;
+use super::arm::{Armed, Environment, Manifest, replace};
+use super::table::Probes;
+use crate::error::Result;
+
+const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
+const LIBRARY_NAME: &str = "libabreast-probe.so";
+
+pub fn arm(probes: &Probes, program: &[String], env: &Environment, folder: &str) -> Result<Armed> {
+    let program = program.first().and_then(|name| locate(name, env));
+    let planner = match obstacle(program.as_deref()).map_or_else(this_program, Err) {
+        Ok(planner) => planner,
+        Err(obstacle) => return Ok(Armed { env: Vec::new(), obstacle: Some(obstacle) }),
+    };
+    let library = format!("{folder}/{LIBRARY_NAME}");
+    replace(Path::new(&library), LIBRARY)?;
+    // LD_PRELOAD splits at spaces, and LD_LIBRARY_PATH does not.
+    let mut variables = if library.contains(' ') {
+        vec![env.appended("LD_PRELOAD", LIBRARY_NAME), env.appended("LD_LIBRARY_PATH", folder)]
+    } else {
+        vec![env.appended("LD_PRELOAD", &library)]
+    };
+    // The program itself counts whatever it is called.
+    let program_name = program.as_deref().and_then(|path| path.file_name()?.to_str());
+    let words: Vec<&str> = probes.modules.iter().map(String::as_str).chain(program_name).collect();
+    variables.push(("ABREAST_PROBE_MODULES".to_owned(), words.join("/")));
+    variables.push(("ABREAST_PROBE_PLANNER".to_owned(), planner));
+    Ok(Armed { env: variables, obstacle: None })
+}
+
+fn this_program() -> std::result::Result<String, String> {
+    let path = std::env::current_exe().ok().and_then(|path| path.into_os_string().into_string().ok());
+    path.ok_or_else(|| "abreast cannot find its own program, which native probes need".to_owned())
+}
+
+fn locate(name: &str, env: &Environment) -> Option<PathBuf> {
+    if name.contains('/') {
+        return fs::canonicalize(name).ok();
+    }
+    let path = env.get("PATH")?;
+    std::env::split_paths(&path).map(|folder| folder.join(name)).find(|path| path.is_file())?.canonicalize().ok()
+}
+
+/// Why `program` cannot load the library. A script gives no reason: what it starts will tell.
+fn obstacle(program: Option<&Path>) -> Option<String> {
+    if LIBRARY.is_empty() {
+        return Some(
+            "this build of abreast has no native probes: they need Linux on x86-64 or Arm, and a C compiler".into(),
+        );
+    }
+    let program = program?;
+    let files = object::ReadCache::new(fs::File::open(program).ok()?);
+    let elf = object::File::parse(&files).ok()?;
+    let loader = elf.section_by_name(".interp").and_then(|section| section.data().ok()).map(String::from_utf8_lossy);
+    let reason = match loader {
+        _ if elf.architecture() != object::File::parse(LIBRARY).ok()?.architecture() => "is built for another CPU",
+        None if elf.section_by_name(".text").is_some() => "is statically linked",
+        Some(loader) if loader.contains("musl") != cfg!(target_env = "musl") => "uses another C library than abreast",
+        _ => return None,
+    };
+    Some(format!("{} {reason}, so probes cannot be loaded into it", program.display()))
+}
+
+/// If this process was started by the preloaded library, prints its plan and gives the code to exit with.
+///
+/// `main` must call this before it reads its arguments.
+pub fn answer_preloaded_library() -> Option<ExitCode> {
+    let mut arguments = std::env::args_os().skip(1);
+    arguments.next().filter(|first| first == "--plan-probes")?;
+    let folder = PathBuf::from(arguments.next()?);
+    let modules: Vec<PathBuf> = arguments.map(PathBuf::from).collect();
+    let plan = Manifest::read(&folder).ok().and_then(|manifest| plan::make(&manifest, &modules));
+    let printed = plan.is_some_and(|plan| std::io::stdout().write_all(plan.as_bytes()).is_ok());
+    Some(if printed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+#[cfg(all(test, target_os = "linux", target_arch = "x86_64"))]
+mod tests;
