@@ -1,0 +1,150 @@
+//! Turns what an engine recorded in its folder into spans.
+
+use std::collections::{HashMap, HashSet};
+use std::hash::Hash;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fs, io};
+
+use super::arm::{Manifest, notes_files};
+use super::attribute::{Call, attribute};
+use super::coverage::Coverage;
+use super::notes::Notes;
+use super::ring::{self, Names, Ring};
+use super::span::{Mark, Span, Work};
+use super::table::{Point, Probes};
+use crate::error::{Error, Result};
+use crate::time::Nanos;
+
+/// A call is recorded as it returns, and the outermost return a moment after the client has its last byte.
+const LAST_RETURNS: Duration = Duration::from_millis(100);
+
+#[derive(Debug)]
+pub struct Observed {
+    /// By start, on CLOCK_MONOTONIC. Calls that served no request are left out.
+    pub spans: Vec<Span>,
+    pub coverage: Coverage,
+}
+
+/// The calls that ended after `since`, on CLOCK_MONOTONIC. The engine may be running or dead.
+pub fn collect(folder: &Path, since: Nanos) -> Result<Observed> {
+    let manifest = Manifest::read(folder)?;
+    let files = notes_files(folder).map_err(|error| Error::file("read", folder, error))?;
+    std::thread::sleep(LAST_RETURNS);
+    let notes: Vec<Notes> = files.iter().map(|path| Notes::parse(&fs::read(path).unwrap_or_default())).collect();
+    let mut coverage = Coverage::of(&manifest, &notes);
+    let mut names = Names::default();
+    let mut pids = Vec::new();
+    let mut calls = Vec::new();
+    for (process, (path, notes)) in files.iter().zip(&notes).enumerate() {
+        let ring = read_ring(&path.with_extension("ring"), since, &mut names, &mut coverage);
+        pids.push(ring.pid);
+        calls.extend(ring.events.into_iter().filter_map(|event| {
+            let site = notes.sites.get(&event.site)?;
+            Some(Call { event, process, site, point: manifest.probes.points.get(site.point)?, requests: Vec::new() })
+        }));
+    }
+    attribute(&mut calls, &mut names);
+    let labels = Labels::of(&manifest.probes, &calls);
+    calls.retain(|call| call.event.end > since);
+    coverage.count(&calls);
+    calls.retain(|call| !call.requests.is_empty());
+    let spans = calls.into_iter().map(|call| labels.span(&call, pids[call.process], &names)).collect();
+    Ok(Observed { spans, coverage })
+}
+
+fn read_ring(path: &Path, since: Nanos, names: &mut Names, coverage: &mut Coverage) -> Ring {
+    let ring = ring::read(path, names).unwrap_or_else(|error| {
+        if error.kind() != io::ErrorKind::NotFound {
+            coverage.notes.push(format!("the events of one process cannot be read: {error}"));
+        }
+        Ring::default()
+    });
+    let reaches_back = ring.events.first().is_some_and(|oldest| oldest.end <= since);
+    coverage.events_lost = coverage.events_lost.saturating_add(ring.skipped);
+    if !reaches_back {
+        coverage.events_lost = coverage.events_lost.saturating_add(ring.overwritten);
+    }
+    ring
+}
+
+/// What spans share: their points' texts, and the roles of their processes and threads.
+struct Labels {
+    points: Vec<PointLabels>,
+    processes: HashMap<usize, Arc<str>>,
+    threads: HashMap<(usize, u32), Arc<str>>,
+}
+
+struct PointLabels {
+    stage: Work,
+    sends: Option<Arc<str>>,
+    receives: Option<Arc<str>>,
+}
+
+impl Labels {
+    fn of(probes: &Probes, calls: &[Call]) -> Labels {
+        let fired: HashSet<&str> = calls.iter().map(|call| call.point.name.as_str()).collect();
+        let points = probes.points.iter().map(|point| PointLabels {
+            stage: if point.waits_in.as_deref().is_none_or(|name| fired.contains(name)) {
+                point.stage
+            } else {
+                Work::Wait
+            },
+            sends: point.sends.as_deref().or(point.then_sends.as_deref()).map(Arc::from),
+            receives: point.receives.as_deref().map(Arc::from),
+        });
+        Labels {
+            points: points.collect(),
+            processes: roles(calls, |call| call.process, |point| &point.process),
+            threads: roles(calls, |call| call.thread(), |point| &point.thread),
+        }
+    }
+
+    fn span(&self, call: &Call, pid: u32, names: &Names) -> Span {
+        let Call { event, site, point, .. } = call;
+        let labels = &self.points[site.point];
+        let mark = point.mark_for(event.value);
+        let shares = || event.keys.iter().filter_map(|key| Some((key, key.tokens?)));
+        Span {
+            name: site.name.clone(),
+            file: site.file.clone(),
+            line: site.line,
+            pid,
+            tid: event.tid,
+            process: self.processes.get(&call.process).cloned(),
+            thread: self.threads.get(&call.thread()).cloned(),
+            start_ns: event.start,
+            end_ns: event.end,
+            resumed: event.resumed,
+            request_ids: call.requests.iter().map(|name| names.text(*name).to_owned()).collect(),
+            stage: labels.stage,
+            mark,
+            value: if mark == Some(Mark::Slot) { call.slot().map(i64::from) } else { event.value },
+            sends: labels.sends.clone(),
+            sends_after: point.then_sends.is_some(),
+            receives: labels.receives.clone(),
+            tokens: shares().map(|(_, tokens)| tokens).collect(),
+            prefill_tokens: shares()
+                .map(|(key, tokens)| if key.prefill.unwrap_or(tokens > 1) { tokens } else { 0 })
+                .collect(),
+            positions: shares().map(|(key, _)| key.position).collect::<Option<_>>().unwrap_or_default(),
+        }
+    }
+}
+
+/// For each process or thread, the role given by the table's first point that ran on it and gives one.
+fn roles<K: Eq + Hash>(
+    calls: &[Call],
+    key: fn(&Call) -> K,
+    role: fn(&Point) -> &Option<String>,
+) -> HashMap<K, Arc<str>> {
+    let mut first: HashMap<K, (usize, &str)> = HashMap::new();
+    for call in calls {
+        if let Some(role) = role(call.point) {
+            let this = (call.site.point, role.as_str());
+            first.entry(key(call)).and_modify(|best| *best = this.min(*best)).or_insert(this);
+        }
+    }
+    first.into_iter().map(|(key, (_, role))| (key, role.into())).collect()
+}

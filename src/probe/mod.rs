@@ -1,0 +1,25 @@
+//! Follows requests through an unpatched engine's own source.
+//!
+//! [`arm`] prepares a folder and gives the environment that makes an engine record its calls there. [`collect`] reads
+//! the folder back as [`Span`]s. Which functions are probed, and how their ids are read, is data: see [`Probes`].
+
+mod arm;
+mod attribute;
+mod check;
+mod collect;
+mod coverage;
+mod native;
+mod notes;
+mod python;
+mod ring;
+mod span;
+mod table;
+
+pub use arm::{Armed, arm};
+pub use check::check_ids;
+pub use collect::{Observed, collect};
+pub use coverage::{Coverage, Found, Links, Missed};
+pub use native::answer_preloaded_library;
+pub use notes::Means;
+pub use span::{Mark, Span, Work};
+pub use table::Probes;
