@@ -1,0 +1,166 @@
+//! Where a request changed thread or process.
+//!
+//! Spans say only which queue or socket they write or read. Whether that crosses anything follows from the pids and
+//! tids that were observed, so an engine that runs its worker in its own loop shows no hand-off to it.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+
+use serde::{Deserialize, Serialize};
+
+use super::index::{Request, Thread, thread_of};
+use crate::probe::{Mark, Span};
+use crate::time::Nanos;
+
+/// One passing of a request. `from` and `to` are places among the indexed spans.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Crossing {
+    pub from: usize,
+    pub to: usize,
+    pub sent: Nanos,
+    pub received: Nanos,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct HandOffs {
+    /// One by one, in order.
+    pub first_token: Vec<HandOff>,
+    /// Those of all later tokens, folded.
+    pub steady: Vec<HandOff>,
+}
+
+/// Its times run from the sender's mark to the receiver's, and so include any wait for a busy receiver.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HandOff {
+    pub from: End,
+    pub to: End,
+    pub crosses: Boundary,
+    pub through: String,
+    pub count: usize,
+    pub median_ns: Nanos,
+    pub min_ns: Nanos,
+    pub max_ns: Nanos,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct End {
+    pub function: String,
+    pub pid: u32,
+    pub tid: u32,
+    pub process: Option<String>,
+    pub thread: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Boundary {
+    Thread,
+    Process,
+}
+
+/// One queue or socket, as far as one request goes.
+#[derive(Default)]
+struct Channel {
+    waiting: VecDeque<(usize, Nanos)>,
+    /// The last thing taken from it, and the threads that have had it.
+    last: Option<(usize, Nanos)>,
+    had_by: Vec<Thread>,
+}
+
+impl Channel {
+    /// With nothing waiting, a new thread takes the last thing again: it was broadcast, or put back.
+    fn take(&mut self, thread: Thread) -> Option<(usize, Nanos)> {
+        if let Some(next) = self.waiting.pop_front() {
+            self.last = Some(next);
+            self.had_by.clear();
+        }
+        let is_new = !self.had_by.contains(&thread);
+        self.had_by.extend(is_new.then_some(thread));
+        self.last.filter(|_| is_new)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Side {
+    Send,
+    Receive,
+}
+
+/// In the order in which they were sent.
+pub(super) fn crossings(request: &Request) -> Vec<Crossing> {
+    let spans = request.index.spans;
+    let mut marks = Vec::new();
+    for visit in request.visits() {
+        let span = visit.span;
+        if let Some(channel) = span.sends.as_deref().filter(|_| !span.resumed) {
+            marks.push((if span.sends_after { span.end_ns } else { span.start_ns }, Side::Send, visit.at, channel));
+        }
+        if let Some(channel) = span.receives.as_deref() {
+            marks.push((
+                if request.index.only_blocks(visit.at) { span.end_ns } else { span.start_ns },
+                Side::Receive,
+                visit.at,
+                channel,
+            ));
+        }
+    }
+    marks.sort_unstable();
+    let mut channels: HashMap<&str, Channel> = HashMap::new();
+    let mut crossings = Vec::new();
+    for (time, side, at, name) in marks {
+        let (channel, thread) = (channels.entry(name).or_default(), thread_of(&spans[at]));
+        if side == Side::Send {
+            channel.waiting.push_back((at, time));
+        } else if let Some((from, sent)) = channel.take(thread).filter(|(from, _)| thread_of(&spans[*from]) != thread) {
+            crossings.push(Crossing { from, to: at, sent, received: time });
+        }
+    }
+    crossings.sort_by_key(|crossing| crossing.sent);
+    crossings
+}
+
+pub(super) fn summarised(request: &Request, crossings: &[Crossing]) -> HandOffs {
+    let spans = request.index.spans;
+    let decoding = request.marked(Mark::Batch).find(|visit| visit.prefill_tokens() == 0);
+    let decoding = decoding.map_or(Nanos::NEVER, |visit| visit.span.start_ns);
+    let mut hand_offs = HandOffs::default();
+    let mut seen = HashSet::new();
+    let mut places = HashMap::new();
+    let mut steady: Vec<(&Span, &Span, Vec<Nanos>)> = Vec::new();
+    for crossing in crossings {
+        let (from, to, time) = (&spans[crossing.from], &spans[crossing.to], crossing.received - crossing.sent);
+        let route = (&from.name, thread_of(from), &to.name, thread_of(to));
+        // The first token is still on its way out when the second is begun.
+        if seen.insert(route) || crossing.sent < decoding {
+            hand_offs.first_token.push(hand_off(from, to, vec![time]));
+        } else {
+            let place = *places.entry(route).or_insert(steady.len());
+            steady.extend((place == steady.len()).then(|| (from, to, Vec::new())));
+            steady[place].2.push(time);
+        }
+    }
+    hand_offs.steady = steady.into_iter().map(|(from, to, times)| hand_off(from, to, times)).collect();
+    hand_offs
+}
+
+fn hand_off(from: &Span, to: &Span, mut times: Vec<Nanos>) -> HandOff {
+    let end = |span: &Span| End {
+        function: span.name.to_string(),
+        pid: span.pid,
+        tid: span.tid,
+        process: span.process.as_deref().map(str::to_owned),
+        thread: span.thread.as_deref().map(str::to_owned),
+    };
+    times.sort_unstable();
+    let ranked = |rank: usize| times.get(rank).copied().unwrap_or_default();
+    let last = times.len().saturating_sub(1);
+    HandOff {
+        from: end(from),
+        to: end(to),
+        crosses: if from.pid == to.pid { Boundary::Thread } else { Boundary::Process },
+        through: from.sends.as_deref().unwrap_or_default().to_owned(),
+        count: times.len(),
+        median_ns: ranked(last / 2),
+        min_ns: ranked(0),
+        max_ns: ranked(last),
+    }
+}

@@ -1,0 +1,82 @@
+//! Where one request's time went inside an engine, from the spans that probes recorded and the client's own times.
+//!
+//! Make one [`Index`] of an engine's spans, then ask it about any number of requests.
+
+mod calls;
+mod facts;
+mod hand_offs;
+mod index;
+mod intervals;
+mod stages;
+mod stalls;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::calls::Call;
+pub use self::facts::Facts;
+pub use self::hand_offs::{Boundary, Crossing, End, HandOff, HandOffs};
+pub use self::index::Index;
+pub use self::stages::{Breakdown, Stage, StageTime};
+pub use self::stalls::{Prefill, Stall};
+use crate::time::Nanos;
+
+/// What the client saw of a request, on the spans' clock.
+#[derive(Clone, Copy, Debug)]
+pub struct ClientTimes<'a> {
+    pub sent: Nanos,
+    /// Each event that carried output.
+    pub tokens: &'a [Nanos],
+    pub end: Nanos,
+}
+
+/// All that was observed of one request.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RequestPath {
+    pub request_id: String,
+    pub calls: Vec<Call>,
+    pub hand_offs: HandOffs,
+    pub stages: Breakdown,
+    /// The longest first.
+    pub stalls: Vec<Stall>,
+    pub facts: Facts,
+}
+
+impl Index<'_> {
+    /// `None` if no probe saw the request. So it is with the other questions.
+    pub fn path(&self, request_id: &str, times: ClientTimes) -> Option<RequestPath> {
+        let request = self.request(request_id)?;
+        let crossings = hand_offs::crossings(&request);
+        let timeline = stages::timeline(&request, &crossings, times);
+        Some(RequestPath {
+            request_id: request_id.to_owned(),
+            calls: calls::folded(&request, times.sent),
+            hand_offs: hand_offs::summarised(&request, &crossings),
+            stages: stages::breakdown(&request, &timeline, times),
+            stalls: stalls::longest(&request, &timeline, times),
+            facts: facts::of(&request),
+        })
+    }
+
+    pub fn stages(&self, request_id: &str, times: ClientTimes) -> Option<Breakdown> {
+        let request = self.request(request_id)?;
+        let timeline = stages::timeline(&request, &hand_offs::crossings(&request), times);
+        Some(stages::breakdown(&request, &timeline, times))
+    }
+
+    pub fn facts(&self, request_id: &str) -> Option<Facts> {
+        self.request(request_id).map(|request| facts::of(&request))
+    }
+
+    /// The requests that shared a batch with it, in order of their ids.
+    pub fn companions(&self, request_id: &str) -> Vec<&str> {
+        self.request(request_id).map(|request| facts::companions(&request)).unwrap_or_default()
+    }
+
+    /// Every time that it changed thread or process.
+    pub fn crossings(&self, request_id: &str) -> Vec<Crossing> {
+        self.request(request_id).map(|request| hand_offs::crossings(&request)).unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,242 @@
+//! Shares a request's time out among stages and named waits.
+//!
+//! An engine does several things for a request at once, such as writing one token while it computes the next. Each
+//! moment goes to one stage: the model first, then other work for the request, then whatever it was seen to wait for.
+//! A moment with no such evidence stays unaccounted.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::ClientTimes;
+use super::hand_offs::Crossing;
+use super::index::{Request, Thread, Visit, thread_of};
+use super::intervals::{Interval, Shares, within};
+use crate::probe::{Mark, Work};
+use crate::time::Nanos;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    /// From the client's write until the server first takes the request up.
+    Arrival,
+    Http,
+    Template,
+    Tokenize,
+    /// From the engine's queue until the first batch.
+    Queue,
+    CacheLookup,
+    Schedule,
+    Prefill,
+    Decode,
+    Sample,
+    Detokenize,
+    Write,
+    HandOff,
+    /// Decoding, in a batch that also held another request's prefill.
+    BehindPrefill,
+    /// A thread that it needed was at work for other requests.
+    BehindOthers,
+    /// From a preemption until the next batch.
+    Preempted,
+    /// From the server's last write until the client had it.
+    Delivery,
+    Unaccounted,
+}
+
+impl fmt::Display for Stage {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(match self {
+            Stage::Arrival => "reaching the server",
+            Stage::Http => "HTTP",
+            Stage::Template => "template",
+            Stage::Tokenize => "tokenize",
+            Stage::Queue => "queue",
+            Stage::CacheLookup => "cache lookup",
+            Stage::Schedule => "schedule",
+            Stage::Prefill => "prefill",
+            Stage::Decode => "decode",
+            Stage::Sample => "sample",
+            Stage::Detokenize => "detokenize",
+            Stage::Write => "write",
+            Stage::HandOff => "hand-offs",
+            Stage::BehindPrefill => "batched with others' prefill",
+            Stage::BehindOthers => "behind other requests",
+            Stage::Preempted => "preempted",
+            Stage::Delivery => "reaching the client",
+            Stage::Unaccounted => "unaccounted",
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Breakdown {
+    /// From sent to end.
+    pub total_ns: Nanos,
+    /// Those that it met, in the order of [`Stage`].
+    pub stages: Vec<StageTime>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StageTime {
+    pub stage: Stage,
+    /// Its share of the total. These add up to it.
+    pub time_ns: Nanos,
+    /// The time that its functions ran, including what overlapped other stages.
+    pub busy_ns: Nanos,
+}
+
+impl Breakdown {
+    pub fn time_in(&self, stage: Stage) -> Nanos {
+        self.stages.iter().find(|time| time.stage == stage).map_or(Nanos::ZERO, |time| time.time_ns)
+    }
+
+    /// The share of the total that falls into named stages and waits.
+    pub fn accounted(&self) -> Option<f64> {
+        (self.total_ns > Nanos::ZERO)
+            .then(|| 1.0 - self.time_in(Stage::Unaccounted).as_secs() / self.total_ns.as_secs())
+    }
+}
+
+/// Every moment from sent to end, in order, with its stage.
+pub(super) type Timeline = Vec<(Interval, Stage)>;
+
+pub(super) fn timeline(request: &Request, crossings: &[Crossing], times: ClientTimes) -> Timeline {
+    let mut shares = Shares::of(Interval { start: times.sent, end: times.end });
+    let (model, other): (Vec<_>, Vec<_>) = work(request)
+        .partition(|(_, stage)| matches!(stage, Stage::Prefill | Stage::Decode | Stage::BehindPrefill | Stage::Sample));
+    shares.claim(model);
+    // A sender is often still in its call, off its core, while the receiver is at work.
+    let (passing, other): (Vec<_>, Vec<_>) = other.into_iter().partition(|(_, stage)| *stage == Stage::HandOff);
+    shares.claim(other);
+    shares.claim(passing);
+    shares.claim(out_of_batches(request));
+    for (thread, window) in needed_threads(request, crossings, times) {
+        claim_for_others(&mut shares, request, thread, window);
+    }
+    shares.claim(
+        crossings.iter().map(|crossing| (Interval { start: crossing.sent, end: crossing.received }, Stage::HandOff)),
+    );
+    shares.claim(on_the_wire(request, times));
+    let mut timeline = shares.claimed;
+    timeline.extend(shares.free.into_iter().map(|gap| (gap, Stage::Unaccounted)));
+    timeline.sort_unstable();
+    timeline
+}
+
+pub(super) fn breakdown(request: &Request, timeline: &Timeline, times: ClientTimes) -> Breakdown {
+    let whole = Interval { start: times.sent, end: times.end };
+    let (time, busy) = (totals(timeline.iter().copied(), whole), totals(work(request), whole));
+    let mut met: Vec<Stage> = time.keys().chain(busy.keys()).copied().collect();
+    met.sort_unstable();
+    met.dedup();
+    let of = |totals: &BTreeMap<Stage, Nanos>, stage| totals.get(&stage).copied().unwrap_or_default();
+    let stages = met.into_iter().map(|stage| StageTime { stage, time_ns: of(&time, stage), busy_ns: of(&busy, stage) });
+    Breakdown { total_ns: whole.length(), stages: stages.collect() }
+}
+
+pub(super) fn totals(parts: impl Iterator<Item = (Interval, Stage)>, window: Interval) -> BTreeMap<Stage, Nanos> {
+    let mut totals = BTreeMap::new();
+    for (part, stage) in parts.filter_map(|(part, stage)| Some((part.overlap(window)?, stage))) {
+        let total: &mut Nanos = totals.entry(stage).or_default();
+        *total = *total + part.length();
+    }
+    totals
+}
+
+/// When a function was running for the request.
+fn work<'a>(request: &'a Request) -> impl Iterator<Item = (Interval, Stage)> + 'a {
+    let staged = request.visits().filter_map(|visit| Some((visit.at, stage_of(request, visit)?)));
+    staged.flat_map(|(at, stage)| request.index.links[at].own_time.iter().map(move |time| (*time, stage)))
+}
+
+fn stage_of(request: &Request, visit: Visit) -> Option<Stage> {
+    Some(match visit.span.stage {
+        Work::Wait => return None,
+        Work::Http => Stage::Http,
+        Work::Template => Stage::Template,
+        Work::Tokenize => Stage::Tokenize,
+        Work::Queue => Stage::Queue,
+        Work::CacheLookup => Stage::CacheLookup,
+        Work::Schedule => Stage::Schedule,
+        Work::Sample => Stage::Sample,
+        Work::Detokenize => Stage::Detokenize,
+        Work::Write => Stage::Write,
+        Work::HandOff => Stage::HandOff,
+        Work::Forward => {
+            let batch = &request.index.spans[request.index.links[visit.at].batch?];
+            let prefilled = batch.request_ids.iter().zip(&batch.prefill_tokens).filter(|(_, tokens)| **tokens > 0);
+            match prefilled.map(|(id, _)| id == request.id).max() {
+                Some(true) => Stage::Prefill,
+                Some(false) => Stage::BehindPrefill,
+                None => Stage::Decode,
+            }
+        }
+    })
+}
+
+/// From joining the queue, and from each preemption, until the next batch, or until the engine gave the request up.
+fn out_of_batches(request: &Request) -> Vec<(Interval, Stage)> {
+    let mut waits = Vec::new();
+    let mut since =
+        request.visits().find(|visit| visit.span.stage == Work::Queue).map(|visit| (visit.span.start_ns, Stage::Queue));
+    let mut last_refusal = None;
+    for Visit { span, .. } in request.visits() {
+        match span.mark {
+            Some(Mark::Preempted) => since = Some((span.start_ns, Stage::Preempted)),
+            Some(Mark::Batch | Mark::Failed) => {
+                waits.extend(since.take().map(|(start, stage)| (Interval { start, end: span.start_ns }, stage)));
+            }
+            _ if matches!(span.stage, Work::Queue | Work::Schedule) => last_refusal = Some(span.end_ns),
+            _ => {}
+        }
+    }
+    waits.extend(since.zip(last_refusal).map(|((start, stage), end)| (Interval { start, end }, stage)));
+    waits
+}
+
+/// The threads that could hold the request up, and when: the engine's while it was in batches, and its others
+/// before and after that.
+fn needed_threads(request: &Request, crossings: &[Crossing], times: ClientTimes) -> Vec<(Thread, Interval)> {
+    let in_engine = |visit: &Visit| visit.span.stage == Work::Forward || visit.span.mark == Some(Mark::Batch);
+    let first = request.visits().find(in_engine).map_or(times.end, |visit| visit.span.start_ns);
+    let engine: HashSet<Thread> = request.visits().filter(in_engine).map(|visit| thread_of(visit.span)).collect();
+    let on_engine = request.visits().filter(|visit| engine.contains(&thread_of(visit.span)));
+    let last = on_engine.map(|visit| visit.span.end_ns).max().unwrap_or(times.end);
+    let mut needed: Vec<_> = engine.iter().map(|thread| (*thread, Interval { start: first, end: last })).collect();
+    let ends = [
+        (Work::Http, Interval { start: times.sent, end: first }),
+        (Work::Write, Interval { start: last, end: times.end }),
+    ];
+    for (work, window) in ends {
+        let server = request.visits().rfind(|visit| visit.span.stage == work);
+        let until = |visit: Visit| Interval { end: window.end.min(visit.span.end_ns), ..window };
+        needed.extend(server.map(|visit| (thread_of(visit.span), until(visit))));
+    }
+    let early = crossings.iter().filter(|crossing| crossing.received <= first || crossing.received > last);
+    needed.extend(early.map(|crossing| {
+        (thread_of(&request.index.spans[crossing.to]), Interval { start: crossing.sent, end: crossing.received })
+    }));
+    needed
+}
+
+/// The request's own work has been claimed, so whatever else the thread did was for others.
+fn claim_for_others(shares: &mut Shares<Stage>, request: &Request, thread: Thread, window: Interval) {
+    let busy = request.index.busy.get(&thread).map_or(&[][..], Vec::as_slice);
+    let claims: Vec<_> = within(&shares.free, window).flat_map(|gap| within(busy, gap)).collect();
+    if !claims.is_empty() {
+        shares.claim(claims.into_iter().map(|time| (time, Stage::BehindOthers)));
+    }
+}
+
+/// Named only when the probes saw the request's very first and last steps: otherwise they would hide what was missed.
+fn on_the_wire(request: &Request, times: ClientTimes) -> impl Iterator<Item = (Interval, Stage)> {
+    let working = || request.visits().map(|visit| visit.span).filter(|span| span.stage != Work::Wait);
+    let first = working().find(|span| span.end_ns >= times.sent).filter(|span| span.stage == Work::Http);
+    let written = working().filter(|span| span.stage == Work::Write).map(|span| span.end_ns).max();
+    let computed = working().rfind(|span| span.stage == Work::Forward).map(|span| span.start_ns);
+    let written = written.filter(|written| computed.is_none_or(|computed| computed < *written));
+    let arrival = first.map(|span| (Interval { start: times.sent, end: span.start_ns }, Stage::Arrival));
+    arrival.into_iter().chain(written.map(|start| (Interval { start, end: times.end }, Stage::Delivery)))
+}

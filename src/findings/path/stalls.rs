@@ -1,0 +1,95 @@
+//! A request's longest waits for a token, and what the engine did meanwhile.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::ClientTimes;
+use super::index::{Request, interval_of};
+use super::intervals::Interval;
+use super::stages::{Stage, Timeline, totals};
+use crate::time::Nanos;
+
+const MOST_STALLS: usize = 3;
+const MOST_PREFILLS: usize = 5;
+/// A wait is a stall when it is this many times the usual gap between the request's events.
+const UNUSUAL: f64 = 3.0;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stall {
+    /// How many events with output had come before it: 0 is the wait for the first token.
+    pub after_events: usize,
+    /// From the request being sent.
+    pub at_ns: Nanos,
+    pub length_ns: Nanos,
+    /// What the time went to, the largest first.
+    pub stages: Vec<(Stage, Nanos)>,
+    /// Other requests that were prefilled meanwhile, the largest first.
+    pub prefills: Vec<Prefill>,
+    /// How many there were in all.
+    pub prefilled_requests: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Prefill {
+    pub request_id: String,
+    /// Computed in the batches that ran during the stall.
+    pub tokens: u64,
+    /// How much of the stall those batches took. Requests in one batch each have all of its time.
+    pub time_ns: Nanos,
+}
+
+pub(super) fn longest(request: &Request, timeline: &Timeline, times: ClientTimes) -> Vec<Stall> {
+    let starts = std::iter::once(&times.sent).chain(times.tokens);
+    let ends = times.tokens.iter().chain([&times.end]);
+    let mut gaps: Vec<_> = starts.zip(ends).map(|(&start, &end)| Interval { start, end }).enumerate().collect();
+    gaps.sort_by_key(|(_, gap)| Reverse(gap.length()));
+    let between: Vec<_> = gaps.iter().filter(|(events, _)| (1..times.tokens.len()).contains(events)).collect();
+    let usual = between.get(between.len() / 2).map_or(Nanos::ZERO, |(_, gap)| gap.length());
+    let stalls = gaps.iter().take(MOST_STALLS).filter(|(_, gap)| gap.length() > usual.times(UNUSUAL));
+    let explain = |&(after_events, gap): &(usize, Interval)| {
+        let mut stages = Vec::from_iter(totals(timeline.iter().copied(), gap));
+        stages.sort_by_key(|(_, time)| Reverse(*time));
+        let mut prefills = prefills_during(request, gap);
+        let prefilled_requests = prefills.len();
+        prefills.truncate(MOST_PREFILLS);
+        Stall {
+            after_events,
+            at_ns: gap.start - times.sent,
+            length_ns: gap.length(),
+            stages,
+            prefills,
+            prefilled_requests,
+        }
+    };
+    stalls.map(explain).collect()
+}
+
+fn prefills_during(request: &Request, gap: Interval) -> Vec<Prefill> {
+    let index = request.index;
+    let begun = index.prefills.partition_point(|at| index.spans[*at].start_ns < gap.end);
+    let mut others: BTreeMap<&str, (u64, Nanos)> = BTreeMap::new();
+    let mut counted = HashSet::new();
+    // Several workers may run one batch at once, and its time counts once.
+    let mut left = gap;
+    for &at in index.prefills[..begun].iter().rev().take_while(|at| index.spans[**at].end_ns > gap.start) {
+        let (Some(batch), Some(time)) = (index.links[at].batch, interval_of(&index.spans[at]).overlap(left)) else {
+            continue;
+        };
+        left.end = time.start;
+        let is_new = counted.insert(batch);
+        let shares = index.spans[batch].request_ids.iter().zip(&index.spans[batch].prefill_tokens);
+        for (id, &tokens) in shares.filter(|(id, tokens)| **tokens > 0 && *id != request.id) {
+            let (all_tokens, all_time) = others.entry(id).or_default();
+            *all_tokens += if is_new { u64::from(tokens) } else { 0 };
+            *all_time = *all_time + time.length();
+        }
+    }
+    let mut prefills: Vec<_> = others
+        .into_iter()
+        .map(|(id, (tokens, time_ns))| Prefill { request_id: id.to_owned(), tokens, time_ns })
+        .collect();
+    prefills.sort_by_key(|prefill| Reverse((prefill.time_ns, prefill.tokens)));
+    prefills
+}
