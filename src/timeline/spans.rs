@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde_json::{Map, Value, json};
 
@@ -100,27 +101,32 @@ impl EngineSpans<'_> {
         })
     }
 
-    /// Each end attaches to the slice that is innermost at its time, so it lies just inside its own. It starts where
-    /// the sender does, since a receiver often starts before the sender returns and a flow must not run backwards.
-    fn arrow(&self, crossing: &Crossing) -> Option<[Value; 2]> {
+    /// Each end attaches to the slice that is innermost at its time, so it lies just inside the start of its own.
+    fn arrow(&self, crossing: &Crossing) -> Option<Vec<Value>> {
         const INSIDE: Nanos = Nanos(2);
+        const LANDING: Nanos = Nanos(1000);
         let (from, to) = (self.spans.get(crossing.from)?, self.spans.get(crossing.to)?);
-        let start = from.start_ns + INSIDE;
-        let finish = if crossing.received > to.start_ns { to.end_ns - INSIDE } else { to.start_ns + INSIDE };
-        let id = format!("{}:{}:{}", self.name, crossing.from, crossing.to);
-        let end = |phase: &str, span: &Span, time: Nanos| {
-            json!({
-                "ph": phase, "name": from.sends, "cat": "hand_off", "id": flow_number(&id), "bp": "e",
-                "pid": span.pid, "tid": span.tid, "ts": time.as_micros(),
-            })
-        };
-        Some([end("s", from, start), end("f", to, finish.max(start))])
+        let mut events = Vec::new();
+        let mut arrival = to.start_ns;
+        // Perfetto points an arrow at whichever slice starts later, so a wait gets a slice at its end to land on.
+        if crossing.received > to.start_ns {
+            arrival = (to.end_ns - LANDING).max(to.start_ns + INSIDE).max(from.start_ns + INSIDE);
+            let landing = Span { name: format!("{} returns", to.name).into(), start_ns: arrival, ..to.clone() };
+            events.push(self.slice(&landing, to.end_ns - INSIDE));
+        }
+        let id = flow_number((self.name, crossing.from, crossing.to));
+        for (phase, span, start) in [("s", from, from.start_ns), ("f", to, arrival)] {
+            events.push(json!({
+                "ph": phase, "name": from.sends, "cat": "hand_off", "id": id, "bp": "e",
+                "pid": span.pid, "tid": span.tid, "ts": (start + INSIDE).as_micros(),
+            }));
+        }
+        Some(events)
     }
 }
 
 /// A flow's id must be a number that is unique in the whole timeline, and that JavaScript holds exactly.
-fn flow_number(id: &str) -> u64 {
-    use std::hash::{DefaultHasher, Hash, Hasher};
+fn flow_number(id: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     id.hash(&mut hasher);
     hasher.finish() >> 11
@@ -142,7 +148,10 @@ mod tests {
             .events(
                 |_| keep,
                 crossings,
-                |event| serde_json::to_writer(std::io::sink(), &event).map(|()| events.push(event)),
+                |event| {
+                    events.push(event);
+                    Ok::<_, ()>(())
+                },
             )
             .unwrap();
         events.retain(|event| phases.contains(event["ph"].as_str().unwrap()));
@@ -167,7 +176,7 @@ mod tests {
         let events = events(&spans, false, &[crossing, crossing], "Xsf");
         let seen: Vec<_> =
             events.iter().map(|event| (event["name"].as_str().unwrap(), event["ts"].as_f64().unwrap())).collect();
-        assert_eq!(seen, [("wait", 0.0), ("send", 10.0), ("queue", 10.002), ("queue", 19.998)]);
-        assert_eq!(events[2]["id"], events[3]["id"]);
+        assert_eq!(seen, [("wait", 0.0), ("send", 10.0), ("wait returns", 19.0), ("queue", 10.002), ("queue", 19.002)]);
+        assert_eq!(events[3]["id"], events[4]["id"]);
     }
 }
