@@ -8,7 +8,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::notes::Site;
 use super::ring::{Event, Id, Key, Name, Names};
-use super::span::Mark;
+use super::span::{Mark, Work};
 use super::table::{Point, Relation};
 use crate::time::Nanos;
 
@@ -135,7 +135,8 @@ fn follow_tasks_and_slots(calls: &mut [Call], tasks: &Ties, names: &mut Names) {
                 }
             }
             // Requests without an id take time from those with one, so they are named where they do.
-            let takes_time = call.is_batch() || call.point.mark == Some(Mark::Preempted);
+            let takes_time =
+                call.is_batch() || call.point.stage == Work::Forward || call.point.mark == Some(Mark::Preempted);
             call.requests.extend(request.or_else(|| takes_time.then(|| stand_in(key.id, names))));
         }
     }

@@ -5,7 +5,7 @@ const POINTS: &str = "
     { name = 'accept' }, { name = 'enqueue', ids = 'previous' }, { name = 'read' }, { name = 'post', ids = 'context' },
     { name = 'launch', mark = 'slot' }, { name = 'step', ids = 'children' }, { name = 'batch', mark = 'batch' },
     { name = 'sample', ids = 'next' }, { name = 'token', mark = 'token' }, { name = 'lookup', ids = 'parent' },
-    { name = 'sync', ids = 'batch' }";
+    { name = 'sync', ids = 'batch' }, { name = 'run', stage = 'forward' }";
 
 /// An id as planted: a text is a client's request.
 enum Read {
@@ -83,6 +83,15 @@ fn a_request_without_an_id_is_never_taken_for_the_one_before() {
         ("batch", 3, 12, 13, &[Share(0, 8)]),
     ]);
     assert_eq!(calls[3..], ["read:", "post:", "launch: task:71", "batch: task:71*"]);
+}
+
+#[test]
+fn a_run_of_the_model_lists_requests_without_ids_too() {
+    let calls = attributed(&[
+        ("read", 2, 0, 1, &[Request("a"), Plain(Id::Task(70))]),
+        ("run", 3, 2, 3, &[Plain(Id::Task(70)), Plain(Id::Task(71))]),
+    ]);
+    assert_eq!(calls[1], "run: a task:71");
 }
 
 #[test]
