@@ -4,7 +4,7 @@
 //!
 //! ```text
 //! workload ─► plan ─► replay ─► journal ─► tables ─► findings ─► report
-//! wire ─► engines ──────┘                               └─► timeline
+//! wire, probe ─► engines ─┘                             └─► timeline
 //! ```
 //!
 //! `conduct` drives the stages through a run, and `cli` calls it.
@@ -21,6 +21,7 @@ mod listen;
 mod machine;
 mod mock;
 mod plan;
+mod probe;
 mod record;
 mod replay;
 mod report;
@@ -34,7 +35,7 @@ mod wire;
 mod workload;
 
 fn main() -> std::process::ExitCode {
-    cli::main().into()
+    probe::answer_preloaded_library().unwrap_or_else(|| cli::main().into())
 }
 
 /// Property tests draw the same cases every time. `PROPTEST_CASES` and `PROPTEST_RNG_SEED` make a longer search.

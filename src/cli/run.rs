@@ -26,6 +26,9 @@ pub struct Arguments {
     /// Restart launched engines before each repeat of each level. With --mode alternate, only one is up at a time
     #[arg(long)]
     restart: bool,
+    /// Follow each request through the engines' source, into spans.parquet and the timeline
+    #[arg(long)]
+    probe: bool,
     /// Send the very words of the run that had this salt; an engine that has seen them may have them cached
     #[arg(long)]
     salt: Option<u64>,
@@ -52,12 +55,12 @@ impl NamedWorkload {
 }
 
 pub fn main(arguments: Arguments) -> Result<Done> {
-    let Arguments { workload, out, mode, restart, salt, threads, engines } = arguments;
+    let Arguments { workload, out, mode, restart, probe, salt, threads, engines } = arguments;
     let (suite, lineup) = (workload.load()?, engines.lineup()?);
     let (steps, engine_count) = (Step::all(&suite)?, lineup.entries.len());
     let folder = new_folder(out.as_ref(), &suite.name)?;
     let mut conductor =
-        Conductor::new(Options { title: suite.name, lineup, folder, mode, restart, salt, threads, shard: None });
+        Conductor::new(Options { title: suite.name, lineup, folder, mode, restart, salt, threads, shard: None, probe });
     let played = conductor.add(steps).and_then(|levels| {
         announce(&conductor, levels.clone(), if mode == Some(Mode::Alternate) { engine_count } else { 1 });
         levels.into_iter().try_for_each(|level| conductor.play(level))

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::Step;
+use super::probing::Probing;
 use super::progress::Progress;
 use crate::engines::{
     self, Command, Dialect, EngineRecord, Entry, Http, Identity, LaunchRecord, Lineup, Place, Recipe, Running, Started,
@@ -27,6 +28,7 @@ pub struct Surroundings {
     pub epoch: Epoch,
     pub post: Post,
     pub gpus: Option<Arc<Gpus>>,
+    pub probe: bool,
 }
 
 pub struct Member {
@@ -38,6 +40,7 @@ pub struct Member {
     pub trouble: Option<Error>,
     /// With the command that it was started from, before its port was filled in.
     running: Option<(Command, Running)>,
+    pub probing: Probing,
     has_played: bool,
     identity: Option<Identity>,
     vocabulary: Option<Vocabulary>,
@@ -121,6 +124,7 @@ impl Member {
                 samplers,
                 trouble,
                 running,
+                probing: Probing::Off,
                 has_played: false,
                 identity,
                 vocabulary,
@@ -251,6 +255,9 @@ impl Member {
         let (entry, http) = (self.entry.clone(), Http::new(address, self.entry.key.as_deref())?);
         let with_headers = http.with_headers(headers);
         let identity = abandonable(move || Identity::find(&entry, with_headers, started.as_ref()))??;
+        if around.probe {
+            self.probing.find(&self.entry, &identity)?;
+        }
         let (engine, interval, is_local) =
             (self.number as u32, step.level.workload.scrape_interval.0, http.address.is_loopback());
         self.samplers = vec![Sampler::of_metrics(engine, &identity, interval, around.epoch, around.post.clone())];
@@ -295,6 +302,9 @@ impl Member {
         let log = around.folder.log_path(self.number, &self.record.name)?;
         progress.say(&format!("Starting {} (its log is {})", self.record.name, log.display()));
         let mut tried = command.clone();
+        if around.probe {
+            self.probing = Probing::arm(&self.entry, &mut tried)?;
+        }
         let (running, ready_after_ns) = loop {
             let mut running = Running::start(&tried, recipe.cpus.as_deref(), &log)?;
             let http = Http::new(running.address.clone(), self.entry.key.as_deref())?;

@@ -1,6 +1,7 @@
 //! Conducts a run: brings the engines up, plays each level on them, and leaves a whole run folder however it ends.
 
 mod member;
+mod probing;
 mod progress;
 mod steps;
 
@@ -40,6 +41,8 @@ pub struct Options {
     pub salt: Option<u64>,
     pub threads: Option<u32>,
     pub shard: Option<Shard>,
+    /// Follow each request through the engines.
+    pub probe: bool,
 }
 
 pub struct Conductor {
@@ -67,7 +70,7 @@ pub struct Concluded {
 impl Conductor {
     pub fn new(options: Options) -> Conductor {
         interrupt::catch();
-        let Options { title, lineup, folder, mode, restart, salt, threads, shard } = options;
+        let Options { title, lineup, folder, mode, restart, salt, threads, shard, probe } = options;
         let (epoch, gpus, (post, inbox)) = (Epoch::now(), Gpus::open().map(Arc::new), replay::channel());
         let about = About {
             title,
@@ -92,7 +95,7 @@ impl Conductor {
             steps: Vec::new(),
             manifest: Manifest { format: FORMAT, status: Status::Partial, epoch, about },
             threads,
-            around: Surroundings { folder, epoch, post: post.clone(), gpus },
+            around: Surroundings { folder, epoch, post: post.clone(), gpus, probe },
             stage: Stage::new(epoch, post, Arc::default()),
             inbox: Some(inbox),
             journal: None,
@@ -205,11 +208,13 @@ impl Conductor {
         self.read_gauges(turn);
         let heading = self.progress.heading(pass, self.steps.len());
         self.progress.begin(heading, pass, &self.manifest.engines, turn, self.around.epoch);
-        let played = self.stage.play(pass, &players, self.threads_for(pass, players.len()), agreed_start);
+        let began = self.around.epoch.elapsed();
+        let mut played = self.stage.play(pass, &players, self.threads_for(pass, players.len()), agreed_start);
         self.read_gauges(turn);
         self.stage.post.settle();
         self.progress.end();
         for member in self.members.iter_mut().filter(|member| turn.contains(&member.number)) {
+            played = played.and(member.probing.keep(&mut member.record, pass, began, &self.around));
             member.after_pass(&self.progress);
             member.stop_if(is_exclusive);
         }

@@ -4,16 +4,20 @@ use std::sync::Arc;
 
 use crate::engines::{Lineup, Sizing};
 use crate::error::{Error, Result};
+use crate::findings::traced::TRACE;
 use crate::plan::survey::Demand;
 use crate::plan::{Level, Load, Recorded};
 use crate::tables::{self, Folder, LevelRecord, Manifest, RecordingRecord};
 use crate::text::{count, figure};
 use crate::time::Nanos;
 use crate::workload::recording::Recording;
-use crate::workload::{Suite, Tokens, Workload, mix};
+use crate::workload::{Endpoint, Length, Lengths, Suite, Tokens, Workload, mix};
 
 /// The context that an engine is launched with for a recording that will be fitted to it.
 const FIT_CONTEXT: Tokens = 4096;
+
+/// The lengths of a traced request's prompt and answer.
+const TRACE_TOKENS: (Tokens, Tokens) = (128, 16);
 
 #[derive(Clone)]
 pub struct Step {
@@ -55,6 +59,18 @@ impl Step {
             return Err(error.help("raise window.duration or the rate, or set window.requests"));
         }
         Ok(Step { experiment: experiment.to_owned(), level, demand, sizing: None })
+    }
+
+    /// One chat request, alone, to follow through the engines. Without a prompt its words are salted as any level's.
+    pub fn trace(prompt: Option<&str>) -> Result<Step> {
+        let lengths = Lengths {
+            input: prompt.is_none().then(|| Length::fixed(TRACE_TOKENS.0)),
+            output: Length::fixed(TRACE_TOKENS.1),
+        };
+        let mut workload = Workload { endpoint: Endpoint::Chat, lengths: Some(lengths), ..Workload::default() };
+        workload.prompts.texts.extend(prompt.map(str::to_owned));
+        workload.window.requests = Some(1);
+        Step::new(TRACE, Level { workload: Arc::new(workload), load: Load::Users(1), recorded: None })
     }
 
     pub fn all(suite: &Suite) -> Result<Vec<Step>> {

@@ -10,6 +10,7 @@ use serde_json::{Map, Value};
 
 use crate::error::Result;
 use crate::input::Document;
+use crate::probe::Probes;
 use crate::workload::Tokens;
 
 macro_rules! built_in {
@@ -42,6 +43,7 @@ pub struct Kind {
     pub errors: Vec<KnownError>,
     /// What to try for each symptom, in this engine's own flags.
     pub advice: BTreeMap<String, String>,
+    pub probes: Option<Probes>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
@@ -271,6 +273,7 @@ impl Kind {
         if let Some(launch) = &kind.launch {
             super::command::check_placeholders(launch, document)?;
         }
+        kind.probes.iter().try_for_each(Probes::validate).map_err(|why| document.error_at("probes", why))?;
         Ok(Arc::new(kind))
     }
 

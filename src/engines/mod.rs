@@ -59,6 +59,8 @@ pub struct EngineRecord {
     pub first_requests: Vec<Trial>,
     /// The end of its log, if it died during the run.
     pub died: Option<String>,
+    /// What probes found and missed in it, in a run that has them.
+    pub probes: Option<crate::probe::Coverage>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

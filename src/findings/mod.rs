@@ -3,11 +3,14 @@
 
 pub mod compare;
 pub mod diagnosis;
+pub mod explanation;
 mod flow;
 pub mod gauges;
+pub mod path;
 mod results;
 mod slo;
 pub mod stats;
+pub mod traced;
 pub mod warnings;
 
 use serde::Serialize;
@@ -31,6 +34,14 @@ pub struct Findings {
     pub warnings: Vec<Warning>,
     pub diagnoses: Vec<diagnosis::Diagnosis>,
     pub results: Vec<LevelResult>,
+    /// Each engine's slowest requests, the slowest of all first.
+    pub slowest: Vec<explanation::Explanation>,
+    /// With probes: one request's path through each engine, and what they saw at each level.
+    pub paths: Vec<traced::EnginePath>,
+    pub probed: Vec<traced::ProbedLevel>,
+    /// What probes saw the engine decide about each of the run's requests, in their order, where they can be trusted.
+    #[serde(skip)]
+    pub observed: Vec<Option<path::Facts>>,
     /// In the order of the run's requests, and of its passes.
     #[serde(skip)]
     pub request_flows: Vec<RequestFlow>,
@@ -45,6 +56,8 @@ impl Findings {
         let cells = results::Cell::all(run);
         let results: Vec<LevelResult> = cells.iter().map(|cell| cell.result(&mut flows)).collect();
         let mut warnings = warnings::find(run, &results);
+        let traced = traced::Traced::of(run)?;
+        warnings.extend(traced.warnings);
         warnings.sort_by_key(|warning| warning.code);
         let mut findings = Findings {
             format: FORMAT,
@@ -55,6 +68,10 @@ impl Findings {
             warnings,
             diagnoses: Vec::new(),
             results,
+            slowest: traced.slowest,
+            paths: traced.paths,
+            probed: traced.levels,
+            observed: traced.observed,
             request_flows: flows.requests,
             pass_flows: flows.passes,
         };

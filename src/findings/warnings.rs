@@ -37,6 +37,7 @@ pub enum Doubt {
     SkippedRows,
     NoCachedTokens,
     NoMetrics,
+    Probes,
     Shards,
 }
 

@@ -38,6 +38,11 @@ impl Manifest {
     }
 }
 
+/// Refuses a folder that [`arm`] did not prepare.
+pub fn check_folder(folder: &Path) -> Result<()> {
+    Manifest::read(folder).map(drop)
+}
+
 /// The environment that an engine is about to get.
 pub(super) struct Environment<'a>(pub &'a BTreeMap<String, String>);
 

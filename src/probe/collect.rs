@@ -40,14 +40,13 @@ pub fn collect(folder: &Path, since: Nanos) -> Result<Observed> {
     for (process, (path, notes)) in files.iter().zip(&notes).enumerate() {
         let ring = read_ring(&path.with_extension("ring"), since, &mut names, &mut coverage);
         pids.push(ring.pid);
-        calls.extend(ring.events.into_iter().filter_map(|event| {
+        calls.extend(ring.events.into_iter().filter(|event| event.end > since).filter_map(|event| {
             let site = notes.sites.get(&event.site)?;
             Some(Call { event, process, site, point: manifest.probes.points.get(site.point)?, requests: Vec::new() })
         }));
     }
     attribute(&mut calls, &mut names);
     let labels = Labels::of(&manifest.probes, &calls);
-    calls.retain(|call| call.event.end > since);
     coverage.count(&calls);
     calls.retain(|call| !call.requests.is_empty());
     let spans = calls.into_iter().map(|call| labels.span(&call, pids[call.process], &names)).collect();
@@ -129,6 +128,7 @@ impl Labels {
                 .map(|(key, tokens)| if key.prefill.unwrap_or(tokens > 1) { tokens } else { 0 })
                 .collect(),
             positions: shares().map(|(key, _)| key.position).collect::<Option<_>>().unwrap_or_default(),
+            ..Span::default()
         }
     }
 }

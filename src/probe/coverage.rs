@@ -7,9 +7,11 @@ use serde::{Deserialize, Serialize};
 use super::arm::Manifest;
 use super::attribute::Call;
 use super::notes::{Means, Notes};
+use super::span::Mark;
 use super::table::{Mechanism, Upstream};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Coverage {
     /// The best means by which any function was probed, or `None` if none was.
     pub mechanism: Option<Means>,
@@ -42,6 +44,8 @@ pub struct Missed {
     pub reason: String,
     /// Only some versions or set-ups have it.
     pub optional: bool,
+    /// What its calls would have shown.
+    pub marks: Vec<Mark>,
 }
 
 /// The engine's source on the web, at the revision that ran.
@@ -74,7 +78,8 @@ impl Coverage {
             let found = found(number, processes);
             if found.is_empty() {
                 let reason = why_missed(number, probes.mechanism, processes);
-                coverage.missed.push(Missed { name: point.name.clone(), reason, optional: point.optional });
+                let marks = point.mark.iter().chain(point.mark_by_value.values()).copied().collect();
+                coverage.missed.push(Missed { name: point.name.clone(), reason, optional: point.optional, marks });
             }
             coverage.found.extend(found);
         }
@@ -83,11 +88,36 @@ impl Coverage {
         let silence =
             processes.is_empty().then(|| manifest.obstacle.as_deref().unwrap_or(why_silent(probes.mechanism)));
         for note in processes.iter().flat_map(|notes| &notes.remarks).map(String::as_str).chain(silence) {
-            if !coverage.notes.iter().any(|known| known == note) {
-                coverage.notes.push(note.to_owned());
-            }
+            coverage.note(note);
         }
         coverage
+    }
+
+    fn note(&mut self, note: &str) {
+        if !self.notes.iter().any(|known| known == note) {
+            self.notes.push(note.to_owned());
+        }
+    }
+
+    /// Takes in a later reading of the same engine, which may since have imported more.
+    pub fn add(&mut self, mut later: Coverage) {
+        self.events = self.events.saturating_add(later.events);
+        self.events_lost = self.events_lost.saturating_add(later.events_lost);
+        later.notes.iter().for_each(|note| self.note(note));
+        for found in &mut later.found {
+            let is_same =
+                |known: &&Found| (&known.name, &known.file, known.line) == (&found.name, &found.file, found.line);
+            found.events += self.found.iter().find(is_same).map_or(0, |known| known.events);
+        }
+        if later.found.len() >= self.found.len() {
+            (self.mechanism, self.upstream) = (later.mechanism, later.upstream);
+            (self.found, self.missed) = (later.found, later.missed);
+        }
+    }
+
+    /// Whether a point that would have shown `mark` was missed.
+    pub fn lacks(&self, mark: Mark) -> bool {
+        self.missed.iter().any(|missed| !missed.optional && missed.marks.contains(&mark))
     }
 
     pub(super) fn count(&mut self, calls: &[Call]) {
@@ -174,7 +204,12 @@ mod tests {
         assert_eq!((coverage.found.len(), coverage.found[0].line), (1, Some(3)));
         assert_eq!(
             coverage.missed,
-            [Missed { name: "g".into(), reason: "its module was not imported".into(), optional: false }]
+            [Missed {
+                name: "g".into(),
+                reason: "its module was not imported".into(),
+                optional: false,
+                marks: Vec::new()
+            }]
         );
     }
 }

@@ -8,8 +8,12 @@ use serde::{Deserialize, Serialize};
 use crate::time::Nanos;
 
 /// A call, or one stretch of a coroutine between two suspensions. Spans of one thread nest.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Span {
+    /// The pass that it belongs to, once a run has taken it.
+    pub engine: Arc<str>,
+    pub level: u32,
+    pub repeat: u32,
     pub name: Arc<str>,
     /// Relative to the source root or to `site-packages`.
     pub file: Option<Arc<str>>,

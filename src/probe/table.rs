@@ -21,6 +21,8 @@ pub struct Probes {
     /// The size of each process's event buffer, in MiB. When it is full, the oldest events go.
     #[serde(default = "default_buffer_mib")]
     pub buffer_mib: u16,
+    /// The port that it serves on unless it is given `--port`.
+    pub port: Option<u16>,
     pub upstream: Option<Upstream>,
     #[serde(rename = "point")]
     pub points: Vec<Point>,

@@ -35,6 +35,7 @@ pub fn build(source: &Folder, out: &Folder, manifest: &Manifest) -> Result<u64> 
     ideal::sort_and_fill(&mut requests, &passes);
     tokens.finish()?;
     metrics.finish()?;
+    super::spans::join(source, out, &passes)?;
     Writer::write_all(out, passes)?;
     Writer::write_all(out, requests)?;
     Ok(unread)

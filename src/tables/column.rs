@@ -6,6 +6,7 @@ use parquet::errors::{ParquetError, Result};
 use parquet::file::writer::SerializedColumnWriter;
 
 use super::Label;
+use crate::probe::{Mark, Work};
 use crate::time::Nanos;
 
 type Stored<V> = <<V as Value>::Physical as DataType>::T;
@@ -45,7 +46,16 @@ value!(u32, Int32Type, ("int32", ""), |value| (*value).try_into().unwrap_or(i32:
     .try_into()
     .ok());
 value!(Nanos, Int64Type, ("int64", ""), |value| value.0, |stored| Some(Nanos(*stored)));
-value!(Label, ByteArrayType, TEXT, |value| ByteArray::from(&**value), |stored| stored.as_utf8().ok().map(Label::from));
+value!(Work, ByteArrayType, TEXT, |value| value.name().into(), |stored| Work::from_name(stored.as_utf8().ok()?));
+value!(Mark, ByteArrayType, TEXT, |value| value.name().into(), |stored| Mark::from_name(stored.as_utf8().ok()?));
+
+macro_rules! texts {
+    ($($type:ty),*) => {$(
+        value!($type, ByteArrayType, TEXT, |value| ByteArray::from(&**value), |stored| stored.as_utf8().ok().map(Into::into));
+    )*};
+}
+
+texts!(Label, std::sync::Arc<str>, String);
 
 /// Stores enums under the names that they have in JSON.
 macro_rules! named {
@@ -73,7 +83,7 @@ pub trait Field: Default {
     fn values(&self) -> &[Self::Value];
     fn add(&mut self, value: Self::Value);
 
-    fn schema(name: &str) -> String {
+    fn schema(&self, name: &str) -> String {
         let (physical, logical) = Self::Value::TYPE;
         match (Self::REPEATED, Self::NULLABLE) {
             (true, _) => format!(

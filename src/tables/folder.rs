@@ -84,6 +84,11 @@ impl Folder {
         self.path.join(if resumes == 0 { "journal.bin".into() } else { format!("journal-{resumes}.bin") })
     }
 
+    /// Holds what probes recorded, for as long as there is a journal.
+    pub fn journal_spans(&self) -> PathBuf {
+        self.path.join("journal-spans")
+    }
+
     pub fn has_journal(&self) -> bool {
         self.journal_path(0).is_file()
     }
@@ -91,6 +96,7 @@ impl Folder {
     /// The first goes first, since the others mean nothing without it.
     pub fn remove_journals(&self, manifest: &Manifest) {
         (0..=manifest.resumes.len()).for_each(|resumes| _ = fs::remove_file(self.journal_path(resumes)));
+        let _ = fs::remove_dir_all(self.journal_spans());
     }
 
     pub fn read_manifest(&self) -> Result<Manifest> {

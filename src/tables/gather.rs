@@ -15,7 +15,8 @@ pub fn gather(sources: &[Folder], out: Option<&Path>) -> Result<Folder> {
     if source.has_journal() {
         build(source, &target, &manifest)?;
     } else if copy.is_some() {
-        for name in [RequestRow::FILE, TokenRow::FILE, MetricRow::FILE, PassRow::FILE] {
+        let spans = Some(crate::probe::Span::FILE).filter(|name| source.path.join(name).exists());
+        for name in [RequestRow::FILE, TokenRow::FILE, MetricRow::FILE, PassRow::FILE].into_iter().chain(spans) {
             let path = source.path.join(name);
             let mut table = std::fs::File::open(&path).map_err(|cause| Error::file("read", &path, cause))?;
             target.write(name, |file| std::io::copy(&mut table, file).map(drop))?;

@@ -8,6 +8,7 @@ mod ideal;
 mod manifest;
 mod replayed;
 mod rows;
+mod spans;
 mod table;
 
 use std::collections::HashMap;
@@ -19,6 +20,7 @@ pub use ideal::prompt_pieces;
 pub use manifest::{About, FORMAT, LevelRecord, Manifest, Mode, RecordingRecord, Resume, Status};
 pub use replayed::as_recording;
 pub use rows::{CountSource, Label, MetricRow, PassRow, RequestRow, TokenRow};
+pub use spans::keep_spans;
 pub use table::{Table, Writer, read_all, read_groups};
 
 use crate::error::Result;
@@ -62,6 +64,12 @@ impl Run {
                 self.place_of(&answer[0].request_id).into_iter().for_each(|place| visit(place, answer));
             }
         })
+    }
+
+    /// The requests of the pass that `request` is in, itself included.
+    pub fn peers_of(&self, request: &RequestRow) -> &[RequestRow] {
+        let RequestRow { engine, level, repeat, .. } = request;
+        self.requests_of(&PassRow { engine: engine.clone(), level: *level, repeat: *repeat, ..PassRow::default() }).1
     }
 
     /// One engine's requests in one repeat of one level, with the place of the first.

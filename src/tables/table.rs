@@ -32,11 +32,19 @@ macro_rules! table {
         #[derive(Clone, Debug, Default, PartialEq)]
         pub struct $row { $($(#[$doc])* pub $name: $type,)* }
 
+        $crate::tables::table::columns!($file => $row { $($name,)* });
+    };
+}
+
+/// Makes a table of a struct that an earlier stage defines.
+macro_rules! columns {
+    ($file:literal => $row:ident { $($name:ident,)* }) => {
         impl $crate::tables::Table for $row {
             const FILE: &str = $file;
 
             fn schema() -> String {
-                [$(<$type as $crate::tables::column::Field>::schema(stringify!($name))),*].join("\n")
+                let row = Self::default();
+                [$($crate::tables::column::Field::schema(&row.$name, stringify!($name))),*].join("\n")
             }
 
             fn write_columns(rows: &[Self], group: &mut parquet::file::writer::SerializedRowGroupWriter<std::fs::File>) -> parquet::errors::Result<()> {
@@ -56,7 +64,7 @@ macro_rules! table {
         }
     };
 }
-pub(super) use table;
+pub(super) use {columns, table};
 
 pub struct Writer<T> {
     draft: Draft,

@@ -38,7 +38,8 @@ fn span(request: &RequestRow) -> (Nanos, Nanos) {
     (request.start(), request.last_seen().max(request.start() + Nanos(1)))
 }
 
-pub fn write(run: &Run, selection: &Selection, trace: &mut Trace) -> io::Result<()> {
+/// Gives the lane of each request that shows its tokens, by its place.
+pub fn write(run: &Run, selection: &Selection, trace: &mut Trace) -> io::Result<HashMap<usize, Track>> {
     let (mut in_order, mut lanes, mut tracks) =
         (selection.requests.clone(), HashMap::<u32, Lanes>::new(), HashMap::new());
     in_order.sort_by_key(|place| run.requests[*place].start());
@@ -61,7 +62,7 @@ pub fn write(run: &Run, selection: &Selection, trace: &mut Trace) -> io::Result<
             written = write_tokens(events, *track, trace);
         }
     });
-    written.and(read.map_err(|error| io::Error::other(error.to_string())))
+    written.and(read.map_err(|error| io::Error::other(error.to_string()))).map(|()| tracks)
 }
 
 fn write_request(request: &RequestRow, is_detailed: bool, track: Track, trace: &mut Trace) -> io::Result<()> {

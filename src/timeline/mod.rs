@@ -4,6 +4,8 @@
 
 mod counters;
 mod lanes;
+mod probed;
+mod spans;
 mod trace;
 
 use std::io::{self, Write};
@@ -21,6 +23,9 @@ pub const FILE: &str = "timeline.json";
 /// Perfetto takes about a minute to open half a million slices.
 const MOST_TOKEN_SLICES: usize = 150_000;
 const MOST_REQUESTS: usize = 20_000;
+/// A token takes up to 25 calls.
+const MOST_PROBED_TOKENS: usize = 6_000;
+const MOST_NEIGHBOURS: usize = 64;
 
 /// Linux process ids end below this, so ours never clash with those of probed processes.
 const FIRST_PID: u32 = 5_000_000;
@@ -30,6 +35,8 @@ pub struct Selection {
     pub requests: Vec<usize>,
     /// Those that show each token.
     pub detailed: Vec<usize>,
+    /// Those that show their calls inside the engine.
+    pub probed: Vec<usize>,
     pub span: (Nanos, Nanos),
     /// What was left out.
     pub note: Option<String>,
@@ -52,19 +59,54 @@ impl Selection {
         let failures = order.partition_point(|(is_fine, ..)| !is_fine);
         let first_failures = failures.min(MOST_REQUESTS / 4);
         order[first_failures..].rotate_left(failures - first_failures);
-        let mut requests: Vec<usize> = order.into_iter().map(|(.., place)| place).take(MOST_REQUESTS).collect();
-        let mut room = MOST_TOKEN_SLICES;
-        let fits = |place: &usize| {
-            room.checked_sub(run.requests[*place].output_tokens.unwrap_or(0) as usize).map(|left| room = left).is_some()
+        let order: Vec<usize> = order.into_iter().map(|(.., place)| place).collect();
+        let whole_run = (Nanos(i64::MIN), Nanos::NEVER);
+        Selection::first_of(run, &order, MOST_REQUESTS, whole_run, "failures first, then each level's first requests")
+    }
+
+    /// The time of the request at `place`, with the requests that were in its engine meanwhile.
+    pub fn around(run: &Run, place: usize) -> Selection {
+        let request = &run.requests[place];
+        let (start, end) = (request.start(), request.last_seen());
+        let shared = |peer: &RequestRow| peer.last_seen().min(end) - peer.start().max(start);
+        let mut peers: Vec<&RequestRow> = run.peers_of(request).iter().collect();
+        peers.retain(|peer| peer.request_id != request.request_id && shared(peer) > Nanos::ZERO);
+        // A prefill holds others up the most.
+        let prefills = |peer: &RequestRow| peer.first_token_ns.is_some_and(|first| (start..=end).contains(&first));
+        peers.sort_by_key(|peer| std::cmp::Reverse((prefills(peer), shared(peer))));
+        let peers = peers.into_iter().filter_map(|peer| run.place_of(&peer.request_id));
+        let order: Vec<usize> = std::iter::once(place).chain(peers).collect();
+        let mut selection =
+            Selection::first_of(run, &order, 1 + MOST_NEIGHBOURS, (start, end), "its closest neighbours");
+        let left_out = selection.note.map_or(String::new(), |note| format!("; {note}"));
+        selection.note = Some(format!("request {} and its neighbours{left_out}", request.request_id));
+        selection
+    }
+
+    /// The first `most` of `order`, in as much detail as there is room for.
+    fn first_of(run: &Run, order: &[usize], most: usize, span: (Nanos, Nanos), rule: &str) -> Selection {
+        let requests = &order[..order.len().min(most)];
+        let within = |mut room: usize| {
+            let fits = |place: &&usize| {
+                let had_room = room > 0;
+                room = room.saturating_sub(run.requests[**place].output_tokens.unwrap_or(0).max(1) as usize);
+                had_room
+            };
+            &requests[..requests.iter().take_while(fits).count()]
         };
-        let mut detailed: Vec<usize> = requests.iter().copied().take_while(fits).collect();
-        let note = (detailed.len() < run.requests.len()).then(|| {
-            let (shown, all, each) = (count(requests.len()), count(run.requests.len()), count(detailed.len()));
-            format!("{shown} of {all} requests, {each} of them token by token: failures first, then each level's first requests")
+        let has_probes = run.manifest.engines.iter().any(|engine| engine.probes.is_some());
+        let (detailed, probed) = (within(MOST_TOKEN_SLICES), within(MOST_PROBED_TOKENS));
+        let note = (if has_probes { probed } else { detailed }.len() < order.len()).then(|| {
+            let (shown, all, each) = (count(requests.len()), count(order.len()), count(detailed.len()));
+            let calls = if has_probes { format!(" and {} call by call", count(probed.len())) } else { String::new() };
+            format!("{shown} of {all} requests, {each} of them token by token{calls}: {rule}")
         });
-        requests.sort_unstable();
-        detailed.sort_unstable();
-        Selection { requests, detailed, span: (Nanos(i64::MIN), Nanos::NEVER), note }
+        let [requests, detailed, probed] = [requests, detailed, probed].map(|places| {
+            let mut places = places.to_vec();
+            places.sort_unstable();
+            places
+        });
+        Selection { requests, detailed, probed, span, note }
     }
 }
 
@@ -81,7 +123,8 @@ pub fn write(run: &Run, findings: &Findings, selection: &Selection, out: &mut dy
         write_levels(run, selection, &engine.name, Track { pid, tid: pid }, &mut trace)?;
         counters::write(run, findings, selection.span, &engine.name, pid, &mut trace)?;
     }
-    lanes::write(run, selection, &mut trace)?;
+    let tracks = lanes::write(run, selection, &mut trace)?;
+    probed::write(run, selection, &tracks, &mut trace)?;
     trace.end()
 }
 

@@ -10,11 +10,16 @@ use crate::findings::path::Crossing;
 use crate::probe::{Links, Span};
 use crate::time::Nanos;
 
+/// How far into its slice an arrow's end lies.
+pub const INSIDE: Nanos = Nanos(2);
+
 /// One engine's part of a timeline.
 pub struct EngineSpans<'a> {
     pub name: &'a str,
     /// Its processes are numbered from here for sorting, so that they stay together.
     pub sort_index: i64,
+    /// Added to its pids, where they are also another engine's, as in containers.
+    pub pid_shift: u32,
     /// With times from the run's epoch: far from zero, microseconds in JSON lose their nanoseconds.
     pub spans: &'a [Span],
     pub links: Option<&'a Links>,
@@ -54,13 +59,17 @@ impl EngineSpans<'_> {
         arrows.into_values().filter_map(|crossing| self.arrow(crossing)).flatten().try_for_each(emit)
     }
 
+    pub fn pid(&self, span: &Span) -> u32 {
+        span.pid.saturating_add(self.pid_shift)
+    }
+
     /// In the order in which they first ran, which is the order of a request's path.
     fn names(&self, spans: &[&Span]) -> Vec<Value> {
         let mut events = Vec::new();
         let (mut processes, mut threads) = (BTreeSet::new(), BTreeSet::new());
         for span in spans {
             let mut describe = |what: &str, args: Value| {
-                events.push(json!({ "ph": "M", "name": what, "pid": span.pid, "tid": span.tid, "args": args }));
+                events.push(json!({ "ph": "M", "name": what, "pid": self.pid(span), "tid": span.tid, "args": args }));
             };
             if processes.insert(span.pid) {
                 let name =
@@ -96,14 +105,13 @@ impl EngineSpans<'_> {
             texts.into_iter().filter_map(|(key, text)| Some((key.to_owned(), text?.into()))).collect();
         args.extend(span.value.map(|value| ("value".to_owned(), value.into())));
         json!({
-            "ph": "X", "name": span.name, "cat": span.stage.name(), "pid": span.pid, "tid": span.tid,
+            "ph": "X", "name": span.name, "cat": span.stage.name(), "pid": self.pid(span), "tid": span.tid,
             "ts": span.start_ns.as_micros(), "dur": (end - span.start_ns).as_micros().max(0.0), "args": args,
         })
     }
 
     /// Each end attaches to the slice that is innermost at its time, so it lies just inside the start of its own.
     fn arrow(&self, crossing: &Crossing) -> Option<Vec<Value>> {
-        const INSIDE: Nanos = Nanos(2);
         const LANDING: Nanos = Nanos(1000);
         let (from, to) = (self.spans.get(crossing.from)?, self.spans.get(crossing.to)?);
         let mut events = Vec::new();
@@ -114,11 +122,11 @@ impl EngineSpans<'_> {
             let landing = Span { name: format!("{} returns", to.name).into(), start_ns: arrival, ..to.clone() };
             events.push(self.slice(&landing, to.end_ns - INSIDE));
         }
-        let id = flow_number((self.name, crossing.from, crossing.to));
+        let id = flow_number((self.name, from.level, from.repeat, crossing.from, crossing.to));
         for (phase, span, start) in [("s", from, from.start_ns), ("f", to, arrival)] {
             events.push(json!({
                 "ph": phase, "name": from.sends, "cat": "hand_off", "id": id, "bp": "e",
-                "pid": span.pid, "tid": span.tid, "ts": (start + INSIDE).as_micros(),
+                "pid": self.pid(span), "tid": span.tid, "ts": (start + INSIDE).as_micros(),
             }));
         }
         Some(events)
@@ -126,7 +134,7 @@ impl EngineSpans<'_> {
 }
 
 /// A flow's id must be a number that is unique in the whole timeline, and that JavaScript holds exactly.
-fn flow_number(id: impl Hash) -> u64 {
+pub fn flow_number(id: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     id.hash(&mut hasher);
     hasher.finish() >> 11
@@ -143,7 +151,7 @@ mod tests {
 
     fn events(spans: &[Span], keep: bool, crossings: &[Crossing], phases: &str) -> Vec<Value> {
         let mut events = Vec::new();
-        let engine = EngineSpans { name: "e", sort_index: 0, spans, links: None };
+        let engine = EngineSpans { name: "e", sort_index: 0, pid_shift: 0, spans, links: None };
         engine
             .events(
                 |_| keep,

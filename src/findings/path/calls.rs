@@ -14,6 +14,8 @@ pub struct Call {
     pub name: String,
     pub file: Option<String>,
     pub line: Option<u32>,
+    /// Its source on the web, where the revision is known.
+    pub link: Option<String>,
     pub pid: u32,
     pub tid: u32,
     pub process: Option<String>,
@@ -66,6 +68,7 @@ fn first_call(span: &Span, depth: usize, at_ns: Nanos) -> Call {
         name: span.name.to_string(),
         file: span.file.as_deref().map(str::to_owned),
         line: span.line,
+        link: None,
         pid: span.pid,
         tid: span.tid,
         process: span.process.as_deref().map(str::to_owned),

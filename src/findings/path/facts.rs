@@ -5,9 +5,8 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::index::Request;
-use crate::probe::Mark;
+use crate::probe::{Mark, Work};
 
-/// A count means something only if the run's coverage shows that its point was found.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Facts {
     /// What the cache held when its first batch ran. A lookup that got it no room does not count.
@@ -22,15 +21,18 @@ pub struct Facts {
     /// Whether the engine was seen to end it with an error.
     pub failed: bool,
     pub batches: usize,
+    /// The requests in each of its batches, itself included, summed.
+    pub batch_seats: usize,
     /// The most requests in any of its batches, itself included.
     pub largest_batch: usize,
     /// How many other requests shared a batch with it.
     pub companions: usize,
 }
 
-pub(super) fn of(request: &Request) -> Facts {
+pub(super) fn of(request: &Request) -> Option<Facts> {
+    request.visits().find(|visit| visit.span.stage == Work::Queue)?;
     let batches = || request.marked(Mark::Batch);
-    Facts {
+    Some(Facts {
         cached_tokens: batches().next().and_then(|visit| visit.position()),
         prefill_tokens: batches().map(|visit| u64::from(visit.prefill_tokens())).sum(),
         slot: request.marked(Mark::Slot).next().and_then(|visit| visit.span.value),
@@ -39,15 +41,16 @@ pub(super) fn of(request: &Request) -> Facts {
         kv_failures: request.marked(Mark::KvFailure).count(),
         failed: request.marked(Mark::Failed).next().is_some(),
         batches: batches().count(),
+        batch_seats: batches().map(|visit| visit.span.request_ids.len()).sum(),
         largest_batch: batches().map(|visit| visit.span.request_ids.len()).max().unwrap_or(0),
-        companions: companions(request).len(),
-    }
+        companions: companions(request),
+    })
 }
 
-pub(super) fn companions<'a>(request: &Request<'a>) -> Vec<&'a str> {
+fn companions(request: &Request) -> usize {
     let mut batches: Vec<&[String]> = request.marked(Mark::Batch).map(|visit| &visit.span.request_ids[..]).collect();
     batches.dedup();
     let ids: BTreeSet<&str> =
         batches.into_iter().flatten().map(String::as_str).filter(|id| *id != request.id).collect();
-    ids.into_iter().collect()
+    ids.len()
 }

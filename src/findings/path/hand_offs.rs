@@ -35,6 +35,8 @@ pub struct HandOff {
     pub to: End,
     pub crosses: Boundary,
     pub through: String,
+    /// When the first began, from the request being sent.
+    pub at_ns: Nanos,
     pub count: usize,
     pub median_ns: Nanos,
     pub min_ns: Nanos,
@@ -118,31 +120,31 @@ pub(super) fn crossings(request: &Request) -> Vec<Crossing> {
     crossings
 }
 
-pub(super) fn summarised(request: &Request, crossings: &[Crossing]) -> HandOffs {
+pub(super) fn summarised(request: &Request, crossings: &[Crossing], sent: Nanos) -> HandOffs {
     let spans = request.index.spans;
     let decoding = request.marked(Mark::Batch).find(|visit| visit.prefill_tokens() == 0);
     let decoding = decoding.map_or(Nanos::NEVER, |visit| visit.span.start_ns);
     let mut hand_offs = HandOffs::default();
     let mut seen = HashSet::new();
     let mut places = HashMap::new();
-    let mut steady: Vec<(&Span, &Span, Vec<Nanos>)> = Vec::new();
+    let mut steady: Vec<(&Span, &Span, Nanos, Vec<Nanos>)> = Vec::new();
     for crossing in crossings {
         let (from, to, time) = (&spans[crossing.from], &spans[crossing.to], crossing.received - crossing.sent);
         let route = (&from.name, thread_of(from), &to.name, thread_of(to));
         // The first token is still on its way out when the second is begun.
         if seen.insert(route) || crossing.sent < decoding {
-            hand_offs.first_token.push(hand_off(from, to, vec![time]));
+            hand_offs.first_token.push(hand_off(from, to, crossing.sent - sent, vec![time]));
         } else {
             let place = *places.entry(route).or_insert(steady.len());
-            steady.extend((place == steady.len()).then(|| (from, to, Vec::new())));
-            steady[place].2.push(time);
+            steady.extend((place == steady.len()).then(|| (from, to, crossing.sent - sent, Vec::new())));
+            steady[place].3.push(time);
         }
     }
-    hand_offs.steady = steady.into_iter().map(|(from, to, times)| hand_off(from, to, times)).collect();
+    hand_offs.steady = steady.into_iter().map(|(from, to, at, times)| hand_off(from, to, at, times)).collect();
     hand_offs
 }
 
-fn hand_off(from: &Span, to: &Span, mut times: Vec<Nanos>) -> HandOff {
+fn hand_off(from: &Span, to: &Span, at_ns: Nanos, mut times: Vec<Nanos>) -> HandOff {
     let end = |span: &Span| End {
         function: span.name.to_string(),
         pid: span.pid,
@@ -158,6 +160,7 @@ fn hand_off(from: &Span, to: &Span, mut times: Vec<Nanos>) -> HandOff {
         to: end(to),
         crosses: if from.pid == to.pid { Boundary::Thread } else { Boundary::Process },
         through: from.sends.as_deref().unwrap_or_default().to_owned(),
+        at_ns,
         count: times.len(),
         median_ns: ranked(last / 2),
         min_ns: ranked(0),

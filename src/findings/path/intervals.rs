@@ -27,7 +27,7 @@ pub fn within(sorted: &[Interval], window: Interval) -> impl Iterator<Item = Int
 
 /// A stretch of time in which each moment goes to the first label that claims it.
 pub struct Shares<Label> {
-    pub claimed: Vec<(Interval, Label)>,
+    claimed: Vec<(Interval, Label)>,
     /// In order.
     pub free: Vec<Interval>,
 }
@@ -35,6 +35,14 @@ pub struct Shares<Label> {
 impl<Label: Copy> Shares<Label> {
     pub fn of(whole: Interval) -> Self {
         Shares { claimed: Vec::new(), free: Vec::from_iter(whole.overlap(whole)) }
+    }
+
+    /// Every moment in order, with `rest` for those that nothing claimed.
+    pub fn finish(self, rest: Label) -> Vec<(Interval, Label)> {
+        let mut all = self.claimed;
+        all.extend(self.free.into_iter().map(|gap| (gap, rest)));
+        all.sort_unstable_by_key(|(interval, _)| *interval);
+        all
     }
 
     /// Where these claims overlap each other, the one that starts first wins.

@@ -16,8 +16,10 @@ pub use self::calls::Call;
 pub use self::facts::Facts;
 pub use self::hand_offs::{Boundary, Crossing, End, HandOff, HandOffs};
 pub use self::index::Index;
+pub use self::intervals::{Interval, Shares};
 pub use self::stages::{Breakdown, Stage, StageTime};
-pub use self::stalls::{Prefill, Stall};
+pub use self::stalls::{Prefill, Stall, stalls_in};
+use crate::probe::Span;
 use crate::time::Nanos;
 
 /// What the client saw of a request, on the spans' clock.
@@ -38,7 +40,7 @@ pub struct RequestPath {
     pub stages: Breakdown,
     /// The longest first.
     pub stalls: Vec<Stall>,
-    pub facts: Facts,
+    pub facts: Option<Facts>,
 }
 
 impl Index<'_> {
@@ -50,9 +52,9 @@ impl Index<'_> {
         Some(RequestPath {
             request_id: request_id.to_owned(),
             calls: calls::folded(&request, times.sent),
-            hand_offs: hand_offs::summarised(&request, &crossings),
+            hand_offs: hand_offs::summarised(&request, &crossings, times.sent),
             stages: stages::breakdown(&request, &timeline, times),
-            stalls: stalls::longest(&request, &timeline, times),
+            stalls: stalls_in(&timeline, times, |gap| stalls::prefills_during(&request, gap)),
             facts: facts::of(&request),
         })
     }
@@ -63,13 +65,14 @@ impl Index<'_> {
         Some(stages::breakdown(&request, &timeline, times))
     }
 
+    /// Also `None` if it was not seen to join the queue, since its start may then have been lost.
     pub fn facts(&self, request_id: &str) -> Option<Facts> {
-        self.request(request_id).map(|request| facts::of(&request))
+        self.request(request_id).and_then(|request| facts::of(&request))
     }
 
-    /// The requests that shared a batch with it, in order of their ids.
-    pub fn companions(&self, request_id: &str) -> Vec<&str> {
-        self.request(request_id).map(|request| facts::companions(&request)).unwrap_or_default()
+    /// By start.
+    pub fn spans_of(&self, request_id: &str) -> impl DoubleEndedIterator<Item = &Span> {
+        self.request(request_id).into_iter().flat_map(|request| request.visits()).map(|visit| visit.span)
     }
 
     /// Every time that it changed thread or process.

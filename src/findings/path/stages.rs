@@ -26,6 +26,10 @@ pub enum Stage {
     Tokenize,
     /// From the engine's queue until the first batch.
     Queue,
+    /// Without probes: all that came before the prefill that the engine reports.
+    BeforePrefill,
+    /// Without probes or reported phases.
+    BeforeFirstToken,
     CacheLookup,
     Schedule,
     Prefill,
@@ -53,6 +57,8 @@ impl fmt::Display for Stage {
             Stage::Template => "template",
             Stage::Tokenize => "tokenize",
             Stage::Queue => "queue",
+            Stage::BeforePrefill => "before prefill",
+            Stage::BeforeFirstToken => "before the first token",
             Stage::CacheLookup => "cache lookup",
             Stage::Schedule => "schedule",
             Stage::Prefill => "prefill",
@@ -70,7 +76,7 @@ impl fmt::Display for Stage {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Breakdown {
     /// From sent to end.
     pub total_ns: Nanos,
@@ -88,6 +94,30 @@ pub struct StageTime {
 }
 
 impl Breakdown {
+    pub fn of(timeline: &Timeline) -> Breakdown {
+        let mut breakdown = Breakdown::default();
+        for (part, stage) in timeline {
+            breakdown.total_ns = breakdown.total_ns + part.length();
+            breakdown.count(*stage, part.length(), Nanos::ZERO);
+        }
+        breakdown
+    }
+
+    pub fn add(&mut self, other: &Breakdown) {
+        self.total_ns = self.total_ns + other.total_ns;
+        other.stages.iter().for_each(|time| self.count(time.stage, time.time_ns, time.busy_ns));
+    }
+
+    fn count(&mut self, stage: Stage, time_ns: Nanos, busy_ns: Nanos) {
+        match self.stages.binary_search_by_key(&stage, |known| known.stage) {
+            Ok(at) => {
+                let known = &mut self.stages[at];
+                (known.time_ns, known.busy_ns) = (known.time_ns + time_ns, known.busy_ns + busy_ns);
+            }
+            Err(at) => self.stages.insert(at, StageTime { stage, time_ns, busy_ns }),
+        }
+    }
+
     pub fn time_in(&self, stage: Stage) -> Nanos {
         self.stages.iter().find(|time| time.stage == stage).map_or(Nanos::ZERO, |time| time.time_ns)
     }
@@ -100,7 +130,7 @@ impl Breakdown {
 }
 
 /// Every moment from sent to end, in order, with its stage.
-pub(super) type Timeline = Vec<(Interval, Stage)>;
+pub type Timeline = Vec<(Interval, Stage)>;
 
 pub(super) fn timeline(request: &Request, crossings: &[Crossing], times: ClientTimes) -> Timeline {
     let mut shares = Shares::of(Interval { start: times.sent, end: times.end });
@@ -119,21 +149,15 @@ pub(super) fn timeline(request: &Request, crossings: &[Crossing], times: ClientT
         crossings.iter().map(|crossing| (Interval { start: crossing.sent, end: crossing.received }, Stage::HandOff)),
     );
     shares.claim(on_the_wire(request, times));
-    let mut timeline = shares.claimed;
-    timeline.extend(shares.free.into_iter().map(|gap| (gap, Stage::Unaccounted)));
-    timeline.sort_unstable();
-    timeline
+    shares.finish(Stage::Unaccounted)
 }
 
 pub(super) fn breakdown(request: &Request, timeline: &Timeline, times: ClientTimes) -> Breakdown {
-    let whole = Interval { start: times.sent, end: times.end };
-    let (time, busy) = (totals(timeline.iter().copied(), whole), totals(work(request), whole));
-    let mut met: Vec<Stage> = time.keys().chain(busy.keys()).copied().collect();
-    met.sort_unstable();
-    met.dedup();
-    let of = |totals: &BTreeMap<Stage, Nanos>, stage| totals.get(&stage).copied().unwrap_or_default();
-    let stages = met.into_iter().map(|stage| StageTime { stage, time_ns: of(&time, stage), busy_ns: of(&busy, stage) });
-    Breakdown { total_ns: whole.length(), stages: stages.collect() }
+    let mut breakdown = Breakdown::of(timeline);
+    for (stage, busy) in totals(work(request), Interval { start: times.sent, end: times.end }) {
+        breakdown.count(stage, Nanos::ZERO, busy);
+    }
+    breakdown
 }
 
 pub(super) fn totals(parts: impl Iterator<Item = (Interval, Stage)>, window: Interval) -> BTreeMap<Stage, Nanos> {

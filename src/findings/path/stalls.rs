@@ -40,7 +40,8 @@ pub struct Prefill {
     pub time_ns: Nanos,
 }
 
-pub(super) fn longest(request: &Request, timeline: &Timeline, times: ClientTimes) -> Vec<Stall> {
+/// `prefills` finds other requests' prefills in a stretch of time, the largest first.
+pub fn stalls_in(timeline: &Timeline, times: ClientTimes, prefills: impl Fn(Interval) -> Vec<Prefill>) -> Vec<Stall> {
     let starts = std::iter::once(&times.sent).chain(times.tokens);
     let ends = times.tokens.iter().chain([&times.end]);
     let mut gaps: Vec<_> = starts.zip(ends).map(|(&start, &end)| Interval { start, end }).enumerate().collect();
@@ -51,7 +52,7 @@ pub(super) fn longest(request: &Request, timeline: &Timeline, times: ClientTimes
     let explain = |&(after_events, gap): &(usize, Interval)| {
         let mut stages = Vec::from_iter(totals(timeline.iter().copied(), gap));
         stages.sort_by_key(|(_, time)| Reverse(*time));
-        let mut prefills = prefills_during(request, gap);
+        let mut prefills = prefills(gap);
         let prefilled_requests = prefills.len();
         prefills.truncate(MOST_PREFILLS);
         Stall {
@@ -66,7 +67,7 @@ pub(super) fn longest(request: &Request, timeline: &Timeline, times: ClientTimes
     stalls.map(explain).collect()
 }
 
-fn prefills_during(request: &Request, gap: Interval) -> Vec<Prefill> {
+pub(super) fn prefills_during(request: &Request, gap: Interval) -> Vec<Prefill> {
     let index = request.index;
     let begun = index.prefills.partition_point(|at| index.spans[*at].start_ns < gap.end);
     let mut others: BTreeMap<&str, (u64, Nanos)> = BTreeMap::new();

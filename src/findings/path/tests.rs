@@ -150,8 +150,9 @@ fn a_preemption_lasts_until_the_next_batch() {
     spans.push(Span { mark: Some(Mark::Preempted), ..span("preempt", ENGINE, [207, 208], Work::Schedule, "a") });
     let path = path_of_a(&spans);
     assert_eq!(path.stages.time_in(Stage::Preempted), Nanos(492));
-    let counts = Facts { preemptions: 1, batches: 3, largest_batch: 2, companions: 1, ..Facts::default() };
-    assert_eq!(path.facts, Facts { cached_tokens: Some(64), prefill_tokens: 30, ..counts });
+    let counts =
+        Facts { preemptions: 1, batches: 3, batch_seats: 4, largest_batch: 2, companions: 1, ..Facts::default() };
+    assert_eq!(path.facts, Some(Facts { cached_tokens: Some(64), prefill_tokens: 30, ..counts }));
 }
 
 #[test]

@@ -1,0 +1,84 @@
+//! One engine's probes through a run: put into it or found beside it, and read after each pass.
+
+use std::path::PathBuf;
+
+use super::member::Surroundings;
+use crate::engines::{Command, EngineRecord, Entry, Identity, Place};
+use crate::error::Result;
+use crate::plan::Pass;
+use crate::probe::{self, Coverage, Observed, Span, Temporary};
+use crate::tables;
+use crate::time::Nanos;
+
+#[derive(Default)]
+pub enum Probing {
+    /// The run has no probes.
+    #[default]
+    Off,
+    /// The engine was launched with them.
+    Ours(Temporary),
+    /// `abreast probe` wraps the engine, and writes here.
+    Wrapped(PathBuf),
+    /// Why the engine has none.
+    Absent(&'static str),
+}
+
+impl Probing {
+    /// Adds the probes to a command that is about to be started.
+    pub fn arm(entry: &Entry, command: &mut Command) -> Result<Probing> {
+        let probes = entry.kind.as_ref().and_then(|kind| kind.probes.as_ref());
+        let Some(probes) = probes.filter(|_| entry.probe_dir.is_none()) else { return Ok(Probing::Off) };
+        let folder = Temporary::create()?;
+        let armed = probe::arm(probes, &command.program, &command.env, folder.path(), entry.source.as_deref())?;
+        command.env.extend(armed.env);
+        Ok(Probing::Ours(folder))
+    }
+
+    /// Looks for the probes of an engine that is up, unless they are ours.
+    pub fn find(&mut self, entry: &Entry, identity: &Identity) -> Result<()> {
+        *self = match (&entry.probe_dir, &entry.place) {
+            _ if matches!(self, Probing::Ours(_)) => return Ok(()),
+            (Some(folder), _) => probe::check_folder(folder).map(|()| Probing::Wrapped(folder.clone()))?,
+            (None, Place::Attached(address)) if address.is_loopback() => {
+                let folder = probe::folder_for_port(address.port())?;
+                if probe::is_in_use(&folder) { Probing::Wrapped(folder) } else { Probing::absent(identity) }
+            }
+            _ => Probing::absent(identity),
+        };
+        Ok(())
+    }
+
+    fn absent(identity: &Identity) -> Probing {
+        Probing::Absent(match identity.kind.probes {
+            Some(_) => "it was not started under `abreast probe` on this machine",
+            None => "its engine file has no [probes] table",
+        })
+    }
+
+    /// Stores the calls since `since`, on the run's clock, as those of `pass`. Probes that fail never fail a run.
+    pub fn keep(&self, record: &mut EngineRecord, pass: &Pass, since: Nanos, around: &Surroundings) -> Result<()> {
+        let epoch = around.epoch.monotonic_ns;
+        let collect = |folder| probe::collect(folder, epoch + since).map_err(|error| error.to_string());
+        let observed = match self {
+            Probing::Off => return Ok(()),
+            Probing::Ours(folder) => collect(folder.path()),
+            Probing::Wrapped(folder) => collect(folder),
+            Probing::Absent(why) => Err((*why).to_owned()),
+        };
+        let Observed { spans, coverage } = observed.unwrap_or_else(|why| Observed {
+            spans: Vec::new(),
+            coverage: Coverage { notes: vec![why], ..Coverage::default() },
+        });
+        record.probes.get_or_insert_default().add(coverage);
+        let engine: std::sync::Arc<str> = record.name.as_str().into();
+        let place = |span: Span| Span {
+            engine: engine.clone(),
+            level: pass.ordinal,
+            repeat: pass.repeat,
+            start_ns: span.start_ns - epoch,
+            end_ns: span.end_ns - epoch,
+            ..span
+        };
+        tables::keep_spans(&around.folder, spans.into_iter().map(place).collect())
+    }
+}

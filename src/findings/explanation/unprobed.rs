@@ -1,0 +1,50 @@
+//! A request's stages and stalls without probes: from the phases that its engine reports, and from when the
+//! requests beside it got their first tokens.
+
+use std::cmp::Reverse;
+
+use super::Evidence;
+use crate::findings::path::{Breakdown, ClientTimes, Interval, Prefill, Shares, Stage, Stall, stalls_in};
+use crate::tables::RequestRow;
+use crate::time::Nanos;
+
+pub fn account(request: &RequestRow, peers: &[RequestRow], times: ClientTimes) -> (Evidence, Breakdown, Vec<Stall>) {
+    let between = |start, end| Interval { start, end };
+    let first_token = request.first_token_ns.unwrap_or(times.end);
+    let mut shares = Shares::of(between(times.sent, times.end));
+    shares.claim(request.last_token_ns.map(|last| (between(first_token, last), Stage::Decode)));
+    let is_reported = request.admitted_ns.or(request.server_prefill_ns).is_some();
+    if is_reported {
+        // The engine gives lengths and no times, so its phases are laid end to end, back from the first token.
+        let began = request.server_prefill_ns.map_or(request.began_computing(), |prefill| first_token - prefill);
+        shares.claim([(between(began, first_token), Stage::Prefill)]);
+        shares.claim(request.server_queue_ns.map(|queue| (between(began - queue, began), Stage::Queue)));
+        if request.server_queue_ns.is_none() {
+            shares.claim([(between(times.sent, began), Stage::BeforePrefill)]);
+        }
+    } else {
+        shares.claim([(between(times.sent, first_token), Stage::BeforeFirstToken)]);
+    }
+    let timeline = shares.finish(Stage::Unaccounted);
+    let stalls = stalls_in(&timeline, times, |gap| prefills_during(request, peers, gap));
+    (if is_reported { Evidence::Reported } else { Evidence::Client }, Breakdown::of(&timeline), stalls)
+}
+
+/// Without a reported start, a prefill is placed only by its end, and so counts in the gap that holds that.
+fn prefills_during(request: &RequestRow, peers: &[RequestRow], gap: Interval) -> Vec<Prefill> {
+    // The step that ends a gap gives its tokens out one request after another.
+    let slack = gap.length().times(0.1);
+    let prefill = |peer: &RequestRow| {
+        let end = peer.first_token_ns.filter(|_| peer.request_id != request.request_id)?;
+        let start = match peer.admitted_ns.or(peer.server_prefill_ns) {
+            Some(_) => peer.began_computing(),
+            None => peer.sent_ns.filter(|_| end <= gap.end + slack)?,
+        };
+        let time_ns: Nanos = Interval { start, end }.overlap(gap)?.length();
+        let tokens = peer.prompt_tokens().saturating_sub(peer.cached_tokens.unwrap_or(0)).into();
+        (time_ns > slack).then(|| Prefill { request_id: peer.request_id.to_string(), tokens, time_ns })
+    };
+    let mut prefills: Vec<Prefill> = peers.iter().filter_map(prefill).collect();
+    prefills.sort_by_key(|prefill| Reverse((prefill.time_ns, prefill.tokens)));
+    prefills
+}
