@@ -2,11 +2,14 @@
 
 mod compare;
 mod engines;
+mod explain;
 mod inspect;
 mod open;
+mod probe;
 mod record;
 mod report;
 mod run;
+mod trace;
 mod watch;
 
 use std::io::Write;
@@ -40,6 +43,12 @@ struct Arguments {
 enum Command {
     /// Replay a workload or a recording, and report
     Run(run::Arguments),
+    /// Follow one chat request through each engine's source: functions, threads and hand-offs
+    Trace(trace::Arguments),
+    /// Say where one request's time went, and why
+    Explain(explain::Arguments),
+    /// Start an engine with probes in it, for `trace` and `run --probe` to attach to
+    Probe(probe::Arguments),
     /// Show what a workload or a recording would send, without any engine
     Inspect(inspect::Arguments),
     /// Rebuild everything derived from a run; this also recovers a crashed one
@@ -93,6 +102,9 @@ pub fn main() -> u8 {
 fn dispatch(command: Command) -> Result<Done> {
     match command {
         Command::Run(arguments) => run::main(arguments),
+        Command::Trace(arguments) => trace::main(arguments),
+        Command::Explain(arguments) => explain::main(&arguments),
+        Command::Probe(arguments) => probe::main(arguments),
         Command::Inspect(arguments) => inspect::main(&arguments),
         Command::Report(arguments) => report::main(&arguments),
         Command::Open(arguments) => open::main(arguments),

@@ -20,7 +20,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 pub use address::Address;
-pub use command::Command;
+pub use command::{Command, flag_value};
 pub use dialect::{Answers, Dialect, Rendered};
 pub use facts::{Capacity, Started};
 pub use http::{Http, root_cause, tls_config};

@@ -4,6 +4,7 @@ pub mod grid;
 pub mod html;
 pub mod inspect;
 pub mod screen;
+pub mod traced;
 
 use crate::error::Result;
 use crate::findings::Findings;

@@ -16,8 +16,12 @@ const COLUMN: usize = 12;
 const LABELS: usize = 28;
 
 pub fn render(run: &Run, findings: &Findings) -> String {
+    if super::traced::is_trace(run) {
+        return super::traced::trace(run, findings);
+    }
     let mut screen = heading(run);
     screen += &figures(run, &findings.results.iter().collect::<Vec<_>>());
+    screen += &super::traced::levels(run, findings);
     screen += &warnings(run, &findings.warnings);
     screen
 }

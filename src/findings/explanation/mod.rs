@@ -41,15 +41,15 @@ pub enum Evidence {
 }
 
 impl Explanation {
-    /// Of the requests at these places in the run's.
-    pub fn of(run: &Run, places: &[usize]) -> Result<Vec<Explanation>> {
-        let mut subjects = Subjects::read(run, places.iter().copied())?;
+    /// Of the request at this place in the run's.
+    pub fn of(run: &Run, place: usize) -> Result<Option<Explanation>> {
+        let mut subjects = Subjects::read(run, [place].into_iter())?;
         run.spans(|pass, spans| {
             if subjects.any_in(pass) {
                 subjects.follow(pass, &Index::new(spans));
             }
         })?;
-        Ok(places.iter().filter_map(|place| subjects.explain(*place)).collect())
+        Ok(subjects.explain(place))
     }
 }
 

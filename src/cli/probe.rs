@@ -1,0 +1,90 @@
+//! `abreast probe`.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::Done;
+use crate::engines::flag_value;
+use crate::engines::kind::Kind;
+use crate::error::{Error, Result};
+use crate::probe::{self, Probes};
+use crate::text::{listed, printable};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A built-in kind, or the path of an engine file [default: told from the command]
+    #[arg(long)]
+    kind: Option<String>,
+    /// Where to write its events, for a lineup's `probe_dir` [default: a folder that runs on this machine find by the engine's port]
+    #[arg(long, value_name = "DIR")]
+    dir: Option<PathBuf>,
+    /// A compiled engine's source folder, in which its functions' lines are looked up
+    #[arg(long, value_name = "DIR")]
+    source: Option<PathBuf>,
+    /// The engine's command line
+    #[arg(last = true, required = true)]
+    command: Vec<String>,
+}
+
+/// Becomes the engine, so that signals and the exit code are its own.
+pub fn main(Arguments { kind, dir, source, command }: Arguments) -> Result<Done> {
+    let kind = kind.map_or_else(|| kind_of(&command), |name| named_kind(&name))?;
+    let probes = kind.probes.as_ref().ok_or_else(|| {
+        Error::input(format!("the engine file of {} has no [probes] table", kind.name))
+            .help("docs/tracing.md describes it")
+    })?;
+    let (folder, next) = match dir {
+        Some(folder) => (folder, "name that folder as its `probe_dir` in a lineup".to_owned()),
+        None => {
+            let port = port(probes, &command)?;
+            (probe::folder_for_port(port)?, format!("try `abreast trace --engine localhost:{port}`"))
+        }
+    };
+    if probe::is_in_use(&folder) {
+        let error = Error::input(format!("a running engine already records into {}", folder.display()));
+        return Err(error.help("stop it, or give this one another --port or --dir"));
+    }
+    let armed = probe::arm(probes, &command, &BTreeMap::new(), &folder, source.as_deref())?;
+    let news = match armed.obstacle {
+        Some(obstacle) => format!("starting {} without probes: {obstacle}", kind.name),
+        None => format!("probing {} into {}; {next}", kind.name, folder.display()),
+    };
+    let _ = writeln!(std::io::stderr(), "abreast: {}", printable(&news));
+    let cause = std::process::Command::new(&command[0]).args(&command[1..]).envs(armed.env).exec();
+    Err(Error::engine(format!("cannot start {}: {cause}", command[0])))
+}
+
+fn port(probes: &Probes, command: &[String]) -> Result<u16> {
+    let port = flag_value(command, &["--port"]).map_or(probes.port, |port| port.parse().ok());
+    port.filter(|port| *port > 0).ok_or_else(|| {
+        Error::input("cannot tell the engine's port, by which a run finds its events").help("name a folder with --dir")
+    })
+}
+
+fn named_kind(name: &str) -> Result<Arc<Kind>> {
+    Kind::built_in(name).or_else(|| Path::new(name).is_file().then(|| Kind::open(Path::new(name)))).unwrap_or_else(
+        || {
+            let error = Error::input(format!("--kind {name} is neither a built-in kind nor an engine file"));
+            Err(error.help(format!("the built-in kinds are {}", listed(Kind::built_in_names()))))
+        },
+    )
+}
+
+/// By the first word that names a kind's program, or a module of it as in `python -m`.
+fn kind_of(command: &[String]) -> Result<Arc<Kind>> {
+    let mut kinds = Kind::built_in_names().filter_map(Kind::built_in).collect::<Result<Vec<_>>>()?;
+    kinds.retain(|kind| kind.probes.is_some());
+    let named_by = |word: &String| {
+        let program = word.rsplit('/').next()?.split('.').next()?;
+        kinds
+            .iter()
+            .find(|kind| kind.launch.iter().any(|launch| launch.command.first().is_some_and(|known| known == program)))
+    };
+    command.iter().find_map(named_by).cloned().ok_or_else(|| {
+        let flags: Vec<String> = kinds.iter().map(|kind| format!("--kind {}", kind.name)).collect();
+        Error::input("cannot tell from the command which engine it starts").help(format!("add {}", flags.join(" or ")))
+    })
+}
