@@ -1,11 +1,59 @@
 //! `abreast compare`.
 
-use super::Done;
-use crate::error::{Error, Result};
+use std::path::{Path, PathBuf};
+
+use super::{Done, print};
+use crate::error::{Error, Exit, Result};
+use crate::findings::Findings;
+use crate::findings::compare::{Comparison, Side};
+use crate::report::comparison;
+use crate::tables::{Folder, Run};
 
 #[derive(clap::Args)]
-pub struct Arguments {}
+pub struct Arguments {
+    /// The run folder to compare with
+    before: PathBuf,
+    /// The run folder to judge
+    after: PathBuf,
+    /// How much worse a figure may be, beyond noise, before it is a regression
+    #[arg(long, default_value = "5%", value_name = "PERCENT", value_parser = share)]
+    threshold: f64,
+    /// Print Markdown, for a pull request
+    #[arg(long, conflicts_with = "json")]
+    markdown: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
 
-pub fn main(_arguments: Arguments) -> Result<Done> {
-    Err(Error::input("not built yet"))
+fn share(text: &str) -> std::result::Result<f64, &'static str> {
+    match crate::input::decimal(text.trim().trim_end_matches('%')) {
+        Some(number) if number > 0.0 && number < 1.0 && !text.contains('%') => {
+            Err("that could be a share or a percentage; write it with a % sign, as in 5% or 0.5%")
+        }
+        Some(percent @ 0.0..=1000.0) => Ok(percent / 100.0),
+        _ => Err("give a percentage from 0 to 1000, as in 5%"),
+    }
+}
+
+fn read(path: &Path) -> Result<(Run, Findings)> {
+    let folder = Folder::open(path)?;
+    let run = Run::open(&folder).map_err(|error| match folder.has_journal() {
+        true => Error::input(format!("{} has no tables yet: it is still going, or it was killed", path.display()))
+            .help("wait for it, or recover it with `abreast report`"),
+        false => error,
+    })?;
+    Findings::of(&run).map(|findings| (run, findings))
+}
+
+pub fn main(arguments: Arguments) -> Result<Done> {
+    let runs = [read(&arguments.before)?, read(&arguments.after)?];
+    let [before, after] = runs.each_ref().map(|(run, findings)| Side { run, findings });
+    let compared = Comparison::of(before, after, arguments.threshold)?;
+    print(&match arguments {
+        Arguments { json: true, .. } => format!("{:#}\n", serde_json::json!(compared)),
+        Arguments { markdown: true, .. } => comparison::markdown(&compared),
+        _ => comparison::screen(&compared),
+    });
+    Ok(if compared.regression { Exit::GateFailed } else { Exit::Done }.into())
 }

@@ -120,8 +120,13 @@ fn dispatch(command: Command) -> Result<Done> {
 
 /// Results go to stdout. A reader that has closed the pipe has had all that it wants.
 fn print(text: &str) {
+    try_print(text);
+}
+
+/// False once there is no use in printing more.
+fn try_print(text: &str) -> bool {
     let mut out = anstream::stdout().lock();
-    let _ = out.write_all(secrets::redact(text).as_bytes()).and_then(|()| out.flush());
+    out.write_all(secrets::redact(text).as_bytes()).and_then(|()| out.flush()).is_ok()
 }
 
 fn show_error(error: &Error) -> Exit {

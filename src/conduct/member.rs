@@ -83,12 +83,8 @@ pub fn for_each<M: BorrowMut<Member> + Send>(
 pub fn agree(members: &mut [Member]) {
     for place in 0..members.len() {
         if members[place].entry.name.is_none() {
-            let kind = &members[place].record.kind;
-            let names = (1..).map(|number| if number == 1 { kind.clone() } else { format!("{kind}-{number}") });
-            let name = names
-                .into_iter()
-                .find(|name| members.iter().all(|other| other.entry.name.as_ref() != Some(name)))
-                .unwrap_or_default();
+            let is_taken = |name: &str| members.iter().any(|other| other.entry.name.as_deref() == Some(name));
+            let name = engines::free_name(&members[place].record.kind, is_taken);
             (members[place].entry.name, members[place].record.name) = (Some(name.clone()), name);
         }
     }

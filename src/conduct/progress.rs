@@ -3,11 +3,8 @@
 //! It is fed by the journal's thread and drawn by one of its own, so the replay never waits for it.
 
 use std::collections::{HashMap, VecDeque};
-use std::io::IsTerminal;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
-
-use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::engines::EngineRecord;
 use crate::engines::kind::Metric;
@@ -15,6 +12,7 @@ use crate::findings::stats::median;
 use crate::plan::{Load, Pass, Phase};
 use crate::replay::{Event, Scrape};
 use crate::report::grid::{BOLD, Grid, styled};
+use crate::report::panel::Panel;
 use crate::text::{count, figure, percent, printable_lines};
 use crate::time::{Epoch, Nanos};
 
@@ -34,7 +32,7 @@ pub struct Progress {
 #[derive(Default)]
 struct State {
     view: Option<View>,
-    bar: Option<ProgressBar>,
+    panel: Option<Panel>,
     kv_series: Vec<(u32, u64)>,
 }
 
@@ -84,8 +82,8 @@ fn print(text: &str) {
 
 impl Progress {
     pub fn say(&self, text: &str) {
-        let (text, bar) = (printable_lines(&crate::secrets::redact(text)), lock(&self.state).bar.clone());
-        bar.map_or_else(|| print(&text), |bar| bar.suspend(|| print(&text)));
+        let (text, panel) = (printable_lines(&crate::secrets::redact(text)), lock(&self.state).panel.clone());
+        panel.map_or_else(|| print(&text), |panel| panel.aside(|| print(&text)));
     }
 
     pub fn heading(&self, pass: &Pass, levels: usize) -> String {
@@ -108,20 +106,18 @@ impl Progress {
             engines: playing.iter().map(tally).collect(),
             open: HashMap::new(),
         };
-        let style = ProgressStyle::with_template("{msg}").ok().filter(|_| std::io::stderr().is_terminal());
         let mut state = lock(&self.state);
-        (state.view, state.bar) =
-            (Some(view), style.map(|style| ProgressBar::no_length().with_style(style)).filter(|bar| !bar.is_hidden()));
+        (state.view, state.panel) = (Some(view), Panel::on_stderr());
         let state = Arc::downgrade(&self.state);
         self.drawing.get_or_init(|| std::thread::spawn(move || keep_drawing(&state)));
     }
 
     pub fn end(&self) {
-        let (view, bar) = {
+        let (view, panel) = {
             let mut state = lock(&self.state);
-            (state.view.take(), state.bar.take())
+            (state.view.take(), state.panel.take())
         };
-        bar.inspect(ProgressBar::finish_and_clear);
+        panel.inspect(Panel::clear);
         if let Some(View { heading, engines, .. }) = view {
             let tallies: Vec<String> = engines
                 .iter()
@@ -148,16 +144,11 @@ fn keep_drawing(state: &Weak<Mutex<State>>) {
         std::thread::sleep(REDRAW);
         let Some(state) = state.upgrade() else { return };
         let state = lock(&state);
-        let (bar, text) = (
-            state.bar.clone(),
-            state.view.as_ref().map(|view| if state.bar.is_some() { view.card() } else { view.line() }),
-        );
+        let panel = state.panel.clone();
+        let text = state.view.as_ref().map(|view| if panel.is_some() { view.card() } else { view.line() });
         drop(state);
-        match (bar, text) {
-            (Some(bar), Some(card)) if anstream::stderr().current_choice() == anstream::ColorChoice::Never => {
-                bar.set_message(anstream::adapter::strip_str(&card).to_string())
-            }
-            (Some(bar), Some(card)) => bar.set_message(card),
+        match (panel, text) {
+            (Some(panel), Some(card)) => panel.draw(&card),
             (None, Some(line)) if redraw == REDRAWS_IN_A_LINE => print(&line),
             _ => {}
         }

@@ -185,6 +185,8 @@ pub enum Metric {
     Steps,
     /// A histogram's buckets.
     TtftSeconds,
+    /// A histogram's buckets, in tokens.
+    PromptLengths,
     // Sampled by abreast itself.
     CpuSeconds,
     MemoryBytes,
@@ -193,6 +195,20 @@ pub enum Metric {
     GpuWatts,
     GpuCelsius,
     GpuThrottled,
+}
+
+impl Metric {
+    pub fn is_histogram(self) -> bool {
+        matches!(self, Metric::TtftSeconds | Metric::PromptLengths)
+    }
+
+    /// Amounts add up over labels; shares and temperatures take the highest.
+    pub fn join(self, a: f64, b: f64) -> f64 {
+        match self {
+            Metric::KvUsage | Metric::GpuUsage | Metric::GpuCelsius | Metric::GpuThrottled => a.max(b),
+            _ => a + b,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

@@ -300,6 +300,12 @@ fn attached_key(variable: Option<&str>) -> std::result::Result<Option<String>, S
     }
 }
 
+/// What an engine is called where the user gave no name: its kind, with a number if that is taken.
+pub fn free_name(kind: &str, is_taken: impl Fn(&str) -> bool) -> String {
+    let mut names = (1..).map(|number| if number == 1 { kind.to_owned() } else { format!("{kind}-{number}") });
+    names.find(|name| !is_taken(name)).unwrap_or_default()
+}
+
 fn check_name(name: &str) -> std::result::Result<(), String> {
     let usable = !name.trim().is_empty() && name.chars().count() <= 60 && !name.contains(char::is_control);
     usable

@@ -25,8 +25,8 @@ pub use dialect::{Answers, Dialect, Rendered};
 pub use facts::{Capacity, Started};
 pub use http::{Http, root_cause, tls_config};
 pub use launch::Running;
-pub use lineup::{Entry, Lineup, LineupFile, Place, Published, Recipe};
-pub use preflight::{Identity, Trial, check_fit};
+pub use lineup::{Entry, Lineup, LineupFile, Place, Published, Recipe, free_name};
+pub use preflight::{Identity, Trial, check_fit, key_help};
 pub use sizing::Sizing;
 pub use vocabulary::Vocabulary;
 

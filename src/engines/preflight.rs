@@ -273,7 +273,7 @@ fn planned_tokens(dialect: &Dialect, roles: &[Role]) -> Tokens {
     trial_request(dialect, roles).input_tokens()
 }
 
-fn key_help() -> String {
+pub fn key_help() -> String {
     format!("put its key in {KEY_VARIABLE}, or name another variable with --api-key-env or `api_key_env`")
 }
 

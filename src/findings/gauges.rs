@@ -31,11 +31,9 @@ pub struct Point {
     pub rate: Option<f64>,
 }
 
-/// One point for each reading. Amounts add up over labels; shares and temperatures take the highest.
+/// One point for each reading, joined over its labels.
 pub fn series(run: &Run, engine: &str, metric: Metric, span: RangeInclusive<Nanos>) -> Vec<Point> {
-    let takes_highest =
-        matches!(metric, Metric::KvUsage | Metric::GpuUsage | Metric::GpuCelsius | Metric::GpuThrottled);
-    let join = |a: f64, b: f64| if takes_highest { a.max(b) } else { a + b };
+    let join = |a, b| metric.join(a, b);
     let later = &run.metrics[run.metrics.partition_point(|row| row.time_ns < *span.start())..];
     let rows = later
         .iter()
@@ -84,5 +82,5 @@ pub fn during(cell: &Cell) -> BTreeMap<Metric, Gauge> {
         let mean = (!values.is_empty()).then(|| values.iter().sum::<f64>() / values.len() as f64).or(overall)?;
         Some((metric, Gauge { n: values.len(), mean, max: values.into_iter().fold(mean, f64::max), increase }))
     };
-    present.into_iter().filter(|metric| *metric != Metric::TtftSeconds).filter_map(gauge).collect()
+    present.into_iter().filter(|metric| !metric.is_histogram()).filter_map(gauge).collect()
 }

@@ -10,7 +10,7 @@ const BIN_BITS: u32 = 10;
 const BIN_SHIFT: u32 = 23 - BIN_BITS;
 
 /// The 97.5th percentile of the standard normal distribution.
-const Z_95: f64 = 1.959_964;
+pub const Z_95: f64 = 1.959_964;
 
 /// The same of Student's t, from 1 degree of freedom up.
 const T_95: [f64; 12] = [12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228, 2.201, 2.179];

@@ -14,6 +14,8 @@ use crate::wire::Outcome;
 /// Sends later than this, and later than a hundredth of the TTFT, are abreast's own delay.
 const LATE_MS: f64 = 5.0;
 
+pub const CLIENT_REMEDY: &str = "give abreast a free core or more --threads; `abreast doctor` shows its ceiling";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Doubt {
@@ -58,12 +60,7 @@ impl Warning {
 
     /// The message, after whom and which levels it is about.
     pub fn sentence(&self, manifest: &crate::tables::Manifest) -> String {
-        let labels = self.levels.iter().filter_map(|level| manifest.level(*level)).map(|level| &*level.label);
-        let levels = match self.levels.len() {
-            count if count == 0 || count == manifest.levels.len() => String::new(),
-            1..=3 => format!(" at {}", labels.collect::<Vec<_>>().join("; ")),
-            count => format!(" at {count} levels"),
-        };
+        let levels = at_levels(&self.levels, manifest);
         self.engine
             .as_ref()
             .map_or_else(|| self.message.clone(), |engine| format!("{engine}{levels}: {}", self.message))
@@ -72,6 +69,16 @@ impl Warning {
     fn at(mut self, levels: impl IntoIterator<Item = u32>) -> Warning {
         self.levels = std::collections::BTreeSet::from_iter(levels).into_iter().collect();
         self
+    }
+}
+
+/// As in " at 4 users". Nothing where they are all of the run's levels, or none.
+pub fn at_levels(levels: &[u32], manifest: &crate::tables::Manifest) -> String {
+    let labels = levels.iter().filter_map(|level| manifest.level(*level)).map(|level| &*level.label);
+    match levels.len() {
+        count if count == 0 || count == manifest.levels.len() => String::new(),
+        1..=3 => format!(" at {}", labels.collect::<Vec<_>>().join("; ")),
+        count => format!(" at {count} levels"),
     }
 }
 
@@ -258,12 +265,7 @@ impl EngineCheck<'_> {
         let worst = Nanos::from_secs(late.iter().map(|(_, lag)| lag / 1e3).fold(0.0, f64::max));
         let message =
             format!("abreast itself, or connecting, was the limit: requests went out up to {worst} late (p99)");
-        add(
-            Doubt::ClientLimit,
-            late.iter().map(|(level, _)| *level).collect(),
-            message,
-            "give abreast a free core or more --threads; `abreast doctor` shows its ceiling",
-        );
+        add(Doubt::ClientLimit, late.iter().map(|(level, _)| *level).collect(), message, CLIENT_REMEDY);
         let merged: Vec<&&LevelResult> =
             self.results.iter().filter(|result| result.events.merged * 20 > result.events.events).collect();
         let share =

@@ -56,32 +56,12 @@ impl Sampler {
     ) -> Sampler {
         Sampler::start(engine, interval, epoch, post, move || {
             let pids = keeper.map(machine::descendants);
-            let series = |name, source: &str, labels: &str| Series {
-                name: Some(name),
-                source_name: source.into(),
-                labels: labels.into(),
-                is_counter: name == Metric::CpuSeconds,
-            };
             let mut reading = Reading::new();
             if let Some(usage) = pids.as_deref().and_then(machine::usage) {
-                reading.push((series(Metric::CpuSeconds, "proc:cpu_seconds", "{}"), usage.cpu_seconds));
-                reading.push((series(Metric::MemoryBytes, "proc:resident_bytes", "{}"), usage.memory_bytes as f64));
+                reading.push((sampled(Metric::CpuSeconds, "proc:cpu_seconds", "{}"), usage.cpu_seconds));
+                reading.push((sampled(Metric::MemoryBytes, "proc:resident_bytes", "{}"), usage.memory_bytes as f64));
             }
-            for gpu in gpus.iter().flat_map(|gpus| gpus.sample(pids.as_deref())) {
-                let values = [
-                    (Metric::GpuUsage, "nvml:utilization", gpu.usage),
-                    (Metric::GpuMemoryBytes, "nvml:memory_used", gpu.memory_bytes),
-                    (Metric::GpuWatts, "nvml:power", gpu.watts),
-                    (Metric::GpuCelsius, "nvml:temperature", gpu.celsius),
-                    (Metric::GpuThrottled, "nvml:throttled", gpu.throttled.map(|throttled| u8::from(throttled).into())),
-                ];
-                let labels = format!("{{\"gpu\":\"{}\"}}", gpu.index);
-                reading.extend(
-                    values
-                        .into_iter()
-                        .filter_map(|(name, source, value)| Some((series(name, source, &labels), value?))),
-                );
-            }
+            reading.extend(gpus.iter().flat_map(|gpus| of_gpus(gpus, pids.as_deref())));
             Some(reading)
         })
     }
@@ -136,6 +116,34 @@ impl Sampler {
                 done.recv_timeout(deadline.saturating_duration_since(Instant::now())) != Err(RecvTimeoutError::Timeout);
         }
     }
+}
+
+fn sampled(name: Metric, source: &str, labels: &str) -> Series {
+    Series {
+        name: Some(name),
+        source_name: source.into(),
+        labels: labels.into(),
+        is_counter: name == Metric::CpuSeconds,
+    }
+}
+
+/// Of the GPUs on which any of `pids` computes, or of all.
+pub fn of_gpus(gpus: &Gpus, pids: Option<&[u32]>) -> Reading {
+    let mut reading = Reading::new();
+    for gpu in gpus.sample(pids) {
+        let values = [
+            (Metric::GpuUsage, "nvml:utilization", gpu.usage),
+            (Metric::GpuMemoryBytes, "nvml:memory_used", gpu.memory_bytes),
+            (Metric::GpuWatts, "nvml:power", gpu.watts),
+            (Metric::GpuCelsius, "nvml:temperature", gpu.celsius),
+            (Metric::GpuThrottled, "nvml:throttled", gpu.throttled.map(|throttled| u8::from(throttled).into())),
+        ];
+        let labels = format!("{{\"gpu\":\"{}\"}}", gpu.index);
+        reading.extend(
+            values.into_iter().filter_map(|(name, source, value)| Some((sampled(name, source, &labels), value?))),
+        );
+    }
+    reading
 }
 
 pub fn scrape(http: &Http, metrics: &Metrics, model: &str) -> Result<Reading, NoReading> {

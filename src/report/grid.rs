@@ -10,18 +10,25 @@ use crate::text::{printable, printable_lines};
 pub const BOLD: Style = Style::new().bold();
 pub const DIM: Style = Style::new().dimmed();
 pub const YELLOW: Style = AnsiColor::Yellow.on_default().bold();
+pub const CYAN: Style = AnsiColor::Cyan.on_default().bold();
+pub const GREEN: Style = AnsiColor::Green.on_default().bold();
 pub const RED: Style = AnsiColor::Red.on_default().bold();
 
-const GAP: usize = 3;
+pub const GAP: usize = 3;
+
+/// Of the terminal that results or progress go to.
+fn size() -> Option<rustix::termios::Winsize> {
+    let size = rustix::termios::tcgetwinsize(std::io::stdout());
+    size.or_else(|_| rustix::termios::tcgetwinsize(std::io::stderr())).ok().filter(|size| size.ws_col > 0)
+}
 
 /// The terminal's, within what is pleasant to read.
 pub fn width() -> usize {
-    rustix::termios::tcgetwinsize(std::io::stdout())
-        .ok()
-        .map(|size| usize::from(size.ws_col))
-        .filter(|columns| *columns > 0)
-        .unwrap_or(100)
-        .clamp(40, 120)
+    size().map_or(100, |size| usize::from(size.ws_col)).clamp(40, 120)
+}
+
+pub fn height() -> Option<usize> {
+    size().map(|size| usize::from(size.ws_row)).filter(|rows| *rows > 0)
 }
 
 pub fn styled(style: Style, text: &str) -> String {

@@ -1,8 +1,10 @@
 //! Findings for people and for programs: the terminal screen, and the files that are derived from a run's tables.
 
+pub mod comparison;
 pub mod grid;
 pub mod html;
 pub mod inspect;
+pub mod panel;
 pub mod screen;
 pub mod traced;
 

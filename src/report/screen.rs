@@ -2,7 +2,8 @@
 
 use anstyle::Style;
 
-use super::grid::{self, BOLD, DIM, Grid, RED, YELLOW, paragraph, styled};
+use super::grid::{self, BOLD, CYAN, DIM, Grid, RED, YELLOW, paragraph, styled};
+use crate::findings::diagnosis::{Diagnosis, Symptom};
 use crate::findings::stats::Percentile;
 use crate::findings::{Basis, Distribution, Estimate, Findings, LevelResult, Warning};
 use crate::tables::{Mode, Run};
@@ -23,6 +24,7 @@ pub fn render(run: &Run, findings: &Findings) -> String {
     screen += &figures(run, &findings.results.iter().collect::<Vec<_>>());
     screen += &super::traced::levels(run, findings);
     screen += &warnings(run, &findings.warnings);
+    screen += &diagnoses(run, &findings.diagnoses);
     screen
 }
 
@@ -136,4 +138,16 @@ pub fn warnings(run: &Run, warnings: &[Warning]) -> String {
         paragraph("warning: ", YELLOW, &warning.sentence(&run.manifest)) + &paragraph("       → ", DIM, &warning.remedy)
     });
     shown.fold(String::from(if warnings.is_empty() { "" } else { "\n" }), |text, warning| text + &warning)
+}
+
+/// That the client was the limit is a doubt about the figures too, so it stands among the warnings.
+pub fn diagnoses(run: &Run, diagnoses: &[Diagnosis]) -> String {
+    let shown = diagnoses.iter().filter(|found| found.code != Symptom::ClientLimit);
+    let text: String = shown.map(|found| diagnosis(&found.sentence(&run.manifest), found.advice.as_deref())).collect();
+    if text.is_empty() { text } else { format!("\n{text}") }
+}
+
+pub fn diagnosis(sentence: &str, advice: Option<&str>) -> String {
+    paragraph("symptom: ", CYAN, sentence)
+        + &advice.map(|advice| paragraph("       → ", DIM, advice)).unwrap_or_default()
 }

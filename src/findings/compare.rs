@@ -1,1 +1,0 @@
-//! The change between two runs.
