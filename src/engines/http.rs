@@ -63,6 +63,15 @@ fn tls_builder() -> std::result::Result<rustls::ConfigBuilder<ClientConfig, rust
         .with_safe_default_protocol_versions()
 }
 
+/// What reqwest needs for this address, even where it is plain HTTP.
+pub fn client_tls(address: &Address) -> Result<ClientConfig> {
+    if address.is_tls() {
+        return tls_config().map(Arc::unwrap_or_clone);
+    }
+    let builder = tls_builder().map_err(|cause| Error::engine(format!("cannot set up HTTP: {cause}")))?;
+    Ok(builder.with_root_certificates(rustls::RootCertStore::empty()).with_no_client_auth())
+}
+
 impl Http {
     pub fn new(address: Address, key: Option<&str>) -> Result<Http> {
         let mut headers = HeaderMap::new();
@@ -72,13 +81,7 @@ impl Http {
             headers.insert(AUTHORIZATION, value);
         }
         let failed = |cause: &dyn std::fmt::Display| Error::engine(format!("cannot set up HTTP: {cause}"));
-        let tls = match address.is_tls() {
-            true => Arc::unwrap_or_clone(tls_config()?),
-            false => tls_builder()
-                .map_err(|cause| failed(&cause))?
-                .with_root_certificates(rustls::RootCertStore::empty())
-                .with_no_client_auth(),
-        };
+        let tls = client_tls(&address)?;
         let builder =
             Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none()).tls_backend_preconfigured(tls);
         let client = builder.connect_timeout(CONNECT_TIMEOUT).pool_max_idle_per_host(0).build();

@@ -23,12 +23,12 @@ pub use address::Address;
 pub use command::{Command, flag_value};
 pub use dialect::{Answers, Dialect, Rendered};
 pub use facts::{Capacity, Started};
-pub use http::{Http, root_cause, tls_config};
+pub use http::{Http, client_tls, root_cause, tls_config};
 pub use launch::Running;
 pub use lineup::{Entry, Lineup, LineupFile, Place, Published, Recipe, free_name};
 pub use preflight::{Identity, Trial, check_fit, key_help};
 pub use sizing::Sizing;
-pub use vocabulary::Vocabulary;
+pub use vocabulary::{Vocabulary, tokenize, tokenize_chat};
 
 use crate::time::Nanos;
 

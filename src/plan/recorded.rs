@@ -225,7 +225,7 @@ impl Iterator for Shaper {
             let sampled = sample.is_none_or(|share| (mix(self.recorded.seed, lot) as f64) < share * u64::MAX as f64);
             let kept = time >= from.0 && sampled;
             if let Some((detail, link)) = row.detail.as_deref().zip(link) {
-                let index = (kept && row.input > 0 && row.output > 0).then_some(self.state.next_index).or(link.index);
+                let index = (kept && row.unsendable().is_none()).then_some(self.state.next_index).or(link.index);
                 self.state.remember(detail, Link { index, turns: link.turns + u32::from(kept), ..link });
             }
             if kept {
@@ -261,19 +261,11 @@ impl State {
 
 impl Shaper {
     fn request(&mut self, row: Row, time: Nanos, link: Option<Link>) -> Request {
-        let (Shaper { recorded, state, .. }, Row { line, input, output, .. }) = (self, &row);
+        let (Shaper { recorded, state, .. }, input, output) = (self, row.input, row.output);
         let capped = |gap: Nanos| recorded.settings.max_idle.map_or(gap, |most| gap.min(most.0));
         let paced = |time: Nanos| if recorded.speed == 1.0 { time } else { time.times(1.0 / recorded.speed) };
         state.last_times = (time, state.last_times.1 + capped(time - state.last_times.0));
-        if *input == 0 || *output == 0 {
-            let reason = if *output == 0 {
-                "it has no output tokens, as a failed request has"
-            } else {
-                "it has no input tokens"
-            };
-            state.leftovers.skipped.add(Flaw { line: *line, reason: reason.into() });
-        }
-        let (input, output) = (*input, *output);
+        row.unsendable().into_iter().for_each(|flaw| state.leftovers.skipped.add(flaw));
         let Detail { mut prompt, pause, answer, .. } = row.detail.map(|detail| *detail).unwrap_or_default();
         let rest = input.saturating_sub(total_tokens(&prompt));
         if rest > 0 {

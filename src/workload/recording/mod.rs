@@ -26,7 +26,7 @@ use crate::time::{Nanos, Period};
 const HELD_BYTES: usize = 48 << 20;
 
 /// The `[recording]` table.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[schemars(rename = "Recording")]
 pub struct Settings {
@@ -218,6 +218,16 @@ impl Skipped {
 }
 
 impl Row {
+    /// Why it counts as a request and yet cannot be sent.
+    pub fn unsendable(&self) -> Option<Flaw> {
+        let reason = match (self.input, self.output) {
+            (_, 0) => "it has no output tokens, as a failed request has",
+            (0, _) => "it has no input tokens",
+            _ => return None,
+        };
+        Some(Flaw { line: self.line, reason: reason.into() })
+    }
+
     fn bytes(&self) -> usize {
         let text = |segment: &Segment| match &segment.source {
             Source::Text(text) => text.len() / Arc::strong_count(text),

@@ -1,0 +1,62 @@
+//! Writes a recording as Mooncake JSONL: whole milliseconds from 0, and 512-token blocks numbered from 0.
+
+use std::collections::HashMap;
+use std::io::{BufWriter, Write};
+use std::path::Path;
+
+use serde_json::json;
+
+use crate::error::{Error, Result};
+use crate::workload::recording::{Entry, Recording, Row, Settings, Skipped};
+use crate::workload::{Tokens, mix};
+
+const BLOCK_TOKENS: Tokens = 512;
+
+/// Gives the number of rows written, and those left out.
+pub fn export(from: &Path, to: &Path) -> Result<(u64, Skipped)> {
+    let recording = Recording::open(&Settings { path: from.to_owned(), ..Settings::default() })?;
+    let (mut file, failed) = (BufWriter::new(super::create(to, false)?), |cause| Error::file("write", to, cause));
+    let (mut rows, mut skipped, mut origin, mut numbers) = (0, Skipped::default(), None, HashMap::new());
+    for entry in recording.entries() {
+        let row = match entry {
+            Entry::Row(row) => row,
+            Entry::Flaw(flaw) => {
+                skipped.add(flaw);
+                continue;
+            }
+            Entry::Broken(error) => return Err(error),
+        };
+        if let Some(flaw) = row.unsendable() {
+            skipped.add(flaw);
+            continue;
+        }
+        let number = |block| {
+            let next = numbers.len();
+            *numbers.entry(block).or_insert(next)
+        };
+        let line = json!({
+            "timestamp": (row.time - *origin.get_or_insert(row.time)).as_millis().round() as i64,
+            "input_length": row.input,
+            "output_length": row.output,
+            "hash_ids": blocks(&row, rows).map(number).collect::<Vec<_>>(),
+        });
+        writeln!(file, "{line}").map_err(failed)?;
+        rows += 1;
+    }
+    file.flush().map_err(failed)?;
+    Ok((rows, skipped))
+}
+
+/// Names each block by all that the prompt holds up to its end. What is not known of a prompt is this row's `own`.
+fn blocks(row: &Row, own: u64) -> impl Iterator<Item = u64> {
+    let mut segments = row.detail.iter().flat_map(|detail| &detail.prompt);
+    let (mut path, mut covered): (u64, Tokens) = (0, 0);
+    (1..=row.input.div_ceil(BLOCK_TOKENS)).map(move |number| {
+        let end = number.saturating_mul(BLOCK_TOKENS).min(row.input);
+        while covered < end {
+            let (content, tokens) = segments.next().map_or((own, row.input), |next| (next.content.0, next.tokens));
+            (path, covered) = (mix(path, content), covered.saturating_add(tokens));
+        }
+        mix(path, number.into())
+    })
+}

@@ -1,0 +1,235 @@
+//! Passes each request to the upstream and its answer back, chunk by chunk, and hands the scribe a copy of both.
+
+use std::io;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use hyper::body::{Frame, Incoming, SizeHint};
+use hyper::header::{ACCEPT_ENCODING, AUTHORIZATION, CONNECTION, EXPECT, HOST, HeaderMap, HeaderValue};
+use hyper::{Method, Request, Response};
+
+use crate::engines::{Address, client_tls, root_cause};
+use crate::error::{Error, Result};
+use crate::listen::{self, Body};
+use crate::time::{Nanos, monotonic};
+
+/// The largest request or answer that is copied, and the most that may wait for the scribe.
+const LARGEST_COPY: usize = 32 << 20;
+const LARGEST_BACKLOG: usize = 512 << 20;
+
+/// These describe one connection, and end with it.
+const HOP_HEADERS: [&str; 7] =
+    ["connection", "keep-alive", "proxy-authorization", "proxy-connection", "te", "transfer-encoding", "upgrade"];
+
+/// One POST, as far as it got.
+#[derive(Default)]
+pub struct Exchange {
+    pub path: String,
+    /// The client's, without which the upstream may not tokenize.
+    pub credentials: HeaderMap,
+    pub start: Nanos,
+    pub end: Nanos,
+    pub request: Vec<u8>,
+    pub status: Option<u16>,
+    pub response: Vec<u8>,
+    pub upstream_end: Option<UpstreamEnd>,
+    /// Why the copies were given up.
+    pub lost: Option<&'static str>,
+}
+
+/// Where there is none, the client left first.
+#[derive(Clone, Copy)]
+pub enum UpstreamEnd {
+    Whole,
+    Broken,
+    Unreachable,
+}
+
+impl Exchange {
+    fn bytes(&self) -> usize {
+        self.request.len() + self.response.len()
+    }
+
+    fn give_up(&mut self, why: &'static str) {
+        (self.request, self.response, self.lost) = (Vec::new(), Vec::new(), Some(why));
+    }
+}
+
+#[derive(Clone)]
+pub struct Post(Sender<Exchange>, Arc<AtomicUsize>);
+
+/// A queue that is bounded in bytes and never blocks: past the bound, exchanges come without their copies.
+pub fn queue() -> (Post, impl Iterator<Item = Exchange> + Send) {
+    let ((sender, receiver), backlog): ((_, Receiver<Exchange>), _) = (channel(), Arc::new(AtomicUsize::new(0)));
+    let post = Post(sender, backlog.clone());
+    (post, receiver.into_iter().inspect(move |exchange| _ = backlog.fetch_sub(exchange.bytes(), Ordering::Relaxed)))
+}
+
+/// An exchange under way, which is posted however it ends.
+struct Open(Mutex<Exchange>, Post);
+
+impl Open {
+    fn exchange(&self) -> MutexGuard<'_, Exchange> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        let (mut exchange, Post(sender, backlog)) = (std::mem::take(&mut *self.exchange()), &self.1);
+        exchange.end = monotonic();
+        if backlog.load(Ordering::Relaxed) > LARGEST_BACKLOG {
+            exchange.give_up("the recording had fallen 512 MiB behind the traffic");
+        }
+        backlog.fetch_add(exchange.bytes(), Ordering::Relaxed);
+        let _ = sender.send(exchange);
+    }
+}
+
+pub struct Relay {
+    client: reqwest::Client,
+    upstream: Address,
+    post: Post,
+}
+
+impl Relay {
+    pub fn new(upstream: Address, post: Post) -> Result<Relay> {
+        // llama.cpp closes a connection after each stream whatever it promised, so none is used twice.
+        let builder = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+        let client = builder.pool_max_idle_per_host(0).tls_backend_preconfigured(client_tls(&upstream)?).build();
+        let client = client.map_err(|cause| Error::engine(format!("cannot set up HTTP: {cause}")))?;
+        Ok(Relay { client, upstream, post })
+    }
+
+    /// When the client hangs up, this future or the body that it gave is dropped, and the upstream's connection too.
+    pub async fn pass(self: Rc<Self>, request: Request<Incoming>) -> Response<Body> {
+        let (head, body) = request.into_parts();
+        let headers = self.request_headers(head.headers);
+        let open = (head.method == Method::POST).then(|| self.open(head.uri.path(), &headers));
+        let mut url = self.upstream.url(head.uri.path());
+        let query = url.query().into_iter().chain(head.uri.query()).collect::<Vec<_>>().join("&");
+        url.set_query(Some(query.as_str()).filter(|query| !query.is_empty()));
+        let body = reqwest::Body::wrap(Tap::new(body, open.clone(), Side::Request));
+        match self.client.request(head.method, url).headers(headers).body(body).send().await {
+            Ok(response) => {
+                let (mut head, body) = Response::<reqwest::Body>::from(response).into_parts();
+                drop_hop_headers(&mut head.headers);
+                open.iter().for_each(|open| open.exchange().status = Some(head.status.as_u16()));
+                Response::from_parts(head, Box::pin(Tap::new(body, open, Side::Response)))
+            }
+            Err(cause) => {
+                open.iter().for_each(|open| open.exchange().upstream_end = Some(UpstreamEnd::Unreachable));
+                let cause = root_cause(&cause.without_url());
+                let message = format!("abreast record got no answer from {}: {cause}", self.upstream);
+                listen::whole(502, "application/json", serde_json::json!({"error": {"message": message}}).to_string())
+            }
+        }
+    }
+
+    fn request_headers(&self, mut headers: HeaderMap) -> HeaderMap {
+        drop_hop_headers(&mut headers);
+        headers.remove(HOST);
+        headers.remove(EXPECT);
+        // A compressor holds tokens back, and its output could not be counted.
+        headers.remove(ACCEPT_ENCODING);
+        if let Some(ours) = self.upstream.basic_auth.as_ref().and_then(|value| HeaderValue::try_from(value).ok()) {
+            headers.entry(AUTHORIZATION).or_insert(ours);
+        }
+        headers
+    }
+
+    fn open(&self, path: &str, headers: &HeaderMap) -> Arc<Open> {
+        let secret = headers.iter().filter(|(name, _)| crate::secrets::is_secret_name(name.as_str()));
+        let credentials = secret.map(|(name, value)| (name.clone(), value.clone())).collect();
+        let exchange = Exchange { path: path.to_owned(), credentials, start: monotonic(), ..Exchange::default() };
+        Arc::new(Open(Mutex::new(exchange), self.post.clone()))
+    }
+}
+
+fn drop_hop_headers(headers: &mut HeaderMap) {
+    let listed = headers.get_all(CONNECTION).iter().filter_map(|value| value.to_str().ok());
+    let named: Vec<String> = listed.flat_map(|list| list.split(',')).map(|name| name.trim().to_lowercase()).collect();
+    for name in named.iter().map(String::as_str).chain(HOP_HEADERS) {
+        headers.remove(name);
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Side {
+    Request,
+    Response,
+}
+
+/// A body that copies what passes through it.
+struct Tap<B> {
+    body: B,
+    open: Option<Arc<Open>>,
+    side: Side,
+    /// Held back for one poll, in which the chunks before it are flushed.
+    error: Option<io::Error>,
+}
+
+impl<B> Tap<B> {
+    fn new(body: B, open: Option<Arc<Open>>, side: Side) -> Tap<B> {
+        Tap { body, open, side, error: None }
+    }
+
+    fn note(&self, chunk: &[u8], end: Option<UpstreamEnd>) {
+        let Some(mut exchange) = self.open.as_deref().map(Open::exchange) else { return };
+        if self.side == Side::Response {
+            exchange.upstream_end = end;
+        }
+        if exchange.lost.is_some() {
+            return;
+        }
+        let copy = if self.side == Side::Request { &mut exchange.request } else { &mut exchange.response };
+        copy.extend_from_slice(chunk);
+        if copy.len() > LARGEST_COPY {
+            exchange.give_up("the request or its answer is past the limit of 32 MiB");
+        }
+    }
+}
+
+impl<B> hyper::body::Body for Tap<B>
+where
+    B: hyper::body::Body<Data = Bytes, Error: std::error::Error + Send + Sync + 'static> + Unpin,
+{
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        if let Some(error) = self.error.take() {
+            return Poll::Ready(Some(Err(error)));
+        }
+        match ready!(Pin::new(&mut self.body).poll_frame(context)) {
+            Some(Ok(frame)) => {
+                let chunk = frame.data_ref().map_or(&[][..], |chunk| chunk);
+                self.note(chunk, self.body.is_end_stream().then_some(UpstreamEnd::Whole));
+                Poll::Ready(Some(Ok(frame)))
+            }
+            Some(Err(cause)) => {
+                self.note(&[], Some(UpstreamEnd::Broken));
+                self.error = Some(io::Error::other(cause));
+                context.waker().wake_by_ref();
+                Poll::Pending
+            }
+            None => {
+                self.note(&[], Some(UpstreamEnd::Whole));
+                Poll::Ready(None)
+            }
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.error.is_none() && self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

@@ -1,0 +1,56 @@
+//! The upstream's own tokenizer, asked after each exchange with that client's credentials.
+
+use std::sync::Arc;
+
+use hyper::HeaderMap;
+
+use super::call::Prompt;
+use crate::engines::kind::Kind;
+use crate::engines::{Address, Http, Identity, tokenize, tokenize_chat};
+use crate::error::Result;
+
+pub struct Tokenizer {
+    http: Http,
+    /// The kind and the first model, once the upstream has said what it is.
+    found: Option<(Arc<Kind>, String)>,
+}
+
+impl Tokenizer {
+    pub fn new(upstream: &Address) -> Result<Tokenizer> {
+        Ok(Tokenizer { http: Http::new(upstream.clone(), None)?, found: None })
+    }
+
+    /// None where the upstream has no tokenizer, or does not take this prompt.
+    pub fn ids(&mut self, credentials: &HeaderMap, model: &str, prompt: &Prompt) -> Option<Vec<u64>> {
+        match prompt {
+            Prompt::Ids(ids) => Some(ids.clone()),
+            Prompt::Text(text) => tokenize(&self.identity(credentials, model)?, text),
+            Prompt::Chat { messages, template_fields } => {
+                let mut identity = self.identity(credentials, model)?;
+                if !template_fields.is_empty() {
+                    let calls = &mut Arc::make_mut(&mut identity.kind).tokenize;
+                    let chats = calls.chat.iter_mut().chain(&mut calls.render_chat);
+                    chats.for_each(|call| call.body.extend(template_fields.clone()));
+                }
+                tokenize_chat(&identity, messages.clone().into())
+            }
+        }
+    }
+
+    fn identity(&mut self, credentials: &HeaderMap, model: &str) -> Option<Identity> {
+        let mut http = self.http.clone();
+        http.headers.extend(credentials.clone());
+        self.found = self.found.take().or_else(|| detect(&http));
+        let (kind, first_model) = self.found.clone()?;
+        let model = if model.is_empty() { first_model } else { model.to_owned() };
+        Some(Identity { http, kind, model, facts: Default::default(), capacity: Default::default() })
+    }
+}
+
+/// None while it is down, loading or refusing this key, so that it is asked again.
+fn detect(http: &Http) -> Option<(Arc<Kind>, String)> {
+    let reply = http.get("/v1/models").ok().filter(|reply| !matches!(reply.status, 401 | 403 | 429 | 500..))?;
+    let models = reply.json().unwrap_or_default();
+    let first = |key: &str| models["data"][0][key].as_str().unwrap_or_default();
+    Some((Kind::detect(first("owned_by"), reply.header("server")).ok()?, first("id").to_owned()))
+}
