@@ -79,7 +79,11 @@ fn announce(conductor: &Conductor, levels: std::ops::Range<usize>, turns: usize)
     }
     let requests: Option<u64> = steps
         .iter()
-        .map(|step| step.demand.is_whole.then(|| step.demand.requests * u64::from(step.level.workload.window.repeats)))
+        .map(|step| {
+            step.demand.is_whole.then(|| {
+                (step.demand.requests - step.demand.unsendable) * u64::from(step.level.workload.window.repeats)
+            })
+        })
         .sum();
     let requests =
         requests.map_or(String::new(), |requests| format!(", {} for each engine", counted(requests, "request")));

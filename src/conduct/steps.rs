@@ -11,7 +11,7 @@ use crate::tables::{self, Folder, LevelRecord, Manifest, RecordingRecord};
 use crate::text::{count, figure};
 use crate::time::Nanos;
 use crate::workload::recording::Recording;
-use crate::workload::{Endpoint, Length, Lengths, Suite, Tokens, Workload, mix};
+use crate::workload::{Endpoint, Length, Lengths, MOST_TOKENS, Suite, Tokens, Workload, mix};
 
 /// The context that an engine is launched with for a recording that will be fitted to it.
 const FIT_CONTEXT: Tokens = 4096;
@@ -38,7 +38,11 @@ pub fn levels_of(suite: &Suite) -> Result<Vec<Level>> {
             };
             Recorded::new(recording, settings, workload.seed)
         });
-        Ok(Level::sweep(workload.clone(), recorded.transpose()?))
+        let (mut workload, recorded) = (workload.clone(), recorded.transpose()?);
+        if recorded.as_ref().is_some_and(|recorded| recorded.reading().has_messages) && !workload.endpoint_is_given {
+            workload.endpoint = Endpoint::Chat;
+        }
+        Ok(Level::sweep(workload, recorded))
     };
     Ok(suite.cases.iter().map(levels).collect::<Result<Vec<_>>>()?.concat())
 }
@@ -57,6 +61,10 @@ impl Step {
         if demand.requests == 0 {
             let error = Error::input(format!("at {}, no request falls inside the window", level.label()));
             return Err(error.help("raise window.duration or the rate, or set window.requests"));
+        }
+        if demand.longest.0.max(demand.longest.1) > MOST_TOKENS {
+            let error = Error::input(format!("a request grows past the limit of {} tokens", count(MOST_TOKENS)));
+            return Err(error.help("lower the lengths, the turns or recording.length_scale"));
         }
         Ok(Step { experiment: experiment.to_owned(), level, demand, sizing: None })
     }

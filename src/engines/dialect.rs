@@ -133,12 +133,15 @@ impl Dialect {
             (_, Role::User) => (self.template.gap(before, role), close),
         };
         let mut lengths: Vec<Tokens> = message.iter().map(|segment| segment.tokens).collect();
-        if !message.iter().all(Segment::is_exact) {
+        if message.iter().any(|segment| matches!(segment.source, Source::Text(_))) {
             return lengths;
         }
         // What only this prompt has keeps a word, or it would no longer differ from the others.
-        let spare =
-            |place: usize, tokens: Tokens| tokens.saturating_sub((message[place].source == Source::Lone).into());
+        let spare = |place: usize, tokens: Tokens| match message[place].source {
+            Source::Answer => 0,
+            Source::Lone => tokens.saturating_sub(1),
+            _ => tokens,
+        };
         for (place, tokens) in lengths.iter_mut().enumerate() {
             let paid = at_start.min(spare(place, *tokens));
             (*tokens, at_start) = (*tokens - paid, at_start - paid);

@@ -17,6 +17,8 @@ const VERBATIM: [&str; 4] = ["body", "headers", "env", "disclosure"];
 /// Keys whose value is one of a few words.
 const CHOICES: [&str; 8] = ["dist", "endpoint", "format", "history", "kv_pool", "popularity", "process", "time_unit"];
 
+const MOST_VARIANTS: usize = 100;
+
 #[derive(Clone)]
 pub struct Document {
     /// Their spans do not overlap: each source starts where the one before it ends.
@@ -83,6 +85,10 @@ impl Document {
         let Some(list) = self.table.remove(key) else { return Ok(vec![self]) };
         let misshapen = || self.point(Error::input(format!("write each one as a [[{key}]] table")), list.span());
         let items = list.get_ref().as_array().filter(|items| !items.is_empty()).ok_or_else(misshapen)?;
+        if items.len() > MOST_VARIANTS {
+            let error = Error::input(format!("there are more [[{key}]] tables than the limit of {MOST_VARIANTS}"));
+            return Err(self.point(error, items[MOST_VARIANTS].span()));
+        }
         let variant = |item: &Spanned<DeValue<'static>>| {
             let mut variant = self.clone();
             variant.overlay(item.get_ref().as_table().ok_or_else(misshapen)?.clone(), rivals);
@@ -105,6 +111,10 @@ impl Document {
     pub fn read<T: DeserializeOwned>(&self) -> Result<T> {
         let table = Spanned::new(0..0, self.table.clone());
         T::deserialize(toml::de::Deserializer::from(table)).map_err(|error| self.explain(&error))
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        find(&self.table, key).is_some()
     }
 
     /// An error at `key`, a dotted path such as `engine.1.model`, or at the nearest table around it.

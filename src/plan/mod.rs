@@ -3,6 +3,7 @@
 
 mod arrivals;
 mod draw;
+mod history;
 mod lru;
 mod recorded;
 pub mod reuse;
@@ -182,8 +183,11 @@ impl Level {
         };
         let (span, mut left) = (span.unwrap_or(Nanos::NEVER), count.unwrap_or(u64::MAX));
         Box::new(sessions.map_while(move |mut session| {
-            session.requests.truncate(left.try_into().unwrap_or(usize::MAX));
-            left -= session.requests.iter().filter(|request| request.is_sendable()).count() as u64;
+            session.requests.retain(|request| {
+                let is_inside = left > 0;
+                left -= u64::from(is_inside && request.is_sendable());
+                is_inside
+            });
             (session.requests.first()?.at < span).then_some(session)
         }))
     }

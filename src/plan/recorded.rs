@@ -6,11 +6,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 use rand::RngExt;
 
 use super::draw::{Purpose, stream};
+use super::history::LiveHistory;
 use super::{After, Load, Request, Session, Sessions};
 use crate::error::{Error, Result};
 use crate::text::{figure, percent};
 use crate::time::Nanos;
-use crate::workload::recording::{Detail, Entries, Entry, Flaw, Reading, Recording, Row, Settings, Skipped};
+use crate::workload::recording::{Detail, Entries, Entry, Reading, Recording, Row, Settings, Skipped};
 use crate::workload::{ContentId, History, Segment, Source, Tokens, Workload, mix, total_tokens};
 
 const TAIL: u64 = 6;
@@ -51,7 +52,12 @@ impl Recorded {
             let error = Error::input(format!("{} has no times to slice or to speed up", settings.path.display()));
             return Err(error.help("set its pace with arrival.rate, and its size with window.requests"));
         }
-        let Some(first) = recorded.requests().find(Request::is_sendable) else {
+        let first = recorded.requests().find(Request::is_sendable);
+        let Some(first) = first else {
+            let Leftovers { skipped, broken } = recorded.leftovers();
+            if let Some(cause) = broken.or(skipped.sentences().next()) {
+                return Err(Error::input(format!("no request of {} can be sent: {cause}", settings.path.display())));
+            }
             let error = Error::input(format!("no request of {} is left to send", settings.path.display()));
             return Err(error.help("widen recording.from and recording.until, or raise recording.sample"));
         };
@@ -117,56 +123,49 @@ impl Recorded {
         Shaper { entries: self.recording.entries(), recorded: self.clone(), state: State::default() }
     }
 
+    /// The requests, with the workload's think time and kind of history.
+    fn turns(&self, workload: Arc<Workload>) -> impl Iterator<Item = Request> + Send + use<> {
+        let mut live = (workload.history() == History::Live).then(LiveHistory::default);
+        self.requests().map(move |mut request| {
+            if let (Some(after), Some(conversation)) = (&mut request.after, &workload.conversation) {
+                let quantile = stream(workload.seed, Purpose::TurnPause, request.index as u64).random();
+                let drawn = conversation.think_time.at(quantile);
+                after.pause = if drawn > Nanos::ZERO { drawn } else { after.pause };
+            }
+            live.iter_mut().for_each(|live| live.rewrite(&mut request));
+            request
+        })
+    }
+
     pub(super) fn sessions(&self, workload: &Arc<Workload>, load: Load) -> Sessions {
         let alone = |(request, number)| Session { number, requests: vec![request], think_time: Nanos::ZERO };
+        let requests = self.turns(workload.clone());
         if load == Load::Recorded {
-            return Box::new(self.requests().zip(0..).map(alone));
+            return Box::new(requests.zip(0..).map(alone));
         }
         // Under an arrival process a conversation is handed out whole. A streamed file must have its turns together.
+        let requests = requests.map(|request| Request { at: Nanos::ZERO, ..request });
         let requests: Box<dyn Iterator<Item = Request> + Send> = if self.is_streamed() {
-            Box::new(self.requests())
+            Box::new(requests)
         } else {
-            let (mut all, mut firsts): (Vec<Request>, _) = (self.requests().collect(), HashMap::new());
+            let (mut all, mut firsts): (Vec<Request>, _) = (requests.collect(), HashMap::new());
             all.sort_by_cached_key(|request| {
                 request.turn.map_or(request.index, |(session, _)| *firsts.entry(session).or_insert(request.index))
             });
             Box::new(all.into_iter())
         };
-        let (mut requests, workload) = (requests.filter(Request::is_sendable).peekable(), workload.clone());
-        let mut unsendable = self
-            .requests()
-            .take(if self.is_streamed() { 0 } else { usize::MAX })
-            .filter(|request| !request.is_sendable())
-            .collect::<Vec<_>>();
+        let mut requests = requests.peekable();
         Box::new((0..).map_while(move |number| {
-            let mut session = alone((requests.next()?, number));
-            let conversation = session.requests[0].turn.map(|(conversation, _)| conversation);
-            let continues = |next: &Request| next.turn.is_some_and(|(other, _)| Some(other) == conversation);
-            session.requests.extend(std::iter::from_fn(|| requests.next_if(continues)));
-            session.requests.append(&mut unsendable);
-            untime(&mut session.requests, &workload);
-            Some(session)
+            // Rows that cannot be sent go along to be counted, and take no arrival of their own.
+            let mut taken: Vec<Request> = std::iter::from_fn(|| requests.next_if(|next| !next.is_sendable())).collect();
+            let first = requests.next()?;
+            let conversation = first.turn.map(|(conversation, _)| conversation);
+            let belongs =
+                |next: &Request| !next.is_sendable() || next.turn.is_some_and(|(other, _)| Some(other) == conversation);
+            taken.insert(0, first);
+            taken.extend(std::iter::from_fn(|| requests.next_if(belongs)));
+            Some(Session { number, requests: taken, think_time: Nanos::ZERO })
         }))
-    }
-}
-
-/// Drops the recorded times, and gives turns the workload's think time and kind of history.
-fn untime(requests: &mut [Request], workload: &Workload) {
-    let answers: Vec<ContentId> = requests.iter().filter_map(|request| request.answer).collect();
-    for request in requests {
-        request.at = Nanos::ZERO;
-        if let (Some(after), Some(conversation)) = (&mut request.after, &workload.conversation) {
-            let drawn =
-                conversation.think_time.at(stream(workload.seed, Purpose::TurnPause, request.index as u64).random());
-            after.pause = if drawn > Nanos::ZERO { drawn } else { after.pause };
-        }
-        match workload.history() {
-            History::Scripted => request.answer = None,
-            History::Live => {
-                let quoted = request.prompt.iter_mut().filter(|segment| answers.contains(&segment.content));
-                quoted.for_each(|segment| segment.source = Source::Answer);
-            }
-        }
     }
 }
 
@@ -266,7 +265,7 @@ impl Shaper {
         let paced = |time: Nanos| if recorded.speed == 1.0 { time } else { time.times(1.0 / recorded.speed) };
         state.last_times = (time, state.last_times.1 + capped(time - state.last_times.0));
         row.unsendable().into_iter().for_each(|flaw| state.leftovers.skipped.add(flaw));
-        let Detail { mut prompt, pause, answer, .. } = row.detail.map(|detail| *detail).unwrap_or_default();
+        let (mut prompt, pause) = (row.segments(), row.detail.and_then(|detail| detail.pause));
         let rest = input.saturating_sub(total_tokens(&prompt));
         if rest > 0 {
             prompt.push(Segment::lone(ContentId::new(TAIL, state.next_index as u64), rest));
@@ -279,7 +278,6 @@ impl Shaper {
             after: link
                 .and_then(|link| link.index)
                 .map(|index| After { index, pause: paced(capped(pause.unwrap_or_default())) }),
-            answer,
             ..Request::new(state.next_index - 1, prompt, scaled(output, recorded.output_scale()).max(output.min(1)))
         }
     }
@@ -314,8 +312,10 @@ fn scale_prompt(prompt: &mut Vec<Segment>, scale: f64) {
         segment.tokens = scaled(end, scale).saturating_sub(scaled_end).max(least);
         scaled_end = scaled_end.saturating_add(segment.tokens);
         if let Source::Text(text) = &mut segment.source {
-            *text = Arc::new(text[..text.floor_char_boundary(segment.tokens as usize * 4)].to_owned());
+            let kept = text.ceil_char_boundary((text.len() as f64 * scale).ceil() as usize);
+            *text = Arc::new(text[..kept].to_owned());
         }
     }
     prompt.retain(|segment| segment.tokens > 0);
+    prompt.shrink_to_fit();
 }

@@ -16,10 +16,15 @@ const CLOSED_SAMPLE: u64 = 2000;
 /// The most requests walked before a run, and in any synthetic plan.
 const QUICK_WALK: u64 = 200_000;
 
+/// A late turn holds all before it, so a walk also ends after this many segments for each request that it may take.
+const SEGMENTS_A_REQUEST: u64 = 10;
+
 /// The least and the most that a level asks of an engine.
 #[derive(Clone, Debug, Default)]
 pub struct Demand {
     pub requests: u64,
+    /// Recorded rows among them that count, and are not sent.
+    pub unsendable: u64,
     /// Whether those are all of the level's requests.
     pub is_whole: bool,
     pub input: Counts,
@@ -55,14 +60,19 @@ fn walk(level: &Level, most: u64, mut visit: impl FnMut(&Request)) -> Demand {
         matches!(level.load, Load::Users(_)) && level.duration().is_some() && level.workload.window.requests.is_none();
     let most = if on_a_clock && level.recorded.is_none() { CLOSED_SAMPLE } else { most };
     let (mut demand, mut releases) = (Demand::default(), HashMap::new());
+    let is_held = level.recorded.as_ref().is_some_and(|recorded| !recorded.is_streamed());
+    let most = if is_held { u64::MAX } else { most };
+    let mut segments_left = most.max(QUICK_WALK).saturating_mul(SEGMENTS_A_REQUEST);
     for request in level.unsalted(Phase::Measured).flat_map(|session| session.requests) {
-        if demand.requests == most {
+        if demand.requests == most || segments_left == 0 {
             return demand;
         }
+        segments_left = segments_left.saturating_sub(request.prompt.len() as u64);
+        demand.unsendable += u64::from(!request.is_sendable());
         let input = request.input_tokens();
         demand.requests += 1;
         demand.input.add(input, 1);
-        if input.saturating_add(request.output_tokens) > demand.longest_tokens() {
+        if request.is_sendable() && input.saturating_add(request.output_tokens) > demand.longest_tokens() {
             demand.longest = (input, request.output_tokens);
         }
         let chained = request.after.and_then(|after| Some(*releases.get(&after.index)? + after.pause));
@@ -179,7 +189,8 @@ impl Survey {
         let (mut caches, mut seen, mut turns) = (Caches::new(sizes, block), Seen::default(), HashMap::new());
         let (mut output, mut arrivals, mut ideal_cached_tokens) = (Counts::default(), Arrivals::default(), 0);
         let mut primed = super::synthetic::primers(&level.workload).into_iter();
-        let most = if level.recorded.is_some() { u64::MAX } else { QUICK_WALK * 10 };
+        let asked = level.workload.window.requests.unwrap_or(0).clamp(QUICK_WALK, QUICK_WALK * 10);
+        let most = if level.recorded.is_some() { u64::MAX } else { asked };
         let demand = walk(level, most, |request| {
             output.add(request.output_tokens, 1);
             if request.after.is_none() || level.load == Load::Recorded {

@@ -1,5 +1,6 @@
 //! The one loop behind open, closed and recorded load: a request is released at a time, or after another one.
 
+use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
 use std::iter::Peekable;
 use std::rc::Rc;
@@ -8,6 +9,7 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use super::exchange::{self, Finished, Job};
 use super::{Health, Stage, Worker};
+use crate::engines::Answers;
 use crate::plan::{Load, Phase, Session, Sessions};
 use crate::time::Nanos;
 
@@ -58,6 +60,8 @@ struct Dispatcher<'a> {
     open: HashMap<i64, Open>,
     /// When turns of recorded conversations ended, for later turns that the plan has not yet reached.
     ended: HashMap<i64, Nanos>,
+    /// The answers that those turns quote.
+    answers: Rc<RefCell<Answers>>,
     /// Open requests that the pass waits for: all but the cool-down's.
     awaited: usize,
     /// The latest release so far of a measured request.
@@ -129,6 +133,7 @@ impl<'a> Dispatcher<'a> {
             users,
             open,
             ended,
+            answers: Rc::default(),
             awaited: 0,
             last_release: window_start,
             finished,
@@ -207,7 +212,7 @@ impl<'a> Dispatcher<'a> {
     }
 
     fn admit(&mut self, session: Session, phase: Phase, user: Option<u32>, start: Nanos) {
-        let answers = Rc::default();
+        let answers = if self.worker.pass.level.load == Load::Recorded { self.answers.clone() } else { Rc::default() };
         let mut ready = Vec::new();
         for request in session.requests {
             self.awaited += usize::from(phase != Phase::Cooldown);

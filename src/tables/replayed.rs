@@ -5,13 +5,14 @@ use std::collections::HashMap;
 use super::{Folder, Run, prompt_pieces};
 use crate::error::Result;
 use crate::time::Nanos;
-use crate::workload::recording::{Detail, Format, Reading, Recording, Row, Settings, TimeUnit};
+use crate::workload::recording::{Detail, Format, KnownPrompt, Reading, Recording, Row, Settings, TimeUnit};
 use crate::workload::{Role, Segment, mix};
 
 /// Takes the first engine's requests. Levels and repeats follow each other without the time between them.
 pub fn as_recording(settings: &Settings) -> Result<Recording> {
     let run = Run::open(&Folder::open(&settings.path)?)?;
     let engine = run.manifest.engines.first().map_or("", |engine| &engine.name);
+    let words = |(content, tokens)| Segment::words(content, tokens, Role::User);
     let (mut rows, mut offset) = (Vec::new(), Nanos::ZERO);
     for (pass, number) in run.passes.iter().filter(|pass| *pass.engine == *engine).zip(0..) {
         let mut last_ends = HashMap::new();
@@ -19,9 +20,7 @@ pub fn as_recording(settings: &Settings) -> Result<Recording> {
             let session = request.session.map(|session| mix(number, session));
             let last_end = session.and_then(|session| last_ends.insert(session, request.last_seen()));
             let detail = Detail {
-                prompt: prompt_pieces(request)
-                    .map(|(content, tokens)| Segment::words(content, tokens, Role::User))
-                    .collect(),
+                prompt: KnownPrompt::Segments(prompt_pieces(request).map(words).collect()),
                 session,
                 pause: last_end.map(|end| (request.due_ns - end).max(Nanos::ZERO)),
                 ..Detail::default()
@@ -42,7 +41,13 @@ pub fn as_recording(settings: &Settings) -> Result<Recording> {
     }
     Recording::from_rows(
         settings,
-        Reading { format: Format::Abreast, time_unit: Some(TimeUnit::Ns), block_tokens: None, has_times: true },
+        Reading {
+            format: Format::Abreast,
+            time_unit: Some(TimeUnit::Ns),
+            block_tokens: None,
+            has_times: true,
+            has_messages: false,
+        },
         rows,
     )
 }

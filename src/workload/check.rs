@@ -12,7 +12,8 @@ use crate::time::Nanos;
 
 const MOST_USERS: u32 = 100_000;
 const RATES: RangeInclusive<f64> = 1e-6..=1e6;
-const MOST_LEVELS: usize = 1000;
+const MOST_LEVELS: usize = 100;
+const MOST_STAGES: usize = 1000;
 const MOST_TURNS: u32 = 1000;
 const SHARE: RangeInclusive<f64> = 0.0..=1.0;
 
@@ -104,7 +105,7 @@ impl Checker<'_> {
         let (key, levels) = if closed { ("users", users.len()) } else { ("rate", rates.len()) };
         let (place, help) = (format!("arrival.{key}"), format!("add `{key} = 4`, or a list like `{key} = [1, 4, 16]`"));
         self.refuse_if(levels + arrival.stages.len() == 0, &place, &format!("{kind} loop needs `{key}`"), &help)?;
-        self.refuse_if(levels > MOST_LEVELS, &place, "the sweep has too many levels", "the limit is 1,000")?;
+        self.refuse_if(levels > MOST_LEVELS, &place, "the sweep has too many levels", "the limit is 100")?;
         users.iter().try_for_each(|users| self.within("arrival.users", *users, 1..=MOST_USERS))?;
         rates.iter().try_for_each(|rate| self.within("arrival.rate", *rate, RATES))?;
         self.stages(arrival)?;
@@ -118,6 +119,8 @@ impl Checker<'_> {
     fn stages(&self, arrival: &Arrival) -> Result<()> {
         let both = arrival.rate.is_some() && !arrival.stages.is_empty();
         self.refuse_if(both, "arrival.rate", "`rate` and `stages` both give the rate", "remove one of them")?;
+        let too_many = arrival.stages.len() > MOST_STAGES;
+        self.refuse_if(too_many, "arrival.stages", "there are too many stages", "the limit is 1,000")?;
         for (place, stage) in arrival.stages.iter().enumerate() {
             self.within(&format!("arrival.stages.{place}.rate"), stage.rate, 0.0..=*RATES.end())?;
             self.within(&format!("arrival.stages.{place}.to"), stage.to, 0.0..=*RATES.end())?;
@@ -150,15 +153,14 @@ impl Checker<'_> {
         let Some(conversation) = &self.workload.conversation else { return Ok(()) };
         self.within("conversation.system", conversation.system, 0..=MOST_TOKENS)?;
         self.within("conversation.subagents", conversation.subagents, 0..=100)?;
-        for (key, turns) in [("turns", &conversation.turns), ("subagent_turns", &conversation.subagent_turns)] {
-            let help = format!("give `{key}` a `max` of at most {MOST_TURNS}");
-            self.refuse_if(
-                turns.max > MOST_TURNS,
-                &format!("conversation.{key}"),
-                "there may be too many turns",
-                &help,
-            )?;
-        }
+        let subagent_turns = conversation.subagents.saturating_mul(conversation.subagent_turns.max);
+        let key = if conversation.turns.max > subagent_turns { "turns" } else { "subagent_turns" };
+        self.refuse_if(
+            conversation.turns.max.saturating_add(subagent_turns) > MOST_TURNS,
+            &format!("conversation.{key}"),
+            "a conversation may run past the limit of 1,000 turns, its sub-agents' included",
+            &format!("lower `{key}`, or give it a `max`"),
+        )?;
         let shapes = conversation.turns.max > 1 || conversation.system > 0 || conversation.subagents > 0;
         let help = "with a recording, [conversation] takes only `history` and `think_time`";
         self.refuse_if(

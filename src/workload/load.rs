@@ -86,6 +86,7 @@ impl Suite {
         let read_case = |mut document: Document| {
             document.set(settings, RIVALS)?;
             let mut workload: Workload = document.read()?;
+            workload.endpoint_is_given = document.has("endpoint");
             forget_closed_process(&mut workload, settings);
             check(&workload, &document)?;
             if let Some(recording) = &mut workload.recording {

@@ -33,7 +33,10 @@ pub struct Workload {
     pub name: Option<String>,
     /// Decides lengths, groups and arrival times. The salt decides the words.
     pub seed: u64,
+    /// By default `completions`, or `chat` for a recording that holds messages.
     pub endpoint: Endpoint,
+    #[serde(skip)]
+    pub endpoint_is_given: bool,
     /// The longest wait for a token.
     pub stall_timeout: Period,
     /// How often the engines' metrics are read.
@@ -65,6 +68,7 @@ impl Default for Workload {
             name: None,
             seed: 0,
             endpoint: Endpoint::Completions,
+            endpoint_is_given: false,
             stall_timeout: Period(Nanos::secs(300)),
             scrape_interval: Period(Nanos::secs(1)),
             keep_text: false,

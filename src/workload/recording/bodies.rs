@@ -5,9 +5,9 @@ use serde_json::Value;
 use super::cells::{Cell, Comma};
 use super::dates::Dates;
 use super::json::{Found, Object, field};
-use super::{Detail, Entries, Entry, Flaw, Format, Reading, Row, TimeUnit};
+use super::{Detail, Entries, Entry, Flaw, Format, KnownPrompt, Reading, Row, TimeUnit};
 use crate::time::Nanos;
-use crate::workload::{ContentId, Role, Segment, Tokens, total_tokens};
+use crate::workload::{Role, Segment, Tokens, total_tokens};
 
 /// The answer's length where a request sets no limit.
 pub const USUAL_OUTPUT: Tokens = 256;
@@ -52,8 +52,20 @@ fn text_of(content: &Value) -> Result<String, String> {
     }
 }
 
+/// Makes a text's estimated length the one that was counted. The last message takes the difference as far as it
+/// can, so that those before it, which other prompts may share, stay as they are.
+pub fn count_as(prompt: &mut [Segment], tokens: Tokens) {
+    let mut others = total_tokens(prompt);
+    let mut left = tokens;
+    for segment in prompt.iter_mut().rev() {
+        others = others.saturating_sub(segment.tokens);
+        segment.tokens = left.saturating_sub(others).max(1);
+        left = left.saturating_sub(segment.tokens);
+    }
+}
+
 fn untimed(format: Format) -> Reading {
-    Reading { format, time_unit: None, block_tokens: None, has_times: false }
+    Reading { format, time_unit: None, block_tokens: None, has_times: false, has_messages: true }
 }
 
 pub fn read_sharegpt(found: impl Iterator<Item = Found> + Send + 'static) -> (Reading, Entries) {
@@ -78,10 +90,9 @@ fn turns(line: u64, session: u64, object: &Object) -> Result<Vec<Row>, String> {
     let mut rows = Vec::new();
     for place in 1..said.len() {
         if (said[place - 1].role, said[place].role) == (Role::User, Role::Assistant) {
-            said[place].content = ContentId::new(said[place].content.0, session);
             let (prompt, answer) = (said[..place].to_vec(), &said[place]);
             let input = total_tokens(&prompt);
-            let detail = Detail { prompt, session: Some(session), answer: Some(answer.content), ..Detail::default() };
+            let detail = Detail { prompt: KnownPrompt::Segments(prompt), session: Some(session), ..Detail::default() };
             rows.push(Row { line, time: Nanos::ZERO, input, output: answer.tokens, detail: Some(Box::new(detail)) });
         }
     }
@@ -109,25 +120,31 @@ fn logged_time(object: &Object) -> Option<Nanos> {
 
 pub fn read_requests(sample: &[Object], found: impl Iterator<Item = Found> + Send + 'static) -> (Reading, Entries) {
     let has_times = sample.iter().all(|object| logged_time(object).is_some());
+    let has_messages = sample.iter().any(|object| field(body(object), "messages").is_some());
     let entries = found.map(move |found| match found {
         Ok((line, object)) => {
             request(line, &object, has_times).map_or_else(|reason| Entry::Flaw(Flaw { line, reason }), Entry::Row)
         }
         Err(entry) => entry,
     });
-    (Reading { has_times, ..untimed(Format::Openai) }, Box::new(entries))
+    (Reading { has_times, has_messages, ..untimed(Format::Openai) }, Box::new(entries))
 }
 
 fn request(line: u64, object: &Object, has_times: bool) -> Result<Row, String> {
     let body = body(object);
-    let prompt = match (field(body, "messages"), field(body, "prompt")) {
+    let mut prompt = match (field(body, "messages"), field(body, "prompt")) {
         (Some(list), _) => messages(list)?,
         (None, Some(text)) => vec![Segment::text(text_of(text)?, Role::User)],
         (None, None) => return Err("it has neither `messages` nor a `prompt`".into()),
     };
     let response = field(object, "response").and_then(Value::as_object).unwrap_or(object);
-    let answered = field(response, "usage").and_then(|usage| usage.get("completion_tokens"));
-    let length = answered.or_else(|| field(body, "max_completion_tokens")).or_else(|| field(body, "max_tokens"));
+    let used = |name: &str| field(response, "usage")?.get(name);
+    if let Some(tokens) = used("prompt_tokens").and_then(|count| Cell::from_json(count)?.tokens(Comma::Unknown).ok()) {
+        count_as(&mut prompt, tokens);
+    }
+    let length = used("completion_tokens")
+        .or_else(|| field(body, "max_completion_tokens"))
+        .or_else(|| field(body, "max_tokens"));
     let output = length.and_then(Cell::from_json).map_or(Ok(USUAL_OUTPUT), |cell| cell.tokens(Comma::Unknown));
     let output = output.map_err(|why| format!("the answer's length {why}"))?;
     let time = if has_times { logged_time(object).ok_or("its time is missing")? } else { Nanos::ZERO };
@@ -136,6 +153,6 @@ fn request(line: u64, object: &Object, has_times: bool) -> Result<Row, String> {
         time,
         input: total_tokens(&prompt),
         output,
-        detail: Some(Box::new(Detail { prompt, ..Detail::default() })),
+        detail: Some(Box::new(Detail { prompt: KnownPrompt::Segments(prompt), ..Detail::default() })),
     })
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::cells::{Cell, Comma};
 use super::dates::{Dates, open_order};
-use super::{Detail, Entry, Flaw, Format, Reading, Row, Settings, TimeUnit, bodies, hashed_prompt};
+use super::{Detail, Entry, Flaw, Format, KnownPrompt, Reading, Row, Settings, TimeUnit, bodies};
 use crate::error::{Error, Result};
 use crate::text::{closest, listed};
 use crate::time::Nanos;
@@ -101,6 +101,7 @@ impl Layout {
             time_unit: known.and_then(|known| known.time_unit),
             block_tokens: has(Hashes).then(|| known.map_or(512, |known| known.block_tokens)),
             has_times: has(Time) || has(Delay),
+            has_messages: has(Messages),
         };
         let (header, dates) = (header.to_vec(), Dates::default());
         (has(Text) || has(Messages) || has(Input) && has(Output)).then_some(Layout {
@@ -213,12 +214,12 @@ impl Layout {
         let missing = |field| format!("`{}` is missing", self.name(field));
         let (input, output) = (tokens(Input).transpose()?, tokens(Output).transpose()?);
         let detail = self.detail(cells, input)?;
-        let text = detail
-            .as_ref()
-            .map(|detail| &detail.prompt)
-            .filter(|prompt| prompt.iter().any(|segment| !segment.is_exact()));
-        let input = text.map(|text| total_tokens(text)).or(input).ok_or_else(|| missing(Input))?;
-        let output = output.or(text.map(|_| bodies::USUAL_OUTPUT)).ok_or_else(|| missing(Output))?;
+        let text_tokens = detail.as_ref().and_then(|detail| match &detail.prompt {
+            KnownPrompt::Segments(text) => Some(total_tokens(text)),
+            _ => None,
+        });
+        let input = text_tokens.or(input).ok_or_else(|| missing(Input))?;
+        let output = output.or(text_tokens.map(|_| bodies::USUAL_OUTPUT)).ok_or_else(|| missing(Output))?;
         let stated = self.cell(cells, Time).filter(|_| self.reading.has_times);
         let stated = stated
             .map(|time| self.time(time).ok_or_else(|| format!("`{}` is not a time", self.name(Time))))
@@ -247,14 +248,19 @@ impl Layout {
         if self.columns[Session as usize..].iter().all(Option::is_none) {
             return Ok(None);
         }
+        let counted = |mut text: Vec<Segment>| {
+            input.into_iter().for_each(|tokens| bodies::count_as(&mut text, tokens));
+            KnownPrompt::Segments(text)
+        };
         let prompt = match (self.cell(cells, Messages), self.cell(cells, Text), self.cell(cells, Hashes)) {
-            (Some(Cell::Json(messages)), ..) => bodies::messages(messages)?,
-            (_, Some(Cell::Text(text)), _) => vec![Segment::text(text.to_owned(), Role::User)],
-            (.., Some(hashes)) => {
-                let ids = hashes.ids().ok_or_else(|| format!("`{}` is not a list of ids", self.name(Hashes)))?;
-                hashed_prompt(0, ids.into_iter(), self.reading.block_tokens.unwrap_or(1), input.unwrap_or(0))
-            }
-            _ => Vec::new(),
+            (Some(Cell::Json(messages)), ..) => counted(bodies::messages(messages)?),
+            (_, Some(Cell::Text(text)), _) => counted(vec![Segment::text(text.to_owned(), Role::User)]),
+            (.., Some(hashes)) => KnownPrompt::Hashes {
+                scope: 0,
+                ids: hashes.ids().ok_or_else(|| format!("`{}` is not a list of ids", self.name(Hashes)))?.into(),
+                block_tokens: self.reading.block_tokens.unwrap_or(1),
+            },
+            _ => KnownPrompt::Nothing,
         };
         let pause =
             self.cell(cells, Delay).map(|delay| TimeUnit::Ms.read(delay, self.comma).filter(|pause| pause.0 >= 0));
@@ -267,7 +273,6 @@ impl Layout {
             id: self.cell(cells, Id).map(Cell::id),
             parent: self.cell(cells, Parent).filter(|parent| parent.integer() != Some(-1)).map(Cell::id),
             pause,
-            answer: None,
         })))
     }
 }
@@ -322,11 +327,23 @@ pub fn unknown(settings: &Settings, header: &[String]) -> Error {
         named_columns(settings).into_iter().find(|(_, name)| header.iter().all(|column| plain(column) != plain(name)));
     match absent {
         Some((_, name)) => {
-            let guess = closest(name, header.iter().map(String::as_str)).map(|guess| format!("did you mean `{guess}`?"));
+            let guess =
+                closest(name, header.iter().map(String::as_str)).map(|guess| format!("did you mean `{guess}`?"));
             Error::file("read", &settings.path, format!("it has no column `{name}`")).help(guess.unwrap_or(found))
         }
-        None => Error::file("read", &settings.path, format!("it is in no known format; {found}")).help(
-            "name them: --set recording.columns.input=NAME --set recording.columns.output=NAME --set recording.columns.time=NAME",
-        ),
+        None => {
+            let like = |words: &[&str]| {
+                let name = header.iter().find(|name| words.iter().any(|word| plain(name).contains(word)));
+                name.map_or("NAME", String::as_str)
+            };
+            let settings_line = [
+                ("input", like(&["input", "prompt", "context", "prefill"])),
+                ("output", like(&["output", "completion", "generated", "response", "decode"])),
+                ("time", like(&["time", "date", "arriv", "start", "created"])),
+            ]
+            .map(|(key, name)| ["--set".to_owned(), format!("recording.columns.{key}={name}")]);
+            Error::file("read", &settings.path, format!("it is in no known format; {found}"))
+                .help(format!("name them: {}", crate::text::shell_line(settings_line.as_flattened())))
+        }
     }
 }

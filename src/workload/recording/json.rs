@@ -59,15 +59,7 @@ pub fn objects(path: &Path, start: Start) -> Result<impl Iterator<Item = Found> 
         Some(match next.transpose()? {
             Ok(line) => serde_json::from_str(&String::from_utf8_lossy(&open.text))
                 .map(|object| (line, object))
-                .map_err(|cause| {
-                    let reason = cause.to_string();
-                    let reason = if cause.is_data() {
-                        "it is not an object"
-                    } else {
-                        reason.split(" at line").next().unwrap_or_default()
-                    };
-                    Entry::Flaw(Flaw { line, reason: format!("broken JSON: {reason}") })
-                }),
+                .map_err(|cause| Entry::Flaw(Flaw { line, reason: why_broken(&cause) })),
             Err(cause) => {
                 let error = Error::file("read", &path, format!("line {}: {cause}", open.line));
                 splitter = None;
@@ -75,6 +67,15 @@ pub fn objects(path: &Path, start: Start) -> Result<impl Iterator<Item = Found> 
             }
         })
     }))
+}
+
+/// Without the parser's own line and column, so that like flaws are counted together.
+fn why_broken(cause: &serde_json::Error) -> String {
+    match cause.to_string().split(" at line").next().unwrap_or_default() {
+        _ if cause.is_data() => "it is not a JSON object".into(),
+        "recursion limit exceeded" => "its JSON is nested past the limit of 128 levels".into(),
+        reason => format!("broken JSON: {reason}"),
+    }
 }
 
 struct Splitter<R> {
@@ -146,7 +147,7 @@ where
     let layout = Layout::find(settings, &header, Comma::Unknown);
     let is = |format, telling: bool| settings.format.map_or(telling, |given| given == format);
     if is(Format::Weka, has("requests") && has("block_size")) {
-        return Ok(weka::read(settings, &sample[0], open()?));
+        return Ok((weka::reading(settings, &sample[0]), weka::entries(settings, 0, open()?)));
     }
     if is(Format::Sharegpt, has("conversations")) {
         return Ok(bodies::read_sharegpt(open()?));

@@ -25,6 +25,9 @@ use crate::time::{Nanos, Period};
 /// Rows up to this many bytes are held in memory and sorted whole; a larger file is streamed.
 const HELD_BYTES: usize = 48 << 20;
 
+/// A larger file that is far from sorted, as a folder of sessions is, is held too, up to this.
+const MOST_UNSORTED_BYTES: usize = 2 << 30;
+
 /// The `[recording]` table.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -113,6 +116,9 @@ pub struct Reading {
     pub time_unit: Option<TimeUnit>,
     pub block_tokens: Option<Tokens>,
     pub has_times: bool,
+    /// Its prompts are messages with their text.
+    #[serde(default)]
+    pub has_messages: bool,
 }
 
 impl std::fmt::Display for Reading {
@@ -154,16 +160,27 @@ pub struct Row {
 
 #[derive(Clone, Debug, Default)]
 pub struct Detail {
-    /// What is known of the prompt, from its start. The rest of `input` is shared with nothing.
-    pub prompt: Vec<Segment>,
+    pub prompt: KnownPrompt,
     pub session: Option<u64>,
     /// Rows with an id wait for their `parent`; those without, for the row before them in their session.
     pub id: Option<u64>,
     pub parent: Option<u64>,
     /// From the end of the request that this one waits for.
     pub pause: Option<Nanos>,
-    /// The id under which later turns quote this request's answer.
-    pub answer: Option<ContentId>,
+}
+
+/// What is known of a prompt, from its start. The rest of its row's `input` is shared with nothing.
+#[derive(Clone, Debug, Default)]
+pub enum KnownPrompt {
+    #[default]
+    Nothing,
+    Segments(Vec<Segment>),
+    /// Ids mean the same only within a `scope`. They stay ids until they are sent, in a quarter of the memory.
+    Hashes {
+        scope: u64,
+        ids: Arc<[u64]>,
+        block_tokens: Tokens,
+    },
 }
 
 /// A line that is no request, and why.
@@ -228,12 +245,33 @@ impl Row {
         Some(Flaw { line: self.line, reason: reason.into() })
     }
 
+    /// What is known of its prompt. An id may hash only its own block, so a segment is named by the path up to it.
+    pub fn segments(&self) -> Vec<Segment> {
+        match self.detail.as_ref().map_or(&KnownPrompt::Nothing, |detail| &detail.prompt) {
+            KnownPrompt::Nothing => Vec::new(),
+            KnownPrompt::Segments(segments) => segments.clone(),
+            KnownPrompt::Hashes { scope, ids, block_tokens } => {
+                let mut content = ContentId(*scope);
+                let segment = |(id, start): (&u64, Tokens)| {
+                    content = ContentId::new(content.0, *id);
+                    let tokens = (self.input - start).min(*block_tokens);
+                    Segment { content, tokens, role: Role::User, source: Source::Block }
+                };
+                ids.iter().zip((0..self.input).step_by((*block_tokens).max(1) as usize)).map(segment).collect()
+            }
+        }
+    }
+
     fn bytes(&self) -> usize {
-        let text = |segment: &Segment| match &segment.source {
-            Source::Text(text) => text.len() / Arc::strong_count(text),
-            _ => 0,
+        let segment = |segment: &Segment| match &segment.source {
+            Source::Text(text) => size_of::<Segment>() + text.len() / Arc::strong_count(text),
+            _ => size_of::<Segment>(),
         };
-        let prompt = |detail: &Detail| detail.prompt.iter().map(|s| size_of::<Segment>() + text(s)).sum::<usize>();
+        let prompt = |detail: &Detail| match &detail.prompt {
+            KnownPrompt::Nothing => 0,
+            KnownPrompt::Segments(segments) => segments.iter().map(segment).sum(),
+            KnownPrompt::Hashes { ids, .. } => size_of_val(&**ids),
+        };
         size_of::<Row>() + self.detail.as_deref().map_or(0, |detail| size_of::<Detail>() + prompt(detail))
     }
 }
@@ -244,44 +282,58 @@ pub struct Recording {
     held: Option<Arc<Held>>,
 }
 
+#[derive(Default)]
 struct Held {
     rows: Vec<Row>,
     flaws: Vec<Flaw>,
+    bytes: usize,
+}
+
+impl Held {
+    /// Takes entries up to `limit` bytes, and says whether those were all.
+    fn fill(&mut self, entries: &mut Entries, limit: usize) -> Result<bool> {
+        while self.bytes <= limit {
+            match entries.next() {
+                Some(Entry::Row(row)) => {
+                    self.bytes += row.bytes();
+                    self.rows.push(row);
+                }
+                Some(Entry::Flaw(flaw)) => {
+                    self.bytes += size_of::<Flaw>() + flaw.reason.len();
+                    self.flaws.push(flaw);
+                }
+                Some(Entry::Broken(error)) => return Err(error),
+                None => return Ok(true),
+            }
+        }
+        Ok(false)
+    }
+
+    fn sorted(mut self) -> Option<Arc<Held>> {
+        self.rows.sort_by_key(|row| row.time);
+        Some(Arc::new(self))
+    }
 }
 
 impl Recording {
     pub fn open(settings: &Settings) -> Result<Recording> {
-        let (reading, entries) = read(settings)?;
-        let (mut rows, mut flaws, mut bytes) = (Vec::new(), Vec::new(), 0);
-        for entry in entries {
-            match entry {
-                Entry::Row(row) => {
-                    bytes += row.bytes();
-                    rows.push(row);
-                }
-                Entry::Flaw(flaw) => {
-                    bytes += size_of::<Flaw>() + flaw.reason.len();
-                    flaws.push(flaw);
-                }
-                Entry::Broken(error) => return Err(error),
-            }
-            if bytes > HELD_BYTES {
-                break;
-            }
+        let ((reading, mut entries), mut held) = (read(settings)?, Held::default());
+        let is_whole = held.fill(&mut entries, HELD_BYTES)?;
+        refuse_if_mostly_flawed(&settings.path, held.rows.len(), &held.flaws)?;
+        if !is_whole && order::is_nearly_sorted(&held.rows) {
+            return Ok(Recording { reading, settings: settings.clone(), held: None });
         }
-        refuse_if_mostly_flawed(&settings.path, rows.len(), &flaws)?;
-        let held = (bytes <= HELD_BYTES).then(|| {
-            rows.sort_by_key(|row| row.time);
-            Arc::new(Held { rows, flaws })
-        });
-        Ok(Recording { reading, settings: settings.clone(), held })
+        if !is_whole && !held.fill(&mut entries, MOST_UNSORTED_BYTES)? {
+            let cause = "it is not in order of time, and past the limit of 2 GiB of rows that are sorted in memory";
+            return Err(Error::file("read", &settings.path, cause).help("sort it by time, or take a part of it"));
+        }
+        Ok(Recording { reading, settings: settings.clone(), held: held.sorted() })
     }
 
     /// For rows that were read some other way, such as an earlier run's.
-    pub fn from_rows(settings: &Settings, reading: Reading, mut rows: Vec<Row>) -> Result<Recording> {
+    pub fn from_rows(settings: &Settings, reading: Reading, rows: Vec<Row>) -> Result<Recording> {
         refuse_if_mostly_flawed(&settings.path, rows.len(), &[])?;
-        rows.sort_by_key(|row| row.time);
-        Ok(Recording { reading, settings: settings.clone(), held: Some(Arc::new(Held { rows, flaws: Vec::new() })) })
+        Ok(Recording { reading, settings: settings.clone(), held: Held { rows, ..Held::default() }.sorted() })
     }
 
     pub fn is_streamed(&self) -> bool {
@@ -327,14 +379,5 @@ fn read(settings: &Settings) -> Result<(Reading, Entries)> {
     }
 }
 
-/// The segments of a prompt that is known by its blocks' hashes. An id may hash only its own block, so each
-/// segment is named by the whole path up to it.
-fn hashed_prompt(scope: u64, ids: impl Iterator<Item = u64>, block_tokens: Tokens, input: Tokens) -> Vec<Segment> {
-    let mut path = ContentId(scope);
-    let starts = (0..input).step_by(block_tokens.max(1) as usize);
-    let segment = |(id, start): (u64, Tokens)| {
-        path = ContentId::new(path.0, id);
-        Segment { content: path, tokens: block_tokens.min(input - start), role: Role::User, source: Source::Block }
-    };
-    ids.zip(starts).map(segment).collect()
-}
+#[cfg(test)]
+mod tests;

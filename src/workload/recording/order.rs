@@ -5,8 +5,20 @@ use std::collections::VecDeque;
 use super::{Entries, Entry, Flaw, Row};
 use crate::time::Nanos;
 
-/// About 100,000 rows of times and lengths.
-const WINDOW_BYTES: usize = 3 << 20;
+/// The window ends at whichever comes first.
+const WINDOW_ROWS: usize = 100_000;
+const WINDOW_BYTES: usize = 32 << 20;
+
+/// Whether a file that starts with these rows can be sorted in passing. They must stay well inside the window.
+pub fn is_nearly_sorted(rows: &[Row]) -> bool {
+    let bytes_a_row = rows.iter().map(Row::bytes).sum::<usize>() / rows.len().max(1);
+    let reach = (WINDOW_ROWS.min(WINDOW_BYTES / bytes_a_row.max(1)) / 4).max(1);
+    let mut latest = Nanos(i64::MIN);
+    rows.iter().zip(rows.iter().skip(reach)).all(|(behind, row)| {
+        latest = latest.max(behind.time);
+        latest <= row.time
+    })
+}
 
 pub struct InOrder {
     source: std::iter::Fuse<Entries>,
@@ -25,7 +37,7 @@ impl Iterator for InOrder {
     type Item = Entry;
 
     fn next(&mut self) -> Option<Entry> {
-        while self.bytes < WINDOW_BYTES {
+        while self.window.len() < WINDOW_ROWS && self.bytes < WINDOW_BYTES {
             match self.source.next() {
                 Some(Entry::Row(row)) if row.time < self.released => {
                     let reason = "it is too far out of order for a file this large; sort the file by time".into();

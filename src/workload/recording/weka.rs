@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::cells::{Cell, Comma};
 use super::json::{self, Found, Object, field};
-use super::{Detail, Entries, Entry, Flaw, Format, Reading, Row, Settings, TimeUnit, bytes, hashed_prompt};
+use super::{Detail, Entries, Entry, Flaw, Format, KnownPrompt, Reading, Row, Settings, TimeUnit, bytes};
 use crate::error::{Error, Result};
 use crate::time::Nanos;
 use crate::workload::{Tokens, mix};
@@ -32,36 +32,46 @@ pub fn read_folder(settings: &Settings) -> Result<(Reading, Entries)> {
         let error = Error::file("read", &settings.path, "the folder is neither a run nor a set of WEKA traces");
         return Err(error.help("name one file in it"));
     };
-    Ok(read(settings, &first, files.into_iter().flat_map(objects)))
+    let (reading, settings) = (reading(settings, &first), settings.clone());
+    let entries = files.into_iter().zip(0..).flat_map(move |(path, file)| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        entries(&settings, file, objects(path)).map(move |entry| match entry {
+            Entry::Flaw(Flaw { line, reason }) => Entry::Flaw(Flaw { line, reason: format!("in {name}, {reason}") }),
+            other => other,
+        })
+    });
+    Ok((reading, Box::new(entries)))
 }
 
-pub fn read(
-    settings: &Settings,
-    first: &Object,
-    found: impl Iterator<Item = Found> + Send + 'static,
-) -> (Reading, Entries) {
-    let (given, unit) = (settings.block_tokens, settings.time_unit.unwrap_or(TimeUnit::S));
-    let block_tokens = move |trace: &Object| {
-        given.or(cell(trace, "block_size").and_then(|size| size.tokens(Comma::Unknown).ok())).unwrap_or(64)
-    };
-    let reading = Reading {
+pub fn reading(settings: &Settings, first: &Object) -> Reading {
+    Reading {
         format: Format::Weka,
-        time_unit: Some(unit),
-        block_tokens: Some(block_tokens(first)),
+        time_unit: Some(settings.time_unit.unwrap_or(TimeUnit::S)),
+        block_tokens: Some(block_tokens(settings.block_tokens, first)),
         has_times: true,
-    };
-    let entries = found.zip(1..).flat_map(move |(found, session)| match found {
+        has_messages: false,
+    }
+}
+
+fn block_tokens(given: Option<Tokens>, trace: &Object) -> Tokens {
+    let stated = cell(trace, "block_size").and_then(|size| size.tokens(Comma::Unknown).ok());
+    given.or(stated.filter(|size| *size > 0)).unwrap_or(64)
+}
+
+/// `file` is its place in a folder, which keeps its sessions and ids apart from the others'.
+pub fn entries(settings: &Settings, file: u64, found: impl Iterator<Item = Found> + Send + 'static) -> Entries {
+    let (given, unit) = (settings.block_tokens, settings.time_unit.unwrap_or(TimeUnit::S));
+    Box::new(found.zip(0..).flat_map(move |(found, place)| match found {
         Ok((line, object)) => {
+            let (session, block_tokens) = (mix(file, place), block_tokens(given, &object));
             let shared_ids = field(&object, "hash_id_scope").is_some_and(|scope| scope == "global");
             let scope = if shared_ids { 0 } else { session };
-            let mut trace =
-                Trace { line, session, scope, unit, block_tokens: block_tokens(&object), entries: Vec::new() };
+            let mut trace = Trace { line, session, scope, unit, block_tokens, entries: Vec::new() };
             trace.agent(&object, Nanos::ZERO, None);
             trace.entries
         }
         Err(entry) => vec![entry],
-    });
-    (reading, Box::new(entries))
+    }))
 }
 
 fn cell<'a>(object: &'a Object, name: &str) -> Option<Cell<'a>> {
@@ -129,13 +139,12 @@ impl Trace {
         let id = mix(self.session, self.entries.len() as u64);
         let think_time = self.time(request, "think_time");
         let detail = Detail {
-            prompt: hashed_prompt(self.scope, ids.into_iter(), self.block_tokens, input),
+            prompt: KnownPrompt::Hashes { scope: self.scope, ids: ids.into(), block_tokens: self.block_tokens },
             session: Some(self.session),
             id: Some(id),
             parent: after.map(|after| after.id),
             // The recorded think time may span a sub-agent's work, which is waited for anyway.
             pause: after.zip(think_time).map(|(after, think_time)| think_time.min(time - after.end).max(Nanos::ZERO)),
-            answer: None,
         };
         self.entries.push(Entry::Row(Row { line: self.line, time, input, output, detail: Some(Box::new(detail)) }));
         Ok(Earlier { id, end: time + self.time(request, "api_time").unwrap_or_default() })
