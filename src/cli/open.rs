@@ -1,11 +1,143 @@
-//! `abreast open`.
+//! `abreast open`: a run's report on loopback, with its timeline one click from Perfetto.
+//!
+//! The page and the timelines are made in memory from the run's tables. No file is served or written, so a page
+//! that a stranger left in the folder never runs, and no address leads out of the run.
 
-use super::Done;
-use crate::error::{Error, Result};
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use hyper::header::{CACHE_CONTROL, HOST, HeaderValue, X_CONTENT_TYPE_OPTIONS};
+use hyper::{Method, Request, Response};
+use url::Url;
+
+use super::{Done, print};
+use crate::error::{Error, Exit, Result};
+use crate::findings::Findings;
+use crate::listen::{self, Body};
+use crate::report::document::Document;
+use crate::report::html;
+use crate::tables::{Folder, Run};
+use crate::timeline::{self, Selection};
 
 #[derive(clap::Args)]
-pub struct Arguments {}
+pub struct Arguments {
+    /// A run folder
+    #[arg(value_name = "RUN")]
+    run: PathBuf,
+    /// The port on 127.0.0.1; 0 picks a free one
+    #[arg(long, default_value_t = 0)]
+    port: u16,
+    /// The Perfetto UI that timelines open in
+    #[arg(long, value_name = "URL", env = "ABREAST_PERFETTO", default_value = "https://ui.perfetto.dev", value_parser = web_address)]
+    perfetto: Url,
+}
 
-pub fn main(_arguments: Arguments) -> Result<Done> {
-    Err(Error::input("not built yet"))
+struct Site {
+    run: Run,
+    findings: Findings,
+    page: bytes::Bytes,
+}
+
+pub fn main(arguments: Arguments) -> Result<Done> {
+    let folder = Folder::open(&arguments.run)?;
+    let run = Run::open(&folder).map_err(|error| with_recovery(error, &folder))?;
+    let findings = Findings::of(&run)?;
+    let page = html::render(&Document::of(&run, &findings), Some(&arguments.perfetto)).into();
+    let site = Site { run, findings, page };
+    listen::serve(arguments.port, announce, move |request| {
+        let mut response = site.answer(&request);
+        response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+        response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+        std::future::ready(response)
+    })?;
+    Ok(Exit::Done.into())
+}
+
+fn with_recovery(error: Error, folder: &Folder) -> Error {
+    match folder.has_journal() {
+        true => error.help("if this run crashed, `abreast report` recovers it"),
+        false => error,
+    }
+}
+
+fn web_address(text: &str) -> std::result::Result<Url, &'static str> {
+    let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    url.ok_or("it must start with http:// or https://, as in http://localhost:10000")
+}
+
+impl Site {
+    fn answer<B>(&self, request: &Request<B>) -> Response<Body> {
+        if !is_addressed_to_loopback(request) {
+            return refusal(403, "This report answers only to localhost and 127.0.0.1.");
+        }
+        if ![Method::GET, Method::HEAD].contains(request.method()) {
+            return refusal(405, "This report can only be read.");
+        }
+        match request.uri().path().strip_prefix('/') {
+            Some("" | html::FILE) => listen::whole(200, "text/html; charset=utf-8", self.page.clone()),
+            Some(timeline::FILE) => self.timeline(request.uri().query().unwrap_or("")),
+            _ => refusal(404, "Only the report and its timeline are served."),
+        }
+    }
+
+    fn timeline(&self, query: &str) -> Response<Body> {
+        let wanted = url::form_urlencoded::parse(query.as_bytes()).find(|(name, _)| name == "request");
+        let selection = match wanted.map(|(_, id)| self.run.place_of(&id)) {
+            None => Selection::within_budget(&self.run),
+            Some(Some(place)) => Selection::around(&self.run, place),
+            Some(None) => return refusal(404, "This run has no such request."),
+        };
+        let mut json = Vec::new();
+        match timeline::write(&self.run, &self.findings, &selection, &mut json) {
+            Ok(()) => listen::whole(200, "application/json", json),
+            Err(cause) => refusal(500, &format!("The timeline could not be made: {cause}")),
+        }
+    }
+}
+
+fn refusal(status: u16, reason: &str) -> Response<Body> {
+    listen::whole(status, "text/plain; charset=utf-8", format!("{reason}\n"))
+}
+
+/// A web site can point its own name at 127.0.0.1, and could then read the report. The port is free, since a tunnel
+/// may change it.
+fn is_addressed_to_loopback<B>(request: &Request<B>) -> bool {
+    let host = request.headers().get(HOST).and_then(|host| hyper::http::uri::Authority::try_from(host.as_bytes()).ok());
+    host.is_some_and(|host| ["localhost", "127.0.0.1", "[::1]"].contains(&host.host().to_lowercase().as_str()))
+}
+
+fn announce(port: u16) {
+    let url = format!("http://127.0.0.1:{port}/");
+    let forwarding = std::env::var("SSH_CONNECTION").ok().map(|connection| forwarding(&connection, port));
+    print(&format!("The report is at {url} until Ctrl-C.\n{}", forwarding.as_deref().unwrap_or("")));
+    if forwarding.is_none() && std::io::stdout().is_terminal() {
+        show_in_browser(&url);
+    }
+}
+
+/// sshd gives the client's address and port, and then this machine's.
+fn forwarding(connection: &str, port: u16) -> String {
+    let fields: Vec<&str> = connection.split_whitespace().collect();
+    let user = std::env::var("USER").map_or(String::new(), |user| user + "@");
+    let mut command = ["ssh", "-N", "-L", &format!("{port}:127.0.0.1:{port}")].map(String::from).to_vec();
+    command.extend(
+        fields.get(3).filter(|port| **port != "22").into_iter().flat_map(|port| ["-p", port]).map(String::from),
+    );
+    command.push(user + fields.get(2).unwrap_or(&"HOST"));
+    format!("Over SSH, first forward the port from your own machine:\n  {}\n", crate::text::shell_line(&command))
+}
+
+/// Without a desktop, xdg-open would start a browser inside this terminal. If none starts, the address is printed.
+fn show_in_browser(url: &str) {
+    let has_desktop = ["DISPLAY", "WAYLAND_DISPLAY"].iter().any(|name| std::env::var_os(name).is_some());
+    let Some(opener) = (if cfg!(target_os = "macos") { Some("open") } else { has_desktop.then_some("xdg-open") })
+    else {
+        return;
+    };
+    let mut command = Command::new(opener);
+    // In a group of its own, the browser outlives our Ctrl-C.
+    std::os::unix::process::CommandExt::process_group(&mut command, 0);
+    command.arg(url).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+    std::thread::spawn(move || command.status());
 }

@@ -79,6 +79,16 @@ impl Folder {
         Ok(path)
     }
 
+    /// A folder inside this one. A link in its place is replaced, like one in a file's.
+    pub fn inner(&self, name: &str) -> Result<Folder> {
+        let path = self.path.join(name);
+        if path.is_symlink() {
+            fs::remove_file(&path).map_err(|cause| Error::file("replace", &path, cause))?;
+        }
+        fs::create_dir_all(&path).map_err(|cause| Error::file("create", &path, cause))?;
+        Ok(Folder { path })
+    }
+
     /// A resumed study starts a journal of its own.
     pub fn journal_path(&self, resumes: usize) -> PathBuf {
         self.path.join(if resumes == 0 { "journal.bin".into() } else { format!("journal-{resumes}.bin") })

@@ -1,9 +1,159 @@
-//! `report.html`.
+//! `report.html`: one file that needs no network, and reads without its script.
 
-use crate::error::Result;
-use crate::findings::Findings;
-use crate::tables::Run;
+use base64::Engine;
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+use url::Url;
 
-pub fn write(_run: &Run, _findings: &Findings) -> Result<()> {
-    Ok(())
+use super::chart::{self, Chart, Key, Swatch};
+use super::document::{Block, Case, Document, Note, Table};
+use crate::text::printable_lines;
+
+pub const FILE: &str = "report.html";
+
+const STYLE: &str = include_str!("page.css");
+const SCRIPT: &str = include_str!("page.js");
+
+/// A cell longer than this may wrap.
+const SHORT_CELL: usize = 28;
+
+/// With the address of a Perfetto UI, the page is one that `abreast open` serves, and has buttons that lead there.
+pub fn render(document: &Document, perfetto: Option<&Url>) -> String {
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta http-equiv="Content-Security-Policy" content=(policy(perfetto.is_some()));
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                meta name="color-scheme" content="light dark";
+                title { (document.title) }
+                link rel="icon" href="data:,";
+                style { (PreEscaped(STYLE)) (PreEscaped(chart::STYLE)) }
+            }
+            body data-perfetto=[perfetto] {
+                (header(document, perfetto.is_some()))
+                main {
+                    @for section in &document.sections {
+                        section id=(section.id) { h2 { (section.title) } (blocks(&section.blocks)) }
+                    }
+                }
+                footer {
+                    "Made by abreast " (env!("CARGO_PKG_VERSION")) ". "
+                    @if perfetto.is_none() { code { "abreast open RUN" } " shows every token of this run in Perfetto." }
+                }
+                script { (PreEscaped(printable_lines(SCRIPT))) }
+            }
+        }
+    };
+    printable_lines(&page.0) + "\n"
+}
+
+/// The browser runs our script and no other, and fetches nothing but a timeline from the server that sent the page.
+fn policy(is_served: bool) -> String {
+    let digest = ring::digest::digest(&ring::digest::SHA256, printable_lines(SCRIPT).as_bytes());
+    let hash = base64::engine::general_purpose::STANDARD.encode(digest);
+    let fetches = if is_served { "; connect-src 'self'" } else { "" };
+    format!(
+        "default-src 'none'; base-uri 'none'; style-src 'unsafe-inline'; img-src data:; script-src 'sha256-{hash}'{fetches}"
+    )
+}
+
+fn header(document: &Document, is_served: bool) -> Markup {
+    html! {
+        header {
+            p.byline { (document.byline.join(" · ")) }
+            h1 { (document.title) }
+            ul.entrants {
+                @for entrant in &document.entrants {
+                    li { (sample(&Key::new(entrant.ink, Swatch::Marker, ""))) b { (entrant.name) } " " span { (entrant.about) } }
+                }
+            }
+            nav aria-label="Contents" {
+                @for section in &document.sections { a href={"#" (section.id)} { (section.topic) } }
+                @if is_served { button #timeline type="button" { "Open the timeline in Perfetto" } }
+            }
+        }
+    }
+}
+
+fn blocks(list: &[Block]) -> Markup {
+    html! {
+        @for block in list {
+            @match block {
+                Block::Heading(text) => h3 { (text) },
+                Block::Text(text) => p { (text) },
+                Block::Notes(notes) => ul.notes { @for each in notes { (note(each)) } },
+                Block::Charts(charts) => div.charts { @for chart in charts { (figure(chart)) } },
+                Block::Table(values) => (table(values)),
+                Block::Folded(name, inner) => details.folded { summary { (name) } (blocks(inner)) },
+                Block::Command(command) => pre { code { (command) } },
+                Block::Cases(cases) => ul.cases { @for each in cases { (case(each)) } },
+                Block::Timeline(request_id) => (timeline(request_id)),
+            }
+        }
+    }
+}
+
+/// Only a page that is served shows it.
+fn timeline(request_id: &str) -> Markup {
+    html! { button type="button" data-request=(request_id) { "Open this request in Perfetto" } }
+}
+
+fn case(case: &Case) -> Markup {
+    html! {
+        li {
+            p { (sample(&Key::new(case.ink, Swatch::Marker, ""))) b { (case.setting) } " " code.aside { (case.request_id) } }
+            @for sentence in &case.sentences { p { (sentence) } }
+            (timeline(&case.request_id))
+        }
+    }
+}
+
+fn note(note: &Note) -> Markup {
+    html! {
+        li {
+            p { (note.text) }
+            @if let Some(remedy) = &note.remedy { p.aside { "→ " (remedy) } }
+        }
+    }
+}
+
+fn sample(key: &Key) -> Markup {
+    html! { svg.chart.sample width="20" height="14" aria-hidden="true" { (key.sample()) } }
+}
+
+fn figure(chart: &Chart) -> Markup {
+    let drawing = &chart.drawing;
+    let (left, right) = drawing.margins;
+    let least = drawing.least_width.map_or(String::new(), |width| format!(";min-width:{width}px"));
+    html! {
+        figure.wide[drawing.least_width.is_some()] id={"chart-" (chart.name)} {
+            figcaption { b { (chart.title) } " " span { (chart.caption) } }
+            ul.legend { @for key in &drawing.legend { li { (sample(key)) (key.label) } } }
+            div.scrolls[drawing.least_width.is_some()] {
+                div.plot style={"padding:0 " (right) "px 0 " (left) "px" (least)} { (chart.inline()) }
+            }
+            details.values { summary { "Values" } (table(&drawing.values)) }
+        }
+    }
+}
+
+fn table(table: &Table) -> Markup {
+    let class = |column: usize, cell: &str| match column < table.left {
+        true if cell.chars().count() > SHORT_CELL => Some("text long"),
+        true => Some("text"),
+        false => None,
+    };
+    html! {
+        div.scrolls {
+            table {
+                thead { tr { @for (column, name) in table.columns.iter().enumerate() { th class=[class(column, "")] { (name) } } } }
+                tbody {
+                    @for row in &table.rows {
+                        tr { @for (column, cell) in row.iter().enumerate() { td class=[class(column, cell)] { (cell) } } }
+                    }
+                }
+            }
+        }
+    }
 }

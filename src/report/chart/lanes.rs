@@ -1,0 +1,184 @@
+//! Swim lanes: a column for each thread, grouped by process, and a row for each step in the order that they happened.
+//!
+//! Steps range from microseconds to seconds, so rows are equally high and the times are written beside them.
+
+use maud::{Markup, html};
+
+use super::marks::{tenth, text_width};
+use super::{Drawing, Ink};
+use crate::report::document::Table;
+use crate::text::clipped;
+
+const HEAD: f64 = 50.0;
+const ROW: f64 = 20.0;
+const TIMES: f64 = 76.0;
+const INDENT: f64 = 9.0;
+const LONGEST_NAME: usize = 52;
+
+pub struct Lanes {
+    pub ink: Ink,
+    /// Those of one process stand together.
+    pub lanes: Vec<Lane>,
+    pub steps: Vec<Step>,
+}
+
+pub struct Lane {
+    pub pid: u32,
+    pub process: String,
+    pub thread: String,
+}
+
+pub enum Step {
+    Call {
+        lane: usize,
+        depth: usize,
+        at: String,
+        name: String,
+        place: String,
+        link: Option<String>,
+        took: String,
+        waits: bool,
+    },
+    HandOff {
+        from: usize,
+        to: usize,
+        through: String,
+        took: String,
+    },
+}
+
+impl Lane {
+    pub fn name(&self) -> String {
+        format!("{}: {}", self.process, self.thread)
+    }
+}
+
+impl Lanes {
+    pub fn draw(self) -> Drawing {
+        let widest_place = self.steps.iter().map(|step| text_width(&step.place())).fold(60.0, f64::max);
+        let widest_time = self.steps.iter().map(|step| text_width(step.took())).fold(40.0, f64::max);
+        let labels_end =
+            self.steps.iter().map(|step| self.label_end(step)).fold(self.left_of(self.lanes.len()), f64::max);
+        let took_end = labels_end + 12.0 + widest_time;
+        let foot = HEAD + ROW * self.steps.len() as f64 + 8.0;
+        let body = html! {
+            (self.heads(foot))
+            text.end x=(TIMES - 12.0) y="38" { "Reached at" }
+            text.end x=(took_end) y="38" { "Took" }
+            text x=(took_end + 16.0) y="38" { "Source" }
+            @for (row, step) in self.steps.iter().enumerate() {
+                g transform={"translate(0 " (HEAD + ROW * row as f64) ")"} {
+                    (self.step(step))
+                    text.end x=(took_end) y="14" { (step.took()) }
+                    rect.target width="100%" height=(ROW) { title { (self.cells(step).join("\n").trim().replace("\n\n", "\n")) } }
+                    @let place = html! { text.code x=(took_end + 16.0) y="14" { (step.place()) } };
+                    @match step {
+                        Step::Call { link: Some(link), .. } => a href=(link) rel="noreferrer" { (place) },
+                        _ => (place),
+                    }
+                }
+            }
+        };
+        let columns = ["Thread", "Step", "Source", "Reached at", "Took"].map(String::from);
+        let values = Table::of_filled_columns(3, columns, self.steps.iter().map(|step| self.cells(step).to_vec()));
+        let least_width = Some(tenth(took_end + 16.0 + widest_place));
+        Drawing { legend: Vec::new(), margins: (0.0, 0.0), least_width, values, height: foot, body }
+    }
+
+    fn lane_width(&self) -> f64 {
+        (440.0 / self.lanes.len().max(1) as f64).clamp(84.0, 150.0).floor()
+    }
+
+    fn left_of(&self, lane: usize) -> f64 {
+        TIMES + self.lane_width() * lane as f64
+    }
+
+    fn rail(&self, lane: usize) -> f64 {
+        self.left_of(lane) + 12.0
+    }
+
+    /// Each row has one step, so its label may run across the lanes to its right.
+    fn label(&self, step: &Step) -> (f64, String) {
+        match step {
+            Step::Call { lane, depth, name, .. } => {
+                (self.rail(*lane) + 10.0 + INDENT * *depth.min(&6) as f64, clipped(name, LONGEST_NAME))
+            }
+            Step::HandOff { from, to, through, .. } => {
+                (self.rail(*from.max(to)) + 10.0, clipped(through, LONGEST_NAME))
+            }
+        }
+    }
+
+    fn label_end(&self, step: &Step) -> f64 {
+        let (x, label) = self.label(step);
+        x + text_width(&label)
+    }
+
+    fn heads(&self, foot: f64) -> Markup {
+        let fitted =
+            |text: &str, lanes: usize| clipped(text, ((self.lane_width() * lanes as f64 - 16.0) / 7.0) as usize);
+        let processes = self
+            .lanes
+            .chunk_by(|a, b| a.pid == b.pid)
+            .scan(0, |next, lanes| Some((std::mem::replace(next, *next + lanes.len()), lanes)));
+        html! {
+            @for (first, lanes) in processes {
+                @let (x, width) = (self.left_of(first), self.lane_width() * lanes.len() as f64 - 6.0);
+                rect.band x=(x) width=(width) height=(foot) rx="4" {}
+                text.strong.bold x=(x + 7.0) y="18" { (fitted(&lanes[0].process, lanes.len())) title { (lanes[0].process) } }
+            }
+            @for (place, lane) in self.lanes.iter().enumerate() {
+                text x=(self.left_of(place) + 7.0) y="38" { (fitted(&lane.thread, 1)) title { (lane.thread) } }
+                line.rule x1=(self.rail(place)) x2=(self.rail(place)) y1=(HEAD - 4.0) y2=(foot - 4.0) {}
+            }
+        }
+    }
+
+    fn step(&self, step: &Step) -> Markup {
+        let (x, label) = self.label(step);
+        html! {
+            @match step {
+                Step::Call { lane, at, waits, .. } => {
+                    text.end x=(TIMES - 12.0) y="14" { (at) }
+                    rect class={(self.ink.class()) @if *waits { " light" } @else { " solid" }} x=(self.rail(*lane) - 4.0) y="1" width="8" height=(ROW - 2.0) rx="2" {}
+                    text.code.strong[!waits] x=(x) y="14" { (label) }
+                }
+                Step::HandOff { from, to, .. } => {
+                    @let back = if to > from { -7 } else { 7 };
+                    g class=(self.ink.class()) {
+                        path.line d={"M" (self.rail(*from)) " 1v9H" (self.rail(*to) + f64::from(back))} {}
+                        path.solid d={"M" (self.rail(*to)) " 10l" (back) " -4v8z"} {}
+                    }
+                    text.italic x=(x) y="14" { (label) }
+                }
+            }
+        }
+    }
+
+    fn cells(&self, step: &Step) -> [String; 5] {
+        let named = |lane: &usize| self.lanes.get(*lane).map_or(String::new(), Lane::name);
+        match step {
+            Step::Call { lane, at, name, place, took, .. } => {
+                [named(lane), name.clone(), place.clone(), at.clone(), took.clone()]
+            }
+            Step::HandOff { from, to, through, took } => {
+                [named(from), format!("to {}, {through}", named(to)), String::new(), String::new(), took.clone()]
+            }
+        }
+    }
+}
+
+impl Step {
+    fn took(&self) -> &str {
+        let (Step::Call { took, .. } | Step::HandOff { took, .. }) = self;
+        took
+    }
+
+    /// Without its folders, which the hover has.
+    fn place(&self) -> String {
+        match self {
+            Step::Call { place, .. } => clipped(place.rsplit('/').next().unwrap_or(place), 40),
+            Step::HandOff { .. } => String::new(),
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! Lines against two axes: through a few readings with their intervals, or through many points as a curve.
+
+use maud::{Markup, html};
+
+use super::marks::{across, marker, path_through, placed, stretched, tenth};
+use super::{Axis, Drawing, Ink, Key, Reading, Swatch};
+use crate::report::document::Table;
+use crate::text::{clipped, figure};
+
+const TOP: f64 = 28.0;
+const FOOT: f64 = 228.0;
+
+pub struct Lines {
+    pub x: Axis,
+    pub y: Axis,
+    pub series: Vec<Series>,
+    /// A height to compare with, and its name.
+    pub mark: Option<(f64, String)>,
+}
+
+pub struct Series {
+    pub name: String,
+    pub ink: Ink,
+    pub points: Vec<Point>,
+    /// What the line runs through, where that is more than the points.
+    pub curve: Vec<(f64, f64)>,
+}
+
+pub struct Point {
+    pub x: f64,
+    pub y: Reading,
+    /// What it is, such as "8 users".
+    pub label: String,
+    /// Written beside it.
+    pub tag: Option<String>,
+}
+
+impl Lines {
+    pub fn draw(self) -> Drawing {
+        let margin = self.y.margin();
+        let body = html! {
+            (self.x.horizontal(FOOT, FOOT))
+            (self.y.vertical(TOP, FOOT, margin))
+            @if let Some((value, name)) = &self.mark {
+                @let y = tenth(self.height_of(*value));
+                line.plain.dashed x2="100%" y1=(y) y2=(y) {}
+                text.end.halo x="100%" y=(tenth(y - 5.0)) { (name) }
+            }
+            (stretched(FOOT, html! { @for series in &self.series { (self.line(series)) } }))
+            @for series in &self.series {
+                g class=(series.ink.class()) { @for point in &series.points { (self.point(series, point)) } }
+            }
+        };
+        let (legend, values) = (self.legend(), self.values());
+        Drawing { legend, margins: (margin, 18.0), least_width: None, values, height: FOOT + 42.0, body }
+    }
+
+    fn height_of(&self, value: f64) -> f64 {
+        self.y.height_of(value, TOP, FOOT)
+    }
+
+    fn line(&self, series: &Series) -> Markup {
+        let own: Vec<(f64, f64)> = series.points.iter().map(|point| (point.x, point.y.value)).collect();
+        let through = if series.curve.is_empty() { &own } else { &series.curve };
+        let path = path_through(through.iter().map(|(x, y)| (self.x.at(*x), self.height_of(*y))));
+        html! { path class={(series.ink.class()) " line"} d=(path) {} }
+    }
+
+    fn point(&self, series: &Series, point: &Point) -> Markup {
+        let (share, y) = (self.x.at(point.x), self.height_of(point.y.value));
+        let mut hover = point.y.hover(&format!("{}, {}", series.name, point.label), &self.y);
+        if self.shows_x(point) {
+            hover += &format!("\nat {}", self.x.quantity(point.x));
+        }
+        let swatch = if point.y.too_few_samples { Swatch::Hollow } else { Swatch::Marker };
+        html! {
+            @if let Some((low, high)) = point.y.interval {
+                line.whisker x1=(across(share)) x2=(across(share)) y1=(tenth(self.height_of(low))) y2=(tenth(self.height_of(high))) {}
+                // An end without a cap lies outside the plot.
+                @for end in [low, high].into_iter().filter(|end| self.y.holds(*end)) {
+                    (placed(share, self.height_of(end), html! { path.whisker d="M-3 0h6" {} }))
+                }
+            }
+            (placed(share, y, html! {
+                (marker(series.ink, swatch))
+                @if point.y.failed > 0 { g.plain transform="translate(10 -9)" { (marker(Ink::Plain, Swatch::Cross)) } }
+                @if let Some(tag) = &point.tag { text.middle.halo.small y="-9" { (tag) } }
+                circle.target r="11" { title { (hover) } }
+            }))
+        }
+    }
+
+    /// A label such as "8 users" or "p90" says it already.
+    fn shows_x(&self, point: &Point) -> bool {
+        !point.label.contains(&figure(point.x))
+    }
+
+    fn legend(&self) -> Vec<Key> {
+        let any =
+            |is: fn(&Reading) -> bool| self.series.iter().flat_map(|series| &series.points).any(|point| is(&point.y));
+        let engines = self.series.iter().map(|series| Key::new(series.ink, Swatch::Marker, clipped(&series.name, 40)));
+        engines
+            .chain(any(|y| y.too_few_samples).then(|| Key::new(Ink::Plain, Swatch::Hollow, "too few samples")))
+            .chain(any(|y| y.failed > 0).then(|| Key::new(Ink::Plain, Swatch::Cross, "some requests failed")))
+            .collect()
+    }
+
+    fn values(&self) -> Table {
+        let columns = ["Engine".into(), "At".into(), self.x.heading(), self.y.heading()];
+        let rows = self.series.iter().flat_map(|series| {
+            series.points.iter().map(|point| {
+                let x = if self.shows_x(point) { figure(point.x) } else { String::new() };
+                [series.name.clone(), point.label.clone(), x].into_iter().chain(point.y.cells()).collect()
+            })
+        });
+        Table::of_filled_columns(2, columns.into_iter().chain(Reading::COLUMNS.map(String::from)), rows)
+    }
+}

@@ -1,0 +1,149 @@
+//! What every kind of chart draws with: inks, markers, legend keys and coordinates.
+
+use std::fmt::Write;
+
+use maud::{Markup, html};
+use unicode_width::UnicodeWidthStr;
+
+/// A plot's width in a file, and the width in which paths are laid out before a page stretches them.
+pub const WIDTH: f64 = 640.0;
+
+/// An engine has a shape as well as a colour, for print and for readers who tell few colours apart.
+const SHAPES: [&str; 6] = [
+    "M-4.2 0a4.2 4.2 0 1 0 8.4 0a4.2 4.2 0 1 0-8.4 0",
+    "M-3.7-3.7h7.4v7.4h-7.4z",
+    "M0-5.2 4.9 3.6h-9.8z",
+    "M0-5.3 5.3 0 0 5.3-5.3 0z",
+    "M0 5.2 4.9-3.6h-9.8z",
+    "M-1.7-5h3.4v3.3h3.3v3.4h-3.3v3.3h-3.4v-3.3h-3.3v-3.4h3.3z",
+];
+
+const CROSS: &str = "M-3.2-3.2 3.2 3.2M-3.2 3.2 3.2-3.2";
+
+/// Colour means an engine, and nothing else does.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ink {
+    /// By its place in the lineup.
+    Engine(usize),
+    Plain,
+}
+
+/// How a mark is filled or stroked.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Swatch {
+    Marker,
+    Hollow,
+    Line,
+    Dashed,
+    Cross,
+    Solid,
+    Medium,
+    Light,
+    Faint,
+    Outline,
+    Striped,
+    Dotted,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Key {
+    pub ink: Ink,
+    pub swatch: Swatch,
+    pub label: String,
+}
+
+impl Ink {
+    pub fn class(self) -> String {
+        match self {
+            Ink::Engine(place) => format!("e{}", place % SHAPES.len()),
+            Ink::Plain => "plain".into(),
+        }
+    }
+
+    /// Past the sixth engine, colours come again with other shapes.
+    fn shape(self) -> &'static str {
+        match self {
+            Ink::Engine(place) => SHAPES[(place + place / SHAPES.len()) % SHAPES.len()],
+            Ink::Plain => SHAPES[0],
+        }
+    }
+}
+
+impl Swatch {
+    pub(super) fn class(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+impl Key {
+    pub fn new(ink: Ink, swatch: Swatch, label: impl Into<String>) -> Key {
+        Key { ink, swatch, label: label.into() }
+    }
+
+    /// In a box of 20 by 14.
+    pub fn sample(&self) -> Markup {
+        html! {
+            g class=(self.ink.class()) {
+                @match self.swatch {
+                    Swatch::Marker | Swatch::Hollow | Swatch::Cross => g transform="translate(10 7)" { (marker(self.ink, self.swatch)) },
+                    Swatch::Line | Swatch::Dashed => path class=(self.swatch.class()) d="M1 7h18" {},
+                    _ => (block(self.swatch, ("2", "16"), (1.0, 12.0), None)),
+                }
+            }
+        }
+    }
+}
+
+/// Centred on the origin.
+pub(super) fn marker(ink: Ink, swatch: Swatch) -> Markup {
+    html! { path class=(swatch.class()) d=(if swatch == Swatch::Cross { CROSS } else { ink.shape() }) {} }
+}
+
+/// Draws `content` with its origin at a share of the width and a height.
+pub(super) fn placed(share: f64, y: f64, content: Markup) -> Markup {
+    html! { svg x=(across(share)) y=(tenth(y)) overflow="visible" { (content) } }
+}
+
+/// A filled rectangle. A texture is a thick dashed line over it, which needs no definition elsewhere in the page.
+pub(super) fn block(swatch: Swatch, (x, width): (&str, &str), (y, height): (f64, f64), hover: Option<&str>) -> Markup {
+    let is_textured = matches!(swatch, Swatch::Striped | Swatch::Dotted);
+    html! {
+        @if is_textured {
+            svg x=(x) y=(tenth(y)) width=(width) height=(height) {
+                line class=(swatch.class()) x2="100%" y1="50%" y2="50%" stroke-width=(if swatch == Swatch::Striped { height } else { 4.0 }) {}
+            }
+        }
+        rect class=(if is_textured { Swatch::Faint } else { swatch }.class()) x=(x) y=(tenth(y)) width=(width) height=(height) {
+            @if let Some(hover) = hover { title { (hover) } }
+        }
+    }
+}
+
+/// Paths take no percentages, so they are drawn [`WIDTH`] wide and stretched.
+pub(super) fn stretched(height: f64, content: Markup) -> Markup {
+    let height = tenth(height);
+    html! {
+        svg width="100%" height=(height) viewBox={"0 0 " (WIDTH) " " (height)} preserveAspectRatio="none" overflow="visible" { (content) }
+    }
+}
+
+/// Through points that are each a share of the width and a height.
+pub(super) fn path_through(points: impl IntoIterator<Item = (f64, f64)>) -> String {
+    points.into_iter().fold(String::new(), |mut path, (share, y)| {
+        let _ = write!(path, "{}{} {}", if path.is_empty() { 'M' } else { ' ' }, tenth(share * WIDTH), tenth(y));
+        path
+    })
+}
+
+pub(super) fn across(share: f64) -> String {
+    format!("{}%", (share * 10_000.0).round() / 100.0)
+}
+
+pub(super) fn tenth(value: f64) -> f64 {
+    (value * 10.0).round() / 10.0
+}
+
+/// Of a label in the widest of the usual fonts.
+pub(super) fn text_width(text: &str) -> f64 {
+    text.width() as f64 * 7.0
+}

@@ -1,0 +1,163 @@
+//! Charts as SVG, for the page and as files of their own. Nothing here knows what is being drawn.
+//!
+//! Across, everything stands at a percentage of the plot's width; down, at a pixel. So one drawing fits a phone and a
+//! desk, and its text keeps its size.
+
+mod axis;
+mod bars;
+mod lanes;
+mod lines;
+mod marks;
+mod waterfall;
+
+use maud::{Markup, PreEscaped, html};
+
+pub use self::axis::Axis;
+pub use self::bars::{Bar, Bars, Group, Part};
+pub use self::lanes::{Lane, Lanes, Step};
+pub use self::lines::{Lines, Point, Series};
+pub use self::marks::{Ink, Key, Swatch};
+use self::marks::{WIDTH, tenth, text_width};
+pub use self::waterfall::{Request, Waterfall};
+use super::document::Table;
+use crate::text::{clipped, figure, printable_lines};
+
+pub const STYLE: &str = include_str!("chart.css");
+
+/// Around a chart that is a file.
+const PADDING: f64 = 20.0;
+const LINE: f64 = 18.0;
+
+pub struct Chart {
+    /// Its file's name and its anchor.
+    pub name: String,
+    pub title: String,
+    /// How to read it.
+    pub caption: String,
+    pub drawing: Drawing,
+}
+
+pub struct Drawing {
+    pub legend: Vec<Key>,
+    /// The room for labels to the left and to the right of the plot.
+    pub margins: (f64, f64),
+    /// What it needs between them, if it cannot shrink to a phone.
+    pub least_width: Option<f64>,
+    /// All that it shows, as numbers.
+    pub values: Table,
+    height: f64,
+    body: Markup,
+}
+
+/// A value as a chart shows it.
+#[derive(Clone, Debug, Default)]
+pub struct Reading {
+    pub value: f64,
+    pub interval: Option<(f64, f64)>,
+    pub too_few_samples: bool,
+    /// The requests that failed beside it.
+    pub failed: u64,
+    /// What it rests on, such as "3 repeats".
+    pub basis: String,
+}
+
+impl Reading {
+    const COLUMNS: [&str; 3] = ["95% interval", "From", "Failed"];
+
+    fn interval_text(&self) -> Option<String> {
+        self.interval.map(|(low, high)| format!("{} to {}", figure(low), figure(high)))
+    }
+
+    /// Its value, and then what stands under [`Reading::COLUMNS`].
+    fn cells(&self) -> [String; 4] {
+        let missing = if self.too_few_samples { "too few samples" } else { "" };
+        let failed = if self.failed > 0 { crate::text::count(self.failed) } else { String::new() };
+        [figure(self.value), self.interval_text().unwrap_or(missing.into()), self.basis.clone(), failed]
+    }
+
+    fn hover(&self, subject: &str, axis: &Axis) -> String {
+        let mut lines = vec![subject.to_owned(), axis.quantity(self.value)];
+        lines.extend(self.interval_text().map(|interval| format!("95% interval {interval}")));
+        lines.extend(self.too_few_samples.then(|| "too few samples for an interval".to_owned()));
+        lines.extend((!self.basis.is_empty()).then(|| format!("from {}", self.basis)));
+        lines.extend((self.failed > 0).then(|| crate::text::counted(self.failed, "request") + " failed"));
+        lines.join("\n")
+    }
+
+    /// What an axis must hold of it. An interval from two repeats would otherwise flatten everything else.
+    pub fn extent(&self) -> [f64; 3] {
+        let (low, high) = self.interval.unwrap_or((self.value, self.value));
+        [low.max(self.value / 1.5), self.value, high.min(self.value * 1.5)]
+    }
+}
+
+impl Chart {
+    pub fn new(name: &str, title: impl Into<String>, caption: impl Into<String>, drawing: Drawing) -> Chart {
+        Chart { name: name.to_owned(), title: title.into(), caption: caption.into(), drawing }
+    }
+
+    /// The plot alone. Its labels reach into the margins, which the page leaves free.
+    pub fn inline(&self) -> Markup {
+        html! {
+            svg.chart width="100%" height=(tenth(self.drawing.height)) role="img" aria-label=(self.title) {
+                (self.drawing.body)
+            }
+        }
+    }
+
+    /// A file that stands alone: with its title, its legend and a line on where it is from.
+    pub fn file(&self, source: &str) -> String {
+        let Drawing { margins: (left, right), least_width, height, body, .. } = &self.drawing;
+        let plot = least_width.unwrap_or(WIDTH);
+        let inner = left + plot + right;
+        let (legend, plot_top) = self.legend(inner, PADDING + 2.0 * LINE);
+        let notes = [wrapped(&self.caption, inner), wrapped(source, inner)].concat();
+        let notes_top = plot_top + height + LINE;
+        let (width, total) = (tenth(inner + 2.0 * PADDING), tenth(notes_top + notes.len() as f64 * LINE));
+        let svg = html! {
+            svg.chart xmlns="http://www.w3.org/2000/svg" width=(width) height=(total) viewBox={"0 0 " (width) " " (total)} {
+                title { (self.title) }
+                style { (PreEscaped(STYLE)) }
+                rect.paper width="100%" height="100%" {}
+                text.title x=(PADDING) y=(PADDING + 12.0) { (clipped(&self.title, (inner / 8.5) as usize)) }
+                (legend)
+                svg x=(PADDING + left) y=(plot_top) width=(plot) height=(tenth(*height)) overflow="visible" { (body) }
+                @for (place, line) in notes.iter().enumerate() {
+                    text x=(PADDING) y=(tenth(notes_top + place as f64 * LINE)) { (line) }
+                }
+            }
+        };
+        // XML allows neither control characters nor these two.
+        printable_lines(&svg.0).replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}") + "\n"
+    }
+
+    /// The keys in rows, and where they end.
+    fn legend(&self, width: f64, top: f64) -> (Markup, f64) {
+        let (mut x, mut y, mut keys) = (0.0, top, Vec::new());
+        for key in &self.drawing.legend {
+            let room = 40.0 + text_width(&key.label);
+            if x > 0.0 && x + room > width {
+                (x, y) = (0.0, y + LINE);
+            }
+            keys.push(html! {
+                g transform={"translate(" (tenth(PADDING + x)) " " (y - 11.0) ")"} {
+                    (key.sample())
+                    text.strong x="26" y="11" { (key.label) }
+                }
+            });
+            x += room;
+        }
+        (html! { @for key in &keys { (key) } }, if keys.is_empty() { top - 8.0 } else { y + 14.0 })
+    }
+}
+
+fn wrapped(text: &str, width: f64) -> Vec<String> {
+    let mut lines: Vec<String> = Vec::new();
+    for word in text.split_whitespace() {
+        match lines.last_mut().filter(|line| text_width(line) + text_width(word) < width) {
+            Some(line) => line.extend([" ", word]),
+            None => lines.push(word.to_owned()),
+        }
+    }
+    lines
+}

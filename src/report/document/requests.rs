@@ -1,0 +1,229 @@
+//! Single requests: one's path through each engine, and the slowest with their causes.
+
+use std::collections::BTreeSet;
+
+use super::{Block, Case, Section, Source, Table};
+use crate::findings::explanation::{Evidence, Explanation};
+use crate::findings::path::{Boundary, Breakdown, Call, End, HandOff, Stage};
+use crate::findings::traced::{EnginePath, ProbedLevel};
+use crate::probe::Work;
+use crate::report::chart::{Axis, Bar, Bars, Chart, Group, Ink, Key, Lane, Lanes, Part, Reading, Step, Swatch};
+use crate::report::traced::is_trace;
+use crate::text::{count, figure};
+use crate::time::Nanos;
+
+/// Stages are too many to tell apart in one bar, so it shows these kinds of them.
+const KINDS: [(&str, Swatch); 7] = [
+    ("waiting to start", Swatch::Striped),
+    ("queue and prefill", Swatch::Light),
+    ("prefill", Swatch::Medium),
+    ("decode", Swatch::Solid),
+    ("held up by others", Swatch::Dotted),
+    ("the rest of the server", Swatch::Faint),
+    ("unaccounted", Swatch::Outline),
+];
+
+fn kind_of(stage: Stage) -> usize {
+    match stage {
+        Stage::Queue | Stage::BeforePrefill => 0,
+        Stage::BeforeFirstToken => 1,
+        Stage::Prefill => 2,
+        Stage::Decode => 3,
+        Stage::BehindPrefill | Stage::BehindOthers | Stage::Preempted => 4,
+        Stage::Unaccounted => 6,
+        _ => 5,
+    }
+}
+
+pub fn paths(source: Source) -> Section {
+    let paths = &source.findings.paths;
+    let mut blocks = Vec::new();
+    let columns: Vec<_> = paths.iter().map(|traced| (&*traced.engine, &traced.path.stages)).collect();
+    if !columns.is_empty() {
+        let bars = columns.iter().map(|(engine, stages)| stacked(source, engine, stages, 1)).collect();
+        let groups = vec![Group { name: String::new(), bars }];
+        blocks.extend(Block::charts([time_chart(
+            "stages",
+            "Where its time went",
+            "As probes inside each engine observed it.",
+            groups,
+        )]));
+        blocks.push(Block::Table(stage_table(&columns)));
+    }
+    for traced in paths {
+        blocks.extend(Block::charts(swim_lanes(source, traced)));
+        blocks.push(Block::Timeline(traced.path.request_id.clone()));
+        let steady = &traced.path.hand_offs.steady;
+        blocks.extend((!steady.is_empty()).then(|| {
+            Block::Folded("Hand-offs of its later tokens".into(), vec![Block::Table(hand_off_table(steady))])
+        }));
+    }
+    blocks.extend(Block::charts(under_load(source)));
+    Section { id: "path", topic: "One request", title: "Which way does a request take through the engine?", blocks }
+}
+
+pub fn slowest(source: Source) -> Section {
+    let slowest = &source.findings.slowest;
+    // A trace has one request, and its path says all that there is to say.
+    let is_told = is_trace(source.run) && source.findings.paths.len() == slowest.len();
+    let groups = source.run.manifest.engines.iter().map(|engine| {
+        let ours = slowest.iter().filter(|explanation| explanation.engine == engine.name);
+        let bar = |explanation: &Explanation| Bar {
+            name: explanation.request_id.clone(),
+            ..stacked(source, &engine.name, &explanation.stages, 1)
+        };
+        Group { name: engine.name.clone(), bars: ours.map(bar).collect() }
+    });
+    let groups: Vec<Group> = groups.filter(|group| !group.bars.is_empty() && !is_told).collect();
+    let caption = match slowest.iter().all(|explanation| explanation.evidence == Evidence::Probes) {
+        true => "As probes inside each engine observed it.",
+        false => "From the client's times and what each engine reports. Without --probe, causes are inferred.",
+    };
+    let case = |explanation: &Explanation| Case {
+        request_id: explanation.request_id.clone(),
+        ink: source.ink(&explanation.engine),
+        setting: format!("{} at {}", explanation.engine, source.label(explanation.level)),
+        sentences: explanation.sentences.clone(),
+    };
+    let mut blocks = Vec::new();
+    if !groups.is_empty() {
+        let (first, others): (Vec<&Explanation>, Vec<_>) = slowest.iter().partition(|explanation| {
+            slowest
+                .iter()
+                .find(|other| other.engine == explanation.engine)
+                .is_some_and(|first| first.request_id == explanation.request_id)
+        });
+        blocks.extend(Block::charts([time_chart("slowest", "Each engine's slowest requests", caption, groups)]));
+        blocks.push(Block::Cases(first.into_iter().map(case).collect()));
+        let others = (!others.is_empty()).then(|| vec![Block::Cases(others.into_iter().map(case).collect())]);
+        blocks.extend(others.map(|others| Block::Folded("The next slowest".into(), others)));
+    }
+    Section { id: "slowest", topic: "Slowest", title: "Why were the slowest requests slow?", blocks }
+}
+
+/// `stages` is the sum over `requests`.
+fn stacked(source: Source, engine: &str, stages: &Breakdown, requests: u64) -> Bar {
+    let (ink, millis) = (source.ink(engine), |time: Nanos| time.as_millis() / requests.max(1) as f64);
+    let part = |(kind, (label, swatch)): (usize, (&str, Swatch))| Part {
+        key: Key::new(ink, swatch, label),
+        value: stages.stages.iter().filter(|time| kind_of(time.stage) == kind).map(|time| millis(time.time_ns)).sum(),
+    };
+    let reading = Reading { value: millis(stages.total_ns), ..Reading::default() };
+    Bar { name: engine.to_owned(), ink, reading, parts: KINDS.into_iter().enumerate().map(part).collect() }
+}
+
+fn time_chart(name: &str, title: &str, caption: &str, groups: Vec<Group>) -> Chart {
+    let axis = Axis::linear("Time", "ms", groups.iter().flat_map(|group| &group.bars).map(|bar| bar.reading.value));
+    Chart::new(name, title, caption, Bars { axis, groups }.draw())
+}
+
+fn under_load(source: Source) -> Option<Chart> {
+    let mut levels: Vec<&ProbedLevel> = source.findings.probed.iter().filter(|level| level.requests > 1).collect();
+    levels.sort_by_key(|level| (level.level, source.place(&level.engine)));
+    let group = |engines: &[&ProbedLevel]| Group {
+        name: source.label(engines[0].level).to_owned(),
+        bars: engines.iter().map(|level| stacked(source, &level.engine, &level.stages, level.requests)).collect(),
+    };
+    let groups: Vec<Group> = levels.chunk_by(|a, b| a.level == b.level).map(group).collect();
+    (!groups.is_empty()).then(|| {
+        time_chart(
+            "stages-by-level",
+            "Where the mean request's time went",
+            "Over all that probes followed from start to end.",
+            groups,
+        )
+    })
+}
+
+fn stage_table(columns: &[(&str, &Breakdown)]) -> Table {
+    let met: BTreeSet<Stage> = columns.iter().flat_map(|(_, all)| &all.stages).map(|time| time.stage).collect();
+    let row = |name: String, time: &dyn Fn(&Breakdown) -> Option<Nanos>| {
+        let cells =
+            columns.iter().map(|(_, all)| time(all).map_or("–".into(), |time| format!("{:.3}", time.as_millis())));
+        [name].into_iter().chain(cells).collect()
+    };
+    let stages = met
+        .into_iter()
+        .map(|stage| row(stage.to_string(), &|all| Some(all.stages.iter().find(|time| time.stage == stage)?.time_ns)));
+    let names = ["Stage".to_owned()].into_iter().chain(columns.iter().map(|(engine, _)| format!("{engine} (ms)")));
+    Table::of_filled_columns(1, names, stages.chain([row("end to end".into(), &|all| Some(all.total_ns))]))
+}
+
+fn hand_off_table(hand_offs: &[HandOff]) -> Table {
+    let end = |end: &End| lane(end.pid, end.tid, &end.process, &end.thread).name();
+    let row = |hand_off: &HandOff| {
+        let times = [hand_off.median_ns, hand_off.min_ns, hand_off.max_ns].map(|time| figure(time.as_micros()));
+        [vec![end(&hand_off.from), end(&hand_off.to), hand_off.through.clone(), count(hand_off.count)], times.into()]
+            .concat()
+    };
+    let columns = ["From", "To", "Through", "Times", "Median µs", "Least µs", "Most µs"];
+    Table::of_filled_columns(3, columns.map(String::from), hand_offs.iter().map(row))
+}
+
+fn lane(pid: u32, tid: u32, process: &Option<String>, thread: &Option<String>) -> Lane {
+    Lane {
+        pid,
+        process: process.clone().unwrap_or(format!("process {pid}")),
+        thread: thread.clone().unwrap_or(format!("thread {tid}")),
+    }
+}
+
+fn swim_lanes(source: Source, EnginePath { engine, level, path }: &EnginePath) -> Option<Chart> {
+    let hand_offs = &path.hand_offs.first_token;
+    let ends = hand_offs.iter().flat_map(|hand_off| [&hand_off.from, &hand_off.to]);
+    let seen = path.calls.iter().map(|call| (call.pid, call.tid, &call.process, &call.thread));
+    let mut threads: Vec<(u32, Lane)> = Vec::new();
+    for (pid, tid, process, thread) in seen.chain(ends.map(|end| (end.pid, end.tid, &end.process, &end.thread))) {
+        if threads.iter().all(|(known, lane)| (lane.pid, *known) != (pid, tid)) {
+            let beside = threads.iter().rposition(|(_, lane)| lane.pid == pid).map_or(threads.len(), |last| last + 1);
+            threads.insert(beside, (tid, lane(pid, tid, process, thread)));
+        }
+    }
+    let lane_of =
+        |pid: u32, tid: u32| threads.iter().position(|(known, lane)| (lane.pid, *known) == (pid, tid)).unwrap_or(0);
+    let mut crossings = hand_offs.iter().zip(rows_of(hand_offs, &path.calls)).peekable();
+    let mut steps = Vec::new();
+    for row in 0..=path.calls.len() {
+        while let Some((hand_off, _)) = crossings.next_if(|(_, before)| *before <= row) {
+            let HandOff { from, to, through, crosses, median_ns, .. } = hand_off;
+            let crosses = if *crosses == Boundary::Process { "process" } else { "thread" };
+            let (through, took) = (format!("to another {crosses}: {through}"), median_ns.to_string());
+            steps.push(Step::HandOff { from: lane_of(from.pid, from.tid), to: lane_of(to.pid, to.tid), through, took });
+        }
+        steps.extend(path.calls.get(row).map(|call| step(call, lane_of(call.pid, call.tid))));
+    }
+    let ink: Ink = source.ink(engine);
+    let lanes = Lanes { ink, lanes: threads.into_iter().map(|(_, lane)| lane).collect(), steps };
+    let caption = format!(
+        "Request {} at {}. A lane is a thread, and a grey band a process. Each function stands where it was first reached, \
+         with the time of all its calls; a pale one only waited. The arrows are the first token's hand-offs.",
+        path.request_id,
+        source.label(*level)
+    );
+    Some(Chart::new(&format!("path-{}", source.place(engine)?), format!("Through {engine}"), caption, lanes.draw()))
+}
+
+/// The call that each hand-off stands before: its receiver's, unless that began earlier and was waiting for it.
+fn rows_of<'a>(hand_offs: &'a [HandOff], calls: &'a [Call]) -> impl Iterator<Item = usize> + 'a {
+    let row =
+        |end: &End| calls.iter().position(|call| (call.pid, call.tid, &call.name) == (end.pid, end.tid, &end.function));
+    hand_offs.iter().scan(0, move |earliest, HandOff { from, to, .. }| {
+        *earliest = row(from).map_or(0, |row| row + 1).max(row(to).unwrap_or(0)).max(*earliest);
+        Some(*earliest)
+    })
+}
+
+fn step(call: &Call, lane: usize) -> Step {
+    let file = call.file.clone().unwrap_or_default();
+    Step::Call {
+        lane,
+        depth: call.depth,
+        at: call.at_ns.to_string(),
+        name: if call.calls > 1 { format!("{} ×{}", call.name, count(call.calls)) } else { call.name.clone() },
+        place: call.line.map_or(file.clone(), |line| format!("{file}:{line}")),
+        // A run folder may be a stranger's, and another kind of link could run a script.
+        link: call.link.clone().filter(|link| link.starts_with("https://")),
+        took: call.total_ns.to_string(),
+        waits: call.stage == Work::Wait,
+    }
+}
