@@ -13,8 +13,13 @@ extern "C" fn on_signal(_: libc::c_int) {
     }
 }
 
+/// A file at its size limit then fails to grow as on a full disk. Ignoring the signal would pass on to engines.
+extern "C" fn on_file_too_large(_: libc::c_int) {}
+
 /// From here on SIGINT, SIGTERM and SIGHUP only raise a flag. One that the parent ignores, as nohup does, stays so.
 pub fn catch() {
+    // SAFETY: the handler does nothing.
+    unsafe { libc::signal(libc::SIGXFSZ, on_file_too_large as *const () as libc::sighandler_t) };
     for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
         // SAFETY: the handler touches one atomic and calls only `_exit`.
         unsafe {

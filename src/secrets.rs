@@ -6,6 +6,8 @@ use std::sync::{LazyLock, PoisonError, RwLock};
 
 use regex_lite::Regex;
 
+use crate::text::clipped;
+
 pub const HIDDEN: &str = "[redacted]";
 
 /// A shorter value is hidden only beside its name, since it would match inside ordinary words.
@@ -13,11 +15,16 @@ const SHORTEST: usize = 6;
 
 static KNOWN: RwLock<Vec<String>> = RwLock::new(Vec::new());
 
-/// Keys that nobody told us of, by what stands before them.
+/// Redacting is slow, so only this much past the end of an excerpt is searched for a key that the cut would split.
+const LONGEST: usize = 4096;
+
+/// Keys that nobody told us of: by what stands before them, by their issuer's prefix, or as a URL's credentials.
 static LABELLED: LazyLock<Regex> = LazyLock::new(|| {
-    let name = r"(?:api[_-]?keys?|authorization|secret|password|(?:hf|access|auth|api)[_-]token)";
-    let labelled = format!(r#"{name}["']?\s*[=:]\s*(?:\[?["'])?(?:bearer |basic )?|--{name}["']?,? +["']?|bearer "#);
-    Regex::new(&format!(r#"(?i)({labelled})[^\s"',\[\]&]+|(://)[^\s/@]+(@)"#)).expect("a fixed pattern")
+    let name = r"(?:[_-]keys?|apikey|authorization|secret|password|(?:hf|hub|access|auth|api)[_-]token)";
+    let assigned = format!(r#"{name}["']?\s*[=:]\s*(?:\[?["'])?(?:bearer |basic )?"#);
+    let labelled = format!(r#"{assigned}|--[a-z-]*{name}["']?,? +["']?|bearer |[?&](?:key|token)="#);
+    let issued = r"\b(?:hf_|sk-)[a-z0-9_-]{20,}";
+    Regex::new(&format!(r#"(?i)({labelled})[^\s"',\[\]&]+|(://)[^\s/]+(@)|{issued}"#)).expect("a fixed pattern")
 });
 
 /// Whether a variable, header or flag of this name holds a key.
@@ -36,8 +43,10 @@ pub fn is_secret_name(name: &str) -> bool {
         "credentials",
     ];
     let name = name.to_lowercase();
-    let last_word = name.rsplit(['_', '-', '.']).next().unwrap_or_default();
-    WORDS.contains(&last_word) || name.contains("secret")
+    let mut words = name.rsplit(['_', '-', '.']);
+    let is_last_word = words.next().is_some_and(|word| WORDS.contains(&word));
+    let is_models_token = matches!(words.next(), Some("per" | "eos" | "bos" | "pad"));
+    (is_last_word && !is_models_token) || name.contains("secret") || name == "-hft"
 }
 
 pub fn remember(value: &str) {
@@ -51,6 +60,16 @@ pub fn remember(value: &str) {
     known.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
 }
 
+/// A launched engine inherits these, and may log them. Short values and paths are settings more often than keys.
+pub fn remember_environment() {
+    for (name, value) in std::env::vars_os() {
+        let value = value.to_string_lossy();
+        if is_secret_name(&name.to_string_lossy()) && value.len() >= 2 * SHORTEST && !value.starts_with('/') {
+            remember(&value);
+        }
+    }
+}
+
 /// The value of a variable or header as it may be stored.
 pub fn redact_named(name: &str, value: &str) -> String {
     if !is_secret_name(name) {
@@ -60,23 +79,41 @@ pub fn redact_named(name: &str, value: &str) -> String {
     HIDDEN.to_owned()
 }
 
-/// A command line as it may be stored, whether a key follows `--flag`, `--flag=` or `NAME=`.
+/// A command line as it may be stored, whether a key follows `--flag`, `--flag=` or `NAME=`, or stands in a URL.
+/// vLLM takes several keys after one flag.
 pub fn redact_command(words: &[String]) -> Vec<String> {
-    let mut after_flag = false;
+    let mut keys_seen = None;
     let redact_word = |word: &String| {
-        let is_value = std::mem::take(&mut after_flag) && !word.starts_with("--");
-        match word.split_once('=') {
-            _ if is_value => redact_named("key", word),
-            Some((name, value)) if is_secret_name(name) || name.starts_with("request.headers") => {
+        keys_seen = keys_seen.filter(|seen| !word.starts_with(if *seen == 0 { "--" } else { "-" }));
+        match (&mut keys_seen, word.split_once('=')) {
+            (Some(seen), _) => {
+                *seen += 1;
+                redact_named("key", word)
+            }
+            (_, Some((name, value))) if is_secret_name(name) || name.starts_with("request.headers") => {
                 format!("{name}={}", redact_named("key", value.trim_matches(['"', '\''])))
             }
             _ => {
-                after_flag = word.starts_with('-') && is_secret_name(word);
-                redact(word)
+                keys_seen = (word.starts_with('-') && is_secret_name(word)).then_some(0);
+                redact(&without_credentials(word))
             }
         }
     };
     words.iter().map(redact_word).collect()
+}
+
+/// For `[NAME=]user:password@host`, which has no scheme to know it by.
+fn without_credentials(word: &str) -> String {
+    let Some((before, host)) = word.rsplit_once('@') else { return word.to_owned() };
+    match before.split_once(':').filter(|(user, _)| !before.contains(['/', ' ']) && !user.is_empty()) {
+        Some((user, _)) => format!("{}{HIDDEN}@{host}", &user[..user.rfind('=').map_or(0, |at| at + 1)]),
+        None => word.to_owned(),
+    }
+}
+
+/// At most `most` characters of foreign text. It is redacted before it is cut, since half a key is not recognized.
+pub fn excerpt(text: &str, most: usize) -> String {
+    clipped(&redact(&clipped(text, most + LONGEST)), most)
 }
 
 pub fn redact(text: &str) -> String {
@@ -85,15 +122,17 @@ pub fn redact(text: &str) -> String {
     LABELLED.replace_all(&text, format!("${{1}}${{2}}{HIDDEN}${{3}}")).into_owned()
 }
 
-/// Redacts every string in `value`, and whatever stands under a secret's name.
-pub fn redact_json(value: &mut serde_json::Value) {
+/// Redacts every string in `value`, and whatever stands under a secret's name. The strings under `identifiers` are
+/// read back by abreast, so they stay as they are even if a key happens to be part of one.
+pub fn redact_json(value: &mut serde_json::Value, identifiers: &[&str]) {
     use serde_json::Value;
     match value {
         Value::String(text) => *text = redact(text),
-        Value::Array(items) => items.iter_mut().for_each(redact_json),
+        Value::Array(items) => items.iter_mut().for_each(|item| redact_json(item, identifiers)),
         Value::Object(fields) => fields.iter_mut().for_each(|(name, field)| match field {
+            Value::String(_) if identifiers.contains(&name.as_str()) => {}
             Value::String(text) => *text = redact_named(name, text),
-            other => redact_json(other),
+            other => redact_json(other, identifiers),
         }),
         _ => {}
     }
@@ -113,10 +152,26 @@ mod tests {
     }
 
     #[test]
+    fn a_command_keeps_all_but_its_keys() {
+        let shown = |line: &str| redact_command(&line.split(' ').map(String::from).collect::<Vec<_>>()).join(" ");
+        assert_eq!(shown("--api-key k1 k2 -t 1 -hft k3"), "--api-key [redacted] [redacted] -t 1 -hft [redacted]");
+        assert_eq!(shown("--engine a=me:pw@box:80?key=k"), "--engine a=[redacted]@box:80?key=[redacted]");
+        let harmless = "--prefill-per-token 0.05ms run org/image:1@sha256:ab";
+        assert_eq!(shown(harmless), harmless);
+    }
+
+    #[test]
+    fn an_excerpt_never_ends_in_half_a_key() {
+        remember("cut-through-here");
+        assert_eq!(excerpt("sent cut-through-here twice", 16), "sent [redacted] …");
+    }
+
+    #[test]
     fn unknown_keys_are_found_by_their_label() {
         assert_eq!(redact("args: {'api_key': ['q7']}"), "args: {'api_key': ['[redacted]']}");
         assert_eq!(redact("Authorization: Bearer q7"), "Authorization: Bearer [redacted]");
         assert_eq!(redact("http://me:q7@host/v1"), "http://[redacted]@host/v1");
+        assert_eq!(redact("{ MY_KEY = \"q7\" } hf_aB3dE6gH9jK2mN5pQ8sT"), "{ MY_KEY = \"[redacted]\" } [redacted]");
         assert_eq!(redact("max_tokens = 5, eos token: 2"), "max_tokens = 5, eos token: 2");
     }
 }

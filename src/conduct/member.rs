@@ -42,6 +42,8 @@ pub struct Member {
     running: Option<(Command, Running)>,
     pub probing: Probing,
     has_played: bool,
+    /// Its last level may have ended by hanging up on requests, which llama.cpp keeps in its queue.
+    may_be_busy: bool,
     identity: Option<Identity>,
     vocabulary: Option<Vocabulary>,
     dialects: HashMap<String, Arc<Dialect>>,
@@ -122,6 +124,7 @@ impl Member {
                 running,
                 probing: Probing::Off,
                 has_played: false,
+                may_be_busy: false,
                 identity,
                 vocabulary,
                 dialects,
@@ -225,6 +228,8 @@ impl Member {
                 .discard(step)
                 .map(|trial| self.record.first_requests.push(trial))
                 .or_else(|_| crate::interrupt::check()),
+            // The answer to one more request comes when the queue before it is gone.
+            _ if self.may_be_busy => self.discard(step).map(drop).or_else(|_| crate::interrupt::check()),
             _ => Ok(()),
         };
         match ready() {
@@ -294,7 +299,7 @@ impl Member {
         progress: &Progress,
     ) -> Result<(engines::Address, Started)> {
         command.find_program()?;
-        let launch = self.entry.kind.as_ref().and_then(|kind| kind.launch.clone()).unwrap_or_default();
+        let kind = self.entry.kind.clone().unwrap_or_default();
         let log = around.folder.log_path(self.number, &self.record.name)?;
         progress.say(&format!("Starting {} (its log is {})", self.record.name, log.display()));
         let mut tried = command.clone();
@@ -304,12 +309,11 @@ impl Member {
         let (running, ready_after_ns) = loop {
             let mut running = Running::start(&tried, recipe.cpus.as_deref(), &log)?;
             let http = Http::new(running.address.clone(), self.entry.key.as_deref())?;
-            match running.wait_until_ready(&http, launch.ready.as_deref().unwrap_or("/v1/models"), recipe.ready_timeout)
-            {
+            match running.wait_until_ready(&http, kind.ready_path(), recipe.ready_timeout) {
                 Ok(waited) => break (running, waited),
                 Err(error) => {
                     let is_refused = |flag: &String| {
-                        launch.optional.contains(flag)
+                        kind.launch.iter().any(|launch| launch.optional.contains(flag))
                             && running.log_tail().lines().last().is_some_and(|line| line.contains(flag))
                     };
                     let Some(place) = tried.args.iter().position(is_refused) else { return Err(error) };
@@ -366,7 +370,8 @@ impl Member {
             openings: dialect.openings(),
             ..PassRecord::default()
         };
-        self.has_played = true;
+        let window = &step.level.workload.window;
+        (self.has_played, self.may_be_busy) = (true, window.cooldown || window.drain.is_some());
         match Target::new(&identity.http.with_headers(&step.level.workload.request.headers), dialect.clone()) {
             Ok(target) => Some(Player { target: Arc::new(target), record }),
             Err(error) => {
@@ -376,9 +381,11 @@ impl Member {
         }
     }
 
-    /// One that has died is started again for its next level.
+    /// One that has died or hangs is started again for its next level.
     pub fn after_pass(&mut self, progress: &Progress) {
-        if let Some(death) = self.running.as_mut().and_then(|(_, running)| running.death()) {
+        let (Some((_, running)), Some(identity)) = (&mut self.running, &self.identity) else { return };
+        let hang = running.hang(&identity.http, identity.kind.ready_path());
+        if let Some(death) = running.death().or(hang) {
             progress.say(&format!(
                 "{} died: {}",
                 self.record.name,
@@ -387,6 +394,11 @@ impl Member {
             self.record.died.get_or_insert(death);
             self.stop_if(true);
         }
+    }
+
+    /// The end of a launched engine's log, unless a warning quotes it already.
+    pub fn last_words(&self) -> String {
+        self.running.as_ref().map(|(_, running)| running.log_tail()).unwrap_or_default()
     }
 
     pub fn stop_if(&mut self, should: bool) {

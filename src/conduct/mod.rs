@@ -1,6 +1,7 @@
 //! Conducts a run: brings the engines up, plays each level on them, and leaves a whole run folder however it ends.
 
 mod member;
+mod open_files;
 mod probing;
 mod progress;
 mod steps;
@@ -15,18 +16,14 @@ use crate::engines::Lineup;
 use crate::error::{Error, Exit, Result};
 use crate::findings::Findings;
 use crate::journal::Journal;
-use crate::machine::{self, Gpus, Hardware};
+use crate::machine::{Gpus, Hardware};
 use crate::plan::{Load, Pass, Shard};
 use crate::replay::sampler::Sampler;
 use crate::replay::{self, Stage};
 use crate::tables::{self, About, FORMAT, Folder, Manifest, Mode, Run, Status};
-use crate::text::count;
 use crate::time::{Epoch, Nanos};
 use crate::workload::mix;
 use crate::{interrupt, report, secrets};
-
-/// Given back when the disk fills, so that there is room to close the run.
-const BALLAST: (&str, usize) = (".ballast", 1 << 20);
 
 /// One thread keeps up with about this many streams, or new requests a second.
 const STREAMS_ON_A_THREAD: f64 = 2000.0;
@@ -116,7 +113,7 @@ impl Conductor {
     pub fn add(&mut self, mut steps: Vec<Step>) -> Result<std::ops::Range<usize>> {
         let _span = tracing::info_span!("preflight").entered();
         steps::size(&mut steps, &self.lineup, self.manifest.restarts);
-        self.check_file_limit(&steps)?;
+        open_files::check(&steps, &self.members, &self.manifest)?;
         let (is_exclusive, around, progress) = (self.is_exclusive(), &self.around, &self.progress);
         let check = |member: &mut Member| {
             member.preflight(&steps, around, progress)?;
@@ -127,6 +124,8 @@ impl Conductor {
         member::agree(&mut self.members);
         steps::fit(&mut steps, self.members.iter().filter_map(Member::longest_request).min());
         self.members.iter().try_for_each(|member| member.check_fit(&steps))?;
+        // The engines' speeds are known now, which decide how many requests an open loop has at once.
+        open_files::check(&steps, &self.members, &self.manifest)?;
         let numbers = self.steps.len()..self.steps.len() + steps.len();
         for step in steps {
             step.enter(&mut self.manifest);
@@ -137,30 +136,6 @@ impl Conductor {
 
     pub fn step(&self, level: usize) -> &Step {
         &self.steps[level]
-    }
-
-    fn check_file_limit(&self, steps: &[Step]) -> Result<()> {
-        let users = steps
-            .iter()
-            .filter_map(|step| if let Load::Users(users) = step.level.load { Some(users) } else { None })
-            .max()
-            .unwrap_or(16);
-        let users = u64::from(users.div_ceil(self.manifest.shard.map_or(1, |shard| shard.count)));
-        let at_once = if self.manifest.mode == Mode::Together { self.members.len() as u64 } else { 1 };
-        let (needed, limit) =
-            (at_once * (users + users.min(64)) + 16 * self.members.len() as u64 + 16, machine::raise_file_limit());
-        if needed > limit {
-            let error = Error::input(format!(
-                "this load needs about {} open files, and the limit is {}",
-                count(needed),
-                count(limit)
-            ));
-            return Err(error.help(format!(
-                "raise it with `ulimit -n {}`, or lower the number of users",
-                needed.next_power_of_two()
-            )));
-        }
-        Ok(())
     }
 
     /// Plays every repeat of a level.
@@ -256,7 +231,6 @@ impl Conductor {
                 Journal::create(&folder.journal_path(self.manifest.resumes.len()), inbox, self.progress.observer())?;
             self.stage.halt = journal.halt.clone();
             self.journal = Some(journal);
-            folder.write(BALLAST.0, |file| file.write_all(&vec![0; BALLAST.1]))?;
         }
         self.manifest.engines = self.members.iter().map(|member| member.record.clone()).collect();
         for (record, step) in self.manifest.levels.iter_mut().zip(&self.steps) {
@@ -282,7 +256,7 @@ impl Conductor {
             folder.remove_if_empty();
             return Err(played.err().unwrap_or_else(|| Error::engine("no engine was left to send to")));
         }
-        let _ = std::fs::remove_file(folder.path.join(BALLAST.0));
+        self.journal.iter_mut().for_each(Journal::drop_ballast);
         let unread =
             self.steps.iter().find_map(|step| step.level.recorded.as_ref()?.leftovers().broken).map(Error::input);
         let error =
@@ -303,13 +277,13 @@ impl Conductor {
             folder.remove_journals(&self.manifest);
         }
         let (run, findings) = report::derive(&folder).map_err(keep)?;
-        let error = error.or_else(|| silent_engine(&run));
+        let error = error.or_else(|| silent_engine(&run, &self.members));
         Ok(Concluded { run, findings, error })
     }
 }
 
 /// An engine that completed nothing, unless overloading it was the experiment.
-fn silent_engine(run: &Run) -> Option<Error> {
+fn silent_engine(run: &Run, members: &[Member]) -> Option<Error> {
     use crate::wire::Outcome;
     let silent =
         run.manifest.engines.iter().filter(|_| run.manifest.levels.iter().any(|level| !level.overload)).find_map(
@@ -325,8 +299,9 @@ fn silent_engine(run: &Run) -> Option<Error> {
                         .find_map(|request| request.error.clone())
                         .unwrap_or("each was still open at the end".into())
                 };
+                let log = members.iter().find(|member| member.record.name == engine.name).map(Member::last_words);
                 (!requests.is_empty() && !requests.iter().any(served))
-                    .then(|| format!("{} completed no request: {}", engine.name, cause()))
+                    .then(|| format!("{} completed no request: {}\n{}", engine.name, cause(), log.unwrap_or_default()))
             },
         );
     silent.map(Error::engine)

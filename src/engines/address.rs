@@ -31,6 +31,8 @@ impl Address {
         }
         let mut root = Url::parse(&full).map_err(|cause| refuse(&cause.to_string()))?;
         root.query_pairs().for_each(|(_, value)| secrets::remember(&value));
+        let as_typed = text.split_once('?').into_iter().flat_map(|(_, query)| query.split('&'));
+        as_typed.filter_map(|pair| Some(pair.split_once('=')?.1)).for_each(secrets::remember);
         if !matches!(root.scheme(), "http" | "https") {
             return Err(refuse("only http and https are spoken"));
         }
@@ -49,8 +51,12 @@ impl Address {
         Address::parse(&format!("127.0.0.1:{port}"))
     }
 
+    /// `path` may have a query, which follows the address's own.
     pub fn url(&self, path: &str) -> Url {
-        let mut url = self.root.clone();
+        let (mut url, (path, query)) = (self.root.clone(), path.split_once('?').unwrap_or((path, "")));
+        if !query.is_empty() {
+            url.set_query(Some(&self.root.query().map_or(query.to_owned(), |own| format!("{own}&{query}"))));
+        }
         url.set_path(&format!("{}{path}", self.root.path().trim_end_matches('/')));
         url
     }
@@ -117,6 +123,7 @@ mod tests {
             assert_eq!(Address::parse(text).unwrap().url("/v1/models").as_str(), "http://box:8000/v1/models", "{text}");
         }
         assert_eq!(Address::parse("https://[::1]/llm/v1?v=2").unwrap().target("/v1/models"), "/llm/v1/models?v=2");
+        assert_eq!(Address::parse("box?v=2").unwrap().target("/props?model=a"), "/props?v=2&model=a");
     }
 
     #[test]

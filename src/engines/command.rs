@@ -48,8 +48,10 @@ impl Command {
             .block_tokens
             .as_ref()
             .map(|block| given(&block.flag).and_then(|size| size.parse().ok()).unwrap_or(block.default).max(1));
-        let kv_blocks =
-            sizing.kv_tokens.zip(block_tokens).map(|(tokens, block)| tokens / block + kind.cache.reserved_blocks);
+        let kv_blocks = sizing
+            .kv_tokens
+            .zip(block_tokens)
+            .map(|(tokens, block)| (tokens / block).saturating_add(kind.cache.reserved_blocks));
         let number = |value: u32| Some(value.to_string());
         let value = |placeholder: &str| match placeholder {
             "abreast" => std::env::current_exe().ok().map(|path| path.to_string_lossy().into_owned()),
@@ -168,7 +170,9 @@ pub fn check_placeholders(launch: &Launch, document: &Document) -> Result<()> {
         .enumerate()
         .flat_map(|(place, group)| group.iter().map(move |word| (format!("launch.args.{place}"), word)));
     let env = launch.env.iter().map(|(name, text)| (format!("launch.env.{name}"), text));
-    for (key, text) in args.chain(env) {
+    let command = launch.command.iter().map(|word| ("launch.command".to_owned(), word));
+    let served = launch.served_model.iter().map(|name| ("launch.served_model".to_owned(), name));
+    for (key, text) in args.chain(env).chain(command).chain(served) {
         if let Some(unknown) = placeholders(text).find(|name| !PLACEHOLDERS.contains(name)) {
             let error = document.error_at(&key, format!("unknown placeholder `{{{unknown}}}`"));
             return Err(error.help(format!("the placeholders are {}", crate::text::listed(PLACEHOLDERS))));

@@ -8,6 +8,7 @@ use super::template::{LEAD, Template};
 use super::vocabulary::{Vocabulary, escaped};
 use crate::plan::Request;
 use crate::plan::reuse::Piece;
+use crate::time::Nanos;
 use crate::workload::{ContentId, Role, Segment, Source, Tokens};
 
 /// The engine's own earlier answers in a conversation.
@@ -20,11 +21,19 @@ pub enum Form {
     Chat,
 }
 
+impl Form {
+    pub fn path(self) -> &'static str {
+        if self == Form::Chat { "/v1/chat/completions" } else { "/v1/completions" }
+    }
+}
+
 #[derive(Clone)]
 pub struct Dialect {
     pub(super) form: Form,
     pub(super) vocabulary: Vocabulary,
     pub(super) template: Template,
+    /// The longest wait for a trial request.
+    pub(super) patience: Nanos,
     /// Every field but the prompt and its limit, as the start of a JSON object.
     fields: String,
 }
@@ -43,10 +52,16 @@ const BETWEEN: u64 = 101;
 const CLOSE: u64 = 102;
 
 impl Dialect {
-    pub(super) fn new(form: Form, vocabulary: Vocabulary, template: Template, fields: &Map<String, Value>) -> Dialect {
+    pub(super) fn new(
+        form: Form,
+        vocabulary: Vocabulary,
+        template: Template,
+        fields: &Map<String, Value>,
+        patience: Nanos,
+    ) -> Dialect {
         let mut fields = Value::from(fields.clone()).to_string();
         fields.pop();
-        Dialect { form, vocabulary, template, fields }
+        Dialect { form, vocabulary, template, patience, fields }
     }
 
     pub fn agree_with(&mut self, other: &Vocabulary) {
@@ -59,7 +74,7 @@ impl Dialect {
     }
 
     pub fn path(&self) -> &'static str {
-        if self.form == Form::Chat { "/v1/chat/completions" } else { "/v1/completions" }
+        self.form.path()
     }
 
     /// What the engine adds to a prompt of one message.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::kind::{FactSource, Kind};
-use super::{Command, Http, weights};
+use super::{Command, Http, path_for, weights};
 use crate::wire::prometheus::{self, Sample};
 use crate::workload::{KvPool, Tokens};
 
@@ -49,7 +49,7 @@ impl Finder<'_> {
                 let value = self.look(source, &mut pages, &mut metrics)?;
                 Some(source.note.as_ref().map_or(value.clone(), |note| format!("{value} ({note})")))
             });
-            facts.extend(found.map(|value| (fact.clone(), crate::text::clipped(&value, 500))));
+            facts.extend(found.map(|value| (fact.clone(), crate::secrets::excerpt(&value, 500))));
         }
         if let Some(checkpoint) = facts.get("checkpoint").filter(|_| self.started.is_some()).cloned() {
             for (fact, value) in weights::facts(Path::new(&checkpoint)) {
@@ -65,7 +65,7 @@ impl Finder<'_> {
         pages: &mut HashMap<String, Option<Value>>,
         metrics: &mut Option<Vec<Sample>>,
     ) -> Option<String> {
-        let get = |path: &str| self.http.get(&path.replace("{model}", self.model)).ok();
+        let get = |path: &str| self.http.get(&path_for(path, self.model)).ok();
         let plain =
             |value: &Value| value.as_str().map(str::to_owned).or_else(|| (!value.is_null()).then(|| value.to_string()));
         if let (Some(path), Some(pointer)) = (&source.path, &source.pointer) {
@@ -75,7 +75,7 @@ impl Finder<'_> {
             return plain(self.model_entry.pointer(pointer)?);
         }
         if let Some(name) = &source.metric {
-            let scrape = |path: &str| self.http.get_within(&path.replace("{model}", self.model), SCRAPE_TIMEOUT).ok();
+            let scrape = |path: &str| self.http.get_within(&path_for(path, self.model), SCRAPE_TIMEOUT).ok();
             let page =
                 || self.kind.metrics.path.as_deref().and_then(scrape).map(|reply| prometheus::parse(&reply.body));
             let sample =

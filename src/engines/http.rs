@@ -4,6 +4,7 @@ use std::io::Read;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::blocking::{Client, RequestBuilder, Response};
 use reqwest::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use rustls::ClientConfig;
@@ -13,7 +14,7 @@ use serde_json::Value;
 use super::Address;
 use crate::error::{Error, Result};
 
-const LARGEST_REPLY: u64 = 32 << 20;
+const LARGEST_REPLY: u64 = 8 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// llama.cpp answers some paths only between two batches, and a long prefill is one batch.
@@ -119,6 +120,12 @@ impl Http {
         let request = request.headers(self.headers.clone()).header(CONNECTION, "close");
         request.send().map_err(|error| root_cause(&error.without_url()))
     }
+}
+
+/// An engine file's path, with the model's name as one part of it or as one value of its query.
+pub fn path_for(path: &str, model: &str) -> String {
+    const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+    path.replace("{model}", &utf8_percent_encode(model, RESERVED).to_string())
 }
 
 pub fn read_reply(response: Response) -> std::result::Result<Reply, Unanswered> {

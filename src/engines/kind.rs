@@ -286,11 +286,39 @@ impl Kind {
                 source.check().map_err(|why| document.error_at(&format!("facts.{fact}.{place}"), why))?;
             }
         }
+        if let Some((key, text)) = kind.paths().find(|(_, text)| !text.is_empty() && !text.starts_with('/')) {
+            let error = document.error_at(&key, "a path or a pointer starts with a slash");
+            return Err(error.help(format!("write \"/{text}\"")));
+        }
         if let Some(launch) = &kind.launch {
             super::command::check_placeholders(launch, document)?;
         }
         kind.probes.iter().try_for_each(Probes::validate).map_err(|why| document.error_at("probes", why))?;
         Ok(Arc::new(kind))
+    }
+
+    /// Every URL path and JSON pointer in it, each with its key.
+    fn paths(&self) -> impl Iterator<Item = (String, &String)> {
+        let Tokenize { text, chat, render_chat } = &self.tokenize;
+        let mut paths = vec![
+            ("launch.ready".to_owned(), self.launch.as_ref().and_then(|launch| launch.ready.as_ref())),
+            ("metrics.path".to_owned(), self.metrics.path.as_ref()),
+        ];
+        for (name, call) in [("text", text), ("chat", chat), ("render_chat", render_chat)] {
+            paths.push((format!("tokenize.{name}.path"), call.as_ref().map(|call| &call.path)));
+            paths.push((format!("tokenize.{name}.pointer"), call.as_ref().map(|call| &call.pointer)));
+        }
+        for (fact, sources) in &self.facts {
+            for (place, FactSource { path, pointer, model, .. }) in sources.iter().enumerate() {
+                let named = [("path", path), ("pointer", pointer), ("model", model)];
+                paths.extend(named.map(|(key, text)| (format!("facts.{fact}.{place}.{key}"), text.as_ref())));
+            }
+        }
+        paths.into_iter().filter_map(|(key, text)| Some((key, text?)))
+    }
+
+    pub fn ready_path(&self) -> &str {
+        self.launch.as_ref().and_then(|launch| launch.ready.as_deref()).unwrap_or("/v1/models")
     }
 
     pub fn guide(&self) -> Guide {
@@ -316,5 +344,19 @@ impl FactSource {
                 .map(drop)
                 .map_err(|cause| format!("`log` is not a regular expression: {cause}"))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fallback_knows_the_errors_of_every_real_engine_that_a_router_could_hide() {
+        let fallback = Kind::detect("a router", "").unwrap().guide();
+        let kinds = Kind::built_in_names().map(|name| Kind::built_in(name).unwrap().unwrap());
+        for known in kinds.filter(|kind| !kind.simulated).flat_map(|kind| kind.errors.clone()) {
+            assert_eq!(fallback.explain(&known.contains).map(|found| found.kind), Some(known.kind), "{known:?}");
+        }
     }
 }

@@ -20,6 +20,9 @@ const LONGEST_LINE: u64 = 1 << 16;
 /// The start of the log, which facts are read from.
 const HEAD_BYTES: usize = 1 << 20;
 
+/// Both engines answer their health check at once, however busy they are.
+const HANG: Nanos = Nanos::secs(10);
+
 pub struct Running {
     /// As it was started, with its port.
     pub command: Command,
@@ -43,6 +46,7 @@ impl Running {
             .map_err(failed)?
             .port();
         let command = command.on_port(port);
+        secrets::remember_environment();
         let mut file = File::options()
             .create(true)
             .append(true)
@@ -106,6 +110,13 @@ impl Running {
             format!("exited with code {code}")
         };
         Some(format!("it {how}. {}", self.log_tail()))
+    }
+
+    /// As [`Running::death`], for one that still runs and no longer answers at `path`.
+    pub fn hang(&self, http: &Http, path: &str) -> Option<String> {
+        let (http, path) = (http.clone(), path.to_owned());
+        let answered = interrupt::abandonable(move || http.get_within(&path, HANG.to_duration())).ok()?;
+        answered.err().map(|cause| format!("it stopped answering ({cause}). {}", self.log_tail()))
     }
 
     pub fn log_tail(&self) -> String {

@@ -16,7 +16,7 @@ use crate::text::{closest, listed};
 use crate::time::{Nanos, Period};
 use crate::workload::{KvPool, Tokens};
 
-/// Holds the key for attached engines that name no other variable.
+/// Holds the key for engines that name no other variable.
 pub const KEY_VARIABLE: &str = "ABREAST_API_KEY";
 
 const MOST_ENGINES: usize = 64;
@@ -139,7 +139,7 @@ pub struct Recipe {
 impl Lineup {
     /// From `[NAME=]URL` values.
     pub fn attach(engines: &[String], model: Option<&str>, key_variable: Option<&str>) -> Result<Lineup> {
-        let key = attached_key(key_variable).map_err(Error::input)?;
+        let key = named_key(key_variable).map_err(Error::input)?;
         let entry = |text: &String| {
             let named = text.split_once('=').filter(|(name, _)| !name.contains([':', '/', '?', '@']));
             let (name, url) = named.map_or((None, text.as_str()), |(name, url)| (Some(name), url));
@@ -199,7 +199,7 @@ impl EngineTable {
                         .help("remove one of them"));
                 }
                 let address = Address::parse(url).map_err(|error| error_at("url", error.to_string()))?;
-                (Place::Attached(address), self.model.clone(), attached_key(self.api_key_env.as_deref()))
+                (Place::Attached(address), self.model.clone(), named_key(self.api_key_env.as_deref()))
             }
             None => {
                 if kind.as_ref().is_none_or(|kind| kind.launch.is_none()) {
@@ -209,8 +209,8 @@ impl EngineTable {
                     );
                     return Err(error.help("add url = \"localhost:8000\", or kind = \"llama.cpp\" with a `model`"));
                 }
-                let key =
-                    self.api_key_env.as_deref().map_or(Ok(self.own_key()), |variable| attached_key(Some(variable)));
+                let own = self.own_key().filter(|_| self.api_key_env.is_none());
+                let key = own.map_or_else(|| named_key(self.api_key_env.as_deref()), |key| Ok(Some(key)));
                 (Place::Launched(self.recipe(document, table)?), self.model_path(document, table)?, key)
             }
         };
@@ -230,7 +230,8 @@ impl EngineTable {
     fn own_key(&self) -> Option<String> {
         let args: Vec<String> = self.args.iter().map(Word::text).collect();
         let from_env = || self.env.iter().find(|(name, _)| name.ends_with("_API_KEY")).map(|(_, key)| key.text());
-        super::command::flag_value(&args, &["--api-key"]).or_else(from_env)
+        let keys = super::command::flag_value(&args, &["--api-key"]).or_else(from_env)?;
+        keys.split(',').next().map(str::to_owned)
     }
 
     fn recipe(&self, document: &Document, table: &str) -> Result<Recipe> {
@@ -283,7 +284,7 @@ fn find_kind(name: &str, document: &Document, key: &str) -> Result<Arc<Kind>> {
     })
 }
 
-fn attached_key(variable: Option<&str>) -> std::result::Result<Option<String>, String> {
+fn named_key(variable: Option<&str>) -> std::result::Result<Option<String>, String> {
     let key = std::env::var(variable.unwrap_or(KEY_VARIABLE)).ok().filter(|key| !key.trim().is_empty());
     key.iter().for_each(|key| secrets::remember(key.trim()));
     match variable {

@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 use super::dialect::Form;
 use super::facts::{Finder, Started};
 use super::http::{Reply, read_reply, root_cause};
-use super::kind::Kind;
+use super::kind::{Kind, RequestFields};
 use super::lineup::KEY_VARIABLE;
 use super::template::Template;
 use super::vocabulary::Vocabulary;
@@ -27,8 +27,12 @@ use crate::workload::{ContentId, Endpoint, History, Role, Segment, Tokens, Workl
 const TRIAL_OUTPUT: Tokens = 8;
 const TRIAL_WORDS: Tokens = 16;
 
-/// A model may be loaded, or kernels compiled, on the first request.
-const TRIAL_TIMEOUT: Nanos = Nanos::secs(600);
+/// A model may be loaded, or kernels compiled, on the first request. So it gets twice the workload's
+/// `stall_timeout`, and at least this.
+const LEAST_PATIENCE: Nanos = Nanos::secs(10);
+
+/// With the HTTP status, if it was not 200.
+type Refusal = (Option<u16>, Verdict);
 
 /// Who answers at an address.
 #[derive(Clone)]
@@ -93,7 +97,7 @@ impl Identity {
         demand: &Demand,
     ) -> Result<(Dialect, Vec<String>, Trial)> {
         let needs_text = demand.has_text || workload.history() == History::Live;
-        let mut form = match workload.endpoint {
+        let form = match workload.endpoint {
             Endpoint::Chat => Form::Chat,
             Endpoint::Completions if self.kind.request.token_ids && vocabulary.is_exact && !needs_text => Form::Ids,
             Endpoint::Completions => Form::Text,
@@ -102,39 +106,48 @@ impl Identity {
             .then(|| Template::from_tokenizer(self, vocabulary))
             .flatten()
             .unwrap_or_default();
-        let usage = json!({"stream_options": {"include_usage": true}}).as_object().cloned().unwrap_or_default();
-        let fixed_length =
-            if workload.request.fixed_length { self.kind.request.fixed_length.clone() } else { Map::new() };
-        let mut options = vec![usage, fixed_length, self.kind.request.reporting.clone()];
-        let (all_options, mut first_refusal) = (options.clone(), None);
-        loop {
-            let mut dialect = Dialect::new(form, vocabulary.clone(), template, &self.fields(&options, workload));
-            match self.trial(&dialect, &[Role::User]) {
-                Ok(trial) => {
-                    self.calibrate(&mut dialect, &trial, demand)?;
-                    let refused = all_options[options.len()..].iter().flat_map(|fields| fields.keys().cloned());
-                    return Ok((dialect, refused.collect(), trial));
-                }
-                Err((Some(400 | 422 | 500), verdict)) if form == Form::Ids || !options.is_empty() => {
-                    first_refusal.get_or_insert(verdict);
-                    if options.pop().is_none() {
-                        (form, options) = (Form::Text, all_options.clone());
-                    }
-                }
-                Err((status, verdict)) => {
-                    return Err(self.trial_failed(&dialect, status, first_refusal.unwrap_or(verdict), workload));
-                }
+        let patience = workload.stall_timeout.0.times(2.0).max(LEAST_PATIENCE);
+        let attempt = |form, options: &[(String, Value)]| {
+            let dialect = Dialect::new(form, vocabulary.clone(), template, &self.fields(options, workload), patience);
+            self.trial(&dialect, &[Role::User]).map(|trial| (dialect, trial))
+        };
+        let (mut accepted, mut refused) = (Vec::new(), Vec::new());
+        let (mut dialect, mut trial) = match attempt(form, &self.options(workload)) {
+            Ok(served) => served,
+            Err(first) => {
+                let forms = [form].into_iter().chain((form == Form::Ids).then_some(Form::Text));
+                let is_about_the_body =
+                    matches!(first.0, Some(400 | 422 | 500)) || first.1.outcome == Outcome::EngineError;
+                let plain = forms.filter(|_| is_about_the_body).find_map(|form| attempt(form, &[]).ok());
+                refused = self.options(workload);
+                plain.ok_or_else(|| self.trial_failed(form, first, workload))?
             }
-        }
+        };
+        // Each option is put back by itself, so that a server that refuses one still gets the others.
+        refused.retain(|option| {
+            let served = attempt(dialect.form, &[&accepted[..], std::slice::from_ref(option)].concat());
+            accepted.extend(served.is_ok().then(|| option.clone()));
+            served.map(|served| (dialect, trial) = served).is_err()
+        });
+        self.calibrate(&mut dialect, &trial, demand)?;
+        Ok((dialect, refused.iter().map(option_name).collect(), trial))
     }
 
-    fn fields(&self, options: &[Map<String, Value>], workload: &Workload) -> Map<String, Value> {
+    /// The fields that abreast would like to add, and can do without.
+    fn options(&self, workload: &Workload) -> Vec<(String, Value)> {
+        let RequestFields { fixed_length, reporting, .. } = self.kind.request.clone();
+        let usage = ("stream_options".to_owned(), json!({"include_usage": true}));
+        let fixed_length = fixed_length.into_iter().filter(|_| workload.request.fixed_length);
+        [usage].into_iter().chain(fixed_length).chain(reporting).collect()
+    }
+
+    fn fields(&self, options: &[(String, Value)], workload: &Workload) -> Map<String, Value> {
         let mut fields = Map::from_iter([
             ("model".into(), self.model.as_str().into()),
             ("stream".into(), true.into()),
             ("temperature".into(), 0.into()),
         ]);
-        for (name, value) in options.iter().chain([&workload.request.body]).flatten() {
+        for (name, value) in options.iter().map(|(name, value)| (name, value)).chain(&workload.request.body) {
             match (fields.get_mut(name), value) {
                 (Some(Value::Object(ours)), Value::Object(more)) => ours.extend(more.clone()),
                 _ => _ = fields.insert(name.clone(), value.clone()),
@@ -186,20 +199,21 @@ impl Identity {
     }
 
     /// Some builds fail an answer that happens not to be UTF-8, so an error inside a stream gets two more tries.
-    fn trial(&self, dialect: &Dialect, roles: &[Role]) -> std::result::Result<Trial, (Option<u16>, Verdict)> {
+    fn trial(&self, dialect: &Dialect, roles: &[Role]) -> std::result::Result<Trial, Refusal> {
         let mut tries = (0..2).map(|_| self.send_trial(dialect, roles));
-        let settled = |outcome: &std::result::Result<Trial, (Option<u16>, Verdict)>| match outcome {
+        let settled = |outcome: &std::result::Result<Trial, Refusal>| match outcome {
             Err((status, verdict)) => verdict.outcome != Outcome::EngineError && *status != Some(500),
             Ok(_) => true,
         };
         tries.find(settled).unwrap_or_else(|| self.send_trial(dialect, roles))
     }
 
-    fn send_trial(&self, dialect: &Dialect, roles: &[Role]) -> std::result::Result<Trial, (Option<u16>, Verdict)> {
+    fn send_trial(&self, dialect: &Dialect, roles: &[Role]) -> std::result::Result<Trial, Refusal> {
         let body = dialect.render(&trial_request(dialect, roles), &Answers::new()).body;
         let sent = monotonic();
         let unanswered = |cause| (None, Verdict::new(Outcome::ConnectError, cause));
-        let mut response = self.http.post(dialect.path(), body, TRIAL_TIMEOUT.to_duration()).map_err(unanswered)?;
+        let mut response =
+            self.http.post(dialect.form.path(), body, dialect.patience.to_duration()).map_err(unanswered)?;
         if response.status() != 200 {
             let Reply { status, body, .. } = read_reply(response).map_err(unanswered)?;
             return Err((
@@ -235,19 +249,24 @@ impl Identity {
         })
     }
 
-    fn trial_failed(&self, dialect: &Dialect, status: Option<u16>, verdict: Verdict, workload: &Workload) -> Error {
+    fn trial_failed(&self, form: Form, (status, verdict): Refusal, workload: &Workload) -> Error {
         let cause = verdict.error.unwrap_or_default();
         let help = match status {
             Some(401 | 403) => key_help(),
             Some(400 | 422) if !workload.request.body.is_empty() => "check the fields under [request.body]".into(),
-            Some(400 | 404 | 405 | 422 | 501) if dialect.form == Form::Chat => {
+            Some(400 | 404 | 405 | 422 | 501) if form == Form::Chat => {
                 "if it has no chat endpoint or template, add --set endpoint=completions".into()
             }
             Some(400 | 404 | 405 | 422 | 501) => "if it has only a chat endpoint, add --set endpoint=chat".into(),
             _ => self.kind.guide().explain(&cause).map_or("its log may say more".into(), |known| known.remedy.clone()),
         };
-        Error::engine(format!("a trial request to {}{} failed: {cause}", self.http.address, dialect.path())).help(help)
+        Error::engine(format!("a trial request to {}{} failed: {cause}", self.http.address, form.path())).help(help)
     }
+}
+
+/// As in `ignore_eos`, or `stream_options.include_usage`.
+fn option_name((name, value): &(String, Value)) -> String {
+    value.as_object().and_then(|inner| inner.keys().next()).map_or(name.clone(), |inner| format!("{name}.{inner}"))
 }
 
 /// Each message has the same few words, whatever the template is thought to add.
@@ -293,7 +312,7 @@ fn no_models(http: &Http, reply: &Reply) -> Error {
         300..=399 => format!("redirects are not followed; it points to {}", reply.header("location")),
         _ => "check that the URL is an OpenAI-compatible server's; if it only lacks /v1/models, name the model with --model".into(),
     };
-    let said = crate::text::clipped(&crate::text::printable(&error_message(&reply.body)), 200);
+    let said = crate::text::printable(&crate::secrets::excerpt(&error_message(&reply.body), 200));
     Error::engine(format!("{}/v1/models gave no list of models: HTTP {}: {said}", http.address, reply.status))
         .help(help)
 }

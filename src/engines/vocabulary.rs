@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::http::read_reply;
 use super::kind::Call;
-use super::{Http, Identity};
+use super::{Http, Identity, path_for};
 use crate::error::{Error, Result};
 use crate::workload::{ContentId, Tokens, mix};
 
@@ -189,7 +189,6 @@ fn call(http: &Http, call: &Call, model: &str, (placeholder, argument): (&str, V
             *value = model.into();
         }
     }
-    let response =
-        http.post(&call.path.replace("{model}", model), serde_json::to_vec(&body).ok()?, CALL_TIMEOUT).ok()?;
+    let response = http.post(&path_for(&call.path, model), serde_json::to_vec(&body).ok()?, CALL_TIMEOUT).ok()?;
     Some(read_reply(response).ok()?.json()?.pointer_mut(&call.pointer)?.take())
 }

@@ -21,7 +21,12 @@ const FRAME_HEADER: usize = 8;
 /// What is written is safe from a kill at once, and from a power cut after this long.
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 
+/// Room that is held from the start, so that a run which fills the disk can still be closed.
+const BALLAST: usize = 1 << 20;
+
 pub struct Journal {
+    /// A file without a name, which not even a kill can leave behind.
+    ballast: Option<File>,
     /// Raised when a write fails, so that the run stops.
     pub halt: Arc<AtomicBool>,
     failure: Arc<Mutex<Option<io::Error>>>,
@@ -32,7 +37,11 @@ impl Journal {
     pub fn create(path: &Path, inbox: Inbox, mut observe: impl FnMut(&[Event]) + Send + 'static) -> Result<Journal> {
         let created = File::create_new(path).and_then(|mut file| file.write_all(MARK).map(|()| file));
         let mut file = created.map_err(|cause| Error::file("write", path, cause))?;
-        let journal = Journal { halt: Arc::default(), failure: Arc::default() };
+        let journal = Journal {
+            ballast: ballast(&path.with_extension("ballast")).ok(),
+            halt: Arc::default(),
+            failure: Arc::default(),
+        };
         let (halt, failure) = (journal.halt.clone(), journal.failure.clone());
         std::thread::spawn(move || {
             let (mut frame, mut synced) = (Vec::new(), Instant::now());
@@ -54,9 +63,19 @@ impl Journal {
         Ok(journal)
     }
 
+    pub fn drop_ballast(&mut self) {
+        self.ballast = None;
+    }
+
     pub fn failure(&self) -> Option<String> {
         self.failure.lock().unwrap_or_else(PoisonError::into_inner).as_ref().map(ToString::to_string)
     }
+}
+
+fn ballast(path: &Path) -> io::Result<File> {
+    let mut file = File::create_new(path)?;
+    std::fs::remove_file(path)?;
+    file.write_all(&vec![0; BALLAST]).map(|()| file)
 }
 
 fn encode_frame(events: &[Event], frame: &mut Vec<u8>) {

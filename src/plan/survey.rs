@@ -28,6 +28,8 @@ pub struct Demand {
     /// Whether those are all of the level's requests.
     pub is_whole: bool,
     pub input: Counts,
+    /// Summed over those requests.
+    pub output_tokens: u64,
     /// The request with the most input and output together.
     pub longest: (Tokens, Tokens),
     /// The last release that does not wait for an engine.
@@ -72,6 +74,7 @@ fn walk(level: &Level, most: u64, mut visit: impl FnMut(&Request)) -> Demand {
         let input = request.input_tokens();
         demand.requests += 1;
         demand.input.add(input, 1);
+        demand.output_tokens += u64::from(request.output_tokens);
         if request.is_sendable() && input.saturating_add(request.output_tokens) > demand.longest_tokens() {
             demand.longest = (input, request.output_tokens);
         }

@@ -26,6 +26,9 @@ const LONGEST_ERROR_BODY: usize = 1 << 16;
 /// A stream may run this far past its `max_tokens` before it is taken to be endless.
 const OVERRUN: Tokens = 16_384;
 
+/// Of an answer whose text is kept, for the tables or for its next turn.
+const LONGEST_TEXT: usize = 64 << 20;
+
 static NEXT_KEY: AtomicU64 = AtomicU64::new(0);
 
 /// A request with all that the dispatcher has decided about it.
@@ -244,12 +247,7 @@ impl<'a> Exchange<'a> {
             if request.cancel_after.is_some_and(|limit| tokens >= limit) && !self.answer.is_finished() {
                 return Ok(Ending::Cancelled);
             }
-            if tokens > request.output_tokens.saturating_add(OVERRUN) {
-                return Err(Verdict::new(
-                    Outcome::ProtocolError,
-                    format!("the stream ran {OVERRUN} tokens past max_tokens, and was left"),
-                ));
-            }
+            self.check_limits()?;
             if alarm.is_elapsed() || tokens == before {
                 let patience = if self.answer.is_finished() { stall.min(AFTER_FINISH) } else { stall };
                 let left = progress + patience - worker.clock.now();
@@ -261,6 +259,17 @@ impl<'a> Exchange<'a> {
                 }
             }
         }
+    }
+
+    fn check_limits(&self) -> Result<(), Verdict> {
+        let excess = if self.answer.tokens() > self.job.request.output_tokens.saturating_add(OVERRUN) {
+            format!("{OVERRUN} tokens past max_tokens")
+        } else if self.text.len() > LONGEST_TEXT {
+            format!("past the limit of {} MiB of text", LONGEST_TEXT >> 20)
+        } else {
+            return Ok(());
+        };
+        Err(Verdict::new(Outcome::ProtocolError, format!("the stream ran {excess}, and was left")))
     }
 
     fn record(&mut self, stop: Stop) -> Finished {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::{Event, Post, Scrape, Series};
 use crate::engines::kind::{Metric, Metrics};
-use crate::engines::{Http, Identity};
+use crate::engines::{Http, Identity, path_for};
 use crate::machine::{self, Gpus};
 use crate::time::{Epoch, Nanos};
 use crate::wire::prometheus;
@@ -148,7 +148,7 @@ pub fn of_gpus(gpus: &Gpus, pids: Option<&[u32]>) -> Reading {
 
 pub fn scrape(http: &Http, metrics: &Metrics, model: &str) -> Result<Reading, NoReading> {
     let path = metrics.path.as_ref().ok_or(NoReading::Absent(404))?;
-    let reply = http.get(&path.replace("{model}", model)).map_err(NoReading::Failed)?;
+    let reply = http.get(&path_for(path, model)).map_err(NoReading::Failed)?;
     match reply.status {
         200 => {}
         status @ (401 | 403 | 404 | 405 | 501) => return Err(NoReading::Absent(status)),

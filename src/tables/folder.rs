@@ -125,7 +125,7 @@ impl Folder {
 
     pub fn write_manifest(&self, manifest: &Manifest) -> Result<()> {
         let mut json = serde_json::to_value(manifest).map_err(|cause| Error::file("write", &self.path, cause))?;
-        crate::secrets::redact_json(&mut json);
+        crate::secrets::redact_json(&mut json, &["status", "mode", "name", "kind", "engine", "reuse", "kv_pool"]);
         self.write(MANIFEST, |file| writeln!(file, "{json:#}"))
     }
 

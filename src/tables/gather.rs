@@ -8,12 +8,15 @@ use crate::error::{Error, Result};
 /// Gives the folder that now holds a manifest and whole tables.
 pub fn gather(sources: &[Folder], out: Option<&Path>) -> Result<Folder> {
     let [source] = sources else { return Err(Error::input("only shards of one run can be merged")) };
-    let manifest = source.read_manifest()?;
+    let mut manifest = source.read_manifest()?;
     let is_in_place = |path: &&Path| path.canonicalize().ok() == source.path.canonicalize().ok();
     let copy = out.filter(|path| !is_in_place(path)).map(Folder::create).transpose()?;
     let target = copy.clone().unwrap_or_else(|| source.clone());
     if source.has_journal() {
-        build(source, &target, &manifest)?;
+        if let unread @ 1.. = build(source, &target, &manifest)? {
+            manifest.note_damage(unread);
+            target.write_manifest(&manifest)?;
+        }
     } else if copy.is_some() {
         let spans = Some(crate::probe::Span::FILE).filter(|name| source.path.join(name).exists());
         for name in [RequestRow::FILE, TokenRow::FILE, MetricRow::FILE, PassRow::FILE].into_iter().chain(spans) {

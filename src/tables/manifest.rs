@@ -6,6 +6,7 @@ use serde_json::Value;
 use crate::engines::{EngineRecord, Published};
 use crate::machine::Hardware;
 use crate::plan::Shard;
+use crate::text::counted;
 use crate::time::{Epoch, Nanos};
 use crate::workload::recording::{Reading, Skipped};
 use crate::workload::{Slo, Tokens};
@@ -119,6 +120,17 @@ impl std::ops::Deref for Manifest {
 impl std::ops::DerefMut for Manifest {
     fn deref_mut(&mut self) -> &mut About {
         &mut self.about
+    }
+}
+
+impl Manifest {
+    /// Says, once, that the tables hold less than was written.
+    pub fn note_damage(&mut self, unread_bytes: u64) {
+        let note = format!("the last {} of its journal are damaged or unfinished", counted(unread_bytes, "byte"));
+        self.status = Status::Partial;
+        if !self.notes.contains(&note) {
+            self.notes.push(note);
+        }
     }
 }
 

@@ -16,8 +16,8 @@ use crate::input::contain_panic;
 
 const GROUP_ROWS: usize = 1 << 16;
 
-/// No group that abreast wrote is larger: it closes one with the first request that fills it.
-const MOST_GROUP_ROWS: i64 = 12_000_000;
+/// No group that abreast wrote is larger in memory: it closes one with the first request that fills it.
+const MOST_GROUP_BYTES: usize = 1 << 30;
 
 pub trait Table: Default + Sized {
     const FILE: &str;
@@ -139,7 +139,7 @@ pub fn read_groups<T: Table>(folder: &Folder, mut each: impl FnMut(&mut Vec<T>))
         let read = || {
             let group = file.get_row_group(number)?;
             let count = group.metadata().num_rows();
-            if !(0..=MOST_GROUP_ROWS).contains(&count) {
+            if !(0..=(MOST_GROUP_BYTES / size_of::<T>()) as i64).contains(&count) {
                 return Err(parquet::errors::ParquetError::General(format!("a row group claims {count} rows")));
             }
             rows.clear();

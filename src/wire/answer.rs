@@ -5,11 +5,14 @@ use serde_json::Value;
 
 use super::event::{Count, Event, Raw};
 use super::sse::{self, Parser};
-use crate::text::clipped;
+use crate::secrets::excerpt;
 use crate::time::Nanos;
 use crate::workload::Tokens;
 
 const LONGEST_MESSAGE: usize = 1000;
+
+/// A tree of JSON takes forty times the memory of its text, so none is made of more than this.
+const LARGEST_TREE: usize = 1 << 18;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -102,7 +105,7 @@ pub struct Verdict {
 
 impl Verdict {
     pub fn new(outcome: Outcome, error: impl AsRef<str>) -> Verdict {
-        Verdict { outcome, error: Some(clipped(&crate::secrets::redact(error.as_ref()), LONGEST_MESSAGE)) }
+        Verdict { outcome, error: Some(excerpt(error.as_ref(), LONGEST_MESSAGE)) }
     }
 }
 
@@ -213,10 +216,10 @@ impl State {
             Err(_) if may_be_cut => return,
             Err(cause) => self.fail(
                 Outcome::ProtocolError,
-                format!("an event is not the expected JSON ({cause}): {}", clipped(&json, 200)),
+                format!("an event is not the expected JSON ({cause}): {}", excerpt(&json, 200)),
             ),
             Ok(_) => {
-                self.fail(Outcome::ProtocolError, format!("an event is not a JSON object: {}", clipped(&json, 200)))
+                self.fail(Outcome::ProtocolError, format!("an event is not a JSON object: {}", excerpt(&json, 200)))
             }
         }
         self.last_event = Some(time);
@@ -249,7 +252,7 @@ impl State {
             each(output);
         }
         if let Some(reason) = finish_reason {
-            self.reported.finish_reason = Some(clipped(&crate::secrets::redact(&reason), 40));
+            self.reported.finish_reason = Some(excerpt(&reason, 40));
         }
     }
 
@@ -275,7 +278,7 @@ impl State {
             reported.cached_tokens = cached.or(reported.cached_tokens);
             output = real(usage.completion_tokens).or(output);
         }
-        if let Some(metrics) = event.metrics.and_then(|metrics| serde_json::from_str::<Value>(metrics.json()).ok()) {
+        if let Some(metrics) = event.metrics.and_then(|metrics| tree(metrics.json())) {
             reported.queue = millis(metrics["queue_time_ms"].as_f64()).or(reported.queue);
             reported.prefill = millis(metrics["time_to_first_token_ms"].as_f64()).or(reported.prefill);
             reported.decode = millis(metrics["generation_time_ms"].as_f64()).or(reported.decode);
@@ -350,18 +353,22 @@ fn finish_reason(event: &Event) -> Option<String> {
     }
 }
 
+fn tree(json: &str) -> Option<Value> {
+    (json.len() <= LARGEST_TREE).then(|| serde_json::from_str(json).ok()).flatten()
+}
+
 fn not_a_stream(body: &str) -> Verdict {
-    match serde_json::from_str::<Value>(body) {
-        Ok(json) if !json["error"].is_null() || json["object"] == "error" => {
+    match tree(body) {
+        Some(json) if !json["error"].is_null() || json["object"] == "error" => {
             Verdict::new(Outcome::EngineError, error_message(body))
         }
-        _ => Verdict::new(Outcome::ProtocolError, format!("the answer is not an event stream: {}", clipped(body, 200))),
+        _ => Verdict::new(Outcome::ProtocolError, format!("the answer is not an event stream: {}", excerpt(body, 200))),
     }
 }
 
 /// The message in an error body of any usual shape, followed by the counts that came with it.
 pub fn error_message(body: &str) -> String {
-    let Ok(json) = serde_json::from_str::<Value>(body) else { return clipped(body.trim(), 300) };
+    let Some(json) = tree(body) else { return excerpt(body.trim(), 300) };
     let error = [&json["error"], &json["detail"]].into_iter().find(|error| !error.is_null()).unwrap_or(&json);
     let Some(message) = error["message"].as_str().or(error.as_str()) else { return error.to_string() };
     let counts = error.as_object().into_iter().flatten().filter(|(name, value)| value.is_number() && *name != "code");

@@ -2,6 +2,9 @@
 
 use std::collections::BTreeMap;
 
+/// vLLM has about 600 for each of its engines.
+const MOST_SAMPLES: usize = 100_000;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sample {
     pub name: String,
@@ -19,7 +22,9 @@ pub fn parse(page: &str) -> Vec<Sample> {
             if let (Some("TYPE"), Some(name), Some(kind)) = (words.next(), words.next(), words.next()) {
                 family = (name, kind);
             }
-        } else if let Some(sample) = sample(line, family) {
+        } else if samples.len() < MOST_SAMPLES
+            && let Some(sample) = sample(line, family)
+        {
             samples.push(sample);
         }
     }

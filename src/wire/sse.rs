@@ -11,6 +11,8 @@ pub struct Parser {
     line: Vec<u8>,
     data: Vec<u8>,
     is_error: bool,
+    /// It has a type of its own, as in `event: ping`.
+    is_named: bool,
     after_return: bool,
     started: bool,
     /// The first lines that are no field of the grammar, such as those of a web page.
@@ -67,11 +69,13 @@ impl Parser {
             line = line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(line);
         }
         if line.is_empty() {
-            if !self.data.trim_ascii().is_empty() {
-                each(Event { data: self.data.trim_ascii(), is_error: self.is_error });
+            let data = self.data.trim_ascii();
+            let is_aside = self.is_named && !self.is_error && !data.starts_with(b"{") && data != b"[DONE]";
+            if !data.is_empty() && !is_aside {
+                each(Event { data, is_error: self.is_error });
             }
             self.data.clear();
-            self.is_error = false;
+            (self.is_error, self.is_named) = (false, false);
             return;
         }
         let colon = memchr::memchr(b':', line).unwrap_or(line.len());
@@ -83,7 +87,10 @@ impl Parser {
                 self.data.extend_from_slice(value);
                 self.data.push(b'\n');
             }
-            b"event" => self.is_error = value.trim_ascii() == b"error",
+            b"event" => {
+                self.is_error |= value.trim_ascii() == b"error";
+                self.is_named = !matches!(value.trim_ascii(), b"" | b"message");
+            }
             b"" | b"id" | b"retry" => {}
             _ => self.stray.extend(line.iter().chain(b"\n").take(STRAY_KEPT - self.stray.len())),
         }

@@ -115,7 +115,7 @@ fn a_total_on_the_last_event_is_not_that_events_count() {
 #[test]
 fn the_whole_grammar_holds() {
     let stream = "\u{feff}retry: 5\rid: 1\revent: message\rdata:{\"choices\":\rdata: [{\"text\":\" \"}]}\r\r\
-                  data\n\ndata: {\"choices\":[{\"finish_reason\":\"stop\"}]}";
+                  data\n\nevent: ping\ndata: 12:00\n\ndata: {\"choices\":[{\"finish_reason\":\"stop\"}]}";
     let reading = read([(0, stream.as_bytes())], Ending::Closed);
     assert_eq!((reading.verdict.outcome, reading.outputs[0].text.as_deref()), (Outcome::Ok, Some(" ")));
 }

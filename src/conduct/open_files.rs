@@ -1,0 +1,46 @@
+//! Whether the limit on open files leaves a socket for every request that will be open at once.
+
+use super::Step;
+use super::member::Member;
+use crate::error::{Error, Result};
+use crate::machine;
+use crate::plan::Load;
+use crate::tables::{Manifest, Mode};
+use crate::text::count;
+
+/// For each engine, and once more for the run: logs, timers, scrapes and tables.
+const OTHER_FILES: u64 = 16;
+
+/// Connections that are opened ahead of their requests.
+const MOST_SPARES: u64 = 64;
+
+pub fn check(steps: &[Step], members: &[Member], manifest: &Manifest) -> Result<()> {
+    let sockets = |member: &Member| {
+        let at_once = steps.iter().map(|step| open_at_once(step, member)).max().unwrap_or(0);
+        let at_once = at_once.div_ceil(manifest.shard.map_or(1, |shard| shard.count).into());
+        at_once + at_once.min(MOST_SPARES)
+    };
+    let sockets = members.iter().map(sockets);
+    let sockets = if manifest.mode == Mode::Together { sockets.sum() } else { sockets.max().unwrap_or(0) };
+    let (needed, limit) = (sockets + OTHER_FILES * (members.len() as u64 + 1), machine::raise_file_limit());
+    if needed <= limit {
+        return Ok(());
+    }
+    let message = format!("this load needs about {} open files, and the limit is {}", count(needed), count(limit));
+    Err(Error::input(message)
+        .help(format!("raise it with `ulimit -n {}`, or lower the load", needed.next_power_of_two())))
+}
+
+/// In an open loop, by Little's law from the engine's best pace when idle, so that it is never too many.
+fn open_at_once(step: &Step, member: &Member) -> u64 {
+    let (demand, record) = (&step.demand, &member.record);
+    let rate = match step.level.load {
+        Load::Users(users) => return users.into(),
+        Load::Rate(rate) => rate,
+        Load::Stages | Load::Recorded => demand.requests as f64 / demand.last_release.as_secs().max(1.0),
+    };
+    let trials = record.launches.iter().flat_map(|launch| &launch.first_requests).chain(&record.first_requests);
+    let paces = trials.filter_map(|trial| Some(trial.decode_ns?.as_secs() / f64::from(trial.output_tokens?.max(1))));
+    let output = demand.output_tokens as f64 / demand.requests.max(1) as f64;
+    ((rate * output * paces.reduce(f64::min).unwrap_or(0.0)) as u64).min(demand.requests)
+}
