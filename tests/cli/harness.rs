@@ -4,9 +4,11 @@ use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::time::{Duration, Instant};
 
 use parquet::file::reader::SerializedFileReader;
 use parquet::record::Field;
+use rustix::process::{Pid, Signal};
 use serde_json::Value;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_abreast");
@@ -50,6 +52,32 @@ pub fn project_path(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
+/// Waits for what must happen. The limit is far above what even a loaded machine needs.
+#[track_caller]
+pub fn eventually(what: &str, mut has_happened: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(400);
+    while !has_happened() {
+        assert!(Instant::now() < deadline, "waited in vain for: {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+/// Only for a process that the test started, or that one of those did.
+pub fn signal(pid: u32, signal: Signal) {
+    rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+}
+
+/// A whole number from a table's row, or from JSON.
+#[track_caller]
+pub fn int(value: &Value) -> i64 {
+    value.as_i64().unwrap_or_else(|| panic!("{value} is not a whole number"))
+}
+
+/// One column of a table, as a JSON list.
+pub fn column(rows: &[Value], name: &str) -> Value {
+    rows.iter().map(|row| row[name].clone()).collect()
+}
+
 impl Scratch {
     pub fn new() -> Scratch {
         Scratch::with(Share::Part { _guard: MACHINE.read().unwrap_or_else(PoisonError::into_inner) })
@@ -69,6 +97,33 @@ impl Scratch {
 
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
         std::fs::write(self.path(name), content).unwrap();
+    }
+
+    /// Writes `w.toml`: four requests of 40 tokens in and 10 out, from two users. Tests change it with `--set`.
+    pub fn with_workload(self) -> Scratch {
+        self.write("w.toml", "lengths = { input = 40, output = 10 }\narrival.users = 2\nwindow.requests = 4\n");
+        self
+    }
+
+    /// Runs `w.toml` on one engine into the folder `run`.
+    pub fn replay(&self, url: &str, flags: &str) -> Output {
+        let _ = std::fs::remove_dir_all(self.path("run"));
+        self.run(&format!("run w.toml --out run --engine {url} {flags}"))
+    }
+
+    /// One engine's rows of `run/requests.parquet`, in order of level, repeat and index.
+    pub fn requests(&self, engine: &str) -> Vec<Value> {
+        let mut rows = self.table("run/requests.parquet");
+        rows.retain(|row| row["engine"] == engine);
+        rows.sort_by_key(|row| ["level", "repeat", "index"].map(|column| int(&row[column])));
+        rows
+    }
+
+    /// The message of the warning with this code in `run/summary.json`, followed by its remedy.
+    pub fn warning(&self, code: &str) -> Option<String> {
+        let summary = self.json("run/summary.json");
+        let found = summary["warnings"].as_array()?.iter().find(|warning| warning["code"] == code)?;
+        Some(format!("{} {}", found["message"].as_str()?, found["remedy"].as_str()?))
     }
 
     pub fn read(&self, name: &str) -> String {
@@ -93,6 +148,25 @@ impl Scratch {
     #[track_caller]
     pub fn ok(&self, line: &str) -> Output {
         self.run(line).exits(0)
+    }
+
+    /// Runs a command under a shell's `ulimit`, such as `-n 64`.
+    pub fn run_limited(&self, limit: &str, line: &str) -> Output {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &format!("ulimit {limit} && exec \"$@\""), "sh", BINARY]).args(words(line));
+        Output::of(shell.current_dir(self.folder.path()).env_remove("ABREAST_API_KEY").env("NO_COLOR", "1"))
+    }
+
+    /// Starts a command and leaves it running.
+    pub fn start(&self, line: &str) -> Started {
+        Started(Some(self.command(line).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()))
+    }
+
+    /// Waits until the journal in `run` holds `text` that many times. Outcomes stand there as `"outcome":"ok"`.
+    #[track_caller]
+    pub fn await_journal(&self, run: &str, text: &str, times: usize) {
+        let journal = || std::fs::read(self.path(run).join("journal.bin")).unwrap_or_default();
+        eventually(text, || String::from_utf8_lossy(&journal()).matches(text).count() >= times);
     }
 
     /// Starts a command that prints its URL on its first line, such as `mock --port 0`.
@@ -183,4 +257,48 @@ impl Drop for Server {
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
+}
+
+/// A command that is running. Killed when it is dropped.
+pub struct Started(Option<Child>);
+
+impl Started {
+    pub fn pid(&self) -> u32 {
+        self.0.as_ref().unwrap().id()
+    }
+
+    /// Every process below it, each with its command line.
+    pub fn descendants(&self) -> Vec<(u32, String)> {
+        let listing = Output::of(Command::new("ps").args(["-Aww", "-o", "pid=,ppid=,args="])).exits(0).stdout;
+        let mut found = vec![(self.pid(), String::new())];
+        let mut visited = 0;
+        while let Some(parent) = found.get(visited).map(|(pid, _)| pid.to_string()) {
+            for words in listing.lines().map(|line| line.split_whitespace().collect::<Vec<_>>()) {
+                found.extend((words[1] == parent).then(|| (words[0].parse().unwrap(), words[2..].join(" "))));
+            }
+            visited += 1;
+        }
+        found.split_off(1)
+    }
+
+    pub fn wait(mut self) -> Output {
+        self.0.take().unwrap().wait_with_output().unwrap().into()
+    }
+
+    pub fn end_with(self, end: Signal) -> Output {
+        signal(self.pid(), end);
+        self.wait()
+    }
+}
+
+impl Drop for Started {
+    fn drop(&mut self) {
+        self.0.iter_mut().for_each(|child| _ = (child.kill(), child.wait()));
+    }
+}
+
+/// One that has ended counts as gone, even if nothing has collected it.
+pub fn is_alive(pid: u32) -> bool {
+    let state = Output::of(Command::new("ps").args(["-o", "stat=", "-p", &pid.to_string()])).stdout;
+    !state.trim().is_empty() && !state.trim().starts_with('Z')
 }

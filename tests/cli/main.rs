@@ -4,15 +4,20 @@
 
 mod compare;
 mod diagnosis;
+mod engine_faults;
 mod engines;
 mod faults;
 mod harness;
 mod html;
+mod lineups;
 mod measuring;
+mod outputs;
 mod real_engines;
 mod real_recordings;
 mod record;
 mod recordings;
+mod scripted;
+mod secrets;
 mod streams;
 mod study;
 mod tracing;
