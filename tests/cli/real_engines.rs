@@ -1,1 +1,105 @@
+//! Real llama.cpp and real vLLM. vLLM takes a minute to start, so each test is one run with one start.
 
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::harness::{Scratch, column, eventually, installed, int, is_alive, signal};
+
+const CASES: &str = r#"
+keep_text = true
+window.requests = 8
+lengths.input = { dist = "uniform", min = 120, max = 300 }
+lengths.output = { dist = "uniform", min = 4, max = 24 }
+
+[[case]]
+name = "token ids"
+arrival.rate = 10
+
+[[case]]
+name = "chat"
+endpoint = "chat"
+arrival.users = 3
+
+[[case]]
+name = "conversations"
+endpoint = "chat"
+conversation = { turns = 2, system = 64, followup = 40 }
+arrival.users = 2
+
+[[case]]
+name = "shared prefix"
+prefix.tokens = 96
+arrival.users = 1
+
+[[case]]
+name = "shared prefix in chat"
+endpoint = "chat"
+prefix.tokens = 96
+arrival.users = 1
+"#;
+
+fn line(flags: &str) -> String {
+    format!("run w.toml --out run --lineup '{}' {flags}", installed("ABREAST_TEST_LINEUP"))
+}
+
+#[test]
+#[ignore = "needs llama.cpp and vLLM; run scripts/test"]
+fn both_engines_get_the_same_requests_with_exact_token_counts() {
+    let scratch = Scratch::alone();
+    scratch.write("w.toml", CASES);
+    scratch.ok(&line(""));
+    let (llama, vllm, tokens) =
+        (scratch.requests("llama.cpp"), scratch.requests("vllm"), scratch.table("run/tokens.parquet"));
+    for name in ["level", "index", "user", "prompt", "input_tokens", "output_tokens"] {
+        assert_eq!(column(&llama, name), column(&vllm, name), "{name}");
+    }
+    assert_eq!((llama.len(), column(&llama[..8], "due_ns")), (40, column(&vllm[..8], "due_ns")));
+    for row in llama.iter().chain(&vllm) {
+        let counted = [&row["outcome"], &row["output_tokens_source"], &row["input_tokens"], &row["output_tokens"]];
+        assert_eq!(json!(counted), json!(["ok", "server", row["planned_input_tokens"], row["planned_output_tokens"]]));
+        let events: Vec<&Value> = tokens.iter().filter(|event| event["request_id"] == row["request_id"]).collect();
+        assert_eq!(events.iter().map(|event| int(&event["tokens"])).sum::<i64>(), int(&row["output_tokens"]));
+        assert!(events.iter().all(|event| event["assumed"] == false));
+        let times = ["due_ns", "sent_ns", "first_token_ns", "last_token_ns", "end_ns"].map(|name| int(&row[name]));
+        assert!(times.is_sorted(), "{row}");
+    }
+    // llama.cpp reuses to the token, so chance may add a word or two. vLLM reuses whole blocks of 32.
+    for shared in [25..32, 33..40] {
+        assert!(llama[shared.clone()].iter().all(|row| (96..99).contains(&int(&row["cached_tokens"]))));
+        assert_eq!(column(&vllm[shared], "cached_tokens"), json!(vec![96; 7]));
+    }
+    assert_eq!(column(&vllm[..8], "cached_tokens"), json!(vec![0; 8]));
+    let (summary, written) =
+        (scratch.json("run/summary.json"), llama[..8].iter().map(|row| int(&row["output_tokens"])));
+    let counters =
+        [&summary["results"][0]["gauges"]["finished_output_tokens"], &summary["results"][1]["gauges"]["output_tokens"]];
+    assert_eq!(counters.map(|counter| counter["increase"].as_f64()), [Some(written.sum::<i64>() as f64); 2]);
+    let manifest = scratch.json("run/manifest.json");
+    assert_eq!(manifest["engines"][0]["capacity"]["kv_tokens"], manifest["engines"][1]["capacity"]["kv_tokens"]);
+}
+
+#[test]
+#[ignore = "needs llama.cpp and vLLM; run scripts/test"]
+fn a_killed_engine_is_restarted_and_a_killed_abreast_leaves_its_run_and_no_process() {
+    let scratch = Scratch::alone();
+    let cases = "[[case]]\nname = 'a'\nwindow.duration = '8s'\n[[case]]\nname = 'b'\nwindow.duration = '1h'";
+    scratch.write("w.toml", format!("lengths = {{ input = 64, output = 200 }}\narrival.users = 2\n{cases}"));
+    let run = scratch.start(&line(""));
+    scratch.await_journal("run", "e0.l0.r0.1\"", 1);
+    let is_llama = |(_, command): &(u32, String)| command.split(' ').next().unwrap().ends_with("llama-server");
+    signal(run.descendants().into_iter().find(is_llama).unwrap().0, Signal::KILL);
+    ["e0.l1.r0.2\"", "e1.l1.r0.2\""].iter().for_each(|id| scratch.await_journal("run", id, 1));
+    let processes = run.descendants();
+    assert!(processes.len() >= 5, "two keepers, llama.cpp and vLLM's several: {processes:?}");
+    run.end_with(Signal::KILL);
+    eventually("the end of every process", || !processes.iter().any(|(pid, _)| is_alive(*pid)));
+
+    scratch.ok("report run").says("killed by signal 9. Its log ends:");
+    let count = |engine: &str, level: i64, outcome: &str| {
+        scratch.requests(engine).iter().filter(|row| row["level"] == level && row["outcome"] == outcome).count()
+    };
+    assert!(count("llama.cpp", 0, "truncated") > 0 && count("llama.cpp", 0, "connect_error") > 0);
+    assert!(count("llama.cpp", 1, "ok") > 0 && count("vllm", 0, "ok") > 0 && count("vllm", 1, "ok") > 0);
+    let unharmed = |row: &Value| ["ok", "cancelled", "not_sent"].contains(&row["outcome"].as_str().unwrap());
+    assert!(scratch.requests("vllm").iter().all(unharmed));
+}
