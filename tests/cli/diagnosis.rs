@@ -1,1 +1,121 @@
+//! Each symptom is planted in one mock, and must not be found in its twin beside it.
 
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+use crate::harness::{Output, Scratch};
+
+fn found<'a>(summary: &'a Value, code: &str) -> Vec<&'a Value> {
+    summary["diagnoses"].as_array().unwrap().iter().filter(|diagnosis| diagnosis["code"] == code).collect()
+}
+
+/// Runs `workload` on both mocks. Gives the screen, once `code` is found in the first and not in the second.
+#[track_caller]
+fn only_in_the_first(code: &str, workload: &str, flags: [&str; 2]) -> Output {
+    let scratch = Scratch::new();
+    scratch.write("load.toml", workload);
+    let [ill, well] = flags.map(|flags| scratch.mock(flags));
+    let output = scratch.ok(&format!("run load.toml --engine ill={} --engine well={} --out run", ill.url, well.url));
+    let summary = scratch.json("run/summary.json");
+    let engines: Vec<&Value> = found(&summary, code).into_iter().map(|diagnosis| &diagnosis["engine"]).collect();
+    assert_eq!(engines, ["ill"], "{}", output.stdout);
+    output
+}
+
+fn closed(users: u32, input: u32, output: u32, rest: &str) -> String {
+    format!(
+        "scrape_interval = '100ms'\nlengths = {{ input = {input}, output = {output} }}\n\
+         arrival = {{ process = 'closed', users = {users} }}\n{rest}"
+    )
+}
+
+#[test]
+fn requests_wait_with_all_slots_busy_whether_or_not_the_engine_has_metrics() {
+    for flags in ["--slots 2", "--slots 2 --hide metrics"] {
+        let screen = only_in_the_first("slots_busy", &closed(6, 32, 30, "window.requests = 12"), [flags, "--slots 6"]);
+        screen.says("ill: requests wait with all slots busy (2 ran").says("up to 4 waited").says("→ raise --slots");
+    }
+}
+
+#[test]
+fn the_kv_cache_is_above_nine_tenths() {
+    // Four requests of 256 tokens each take all of 1,024, and a quarter of 4,096.
+    let workload = closed(4, 226, 30, "window.requests = 16");
+    let screen = only_in_the_first("kv_full", &workload, ["--kv-tokens 1024", "--kv-tokens 4096"]);
+    screen.says("its use was above 90%").says("→ raise --kv-tokens");
+}
+
+#[test]
+fn a_full_kv_cache_shows_in_preemptions_too() {
+    let flags = ["--kv-tokens 256 --when-full preempt", "--when-full preempt"];
+    only_in_the_first("kv_full", &closed(4, 32, 60, "window.requests = 4"), flags).says("preemption");
+}
+
+#[test]
+fn long_prompts_that_share_their_start_are_not_reused() {
+    let workload = closed(1, 1000, 2, "prefix = { ratio = 0.8, groups = 1 }\nwindow.requests = 10");
+    // Nine of the ten prompts could have had 800 of their 1,000 tokens from the cache.
+    let screen = only_in_the_first("no_reuse", &workload, ["--no-prefix-cache", ""]);
+    screen.says("0% came from the cache where 72% could have").says("→ remove --no-prefix-cache");
+}
+
+#[test]
+fn prompts_that_share_nothing_are_no_fault_of_the_engine() {
+    let scratch = Scratch::new();
+    scratch.write("load.toml", closed(1, 1000, 2, "window.requests = 10"));
+    let mock = scratch.mock("--no-prefix-cache");
+    scratch.ok(&format!("run load.toml --engine {} --out run", mock.url));
+    assert!(found(&scratch.json("run/summary.json"), "no_reuse").is_empty());
+}
+
+#[test]
+fn a_few_long_prompts_make_the_tail() {
+    let workload = "lengths = { input = { dist = 'histogram', values = [50, 2000], weights = [9, 1] }, output = 2 }\n\
+                    arrival = { process = 'closed', users = 8 }\nwindow.requests = 64";
+    let flags = ["--ttft 200ms --prefill-per-token 1ms", "--ttft 400ms"];
+    only_in_the_first("long_prompts", workload, flags).says("prompts from 50 to 2,000 tokens");
+}
+
+#[test]
+fn speed_falls_under_steady_load() {
+    let flags = ["--tpot 10ms --slowdown 20ms", "--tpot 20ms"];
+    only_in_the_first("slowing", &closed(8, 32, 20, "window.requests = 64"), flags).says("→ remove --slowdown");
+}
+
+/// There is no GPU to idle, so an engine file passes the mock's nearly empty KV cache off as one.
+#[test]
+fn speed_is_low_on_an_idle_gpu() {
+    let scratch = Scratch::new();
+    scratch.write("load.toml", closed(2, 32, 20, "window.duration = '1s'"));
+    let kind = "metrics = { path = '/metrics', names.gpu_usage = ['mock:kv_usage'] }\nadvice.idle_gpu = 'offload'";
+    scratch.write("kind.toml", kind);
+    let (slow, fast) = (scratch.mock("--tpot 100ms"), scratch.mock("--tpot 2ms"));
+    let entry = |name, url| format!("[[engine]]\nname = '{name}'\nurl = '{url}'\nkind = 'kind.toml'\n");
+    scratch.write("lineup.toml", entry("slow", &slow.url) + &entry("fast", &fast.url));
+    let screen = scratch.ok("run load.toml --lineup lineup.toml --out run");
+    screen.says("slow: it is slow on an idle GPU").says("→ offload");
+    assert_eq!(found(&scratch.json("run/summary.json"), "idle_gpu").len(), 1);
+}
+
+#[test]
+fn the_client_is_the_limit_when_it_cannot_send_on_time() {
+    let scratch = Scratch::new();
+    let open = "lengths = { input = 8, output = 2 }\narrival = { process = 'constant', rate = 20 }\nwindow.duration = '2s'";
+    scratch.write("open.toml", open);
+    let (quick, slow) = (scratch.mock(""), scratch.mock("--tpot 400ms"));
+    let mut run = scratch.command(&format!("run open.toml --engine {} --out held", quick.url));
+    let mut child = run.stdout(std::process::Stdio::null()).stderr(std::process::Stdio::null()).spawn().unwrap();
+    while child.try_wait().unwrap().is_none() {
+        for signal in [Signal::STOP, Signal::CONT] {
+            kill_process(Pid::from_child(&child), signal).unwrap();
+            std::thread::sleep(Duration::from_millis(150));
+        }
+    }
+    assert_eq!(found(&scratch.json("held/summary.json"), "client_limit").len(), 1);
+
+    scratch.write("calm.toml", closed(2, 8, 8, "window.requests = 2"));
+    scratch.ok(&format!("run calm.toml --engine {} --out calm", slow.url));
+    assert_eq!(scratch.json("calm/summary.json")["diagnoses"], serde_json::json!([]));
+}
