@@ -1,6 +1,4 @@
-//! Compiles the library that is preloaded into native engines, for the binary to embed.
-//!
-//! Where it cannot be built the file is left empty: abreast then works without native probes, and says so.
+//! Prepares what the binary embeds: the engine files, and the library that is preloaded into native engines.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -9,13 +7,34 @@ const FOLDER: &str = "src/probe/native/preload";
 const SOURCES: [&str; 4] = ["install.c", "record.c", "ring.c", "wrappers.c"];
 
 fn main() -> std::io::Result<()> {
+    let out = PathBuf::from(env::var_os("OUT_DIR").unwrap_or_default());
+    list_engines(&out.join("engines.rs"))?;
+    build_preload(&out.join("preload.so"))
+}
+
+/// Whatever is in the folder is built in, so a new kind takes no Rust.
+fn list_engines(list: &Path) -> std::io::Result<()> {
+    println!("cargo::rerun-if-changed=engines");
+    let mut names = Vec::new();
+    for entry in fs::read_dir("engines")? {
+        let file = entry?.file_name().to_string_lossy().into_owned();
+        names.extend(file.strip_suffix(".toml").filter(|name| !name.starts_with('.')).map(str::to_owned));
+    }
+    names.sort();
+    let entry = |name| {
+        format!(r#"({name:?}, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/engines/", {name:?}, ".toml")))"#)
+    };
+    fs::write(list, format!("&[{}]", names.iter().map(entry).collect::<Vec<_>>().join(", ")))
+}
+
+/// Where it cannot be built the file is left empty: abreast then works without native probes, and says so.
+fn build_preload(library: &Path) -> std::io::Result<()> {
     println!("cargo::rerun-if-changed={FOLDER}");
-    let library = PathBuf::from(env::var_os("OUT_DIR").unwrap_or_default()).join("preload.so");
     let target = |part: &str| env::var(format!("CARGO_CFG_TARGET_{part}")).unwrap_or_default();
     if target("OS") != "linux" || !matches!(target("ARCH").as_str(), "x86_64" | "aarch64") {
         return fs::write(library, []);
     }
-    compile(&library).or_else(|problem| {
+    compile(library).or_else(|problem| {
         println!("cargo::warning=building without native probes: {}", problem.replace('\n', " "));
         fs::write(library, [])
     })

@@ -13,13 +13,8 @@ use crate::input::Document;
 use crate::probe::Probes;
 use crate::workload::Tokens;
 
-macro_rules! built_in {
-    ($($name:literal),* $(,)?) => {
-        &[$(($name, include_str!(concat!("../../engines/", $name, ".toml")))),*]
-    };
-}
-
-const BUILT_IN: &[(&str, &str)] = built_in!["llama.cpp", "vllm", "mock", "openai"];
+/// Every file in `engines/`, with its name, as the build script lists them.
+const BUILT_IN: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/engines.rs"));
 
 /// The kind of whatever no file recognizes.
 const FALLBACK: &str = "openai";
