@@ -3,6 +3,7 @@
 mod compare;
 mod engines;
 mod explain;
+mod generate;
 mod inspect;
 mod open;
 mod probe;
@@ -12,8 +13,9 @@ mod run;
 mod trace;
 mod watch;
 
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
 use clap::{Parser, Subcommand};
 use tracing_subscriber::layer::SubscriberExt;
@@ -27,6 +29,9 @@ A first try:  abreast run chat --engine localhost:8080 --engine localhost:8000
 
 Exit codes: 0 done; 1 a gate failed; 2 bad usage or input; 3 an engine could not be reached or started, or
 completed no request; 130 interrupted. Whatever was measured is written in every case.";
+
+/// Why results could not be printed, such as a full disk. The command goes on, since it may be measuring.
+static LOST_OUTPUT: OnceLock<String> = OnceLock::new();
 
 /// Replays one workload on several LLM engines at once, and records every token
 #[derive(Parser)]
@@ -63,6 +68,8 @@ enum Command {
     Record(record::Arguments),
     /// Serve a simulated engine with known speeds, cache and faults
     Mock(mock::Settings),
+    /// Print shell completions, the man page, or a JSON Schema for editors
+    Generate(generate::Arguments),
 }
 
 /// How a command ended.
@@ -96,7 +103,9 @@ pub fn main() -> u8 {
         Some(path) => profiled(path, || dispatch(command)),
         None => dispatch(command),
     };
-    done.map_or_else(|error| show_error(&error), |done| done.exit) as u8
+    let exit = done.map_or_else(|error| show_error(&error), |done| done.exit);
+    let lost = LOST_OUTPUT.get().map(|cause| show_error(&Error::input(format!("cannot write to stdout: {cause}"))));
+    lost.filter(|_| exit == Exit::Done).unwrap_or(exit) as u8
 }
 
 fn dispatch(command: Command) -> Result<Done> {
@@ -111,6 +120,7 @@ fn dispatch(command: Command) -> Result<Done> {
         Command::Compare(arguments) => compare::main(arguments),
         Command::Watch(arguments) => watch::main(arguments),
         Command::Record(arguments) => record::main(arguments),
+        Command::Generate(arguments) => generate::main(&arguments),
         Command::Mock(settings) => {
             mock::serve(settings, |port| print(&format!("listening on http://127.0.0.1:{port}\n")))
                 .map(|()| Exit::Done.into())
@@ -126,7 +136,11 @@ fn print(text: &str) {
 /// False once there is no use in printing more.
 fn try_print(text: &str) -> bool {
     let mut out = anstream::stdout().lock();
-    out.write_all(secrets::redact(text).as_bytes()).and_then(|()| out.flush()).is_ok()
+    let written = out.write_all(secrets::redact(text).as_bytes()).and_then(|()| out.flush());
+    if let Some(cause) = written.as_ref().err().filter(|cause| cause.kind() != ErrorKind::BrokenPipe) {
+        LOST_OUTPUT.get_or_init(|| cause.to_string());
+    }
+    written.is_ok()
 }
 
 fn show_error(error: &Error) -> Exit {
