@@ -12,10 +12,16 @@ if sys.version_info[:2] < (3, 10):  # noqa: UP036
 
 import linters
 import quickstart
+import targets
 import testing
 from messages import SetupError, from_os_error, say
 
-COMMANDS = {"quickstart": quickstart.main, "test": testing.main, "linters": linters.main}
+COMMANDS = {
+    "quickstart": quickstart.main,
+    "test": testing.main,
+    "linters": linters.main,
+    "targets": targets.main,
+}
 
 
 def main(arguments: list[str]) -> int:

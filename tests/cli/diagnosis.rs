@@ -102,7 +102,8 @@ fn speed_is_low_on_an_idle_gpu() {
 #[test]
 fn the_client_is_the_limit_when_it_cannot_send_on_time() {
     let scratch = Scratch::new();
-    let open = "lengths = { input = 8, output = 2 }\narrival = { process = 'constant', rate = 20 }\nwindow.duration = '2s'";
+    let open =
+        "lengths = { input = 8, output = 2 }\narrival = { process = 'constant', rate = 20 }\nwindow.duration = '2s'";
     scratch.write("open.toml", open);
     let (quick, slow) = (scratch.mock(""), scratch.mock("--tpot 400ms"));
     let mut run = scratch.command(&format!("run open.toml --engine {} --out held", quick.url));

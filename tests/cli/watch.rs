@@ -23,11 +23,14 @@ fn play(owner: &'static str, page: impl Fn(usize) -> Option<(u16, String)> + Sen
     std::thread::spawn(move || {
         let mut scrapes = 0..;
         for mut stream in listener.incoming().flatten() {
-            let head: Vec<String> = BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+            let head: Vec<String> =
+                BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
             let request = head.first().map_or("", |line| line.trim_end_matches(" HTTP/1.1"));
             requests.lock().unwrap().push(request.to_owned());
             let answer = match request {
-                "GET /v1/models" => Some((200, json!({"data": [{"id": "tiny\u{1b}[2J", "owned_by": owner}]}).to_string())),
+                "GET /v1/models" => {
+                    Some((200, json!({"data": [{"id": "tiny\u{1b}[2J", "owned_by": owner}]}).to_string()))
+                }
                 "GET /props" => Some((200, json!({"total_slots": 4}).to_string())),
                 "GET /metrics" => scrapes.next().and_then(&page),
                 _ => Some((404, String::new())),
@@ -61,31 +64,45 @@ fn the_card_of_the_real_engines_pages_sends_no_load_and_shows_no_zero_for_what_i
     let vllm = play("vllm", |_| capture("vllm-0.32.0/metrics-preempting.prom"));
     let card = scratch.ok(&format!("watch {} {} --count 1", llama.url, vllm.url));
     assert!(!card.stdout.contains('\u{1b}'));
-    card.says("llama.cpp vllm").says("Running 2 of 4 3 Waiting 1 1").says("KV use not exposed 78.1%").says("Output tokens/s measuring measuring");
-    assert!([llama, vllm].iter().all(|engine| engine.requests.lock().unwrap().iter().all(|line| line.starts_with("GET "))));
+    card.says("llama.cpp vllm")
+        .says("Running 2 of 4 3 Waiting 1 1")
+        .says("KV use not exposed 78.1%")
+        .says("Output tokens/s measuring measuring");
+    assert!(
+        [llama, vllm].iter().all(|engine| engine.requests.lock().unwrap().iter().all(|line| line.starts_with("GET ")))
+    );
 }
 
 #[test]
 fn an_engine_without_metrics_names_the_flag_or_the_key_that_would_give_them() {
     let scratch = Scratch::new();
-    let (off, locked) = (play("llamacpp", |_| Some((501, "{}".into()))), play("llamacpp", |_| Some((401, "{}".into()))));
-    let card = scratch.ok(&format!("watch {} {} --count 1", off.url, locked.url)).says("Waiting not exposed not exposed");
-    card.says("llama.cpp: it exposes no metrics: start llama-server with --metrics").says("llama.cpp-2: its metrics need a key");
+    let (off, locked) =
+        (play("llamacpp", |_| Some((501, "{}".into()))), play("llamacpp", |_| Some((401, "{}".into()))));
+    let card =
+        scratch.ok(&format!("watch {} {} --count 1", off.url, locked.url)).says("Waiting not exposed not exposed");
+    card.says("llama.cpp: it exposes no metrics: start llama-server with --metrics")
+        .says("llama.cpp-2: its metrics need a key");
 }
 
 #[test]
 fn rates_come_from_differences_and_never_span_a_restart() {
     let scratch = Scratch::new();
     let counts = [Some(9000), Some(9100), None, Some(20), Some(70), Some(5), Some(5)];
-    let engine = play("llamacpp", move |scrape| Some((200, format!("llamacpp:tokens_predicted_total {}", counts[scrape]?))));
+    let engine =
+        play("llamacpp", move |scrape| Some((200, format!("llamacpp:tokens_predicted_total {}", counts[scrape]?))));
     let readings = readings(&scratch, &engine.url, counts.len());
     let written = |reading: &Value| {
         let tokens = reading["rates"]["output_tokens_per_s"].as_f64().zip(reading["rates"]["span_s"].as_f64());
         json!([reading["state"], tokens.map(|(rate, span)| (rate * span).round() as i64), reading["restarts"]])
     };
     let expected = json!([
-        ["measuring", null, 0], ["up", 100, 0], ["down", null, 0],
-        ["measuring", null, 1], ["up", 50, 1], ["measuring", null, 2], ["up", 0, 2]
+        ["measuring", null, 0],
+        ["up", 100, 0],
+        ["down", null, 0],
+        ["measuring", null, 1],
+        ["up", 50, 1],
+        ["measuring", null, 2],
+        ["up", 0, 2]
     ]);
     assert_eq!(readings.iter().map(written).collect::<Value>(), expected);
     assert_eq!(readings[1]["lifetime"]["output_tokens"], 9100.0);
@@ -144,7 +161,8 @@ fn one_engine_may_be_down_but_not_all() {
 fn it_ends_when_its_reader_does() {
     let scratch = Scratch::new();
     let mock = scratch.mock("");
-    let mut watch = scratch.command(&format!("watch {} --json --interval 100ms", mock.url)).stdout(Stdio::piped()).spawn().unwrap();
+    let mut watch =
+        scratch.command(&format!("watch {} --json --interval 100ms", mock.url)).stdout(Stdio::piped()).spawn().unwrap();
     BufReader::new(watch.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
     assert!(watch.wait().unwrap().success());
 }

@@ -1,0 +1,45 @@
+"""Type-checks abreast for the systems that it is not tested on, with the oldest Rust that it takes."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import packages
+from cache import Cache
+from cargo import PROJECT
+from messages import SetupError, say
+
+VERSION = "1.93.1"
+TARGETS = ("aarch64-apple-darwin", "aarch64-unknown-linux-gnu")
+
+# A standard library suits only the very compiler that built it, so the compiler comes along.
+RUST = packages.environment(
+    "rust",
+    "Rust with the standard libraries of macOS and Arm Linux",
+    2000,
+    [f"{name} =={VERSION}" for name in ("rust", *(f"rust-std-{target}" for target in TARGETS))],
+)
+
+
+def native_libraries(cargo: Path, target: str, env: dict[str, str]) -> list[str]:
+    """The `links` names of the dependencies that compile C."""
+    command = [str(cargo), "metadata", "--locked", "--format-version=1", "--filter-platform", target]
+    listed = subprocess.run(command, cwd=PROJECT, env=env, stdout=subprocess.PIPE, check=False)
+    if listed.returncode != 0:
+        raise SetupError("cargo could not list the dependencies", "see its message above")
+    return [package["links"] for package in json.loads(listed.stdout)["packages"] if package["links"]]
+
+
+def main(_: list[str]) -> None:
+    programs = Cache().get(RUST) / "bin"
+    cargo, env = programs / "cargo", {**os.environ, "RUSTC": str(programs / "rustc")}
+    command = [str(cargo), "check", "--locked", "--all-targets", "--target-dir=target/other-systems"]
+    for target in TARGETS:
+        command += ["--target", target]
+        # Nothing is linked, so their build scripts are skipped, and no C cross-compiler is needed.
+        for library in native_libraries(cargo, target, env):
+            command += ["--config", f"target.{target}.{library}.rustc-link-lib=[]"]
+    say(f"Type-checking for {' and '.join(TARGETS)}")
+    os.chdir(PROJECT)
+    os.execve(cargo, command, env)
