@@ -18,6 +18,7 @@ RECORDINGS = "ABREAST_TEST_RECORDINGS"
 READERS = packages.environment(
     "readers", "pyarrow, DuckDB and openai", 500, packages.PYTHON, [packages.PINS / "readers.txt"]
 )
+OLLAMA = packages.environment("ollama", "Ollama", 100, ["ollama ==0.24.0 cpu*"])
 
 
 def main(arguments: list[str]) -> None:
@@ -62,6 +63,7 @@ def prepare() -> dict[str, str]:
         "ABREAST_TEST_LINEUP": str(lineup["tiny"]),
         "ABREAST_TEST_SMOL_LINEUP": str(lineup["smol"]),
         "ABREAST_TEST_PYTHON": str(cache.get(READERS) / "bin/python"),
+        "ABREAST_TEST_OLLAMA": str(cache.get(OLLAMA) / "bin/ollama"),
         "ABREAST_PERFETTO_HOME": str(cache.get(browser.PERFETTO)),
         "CHROMIUM": browser.chromium(cache),
     }

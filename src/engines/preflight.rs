@@ -65,6 +65,12 @@ impl Identity {
             .and_then(|mut json| json.get_mut("data").map(Value::take))
             .and_then(|data| serde_json::from_value::<Vec<Value>>(data).ok());
         let model_entry = match (models, started, &entry.model) {
+            // It was not told which model to serve, so any other that it lists is not the one that was asked for.
+            (Some(models), Some(started), _)
+                if entry.kind.iter().flat_map(|kind| &kind.launch).any(|launch| launch.served_model.is_some()) =>
+            {
+                choose_model(&models, Some(&started.command.alias))?
+            }
             (Some(models), Some(started), _) => {
                 choose_model(&models, Some(&started.command.alias)).or_else(|_| choose_model(&models, None))?
             }
