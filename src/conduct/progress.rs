@@ -3,15 +3,18 @@
 //! It is fed by the journal's thread and drawn by one of its own, so the replay never waits for it.
 
 use std::collections::{HashMap, VecDeque};
+use std::io::IsTerminal;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
+
+use anstyle::Style;
 
 use crate::engines::EngineRecord;
 use crate::engines::kind::Metric;
 use crate::findings::stats::median;
 use crate::plan::{Load, Pass, Phase};
 use crate::replay::{Event, Scrape};
-use crate::report::grid::{BOLD, Grid, styled};
+use crate::report::grid::{self, BOLD, DIM, Grid, RED, paragraph, styled};
 use crate::report::panel::Panel;
 use crate::text::{count, figure, percent, printable_lines};
 use crate::time::{Epoch, Nanos};
@@ -22,6 +25,11 @@ const REDRAWS_IN_A_LINE: u32 = 20;
 /// Speeds are over this many whole seconds, so that they do not flicker.
 const RECENT_SECONDS: i64 = 5;
 const RECENT_REQUESTS: usize = 32;
+
+/// Columns keep their width, so that nothing moves as the figures change.
+const COLUMN: usize = 11;
+const LABELS: usize = 11;
+const UNKNOWN: &str = "–";
 
 #[derive(Default)]
 pub struct Progress {
@@ -54,6 +62,8 @@ struct Tally {
     in_flight: u64,
     completed: u64,
     failed: u64,
+    /// No figure counts them, but whoever watches would rather stop the run now.
+    failed_in_warmup: u64,
     /// Tokens by the whole second in which they came.
     tokens: VecDeque<(i64, u64)>,
     ttfts: VecDeque<Nanos>,
@@ -83,6 +93,8 @@ fn print(text: &str) {
 impl Progress {
     pub fn say(&self, text: &str) {
         let (text, panel) = (printable_lines(&crate::secrets::redact(text)), lock(&self.state).panel.clone());
+        let is_terminal = std::io::stderr().is_terminal();
+        let text = if is_terminal { paragraph("", Style::new(), &text).trim_end().to_owned() } else { text };
         panel.map_or_else(|| print(&text), |panel| panel.aside(|| print(&text)));
     }
 
@@ -206,7 +218,8 @@ impl View {
                 tally.in_flight -= 1;
                 tally.held_tokens -= open.held_tokens.unwrap_or(0);
                 tally.completed += u64::from(open.is_measured && ended.outcome == crate::wire::Outcome::Ok);
-                tally.failed += u64::from(open.is_measured && ended.outcome.is_failure());
+                let failed = if open.is_measured { &mut tally.failed } else { &mut tally.failed_in_warmup };
+                *failed += u64::from(ended.outcome.is_failure());
             }
             Event::Sent { .. } | Event::Scrape(_) => {}
         }
@@ -216,14 +229,13 @@ impl View {
     fn status(&self) -> String {
         let now = self.epoch.elapsed();
         let left = |until: Nanos| Nanos::secs((until - now).as_secs().ceil() as i64);
-        let slowest = self.engines.iter().map(|tally| tally.completed + tally.failed).min().unwrap_or(0);
         match (self.times, self.requests) {
             (None, _) => "preparing".into(),
             (Some((start, ..)), _) if now < start => format!("starts in {}", left(start)),
             (Some((_, window_start, _)), _) if now < window_start => format!("warm-up, {} left", left(window_start)),
             (Some((.., Some(end))), _) if now < end => format!("{} left", left(end)),
             (Some((.., Some(_))), _) => "waiting for the last answers".into(),
-            (_, Some(requests)) => format!("{} of {} requests", count(slowest), count(requests)),
+            (_, Some(requests)) => format!("{} of {} requests", count(self.fewest_ended()), count(requests)),
             (Some((_, window_start, None)), None) => {
                 format!("{} in", Nanos::secs((now - window_start).as_secs() as i64))
             }
@@ -238,29 +250,52 @@ impl View {
         let derived =
             tally.kv_tokens.map(|capacity| format!("~{}", percent(tally.held_tokens as f64 / capacity.max(1) as f64)));
         let ttft = median(tally.ttfts.iter().map(|ttft| ttft.as_secs())).map(|ttft| Nanos::from_secs(ttft).to_string());
+        let early = (tally.failed_in_warmup > 0).then(|| format!(" (+{} in warm-up)", count(tally.failed_in_warmup)));
         [
             ("tokens/s", (second > first).then(|| figure(recent as f64 / (second - first) as f64))),
             ("TTFT p50", ttft),
             ("in flight", Some(count(tally.in_flight))),
             ("completed", Some(count(tally.completed))),
-            ("failed", Some(count(tally.failed))),
+            ("failed", Some(count(tally.failed) + &early.unwrap_or_default())),
             ("KV use", tally.kv_usage.map(percent).or(derived)),
         ]
-        .map(|(name, value)| (name, value.unwrap_or("–".into())))
+        .map(|(name, value)| (name, value.unwrap_or(UNKNOWN.into())))
+    }
+
+    /// How much of the pass is over, where its end is known.
+    fn share_done(&self) -> Option<f64> {
+        let by_time = self
+            .times
+            .and_then(|(start, _, end)| Some((self.epoch.elapsed() - start).as_secs() / (end? - start).as_secs()));
+        let by_count = self.requests.map(|requests| self.fewest_ended() as f64 / requests as f64);
+        by_time.into_iter().chain(by_count).reduce(f64::max).map(|share| share.clamp(0.0, 1.0))
+    }
+
+    fn fewest_ended(&self) -> u64 {
+        self.engines.iter().map(|tally| tally.completed + tally.failed).min().unwrap_or(0)
     }
 
     fn card(&self) -> String {
-        let (mut grid, columns) =
-            (Grid::new(1), self.engines.iter().map(|tally| self.figures(tally)).collect::<Vec<_>>());
-        grid.heading([String::new()].into_iter().chain(self.engines.iter().map(|tally| format!("{:>10}", tally.name))));
-        for row in 0..columns.first().map_or(0, |column| column.len()) {
-            grid.row(
-                [format!("  {}", columns[0][row].0)]
-                    .into_iter()
-                    .chain(columns.iter().map(|column| column[row].1.clone())),
-            );
+        let column = self.engines.iter().map(|tally| tally.name.chars().count()).fold(COLUMN, usize::max);
+        let beside = ((grid::width() - LABELS) / (column + grid::GAP)).max(1);
+        let length = (LABELS + (column + grid::GAP) * beside.min(self.engines.len())).min(grid::width());
+        let done = (self.share_done().unwrap_or(0.0) * length as f64) as usize;
+        let bar = "━".repeat(done) + &styled(DIM, &"─".repeat(length - done));
+        let tables: String = self.engines.chunks(beside).map(|tallies| self.table(tallies, column)).collect();
+        format!("{}: {}\n{bar}\n{tables}", styled(BOLD, &self.heading), self.status())
+    }
+
+    fn table(&self, tallies: &[Tally], width: usize) -> String {
+        let (mut grid, columns) = (Grid::new(1), tallies.iter().map(|tally| self.figures(tally)).collect::<Vec<_>>());
+        grid.heading([String::new()].into_iter().chain(tallies.iter().map(|tally| format!("{:>width$}", tally.name))));
+        for (row, (name, _)) in columns.first().into_iter().flatten().enumerate() {
+            let cells = columns.iter().map(|column| match column[row].1.as_str() {
+                UNKNOWN => (DIM, UNKNOWN.to_owned()),
+                value => (if *name == "failed" && value != "0" { RED } else { Style::new() }, value.to_owned()),
+            });
+            grid.styled_row([(Style::new(), format!("  {name}"))].into_iter().chain(cells));
         }
-        format!("{}: {}\n{}", styled(BOLD, &self.heading), self.status(), grid.render().trim_end())
+        grid.render()
     }
 
     fn line(&self) -> String {

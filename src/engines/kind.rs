@@ -22,6 +22,7 @@ const FALLBACK: &str = "openai";
 /// One kind of engine. Every part is optional.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(rename = "Engine")]
 pub struct Kind {
     /// By default the file's name.
     pub name: String,

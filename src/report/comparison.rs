@@ -3,6 +3,7 @@
 use anstyle::Style;
 
 use super::grid::{BOLD, DIM, GREEN, Grid, RED, YELLOW, paragraph, styled};
+use super::markdown::escaped;
 use crate::findings::compare::{Change, Comparison, Difference, Measure, Pair, Verdict};
 use crate::text::{clipped, counted, figure, percent, printable};
 
@@ -71,17 +72,6 @@ pub fn markdown(comparison: &Comparison) -> String {
     }
     let rows: String = differences(comparison).map(|cells| row(&cells.map(|cell| escaped(&cell)))).collect();
     text + &folded(true, "What differed", format!("| | before | after |\n|---|---|---|\n{rows}"))
-}
-
-/// Whatever Markdown or a forge would act on is written as a character reference or set apart.
-fn escaped(text: &str) -> String {
-    let escape = |c: char| match c {
-        '\\' | '`' | '*' | '_' | '[' | ']' | '|' | '~' | '$' => format!("\\{c}"),
-        '<' | '>' | '&' => format!("&#{};", u32::from(c)),
-        '@' | '#' => format!("{c}&#8203;"),
-        c => c.to_string(),
-    };
-    printable(text).chars().map(escape).collect()
 }
 
 fn title(pair: &Pair) -> String {

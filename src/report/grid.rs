@@ -16,19 +16,16 @@ pub const RED: Style = AnsiColor::Red.on_default().bold();
 
 pub const GAP: usize = 3;
 
-/// Of the terminal that results or progress go to.
-fn size() -> Option<rustix::termios::Winsize> {
+/// The columns and rows of the terminal that results or progress go to.
+pub fn terminal_size() -> Option<(u16, u16)> {
     let size = rustix::termios::tcgetwinsize(std::io::stdout());
-    size.or_else(|_| rustix::termios::tcgetwinsize(std::io::stderr())).ok().filter(|size| size.ws_col > 0)
+    let size = size.or_else(|_| rustix::termios::tcgetwinsize(std::io::stderr())).ok()?;
+    (size.ws_col > 0 && size.ws_row > 0).then_some((size.ws_col, size.ws_row))
 }
 
 /// The terminal's, within what is pleasant to read.
 pub fn width() -> usize {
-    size().map_or(100, |size| usize::from(size.ws_col)).clamp(40, 120)
-}
-
-pub fn height() -> Option<usize> {
-    size().map(|size| usize::from(size.ws_row)).filter(|rows| *rows > 0)
+    terminal_size().map_or(100, |(columns, _)| columns.into()).clamp(40, 120)
 }
 
 pub fn styled(style: Style, text: &str) -> String {

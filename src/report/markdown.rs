@@ -75,6 +75,10 @@ pub fn escaped(text: &str) -> String {
             escaped.push('\\');
         }
         escaped.push(c);
+        // A zero-width space keeps a forge from notifying whoever has that name.
+        if c == '@' && !ends_word {
+            escaped.push_str("&#8203;");
+        }
     }
     escaped
 }

@@ -9,15 +9,18 @@ use crate::report::screen;
 use crate::text::{clipped, count, counted, figure, percent};
 use crate::time::Nanos;
 
-/// Wide enough for "not exposed" and most figures, so that columns stay put as the figures change.
-const COLUMN: usize = 18;
-const LABELS: usize = 30;
+/// A column's width does not depend on its figures, so that nothing moves as they change.
+const NARROWEST: usize = 13;
+const WIDEST: usize = 22;
+const LABELS: usize = 27;
 
 type Cell = (Style, String);
 
 pub fn render(views: &[View]) -> String {
-    let beside = ((grid::width() - LABELS) / (COLUMN + grid::GAP)).max(1);
-    let tables: Vec<String> = views.chunks(beside).map(table).collect();
+    let room = grid::width() - LABELS;
+    let beside = (room / (NARROWEST + grid::GAP)).clamp(1, views.len().max(1));
+    let column = (room / beside - grid::GAP).clamp(NARROWEST, WIDEST);
+    let tables: Vec<String> = views.chunks(beside).map(|views| table(views, column)).collect();
     let diagnoses = views.iter().flat_map(|view| &view.diagnoses).map(|diagnosis| {
         screen::diagnosis(&format!("{}: {}", diagnosis.engine, diagnosis.account()), diagnosis.advice.as_deref())
     });
@@ -28,11 +31,10 @@ pub fn render(views: &[View]) -> String {
     tables.join("\n") + if remarks.is_empty() { "" } else { "\n" } + &remarks
 }
 
-fn table(views: &[View]) -> String {
+fn table(views: &[View], column: usize) -> String {
     let mut grid = Grid::new(2);
     let mut row = |section: &str, label: &str, cell: &dyn Fn(&View) -> Cell| {
-        let cells =
-            views.iter().map(cell).map(|(style, text)| (style, format!("{:>COLUMN$}", clipped(&text, COLUMN - 1))));
+        let cells = views.iter().map(cell).map(|(style, text)| (style, fitted(&text, column)));
         grid.styled_row([(BOLD, format!("{section:<9}")), (Style::new(), label.to_owned())].into_iter().chain(cells));
     };
     let exposed =
@@ -72,6 +74,10 @@ fn table(views: &[View]) -> String {
     grid.render()
 }
 
+fn fitted(text: &str, column: usize) -> String {
+    format!("{:>column$}", if text.chars().count() > column { clipped(text, column - 1) } else { text.to_owned() })
+}
+
 fn cell<T>(figure: Figure<T>, show: impl Fn(T) -> String) -> Cell {
     match figure {
         Figure::Value(value) => (Style::new(), show(value)),
@@ -86,7 +92,6 @@ fn state(view: &View) -> Cell {
         State::Down => (RED, "down".into()),
         State::Silent => (YELLOW, "silent".into()),
         _ if view.restarts > 0 => (YELLOW, format!("up, {}", counted(view.restarts, "restart"))),
-        _ if view.simulated => (Style::new(), "up, simulated".into()),
         _ => (Style::new(), "up".into()),
     }
 }

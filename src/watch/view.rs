@@ -133,10 +133,11 @@ impl View {
         let ttfts = || figure(latest, long, |span| span.histogram(Metric::TtftSeconds));
         let cached = figure(latest, long, |span| span.increase(Metric::CachedTokens).zip(span.prompt_tokens()));
         let diagnoses = identity.map(|identity| history.signs(slots).diagnose(&subject.name, &identity.kind.advice));
+        let simulated = identity.is_some_and(|identity| identity.kind.simulated);
         View {
             kind: identity.map(|identity| identity.kind.name.clone()),
             model: identity.map(|identity| identity.model.clone()),
-            simulated: identity.is_some_and(|identity| identity.kind.simulated),
+            simulated,
             state: if subject.state == State::Up && short.is_none() { State::Measuring } else { subject.state },
             restarts: history.restarts,
             now: Now {
@@ -167,7 +168,13 @@ impl View {
                 output_tokens: figure(latest, whole, |span| span.output_tokens()),
                 preemptions: value(Metric::Preemptions),
             },
-            notes: subject.trouble.iter().cloned().chain(subject.about_its_metrics()).collect(),
+            notes: subject
+                .trouble
+                .iter()
+                .cloned()
+                .chain(subject.about_its_metrics())
+                .chain(simulated.then(|| "its figures are simulated".into()))
+                .collect(),
             diagnoses: diagnoses.unwrap_or_default(),
             name: subject.name,
             url: subject.url,

@@ -61,7 +61,12 @@ fn what_differed_is_listed_as_text_and_runs_that_are_not_comparable_say_so() {
     screen.says("not comparable: their workloads sent different requests and an engine served another model");
     let markdown = scratch.run("compare a b --markdown").stdout;
     let row = markdown.lines().find(|line| line.starts_with("| mock model")).unwrap();
-    assert!(!row.contains('<') && !row.contains("@all") && row.replace("\\|", "").matches('|').count() == 4, "{row}");
+    assert!(
+        !row.replace("\\<", "").contains('<')
+            && !row.contains("@all")
+            && row.replace("\\|", "").matches('|').count() == 4,
+        "{row}"
+    );
 }
 
 #[test]

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::harness::{Output, Scratch};
+use crate::harness::{Output, Scratch, is_alive, signal};
 
 fn found<'a>(summary: &'a Value, code: &str) -> Vec<&'a Value> {
     summary["diagnoses"].as_array().unwrap().iter().filter(|diagnosis| diagnosis["code"] == code).collect()
@@ -106,14 +106,14 @@ fn the_client_is_the_limit_when_it_cannot_send_on_time() {
         "lengths = { input = 8, output = 2 }\narrival = { process = 'constant', rate = 20 }\nwindow.duration = '2s'";
     scratch.write("open.toml", open);
     let (quick, slow) = (scratch.mock(""), scratch.mock("--tpot 400ms"));
-    let mut run = scratch.command(&format!("run open.toml --engine {} --out held", quick.url));
-    let mut child = run.stdout(std::process::Stdio::null()).stderr(std::process::Stdio::null()).spawn().unwrap();
-    while child.try_wait().unwrap().is_none() {
-        for signal in [Signal::STOP, Signal::CONT] {
-            kill_process(Pid::from_child(&child), signal).unwrap();
+    let run = scratch.start(&format!("run open.toml --engine {} --out held", quick.url));
+    while is_alive(run.pid()) {
+        for turn in [Signal::STOP, Signal::CONT] {
+            signal(run.pid(), turn);
             std::thread::sleep(Duration::from_millis(150));
         }
     }
+    run.wait().exits(0);
     assert_eq!(found(&scratch.json("held/summary.json"), "client_limit").len(), 1);
 
     scratch.write("calm.toml", closed(2, 8, 8, "window.requests = 2"));

@@ -1,49 +1,31 @@
 //! `abreast watch`, on a server that plays back pages of metrics, among them ones captured from the real engines.
 
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
+use std::io::{BufRead, BufReader};
 use std::process::Stdio;
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use serde_json::{Value, json};
 
 use crate::harness::{Scratch, project_path};
+use crate::scripted::Scripted;
 
-struct Playback {
-    url: String,
-    /// Each request's method and path.
-    requests: Arc<Mutex<Vec<String>>>,
-}
+type Page = Option<(u64, String)>;
 
 /// Answers as the engine that `owner` names, and each scrape with `page(number)`. For None it hangs up.
-fn play(owner: &'static str, page: impl Fn(usize) -> Option<(u16, String)> + Send + 'static) -> Playback {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let playback = Playback { url: listener.local_addr().unwrap().to_string(), requests: Arc::default() };
-    let requests = playback.requests.clone();
-    std::thread::spawn(move || {
-        let mut scrapes = 0..;
-        for mut stream in listener.incoming().flatten() {
-            let head: Vec<String> =
-                BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-            let request = head.first().map_or("", |line| line.trim_end_matches(" HTTP/1.1"));
-            requests.lock().unwrap().push(request.to_owned());
-            let answer = match request {
-                "GET /v1/models" => {
-                    Some((200, json!({"data": [{"id": "tiny\u{1b}[2J", "owned_by": owner}]}).to_string()))
-                }
-                "GET /props" => Some((200, json!({"total_slots": 4}).to_string())),
-                "GET /metrics" => scrapes.next().and_then(&page),
-                _ => Some((404, String::new())),
-            };
-            if let Some((status, body)) = answer {
-                let _ = write!(stream, "HTTP/1.1 {status} \r\nContent-Length: {}\r\n\r\n{body}", body.len());
-            }
-        }
-    });
-    playback
+fn play(owner: &'static str, page: impl Fn(usize) -> Page + Send + Sync + 'static) -> Scripted {
+    let scrapes = AtomicUsize::new(0);
+    Scripted::start(move |asked, peer| match asked.path.as_str() {
+        "/v1/models" => peer.whole(200, json!({"data": [{"id": "tiny\u{1b}[2J", "owned_by": owner}]})),
+        "/props" => peer.whole(200, json!({"total_slots": 4})),
+        "/metrics" => match page(scrapes.fetch_add(1, Ordering::Relaxed)) {
+            Some((status, body)) => peer.whole(status, body),
+            None => peer.raw(b""),
+        },
+        _ => Ok(()),
+    })
 }
 
-fn capture(name: &str) -> Option<(u16, String)> {
+fn capture(name: &str) -> Page {
     Some((200, std::fs::read_to_string(project_path("tests/fixtures/captures").join(name)).unwrap()))
 }
 
@@ -68,9 +50,7 @@ fn the_card_of_the_real_engines_pages_sends_no_load_and_shows_no_zero_for_what_i
         .says("Running 2 of 4 3 Waiting 1 1")
         .says("KV use not exposed 78.1%")
         .says("Output tokens/s measuring measuring");
-    assert!(
-        [llama, vllm].iter().all(|engine| engine.requests.lock().unwrap().iter().all(|line| line.starts_with("GET ")))
-    );
+    assert!(llama.asked().iter().chain(&vllm.asked()).all(|asked| asked.body.is_null()));
 }
 
 #[test]
@@ -109,7 +89,7 @@ fn rates_come_from_differences_and_never_span_a_restart() {
 }
 
 /// A vLLM that has had ten more requests at each scrape, one of them with the given prompt length and TTFT.
-fn vllm_page(scrape: usize, gauges: [f64; 3], cached: usize, (long, slow): (f64, f64)) -> Option<(u16, String)> {
+fn vllm_page(scrape: usize, gauges: [f64; 3], cached: usize, (long, slow): (f64, f64)) -> Page {
     let [running, waiting, kv_usage] = gauges;
     let mut page = format!(
         "vllm:num_requests_running {running}\nvllm:num_requests_waiting {waiting}\nvllm:kv_cache_usage_perc {kv_usage}\n\
@@ -152,7 +132,7 @@ fn the_card_diagnoses_by_the_same_rules_and_is_silent_about_a_healthy_engine() {
 fn one_engine_may_be_down_but_not_all() {
     let scratch = Scratch::new();
     let (up, down) = (scratch.mock(""), play("llamacpp", |_| None));
-    scratch.ok(&format!("watch {} gone={} --count 1", up.url, down.url)).says("up, simulated down");
+    scratch.ok(&format!("watch {} gone={} --count 1", up.url, down.url)).says("State up down").says("simulated");
     scratch.run(&format!("watch {}", down.url)).exits(3).says("cannot read its metrics");
     scratch.run(&format!("watch {} --interval 1ms", up.url)).exits(2).says("the shortest is 100 ms");
 }

@@ -75,8 +75,7 @@ fn millis(time: Nanos) -> String {
 
 /// `None` for a file or a pipe, which gets every path in full.
 fn terminal_columns() -> Option<usize> {
-    let size = rustix::termios::tcgetwinsize(std::io::stdout()).ok().filter(|_| std::io::stdout().is_terminal())?;
-    (size.ws_col > 0).then_some(size.ws_col.into())
+    crate::report::grid::terminal_size().filter(|_| std::io::stdout().is_terminal()).map(|(columns, _)| columns.into())
 }
 
 /// `file:line`, without as many leading folders as it must lose to fit in `room`.
