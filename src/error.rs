@@ -59,6 +59,11 @@ impl Error {
         Error::input(format!("cannot {verb} {}: {cause}", path.display()))
     }
 
+    /// Only where it has none of its own.
+    pub fn or_help(self, help: &str) -> Self {
+        if self.help.is_some() { self } else { self.help(help) }
+    }
+
     pub fn help(mut self, help: impl Into<String>) -> Self {
         self.help = Some(help.into());
         self

@@ -26,6 +26,7 @@ mod record;
 mod replay;
 mod report;
 mod secrets;
+mod study;
 mod tables;
 mod text;
 mod time;

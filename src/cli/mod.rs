@@ -10,6 +10,7 @@ mod probe;
 mod record;
 mod report;
 mod run;
+mod study;
 mod trace;
 mod watch;
 
@@ -48,6 +49,8 @@ struct Arguments {
 enum Command {
     /// Replay a workload or a recording, and report
     Run(run::Arguments),
+    /// Answer the four questions in one report: scaling, prefix reuse, the request's path and KV exhaustion
+    Study(study::Arguments),
     /// Follow one chat request through each engine's source: functions, threads and hand-offs
     Trace(trace::Arguments),
     /// Say where one request's time went, and why
@@ -111,6 +114,7 @@ pub fn main() -> u8 {
 fn dispatch(command: Command) -> Result<Done> {
     match command {
         Command::Run(arguments) => run::main(arguments),
+        Command::Study(arguments) => study::main(arguments),
         Command::Trace(arguments) => trace::main(arguments),
         Command::Explain(arguments) => explain::main(&arguments),
         Command::Probe(arguments) => probe::main(arguments),

@@ -60,10 +60,11 @@ pub fn main(arguments: Arguments) -> Result<Done> {
     let (steps, engine_count) = (Step::all(&suite)?, lineup.entries.len());
     let folder = new_folder(out.as_ref(), &suite.name)?;
     let mut conductor =
-        Conductor::new(Options { title: suite.name, lineup, folder, mode, restart, salt, threads, shard: None, probe });
+        Conductor::new(Options { mode, restart, salt, threads, ..Options::new(&suite.name, lineup, folder) });
+    let steps = steps.into_iter().map(|step| Step { probe, ..step }).collect();
     let played = conductor.add(steps).and_then(|levels| {
         announce(&conductor, levels.clone(), if mode == Some(Mode::Alternate) { engine_count } else { 1 });
-        levels.into_iter().try_for_each(|level| conductor.play(level))
+        conductor.play_and_search(levels)
     });
     Ok(show(conductor.conclude(played, false)?))
 }
@@ -101,7 +102,7 @@ pub fn show(Concluded { run, findings, error }: Concluded) -> Done {
         styled(DIM, "Run folder:"),
         crate::text::printable(&run.folder.path.display().to_string())
     ));
-    let missed = findings.results.iter().any(|result| result.slo.as_ref().is_some_and(|slo| !slo.passed));
-    let exit = error.map_or(if missed { Exit::GateFailed } else { Exit::Done }, |error| show_error(&error));
+    let exit =
+        error.map_or(if findings.misses_slo(&run) { Exit::GateFailed } else { Exit::Done }, |error| show_error(&error));
     Done { exit, folder: Some(run.folder.path) }
 }

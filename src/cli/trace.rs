@@ -26,18 +26,9 @@ pub fn main(Arguments { prompt, out, engines }: Arguments) -> Result<Done> {
         return Err(Error::input("--prompt is empty").help("give it some text, or leave it out"));
     }
     let (step, lineup) = (Step::trace(prompt.as_deref())?, engines.lineup()?);
-    let mut conductor = Conductor::new(Options {
-        title: TRACE.into(),
-        lineup,
-        folder: new_folder(out.as_ref(), TRACE)?,
-        // In turn, so that no engine's hand-offs wait for a core that the other has.
-        mode: Some(Mode::Alternate),
-        restart: false,
-        salt: None,
-        threads: None,
-        shard: None,
-        probe: true,
-    });
+    let options = Options::new(TRACE, lineup, new_folder(out.as_ref(), TRACE)?);
+    // In turn, so that no engine's hand-offs wait for a core that the other has.
+    let mut conductor = Conductor::new(Options { mode: Some(Mode::Alternate), ..options });
     let played = conductor.add(vec![step]).and_then(|levels| conductor.play(levels.start));
     Ok(run::show(conductor.conclude(played, false)?))
 }

@@ -28,7 +28,6 @@ pub struct Surroundings {
     pub epoch: Epoch,
     pub post: Post,
     pub gpus: Option<Arc<Gpus>>,
-    pub probe: bool,
 }
 
 pub struct Member {
@@ -157,7 +156,12 @@ impl Member {
             self.vocabulary = Some(vocabulary);
             self.first_requests().push(trial);
             self.dialects.insert(dialect_key(step), Arc::new(dialect));
-            self.settle(step)?;
+            if self.recipe().is_some() {
+                self.settle(step)?;
+            }
+            if step.probe && self.recipe().is_none() {
+                self.find_probes(step)?;
+            }
         }
         // A recording is fitted to the engines as they will be launched for it.
         match steps.iter().find(|step| step.level.workload.recording.as_ref().is_some_and(|recording| recording.fit)) {
@@ -220,7 +224,11 @@ impl Member {
         progress: &Progress,
     ) -> Result<()> {
         let mut ready = || match self.wanted_command(step)? {
-            Some(wanted) if !self.runs(&wanted) || (restart && self.has_played) => {
+            Some(wanted)
+                if !self.runs(&wanted)
+                    || !self.probing.suits(&self.entry, step.probe)
+                    || (restart && self.has_played) =>
+            {
                 self.bring_up(step, around, progress).and_then(|_| self.settle(step))
             }
             // A router may have put another model in this one's place. An engine that is down fails its level instead.
@@ -232,7 +240,7 @@ impl Member {
             _ if self.may_be_busy => self.discard(step).map(drop).or_else(|_| crate::interrupt::check()),
             _ => Ok(()),
         };
-        match ready() {
+        match ready().and_then(|()| self.find_probes(step)) {
             Err(error) if error.exit == Exit::Engine => {
                 progress.say(&format!("{} drops out: {error}", self.record.name));
                 self.trouble = Some(error.about(&self.record.name));
@@ -243,22 +251,34 @@ impl Member {
         }
     }
 
+    fn find_probes(&mut self, step: &Step) -> Result<()> {
+        match self.identity.as_ref().filter(|_| step.probe) {
+            Some(identity) => self.probing.find(&self.entry, identity)?,
+            None => self.probing = Probing::Off,
+        }
+        Ok(())
+    }
+
+    /// Whether a resumed run may take it for the engine that `record` is of.
+    pub fn could_be(&self, record: &EngineRecord) -> bool {
+        self.entry.name.as_ref().is_none_or(|name| *name == record.name)
+            && self.entry.kind.as_ref().is_none_or(|kind| kind.name == record.kind)
+            && self.recipe().is_some() != record.launches.is_empty()
+    }
+
     fn bring_up(&mut self, step: &Step, around: &Surroundings, progress: &Progress) -> Result<Identity> {
         self.stop_if(true);
         let headers = &step.level.workload.request.headers;
         let (address, started) = match (self.wanted_command(step)?, self.entry.place.clone()) {
-            (Some(command), Place::Launched(recipe)) => {
-                self.launch(command, &recipe, around, progress).map(|(address, started)| (address, Some(started)))?
-            }
+            (Some(command), Place::Launched(recipe)) => self
+                .launch(command, &recipe, step.probe, around, progress)
+                .map(|(address, started)| (address, Some(started)))?,
             (_, Place::Attached(address)) => (address, None),
             (None, Place::Launched(_)) => return Err(Error::input("its engine file does not say how to launch it")),
         };
         let (entry, http) = (self.entry.clone(), Http::new(address, self.entry.key.as_deref())?);
         let with_headers = http.with_headers(headers);
         let identity = abandonable(move || Identity::find(&entry, with_headers, started.as_ref()))??;
-        if around.probe {
-            self.probing.find(&self.entry, &identity)?;
-        }
         let (engine, interval, is_local) =
             (self.number as u32, step.level.workload.scrape_interval.0, http.address.is_loopback());
         self.samplers = vec![Sampler::of_metrics(engine, &identity, interval, around.epoch, around.post.clone())];
@@ -295,6 +315,7 @@ impl Member {
         &mut self,
         command: Command,
         recipe: &Recipe,
+        probe: bool,
         around: &Surroundings,
         progress: &Progress,
     ) -> Result<(engines::Address, Started)> {
@@ -303,9 +324,7 @@ impl Member {
         let log = around.folder.log_path(self.number, &self.record.name)?;
         progress.say(&format!("Starting {} (its log is {})", self.record.name, log.display()));
         let mut tried = command.clone();
-        if around.probe {
-            self.probing = Probing::arm(&self.entry, &mut tried)?;
-        }
+        self.probing = if probe { Probing::arm(&self.entry, &mut tried)? } else { Probing::Off };
         let (running, ready_after_ns) = loop {
             let mut running = Running::start(&tried, recipe.cpus.as_deref(), &log)?;
             let http = Http::new(running.address.clone(), self.entry.key.as_deref())?;
@@ -353,8 +372,8 @@ impl Member {
         abandonable(move || identity.discard_request(&dialect))?
     }
 
-    fn settle(&mut self, step: &Step) -> Result<()> {
-        while self.running.is_some() && self.first_requests().len() < DISCARDED {
+    pub fn settle(&mut self, step: &Step) -> Result<()> {
+        while self.is_up() && self.first_requests().len() < DISCARDED {
             let trial = self.discard(step)?;
             self.first_requests().push(trial);
         }

@@ -4,6 +4,8 @@ mod member;
 mod open_files;
 mod probing;
 mod progress;
+mod resume;
+mod search;
 mod steps;
 
 use std::sync::Arc;
@@ -20,9 +22,9 @@ use crate::machine::{Gpus, Hardware};
 use crate::plan::{Load, Pass, Shard};
 use crate::replay::sampler::Sampler;
 use crate::replay::{self, Stage};
-use crate::tables::{self, About, FORMAT, Folder, Manifest, Mode, Run, Status};
+use crate::tables::{self, About, Caveat, FORMAT, Folder, Manifest, Mode, Run, Status};
 use crate::time::{Epoch, Nanos};
-use crate::workload::mix;
+use crate::workload::{Tokens, mix};
 use crate::{interrupt, report, secrets};
 
 /// One thread keeps up with about this many streams, or new requests a second.
@@ -38,14 +40,23 @@ pub struct Options {
     pub salt: Option<u64>,
     pub threads: Option<u32>,
     pub shard: Option<Shard>,
-    /// Follow each request through the engines.
-    pub probe: bool,
+}
+
+impl Options {
+    pub fn new(title: &str, lineup: Lineup, folder: Folder) -> Options {
+        let (mode, restart, salt, threads, shard) = Default::default();
+        Options { title: title.to_owned(), lineup, folder, mode, restart, salt, threads, shard }
+    }
 }
 
 pub struct Conductor {
     lineup: Lineup,
     members: Vec<Member>,
     steps: Vec<Step>,
+    /// The longest request of any level so far, or yet to come.
+    longest: Tokens,
+    /// The levels and repeats that the run had finished before it was resumed.
+    done: Vec<(u32, u32)>,
     manifest: Manifest,
     threads: Option<u32>,
     around: Surroundings,
@@ -66,9 +77,13 @@ pub struct Concluded {
 
 impl Conductor {
     pub fn new(options: Options) -> Conductor {
+        Conductor::on_clock(options, Epoch::now())
+    }
+
+    fn on_clock(options: Options, epoch: Epoch) -> Conductor {
         interrupt::catch();
-        let Options { title, lineup, folder, mode, restart, salt, threads, shard, probe } = options;
-        let (epoch, gpus, (post, inbox)) = (Epoch::now(), Gpus::open().map(Arc::new), replay::channel());
+        let Options { title, lineup, folder, mode, restart, salt, threads, shard } = options;
+        let (gpus, (post, inbox)) = (Gpus::open().map(Arc::new), replay::channel());
         let about = About {
             title,
             abreast_version: env!("CARGO_PKG_VERSION").into(),
@@ -90,9 +105,11 @@ impl Conductor {
             members: Member::all(&lineup),
             lineup,
             steps: Vec::new(),
+            longest: 0,
+            done: Vec::new(),
             manifest: Manifest { format: FORMAT, status: Status::Partial, epoch, about },
             threads,
-            around: Surroundings { folder, epoch, post: post.clone(), gpus, probe },
+            around: Surroundings { folder, epoch, post: post.clone(), gpus },
             stage: Stage::new(epoch, post, Arc::default()),
             inbox: Some(inbox),
             journal: None,
@@ -109,10 +126,26 @@ impl Conductor {
         self.manifest.restarts && self.manifest.mode == Mode::Alternate
     }
 
+    /// Has the engines launched with room for these levels too, which spares a restart when they are added.
+    pub fn reserve(&mut self, steps: &[Step]) {
+        self.longest = steps.iter().map(Step::longest).fold(self.longest, Tokens::max);
+    }
+
+    /// Gives running engines the discarded requests that launched ones always get.
+    pub fn warm_up(&mut self, level: usize) -> Result<()> {
+        let step = &self.steps[level];
+        member::for_each(&mut self.members, self.manifest.mode == Mode::Together, |member| member.settle(step))
+    }
+
+    pub fn disclose(&mut self, caveats: Vec<Caveat>) {
+        self.manifest.caveats = caveats;
+    }
+
     /// Adds levels to the run and checks them on every engine. Gives their numbers.
     pub fn add(&mut self, mut steps: Vec<Step>) -> Result<std::ops::Range<usize>> {
         let _span = tracing::info_span!("preflight").entered();
-        steps::size(&mut steps, &self.lineup, self.manifest.restarts);
+        self.reserve(&steps);
+        steps::size(&mut steps, &self.lineup, self.manifest.restarts, self.longest);
         open_files::check(&steps, &self.members, &self.manifest)?;
         let (is_exclusive, around, progress) = (self.is_exclusive(), &self.around, &self.progress);
         let check = |member: &mut Member| {
@@ -128,7 +161,16 @@ impl Conductor {
         open_files::check(&steps, &self.members, &self.manifest)?;
         let numbers = self.steps.len()..self.steps.len() + steps.len();
         for step in steps {
-            step.enter(&mut self.manifest);
+            match self.manifest.levels.get(self.steps.len()) {
+                None => step.enter(&mut self.manifest),
+                Some(earlier) if step.is_as(earlier) => {}
+                Some(earlier) => {
+                    return Err(resume::differs(
+                        &format!("its level “{}” was planned otherwise", earlier.label),
+                        &self.manifest.command,
+                    ));
+                }
+            }
             self.steps.push(step);
         }
         Ok(numbers)
@@ -145,9 +187,15 @@ impl Conductor {
     }
 
     pub fn play_repeat(&mut self, level: usize, repeat: u32, agreed_start: Option<Nanos>) -> Result<()> {
+        if self.is_done(level, repeat) {
+            return Ok(());
+        }
+        let takes_part =
+            |member: &&Member| self.steps[level].only.as_ref().is_none_or(|only| only.contains(&member.record.name));
+        let numbers = self.members.iter().filter(takes_part).map(|member| member.number);
         let mut turns: Vec<Vec<usize>> = match self.manifest.mode {
-            Mode::Together => vec![(0..self.members.len()).collect()],
-            Mode::Alternate => (0..self.members.len()).map(|member| vec![member]).collect(),
+            Mode::Together => vec![numbers.collect()],
+            Mode::Alternate => numbers.map(|number| vec![number]).collect(),
         };
         if repeat % 2 == 1 {
             turns.reverse();
@@ -181,7 +229,7 @@ impl Conductor {
         }
         self.write_manifest()?;
         self.read_gauges(turn);
-        let heading = self.progress.heading(pass, self.steps.len());
+        let heading = self.progress.heading(pass, self.manifest.levels.len());
         self.progress.begin(heading, pass, &self.manifest.engines, turn, self.around.epoch);
         let began = self.around.epoch.elapsed();
         let mut played = self.stage.play(pass, &players, self.threads_for(pass, players.len()), agreed_start);

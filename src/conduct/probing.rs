@@ -12,7 +12,7 @@ use crate::time::Nanos;
 
 #[derive(Default)]
 pub enum Probing {
-    /// The run has no probes.
+    /// The level has no probes.
     #[default]
     Off,
     /// The engine was launched with them.
@@ -32,6 +32,12 @@ impl Probing {
         let armed = probe::arm(probes, &command.program, &command.env, folder.path(), entry.source.as_deref())?;
         command.env.extend(armed.env);
         Ok(Probing::Ours(folder))
+    }
+
+    /// Whether a launched engine can stay as it is for a level that does, or does not, want probes.
+    pub fn suits(&self, entry: &Entry, is_wanted: bool) -> bool {
+        let can_have_them = entry.probe_dir.is_none() && entry.kind.as_ref().is_some_and(|kind| kind.probes.is_some());
+        matches!(self, Probing::Ours(_)) == (is_wanted && can_have_them)
     }
 
     /// Looks for the probes of an engine that is up, unless they are ours.

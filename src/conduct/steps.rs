@@ -26,6 +26,10 @@ pub struct Step {
     pub demand: Demand,
     /// None until the step has been added to a run.
     pub sizing: Option<Sizing>,
+    /// Follow each request through the engines.
+    pub probe: bool,
+    /// The engines that play it, if not all.
+    pub only: Option<Vec<String>>,
 }
 
 pub fn levels_of(suite: &Suite) -> Result<Vec<Level>> {
@@ -66,7 +70,7 @@ impl Step {
             let error = Error::input(format!("a request grows past the limit of {} tokens", count(MOST_TOKENS)));
             return Err(error.help("lower the lengths, the turns or recording.length_scale"));
         }
-        Ok(Step { experiment: experiment.to_owned(), level, demand, sizing: None })
+        Ok(Step { experiment: experiment.to_owned(), level, demand, sizing: None, probe: false, only: None })
     }
 
     /// One chat request, alone, to follow through the engines. Without a prompt its words are salted as any level's.
@@ -78,7 +82,8 @@ impl Step {
         let mut workload = Workload { endpoint: Endpoint::Chat, lengths: Some(lengths), ..Workload::default() };
         workload.prompts.texts.extend(prompt.map(str::to_owned));
         workload.window.requests = Some(1);
-        Step::new(TRACE, Level { workload: Arc::new(workload), load: Load::Users(1), recorded: None })
+        let step = Step::new(TRACE, Level { workload: Arc::new(workload), load: Load::Users(1), recorded: None })?;
+        Ok(Step { probe: true, ..step })
     }
 
     pub fn all(suite: &Suite) -> Result<Vec<Step>> {
@@ -103,7 +108,7 @@ impl Step {
     }
 
     /// The most that a launched engine must take, which for a sample of an endless plan is the stated bounds.
-    fn longest(&self) -> Tokens {
+    pub fn longest(&self) -> Tokens {
         let (workload, seen) = (&self.level.workload, self.demand.longest_tokens());
         let bounds =
             workload.lengths.as_ref().and_then(|lengths| Some(lengths.input.as_ref()?.max + lengths.output.max));
@@ -121,6 +126,16 @@ impl Step {
             changes: recorded.changes(),
             skipped: recorded.leftovers().skipped,
         })
+    }
+
+    fn digest(&self) -> u64 {
+        mix(self.demand.digest, self.users().unwrap_or(0).into()) >> 16
+    }
+
+    pub(super) fn is_as(&self, record: &LevelRecord) -> bool {
+        let window = &self.level.workload.window;
+        (self.level.label(), self.digest(), window.repeats, window.warmup.0, self.level.duration())
+            == (record.label.clone(), record.digest, record.repeats, record.warmup_ns, record.duration_ns)
     }
 
     /// Adds itself to the manifest's levels.
@@ -151,7 +166,8 @@ impl Step {
             primed_tokens: workload.prefix.tokens.filter(|_| workload.prefix.prime),
             slo: workload.slo.is_set().then(|| workload.slo.clone()),
             recording: self.recording_record(),
-            digest: mix(self.demand.digest, self.users().unwrap_or(0).into()) >> 16,
+            unsalted: !workload.prompts.texts.is_empty(),
+            digest: self.digest(),
         };
         if manifest.levels.is_empty() {
             manifest.seed = workload.seed;
@@ -175,16 +191,16 @@ impl Step {
     }
 }
 
-/// Levels that ask for the same cache share one sizing, and so one launch. With restarts each has its own slots.
-pub fn size(steps: &mut [Step], lineup: &Lineup, restarts: bool) {
+/// Levels that ask for the same cache share one sizing, and so one launch. With restarts each has its own slots,
+/// and so has one that overloads the cache, where the size of a slot is what is tested.
+pub fn size(steps: &mut [Step], lineup: &Lineup, restarts: bool, longest_of_all: Tokens) {
     let cache = |step: &Step| {
         let workload = &step.level.workload;
         (workload.cache.kv_tokens, workload.cache.kv_pool, workload.cache.slots, workload.overload)
     };
-    let longest_of_all = steps.iter().map(Step::longest).max().unwrap_or(0);
     let sizings = steps.iter().map(|step| {
         let alike = || steps.iter().filter(|other| cache(other) == cache(step));
-        let users = if restarts {
+        let users = if restarts || step.level.workload.overload {
             step.users()
         } else {
             alike().map(Step::users).collect::<Option<Vec<_>>>().and_then(|users| users.into_iter().max())

@@ -1,15 +1,28 @@
 //! What a run means: figures, their intervals, and the doubts about them. The run folder is the only input, and no
 //! analysis asks for an engine's name.
 
+pub mod answers;
+pub mod capacity;
+pub mod cold_start;
 pub mod compare;
+pub mod depth;
 pub mod diagnosis;
+pub mod disclosure;
+pub mod exhaustion;
 pub mod explanation;
+pub mod fairness;
 mod flow;
+mod footprint;
 pub mod gauges;
+pub mod greedy;
 pub mod path;
+pub mod ranking;
 mod results;
+pub mod reuse;
+pub mod scaling;
 mod slo;
 pub mod stats;
+mod sweep;
 pub mod traced;
 pub mod warnings;
 
@@ -18,10 +31,11 @@ use serde::Serialize;
 pub use flow::{PassFlow, RequestFlow};
 pub use results::{LevelResult, in_flight};
 pub use stats::{Basis, Distribution, Estimate};
+pub use sweep::Verdict;
 pub use warnings::{Doubt, Warning, outcome_name};
 
 use crate::error::Result;
-use crate::tables::{FORMAT, Mode, Run, Status};
+use crate::tables::{FORMAT, Mode, ReuseRow, Run, Status};
 
 /// `summary.json`.
 #[derive(Serialize)]
@@ -31,8 +45,19 @@ pub struct Findings {
     pub status: Status,
     pub mode: Mode,
     pub simulated: bool,
+    pub answers: Vec<answers::Answer>,
     pub warnings: Vec<Warning>,
     pub diagnoses: Vec<diagnosis::Diagnosis>,
+    pub scaling: Vec<scaling::Scaling>,
+    pub greedy: Vec<greedy::Agreement>,
+    pub reuse: Vec<reuse::ReuseResult>,
+    pub kv_exhaustion: Vec<exhaustion::Exhaustion>,
+    pub depth: Vec<depth::Depth>,
+    pub cold_start: Vec<cold_start::ColdStart>,
+    pub ranking: Vec<ranking::Ranking>,
+    pub capacity: Vec<capacity::Capacity>,
+    pub fairness: Vec<fairness::Check>,
+    pub disclosure: Vec<disclosure::Disclosure>,
     pub results: Vec<LevelResult>,
     /// Each engine's slowest requests, the slowest of all first.
     pub slowest: Vec<explanation::Explanation>,
@@ -42,6 +67,8 @@ pub struct Findings {
     /// What probes saw the engine decide about each of the run's requests, in their order, where they can be trusted.
     #[serde(skip)]
     pub observed: Vec<Option<path::Facts>>,
+    #[serde(skip)]
+    pub reuse_rows: Vec<ReuseRow>,
     /// In the order of the run's requests, and of its passes.
     #[serde(skip)]
     pub request_flows: Vec<RequestFlow>,
@@ -58,6 +85,9 @@ impl Findings {
         let mut warnings = warnings::find(run, &results);
         let traced = traced::Traced::of(run)?;
         warnings.extend(traced.warnings);
+        let (reuse_rows, reuse) = reuse::find(run, &cells, &traced.observed);
+        let fairness = fairness::check(run, &reuse_rows);
+        warnings.extend(fairness.iter().filter_map(fairness::Check::warning));
         warnings.sort_by_key(|warning| warning.code);
         let mut findings = Findings {
             format: FORMAT,
@@ -65,9 +95,21 @@ impl Findings {
             status: run.manifest.status,
             mode: run.manifest.mode,
             simulated: run.manifest.engines.iter().any(|engine| engine.simulated),
+            answers: Vec::new(),
             warnings,
             diagnoses: Vec::new(),
+            scaling: scaling::find(run, &results),
+            greedy: greedy::find(run, &flows.texts),
+            reuse,
+            kv_exhaustion: exhaustion::find(&cells, &flows, &traced.observed),
+            depth: depth::find(&cells, &flows.requests),
+            cold_start: cold_start::find(run),
+            ranking: ranking::find(run, &results),
+            capacity: capacity::find(run, &results),
+            fairness,
+            disclosure: disclosure::find(run, &results),
             results,
+            reuse_rows,
             slowest: traced.slowest,
             paths: traced.paths,
             probed: traced.levels,
@@ -76,7 +118,16 @@ impl Findings {
             pass_flows: flows.passes,
         };
         findings.diagnoses = diagnosis::find(run, &findings);
+        findings.answers = answers::find(run, &findings);
         Ok(findings)
+    }
+
+    /// A search sets out to find the load that misses, so there only an engine that passes at none counts.
+    pub fn misses_slo(&self, run: &Run) -> bool {
+        self.capacity.iter().any(|capacity| {
+            let slo = capacity.failing_level.and_then(|level| run.manifest.level(level)?.slo.as_ref());
+            slo.is_some_and(|slo| !slo.search || capacity.passing_level.is_none())
+        })
     }
 
     pub fn result(&self, engine: &str, level: u32) -> Option<&LevelResult> {

@@ -52,6 +52,18 @@ pub struct LevelResult {
     pub repeats: Vec<Repeat>,
 }
 
+impl LevelResult {
+    /// Output tokens a second, in total.
+    pub fn throughput(&self) -> Option<f64> {
+        self.output_tokens_per_s.as_ref().map(|estimate| estimate.value)
+    }
+
+    /// The median request's output tokens a second.
+    pub fn speed_per_request(&self) -> Option<f64> {
+        self.output_tokens_per_s_per_request.as_ref().map(|speeds| speeds.p50.value)
+    }
+}
+
 /// Of the requests that started inside the window.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RequestCounts {

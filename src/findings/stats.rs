@@ -167,6 +167,14 @@ impl Estimate {
         })
     }
 
+    pub fn inverse(&self) -> Estimate {
+        Estimate {
+            value: self.value.recip(),
+            interval: self.interval.map(|(low, high)| (high.recip(), low.recip())),
+            n: self.n,
+        }
+    }
+
     /// The geometric mean of paired ratios. `resolution` is the relative error that repeating cannot show.
     pub fn of_ratios(ratios: &[f64], resolution: f64) -> Option<Estimate> {
         let (mean, error) = mean_and_error(&ratios.iter().map(|ratio| ratio.ln()).collect::<Vec<_>>())?;

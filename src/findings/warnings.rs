@@ -27,6 +27,7 @@ pub enum Doubt {
     NotSent,
     ClientLimit,
     Unfair,
+    Uncontrolled,
     ShortAnswers,
     InputLengths,
     ApproximateLengths,
@@ -114,6 +115,8 @@ fn about_the_run(run: &Run) -> Vec<Warning> {
             "what was measured stands; run it again for the rest",
         ));
     }
+    let caveats = manifest.caveats.iter();
+    warnings.extend(caveats.map(|caveat| Warning::new(Doubt::Uncontrolled, &caveat.message, &caveat.remedy)));
     let skipped = manifest
         .levels
         .iter()

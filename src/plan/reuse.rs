@@ -21,6 +21,12 @@ pub fn paths(pieces: impl IntoIterator<Item = Piece>) -> impl Iterator<Item = (u
 pub struct Seen(HashMap<u64, Tokens>);
 
 impl Seen {
+    /// How many of a prompt's leading tokens are there.
+    pub fn find(&self, pieces: impl IntoIterator<Item = Piece>) -> Tokens {
+        let shared = paths(pieces).map_while(|(path, tokens)| Some(tokens.min(*self.0.get(&path)?)));
+        shared.fold(0, Tokens::saturating_add)
+    }
+
     /// Adds a prompt, and gives how many of its leading tokens were there already.
     pub fn add(&mut self, pieces: impl IntoIterator<Item = Piece>) -> Tokens {
         let shared = paths(pieces).map(|(path, tokens)| {

@@ -32,15 +32,19 @@ pub fn styled(style: Style, text: &str) -> String {
     format!("{style}{}{style:#}", printable(text))
 }
 
-/// Columns are right-aligned, after the first `left` ones.
+/// Columns are right-aligned, unless they are set to the left.
 pub struct Grid {
-    left: usize,
+    is_left: Vec<bool>,
     rows: Vec<Vec<(Style, String)>>,
 }
 
 impl Grid {
     pub fn new(left: usize) -> Grid {
-        Grid { left, rows: Vec::new() }
+        Grid::aligned(&vec![true; left])
+    }
+
+    pub fn aligned(is_left: &[bool]) -> Grid {
+        Grid { is_left: is_left.to_vec(), rows: Vec::new() }
     }
 
     pub fn heading(&mut self, cells: impl IntoIterator<Item = impl AsRef<str>>) {
@@ -70,7 +74,7 @@ impl Grid {
             let mut owed = 0;
             for (column, (style, cell)) in row.iter().enumerate() {
                 let slack = widths[column] - cell.width();
-                let (before, after) = if column < self.left { (0, slack) } else { (slack, 0) };
+                let (before, after) = if self.is_left.get(column) == Some(&true) { (0, slack) } else { (slack, 0) };
                 owed += before;
                 if !cell.is_empty() {
                     let _ = write!(text, "{:1$}{style}{cell}{style:#}", "", std::mem::take(&mut owed));
@@ -101,6 +105,11 @@ pub fn paragraph(lead: &str, lead_style: Style, text: &str) -> String {
         }
     }
     wrapped + "\n"
+}
+
+/// A remark in small print, indented.
+pub fn aside(text: &str) -> String {
+    paragraph("  ", Style::new(), text).lines().map(|line| styled(DIM, line) + "\n").collect()
 }
 
 /// A bar for each value, in proportion to the largest.

@@ -9,13 +9,14 @@ pub mod inspect;
 pub mod markdown;
 pub mod panel;
 pub mod screen;
+pub mod sheets;
 mod spreadsheet;
 pub mod traced;
 
 use self::document::Document;
 use crate::error::Result;
 use crate::findings::Findings;
-use crate::tables::{Folder, Run};
+use crate::tables::{Folder, Run, Writer};
 use crate::timeline::{self, Selection};
 
 pub const SUMMARY: &str = "summary.json";
@@ -28,6 +29,7 @@ pub fn derive(folder: &Folder) -> Result<(Run, Findings)> {
     folder.write(SUMMARY, |file| {
         serde_json::to_writer_pretty(&mut *file, &findings).map_err(Into::into).and_then(|()| writeln!(file))
     })?;
+    Writer::write_all(folder, findings.reuse_rows.iter().cloned())?;
     folder.write(timeline::FILE, |file| timeline::write(&run, &findings, &Selection::within_budget(&run), file))?;
     folder.write(spreadsheet::FILE, |file| spreadsheet::write(&run, &findings, file))?;
     publish(&Document::of(&run, &findings), folder)?;

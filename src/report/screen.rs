@@ -3,14 +3,15 @@
 use anstyle::Style;
 
 use super::grid::{self, BOLD, CYAN, DIM, Grid, RED, YELLOW, paragraph, styled};
+use super::sheets::{self, NONE, estimate};
+use crate::findings::answers::{Answer, Question};
 use crate::findings::diagnosis::{Diagnosis, Symptom};
 use crate::findings::stats::Percentile;
-use crate::findings::{Basis, Distribution, Estimate, Findings, LevelResult, Warning};
-use crate::tables::{Mode, Run};
+use crate::findings::{Basis, Distribution, Findings, LevelResult, Warning};
+use crate::tables::{CALIBRATION, Mode, Run};
 use crate::text::{count, figure, listed, percent};
 
 const TOO_FEW: &str = "*";
-const NONE: &str = "–";
 
 /// Room for a figure or an engine's name, and the gap before it.
 const COLUMN: usize = 12;
@@ -21,11 +22,41 @@ pub fn render(run: &Run, findings: &Findings) -> String {
         return super::traced::trace(run, findings);
     }
     let mut screen = heading(run);
-    screen += &figures(run, &findings.results.iter().collect::<Vec<_>>());
-    screen += &super::traced::levels(run, findings);
+    if run.manifest.levels.first().is_some_and(|level| level.experiment == CALIBRATION) && findings.answers.len() > 1 {
+        screen.extend(findings.answers.iter().map(|found| answer(run, findings, found, true) + "\n"));
+        screen += &format!("{}\n{}", styled(BOLD, "Was it a fair contest?"), fairness(findings));
+    } else {
+        screen += &figures(run, &findings.results.iter().collect::<Vec<_>>());
+        screen += &super::traced::levels(run, findings);
+        // The figures above are the table of the first, and a plain run does not ask the others.
+        let asked = findings
+            .answers
+            .iter()
+            .filter(|found| ![Question::ColdStart, Question::Crossings, Question::Choice].contains(&found.question));
+        screen.extend(
+            asked.map(|found| format!("\n{}", answer(run, findings, found, found.question != Question::Scaling))),
+        );
+    }
     screen += &warnings(run, &findings.warnings);
     screen += &diagnoses(run, &findings.diagnoses);
     screen
+}
+
+fn answer(run: &Run, findings: &Findings, answer: &Answer, with_tables: bool) -> String {
+    let mut text = styled(BOLD, answer.title) + "\n";
+    text.extend(answer.sentences.iter().map(|sentence| paragraph("  ", Style::new(), sentence)));
+    text.extend(answer.caveats.iter().map(|caveat| grid::aside(caveat)));
+    for sheet in sheets::of(answer.question, run, findings).iter().filter(|_| with_tables) {
+        // A depth table is for pasting.
+        text +=
+            &format!("\n{}", if answer.question == Question::Depth { sheet.markdown() } else { sheet.for_terminal() });
+    }
+    text
+}
+
+fn fairness(findings: &Findings) -> String {
+    let line = |row: &Vec<String>| paragraph(&format!("  {:<25}{:<9}", row[0], row[1]), Style::new(), &row[2]);
+    sheets::fairness(findings).rows.iter().map(line).collect()
 }
 
 pub fn heading(run: &Run) -> String {
@@ -121,15 +152,6 @@ fn percentile(percentile: Percentile) -> (Style, String) {
     match percentile.too_few_samples {
         true => (DIM, format!("{TOO_FEW}{}", figure(percentile.value))),
         false => (Style::new(), figure(percentile.value)),
-    }
-}
-
-pub fn estimate(estimate: &Estimate) -> String {
-    match estimate.interval.filter(|_| estimate.value > 0.0) {
-        Some((_, high)) => {
-            format!("{} ±{:.0}%", figure(estimate.value), (100.0 * (high / estimate.value - 1.0)).ceil())
-        }
-        None => figure(estimate.value),
     }
 }
 

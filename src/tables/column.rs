@@ -72,7 +72,8 @@ named!(
     crate::wire::OutputKind,
     crate::engines::kind::Metric,
     crate::workload::KvPool,
-    super::CountSource
+    super::CountSource,
+    super::CachedSource
 );
 
 /// A field of a row: one value, an optional one, or a list.

@@ -24,6 +24,8 @@ pub struct Draft {
 }
 
 impl Folder {
+    pub const USUAL_PARENT: &str = "traces";
+
     /// A new or empty folder, or one in which an engine only failed to start.
     pub fn create(path: &Path) -> Result<Folder> {
         fs::create_dir_all(path).map_err(|cause| Error::file("create", path, cause))?;
@@ -41,7 +43,7 @@ impl Folder {
     /// `traces/<date>-<name>`, with a number after it if that is taken.
     pub fn create_dated(name: &str) -> Result<Folder> {
         let stem = format!("{}-{}", jiff::ZonedDateTime::now().strftime("%Y-%m-%d-%H%M%S"), file_name(name));
-        let parent = Path::new("traces");
+        let parent = Path::new(Folder::USUAL_PARENT);
         fs::create_dir_all(parent)
             .map_err(|cause| Error::file("create", parent, cause).help("name another place with --out"))?;
         let mut paths =

@@ -3,10 +3,19 @@
 use super::{PassRow, RequestRow};
 use crate::plan::Phase;
 use crate::plan::reuse::{Piece, Seen};
-use crate::workload::ContentId;
+use crate::workload::{ContentId, Tokens};
 
 pub fn prompt_pieces(request: &RequestRow) -> impl Iterator<Item = Piece> + Clone {
     request.prefix_ids.iter().copied().map(ContentId).zip(request.prefix_tokens.iter().copied())
+}
+
+/// The lengths of given text are estimates, which the server's count of the whole prompt corrects.
+pub fn as_counted(request: &RequestRow, leading: Tokens) -> Tokens {
+    let counted =
+        request.input_tokens.filter(|_| request.estimated_input_tokens.is_some() && request.answer_id.is_none());
+    let pieces = || request.prefix_tokens.iter().map(|tokens| f64::from(*tokens)).sum::<f64>().max(1.0);
+    let corrected = counted.map(|counted| (f64::from(leading) * f64::from(counted) / pieces()).round() as Tokens);
+    corrected.unwrap_or(leading).min(request.prompt_tokens())
 }
 
 pub fn sort(requests: &mut [RequestRow]) {
@@ -34,13 +43,7 @@ pub fn sort_and_fill(requests: &mut [RequestRow], passes: &[PassRow]) {
             if let Some(answer) = request.answer_id.map(ContentId).zip(request.output_tokens) {
                 seen.add(prompt_pieces(request).chain([answer]));
             }
-            // The lengths of given text are estimates, which the server's count of the whole corrects.
-            let correction =
-                request.input_tokens.zip(request.estimated_input_tokens).filter(|_| request.answer_id.is_none());
-            let pieces = request.prefix_tokens.iter().map(|tokens| f64::from(*tokens)).sum::<f64>().max(1.0);
-            let corrected =
-                correction.map(|(counted, _)| (f64::from(shared) * f64::from(counted) / pieces).round() as u32);
-            request.ideal_cached_tokens = corrected.unwrap_or(shared).min(request.prompt_tokens());
+            request.ideal_cached_tokens = as_counted(request, shared);
         }
     }
 }

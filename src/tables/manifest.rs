@@ -14,6 +14,9 @@ use crate::workload::{Slo, Tokens};
 /// The layout of a run folder. Keys and columns may be added without a new one.
 pub const FORMAT: u32 = 1;
 
+/// The experiment by which a study sizes the others.
+pub const CALIBRATION: &str = "calibration";
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Manifest {
     pub format: u32,
@@ -47,6 +50,8 @@ pub struct About {
     pub published: Vec<Published>,
     pub shard: Option<Shard>,
     pub resumes: Vec<Resume>,
+    /// What a study could not control, or left out.
+    pub caveats: Vec<Caveat>,
     /// What else the reader should know, such as why the run stopped early.
     pub notes: Vec<String>,
 }
@@ -87,6 +92,8 @@ pub struct LevelRecord {
     pub fixed_length: bool,
     pub greedy: bool,
     pub overload: bool,
+    /// Its prompts are given texts, which an engine may have seen before.
+    pub unsalted: bool,
     /// The tokens of each prompt that were sent ahead, so that they started cached.
     pub primed_tokens: Option<Tokens>,
     pub slo: Option<Slo>,
@@ -100,6 +107,12 @@ pub struct RecordingRecord {
     pub reading: Reading,
     pub changes: Vec<String>,
     pub skipped: Skipped,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Caveat {
+    pub message: String,
+    pub remedy: String,
 }
 
 /// Where an interrupted study went on. What it had begun of that repeat stays in the tables, as abandoned.
@@ -131,6 +144,19 @@ impl Manifest {
         if !self.notes.contains(&note) {
             self.notes.push(note);
         }
+    }
+}
+
+impl LevelRecord {
+    /// Its users, or its requests a second.
+    pub fn load(&self) -> Option<f64> {
+        self.users.map(f64::from).or(self.rate)
+    }
+
+    /// Its label without its case.
+    pub fn load_label(&self) -> &str {
+        let rest = self.case.as_ref().and_then(|case| self.label.strip_prefix(case)?.strip_prefix(", "));
+        rest.unwrap_or(&self.label)
     }
 }
 

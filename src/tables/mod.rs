@@ -16,10 +16,10 @@ use std::collections::HashMap;
 pub use build::build;
 pub use folder::{Folder, file_name};
 pub use gather::gather;
-pub use ideal::prompt_pieces;
-pub use manifest::{About, FORMAT, LevelRecord, Manifest, Mode, RecordingRecord, Resume, Status};
+pub use ideal::{as_counted, prompt_pieces};
+pub use manifest::{About, CALIBRATION, Caveat, FORMAT, LevelRecord, Manifest, Mode, RecordingRecord, Resume, Status};
 pub use replayed::as_recording;
-pub use rows::{CountSource, Label, MetricRow, PassRow, RequestRow, TokenRow};
+pub use rows::{CachedSource, CountSource, Label, MetricRow, PassRow, RequestRow, ReuseRow, TokenRow};
 pub use spans::keep_spans;
 pub use table::{Table, Writer, read_all, read_groups};
 

@@ -21,6 +21,17 @@ pub enum CountSource {
     Events,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CachedSource {
+    Server,
+    Probes,
+    /// Estimated by sharing out what the engine's counters rose by.
+    Counters,
+    /// Estimated from the time to the first token.
+    Timing,
+}
+
 table! {
     "requests.parquet" => RequestRow {
         engine: Label,
@@ -118,6 +129,26 @@ table! {
         clock_steps: u64,
         unstamped_reads: u64,
         longest_read_delay_ns: Nanos,
+    }
+}
+
+table! {
+    /// A completed request's prefix reuse. It is derived from the other tables.
+    "reuse.parquet" => ReuseRow {
+        engine: Label,
+        request_id: Label,
+        level: u32,
+        prompt_tokens: Tokens,
+        ideal_tokens: Tokens,
+        attainable_tokens: Tokens,
+        cached_tokens: Option<Tokens>,
+        cached_tokens_source: Option<CachedSource>,
+        missed_rounding: Tokens,
+        missed_in_flight: Option<Tokens>,
+        missed_evicted: Option<Tokens>,
+        missed_other_slot: Option<Tokens>,
+        missed_unexplained: Option<Tokens>,
+        ttft_saved_ns: Option<Nanos>,
     }
 }
 

@@ -13,7 +13,21 @@ macro_rules! built_in {
     };
 }
 
-const BUILT_IN: &[(&str, &str)] = built_in!["chat", "rag", "coding-agent", "batch", "bursty"];
+const BUILT_IN: &[(&str, &str)] = built_in![
+    "chat",
+    "rag",
+    "coding-agent",
+    "batch",
+    "bursty",
+    "scaling",
+    "greedy",
+    "reuse",
+    "exhaustion",
+    "depth",
+    "capacity",
+    "calibration",
+    "gpu"
+];
 
 /// Setting the first key of a pair drops the second from the file, since the two would clash.
 const RIVALS: &[(&str, &str)] = &[

@@ -1,0 +1,60 @@
+//! Going on with an interrupted run in its own folder, on its own clock.
+
+use std::collections::BTreeSet;
+
+use super::{Conductor, Options};
+use crate::error::{Error, Result};
+use crate::tables::{self, Resume, Run, Status};
+use crate::text::{listed, shell_line};
+use crate::time::{Epoch, Nanos};
+
+impl Conductor {
+    /// The levels must be added again as they were. The repeats that every engine finished are then passed over.
+    pub fn resume(options: Options) -> Result<Conductor> {
+        let folder = options.folder.clone();
+        if folder.read_manifest()?.status == Status::Complete || !folder.has_journal() {
+            let error = Error::input(format!("{} has nothing left to run", folder.path.display()));
+            return Err(error.help("leave out --resume, and choose another --out"));
+        }
+        let run = Run::open(&tables::gather(std::slice::from_ref(&folder), None)?)?;
+        let mut conductor = Conductor::on_clock(options, carried_on(&run));
+        let (old, new) = (&run.manifest, &conductor.manifest);
+        let is_same = |(member, record): (&super::Member, &crate::engines::EngineRecord)| member.could_be(record);
+        let has_same_engines =
+            conductor.members.len() == old.engines.len() && conductor.members.iter().zip(&old.engines).all(is_same);
+        if (&old.title, old.mode) != (&new.title, new.mode) || !has_same_engines {
+            let engines = listed(old.engines.iter().map(|engine| &engine.name));
+            return Err(differs(&format!("it is a {} of {engines}", old.title), &old.command));
+        }
+        let is_done = |(level, repeat): &(u32, u32)| {
+            let whole =
+                run.passes.iter().filter(|pass| (pass.level, pass.repeat) == (*level, *repeat) && pass.complete);
+            whole.count() == old.engines.len()
+        };
+        let begun: BTreeSet<(u32, u32)> = run.passes.iter().map(|pass| (pass.level, pass.repeat)).collect();
+        let (done, abandoned): (Vec<_>, Vec<_>) = begun.into_iter().partition(is_done);
+        conductor.members.iter_mut().zip(&old.engines).for_each(|(member, record)| member.record = record.clone());
+        conductor.done = done;
+        conductor.manifest.about = run.manifest.about.clone();
+        conductor.manifest.notes.clear();
+        conductor.manifest.resumes.push(Resume { at_ns: conductor.around.epoch.elapsed(), abandoned });
+        Ok(conductor)
+    }
+
+    pub fn is_done(&self, level: usize, repeat: u32) -> bool {
+        self.done.contains(&(level as u32, repeat))
+    }
+}
+
+/// The monotonic clock may have begun anew since, so the wall clock says how much later it is.
+fn carried_on(run: &Run) -> Epoch {
+    let (now, then) = (Epoch::now(), run.manifest.epoch);
+    let last = run.passes.iter().map(|pass| pass.end_ns).chain(run.metrics.last().map(|row| row.time_ns)).max();
+    let elapsed = (now.unix_ns - then.unix_ns).max(last.unwrap_or_default() + Nanos::secs(2));
+    Epoch { monotonic_ns: now.monotonic_ns - elapsed, unix_ns: now.unix_ns - elapsed }
+}
+
+pub(super) fn differs(how: &str, command: &[String]) -> Error {
+    let error = Error::input(format!("this is not the run that was interrupted: {how}"));
+    error.help(format!("add --resume to the command that began it: {}", shell_line(command)))
+}

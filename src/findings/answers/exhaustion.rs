@@ -1,0 +1,84 @@
+//! The answer about a full KV cache.
+
+use super::Writer;
+use crate::findings::Basis;
+use crate::findings::exhaustion::{Behaviour, Exhaustion};
+use crate::text::{count, counted, figure, listed, percent};
+use crate::time::Nanos;
+
+pub fn write(writer: &mut Writer) {
+    for engine in writer.engines() {
+        let ours = || writer.findings.kv_exhaustion.iter().filter(move |found| found.engine == engine);
+        let cliffs: Vec<&Exhaustion> = ours().filter(|found| found.is_cliff).collect();
+        // An engine without a choice of pool meets the same cliff in each case.
+        let is_new = |place: usize, cliff: &Exhaustion| {
+            cliffs[..place].iter().all(|other| (other.kv_pool, &other.behaviour) != (cliff.kv_pool, &cliff.behaviour))
+        };
+        let has_choice = ours().any(|a| ours().any(|b| a.kv_pool != b.kv_pool));
+        for (_, cliff) in cliffs.iter().enumerate().filter(|(place, cliff)| is_new(*place, cliff)) {
+            let at = if has_choice { writer.label(cliff.level) } else { writer.load(cliff.level) };
+            writer.say(format!("{engine} ({at}{}) {}.{}", pressure(cliff), deeds(cliff), cost(cliff)));
+        }
+        if let Some(most) = ours().max_by_key(|found| found.demand_tokens).filter(|_| cliffs.is_empty()) {
+            writer.say(format!("{engine} never ran out ({}{}).", writer.load(most.level), pressure(most)));
+        }
+        if ours().any(|found| found.peak_kv_usage_basis == Basis::Derived) {
+            writer.caveat(format!("{engine} has no KV gauge, so its use is derived from the requests in flight."));
+        }
+        if ours().flat_map(|found| &found.events).any(|event| event.basis == Basis::Estimated) {
+            writer.caveat(format!("{engine} counts its preemptions without naming the requests, so they are given to the longest stalls; --probe observes them."));
+        }
+        if ours().any(|found| found.preemptions.is_none() && found.unexplained_stalls > 0) {
+            writer.caveat(format!(
+                "Some of {engine}'s answers stalled, but a gap alone proves no preemption, and it counts none."
+            ));
+        }
+    }
+}
+
+fn pressure(found: &Exhaustion) -> String {
+    let demand = count(found.demand_tokens);
+    found.capacity_tokens.map_or(format!(", wanting {demand} tokens"), |capacity| {
+        format!(
+            ", wanting {demand} of {} tokens, or {}",
+            count(capacity),
+            percent(found.demand_tokens as f64 / capacity.max(1) as f64)
+        )
+    })
+}
+
+fn deeds(found: &Exhaustion) -> String {
+    let deed = |(behaviour, affected): (&Behaviour, &usize)| {
+        let some = format!("{} of {}", count(*affected), counted(found.requests, "request"));
+        let events = || found.events.iter().filter(|event| event.behaviour == *behaviour);
+        let first = events().next().map_or(String::new(), |event| format!("{} in", Nanos::from_secs(event.after_s)));
+        match behaviour {
+            Behaviour::Queued => format!("queued {some}"),
+            Behaviour::Preempted => format!("made {}", counted(found.preemptions.unwrap_or(0), "preemption")),
+            Behaviour::Cut => format!("cut {some} short without an error"),
+            Behaviour::Rejected => format!("rejected {some}"),
+            Behaviour::Failed if events().count() == 1 && *affected > 1 => {
+                format!("failed {some} in one moment, {first}")
+            }
+            Behaviour::Failed => format!("failed {some}, the first {first}"),
+        }
+    };
+    listed(found.behaviour.iter().zip(&found.affected).map(deed))
+}
+
+fn cost(found: &Exhaustion) -> String {
+    let time = Nanos::from_secs;
+    let costs = [
+        (found.longest_stall_s > 0.0).then(|| format!("stalls of up to {}", time(found.longest_stall_s))),
+        (found.queued_s > 0.0).then(|| format!("{} of waiting", time(found.queued_s))),
+        Some(if found.lost_tokens > 0 { counted(found.lost_tokens, "lost token") } else { "no token".into() }),
+    ];
+    let goodput =
+        found.goodput_tokens_per_s.map(|goodput| format!(", and left {} tokens/s in whole answers", figure(goodput)));
+    let recovery = match found.recovered {
+        Some(true) => " It then served normally again.",
+        Some(false) => " It did not recover.",
+        None => "",
+    };
+    format!(" That cost {}{}.{recovery}", listed(costs.into_iter().flatten()), goodput.unwrap_or_default())
+}

@@ -1,0 +1,52 @@
+//! The highest load at which each engine met the service level.
+
+use serde::Serialize;
+
+use super::results::LevelResult;
+use super::sweep::Sweep;
+use crate::tables::Run;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Capacity {
+    pub name: String,
+    pub engine: String,
+    /// The heaviest that passed, of those lighter than any that missed.
+    pub passing_level: Option<u32>,
+    /// That level's users, or requests a second.
+    pub passing_load: Option<f64>,
+    pub goodput_requests_per_s: Option<f64>,
+    pub goodput_tokens_per_s: Option<f64>,
+    /// The lightest that missed. None if the engine's limit lies beyond what was tried.
+    pub failing_level: Option<u32>,
+    pub failing_load: Option<f64>,
+    pub misses: Vec<String>,
+}
+
+pub fn find(run: &Run, results: &[LevelResult]) -> Vec<Capacity> {
+    let sweeps = Sweep::all(run, results);
+    let judged = sweeps.iter().filter(|sweep| sweep.first.slo.is_some());
+    judged.flat_map(|sweep| sweep.engines().into_iter().map(|engine| capacity(run, results, sweep, engine))).collect()
+}
+
+fn capacity(run: &Run, results: &[LevelResult], sweep: &Sweep, engine: &str) -> Capacity {
+    let judged = || {
+        let own = sweep
+            .levels
+            .iter()
+            .filter_map(|level| results.iter().find(|result| result.engine == engine && result.level == *level));
+        own.filter_map(|result| Some((result.level, result.slo.as_ref()?)))
+    };
+    let (passing, failing) = (judged().take_while(|(_, slo)| slo.passed).last(), judged().find(|(_, slo)| !slo.passed));
+    let load = |level: u32| run.manifest.level(level)?.load();
+    Capacity {
+        name: sweep.name(),
+        engine: engine.to_owned(),
+        passing_level: passing.map(|(level, _)| level),
+        passing_load: passing.and_then(|(level, _)| load(level)),
+        goodput_requests_per_s: passing.and_then(|(_, slo)| slo.goodput_requests_per_s),
+        goodput_tokens_per_s: passing.and_then(|(_, slo)| slo.goodput_tokens_per_s),
+        failing_level: failing.map(|(level, _)| level),
+        failing_load: failing.and_then(|(level, _)| load(level)),
+        misses: failing.map(|(_, slo)| slo.misses.clone()).unwrap_or_default(),
+    }
+}

@@ -1,0 +1,81 @@
+//! Prompt and answer speed behind a context that is already in the cache, in the terms of llama-bench and llama-benchy.
+
+use serde::Serialize;
+
+use super::flow::{RequestFlow, counts_for_latency};
+use super::results::Cell;
+use super::stats::{self, Basis};
+use crate::tables::RequestRow;
+use crate::time::Nanos;
+use crate::workload::Tokens;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Depth {
+    pub engine: String,
+    pub level: u32,
+    pub users: Option<u32>,
+    pub depth_tokens: Tokens,
+    /// Beyond the depth.
+    pub prompt_tokens: Tokens,
+    pub output_tokens: Tokens,
+    /// Whether every request found the depth cached. None where the engine does not say.
+    pub depth_was_cached: Option<bool>,
+    /// Over the tokens that were really computed.
+    pub prompt_tokens_per_s: Option<Spread>,
+    pub output_tokens_per_s: Option<Spread>,
+    /// The most within any one second.
+    pub peak_output_tokens_per_s: Option<Spread>,
+    /// Until the first event of any kind.
+    pub first_response_ms: Option<Spread>,
+    pub prompt_processing_ms: Option<Spread>,
+    /// Measured where the engine reports it; otherwise estimated as the TTFT less one round trip.
+    pub prompt_processing_basis: Basis,
+    pub ttft_ms: Option<Spread>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Spread {
+    pub mean: f64,
+    pub sd: Option<f64>,
+    pub n: u64,
+}
+
+pub fn find(cells: &[Cell], flows: &[RequestFlow]) -> Vec<Depth> {
+    cells.iter().filter_map(|cell| depth(cell, flows)).collect()
+}
+
+fn depth(cell: &Cell, flows: &[RequestFlow]) -> Option<Depth> {
+    let level = cell.run.manifest.level(cell.level)?;
+    let (depth_tokens, first) = (level.primed_tokens?, cell.measured().next()?);
+    let timed = cell.requests().filter(|(_, request)| counts_for_latency(request));
+    let spread = |of: &dyn Fn(usize, &RequestRow) -> Option<f64>| {
+        let values = timed.clone().filter_map(|(place, request)| of(place, request)).filter(|value| value.is_finite());
+        stats::distribution(values).map(|all| Spread { mean: all.mean, sd: all.sd, n: all.n })
+    };
+    let computed =
+        |request: &RequestRow| request.prompt_tokens().saturating_sub(request.cached_tokens.unwrap_or(depth_tokens));
+    let block = cell.passes.first().and_then(|(_, pass)| pass.block_tokens).unwrap_or(1);
+    let hits = timed.clone().map(|(_, request)| Some(request.cached_tokens?.saturating_add(block) > depth_tokens));
+    let is_reported = timed.clone().all(|(_, request)| request.server_prefill_ns.is_some());
+    Some(Depth {
+        engine: cell.engine.to_string(),
+        level: cell.level,
+        users: level.users,
+        depth_tokens,
+        prompt_tokens: first.planned_input_tokens.unwrap_or(first.prompt_tokens()).saturating_sub(depth_tokens),
+        output_tokens: first.planned_output_tokens,
+        depth_was_cached: hits.collect::<Option<Vec<bool>>>().map(|hits| !hits.contains(&false)),
+        prompt_tokens_per_s: spread(&|_, request| Some(f64::from(computed(request)) / processing(request)?.as_secs())),
+        output_tokens_per_s: spread(&|_, request| Some(request.tpot()?.as_secs().recip())),
+        peak_output_tokens_per_s: spread(&|place, _| flows[place].peak_rate.map(f64::from)),
+        first_response_ms: spread(&|_, request| Some((request.first_event_ns? - request.start()).as_millis())),
+        prompt_processing_ms: spread(&|_, request| processing(request).map(Nanos::as_millis)),
+        prompt_processing_basis: if is_reported { Basis::Measured } else { Basis::Estimated },
+        ttft_ms: spread(&|_, request| request.ttft().map(Nanos::as_millis)),
+    })
+}
+
+fn processing(request: &RequestRow) -> Option<Nanos> {
+    let by_client = || Some(request.first_token_ns? - request.sent_ns? - request.connect_ns.unwrap_or_default());
+    request.server_prefill_ns.or_else(by_client).filter(|time| *time > Nanos::ZERO)
+}

@@ -1,0 +1,197 @@
+//! The disclosure row: what a reader needs in order to judge or repeat a measurement. What is not known is null.
+//!
+//! A fact from the lineup's `[engine.disclosure]` takes the place of the item with its name.
+
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use super::results::LevelResult;
+use crate::engines::EngineRecord;
+use crate::engines::kind::{Metric, Reuse};
+use crate::machine::Hardware;
+use crate::tables::{CALIBRATION, LevelRecord, Run};
+use crate::text::{count, counted, figure, listed, percent, shell_line};
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Disclosure {
+    pub engine: String,
+    /// In the order in which they are shown, each a string or null.
+    #[serde(flatten)]
+    pub items: Map<String, Value>,
+}
+
+type Item = (&'static str, Option<String>);
+
+pub fn find(run: &Run, results: &[LevelResult]) -> Vec<Disclosure> {
+    let disclose = |engine: &EngineRecord| {
+        let results: Vec<&LevelResult> = results.iter().filter(|result| result.engine == engine.name).collect();
+        let here = engine.is_local.then_some(&run.manifest.hardware);
+        let items =
+            [software(engine), hardware(here), load(run, engine, &results), used(&results)].into_iter().flatten();
+        let stated = |(item, found): Item| (item.to_owned(), engine.facts.get(item).cloned().or(found).into());
+        Disclosure { engine: engine.name.clone(), items: items.map(stated).collect() }
+    };
+    run.manifest.engines.iter().map(disclose).collect()
+}
+
+/// In one spelling, whatever the engine calls it.
+pub fn precision(engine: &EngineRecord) -> Option<String> {
+    let stated = engine.facts.get("precision")?.to_lowercase();
+    Some(match stated.as_str() {
+        "float32" | "fp32" | "float" => "f32".into(),
+        "float16" | "fp16" | "half" => "f16".into(),
+        "bfloat16" => "bf16".into(),
+        _ => stated,
+    })
+}
+
+pub fn weight_bytes(engine: &EngineRecord) -> Option<f64> {
+    let number =
+        |fact: &str| engine.facts.get(fact)?.parse::<f64>().ok().filter(|number| number.is_normal() && *number > 0.0);
+    number("weight_bytes").or_else(|| match precision(engine)?.as_str() {
+        "f32" => Some(number("parameters")? * 4.0),
+        "f16" | "bf16" => Some(number("parameters")? * 2.0),
+        _ => None,
+    })
+}
+
+fn software(engine: &EngineRecord) -> Vec<Item> {
+    let launch = engine.launches.first();
+    let variables =
+        launch.map(|launch| launch.env.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>());
+    vec![
+        ("checkpoint", Some(engine.model.clone())),
+        ("revision", None),
+        ("precision", None),
+        ("tokenizer", None),
+        ("kind", Some(engine.kind.clone())),
+        ("version", None),
+        ("flags", launch.map(|launch| shell_line(&launch.command))),
+        (
+            "environment",
+            variables.map(|variables| if variables.is_empty() { "none".into() } else { shell_line(&variables) }),
+        ),
+    ]
+}
+
+/// What abreast sees is the engine's own hardware only if the engine is on this machine.
+fn hardware(here: Option<&Hardware>) -> Vec<Item> {
+    let gpus = here.map(|hardware| &hardware.gpus[..]).filter(|gpus| !gpus.is_empty());
+    let each = |of: fn(&crate::machine::Gpu) -> Option<String>| distinct(gpus?.iter().filter_map(of));
+    vec![
+        ("system", here.map(|hardware| hardware.system.clone())),
+        ("container", here.and_then(|hardware| hardware.container.clone())),
+        (
+            "cpu",
+            here.and_then(|hardware| {
+                Some(format!("{}, {}", hardware.cpu.as_ref()?, counted(hardware.cpu_count?, "CPU")))
+            }),
+        ),
+        ("cpu_governor", here.and_then(|hardware| hardware.cpu_governor.clone())),
+        ("host_memory", here.and_then(|hardware| Some(gibibytes(hardware.memory_bytes? as f64)))),
+        ("gpu", each(|gpu| gpu.model.clone())),
+        ("gpu_count", gpus.map(|gpus| count(gpus.len()))),
+        ("gpu_topology", each(|gpu| gpu.topology.clone())),
+        (
+            "gpu_power_state",
+            each(|gpu| {
+                let limit = gpu.power_limit_watts.map(|watts| format!(" at the start, limited to {} W", figure(watts)));
+                Some(format!("{}{}", gpu.power_state.as_ref()?, limit.unwrap_or_default()))
+            }),
+        ),
+        ("driver", here.and_then(|hardware| hardware.gpu_driver.clone())),
+        ("cuda", here.and_then(|hardware| hardware.cuda.clone())),
+    ]
+}
+
+fn load(run: &Run, engine: &EngineRecord, results: &[&LevelResult]) -> Vec<Item> {
+    let levels = || {
+        let played = results.iter().filter_map(|result| run.manifest.level(result.level));
+        played.filter(|level| level.experiment != CALIBRATION)
+    };
+    let by_experiment = |of: fn(&LevelRecord) -> Option<String>| {
+        let levels: Vec<&LevelRecord> = levels().collect();
+        let groups: Vec<_> = levels.chunk_by(|a, b| a.experiment == b.experiment).collect();
+        let named = groups.iter().filter_map(|group| {
+            let values = distinct(group.iter().copied().filter_map(of))?;
+            Some(if groups.len() > 1 { format!("{}: {values}", group[0].experiment) } else { values })
+        });
+        Some(named.collect::<Vec<_>>().join("\n")).filter(|text| !text.is_empty())
+    };
+    let passes = || run.passes.iter().filter(|pass| *pass.engine == engine.name);
+    let slots = distinct(passes().filter_map(|pass| pass.slots.map(count))).map(|slots| format!("slots: {slots}"));
+    let batch = engine.facts.get("batch_tokens").map(|tokens| format!("tokens a step: {tokens}"));
+    let restarts = if run.manifest.restarts && !engine.launches.is_empty() { ", after a restart" } else { "" };
+    let longest_warmup = levels().map(|level| level.warmup_ns).max();
+    vec![
+        (
+            "pinned_cpus",
+            engine.cpus.as_ref().map(|cpus| cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(",")),
+        ),
+        ("lengths", by_experiment(|level| Some(level.lengths.clone()))),
+        (
+            "rate",
+            by_experiment(|level| level.rate.map(|rate| format!("{} req/s", figure(rate)))).or(Some("none set".into())),
+        ),
+        ("concurrency", by_experiment(|level| level.users.map(count)).or_else(|| peak_in_flight(results))),
+        ("batch_size", Some(listed(slots.into_iter().chain(batch))).filter(|text| !text.is_empty())),
+        ("warm_up", longest_warmup.map(|warmup| format!("up to {warmup}{restarts}"))),
+        (
+            "kv_cache",
+            distinct(passes().filter_map(|pass| pass.kv_tokens.map(count))).map(|sizes| format!("{sizes} tokens")),
+        ),
+        ("kv_precision", None),
+        ("caching", caching(engine)),
+        ("speculation", None),
+    ]
+}
+
+fn peak_in_flight(results: &[&LevelResult]) -> Option<String> {
+    results.iter().map(|result| result.peak_in_flight).max().map(|peak| format!("up to {} in flight", count(peak)))
+}
+
+fn caching(engine: &EngineRecord) -> Option<String> {
+    let how = match (engine.guide.cache.reuse?, engine.capacity.block_tokens) {
+        _ if engine.facts.get("prefix_caching").is_some_and(|on| on.eq_ignore_ascii_case("false")) => "off".into(),
+        (Reuse::Blocks, Some(tokens)) => format!("in shared blocks of {tokens} tokens"),
+        (Reuse::Blocks, None) => "in shared blocks".into(),
+        (Reuse::Slots, _) => "within each slot".into(),
+    };
+    Some(
+        engine
+            .facts
+            .get("host_cache_mib")
+            .map_or(String::clone(&how), |size| format!("{how}, and {size} MiB of host cache")),
+    )
+}
+
+fn used(results: &[&LevelResult]) -> Vec<Item> {
+    let gauges = |metric: Metric| results.iter().filter_map(move |result| result.gauges.get(&metric));
+    let peak = |metric| gauges(metric).map(|gauge| gauge.max).reduce(f64::max);
+    let busiest = |metric| gauges(metric).map(|gauge| gauge.mean).reduce(f64::max);
+    let (started, failed): (u64, u64) =
+        results.iter().fold((0, 0), |sums, result| (sums.0 + result.requests.started, sums.1 + result.requests.failed));
+    vec![
+        ("errors", Some(format!("{} of {}", count(failed), counted(started, "request")))),
+        (
+            "cpu_use",
+            busiest(Metric::CpuSeconds).map(|cores| format!("{} of one core, at the busiest level", percent(cores))),
+        ),
+        ("peak_memory", peak(Metric::MemoryBytes).map(gibibytes)),
+        ("peak_gpu_memory", peak(Metric::GpuMemoryBytes).map(gibibytes)),
+        ("gpu_power", busiest(Metric::GpuWatts).map(|watts| format!("{} W, at the busiest level", figure(watts)))),
+        ("peak_gpu_temperature", peak(Metric::GpuCelsius).map(|celsius| format!("{} °C", figure(celsius)))),
+    ]
+}
+
+fn gibibytes(bytes: f64) -> String {
+    format!("{} GiB", figure(bytes / f64::from(1 << 30)))
+}
+
+/// Each value once, in the order in which they first come.
+fn distinct(values: impl Iterator<Item = String>) -> Option<String> {
+    let mut kept: Vec<String> = Vec::new();
+    values.for_each(|value| kept.extend((!kept.contains(&value)).then_some(value)));
+    let gap = if kept.iter().any(|value| value.contains([' ', ','])) { " | " } else { ", " };
+    (!kept.is_empty()).then(|| kept.join(gap))
+}

@@ -1,0 +1,241 @@
+//! What each engine did when its KV cache ran out: to which requests, when, at what cost, and whether it recovered.
+
+mod marks;
+
+use serde::Serialize;
+
+pub use self::marks::Mark;
+use super::flow::{Flows, RequestFlow};
+use super::footprint::{Ledger, own_tokens};
+use super::gauges;
+use super::path::Facts;
+use super::results::Cell;
+use super::stats::Basis;
+use crate::engines::kind::Metric;
+use crate::tables::RequestRow;
+use crate::time::Nanos;
+use crate::workload::KvPool;
+
+/// What befalls several requests within this time is one event.
+const ONE_MOMENT: Nanos = Nanos::millis(100);
+
+/// `summary.json` lists the first so many events of a level, and so many requests of each.
+const MOST_LISTED: usize = 100;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Behaviour {
+    Queued,
+    Preempted,
+    Cut,
+    Rejected,
+    Failed,
+}
+
+/// One engine at one level that was meant to overload it, or at which it ran out.
+#[derive(Clone, Debug, Serialize)]
+pub struct Exhaustion {
+    pub engine: String,
+    pub level: u32,
+    /// Empty where everything fitted.
+    pub behaviour: Vec<Behaviour>,
+    /// This is the lightest load of its sweep at which the engine ran out.
+    pub is_cliff: bool,
+    pub kv_pool: Option<KvPool>,
+    pub capacity_tokens: Option<u64>,
+    /// The most that the requests in flight would have needed in order to finish.
+    pub demand_tokens: u64,
+    /// The most that running requests held at once, derived from their prompts and answers.
+    pub peak_held_tokens: u64,
+    /// From 0 to 1: the engine's own gauge, or else derived from `peak_held_tokens`.
+    pub peak_kv_usage: Option<f64>,
+    pub peak_kv_usage_basis: Basis,
+    /// With the warm-up's, since the engine's counters include them.
+    pub requests: usize,
+    /// How many requests met each behaviour, in the order of `behaviour`.
+    pub affected: Vec<usize>,
+    /// By probes, or else by the engine's own counter. None if there is neither.
+    pub preemptions: Option<u64>,
+    /// Long pauses within answers that nothing shows to be preemptions.
+    pub unexplained_stalls: usize,
+    pub queued_s: f64,
+    pub stalled_s: f64,
+    pub longest_stall_s: f64,
+    /// Planned, and not delivered in an answer that completed.
+    pub lost_tokens: u64,
+    /// The tokens of whole answers.
+    pub goodput_tokens_per_s: Option<f64>,
+    /// Whether it wrote a whole answer after its last refusal or failure. None if it had no cause or no chance.
+    pub recovered: Option<bool>,
+    pub event_count: usize,
+    pub events: Vec<Event>,
+    #[serde(skip)]
+    pub marks: Vec<Mark>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Event {
+    pub behaviour: Behaviour,
+    pub repeat: u32,
+    pub time_ns: Nanos,
+    /// From the start of its repeat.
+    pub after_s: f64,
+    pub requests: usize,
+    pub request_ids: Vec<String>,
+    /// Estimated where the engine counts its preemptions without naming them: they are given to the longest stalls.
+    pub basis: Basis,
+}
+
+impl Behaviour {
+    pub fn name(self) -> &'static str {
+        match self {
+            Behaviour::Queued => "queued",
+            Behaviour::Preempted => "preempted",
+            Behaviour::Cut => "cut",
+            Behaviour::Rejected => "rejected",
+            Behaviour::Failed => "failed",
+        }
+    }
+}
+
+pub fn find(cells: &[Cell], flows: &Flows, observed: &[Option<Facts>]) -> Vec<Exhaustion> {
+    let mut found: Vec<(&Cell, Exhaustion)> =
+        cells.iter().filter_map(|cell| Some((cell, exhaustion(cell, flows, observed)?))).collect();
+    let sweep =
+        |cell: &Cell| cell.run.manifest.level(cell.level).map(|level| (level.experiment.clone(), level.case.clone()));
+    found.sort_by_key(|(_, exhaustion)| exhaustion.demand_tokens);
+    let mut fallen = Vec::new();
+    for (cell, exhaustion) in found.iter_mut().filter(|(_, exhaustion)| !exhaustion.behaviour.is_empty()) {
+        let key = (cell.engine, sweep(cell));
+        exhaustion.is_cliff = !fallen.contains(&key);
+        fallen.push(key);
+    }
+    found.sort_by_key(|(cell, _)| {
+        (cell.level, cell.run.manifest.engines.iter().position(|engine| *engine.name == **cell.engine))
+    });
+    found.into_iter().map(|(_, exhaustion)| exhaustion).collect()
+}
+
+fn exhaustion(cell: &Cell, flows: &Flows, observed: &[Option<Facts>]) -> Option<Exhaustion> {
+    let (pass_flows, flows) = (&flows.passes, &flows.requests[..]);
+    let (run, passes) = (cell.run, || cell.passes.iter().map(|(_, pass)| *pass));
+    let is_meant = run.manifest.level(cell.level)?.overload;
+    let found: Vec<marks::Found> = passes().map(|pass| marks::find(run, pass, flows, observed, is_meant)).collect();
+    let marks: Vec<Mark> = found.iter().flat_map(|found| found.marks.iter().copied()).collect();
+    let preemptions = found.iter().filter_map(|found| found.preemptions).reduce(u64::saturating_add);
+    let mut behaviour: Vec<Behaviour> = marks.iter().map(|mark| mark.behaviour).collect();
+    behaviour.extend((preemptions > Some(0)).then_some(Behaviour::Preempted));
+    behaviour.sort();
+    behaviour.dedup();
+    if behaviour.is_empty() && !is_meant {
+        return None;
+    }
+    let of = |behaviour: Behaviour| marks.iter().filter(move |mark| mark.behaviour == behaviour);
+    let seconds = |behaviour| of(behaviour).map(|mark| (mark.until - mark.from).as_secs());
+    let affected =
+        |behaviour: &Behaviour| of(*behaviour).map(|mark| mark.place).collect::<std::collections::BTreeSet<_>>().len();
+    let lost =
+        marks.iter().filter(|mark| mark.behaviour >= Behaviour::Cut).map(|mark| lost_tokens(&run.requests[mark.place]));
+    let held = cell
+        .passes
+        .iter()
+        .flat_map(|(place, _)| &pass_flows[*place].held_tokens)
+        .fold(0.0, |most, held| held.max(most));
+    let capacity_tokens = passes().find_map(|pass| pass.kv_tokens);
+    let gauge =
+        passes().flat_map(|pass| gauges::series(run, cell.engine, Metric::KvUsage, pass.start_ns..=pass.end_ns));
+    let gauge = gauge.map(|point| point.value).reduce(f64::max);
+    let events = events(cell, &marks);
+    Some(Exhaustion {
+        engine: cell.engine.to_string(),
+        level: cell.level,
+        is_cliff: false,
+        kv_pool: passes().find_map(|pass| pass.kv_pool),
+        capacity_tokens,
+        demand_tokens: demand(cell),
+        peak_held_tokens: held.round() as u64,
+        peak_kv_usage: gauge.or(capacity_tokens.map(|capacity| (held / capacity as f64).min(1.0))),
+        peak_kv_usage_basis: if gauge.is_some() { Basis::Measured } else { Basis::Derived },
+        requests: cell.requests().count(),
+        affected: behaviour.iter().map(affected).collect(),
+        behaviour,
+        preemptions,
+        unexplained_stalls: found.iter().map(|found| found.unexplained_stalls).sum(),
+        queued_s: seconds(Behaviour::Queued).fold(0.0, |sum, wait| sum + wait),
+        stalled_s: seconds(Behaviour::Preempted).fold(0.0, |sum, stall| sum + stall),
+        longest_stall_s: seconds(Behaviour::Preempted).fold(0.0, f64::max),
+        lost_tokens: lost.sum(),
+        goodput_tokens_per_s: goodput(cell, flows),
+        recovered: recovered(cell, &marks),
+        event_count: events.len(),
+        events: events.into_iter().take(MOST_LISTED).collect(),
+        marks,
+    })
+}
+
+fn is_whole(request: &RequestRow) -> bool {
+    request.is_ok() && !marks::is_cut(request)
+}
+
+fn lost_tokens(request: &RequestRow) -> u64 {
+    let delivered = request.output_tokens.filter(|_| request.is_ok()).unwrap_or(0);
+    request.planned_output_tokens.saturating_sub(delivered).into()
+}
+
+/// Users who start together ask for their room at once, even if some are refused before the others are sent.
+fn demand(cell: &Cell) -> u64 {
+    let peak = |(_, pass): &(usize, &crate::tables::PassRow)| {
+        let wanted =
+            |request: &RequestRow| Some((request.sent_ns?, request.last_seen(), own_tokens(cell.run, pass, request)));
+        let peak = Ledger::new(cell.run.requests_of(pass).1.iter().filter_map(wanted)).peak();
+        let first_of_each_user = cell.run.requests_of(pass).1.iter().filter(|request| request.due_ns == pass.start_ns);
+        peak.max(first_of_each_user.map(|request| own_tokens(cell.run, pass, request)).sum())
+    };
+    cell.passes.iter().map(peak).max().unwrap_or(0)
+}
+
+fn goodput(cell: &Cell, flows: &[RequestFlow]) -> Option<f64> {
+    let whole = cell.requests().filter(|(_, request)| is_whole(request));
+    let tokens = whole.fold(0.0, |sum, (place, _)| sum + flows[place].window_tokens);
+    let seconds: f64 = cell.passes.iter().map(|(_, pass)| pass.window_seconds()).sum();
+    (seconds > 0.0).then(|| tokens / seconds)
+}
+
+fn recovered(cell: &Cell, marks: &[Mark]) -> Option<bool> {
+    let last = marks.iter().filter(|mark| mark.behaviour >= Behaviour::Rejected).max_by_key(|mark| mark.until)?;
+    if cell.requests().any(|(_, request)| is_whole(request) && request.last_token_ns > Some(last.until)) {
+        return Some(true);
+    }
+    let is_down = matches!(
+        cell.run.requests[last.place].outcome,
+        crate::wire::Outcome::ConnectError | crate::wire::Outcome::Timeout
+    );
+    is_down.then_some(false)
+}
+
+fn events(cell: &Cell, marks: &[Mark]) -> Vec<Event> {
+    let mut marks = marks.to_vec();
+    marks.sort_by_key(|mark| (mark.behaviour, mark.from));
+    let mut events: Vec<Event> = Vec::new();
+    for mark in marks {
+        let request = &cell.run.requests[mark.place];
+        if events.last().is_none_or(|last| last.behaviour != mark.behaviour || mark.from - last.time_ns > ONE_MOMENT) {
+            let pass = cell.passes.iter().find(|(_, pass)| pass.repeat == request.repeat);
+            events.push(Event {
+                behaviour: mark.behaviour,
+                repeat: request.repeat,
+                time_ns: mark.from,
+                after_s: pass.map_or(0.0, |(_, pass)| (mark.from - pass.start_ns).as_secs()),
+                requests: 0,
+                request_ids: Vec::new(),
+                basis: mark.basis,
+            });
+        }
+        if let Some(event) = events.last_mut() {
+            event.requests += 1;
+            event.request_ids.extend((event.requests <= MOST_LISTED).then(|| request.request_id.to_string()));
+        }
+    }
+    events.sort_by_key(|event| event.time_ns);
+    events
+}

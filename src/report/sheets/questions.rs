@@ -1,0 +1,250 @@
+//! The table behind each answer.
+
+use super::{NONE, Sheet, estimate, number, or_none};
+use crate::findings::answers::times;
+use crate::findings::depth::{Depth, Spread};
+use crate::findings::exhaustion::Exhaustion;
+use crate::findings::path::{Boundary, End};
+use crate::findings::ranking::Ranking;
+use crate::findings::reuse::{Missed, ReuseResult};
+use crate::findings::scaling::{Pair, Scaling};
+use crate::findings::stats::Percentile;
+use crate::findings::{Basis, Distribution, Findings, LevelResult, Verdict};
+use crate::tables::{CachedSource, Run};
+use crate::text::{count, figure, percent};
+
+fn label(run: &Run, level: u32) -> String {
+    or_none(run.manifest.level(level).map(|level| level.label.clone()))
+}
+
+fn load(run: &Run, level: u32) -> String {
+    or_none(run.manifest.level(level).map(|level| level.load_label().to_owned()))
+}
+
+fn marked(basis: Basis, cell: String) -> String {
+    if basis == Basis::Measured || cell == NONE { cell } else { format!("~{cell}") }
+}
+
+pub fn scaling(run: &Run, findings: &Findings, scaling: &Scaling) -> Vec<Sheet> {
+    let results =
+        scaling.levels.iter().flat_map(|level| findings.results.iter().filter(|result| result.level == *level));
+    let percentile = |of: &Option<Distribution>, which: fn(&Distribution) -> Percentile| {
+        or_none(
+            of.as_ref().map(which).map(|p| format!("{}{}", if p.too_few_samples { "*" } else { "" }, figure(p.value))),
+        )
+    };
+    let row = |result: &LevelResult| {
+        vec![
+            load(run, result.level),
+            result.engine.clone(),
+            or_none(result.output_tokens_per_s.as_ref().map(estimate)),
+            number(result.speed_per_request()),
+            percentile(&result.ttft_ms, |all| all.p50),
+            percentile(&result.ttft_ms, |all| all.p99),
+            percentile(&result.tpot_ms, |all| all.p50),
+            percentile(&result.tpot_ms, |all| all.p99),
+            count(result.requests.completed),
+            count(result.requests.failed),
+        ]
+    };
+    let columns = [
+        "<Load",
+        "<Engine",
+        "Tokens/s in total",
+        "Tokens/s per user",
+        "TTFT p50 ms",
+        "TTFT p99 ms",
+        "TPOT p50 ms",
+        "TPOT p99 ms",
+        "Done",
+        "Failed",
+    ];
+    let figures = Sheet::new(format!("Speed in {}", scaling.name), columns).with_rows(results.map(row));
+    let figures =
+        figures.with_note("± is the 95% interval over the repeats; * marks a percentile with too few samples for one.");
+    [figures].into_iter().chain(scaling.pairs.iter().map(|pair| ratios(run, pair))).collect()
+}
+
+fn ratios(run: &Run, pair: &Pair) -> Sheet {
+    let rows = pair.points.iter().map(|point| {
+        let ratios = [&point.throughput_ratio, &point.ttft_ratio, &point.tpot_ratio]
+            .map(|ratio| or_none(ratio.as_ref().map(times)));
+        let lead = match point.verdict {
+            Verdict::Ahead | Verdict::Behind => pair.order(point).0,
+            Verdict::Equal => "neither",
+            Verdict::Unclear => "cannot tell",
+        };
+        [vec![load(run, point.level)], ratios.into(), vec![lead.to_owned()]].concat()
+    });
+    let title = format!("{} over {}", pair.engine, pair.baseline);
+    let note = format!("{title}, with the 95% interval from paired repeats.");
+    Sheet::new(title, ["<Load", "Tokens/s", "TTFT p50", "TPOT p50", "<Ahead"]).with_rows(rows).with_note(note)
+}
+
+pub fn greedy(run: &Run, findings: &Findings) -> Sheet {
+    let rows = findings.greedy.iter().map(|agreement| {
+        vec![
+            format!("{}, {}", agreement.engine, load(run, agreement.level)),
+            format!("{}, {}", agreement.other_engine, load(run, agreement.other_level)),
+            count(agreement.prompts),
+            count(agreement.differing),
+            or_none(agreement.earliest.as_ref().map(|parting| count(parting.token))),
+        ]
+    });
+    Sheet::new("Greedy answers", ["<Answers of", "<Against", "Prompts", "Differing", "First at token"]).with_rows(rows)
+}
+
+pub fn reuse(run: &Run, findings: &Findings) -> Sheet {
+    let row = |result: &ReuseResult| {
+        let share = |tokens: u64| percent(tokens as f64 / result.prompt_tokens.max(1) as f64);
+        let is_counted = matches!(result.cached_tokens_source, Some(CachedSource::Server | CachedSource::Probes));
+        let actual = marked(
+            if is_counted { Basis::Measured } else { Basis::Estimated },
+            or_none(result.cached_tokens.map(share)),
+        );
+        let shares = vec![
+            label(run, result.level),
+            result.engine.clone(),
+            share(result.ideal_tokens),
+            share(result.attainable_tokens),
+            actual,
+        ];
+        let missed = result.missed_tokens.named().map(|(_, tokens)| or_none((tokens > 0).then(|| share(tokens))));
+        let saved = marked(Basis::Estimated, number(result.ttft_saved_ms.filter(|saved| *saved > 0.0)));
+        [shares, missed.into(), vec![number(result.ttft_p50_ms), saved]].concat()
+    };
+    let causes = Missed::default().named().map(|(cause, _)| cause);
+    let columns =
+        [&["<Case", "<Engine", "Ideal", "Attainable", "Actual"][..], &causes, &["TTFT p50 ms", "Saved ms"]].concat();
+    let sheet = Sheet::new("Prefix reuse", columns).with_rows(findings.reuse.iter().map(row)).without_empty_columns();
+    sheet.with_note(
+        "Shares of the prompt tokens; after the actual reuse come the causes of what it missed. ~ is estimated.",
+    )
+}
+
+pub fn exhaustion(run: &Run, findings: &Findings) -> Sheet {
+    let row = |found: &Exhaustion| {
+        let deeds = found
+            .behaviour
+            .iter()
+            .zip(&found.affected)
+            .map(|(behaviour, affected)| format!("{} {affected}", behaviour.name()));
+        let deeds = deeds.collect::<Vec<_>>().join(", ");
+        vec![
+            label(run, found.level),
+            found.engine.clone(),
+            or_none(found.capacity_tokens.map(|capacity| {
+                percent((100.0 * found.demand_tokens as f64 / capacity.max(1) as f64).round() / 100.0)
+            })),
+            marked(
+                found.peak_kv_usage_basis,
+                or_none(found.peak_kv_usage.map(|usage| percent((usage * 100.0).round() / 100.0))),
+            ),
+            format!("{} of {}", if deeds.is_empty() { "none" } else { &deeds }, found.requests),
+            number(Some(found.stalled_s + found.queued_s).filter(|seconds| *seconds > 0.0)),
+            count(found.lost_tokens),
+            number(found.goodput_tokens_per_s),
+        ]
+    };
+    let columns =
+        ["<Case", "<Engine", "Demand", "Peak use", "<Requests hit", "Held up s", "Lost tokens", "Good tokens/s"];
+    let sheet = Sheet::new("KV exhaustion", columns).with_rows(findings.kv_exhaustion.iter().map(row));
+    sheet.with_note("Demand and use are shares of the KV cache; ~ is derived. Good tokens are those of whole answers.")
+}
+
+/// The columns and the test names of llama-benchy.
+pub fn depth(run: &Run, findings: &Findings) -> Sheet {
+    let spread = |spread: Option<Spread>| {
+        let sd = |sd: f64| format!(" ± {sd:.2}");
+        spread.map_or(String::new(), |spread| format!("{:.2}{}", spread.mean, spread.sd.map(sd).unwrap_or_default()))
+    };
+    let rows = |depth: &Depth| {
+        let is_named_by_model = run.manifest.engine(&depth.engine).is_none_or(|engine| engine.model == engine.name);
+        let model =
+            run.manifest.engine(&depth.engine).filter(|engine| !is_named_by_model && engine.launches.is_empty());
+        let model = model.map_or(depth.engine.clone(), |engine| format!("{} ({})", engine.model, engine.name));
+        let at = if depth.depth_tokens > 0 { format!(" @ d{}", depth.depth_tokens) } else { String::new() };
+        let at = at + &depth.users.filter(|users| *users > 1).map(|users| format!(" (c{users})")).unwrap_or_default();
+        let prompt =
+            [depth.prompt_tokens_per_s, None, depth.first_response_ms, depth.prompt_processing_ms, depth.ttft_ms];
+        let answer = [depth.output_tokens_per_s, depth.peak_output_tokens_per_s, None, None, None];
+        [(format!("pp{}{at}", depth.prompt_tokens), prompt), (format!("tg{}{at}", depth.output_tokens), answer)]
+            .map(|(test, figures)| [vec![model.clone(), test], figures.map(spread).into()].concat())
+    };
+    let by_engine = run
+        .manifest
+        .engines
+        .iter()
+        .flat_map(|engine| findings.depth.iter().filter(|depth| depth.engine == engine.name));
+    let columns = ["<model", "test", "t/s", "peak t/s", "ttfr (ms)", "est_ppt (ms)", "e2e_ttft (ms)"];
+    let note =
+        "Mean ± standard deviation. est_ppt is the engine's own prefill time, or else the TTFT less a round trip.";
+    Sheet::new("Context depth", columns).with_rows(by_engine.flat_map(rows)).with_note(note)
+}
+
+pub fn cold_start(findings: &Findings) -> Sheet {
+    let rows = findings.cold_start.iter().flat_map(|start| {
+        [("first", start.ready_s, start.first_request), ("next", start.ready_again_s, start.next_requests)].map(
+            |(which, ready, split)| {
+                let part = |ms| marked(start.split_basis, number(ms));
+                let times = [
+                    number(split.ttft_ms),
+                    part(split.load_ms),
+                    part(split.prefill_ms),
+                    number(split.decode_ms_per_token),
+                ];
+                [vec![start.engine.clone(), which.into(), number(ready)], times.into()].concat()
+            },
+        )
+    });
+    let columns = ["<Engine", "<Launch, request", "Ready s", "TTFT ms", "Load ms", "Prefill ms", "Decode ms/token"];
+    Sheet::new("Cold start", columns).with_rows(rows).without_empty_columns()
+}
+
+pub fn ranking(ranking: &Ranking) -> Sheet {
+    let rows = ranking.entries.iter().enumerate().map(|(place, entry)| {
+        let speed = if place == 0 { "1×".into() } else { or_none(entry.relative_speed.as_ref().map(times)) };
+        vec![entry.engine.clone(), entry.rank.to_string(), speed, entry.settings.join(", ")]
+    });
+    let by = if ranking.by_latency { "end-to-end time" } else { "throughput" };
+    let sheet =
+        Sheet::new(format!("Ranking in {}", ranking.name), ["<Engine", "Rank", "Speed", "<Differs in"]).with_rows(rows);
+    sheet
+        .without_empty_columns()
+        .with_note(format!("By {by} over all levels. Those that the data cannot tell apart share a rank."))
+}
+
+pub fn capacity(run: &Run, findings: &Findings) -> Sheet {
+    let rows = findings.capacity.iter().map(|capacity| {
+        let [passing, failing] =
+            [capacity.passing_level, capacity.failing_level].map(|level| or_none(level.map(|level| load(run, level))));
+        let goodput = [capacity.goodput_requests_per_s, capacity.goodput_tokens_per_s].map(number);
+        [vec![capacity.name.clone(), capacity.engine.clone(), passing], goodput.into(), vec![failing]].concat()
+    });
+    Sheet::new(
+        "Capacity",
+        ["<Workload", "<Engine", "Meets the SLO at", "Good requests/s", "Good tokens/s", "Misses it at"],
+    )
+    .with_rows(rows)
+}
+
+pub fn crossings(findings: &Findings) -> Sheet {
+    let end = |end: &End| {
+        format!("{}: {}", end.process.as_deref().unwrap_or("process"), end.thread.as_deref().unwrap_or("thread"))
+    };
+    let rows = findings.paths.iter().flat_map(|traced| {
+        traced.path.hand_offs.first_token.iter().map(|hand_off| {
+            let crosses = if hand_off.crosses == Boundary::Process { "process" } else { "thread" };
+            vec![
+                traced.engine.clone(),
+                end(&hand_off.from),
+                end(&hand_off.to),
+                crosses.into(),
+                figure(hand_off.median_ns.as_micros()),
+            ]
+        })
+    });
+    let sheet =
+        Sheet::new("Hand-offs up to the first token", ["<Engine", "<From", "<To", "<To another", "µs"]).with_rows(rows);
+    sheet.with_note("Up to the first token, with any wait for a busy receiver. `abreast trace` prints the whole path.")
+}
