@@ -205,6 +205,13 @@ impl Scratch {
             .stdout
     }
 
+    /// Opens a report's file or address in Chromium, which must find no problem, and gives what it saw.
+    #[track_caller]
+    pub fn browse(&self, report: &str, flags: &[&str]) -> Value {
+        let mut command = Command::new(project_path("scripts/report-check"));
+        Output::of(command.arg(report).args(flags).current_dir(self.folder.path())).exits(0).json()
+    }
+
     /// Imports a trace into the real Perfetto, which must find no error, and gives each query's rows.
     #[track_caller]
     pub fn perfetto(&self, trace: &str, queries: &[&str]) -> Vec<Vec<Value>> {
