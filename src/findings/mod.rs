@@ -22,7 +22,7 @@ pub mod reuse;
 pub mod scaling;
 mod slo;
 pub mod stats;
-mod sweep;
+pub mod sweep;
 pub mod traced;
 pub mod warnings;
 

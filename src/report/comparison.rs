@@ -3,7 +3,7 @@
 use anstyle::Style;
 
 use super::grid::{BOLD, DIM, GREEN, Grid, RED, YELLOW, paragraph, styled};
-use super::markdown::escaped;
+use super::sheets::markdown_text as escaped;
 use crate::findings::compare::{Change, Comparison, Difference, Measure, Pair, Verdict};
 use crate::text::{clipped, counted, figure, percent, printable};
 

@@ -1,6 +1,8 @@
 //! `report.md`: the report for a README, a wiki or an issue, with its charts as the files beside it.
 
-use super::document::{Block, Document, Note, Table};
+use super::document::{Block, Document, Note};
+use super::sheets::{Sheet, markdown_text as escaped};
+use crate::findings::answers::Answer;
 use crate::text::printable;
 
 pub const FILE: &str = "report.md";
@@ -10,6 +12,9 @@ pub fn render(document: &Document) -> String {
         document.entrants.iter().map(|entrant| format!("- **{}** {}", escaped(&entrant.name), escaped(&entrant.about)));
     let mut parts =
         vec![format!("# {}", escaped(&document.title)), escaped(&document.byline.join(" · ")), lines(entrants)];
+    parts.extend(
+        document.choice.into_iter().chain(document.sections.iter().filter_map(|section| section.answer)).map(answer),
+    );
     for section in &document.sections {
         parts.push(format!("## {}", section.title));
         parts.extend(section.blocks.iter().map(block));
@@ -50,46 +55,16 @@ fn note(note: &Note) -> String {
     lines([format!("- {}", escaped(&note.text))].into_iter().chain(remedy))
 }
 
-fn table(table: &Table) -> String {
-    let row =
-        |cells: &[String]| format!("| {} |", cells.iter().map(|cell| escaped(cell)).collect::<Vec<_>>().join(" | "));
-    let rule: String =
-        (0..table.columns.len()).map(|column| if column < table.left { "|:--" } else { "|--:" }).collect();
-    lines([row(&table.columns), rule + "|"].into_iter().chain(table.rows.iter().map(|cells| row(cells))))
+fn table(sheet: &Sheet) -> String {
+    let note = sheet.note.as_ref().map_or(String::new(), |note| format!("\n{}", escaped(note)));
+    format!("**{}**\n\n{}{note}", escaped(&sheet.title), sheet.markdown()).trim_end().to_owned()
+}
+
+fn answer(answer: &Answer) -> String {
+    let caveats = answer.caveats.iter().map(|caveat| format!("\n\n> {}", escaped(caveat)));
+    format!("**{}** {}{}", answer.title, escaped(&answer.sentences.join(" ")), caveats.collect::<String>())
 }
 
 fn lines(lines: impl IntoIterator<Item = String>) -> String {
     Vec::from_iter(lines).join("\n")
-}
-
-/// Text on one line, in which Markdown finds nothing to obey.
-pub fn escaped(text: &str) -> String {
-    let text = printable(text);
-    let text = text.trim();
-    let digits = text.len() - text.trim_start_matches(|c: char| c.is_ascii_digit()).len();
-    let mut escaped = String::new();
-    for (at, c) in text.char_indices() {
-        let ends_word = text[at + c.len_utf8()..].chars().next().is_none_or(|next| next == ' ');
-        let starts_list = (at == 0 && "-+=".contains(c)) || (at == digits && at > 0 && ".)".contains(c) && ends_word);
-        if starts_list || "\\`*_[]<>|&~$#".contains(c) {
-            escaped.push('\\');
-        }
-        escaped.push(c);
-        // A zero-width space keeps a forge from notifying whoever has that name.
-        if c == '@' && !ends_word {
-            escaped.push_str("&#8203;");
-        }
-    }
-    escaped
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn markup_is_escaped_and_figures_are_left_alone() {
-        assert_eq!(escaped("<b>a|b</b> ![x](y)\n# `c`"), r"\<b\>a\|b\</b\> !\[x\](y) \# \`c\`");
-        assert_eq!(["1. a", "- a", "    a", "1.5 ms (p50)"].map(escaped), [r"1\. a", r"\- a", "a", "1.5 ms (p50)"]);
-    }
 }

@@ -6,7 +6,7 @@ pub mod document;
 pub mod grid;
 pub mod html;
 pub mod inspect;
-pub mod markdown;
+mod markdown;
 pub mod panel;
 pub mod screen;
 pub mod sheets;

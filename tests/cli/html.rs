@@ -22,14 +22,16 @@ window = { warmup = '0s', requests = 8, repeats = 2 }";
 fn run_on(scratch: &Scratch, mocks: &[&str], flags: &str) {
     scratch.write("small.toml", WORKLOAD);
     let servers: Vec<Server> = mocks.iter().map(|flags| scratch.mock(flags)).collect();
-    let engines: String = servers.iter().zip('a'..).map(|(mock, name)| format!(" --engine {name}={}", mock.url)).collect();
+    let engines: String =
+        servers.iter().zip('a'..).map(|(mock, name)| format!(" --engine {name}={}", mock.url)).collect();
     scratch.ok(&format!("run small.toml --out run {flags}{engines}"));
 }
 
 /// Puts markup wherever a server or a user chooses the words, as in a folder from a stranger.
 fn plant_markup(scratch: &Scratch) {
     let mut manifest = scratch.json("run/manifest.json");
-    let places = ["/title", "/command/1", "/hardware/cpu", "/levels/0/label", "/levels/1/label", "/levels/1/experiment"];
+    let places =
+        ["/title", "/command/1", "/hardware/cpu", "/levels/0/label", "/levels/1/label", "/levels/1/experiment"];
     for place in places.into_iter().chain(["/engines/0/model", "/engines/0/facts/version"]) {
         *manifest.pointer_mut(place).unwrap_or_else(|| panic!("{place}")) = json!(MARKUP);
     }
@@ -45,7 +47,9 @@ fn csv_rows(scratch: &Scratch) -> Vec<BTreeMap<String, String>> {
 /// Every file and link under a folder, with its content.
 fn contents(folder: &std::path::Path) -> BTreeMap<std::path::PathBuf, Vec<u8>> {
     let paths = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
-    let of = |path: std::path::PathBuf| if path.is_dir() { contents(&path) } else { [(path.clone(), std::fs::read(path).unwrap())].into() };
+    let of = |path: std::path::PathBuf| {
+        if path.is_dir() { contents(&path) } else { [(path.clone(), std::fs::read(path).unwrap())].into() }
+    };
     paths.flat_map(of).collect()
 }
 
@@ -65,7 +69,10 @@ fn the_exports_hold_the_figures_of_the_summary() {
     run_on(&scratch, &["--tpot 2ms", "--tpot 2ms --fault http-error:4 --hide cached"], "");
     let (rows, summary) = (csv_rows(&scratch), scratch.json("run/summary.json"));
     let cells = |column: &str| rows.iter().map(|row| row[column].as_str()).collect::<Vec<_>>();
-    assert_eq!([cells("engine"), cells("users"), cells("failed")], [["a", "b", "a", "b"], ["1", "1", "4", "4"], ["0", "4", "0", "4"]]);
+    assert_eq!(
+        [cells("engine"), cells("users"), cells("failed")],
+        [["a", "b", "a", "b"], ["1", "1", "4", "4"], ["0", "4", "0", "4"]]
+    );
     assert_eq!(cells("goodput_requests_per_s"), [""; 4], "unknown is empty, and not 0");
     for (row, result) in rows.iter().zip(summary["results"].as_array().unwrap()) {
         assert_eq!(row["output_tokens_per_s_high"].parse().ok(), result["output_tokens_per_s"]["interval"][1].as_f64());
@@ -123,9 +130,11 @@ fn links_in_a_strangers_folder_are_replaced_and_not_followed() {
 fn a_million_tokens_on_six_engines_stay_under_two_megabytes() {
     let scratch = Scratch::new();
     let mock = "--ttft 1ms --tpot 0s --tokens-per-event 500";
-    let sizes = "--set lengths.output=1000 --set arrival.users=[1,2,4,8] --set window.requests=90 --set window.repeats=1";
+    let sizes =
+        "--set lengths.output=1000 --set arrival.users=[1,2,4,8] --set window.requests=90 --set window.repeats=1";
     run_on(&scratch, &[mock; 6], sizes);
-    let tokens: u64 = scratch.table("run/requests.parquet").iter().filter_map(|row| row["output_tokens"].as_u64()).sum();
+    let tokens: u64 =
+        scratch.table("run/requests.parquet").iter().filter_map(|row| row["output_tokens"].as_u64()).sum();
     let bytes = scratch.read("run/report.html").len();
     assert!(tokens > 1_000_000 && bytes < 2_000_000, "{bytes} bytes for {tokens} tokens");
 }
@@ -142,7 +151,9 @@ fn open_serves_its_own_page_and_timelines_and_no_file() {
     let get = |path: &str| fetch(&server, &format!("GET {path}"), "localhost:9999");
 
     for (status, page) in ["/", "/report.html"].map(get) {
-        assert!(status == 200 && page.contains("data-perfetto=\"https://ui.perfetto.dev/\"") && !page.contains("planted"));
+        assert!(
+            status == 200 && page.contains("data-perfetto=\"https://ui.perfetto.dev/\"") && !page.contains("planted")
+        );
     }
     assert_eq!(get("/timeline.json"), (200, scratch.read("run/timeline.json")));
     let requests = scratch.table("run/requests.parquet");
@@ -150,7 +161,9 @@ fn open_serves_its_own_page_and_timelines_and_no_file() {
     let (_, timeline) = get(&format!("/timeline.json?request={first}"));
     assert!(timeline.contains(first) && !timeline.contains(last));
 
-    for path in ["/../secret.txt", "/%2e%2e/secret.txt", "/link.txt", "/manifest.json", "/timeline.json?request=../secret.txt"] {
+    for path in
+        ["/../secret.txt", "/%2e%2e/secret.txt", "/link.txt", "/manifest.json", "/timeline.json?request=../secret.txt"]
+    {
         assert_eq!(get(path).0, 404, "{path}");
     }
     assert_eq!(fetch(&server, "GET /", "localhost.example").0, 403);
@@ -165,7 +178,8 @@ fn over_ssh_open_says_what_to_forward() {
     let mut command = scratch.command("open run");
     command.envs([("SSH_CONNECTION", "192.0.2.1 50000 192.0.2.7 2222"), ("USER", "ada")]).stdout(Stdio::piped());
     let mut server = Server { child: command.spawn().unwrap(), url: String::new() };
-    let lines: Vec<String> = BufReader::new(server.child.stdout.as_mut().unwrap()).lines().take(3).map(Result::unwrap).collect();
+    let lines: Vec<String> =
+        BufReader::new(server.child.stdout.as_mut().unwrap()).lines().take(3).map(Result::unwrap).collect();
     let port = lines[0].split([':', '/']).nth(4).unwrap();
     assert_eq!(lines[2].trim(), format!("ssh -N -L {port}:127.0.0.1:{port} -p 2222 ada@192.0.2.7"));
     scratch.run(&format!("open run --port {port}")).exits(2).says("choose another --port");
@@ -182,7 +196,14 @@ fn open_refuses_what_is_no_run_or_no_web_address() {
 #[ignore = "needs Chromium; run scripts/test"]
 fn in_a_browser_six_engines_fit_and_markup_stays_text() {
     let scratch = Scratch::alone();
-    let mocks = ["--tpot 1ms", "--slots 1", "--fault truncate:3", "--hide metrics,usage", "--no-prefix-cache", "--kv-tokens 200"];
+    let mocks = [
+        "--tpot 1ms",
+        "--slots 1",
+        "--fault truncate:3",
+        "--hide metrics,usage",
+        "--no-prefix-cache",
+        "--kv-tokens 200",
+    ];
     run_on(&scratch, &mocks, "");
     plant_markup(&scratch);
     let found = scratch.browse("run/report.html", &[]);
@@ -199,7 +220,13 @@ fn in_a_browser_one_click_leads_into_perfetto() {
     let server = scratch.serve("open run --perfetto http://localhost:18109");
     let sql = "select distinct string_value id from args where key = 'args.request_id'";
     let found = scratch.browse(&server.url, &["--click", "#timeline", "--click", "button[data-request]", "--sql", sql]);
-    let ids = |click: usize| found["perfetto"][click].as_array().unwrap().iter().map(|row| &row["id"]).collect::<Vec<&Value>>();
+    let ids = |click: usize| {
+        found["perfetto"][click].as_array().unwrap().iter().map(|row| &row["id"]).collect::<Vec<&Value>>()
+    };
     assert_eq!(ids(0).len(), 16, "8 requests, twice");
-    assert!(ids(1).len() < 4 && ids(1).contains(&&scratch.json("run/summary.json")["slowest"][0]["request_id"]), "{:?}", ids(1));
+    assert!(
+        ids(1).len() < 4 && ids(1).contains(&&scratch.json("run/summary.json")["slowest"][0]["request_id"]),
+        "{:?}",
+        ids(1)
+    );
 }

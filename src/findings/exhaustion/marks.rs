@@ -125,7 +125,7 @@ fn preempted(place: usize, request: &RequestRow, flow: &RequestFlow) -> Mark {
     Mark { place, behaviour: Behaviour::Preempted, from, until: from + gap, basis: Basis::Measured }
 }
 
-fn stall(place: usize, request: &RequestRow, flow: &RequestFlow) -> Option<Mark> {
+pub fn stall(place: usize, request: &RequestRow, flow: &RequestFlow) -> Option<Mark> {
     let (from, gap) = flow.longest_gap;
     let others = request.output_tokens?.checked_sub(2).filter(|others| *others > 0)?;
     let usual = (request.last_token_ns? - request.first_token_ns? - gap).times(f64::from(others).recip());

@@ -4,7 +4,7 @@ mod marks;
 
 use serde::Serialize;
 
-pub use self::marks::Mark;
+pub use self::marks::{Mark, stall};
 use super::flow::{Flows, RequestFlow};
 use super::footprint::{Ledger, own_tokens};
 use super::gauges;

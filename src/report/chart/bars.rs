@@ -4,7 +4,7 @@ use maud::{Markup, html};
 
 use super::marks::{across, block, marker, placed, tenth, text_width};
 use super::{Axis, Drawing, Ink, Key, Reading, Swatch};
-use crate::report::document::Table;
+use crate::report::sheets::Sheet;
 use crate::text::{clipped, figure};
 
 const THICKNESS: f64 = 16.0;
@@ -28,15 +28,28 @@ pub struct Group {
 pub struct Bar {
     pub name: String,
     pub ink: Ink,
-    /// Written at its end.
     pub reading: Reading,
+    /// Written at its end.
+    pub label: String,
     /// With none, the bar is as long as its reading.
     pub parts: Vec<Part>,
+    /// Values to compare it with, each from zero.
+    pub marks: Vec<Part>,
 }
 
 pub struct Part {
     pub key: Key,
     pub value: f64,
+}
+
+impl Bar {
+    pub fn new(name: &str, ink: Ink, reading: Reading) -> Bar {
+        Bar { name: name.to_owned(), ink, label: figure(reading.value), reading, parts: Vec::new(), marks: Vec::new() }
+    }
+
+    fn parts_and_marks(&self) -> impl Iterator<Item = &Part> {
+        self.parts.iter().chain(&self.marks)
+    }
 }
 
 impl Bars {
@@ -89,9 +102,19 @@ impl Bars {
             blocks.push(stretch(&Key::new(bar.ink, swatch, ""), 0.0, end, &bar.reading.hover(&subject, &self.axis)));
         }
         let middle = y + THICKNESS / 2.0;
-        let end = bar.reading.interval.map_or(end, |(_, high)| high.max(end));
+        let end = bar
+            .marks
+            .iter()
+            .map(|mark| mark.value)
+            .chain(bar.reading.interval.map(|(_, high)| high))
+            .fold(end, f64::max);
         html! {
             @for block in blocks { (block) }
+            @for Part { key, value } in bar.marks.iter().filter(|mark| mark.value > 0.0) {
+                (placed(self.axis.at(*value), middle, html! {
+                    g class=(key.ink.class()) { (marker(key.ink, key.swatch)) title { (subject) "\n" (key.label) ": " (self.axis.quantity(*value)) } }
+                }))
+            }
             @if let Some((low, high)) = bar.reading.interval {
                 line.plain.whisker x1=(across(self.axis.at(low))) x2=(across(self.axis.at(high))) y1=(tenth(middle)) y2=(tenth(middle)) {}
                 @for cap in [low, high].into_iter().filter(|cap| self.axis.holds(*cap)) {
@@ -100,14 +123,14 @@ impl Bars {
             }
             (placed(self.axis.at(end), middle, html! {
                 @if bar.reading.failed > 0 { g.plain transform="translate(9)" { (marker(Ink::Plain, Swatch::Cross)) } }
-                text.strong.halo x=(if bar.reading.failed > 0 { 18 } else { 6 }) y="4" { (figure(bar.reading.value)) }
+                text.strong.halo x=(if bar.reading.failed > 0 { 18 } else { 7 }) y="4" { (bar.label) }
             }))
         }
     }
 
     /// Each kind of part that occurs, in the order in which bars list them.
     fn part_keys(&self) -> Vec<&Key> {
-        let parts = || self.bars().flat_map(|(_, bar)| &bar.parts);
+        let parts = || self.bars().flat_map(|(_, bar)| bar.parts_and_marks());
         let mut keys: Vec<&Key> = Vec::new();
         for key in parts().map(|part| &part.key) {
             let occurs = parts().any(|part| part.key.label == key.label && part.value > 0.0);
@@ -129,19 +152,19 @@ impl Bars {
             .collect()
     }
 
-    fn values(&self) -> Table {
+    fn values(&self) -> Sheet {
         let keys = self.part_keys();
-        let columns = [String::new(), "".into(), self.axis.heading()].into_iter();
+        let columns = ["<".into(), "<".into(), self.axis.heading()].into_iter();
         let columns = columns.chain(Reading::COLUMNS.map(String::from)).chain(keys.iter().map(|key| key.label.clone()));
         let rows = self.bars().map(|(group, bar)| {
-            let part = |key: &&Key| bar.parts.iter().find(|part| part.key.label == key.label);
+            let part = |key: &&Key| bar.parts_and_marks().find(|part| part.key.label == key.label);
             let parts = keys.iter().map(|key| part(key).map_or(String::new(), |part| figure(part.value)));
             [group.name.clone(), bar.name.clone()].into_iter().chain(bar.reading.cells()).chain(parts).collect()
         });
-        Table::of_filled_columns(2, columns, rows)
+        super::values(columns, rows)
     }
 }
 
 fn end_label(bar: &Bar) -> String {
-    figure(bar.reading.value) + if bar.reading.failed > 0 { " ×" } else { "" }
+    bar.label.clone() + if bar.reading.failed > 0 { " ×" } else { "" }
 }

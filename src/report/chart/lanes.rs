@@ -6,12 +6,11 @@ use maud::{Markup, html};
 
 use super::marks::{tenth, text_width};
 use super::{Drawing, Ink};
-use crate::report::document::Table;
 use crate::text::clipped;
 
 const HEAD: f64 = 50.0;
 const ROW: f64 = 20.0;
-const TIMES: f64 = 76.0;
+const TIMES: f64 = 72.0;
 const INDENT: f64 = 9.0;
 const LONGEST_NAME: usize = 52;
 
@@ -62,8 +61,8 @@ impl Lanes {
         let took_end = labels_end + 12.0 + widest_time;
         let foot = HEAD + ROW * self.steps.len() as f64 + 8.0;
         let body = html! {
-            (self.heads(foot))
-            text.end x=(TIMES - 12.0) y="38" { "Reached at" }
+            (self.heads(foot, labels_end))
+            text.end x=(TIMES - 12.0) y="38" { "At" }
             text.end x=(took_end) y="38" { "Took" }
             text x=(took_end + 16.0) y="38" { "Source" }
             @for (row, step) in self.steps.iter().enumerate() {
@@ -79,14 +78,14 @@ impl Lanes {
                 }
             }
         };
-        let columns = ["Thread", "Step", "Source", "Reached at", "Took"].map(String::from);
-        let values = Table::of_filled_columns(3, columns, self.steps.iter().map(|step| self.cells(step).to_vec()));
+        let columns = ["<Thread", "<Step", "<Source", "At", "Took"];
+        let values = super::values(columns, self.steps.iter().map(|step| self.cells(step).to_vec()));
         let least_width = Some(tenth(took_end + 16.0 + widest_place));
         Drawing { legend: Vec::new(), margins: (0.0, 0.0), least_width, values, height: foot, body }
     }
 
     fn lane_width(&self) -> f64 {
-        (440.0 / self.lanes.len().max(1) as f64).clamp(84.0, 150.0).floor()
+        (500.0 / self.lanes.len().max(1) as f64).clamp(84.0, 170.0).floor()
     }
 
     fn left_of(&self, lane: usize) -> f64 {
@@ -114,22 +113,31 @@ impl Lanes {
         x + text_width(&label)
     }
 
-    fn heads(&self, foot: f64) -> Markup {
+    /// It leaves out the rows whose labels cross it.
+    fn rail_path(&self, lane: usize) -> String {
+        let x = self.rail(lane);
+        let is_free = |step: &Step| !(self.label(step).0 - 4.0..self.label_end(step)).contains(&x);
+        let rows = self.steps.iter().zip(0..).filter(|(step, _)| is_free(step));
+        rows.map(|(_, row)| format!("M{x} {}v{ROW}", HEAD + ROW * f64::from(row))).collect()
+    }
+
+    fn heads(&self, foot: f64, end: f64) -> Markup {
         let fitted =
-            |text: &str, lanes: usize| clipped(text, ((self.lane_width() * lanes as f64 - 16.0) / 7.0) as usize);
+            |text: &str, lanes: usize| clipped(text, ((self.lane_width() * lanes as f64 - 6.0) / 6.5) as usize);
         let processes = self
             .lanes
             .chunk_by(|a, b| a.pid == b.pid)
             .scan(0, |next, lanes| Some((std::mem::replace(next, *next + lanes.len()), lanes)));
         html! {
             @for (first, lanes) in processes {
-                @let (x, width) = (self.left_of(first), self.lane_width() * lanes.len() as f64 - 6.0);
+                @let (x, next) = (self.left_of(first), first + lanes.len());
+                @let width = if next == self.lanes.len() { end + 6.0 } else { self.left_of(next) - 4.0 } - x;
                 rect.band x=(x) width=(width) height=(foot) rx="4" {}
                 text.strong.bold x=(x + 7.0) y="18" { (fitted(&lanes[0].process, lanes.len())) title { (lanes[0].process) } }
             }
             @for (place, lane) in self.lanes.iter().enumerate() {
                 text x=(self.left_of(place) + 7.0) y="38" { (fitted(&lane.thread, 1)) title { (lane.thread) } }
-                line.rule x1=(self.rail(place)) x2=(self.rail(place)) y1=(HEAD - 4.0) y2=(foot - 4.0) {}
+                path.rule d=(self.rail_path(place)) {}
             }
         }
     }

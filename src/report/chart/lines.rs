@@ -4,7 +4,7 @@ use maud::{Markup, html};
 
 use super::marks::{across, marker, path_through, placed, stretched, tenth};
 use super::{Axis, Drawing, Ink, Key, Reading, Swatch};
-use crate::report::document::Table;
+use crate::report::sheets::Sheet;
 use crate::text::{clipped, figure};
 
 const TOP: f64 = 28.0;
@@ -44,7 +44,7 @@ impl Lines {
             @if let Some((value, name)) = &self.mark {
                 @let y = tenth(self.height_of(*value));
                 line.plain.dashed x2="100%" y1=(y) y2=(y) {}
-                text.end.halo x="100%" y=(tenth(y - 5.0)) { (name) }
+                text.end.halo x="100%" y=(tenth(y + if y < FOOT - 20.0 { 14.0 } else { -5.0 })) { (name) }
             }
             (stretched(FOOT, html! { @for series in &self.series { (self.line(series)) } }))
             @for series in &self.series {
@@ -84,10 +84,20 @@ impl Lines {
             (placed(share, y, html! {
                 (marker(series.ink, swatch))
                 @if point.y.failed > 0 { g.plain transform="translate(10 -9)" { (marker(Ink::Plain, Swatch::Cross)) } }
-                @if let Some(tag) = &point.tag { text.middle.halo.small y="-9" { (tag) } }
+                @if let Some(tag) = point.tag.as_ref().filter(|_| !self.is_crowded(point)) { text.middle.halo.small y="-9" { (tag) } }
                 circle.target r="11" { title { (hover) } }
             }))
         }
+    }
+
+    /// Whether an earlier point's tag is in the way of its own.
+    fn is_crowded(&self, point: &Point) -> bool {
+        let earlier =
+            self.series.iter().flat_map(|series| &series.points).take_while(|other| !std::ptr::eq(*other, point));
+        earlier.into_iter().any(|other| {
+            (self.x.at(other.x) - self.x.at(point.x)).abs() < 0.045
+                && (self.height_of(other.y.value) - self.height_of(point.y.value)).abs() < 13.0
+        })
     }
 
     /// A label such as "8 users" or "p90" says it already.
@@ -105,14 +115,14 @@ impl Lines {
             .collect()
     }
 
-    fn values(&self) -> Table {
-        let columns = ["Engine".into(), "At".into(), self.x.heading(), self.y.heading()];
+    fn values(&self) -> Sheet {
+        let columns = ["<Engine".into(), "<At".into(), self.x.heading(), self.y.heading()];
         let rows = self.series.iter().flat_map(|series| {
             series.points.iter().map(|point| {
                 let x = if self.shows_x(point) { figure(point.x) } else { String::new() };
                 [series.name.clone(), point.label.clone(), x].into_iter().chain(point.y.cells()).collect()
             })
         });
-        Table::of_filled_columns(2, columns.into_iter().chain(Reading::COLUMNS.map(String::from)), rows)
+        super::values(columns.into_iter().chain(Reading::COLUMNS.map(String::from)), rows)
     }
 }

@@ -18,8 +18,6 @@ const SHAPES: [&str; 6] = [
     "M-1.7-5h3.4v3.3h3.3v3.4h-3.3v3.3h-3.4v-3.3h-3.3v-3.4h3.3z",
 ];
 
-const CROSS: &str = "M-3.2-3.2 3.2 3.2M-3.2 3.2 3.2-3.2";
-
 /// Colour means an engine, and nothing else does.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Ink {
@@ -33,8 +31,8 @@ pub enum Ink {
 pub enum Swatch {
     Marker,
     Hollow,
-    Line,
-    Dashed,
+    Tick,
+    Pointer,
     Cross,
     Solid,
     Medium,
@@ -85,8 +83,7 @@ impl Key {
         html! {
             g class=(self.ink.class()) {
                 @match self.swatch {
-                    Swatch::Marker | Swatch::Hollow | Swatch::Cross => g transform="translate(10 7)" { (marker(self.ink, self.swatch)) },
-                    Swatch::Line | Swatch::Dashed => path class=(self.swatch.class()) d="M1 7h18" {},
+                    Swatch::Marker | Swatch::Hollow | Swatch::Cross | Swatch::Tick | Swatch::Pointer => g transform=(if self.swatch == Swatch::Pointer { "translate(10 13)" } else { "translate(10 7)" }) { (marker(self.ink, self.swatch)) },
                     _ => (block(self.swatch, ("2", "16"), (1.0, 12.0), None)),
                 }
             }
@@ -96,7 +93,13 @@ impl Key {
 
 /// Centred on the origin.
 pub(super) fn marker(ink: Ink, swatch: Swatch) -> Markup {
-    html! { path class=(swatch.class()) d=(if swatch == Swatch::Cross { CROSS } else { ink.shape() }) {} }
+    let shape = match swatch {
+        Swatch::Cross => "M-3.2-3.2 3.2 3.2M-3.2 3.2 3.2-3.2",
+        Swatch::Tick => "M-1-9h2v18h-2z",
+        Swatch::Pointer => "M0-3-4-10h8z",
+        _ => ink.shape(),
+    };
+    html! { path class=(swatch.class()) d=(shape) {} }
 }
 
 /// Draws `content` with its origin at a share of the width and a height.

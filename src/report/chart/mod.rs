@@ -18,8 +18,8 @@ pub use self::lanes::{Lane, Lanes, Step};
 pub use self::lines::{Lines, Point, Series};
 pub use self::marks::{Ink, Key, Swatch};
 use self::marks::{WIDTH, tenth, text_width};
-pub use self::waterfall::{Request, Waterfall};
-use super::document::Table;
+pub use self::waterfall::{Request, Stall, Waterfall};
+use super::sheets::Sheet;
 use crate::text::{clipped, figure, printable_lines};
 
 pub const STYLE: &str = include_str!("chart.css");
@@ -44,7 +44,7 @@ pub struct Drawing {
     /// What it needs between them, if it cannot shrink to a phone.
     pub least_width: Option<f64>,
     /// All that it shows, as numbers.
-    pub values: Table,
+    pub values: Sheet,
     height: f64,
     body: Markup,
 }
@@ -149,6 +149,11 @@ impl Chart {
         }
         (html! { @for key in &keys { (key) } }, if keys.is_empty() { top - 8.0 } else { y + 14.0 })
     }
+}
+
+/// A column whose name starts with `<` holds words.
+fn values(columns: impl IntoIterator<Item = impl AsRef<str>>, rows: impl IntoIterator<Item = Vec<String>>) -> Sheet {
+    Sheet::new("", columns).with_rows(rows).without_empty_columns()
 }
 
 fn wrapped(text: &str, width: f64) -> Vec<String> {

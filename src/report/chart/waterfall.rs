@@ -4,12 +4,12 @@ use maud::{Markup, html};
 
 use super::marks::{WIDTH, across, marker, path_through, placed, stretched, tenth};
 use super::{Axis, Drawing, Ink, Key, Swatch};
-use crate::report::document::Table;
+use crate::report::sheets::Sheet;
 use crate::text::figure;
 
 const GAUGE_TOP: f64 = 28.0;
-const GAUGE_FOOT: f64 = 118.0;
-const ROWS_TOP: f64 = 148.0;
+const GAUGE_FOOT: f64 = 128.0;
+const ROWS_TOP: f64 = 164.0;
 const ROWS_HEIGHT: f64 = 240.0;
 
 /// The gauge's value shows on hover in this many stretches.
@@ -34,11 +34,17 @@ pub struct Request {
     pub start: f64,
     pub first_token: Option<f64>,
     pub end: f64,
-    /// From when to when.
-    pub stall: Option<(f64, f64)>,
+    pub stall: Option<Stall>,
     pub failed: bool,
-    /// How it ended, in words.
+    /// What happened to it, in words.
     pub ending: String,
+}
+
+#[derive(Clone, Copy)]
+pub struct Stall {
+    pub from: f64,
+    pub to: f64,
+    pub is_preemption: bool,
 }
 
 impl Waterfall {
@@ -64,7 +70,9 @@ impl Waterfall {
                 (stretched(foot, html! {
                     path.light d=(bars(|request| Some((request.start, request.first_token.unwrap_or(request.end))))) {}
                     path.solid d=(bars(|request| Some((request.first_token?, request.end)))) {}
-                    path.plain.solid d=(bars(|request| request.stall)) {}
+                    path.paper d=(bars(|request| request.stall.map(|stall| (stall.from, stall.to)))) {}
+                    path.plain.light d=(bars(|request| request.stall_span(false))) {}
+                    path.plain.solid d=(bars(|request| request.stall_span(true))) {}
                 }))
             }
             g.plain {
@@ -117,29 +125,40 @@ impl Waterfall {
         let any = |is: fn(&Request) -> bool| self.requests.iter().any(is);
         [Key::new(self.ink, Swatch::Light, "before the first token"), Key::new(self.ink, Swatch::Solid, "writing")]
             .into_iter()
-            .chain(any(|request| request.stall.is_some()).then(|| Key::new(Ink::Plain, Swatch::Solid, "stalled")))
+            .chain(
+                any(|request| request.stall_span(false).is_some())
+                    .then(|| Key::new(Ink::Plain, Swatch::Light, "stalled")),
+            )
+            .chain(
+                any(|request| request.stall_span(true).is_some())
+                    .then(|| Key::new(Ink::Plain, Swatch::Solid, "preempted")),
+            )
             .chain(any(|request| request.failed).then(|| Key::new(Ink::Plain, Swatch::Cross, "failed or cut short")))
             .collect()
     }
 
-    fn values(&self) -> Table {
-        let columns = ["Request", "Ending", "Start (s)", "First token (s)", "End (s)", "Stall (s)"];
+    fn values(&self) -> Sheet {
+        let columns = ["<Request", "<What happened", "Start (s)", "First token (s)", "End (s)", "Stall (s)"];
         let rows = self.requests.iter().map(|request| {
-            let stall = request.stall.map(|(from, to)| to - from);
+            let stall = request.stall.map(|stall| stall.to - stall.from);
             let times = [Some(request.start), request.first_token, Some(request.end), stall];
             let times = times.map(|time| time.map_or(String::new(), |time| format!("{time:.3}")));
             [request.id.clone(), request.ending.clone()].into_iter().chain(times).collect()
         });
-        Table::of_filled_columns(2, columns.map(String::from), rows)
+        super::values(columns, rows)
     }
 }
 
 impl Request {
+    fn stall_span(&self, is_preemption: bool) -> Option<(f64, f64)> {
+        self.stall.filter(|stall| stall.is_preemption == is_preemption).map(|stall| (stall.from, stall.to))
+    }
+
     fn hover(&self) -> String {
         let lasting = |from: f64, to: f64| crate::time::Nanos::from_secs(to - from);
-        let mut lines = vec![self.id.clone(), format!("{} after {}", self.ending, lasting(self.start, self.end))];
+        let mut lines = vec![self.id.clone(), self.ending.clone(), format!("{} in all", lasting(self.start, self.end))];
         lines.extend(self.first_token.map(|first| format!("TTFT {}", lasting(self.start, first))));
-        lines.extend(self.stall.map(|(from, to)| format!("stalled for {}", lasting(from, to))));
+        lines.extend(self.stall.map(|Stall { from, to, .. }| format!("stalled for {}", lasting(from, to))));
         lines.join("\n")
     }
 }

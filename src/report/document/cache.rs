@@ -1,56 +1,100 @@
 //! The KV cache over time, above the requests that filled it.
 
-use super::{Block, Section, Source};
+use super::readings::{Levels, plain};
+use super::{Block, Source};
 use crate::engines::kind::Metric;
-use crate::findings::{PassFlow, RequestFlow, gauges, outcome_name};
-use crate::report::chart::{Axis, Chart, Request, Waterfall};
-use crate::tables::{PassRow, RequestRow};
+use crate::findings::exhaustion::{self, Behaviour, Exhaustion, Mark};
+use crate::findings::sweep::Sweep;
+use crate::findings::{Basis, PassFlow, gauges, outcome_name};
+use crate::report::chart::{Axis, Chart, Request, Stall, Waterfall};
+use crate::tables::PassRow;
 use crate::text::{count, counted};
 use crate::time::Nanos;
 
+const MOST_CASES: usize = 3;
 const MOST_REQUESTS: usize = 80;
 const MOST_READINGS: usize = 200;
 
-/// A pause is marked when it is this many times the level's usual gap, and long enough for a reader to notice.
-const STALL_GAPS: f64 = 10.0;
+/// With fewer readings of its own gauge in a pass, an engine's KV use is derived.
+const FEWEST_READINGS: usize = 8;
+
+/// A reader would not notice a shorter one.
 const SHORTEST_STALL: Nanos = Nanos::millis(100);
 
-pub fn section(source: Source) -> Section {
-    let level = source.findings.results.iter().max_by_key(|result| result.peak_in_flight).map(|result| result.level);
-    let blocks = level.and_then(|level| Block::charts(waterfalls(source, level)));
-    Section { id: "kv", topic: "KV cache", title: "How full was the KV cache?", blocks: Vec::from_iter(blocks) }
+/// For a run in which everything fitted.
+pub fn at_heaviest_load(source: Source) -> Vec<Block> {
+    let results = Levels::of(source, source.speed_levels()).results;
+    let heaviest = results.into_iter().max_by_key(|result| result.peak_in_flight);
+    Vec::from_iter(heaviest.and_then(|result| Block::charts(waterfalls(source, result.level))))
 }
 
-/// One for each engine, of its first repeat, all on the same time axis.
+/// Each sweep that overloaded an engine: its heaviest such level over time, and then what all its levels delivered.
+pub fn exhaustion(source: Source) -> Vec<Block> {
+    let at = |level: u32| source.findings.kv_exhaustion.iter().filter(move |found| found.level == level);
+    let (mut blocks, mut cliffs) = (Vec::new(), Vec::new());
+    let sweeps = Sweep::all(source.run, &source.findings.results);
+    let shown = sweeps.iter().filter_map(|sweep| {
+        let weight = |level: &u32| at(*level).map(|found| !found.behaviour.is_empty()).max();
+        Some((sweep, sweep.levels.iter().copied().filter(|level| weight(level).is_some()).max_by_key(weight)?))
+    });
+    for (sweep, level) in shown.take(MOST_CASES) {
+        blocks.extend(Block::charts(waterfalls(source, level)));
+        let levels = Levels::of(source, sweep.levels.iter().copied());
+        let goodput = levels.draw("Whole answers", "tokens/s", |result| {
+            found(source, &result.engine, result.level)?.goodput_tokens_per_s.map(plain)
+        });
+        let (title, caption) =
+            (format!("The cliff: {}", sweep.name()), "Only the tokens of answers that came whole count.");
+        let goodput = goodput.filter(|_| sweep.first.overload && levels.is_sweep());
+        cliffs.extend(goodput.map(|drawing| Chart::new(&format!("kv-goodput-{level}"), title, caption, drawing)));
+    }
+    blocks.extend(Block::charts(cliffs));
+    blocks
+}
+
+fn found<'a>(source: Source<'a>, engine: &str, level: u32) -> Option<&'a Exhaustion> {
+    source.findings.kv_exhaustion.iter().find(|found| found.engine == engine && found.level == level)
+}
+
+/// One for each engine, all of the same repeat and on the same time axis: the first in which any ran out.
 fn waterfalls(source: Source, level: u32) -> Vec<Chart> {
-    let first_pass = |engine: &str| {
+    let here = source.findings.kv_exhaustion.iter().filter(|found| found.level == level);
+    let repeat = here.flat_map(|found| &found.events).map(|event| event.repeat).min().unwrap_or(0);
+    let pass = |engine: &str| {
         let passes = source.run.passes.iter().zip(&source.findings.pass_flows);
-        passes.filter(|(pass, _)| pass.level == level && *pass.engine == *engine).min_by_key(|(pass, _)| pass.repeat)
+        passes
+            .filter(|(pass, _)| pass.level == level && *pass.engine == *engine)
+            .min_by_key(|(pass, _)| pass.repeat.abs_diff(repeat))
     };
-    let passes: Vec<_> = source.run.manifest.engines.iter().filter_map(|engine| first_pass(&engine.name)).collect();
+    let passes: Vec<_> = source.run.manifest.engines.iter().filter_map(|engine| pass(&engine.name)).collect();
     let longest = passes.iter().map(|(pass, _)| (pass.end_ns - pass.start_ns).as_secs()).fold(0.0, f64::max);
     passes.into_iter().filter_map(|(pass, flow)| waterfall(source, pass, flow, longest)).collect()
 }
 
 fn waterfall(source: Source, pass: &PassRow, flow: &PassFlow, seconds: f64) -> Option<Chart> {
-    let result = source.findings.result(&pass.engine, pass.level)?;
     let (first, rows) = source.run.requests_of(pass);
-    let usual_gap = result.event_gap_ms.as_ref().map_or(0.0, |gaps| gaps.p50.value);
-    let stall = Nanos::from_secs(usual_gap * STALL_GAPS / 1e3).max(SHORTEST_STALL);
-    let all =
-        rows.iter().zip(&source.findings.request_flows[first..]).map(|(row, flow)| request(pass, row, flow, stall));
-    let requests = chosen(all.collect());
+    let mut marks: Vec<Vec<&Mark>> = vec![Vec::new(); rows.len()];
+    for mark in found(source, &pass.engine, pass.level).into_iter().flat_map(|found| &found.marks) {
+        mark.place.checked_sub(first).and_then(|row| marks.get_mut(row)).into_iter().for_each(|own| own.push(mark));
+    }
+    let requests = chosen((first..).zip(&marks).map(|(place, marks)| request(source, pass, place, marks)).collect());
+    let (gauge, readings, capacity, basis) = gauge(source, pass, flow);
+    let mut caption = basis.to_owned();
+    if marks.iter().flatten().any(|mark| mark.behaviour == Behaviour::Preempted && mark.basis == Basis::Estimated) {
+        caption += " The engine counts its preemptions; they are put down to the longest stalls.";
+    }
     let heading = match requests.len() {
-        shown if shown < rows.len() => format!("{shown} of {} requests, troubled ones first", count(rows.len())),
+        shown if shown < rows.len() => {
+            caption += " Requests that failed or stalled are the likelier to be shown.";
+            format!("{shown} of {} requests", count(rows.len()))
+        }
         shown => counted(shown, "request"),
     };
-    let (gauge, readings, capacity, basis) = gauge(source, pass, flow);
-    let caption = format!("{basis} A stall is a request's longest pause, if over {stall}; it does not show the cause.");
     let time = Axis::until("Time", "s", seconds);
     let drawing =
         Waterfall { ink: source.ink(&pass.engine), time, gauge, readings, capacity, heading, requests }.draw();
     let name = format!("kv-{}-{}", pass.level, source.place(&pass.engine)?);
-    Some(Chart::new(&name, format!("{} at {}", pass.engine, result.label), caption, drawing))
+    Some(Chart::new(&name, format!("{}: {}", pass.engine, source.label(pass.level)), caption, drawing))
 }
 
 /// The engine's own gauge where it has one, and otherwise what its open requests must hold.
@@ -59,7 +103,7 @@ fn gauge(source: Source, pass: &PassRow, flow: &PassFlow) -> (Axis, Vec<(f64, f6
         Axis::until(name, "%", readings.iter().map(|(_, share)| *share).fold(100.0, f64::max))
     };
     let scraped = gauges::series(source.run, &pass.engine, Metric::KvUsage, pass.start_ns..=pass.end_ns);
-    if scraped.len() > 1 {
+    if scraped.len() >= FEWEST_READINGS {
         let highest = |points: &[gauges::Point]| {
             (
                 (points[0].time - pass.start_ns).as_secs(),
@@ -83,18 +127,22 @@ fn gauge(source: Source, pass: &PassRow, flow: &PassFlow) -> (Axis, Vec<(f64, f6
     }
 }
 
-fn request(pass: &PassRow, row: &RequestRow, flow: &RequestFlow, stall: Nanos) -> Request {
-    let since = |time: Nanos| (time - pass.start_ns).as_secs();
-    let (paused_at, pause) = flow.longest_gap;
-    let was_cut = row.is_short() && row.finish_reason.as_deref() == Some("length");
+fn request(source: Source, pass: &PassRow, place: usize, marks: &[&Mark]) -> Request {
+    let (row, since) = (&source.run.requests[place], |time: Nanos| (time - pass.start_ns).as_secs());
+    let span = |mark: &Mark, is_preemption| Stall { from: since(mark.from), to: since(mark.until), is_preemption };
+    let preemption = marks.iter().find(|mark| mark.behaviour == Behaviour::Preempted).map(|mark| span(mark, true));
+    let stall = exhaustion::stall(place, row, &source.findings.request_flows[place]);
+    let was_cut = marks.iter().any(|mark| mark.behaviour == Behaviour::Cut);
+    let outcome = (!was_cut).then(|| outcome_name(row.outcome).replace('_', " "));
     Request {
         id: row.request_id.to_string(),
         start: since(row.start()),
         first_token: row.first_token_ns.map(since),
         end: since(row.last_seen()),
-        stall: (pause > stall).then(|| (since(paused_at), since(paused_at + pause))),
+        stall: preemption
+            .or(stall.filter(|mark| mark.until - mark.from > SHORTEST_STALL).map(|mark| span(&mark, false))),
         failed: row.outcome.is_failure() || was_cut,
-        ending: if was_cut { "cut short".into() } else { outcome_name(row.outcome).replace('_', " ") },
+        ending: marks.iter().map(|mark| mark.behaviour.name().to_owned()).chain(outcome).collect::<Vec<_>>().join(", "),
     }
 }
 

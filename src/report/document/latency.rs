@@ -1,7 +1,7 @@
 //! The whole distribution of each latency, of which a percentile is one point.
 
-use super::readings::of_percentile;
-use super::{Block, Section, Source};
+use super::readings::{Levels, of_percentile};
+use super::{Block, Source};
 use crate::findings::{Distribution, LevelResult};
 use crate::report::chart::{Axis, Chart, Lines, Point, Reading, Series};
 
@@ -17,8 +17,9 @@ const LATENCIES: [Latency; 4] = [
     ("end-to-end", "End to end", "Whole request", |result| result.end_to_end_ms.as_ref()),
 ];
 
-pub fn section(source: Source) -> Section {
-    let results: Vec<&LevelResult> = source.findings.results.iter().filter(|result| result.ttft_ms.is_some()).collect();
+pub fn blocks(source: Source) -> Vec<Block> {
+    let mut results = Levels::of(source, source.speed_levels()).results;
+    results.retain(|result| result.ttft_ms.is_some());
     let levels: Vec<&[&LevelResult]> = results.chunk_by(|a, b| a.level == b.level).collect();
     let mut blocks = Vec::new();
     if let Some((last, others)) = levels.split_last() {
@@ -35,7 +36,7 @@ pub fn section(source: Source) -> Section {
         blocks
             .extend(others.map(|level| Block::Folded(format!("The same at {}", level[0].label), vec![charts(level)])));
     }
-    Section { id: "latency", topic: "Latency", title: "How are the waits spread?", blocks }
+    blocks
 }
 
 fn chart(source: Source, level: &[&LevelResult], (name, short, title, of): &Latency) -> Option<Chart> {

@@ -1,27 +1,44 @@
 //! Throughput and latency as the load grows.
 
 use super::readings::{self, Levels, median, of_estimate, of_percentile};
-use super::{Block, Section, Source};
-use crate::findings::{Distribution, LevelResult};
+use super::{Block, Source};
+use crate::findings::LevelResult;
+use crate::findings::scaling::{Pair, Scaling};
 use crate::report::chart::{Axis, Chart, Lines, Point, Reading};
 use crate::text::figure;
 
-pub fn section(source: Source) -> Section {
-    let levels = Levels { source, results: source.findings.results.iter().collect() };
-    let title = if levels.is_sweep() { "What happens as the load grows?" } else { "How fast is each engine?" };
-    Section { id: "speed", topic: "Speed", title, blocks: Vec::from_iter(Block::charts(charts(&levels))) }
+/// Each sweep has its charts. Workloads of a single level share theirs.
+pub fn blocks(source: Source) -> Vec<Block> {
+    let (sweeps, singles): (Vec<&Scaling>, Vec<_>) =
+        source.findings.scaling.iter().partition(|scaling| scaling.levels.len() > 1);
+    let singles =
+        (!singles.is_empty()).then(|| (None, singles.iter().flat_map(|scaling| scaling.levels.clone()).collect()));
+    let sets: Vec<(Option<&Scaling>, Vec<u32>)> =
+        sweeps.into_iter().map(|sweep| (Some(sweep), sweep.levels.clone())).chain(singles).collect();
+    let mut blocks = Vec::new();
+    for (place, (sweep, levels)) in sets.iter().enumerate() {
+        let mut charts = charts(&Levels::of(source, levels.iter().copied()), sweep.map_or(&[], |sweep| &sweep.pairs));
+        if let Some(sweep) = sweep.filter(|_| sets.len() > 1) {
+            blocks.push(Block::Heading(sweep.name.clone()));
+            charts.iter_mut().for_each(|chart| chart.title += &format!(": {}", sweep.name));
+        }
+        charts.iter_mut().filter(|_| place > 0).for_each(|chart| chart.name += &format!("-{}", place + 1));
+        blocks.extend(Block::charts(charts));
+    }
+    blocks
 }
 
 fn total(result: &LevelResult) -> Option<Reading> {
     result.output_tokens_per_s.as_ref().map(of_estimate)
 }
 
-fn p90(distribution: Option<&Distribution>) -> Option<Reading> {
-    distribution.map(|distribution| of_percentile(distribution, distribution.p90))
-}
-
-fn charts(levels: &Levels) -> Vec<Chart> {
+fn charts(levels: &Levels, pairs: &[Pair]) -> Vec<Chart> {
     let chart = |name: &str, title: &str, caption: &str, drawing| Some(Chart::new(name, title, caption, drawing?));
+    let ttft_p90 = |result: &LevelResult| result.ttft_ms.as_ref().map(|all| of_percentile(all, all.p90));
+    let whole = || {
+        let drawing = levels.draw("End to end p50", "ms", |result| median(result.end_to_end_ms.as_ref()));
+        chart("end-to-end-p50", "Whole request, median", "Lower is better.", drawing.filter(|_| levels.is_sweep()))
+    };
     let charts = [
         chart(
             "throughput",
@@ -29,7 +46,14 @@ fn charts(levels: &Levels) -> Vec<Chart> {
             "Higher is better. Tokens of failed requests do not count.",
             levels.draw("Output", "tokens/s", total),
         ),
+        ratio(levels, pairs).or_else(whole),
         trade_off(levels),
+        chart(
+            "tpot-p50",
+            "Time per output token, median",
+            "Lower is better. Each answer's mean, after its first token.",
+            levels.draw("TPOT p50", "ms", |result| median(result.tpot_ms.as_ref())),
+        ),
         chart(
             "ttft-p50",
             "Time to first token, median",
@@ -40,16 +64,39 @@ fn charts(levels: &Levels) -> Vec<Chart> {
             "ttft-p90",
             "Time to first token, p90",
             "Lower is better. One request in ten waited longer.",
-            levels.draw("TTFT p90", "ms", |result| p90(result.ttft_ms.as_ref())),
-        ),
-        chart(
-            "tpot-p50",
-            "Time per output token, median",
-            "Lower is better. Each answer's mean, after its first token.",
-            levels.draw("TPOT p50", "ms", |result| median(result.tpot_ms.as_ref())),
+            levels.draw("TTFT p90", "ms", ttft_p90),
         ),
     ];
     charts.into_iter().flatten().collect()
+}
+
+/// Engines that keep up with an open loop all have its throughput, so there the ratio is of their times.
+fn ratio(levels: &Levels, pairs: &[Pair]) -> Option<Chart> {
+    let baseline = &pairs.first()?.baseline;
+    let by_latency = pairs.iter().flat_map(|pair| &pair.points).any(|point| point.by_latency);
+    let series = levels.series(|result| {
+        let point = pairs
+            .iter()
+            .find(|pair| pair.engine == result.engine)?
+            .points
+            .iter()
+            .find(|point| point.level == result.level)?;
+        let ratio = if by_latency { &point.end_to_end_ratio } else { &point.throughput_ratio }.as_ref()?;
+        let failed = result.requests.failed + levels.source.findings.result(baseline, result.level)?.requests.failed;
+        Some(Point {
+            x: readings::load(result)?,
+            y: Reading { failed, ..of_estimate(ratio) },
+            label: result.label.clone(),
+            tag: None,
+        })
+    });
+    let (what, side) = if by_latency { ("End-to-end time", "Below") } else { ("Throughput", "Above") };
+    let y = Axis::ratio("Ratio", series.iter().flat_map(|series| &series.points).flat_map(|point| point.y.extent()));
+    let caption = format!("{side} the dashed line is faster. An interval that crosses it shows no gap.");
+    (!series.is_empty()).then(|| {
+        let lines = Lines { x: levels.load_axis(), y, series, mark: Some((1.0, crate::text::clipped(baseline, 30))) };
+        Chart::new("ratio", format!("{what} relative to {baseline}"), caption, lines.draw())
+    })
 }
 
 fn trade_off(levels: &Levels) -> Option<Chart> {

@@ -3,23 +3,33 @@
 //! It chooses and arranges what the findings hold, and finds nothing itself.
 
 mod cache;
+mod extras;
 mod latency;
 mod load;
 mod method;
 mod readings;
 mod requests;
+mod reuse;
 
 use super::chart::{Chart, Ink};
+use super::sheets::{self, Sheet};
+use super::traced::is_trace;
 use crate::findings::Findings;
+use crate::findings::answers::{Answer, Question};
 use crate::tables::{Mode, Run, Status};
 use crate::text::listed;
 
-pub struct Document {
+/// Past this many, a question's tables are folded away behind the first.
+const MOST_OPEN_TABLES: usize = 2;
+
+pub struct Document<'a> {
     pub title: String,
     /// When, on what and how, in a few words each.
     pub byline: Vec<String>,
     pub entrants: Vec<Entrant>,
-    pub sections: Vec<Section>,
+    /// "So which one?"
+    pub choice: Option<&'a Answer>,
+    pub sections: Vec<Section<'a>>,
 }
 
 pub struct Entrant {
@@ -29,11 +39,13 @@ pub struct Entrant {
     pub about: String,
 }
 
-pub struct Section {
+pub struct Section<'a> {
     pub id: &'static str,
     /// A word or two, for the list of contents.
     pub topic: &'static str,
     pub title: &'static str,
+    /// It stands at the head of the report, and the blocks are its evidence.
+    pub answer: Option<&'a Answer>,
     pub blocks: Vec<Block>,
 }
 
@@ -42,7 +54,7 @@ pub enum Block {
     Text(String),
     Notes(Vec<Note>),
     Charts(Vec<Chart>),
-    Table(Table),
+    Table(Sheet),
     /// Behind its name, until it is asked for.
     Folded(String, Vec<Block>),
     Command(String),
@@ -66,13 +78,6 @@ pub struct Note {
     pub remedy: Option<String>,
 }
 
-/// Columns are right-aligned, after the first `left` ones.
-pub struct Table {
-    pub left: usize,
-    pub columns: Vec<String>,
-    pub rows: Vec<Vec<String>>,
-}
-
 /// What every section draws on.
 #[derive(Clone, Copy)]
 struct Source<'a> {
@@ -80,19 +85,9 @@ struct Source<'a> {
     findings: &'a Findings,
 }
 
-impl Document {
-    pub fn of(run: &Run, findings: &Findings) -> Document {
+impl<'a> Document<'a> {
+    pub fn of(run: &'a Run, findings: &'a Findings) -> Document<'a> {
         let source = Source { run, findings };
-        let sections = [
-            doubts(source),
-            load::section(source),
-            cache::section(source),
-            requests::paths(source),
-            latency::section(source),
-            requests::slowest(source),
-            diagnoses(source),
-            method::section(source),
-        ];
         let entrants = run.manifest.engines.iter().map(|engine| {
             let version = engine.facts.get("version").map(String::as_str);
             let about =
@@ -102,10 +97,11 @@ impl Document {
         });
         let engines = listed(run.manifest.engines.iter().map(|engine| &engine.name));
         Document {
-            title: format!("{} on {engines}", run.manifest.title),
+            title: format!("{engines}: {}", run.manifest.title),
             byline: byline(source),
             entrants: entrants.collect(),
-            sections: sections.into_iter().filter(|section| !section.blocks.is_empty()).collect(),
+            choice: source.answer(Question::Choice).filter(|_| !is_trace(run)),
+            sections: sections(source),
         }
     }
 
@@ -133,29 +129,18 @@ impl Block {
     }
 }
 
-impl Table {
-    /// Leaves out each column that has no value in any row.
-    pub fn of_filled_columns(
-        left: usize,
-        columns: impl IntoIterator<Item = String>,
-        rows: impl IntoIterator<Item = Vec<String>>,
-    ) -> Table {
-        let (columns, rows) = (Vec::from_iter(columns), Vec::from_iter(rows));
-        let is_filled = |column: &usize| rows.iter().any(|row| row.get(*column).is_some_and(|cell| !cell.is_empty()));
-        let kept: Vec<usize> = (0..columns.len()).filter(is_filled).collect();
-        let pick =
-            |row: &Vec<String>| kept.iter().map(|column| row.get(*column).cloned().unwrap_or_default()).collect();
-        Table {
-            left: kept.partition_point(|column| *column < left),
-            columns: pick(&columns),
-            rows: rows.iter().map(pick).collect(),
-        }
-    }
-}
-
 impl<'a> Source<'a> {
     fn label(self, level: u32) -> &'a str {
         self.run.manifest.level(level).map_or("", |level| &level.label)
+    }
+
+    fn answer(self, question: Question) -> Option<&'a Answer> {
+        self.findings.answers.iter().find(|answer| answer.question == question)
+    }
+
+    /// The levels that measure speed, each sweep from its lightest load up.
+    fn speed_levels(self) -> impl Iterator<Item = u32> + use<'a> {
+        self.findings.scaling.iter().flat_map(|scaling| scaling.levels.iter().copied())
     }
 
     fn place(self, engine: &str) -> Option<usize> {
@@ -165,6 +150,45 @@ impl<'a> Source<'a> {
     fn ink(self, engine: &str) -> Ink {
         self.place(engine).map_or(Ink::Plain, Ink::Engine)
     }
+}
+
+/// Those that the run has data for.
+fn sections(source: Source<'_>) -> Vec<Section<'_>> {
+    let plain = |id, topic, title, blocks| Section { id, topic, title, answer: None, blocks };
+    let asked = |id, topic, question: Question, mut blocks: Vec<Block>| {
+        let mut tables: Vec<Block> =
+            sheets::of(question, source.run, source.findings).into_iter().map(Block::Table).collect();
+        let folded =
+            (tables.len() > MOST_OPEN_TABLES).then(|| Block::Folded("More tables".into(), tables.split_off(1)));
+        blocks.extend(tables.into_iter().chain(folded));
+        let answer = source.answer(question);
+        Section { id, topic, title: answer.map_or(question.title(), |answer| answer.title), answer, blocks }
+    };
+    let kv = match source.findings.kv_exhaustion.is_empty() {
+        true => plain("kv", "KV cache", "How full was the KV cache?", cache::at_heaviest_load(source)),
+        false => asked("kv", "KV cache", Question::Exhaustion, cache::exhaustion(source)),
+    };
+    let mut sections = vec![
+        plain("warnings", "Warnings", "Before you quote these figures", warnings(source)),
+        asked("speed", "Speed", Question::Scaling, load::blocks(source)),
+        asked("greedy", "Answers", Question::Greedy, Vec::new()),
+        asked("reuse", "Reuse", Question::Reuse, reuse::blocks(source)),
+        kv,
+        asked("path", "One request", Question::Crossings, requests::paths(source)),
+        asked("depth", "Depth", Question::Depth, extras::depth(source)),
+        asked("cold-start", "Cold start", Question::ColdStart, extras::cold_start(source)),
+        asked("settings", "Settings", Question::Ranking, extras::ranking(source)),
+        asked("capacity", "Capacity", Question::Capacity, extras::capacity(source)),
+        plain("latency", "Latency", "How are the waits spread?", latency::blocks(source)),
+        plain("slowest", "Slowest", "Why were the slowest requests slow?", requests::slowest(source)),
+        plain("diagnoses", "What to try", "What held the engines back?", diagnoses(source)),
+        plain("method", "Method", "How this was measured", method::blocks(source)),
+    ];
+    // A single request says nothing of speed or of the cache.
+    let fits =
+        |section: &Section| !is_trace(source.run) || ["warnings", "path", "slowest", "method"].contains(&section.id);
+    sections.retain(|section| fits(section) && (section.answer.is_some() || !section.blocks.is_empty()));
+    sections
 }
 
 fn byline(Source { run, findings }: Source) -> Vec<String> {
@@ -187,28 +211,18 @@ fn byline(Source { run, findings }: Source) -> Vec<String> {
     parts.into_iter().flatten().collect()
 }
 
-fn doubts(Source { run, findings }: Source) -> Section {
-    let notes = findings
-        .warnings
-        .iter()
-        .map(|warning| Note { text: warning.sentence(&run.manifest), remedy: Some(warning.remedy.clone()) });
-    Section {
-        id: "warnings",
-        topic: "Warnings",
-        title: "Before you quote these figures",
-        blocks: Vec::from_iter(Block::notes(notes)),
-    }
+fn warnings(Source { run, findings }: Source) -> Vec<Block> {
+    let note = |warning: &crate::findings::Warning| Note {
+        text: warning.sentence(&run.manifest),
+        remedy: Some(warning.remedy.clone()),
+    };
+    Vec::from_iter(Block::notes(findings.warnings.iter().map(note)))
 }
 
-fn diagnoses(Source { run, findings }: Source) -> Section {
+fn diagnoses(Source { run, findings }: Source) -> Vec<Block> {
     let notes = findings
         .diagnoses
         .iter()
-        .map(|diagnosis| Note { text: diagnosis.sentence(&run.manifest), remedy: diagnosis.advice.clone() });
-    Section {
-        id: "diagnoses",
-        topic: "What to try",
-        title: "What held the engines back?",
-        blocks: Vec::from_iter(Block::notes(notes)),
-    }
+        .map(|found| Note { text: found.sentence(&run.manifest), remedy: found.advice.clone() });
+    Vec::from_iter(Block::notes(notes))
 }

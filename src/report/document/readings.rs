@@ -16,6 +16,10 @@ pub fn of_percentile(distribution: &Distribution, percentile: Percentile) -> Rea
     Reading { value, interval, too_few_samples, failed: 0, basis: counted(distribution.n, "sample") }
 }
 
+pub fn plain(value: f64) -> Reading {
+    Reading { value, ..Reading::default() }
+}
+
 pub fn median(distribution: Option<&Distribution>) -> Option<Reading> {
     distribution.map(|distribution| of_percentile(distribution, distribution.p50))
 }
@@ -32,6 +36,11 @@ pub fn load(result: &LevelResult) -> Option<f64> {
 }
 
 impl<'a> Levels<'a> {
+    pub fn of(source: Source<'a>, levels: impl IntoIterator<Item = u32>) -> Levels<'a> {
+        let at = |level: u32| source.findings.results.iter().filter(move |result| result.level == level);
+        Levels { source, results: levels.into_iter().flat_map(at).collect() }
+    }
+
     pub fn by_level(&self) -> impl Iterator<Item = &[&'a LevelResult]> {
         self.results.chunk_by(|a, b| a.level == b.level)
     }
@@ -95,14 +104,8 @@ impl<'a> Levels<'a> {
                 .draw(),
             );
         }
-        let bar = |result: &&LevelResult| {
-            Some(Bar {
-                name: result.engine.clone(),
-                ink: self.source.ink(&result.engine),
-                reading: read(result)?,
-                parts: Vec::new(),
-            })
-        };
+        let bar =
+            |result: &&LevelResult| Some(Bar::new(&result.engine, self.source.ink(&result.engine), read(result)?));
         let groups = self
             .by_level()
             .map(|level| Group { name: level[0].label.clone(), bars: level.iter().filter_map(bar).collect() });

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use super::{Block, Case, Section, Source, Table};
+use super::{Block, Case, Source};
 use crate::findings::explanation::{Evidence, Explanation};
-use crate::findings::path::{Boundary, Breakdown, Call, End, HandOff, Stage};
+use crate::findings::path::{Boundary, Breakdown, Call, HandOff, Stage};
 use crate::findings::traced::{EnginePath, ProbedLevel};
 use crate::probe::Work;
-use crate::report::chart::{Axis, Bar, Bars, Chart, Group, Ink, Key, Lane, Lanes, Part, Reading, Step, Swatch};
+use crate::report::chart::{Axis, Bar, Bars, Chart, Group, Key, Lane, Lanes, Part, Reading, Step, Swatch};
+use crate::report::sheets::{NONE, Sheet};
 use crate::report::traced::is_trace;
-use crate::text::{count, figure};
+use crate::text::count;
 use crate::time::Nanos;
 
 /// Stages are too many to tell apart in one bar, so it shows these kinds of them.
@@ -35,34 +36,27 @@ fn kind_of(stage: Stage) -> usize {
     }
 }
 
-pub fn paths(source: Source) -> Section {
-    let paths = &source.findings.paths;
-    let mut blocks = Vec::new();
-    let columns: Vec<_> = paths.iter().map(|traced| (&*traced.engine, &traced.path.stages)).collect();
-    if !columns.is_empty() {
-        let bars = columns.iter().map(|(engine, stages)| stacked(source, engine, stages, 1)).collect();
-        let groups = vec![Group { name: String::new(), bars }];
-        blocks.extend(Block::charts([time_chart(
-            "stages",
-            "Where its time went",
-            "As probes inside each engine observed it.",
-            groups,
-        )]));
-        blocks.push(Block::Table(stage_table(&columns)));
-    }
-    for traced in paths {
+pub fn paths(source: Source) -> Vec<Block> {
+    let mut blocks = Vec::from_iter(Block::charts(side_by_side(source)));
+    for traced in &source.findings.paths {
         blocks.extend(Block::charts(swim_lanes(source, traced)));
         blocks.push(Block::Timeline(traced.path.request_id.clone()));
-        let steady = &traced.path.hand_offs.steady;
-        blocks.extend((!steady.is_empty()).then(|| {
-            Block::Folded("Hand-offs of its later tokens".into(), vec![Block::Table(hand_off_table(steady))])
-        }));
     }
     blocks.extend(Block::charts(under_load(source)));
-    Section { id: "path", topic: "One request", title: "Which way does a request take through the engine?", blocks }
+    blocks
 }
 
-pub fn slowest(source: Source) -> Section {
+fn side_by_side(source: Source) -> Option<Chart> {
+    let columns: Vec<_> = source.findings.paths.iter().map(|traced| (&*traced.engine, &traced.path.stages)).collect();
+    let bars: Vec<Bar> = columns.iter().map(|(engine, stages)| stacked(source, engine, stages, 1)).collect();
+    let groups = Some(vec![Group { name: String::new(), bars }]).filter(|_| !columns.is_empty())?;
+    let caption = "As probes inside each engine observed it. The values have every stage.";
+    let mut chart = time_chart("stages", "Where one request's time went", caption, groups);
+    chart.drawing.values = stage_table(&columns);
+    Some(chart)
+}
+
+pub fn slowest(source: Source) -> Vec<Block> {
     let slowest = &source.findings.slowest;
     // A trace has one request, and its path says all that there is to say.
     let is_told = is_trace(source.run) && source.findings.paths.len() == slowest.len();
@@ -98,7 +92,7 @@ pub fn slowest(source: Source) -> Section {
         let others = (!others.is_empty()).then(|| vec![Block::Cases(others.into_iter().map(case).collect())]);
         blocks.extend(others.map(|others| Block::Folded("The next slowest".into(), others)));
     }
-    Section { id: "slowest", topic: "Slowest", title: "Why were the slowest requests slow?", blocks }
+    blocks
 }
 
 /// `stages` is the sum over `requests`.
@@ -109,7 +103,7 @@ fn stacked(source: Source, engine: &str, stages: &Breakdown, requests: u64) -> B
         value: stages.stages.iter().filter(|time| kind_of(time.stage) == kind).map(|time| millis(time.time_ns)).sum(),
     };
     let reading = Reading { value: millis(stages.total_ns), ..Reading::default() };
-    Bar { name: engine.to_owned(), ink, reading, parts: KINDS.into_iter().enumerate().map(part).collect() }
+    Bar { parts: KINDS.into_iter().enumerate().map(part).collect(), ..Bar::new(engine, ink, reading) }
 }
 
 fn time_chart(name: &str, title: &str, caption: &str, groups: Vec<Group>) -> Chart {
@@ -135,29 +129,18 @@ fn under_load(source: Source) -> Option<Chart> {
     })
 }
 
-fn stage_table(columns: &[(&str, &Breakdown)]) -> Table {
+fn stage_table(columns: &[(&str, &Breakdown)]) -> Sheet {
     let met: BTreeSet<Stage> = columns.iter().flat_map(|(_, all)| &all.stages).map(|time| time.stage).collect();
     let row = |name: String, time: &dyn Fn(&Breakdown) -> Option<Nanos>| {
         let cells =
-            columns.iter().map(|(_, all)| time(all).map_or("–".into(), |time| format!("{:.3}", time.as_millis())));
+            columns.iter().map(|(_, all)| time(all).map_or(NONE.into(), |time| format!("{:.3}", time.as_millis())));
         [name].into_iter().chain(cells).collect()
     };
     let stages = met
         .into_iter()
         .map(|stage| row(stage.to_string(), &|all| Some(all.stages.iter().find(|time| time.stage == stage)?.time_ns)));
-    let names = ["Stage".to_owned()].into_iter().chain(columns.iter().map(|(engine, _)| format!("{engine} (ms)")));
-    Table::of_filled_columns(1, names, stages.chain([row("end to end".into(), &|all| Some(all.total_ns))]))
-}
-
-fn hand_off_table(hand_offs: &[HandOff]) -> Table {
-    let end = |end: &End| lane(end.pid, end.tid, &end.process, &end.thread).name();
-    let row = |hand_off: &HandOff| {
-        let times = [hand_off.median_ns, hand_off.min_ns, hand_off.max_ns].map(|time| figure(time.as_micros()));
-        [vec![end(&hand_off.from), end(&hand_off.to), hand_off.through.clone(), count(hand_off.count)], times.into()]
-            .concat()
-    };
-    let columns = ["From", "To", "Through", "Times", "Median µs", "Least µs", "Most µs"];
-    Table::of_filled_columns(3, columns.map(String::from), hand_offs.iter().map(row))
+    let names = ["<Stage".to_owned()].into_iter().chain(columns.iter().map(|(engine, _)| format!("{engine} (ms)")));
+    Sheet::new("", names).with_rows(stages.chain([row("end to end".into(), &|all| Some(all.total_ns))]))
 }
 
 fn lane(pid: u32, tid: u32, process: &Option<String>, thread: &Option<String>) -> Lane {
@@ -181,19 +164,14 @@ fn swim_lanes(source: Source, EnginePath { engine, level, path }: &EnginePath) -
     }
     let lane_of =
         |pid: u32, tid: u32| threads.iter().position(|(known, lane)| (lane.pid, *known) == (pid, tid)).unwrap_or(0);
-    let mut crossings = hand_offs.iter().zip(rows_of(hand_offs, &path.calls)).peekable();
-    let mut steps = Vec::new();
-    for row in 0..=path.calls.len() {
-        while let Some((hand_off, _)) = crossings.next_if(|(_, before)| *before <= row) {
-            let HandOff { from, to, through, crosses, median_ns, .. } = hand_off;
-            let crosses = if *crosses == Boundary::Process { "process" } else { "thread" };
-            let (through, took) = (format!("to another {crosses}: {through}"), median_ns.to_string());
-            steps.push(Step::HandOff { from: lane_of(from.pid, from.tid), to: lane_of(to.pid, to.tid), through, took });
-        }
-        steps.extend(path.calls.get(row).map(|call| step(call, lane_of(call.pid, call.tid))));
-    }
-    let ink: Ink = source.ink(engine);
-    let lanes = Lanes { ink, lanes: threads.into_iter().map(|(_, lane)| lane).collect(), steps };
+    let calls = path.calls.iter().map(|call| (call.at_ns, step(call, lane_of(call.pid, call.tid))));
+    let crossings = hand_offs.iter().map(|hand_off @ HandOff { from, to, .. }| {
+        (hand_off.at_ns, crossing(hand_off, lane_of(from.pid, from.tid), lane_of(to.pid, to.tid)))
+    });
+    let mut steps: Vec<(Nanos, Step)> = calls.chain(crossings).collect();
+    steps.sort_by_key(|(at, _)| *at);
+    let steps = steps.into_iter().map(|(_, step)| step).collect();
+    let lanes = Lanes { ink: source.ink(engine), lanes: threads.into_iter().map(|(_, lane)| lane).collect(), steps };
     let caption = format!(
         "Request {} at {}. A lane is a thread, and a grey band a process. Each function stands where it was first reached, \
          with the time of all its calls; a pale one only waited. The arrows are the first token's hand-offs.",
@@ -203,14 +181,14 @@ fn swim_lanes(source: Source, EnginePath { engine, level, path }: &EnginePath) -
     Some(Chart::new(&format!("path-{}", source.place(engine)?), format!("Through {engine}"), caption, lanes.draw()))
 }
 
-/// The call that each hand-off stands before: its receiver's, unless that began earlier and was waiting for it.
-fn rows_of<'a>(hand_offs: &'a [HandOff], calls: &'a [Call]) -> impl Iterator<Item = usize> + 'a {
-    let row =
-        |end: &End| calls.iter().position(|call| (call.pid, call.tid, &call.name) == (end.pid, end.tid, &end.function));
-    hand_offs.iter().scan(0, move |earliest, HandOff { from, to, .. }| {
-        *earliest = row(from).map_or(0, |row| row + 1).max(row(to).unwrap_or(0)).max(*earliest);
-        Some(*earliest)
-    })
+fn crossing(hand_off: &HandOff, from: usize, to: usize) -> Step {
+    let crosses = if hand_off.crosses == Boundary::Process { "process" } else { "thread" };
+    Step::HandOff {
+        from,
+        to,
+        through: format!("to another {crosses}: {}", hand_off.through),
+        took: hand_off.median_ns.to_string(),
+    }
 }
 
 fn step(call: &Call, lane: usize) -> Step {

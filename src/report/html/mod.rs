@@ -5,7 +5,9 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use url::Url;
 
 use super::chart::{self, Chart, Key, Swatch};
-use super::document::{Block, Case, Document, Note, Table};
+use super::document::{Block, Case, Document, Note};
+use super::sheets::Sheet;
+use crate::findings::answers::Answer;
 use crate::text::printable_lines;
 
 pub const FILE: &str = "report.html";
@@ -33,6 +35,7 @@ pub fn render(document: &Document, perfetto: Option<&Url>) -> String {
             body data-perfetto=[perfetto] {
                 (header(document, perfetto.is_some()))
                 main {
+                    (answers(document))
                     @for section in &document.sections {
                         section id=(section.id) { h2 { (section.title) } (blocks(&section.blocks)) }
                     }
@@ -76,6 +79,23 @@ fn header(document: &Document, is_served: bool) -> Markup {
     }
 }
 
+fn answers(document: &Document) -> Markup {
+    let said = |answer: &Answer| {
+        html! {
+            div {
+                @for sentence in &answer.sentences { p { (sentence) } }
+                @for caveat in &answer.caveats { p.aside { (caveat) } }
+            }
+        }
+    };
+    html! {
+        @if let Some(choice) = document.choice { div.choice { h2 { (choice.title) } (said(choice)) } }
+        @for section in &document.sections {
+            @if let Some(answer) = section.answer { div.answer { h3 { a href={"#" (section.id)} { (answer.title) } } (said(answer)) } }
+        }
+    }
+}
+
 fn blocks(list: &[Block]) -> Markup {
     html! {
         @for block in list {
@@ -84,7 +104,7 @@ fn blocks(list: &[Block]) -> Markup {
                 Block::Text(text) => p { (text) },
                 Block::Notes(notes) => ul.notes { @for each in notes { (note(each)) } },
                 Block::Charts(charts) => div.charts { @for chart in charts { (figure(chart)) } },
-                Block::Table(values) => (table(values)),
+                Block::Table(sheet) => (table(sheet)),
                 Block::Folded(name, inner) => details.folded { summary { (name) } (blocks(inner)) },
                 Block::Command(command) => pre { code { (command) } },
                 Block::Cases(cases) => ul.cases { @for each in cases { (case(each)) } },
@@ -138,22 +158,31 @@ fn figure(chart: &Chart) -> Markup {
     }
 }
 
-fn table(table: &Table) -> Markup {
-    let class = |column: usize, cell: &str| match column < table.left {
+/// A first cell that repeats the one above is left out, so that rows form groups.
+fn table(sheet: &Sheet) -> Markup {
+    let class = |is_text: bool, cell: &str| match is_text {
         true if cell.chars().count() > SHORT_CELL => Some("text long"),
         true => Some("text"),
         false => None,
     };
     html! {
+        @if !sheet.title.is_empty() { h4 { (sheet.title) } }
         div.scrolls {
             table {
-                thead { tr { @for (column, name) in table.columns.iter().enumerate() { th class=[class(column, "")] { (name) } } } }
-                tbody {
-                    @for row in &table.rows {
-                        tr { @for (column, cell) in row.iter().enumerate() { td class=[class(column, cell)] { (cell) } } }
+                thead { tr { @for (name, is_text) in sheet.columns.iter().zip(&sheet.is_text) { th class=[class(*is_text, "")] { (name) } } } }
+                @for group in sheet.rows.chunk_by(|a, b| a.first() == b.first()) {
+                    tbody {
+                        @for (place, row) in group.iter().enumerate() {
+                            tr {
+                                @for (column, (cell, is_text)) in row.iter().zip(&sheet.is_text).enumerate() {
+                                    td class=[class(*is_text, cell)] { @if column > 0 || place == 0 { (cell) } }
+                                }
+                            }
+                        }
                     }
                 }
             }
         }
+        @if let Some(note) = &sheet.note { p.aside { (note) } }
     }
 }

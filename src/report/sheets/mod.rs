@@ -59,7 +59,7 @@ impl Sheet {
         Sheet { note: Some(note.into()), ..self }
     }
 
-    fn without_empty_columns(mut self) -> Sheet {
+    pub fn without_empty_columns(mut self) -> Sheet {
         for column in (0..self.columns.len()).rev() {
             if self.rows.iter().all(|row| row[column] == NONE || row[column].is_empty()) {
                 self.columns.remove(column);
