@@ -81,11 +81,14 @@ impl Error {
         let line_start = source[..start].rfind('\n').map_or(0, |at| at + 1);
         let line_end = source[start..].find('\n').map_or(source.len(), |at| start + at);
         let end = source.floor_char_boundary(span.end).clamp(start, line_end);
+        // A long line is shown in part, which could part a key from the name that it is known by.
+        let line = crate::secrets::redact(&source[line_start..line_end]);
+        let is_as_written = line == source[line_start..line_end];
         self.place = Some(Box::new(Place {
             origin: origin.to_owned(),
             number: source[..line_start].matches('\n').count() + 1,
-            line: source[line_start..line_end].to_owned(),
-            span: start - line_start..end - line_start,
+            span: if is_as_written { start - line_start..end - line_start } else { 0..line.len() },
+            line,
         }));
         self
     }

@@ -24,7 +24,8 @@ static LABELLED: LazyLock<Regex> = LazyLock::new(|| {
     let assigned = format!(r#"{name}["']?\s*[=:]\s*(?:\[?["'])?(?:bearer |basic )?"#);
     let labelled = format!(r#"{assigned}|--[a-z-]*{name}["']?,? +["']?|bearer |[?&](?:key|token)="#);
     let issued = r"\b(?:hf_|sk-)[a-z0-9_-]{20,}";
-    Regex::new(&format!(r#"(?i)({labelled})[^\s"',\[\]&]+|(://)[^\s/]+(@)|{issued}"#)).expect("a fixed pattern")
+    let credentials = r#"(://)[^\s/]+(@)|(^|[\s"'`=])[\w.%-]+:[^\s/"']+(@)"#;
+    Regex::new(&format!(r#"(?i)({labelled})[^\s"',\[\]&]+|{credentials}|{issued}"#)).expect("a fixed pattern")
 });
 
 /// Whether a variable, header or flag of this name holds a key.
@@ -95,20 +96,11 @@ pub fn redact_command(words: &[String]) -> Vec<String> {
             }
             _ => {
                 keys_seen = (word.starts_with('-') && is_secret_name(word)).then_some(0);
-                redact(&without_credentials(word))
+                redact(word)
             }
         }
     };
     words.iter().map(redact_word).collect()
-}
-
-/// For `[NAME=]user:password@host`, which has no scheme to know it by.
-fn without_credentials(word: &str) -> String {
-    let Some((before, host)) = word.rsplit_once('@') else { return word.to_owned() };
-    match before.split_once(':').filter(|(user, _)| !before.contains(['/', ' ']) && !user.is_empty()) {
-        Some((user, _)) => format!("{}{HIDDEN}@{host}", &user[..user.rfind('=').map_or(0, |at| at + 1)]),
-        None => word.to_owned(),
-    }
 }
 
 /// At most `most` characters of foreign text. It is redacted before it is cut, since half a key is not recognized.
@@ -119,7 +111,7 @@ pub fn excerpt(text: &str, most: usize) -> String {
 pub fn redact(text: &str) -> String {
     let known = KNOWN.read().unwrap_or_else(PoisonError::into_inner);
     let text = known.iter().fold(text.to_owned(), |text, secret| text.replace(secret, HIDDEN));
-    LABELLED.replace_all(&text, format!("${{1}}${{2}}{HIDDEN}${{3}}")).into_owned()
+    LABELLED.replace_all(&text, format!("${{1}}${{2}}${{4}}{HIDDEN}${{3}}${{5}}")).into_owned()
 }
 
 /// Redacts every string in `value`, and whatever stands under a secret's name. The strings under `identifiers` are

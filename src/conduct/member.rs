@@ -331,10 +331,8 @@ impl Member {
             match running.wait_until_ready(&http, kind.ready_path(), recipe.ready_timeout) {
                 Ok(waited) => break (running, waited),
                 Err(error) => {
-                    let is_refused = |flag: &String| {
-                        kind.launch.iter().any(|launch| launch.optional.contains(flag))
-                            && running.log_tail().lines().last().is_some_and(|line| line.contains(flag))
-                    };
+                    let is_optional = |flag: &String| kind.launch.iter().any(|launch| launch.optional.contains(flag));
+                    let is_refused = |flag: &String| is_optional(flag) && running.complained_of(flag);
                     let Some(place) = tried.args.iter().position(is_refused) else { return Err(error) };
                     tried.args.remove(place);
                 }

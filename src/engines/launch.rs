@@ -128,6 +128,12 @@ impl Running {
         }
     }
 
+    /// Whether the end of its log names `flag` in an error, and not merely in a list of flags.
+    pub fn complained_of(&self, flag: &str) -> bool {
+        let is_complaint = |line: &str| ["error", "unknown", "unrecognized"].iter().any(|word| line.contains(word));
+        self.log().tail.iter().any(|line| line.contains(flag) && is_complaint(&line.to_lowercase()))
+    }
+
     pub fn log_head(&self) -> String {
         self.log().head.clone()
     }

@@ -200,14 +200,16 @@ impl hyper::body::Body for Stream {
 
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<std::io::Result<Frame<Bytes>>>> {
         let text = loop {
+            if self.fault.is_some_and(|(kind, after)| kind == FaultKind::Stall && self.written >= after)
+                && !self.is_over
+            {
+                self.steps.close();
+                return Poll::Pending;
+            }
             let Some(step) = (if self.is_over { None } else { ready!(self.steps.poll_recv(context)) }) else {
                 return Poll::Ready(None);
             };
             match (self.fault.filter(|(_, after)| self.written >= *after).map(|(kind, _)| kind), step) {
-                (Some(FaultKind::Stall), _) => {
-                    self.steps.close();
-                    return Poll::Pending;
-                }
                 (Some(FaultKind::Truncate), _) => return Poll::Ready(None),
                 (Some(FaultKind::Reset), _) => {
                     return Poll::Ready(Some(Err(std::io::ErrorKind::ConnectionReset.into())));

@@ -20,7 +20,7 @@ use std::sync::{Arc, Barrier, OnceLock};
 
 pub use connection::Target;
 pub use events::{Ended, Event, Health, PassRecord, Released, Scrape, Series};
-pub use outbox::{Batch, Inbox, Post, channel};
+pub use outbox::{Inbox, Post, channel};
 pub use system::{CLOCK_NAME, Timer};
 
 use crate::error::{Error, Result};

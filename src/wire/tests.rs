@@ -193,6 +193,25 @@ proptest! {
     }
 
     #[test]
+    fn any_text_comes_through_any_framing(
+        texts in prop::collection::vec("(?s).{1,8}", 0..6),
+        line_end in prop::sample::select(vec!["\n", "\r", "\r\n"]),
+        aside in prop::sample::select(vec!["", ": ping\n", "id: 7\n", "event: ping\ndata: 12:00\n\n"]),
+        size in 1..40_usize,
+    ) {
+        let event = |text| format!("{aside}data:{}\n\n", json!({"choices": [{"text": text}]}));
+        let stream = texts.iter().map(event).collect::<String>().replace('\n', line_end);
+        let reading = read(stream.as_bytes().chunks(size).map(|piece| (0, piece)), Ending::Closed);
+        prop_assert_eq!(reading.outputs.into_iter().filter_map(|output| output.text).collect::<Vec<_>>(), texts);
+    }
+
+    #[test]
+    fn any_value_survives_any_page_before_it(value in prop::num::f64::NORMAL, page in r#"(?s)([a{}=", \\\n]|# TYPE |.){0,40}"#) {
+        let samples = prometheus::parse(&format!("{page}\nours {value:e} 1700000000"));
+        prop_assert_eq!(samples.last().map(|sample| (sample.name.as_str(), sample.value)), Some(("ours", value)));
+    }
+
+    #[test]
     fn a_label_survives_its_escaping_after_any_line(value in any::<String>(), noise in r#"[a-c{}=", \\é#0-9]{0,20}"#) {
         let escaped = value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
         let samples = prometheus::parse(&format!("{noise}\nour:total{{label=\"{escaped}\"}} 2.5"));

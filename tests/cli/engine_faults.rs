@@ -74,6 +74,24 @@ fn an_engine_that_never_becomes_ready_is_ended_and_its_log_quoted() {
 }
 
 #[test]
+fn an_attached_engine_that_restarts_is_measured_again() {
+    let scratch = Scratch::new().with_workload();
+    let mock = scratch.mock("--fault stall:2");
+    let (url, port) = (mock.url.clone(), mock.url.rsplit(':').next().unwrap().to_owned());
+    let run =
+        scratch.start(&format!("run w.toml --out run --engine {url} --set window.duration=1h --set arrival.users=1"));
+    scratch.await_journal("run", ".l0.r0.1\"", 1);
+    drop(mock);
+    scratch.await_journal("run", "connect_error", 1);
+    let _again = scratch.serve(&format!("mock --port {port}"));
+    scratch.await_journal("run", "\"outcome\":\"ok\"", 2);
+    run.end_with(Signal::INT).exits(130);
+    let mut outcomes: Vec<_> = scratch.requests("mock").iter().map(|row| row["outcome"].clone()).collect();
+    outcomes.dedup();
+    assert_eq!(outcomes[..4], ["ok", "truncated", "connect_error", "ok"]);
+}
+
+#[test]
 fn an_attached_engine_that_hangs_in_the_preflight_is_given_up() {
     let scratch = Scratch::new().with_workload();
     let server = Scripted::start(|asked, peer| if asked.path == "/v1/completions" { peer.hang() } else { Ok(()) });

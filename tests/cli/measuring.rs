@@ -143,6 +143,23 @@ fn the_only_cache_hits_are_the_planned_ones() {
 }
 
 #[test]
+fn each_way_to_meet_a_full_cache_shows_in_the_requests() {
+    let scratch = Scratch::new().with_workload();
+    let ways = ["queue", "preempt", "cut", "reject", "fail"];
+    // Either request fits, and the two together do not.
+    let mocks = ways.map(|way| scratch.mock(&format!("--kv-tokens 128 --tpot 40ms --when-full {way}")));
+    let engines: Vec<String> = ways.iter().zip(&mocks).map(|(way, mock)| format!("{way}={}", mock.url)).collect();
+    scratch
+        .replay(&engines.join(" --engine "), "--set lengths.output=60 --set window.requests=2 --set overload=true")
+        .exits(0);
+    let results = scratch.json("run/summary.json")["results"].as_array().unwrap().clone();
+    let counts = |result: &Value| ["completed", "short", "failed"].map(|name| int(&result["requests"][name]));
+    assert_eq!(results.iter().map(counts).collect::<Vec<_>>(), [[2, 0, 0], [2, 0, 0], [2, 1, 0], [1, 0, 1], [0, 0, 2]]);
+    assert!(results[0]["ttft_ms"]["max"].as_f64().unwrap() > 1000.0);
+    assert!(results[1]["gauges"]["preemptions"]["increase"].as_f64().unwrap() >= 1.0);
+}
+
+#[test]
 fn gaps_between_events_are_not_passed_off_as_gaps_between_tokens() {
     let scratch = Scratch::new().with_workload();
     let mock = scratch.mock("--tokens-per-event 5 --tpot 40ms");

@@ -82,7 +82,9 @@ fn errors_do_not_quote_keys() {
     scratch.write("wrong.toml", "[[engine]]\nkind = 'mock'\nargs = ['--api-key', 'S3CRET-here', true]");
     scratch.write("url.toml", "[[engine]]\nurl = 'me:S3CRET-here@127.0.0.1:99999'");
     scratch.write("pasted.toml", format!("[[engine]]\nurl = '{}'\napi_key = 'S3CRET-here'", mock.url));
+    scratch.write("long.toml", format!("[[engine]]\nenv = {{ MY_KEY = '{}' ,, }}", "S3CRET".repeat(40)));
     for flags in [
+        "--lineup long.toml".to_owned(),
         format!("--engine {} --api-key S3CRET-flag", mock.url),
         format!("--engine {} --api-key-env S3CRET-pasted", mock.url),
         format!("--engine {} --set request.headers.Authorization='Bearer S3CRET-echoed'", mock.url),
