@@ -25,7 +25,7 @@ pub use dialect::{Answers, Dialect};
 pub use facts::{Capacity, Started};
 pub use http::{Http, client_tls, path_for, root_cause, tls_config};
 pub use launch::Running;
-pub use lineup::{Entry, Lineup, Place, Published, Recipe, free_name};
+pub use lineup::{Entry, Lineup, LineupFile, Place, Published, Recipe, free_name};
 pub use preflight::{Identity, Trial, check_fit, key_help};
 pub use sizing::Sizing;
 pub use vocabulary::{Vocabulary, tokenize, tokenize_chat};

@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{Scratch, column, int};
+use crate::harness::{Scratch, column, int, project_path};
 use crate::scripted::Scripted;
 
 /// Kills a run in which six requests have ended, and the seventh is open.
@@ -139,4 +139,32 @@ fn a_damaged_or_newer_folder_gets_a_clear_message() {
     scratch.write("run/manifest.json", "{\"format\": 2}");
     scratch.run("report run").exits(2).says("is in format 2").says("upgrade abreast");
     scratch.run("report .").exits(2).says("is not a run folder");
+}
+
+/// Never write these fixtures again: they stand for the folders that users already have.
+#[test]
+fn folders_of_format_1_still_open() {
+    let scratch = Scratch::new();
+    for name in ["finished", "killed"] {
+        std::fs::create_dir(scratch.path(name)).unwrap();
+        for file in project_path("tests/fixtures/format-1").join(name).read_dir().unwrap().map(Result::unwrap) {
+            std::fs::copy(file.path(), scratch.path(name).join(file.file_name())).unwrap();
+        }
+        scratch.ok(&format!("report {name}"));
+        // The mock was started with --ttft 100ms --tpot 20ms, and asked for 10 tokens.
+        let result = &scratch.json(&format!("{name}/summary.json"))["results"][0];
+        let median = |figure: &str| (result[figure]["p50"]["value"].as_f64().unwrap() / 10.0).round() * 10.0;
+        assert_eq!((median("ttft_ms"), median("tpot_ms")), (100.0, 20.0), "{name}");
+        assert_eq!(column(&completed(&scratch, name), "output_tokens"), json!(vec![10; 4]), "{name}");
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_server_listens_on_loopback_only() {
+    let scratch = Scratch::new();
+    let mock = scratch.mock("");
+    let port: u16 = mock.url.rsplit(':').next().unwrap().parse().unwrap();
+    let listening = format!("0100007F:{port:04X} 00000000:0000 0A");
+    assert!(std::fs::read_to_string("/proc/net/tcp").unwrap().contains(&listening));
 }
