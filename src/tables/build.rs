@@ -245,6 +245,8 @@ impl Builder<'_> {
 
     /// A counter that fell has been reset, so all of its new value was added since.
     fn scrape(&mut self, Scrape { engine, time, new_series, values }: Scrape) -> Result<()> {
+        // If an engine hung and the run was then killed, scrapes alone show how long it went on.
+        self.latest = self.latest.max(time);
         for (number, Series { name, source_name, labels, is_counter }) in new_series {
             let row = MetricRow {
                 engine: self.engine(engine),

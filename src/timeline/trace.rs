@@ -30,7 +30,7 @@ impl fmt::Display for Micros {
 
 impl<'a> Trace<'a> {
     pub fn begin(out: &'a mut dyn Write, about: &Value) -> io::Result<Trace<'a>> {
-        write!(out, r#"{{"displayTimeUnit":"ms","otherData":{about},"traceEvents":["#)?;
+        write!(out, r#"{{"otherData":{about},"traceEvents":["#)?;
         Ok(Trace { out, separator: "\n" })
     }
 

@@ -157,6 +157,8 @@ fn folders_of_format_1_still_open() {
         assert_eq!((median("ttft_ms"), median("tpot_ms")), (100.0, 20.0), "{name}");
         assert_eq!(column(&completed(&scratch, name), "output_tokens"), json!(vec![10; 4]), "{name}");
     }
+    let window_s = scratch.json("killed/summary.json")["results"][0]["window_s"].as_f64().unwrap();
+    assert!((2.5..4.0).contains(&window_s), "its engine stalled after 1.3 s, and it was killed after 4 s: {window_s}");
 }
 
 #[test]
