@@ -21,7 +21,7 @@ pub struct Arguments {
 pub fn main(arguments: &Arguments) -> Result<Done> {
     let suite = arguments.workload.load()?;
     let levels = levels_of(&suite)?;
-    let inspection = Inspection::new(&suite.name, &levels, arguments.cache_tokens);
+    let inspection = Inspection::new(&suite.name, &levels, arguments.cache_tokens)?;
     if let Some(broken) = levels.iter().find_map(|level| level.recorded.as_ref()?.leftovers().broken) {
         return Err(Error::input(broken));
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::engines::{Lineup, Sizing};
+use crate::engines::{Lineup, Sizing, Vocabulary};
 use crate::error::{Error, Result};
 use crate::findings::traced::TRACE;
 use crate::plan::survey::Demand;
@@ -11,7 +11,7 @@ use crate::tables::{self, Folder, LevelRecord, Manifest, RecordingRecord};
 use crate::text::{count, figure};
 use crate::time::Nanos;
 use crate::workload::recording::Recording;
-use crate::workload::{Endpoint, Length, Lengths, MOST_TOKENS, Suite, Tokens, Workload, mix};
+use crate::workload::{Endpoint, Length, Lengths, Suite, Tokens, Workload, mix};
 
 /// The context that an engine is launched with for a recording that will be fitted to it.
 const FIT_CONTEXT: Tokens = 4096;
@@ -34,6 +34,7 @@ pub struct Step {
 
 pub fn levels_of(suite: &Suite) -> Result<Vec<Level>> {
     let levels = |workload: &Workload| {
+        workload.prompts.corpus.as_deref().map(Vocabulary::read_corpus).transpose()?;
         let recorded = workload.recording.as_ref().map(|settings| {
             let recording = if Folder::is_run(&settings.path) {
                 tables::as_recording(settings)?
@@ -66,10 +67,7 @@ impl Step {
             let error = Error::input(format!("at {}, no request falls inside the window", level.label()));
             return Err(error.help("raise window.duration or the rate, or set window.requests"));
         }
-        if demand.longest.0.max(demand.longest.1) > MOST_TOKENS {
-            let error = Error::input(format!("a request grows past the limit of {} tokens", count(MOST_TOKENS)));
-            return Err(error.help("lower the lengths, the turns or recording.length_scale"));
-        }
+        demand.check()?;
         Ok(Step { experiment: experiment.to_owned(), level, demand, sizing: None, probe: false, only: None })
     }
 

@@ -7,8 +7,9 @@ use serde::Serialize;
 use super::lru::Caches;
 use super::reuse::Seen;
 use super::{Level, Load, Phase, Request};
+use crate::error::{Error, Result};
 use crate::time::Nanos;
-use crate::workload::{Source, Tokens, mix};
+use crate::workload::{MOST_TOKENS, Source, Tokens, mix};
 
 /// A closed loop on a clock sends as many requests as the engine can take, so this many stand for them.
 const CLOSED_SAMPLE: u64 = 2000;
@@ -50,6 +51,15 @@ impl Demand {
 
     pub fn of_all(level: &Level) -> Demand {
         walk(level, u64::MAX, |_| {})
+    }
+
+    /// History and scaling can take lengths that are each within the limit past it.
+    pub fn check(&self) -> Result<()> {
+        if self.longest.0.max(self.longest.1) > MOST_TOKENS {
+            let error = Error::input("a request grows past the limit of 10,000,000 tokens");
+            return Err(error.help("lower the lengths, the turns or recording.length_scale"));
+        }
+        Ok(())
     }
 
     pub fn longest_tokens(&self) -> Tokens {

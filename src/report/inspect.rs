@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use super::grid::{BOLD, DIM, Grid, YELLOW, paragraph, sparkline, styled};
+use crate::error::Result;
 use crate::plan::survey::{Counts, LengthFigures, Survey};
 use crate::plan::{Level, Load};
 use crate::text::{count, counted, figure, listed, percent};
@@ -57,8 +58,9 @@ struct ArrivalFigures {
 }
 
 impl Inspection {
-    pub fn new(workload: &str, levels: &[Level], cache_tokens: Option<u64>) -> Inspection {
+    pub fn new(workload: &str, levels: &[Level], cache_tokens: Option<u64>) -> Result<Inspection> {
         let surveys: Vec<Survey> = levels.iter().map(|level| Survey::of(level, cache_tokens)).collect();
+        surveys.iter().try_for_each(|survey| survey.demand.check())?;
         let repeated = || levels.iter().map(|level| u64::from(level.workload.window.repeats)).zip(&surveys);
         let total = |of: &dyn Fn(&Survey) -> u64| repeated().map(|(repeats, survey)| repeats * of(survey)).sum::<u64>();
         let (mut input, mut output) = (Counts::default(), Counts::default());
@@ -77,7 +79,7 @@ impl Inspection {
             total(&|survey| survey.ideal_cached_tokens),
             recorded.map(|recorded| recorded.leftovers().skipped).unwrap_or_default(),
         );
-        Inspection {
+        Ok(Inspection {
             workload: workload.to_owned(),
             requests: inspected.iter().map(|level| Some(level.requests? * u64::from(level.repeats))).sum(),
             duration_s: inspected.iter().map(|level| Some(level.duration_s? * f64::from(level.repeats))).sum(),
@@ -92,7 +94,7 @@ impl Inspection {
             skipped,
             levels: inspected,
             shapes: [input, output],
-        }
+        })
     }
 
     pub fn render(&self) -> String {

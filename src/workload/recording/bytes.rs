@@ -1,7 +1,7 @@
 //! A recording's bytes as UTF-8 with plain line ends: unzipped, decoded, and with a limit on each record.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::io::{self, BufRead, BufReader, Cursor, Read, Seek};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -15,6 +15,9 @@ const LONGEST_RECORD: u64 = 64 << 20;
 
 /// Real traces shrink less than 50-fold.
 const MOST_EXPANSION: u64 = 250;
+
+/// Up to this size a file may have shrunk by any amount.
+const HARMLESS: u64 = 16 << 20;
 
 const BUFFER: usize = 1 << 16;
 
@@ -31,7 +34,6 @@ impl Allowance {
 struct Limited {
     inner: Box<dyn Read + Send>,
     record: Allowance,
-    total_left: u64,
     /// Lines end in a bare CR, as spreadsheets on a Mac can still save them.
     bare_returns: bool,
 }
@@ -42,13 +44,27 @@ impl Read for Limited {
         if self.record.0.fetch_add(read as u64, Ordering::Relaxed) > LONGEST_RECORD {
             return Err(io::Error::other(format!("a record is past the limit of {} MiB", LONGEST_RECORD >> 20)));
         }
-        self.total_left = self.total_left.checked_sub(read as u64).ok_or_else(|| {
-            io::Error::other(format!(
-                "it unzips to more than {MOST_EXPANSION} times its size; if that is right, unzip it first"
-            ))
-        })?;
         if self.bare_returns {
             buffer[..read].iter_mut().filter(|byte| **byte == b'\r').for_each(|byte| *byte = b'\n');
+        }
+        Ok(read)
+    }
+}
+
+/// Stops a gzip bomb near its start, by what has been unzipped so far against what has been read.
+struct Unzipped {
+    decoder: MultiGzDecoder<BufReader<File>>,
+    produced: u64,
+}
+
+impl Read for Unzipped {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = self.decoder.read(buffer)?;
+        self.produced += read as u64;
+        if self.produced > HARMLESS && self.produced / MOST_EXPANSION > self.decoder.get_mut().stream_position()? {
+            let cause =
+                format!("it unzips to more than {MOST_EXPANSION} times its size; if that is right, unzip it first");
+            return Err(io::Error::other(cause));
         }
         Ok(read)
     }
@@ -72,10 +88,8 @@ fn limited(path: &Path, record: Allowance) -> io::Result<Limited> {
         return Err(io::Error::other("it is not a plain file, and a recording is read more than once; save it first"));
     }
     let mut file = BufReader::with_capacity(BUFFER, File::open(path)?);
-    let (mut total_left, size) = (u64::MAX, file.get_ref().metadata()?.len());
     let mut inner: Box<dyn Read + Send> = if file.fill_buf()?.starts_with(&[0x1f, 0x8b]) {
-        total_left = size.saturating_mul(MOST_EXPANSION).max(LONGEST_RECORD);
-        Box::new(MultiGzDecoder::new(file))
+        Box::new(Unzipped { decoder: MultiGzDecoder::new(file), produced: 0 })
     } else {
         Box::new(file)
     };
@@ -90,5 +104,5 @@ fn limited(path: &Path, record: Allowance) -> io::Result<Limited> {
         start.drain(..3);
     }
     let bare_returns = start.contains(&b'\r') && !start.contains(&b'\n');
-    Ok(Limited { inner: Box::new(Cursor::new(start).chain(inner)), record, total_left, bare_returns })
+    Ok(Limited { inner: Box::new(Cursor::new(start).chain(inner)), record, bare_returns })
 }
