@@ -100,9 +100,15 @@ impl Dialect {
         });
         let prompt_start = body.len() - 1;
         let (mut pieces, mut before, mut shareable) = (Vec::new(), None, true);
+        let mut after_own_answer = false;
         for message in request.prompt.chunk_by(|a, b| self.form != Form::Chat || a.role == b.role) {
             let role = if self.form == Form::Chat { message[0].role } else { Role::User };
-            let lengths = self.lengths(message, before, role);
+            let mut lengths = self.lengths(message, before, role);
+            // The engine's own answer had no leading word, though the template's count has one.
+            if let (true, Some(last)) = (after_own_answer && self.form == Form::Chat, lengths.last_mut()) {
+                *last += 1;
+            }
+            after_own_answer = message[0].source == Source::Answer;
             let mut share = |piece: Piece, source: &Source| {
                 shareable &= *source != Source::Lone || piece.1 == 0;
                 pieces.extend(Some(piece).filter(|(_, tokens)| shareable && *tokens > 0));

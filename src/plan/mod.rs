@@ -4,6 +4,7 @@
 mod arrivals;
 mod draw;
 mod history;
+mod interleave;
 mod lru;
 mod recorded;
 pub mod reuse;

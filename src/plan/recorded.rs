@@ -112,9 +112,10 @@ impl Recorded {
             sample.map(|share| format!("{} of sessions", percent(share))),
             max_idle.map(|idle| format!("idle gaps cut to {}", idle.0)),
             (self.speed != 1.0).then(|| format!("{}× speed", figure(self.speed))),
-            (input != 1.0 || output != 1.0)
-                .then(|| format!("prompts ×{} and answers ×{}", figure(input), figure(output))),
-            (self.fit_scale != 1.0).then(|| "scaled so that the longest request fits every engine".into()),
+            (input != 1.0 || output != 1.0).then(|| {
+                let why = if self.fit_scale == 1.0 { "" } else { ", which fits every engine" };
+                format!("lengths ×{} in and ×{} out{why}", figure(input), figure(output))
+            }),
         ];
         changes.into_iter().flatten().collect()
     }

@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::Serialize;
 
+use super::interleave::interleaved;
 use super::lru::Caches;
 use super::reuse::Seen;
 use super::{Level, Load, Phase, Request};
 use crate::error::{Error, Result};
 use crate::time::Nanos;
-use crate::workload::{MOST_TOKENS, Source, Tokens, mix};
+use crate::workload::{History, MOST_TOKENS, Source, Tokens, mix};
 
 /// A closed loop on a clock sends as many requests as the engine can take, so this many stand for them.
 const CLOSED_SAMPLE: u64 = 2000;
@@ -75,7 +76,7 @@ fn walk(level: &Level, most: u64, mut visit: impl FnMut(&Request)) -> Demand {
     let is_held = level.recorded.as_ref().is_some_and(|recorded| !recorded.is_streamed());
     let most = if is_held { u64::MAX } else { most };
     let mut segments_left = most.max(QUICK_WALK).saturating_mul(SEGMENTS_A_REQUEST);
-    for request in level.unsalted(Phase::Measured).flat_map(|session| session.requests) {
+    for request in interleaved(level.unsalted(Phase::Measured), level.load) {
         if demand.requests == most || segments_left == 0 {
             return demand;
         }
@@ -197,6 +198,7 @@ impl Survey {
         let block = level
             .recorded
             .as_ref()
+            .filter(|_| level.workload.history() == History::Scripted)
             .and_then(|recorded| Some(f64::from(recorded.reading().block_tokens?) * recorded.length_scale()));
         let sizes: std::collections::BTreeSet<u64> = (8..=32).map(|power| 1 << power).chain(cache_tokens).collect();
         let (mut caches, mut seen, mut turns) = (Caches::new(sizes, block), Seen::default(), HashMap::new());

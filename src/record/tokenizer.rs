@@ -9,21 +9,27 @@ use crate::engines::kind::Kind;
 use crate::engines::{Address, Http, Identity, tokenize, tokenize_chat};
 use crate::error::Result;
 
+/// An upstream that has failed this often, and never succeeded, is not sent each prompt a second time for nothing.
+const MOST_TRIES: u32 = 10;
+
 pub struct Tokenizer {
     http: Http,
     /// The kind and the first model, once the upstream has said what it is.
     found: Option<(Arc<Kind>, String)>,
+    /// None once it has worked.
+    tries_left: Option<u32>,
 }
 
 impl Tokenizer {
     pub fn new(upstream: &Address) -> Result<Tokenizer> {
-        Ok(Tokenizer { http: Http::new(upstream.clone(), None)?, found: None })
+        Ok(Tokenizer { http: Http::new(upstream.clone(), None)?, found: None, tries_left: Some(MOST_TRIES) })
     }
 
     /// None where the upstream has no tokenizer, or does not take this prompt.
     pub fn ids(&mut self, credentials: &HeaderMap, model: &str, prompt: &Prompt) -> Option<Vec<u64>> {
-        match prompt {
-            Prompt::Ids(ids) => Some(ids.clone()),
+        let ids = match prompt {
+            Prompt::Ids(ids) => return Some(ids.clone()),
+            _ if self.tries_left == Some(0) => return None,
             Prompt::Text(text) => tokenize(&self.identity(credentials, model)?, text),
             Prompt::Chat { messages, template_fields } => {
                 let mut identity = self.identity(credentials, model)?;
@@ -34,7 +40,9 @@ impl Tokenizer {
                 }
                 tokenize_chat(&identity, messages.clone().into())
             }
-        }
+        };
+        self.tries_left = self.tries_left.filter(|_| ids.is_none()).map(|left| left - 1);
+        ids
     }
 
     fn identity(&mut self, credentials: &HeaderMap, model: &str) -> Option<Identity> {

@@ -106,6 +106,11 @@ impl Inspection {
         text
     }
 
+    /// The figures that differ between levels are shown for the last.
+    fn at_last_level(&self) -> String {
+        self.levels.last().filter(|_| self.levels.len() > 1).map_or(String::new(), |last| format!(" at {}", last.label))
+    }
+
     fn level_table(&self) -> String {
         let mut grid = Grid::new(1);
         grid.heading(["Level", "Requests", "Warm-up", "Window", "Repeats"]);
@@ -123,7 +128,7 @@ impl Inspection {
         }
         let mut text = grid.render();
         let Some(last) = self.levels.last() else { return text };
-        let of_last = if self.levels.len() > 1 { format!(" at {}", last.label) } else { String::new() };
+        let of_last = self.at_last_level();
         if let Some(ArrivalFigures { per_s, burstiness, bucket_s, per_s_over_time }) = &last.arrivals {
             let (peak, bucket) = (per_s_over_time.iter().copied().fold(*per_s, f64::max), Nanos::from_secs(*bucket_s));
             let figures = format!(
@@ -137,8 +142,9 @@ impl Inspection {
         }
         if let Some((sessions, turns)) = last.sessions.zip(last.turns.as_ref()) {
             let turns = format!(
-                "{}, with a median of {} and at most {}",
+                "{}{}, with a median of {} and at most {}",
                 count(sessions),
+                if last.requests == Some(last.surveyed_requests) { "" } else { " sampled" },
                 figure(turns.median),
                 counted(turns.max, "turn")
             );
@@ -193,7 +199,14 @@ impl Inspection {
             &format!("{} of prompt tokens could come from a cache without limits", percent(self.ideal_cached_share)),
         );
         let best = level.cache_curve.last().map_or(0.0, |(_, share)| *share);
-        let useful = level.cache_curve.iter().skip_while(|(_, share)| *share < best / 50.0);
+        // A size that is no better than half of it, and no worse than twice, says nothing.
+        let curve = &level.cache_curve;
+        let is_flat = |place: usize| {
+            let around = place.checked_sub(1).zip(curve.get(place + 1));
+            around.is_some_and(|(before, (_, after))| after - curve[before].1 < best / 1000.0)
+        };
+        let shown = curve.iter().enumerate().filter(|(place, (_, share))| *share >= best / 50.0 && !is_flat(*place));
+        let useful = shown.map(|(_, point)| point);
         let mut grid = Grid::new(0);
         grid.heading(["KV cache (tokens)", "Hit rate (LRU)", ""]);
         let mut enough = None;
@@ -210,9 +223,10 @@ impl Inspection {
         }
         if let Some(size) = enough {
             text += &format!(
-                "\n{}\nA cache of {} tokens gets 90% of that, on top of what running requests hold.\n",
+                "\n{}\nA cache of {} tokens gets 90% of that{}, on top of what running requests hold.\n",
                 grid.render(),
-                count(size)
+                count(size),
+                self.at_last_level()
             );
         }
         text.extend(

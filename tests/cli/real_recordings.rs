@@ -75,7 +75,7 @@ fn public_cases(folder: &Path) -> String {
     let case =
         |(file, keys): (&str, &str)| format!("[[case]]\nrecording = {{ path = {:?}, {keys} }}\n", folder.join(file));
     let cases = [
-        ("weka_trace_0026.json", "fit = true, output_scale = 0.05, max_idle = '100ms'"),
+        ("weka_trace_0002.json", "fit = true, output_scale = 0.1, max_idle = '100ms'"),
         ("bailian_traceA_24rows.jsonl", "length_scale = 0.5, output_scale = 0.05, max_idle = '100ms'"),
         ("azure2023_conv.csv", "until = '10s', speed = 5, length_scale = 0.1"),
         ("mooncake_conversation.jsonl", "until = '1s', length_scale = 0.02"),

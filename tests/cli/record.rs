@@ -79,7 +79,7 @@ impl Upstream {
         self.0.local_addr().unwrap().to_string()
     }
 
-    /// The next POST, with its text. Anything else gets a 404.
+    /// The next call that a client made, with its text. Anything else gets a 404.
     fn next_post(&self) -> (TcpStream, String) {
         loop {
             let (mut reader, mut text) = (BufReader::new(self.0.accept().unwrap().0), String::new());
@@ -88,7 +88,7 @@ impl Upstream {
             reader.by_ref().take(length.unwrap_or(0)).read_to_string(&mut text).unwrap();
             let mut stream = reader.into_inner();
             stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
-            if text.starts_with("POST") {
+            if text.starts_with("POST /v1") {
                 return (stream, text);
             }
             stream.write_all(b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n").unwrap();

@@ -134,6 +134,20 @@ fn a_conversation_grows_and_live_history_reuses_its_answers() {
 }
 
 #[test]
+fn the_cache_must_hold_every_conversation_that_is_under_way() {
+    let scratch = with_small();
+    // Each second turn can reuse the 100 tokens of its first, if they outlast the first turns of nine others.
+    let open = "arrival={process=\"constant\",rate=1} --set conversation.think_time=9.5s";
+    for load in ["arrival.users=10", open] {
+        let arguments =
+            format!("inspect w.toml --json --set conversation.turns=2 --set window.requests=20 --set {load}");
+        let hits =
+            |size: u32| scratch.ok(&format!("{arguments} --cache-tokens {size}")).json()["lru_cached_tokens"].clone();
+        assert_eq!(json!([hits(800), hits(2100)]), json!([0, 1000]), "{load}");
+    }
+}
+
+#[test]
 fn sub_agents_start_together_after_the_first_turn() {
     let scratch = with_small();
     let rows = replayed(&scratch, "w.toml --set conversation={turns=2,subagents=2} --set window.requests=4", EXACT);

@@ -81,15 +81,20 @@ impl<'a> Cell<'a> {
     }
 }
 
-fn without_spacing(text: &str) -> String {
-    text.replace([' ', '\u{a0}', '\u{202f}', '\'', '_'], "")
+/// Without group spacing, and with an East Asian keyboard's full-width forms as ASCII.
+fn plain_digits(text: &str) -> String {
+    let narrow = |c: char| match c {
+        '！'..='～' => char::from((u32::from(c) - u32::from('！')) as u8 + b'!'),
+        other => other,
+    };
+    text.chars().map(narrow).filter(|c| !c.is_whitespace() && !['\'', '_'].contains(c)).collect()
 }
 
 fn number(text: &str, comma: Comma) -> Option<f64> {
     if let Ok(number) = text.parse::<f64>() {
         return number.is_finite().then_some(number);
     }
-    let text = without_spacing(text);
+    let text = plain_digits(text);
     match (text.rfind('.'), text.rfind(',')) {
         (Some(point), Some(mark)) if point > mark => crate::input::decimal(&text.replace(',', "")),
         (Some(_), Some(_)) => text.replace('.', "").replace(',', ".").parse().ok(),
@@ -101,7 +106,7 @@ fn number(text: &str, comma: Comma) -> Option<f64> {
 
 /// Token counts are whole, so `1,234` and `1.234` both group thousands. Only `374.000` needs the file's convention.
 fn count(text: &str, comma: Comma) -> Option<f64> {
-    let text = without_spacing(text);
+    let text = plain_digits(text);
     let decimal_mark = if comma == Comma::Decimal { ',' } else { '.' };
     let groups: Vec<&str> = text.split([',', '.']).collect();
     let grouped =
@@ -117,7 +122,9 @@ mod tests {
     #[test]
     fn token_counts_read_in_either_convention() {
         let read = |text, comma| Cell::Text(text).tokens(comma);
-        for text in ["1234", "1,234", "1.234", "1 234", "1234.0", "1234,00", "1,234.00", "1.234,00", "1.234e3"] {
+        for text in
+            ["1234", "1,234", "1.234", "1 234", "１２３４", "1234.0", "1234,00", "1,234.00", "1.234,00", "1.234e3"]
+        {
             assert_eq!((read(text, Comma::Decimal), read(text, Comma::Unknown)), (Ok(1234), Ok(1234)), "{text}");
         }
         assert_eq!((read("2,000", Comma::Unknown), read("2.000", Comma::Unknown)), (Ok(2000), Ok(2)));
