@@ -51,7 +51,9 @@ pub struct ProbedLevel {
     pub request_batches: u64,
     pub batch_seats: u64,
     pub largest_batch: usize,
+    pub prompt_tokens: u64,
     pub cached_tokens: u64,
+    /// Including what was computed again after a preemption.
     pub prefill_tokens: u64,
     pub preemptions: u64,
     pub deferred_requests: u64,
@@ -116,6 +118,7 @@ impl ProbedLevel {
         self.request_batches += facts.batches as u64;
         self.batch_seats += facts.batch_seats as u64;
         self.largest_batch = self.largest_batch.max(facts.largest_batch);
+        self.prompt_tokens += u64::from(request.prompt_tokens());
         self.cached_tokens += u64::from(facts.cached_tokens.unwrap_or(0));
         self.prefill_tokens += facts.prefill_tokens;
         self.preemptions += facts.preemptions as u64;

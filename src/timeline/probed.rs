@@ -9,7 +9,7 @@ use super::spans::{EngineSpans, INSIDE, flow_number};
 use super::trace::{Trace, Track};
 use super::{FIRST_PID, Selection, pid_of};
 use crate::findings::path::Index;
-use crate::probe::{Span, Work};
+use crate::probe::{Mark, Span, Work};
 use crate::tables::{Label, PassRow, RequestRow, Run};
 use crate::time::Nanos;
 
@@ -64,6 +64,7 @@ fn write_pass(
     for (request, lane) in chosen {
         let own = || index.spans_of(&request.request_id).filter(|span| keep(span));
         let inside = |span: &Span| (Track { pid: engine.pid(span), tid: span.tid }, span.start_ns + INSIDE);
+        setbacks(own(), *lane, trace)?;
         let sent = request.sent_ns.filter(|sent| *sent >= from);
         let taken = sent
             .and_then(|sent| own().find(|span| span.stage == Work::Http && span.end_ns > sent && span.start_ns > sent));
@@ -78,6 +79,24 @@ fn write_pass(
         }
     }
     Ok(())
+}
+
+/// Marks a request's lane where the engine held it back. A waiting request may be refused at every step.
+fn setbacks<'a>(spans: impl Iterator<Item = &'a Span>, lane: Track, trace: &mut Trace) -> io::Result<()> {
+    let is_setback = |mark: &Mark| matches!(mark, Mark::Preempted | Mark::Deferred | Mark::KvFailure);
+    let mut marks: Vec<_> = spans
+        .filter_map(|span| Some((span.mark.filter(|mark| is_setback(mark) || *mark == Mark::Batch)?, span)))
+        .collect();
+    marks.dedup_by_key(|(mark, _)| *mark);
+    marks.into_iter().filter(|(mark, _)| is_setback(mark)).try_for_each(|(mark, span)| {
+        trace.instant(
+            lane,
+            mark.name(),
+            "setback",
+            span.start_ns,
+            &json!({"function": span.name, "source": span.place()}),
+        )
+    })
 }
 
 fn arrow(

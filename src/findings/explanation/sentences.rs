@@ -24,7 +24,7 @@ pub fn of(explanation: &Explanation, request: &RequestRow, peers: &[RequestRow],
     let stalls = stalls.into_iter().filter_map(|stall| waited(stall, explanation.evidence, tokens));
     let stages = explanation.stages.stages.iter().map(|time| (time.stage, time.time_ns));
     let shares =
-        largest(stages, total).map(|(stage, time)| format!("{stage} {}", percent(time.as_secs() / total.as_secs())));
+        largest(stages, total).map(|(stage, time)| format!("{stage} ({})", percent(time.as_secs() / total.as_secs())));
     let shares = Some(listed(shares)).filter(|shares| !shares.is_empty());
     let opening = [
         Some(outline(request, peers)),
@@ -92,7 +92,7 @@ fn cache(request: &RequestRow, facts: Option<&Facts>) -> Option<String> {
 fn waited(stall: &Stall, evidence: Evidence, tokens: &[u64]) -> Option<String> {
     let length = stall.length_ns;
     let parts: Vec<_> = largest(stall.stages.iter().copied(), length).collect();
-    let told = listed(parts.iter().map(|(stage, time)| format!("{stage} {time}")));
+    let told = listed(parts.iter().map(|(stage, time)| format!("{stage} ({time})")));
     let is_observed = evidence == Evidence::Probes;
     let others = others(stall);
     let Some(before) = stall.after_events.checked_sub(1) else {
@@ -102,7 +102,7 @@ fn waited(stall: &Stall, evidence: Evidence, tokens: &[u64]) -> Option<String> {
             (true, false) => format!(", behind {others}"),
             (false, _) => format!(", during {others}"),
         });
-        let told = if evidence == Evidence::Client { String::new() } else { format!(": {told}") };
+        let told = if evidence == Evidence::Client || parts.is_empty() { String::new() } else { format!(": {told}") };
         let is_plain = behind.is_none() && (evidence == Evidence::Client || (is_own && parts.len() == 1));
         return (!is_plain)
             .then(|| format!("It waited {length} for a first token{}{told}.", behind.unwrap_or_default()));
@@ -112,15 +112,14 @@ fn waited(stall: &Stall, evidence: Evidence, tokens: &[u64]) -> Option<String> {
         Some(others) if is_observed && !was_preempted => format!(" behind {others}"),
         _ if is_observed => format!(": {told}"),
         Some(others) => format!(", probably behind {others}, which ran then"),
-        None => ", while no other request of the run was seen in prefill".into(),
+        None => ", which no prefill of the run explains".into(),
     };
     Some(format!("After token {} it stalled {length}{why}.", count(*tokens.get(before)?)))
 }
 
 /// The prefills that fill a stall, if they do.
 fn others(stall: &Stall) -> Option<String> {
-    let filled = stall.prefills.iter().fold(Nanos::ZERO, |sum, prefill| sum + prefill.time_ns);
-    let first = stall.prefills.first().filter(|_| filled > stall.length_ns.times(0.25))?;
+    let first = stall.prefills.first().filter(|_| stall.others_prefill_ns > stall.length_ns.times(0.5))?;
     let named = format!("the {}-token prefill of request {}", count(first.tokens), first.request_id);
     Some(match stall.prefilled_requests {
         ..=1 => named,
@@ -132,6 +131,10 @@ fn decisions(facts: &Facts, explanation: &Explanation) -> Vec<String> {
     let times = |number: usize| if number == 1 { "once".to_owned() } else { counted(number, "time") };
     let spent = |stage| explanation.stages.time_in(stage);
     let said = [
+        (
+            spent(Stage::HandOff) > explanation.stages.total_ns.times(0.2),
+            "Hand-offs include any wait for a core, so see whether the engine has enough.".to_owned(),
+        ),
         (
             facts.deferrals > 0,
             format!("Every slot was taken, so it was deferred, and queued for {}.", spent(Stage::Queue)),

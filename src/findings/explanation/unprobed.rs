@@ -1,8 +1,6 @@
 //! A request's stages and stalls without probes: from the phases that its engine reports, and from when the
 //! requests beside it got their first tokens.
 
-use std::cmp::Reverse;
-
 use super::Evidence;
 use crate::findings::path::{Breakdown, ClientTimes, Interval, Prefill, Shares, Stage, Stall, stalls_in};
 use crate::tables::RequestRow;
@@ -31,20 +29,24 @@ pub fn account(request: &RequestRow, peers: &[RequestRow], times: ClientTimes) -
 }
 
 /// Without a reported start, a prefill is placed only by its end, and so counts in the gap that holds that.
-fn prefills_during(request: &RequestRow, peers: &[RequestRow], gap: Interval) -> Vec<Prefill> {
+fn prefills_during(request: &RequestRow, peers: &[RequestRow], gap: Interval) -> (Vec<Prefill>, Nanos) {
     // The step that ends a gap gives its tokens out one request after another.
     let slack = gap.length().times(0.1);
-    let prefill = |peer: &RequestRow| {
+    let during = |peer: &RequestRow| {
         let end = peer.first_token_ns.filter(|_| peer.request_id != request.request_id)?;
         let start = match peer.admitted_ns.or(peer.server_prefill_ns) {
             Some(_) => peer.began_computing(),
             None => peer.sent_ns.filter(|_| end <= gap.end + slack)?,
         };
-        let time_ns: Nanos = Interval { start, end }.overlap(gap)?.length();
-        let tokens = peer.prompt_tokens().saturating_sub(peer.cached_tokens.unwrap_or(0)).into();
-        (time_ns > slack).then(|| Prefill { request_id: peer.request_id.to_string(), tokens, time_ns })
+        Interval { start, end }.overlap(gap).filter(|time| time.length() > slack)
     };
-    let mut prefills: Vec<Prefill> = peers.iter().filter_map(prefill).collect();
-    prefills.sort_by_key(|prefill| Reverse((prefill.time_ns, prefill.tokens)));
-    prefills
+    let found: Vec<(Interval, &RequestRow)> = peers.iter().filter_map(|peer| Some((during(peer)?, peer))).collect();
+    let mut shares = Shares::of(gap);
+    shares.claim(found.iter().copied());
+    let prefills = found.iter().map(|(time, peer)| Prefill {
+        request_id: peer.request_id.to_string(),
+        tokens: peer.prompt_tokens().saturating_sub(peer.cached_tokens.unwrap_or(0)).into(),
+        time_ns: time.length(),
+    });
+    (prefills.collect(), shares.free.iter().fold(gap.length(), |covered, free| covered - free.length()))
 }

@@ -21,6 +21,8 @@ pub struct Call {
     pub process: Option<String>,
     pub thread: Option<String>,
     pub stage: Work,
+    /// Its first call did nothing but wait, and ended at `at_ns`.
+    pub blocks: bool,
     /// How many listed functions were around its first call, on its thread.
     pub depth: usize,
     /// When the first call began, or ended if it only waited, from the request being sent. Negative for a
@@ -47,8 +49,9 @@ pub(super) fn folded(request: &Request, sent: Nanos) -> Vec<Call> {
         let place = places.get(&key(visit.at)).copied().unwrap_or_else(|| {
             let mut around = std::iter::successors(index.links[visit.at].parent, |at| index.links[*at].parent);
             let depth = around.find_map(|at| places.get(&key(at))).map_or(0, |parent| calls[*parent].depth + 1);
-            let reached = if index.only_blocks(visit.at) { span.end_ns } else { span.start_ns };
-            calls.push(first_call(span, depth, reached - sent));
+            let blocks = index.only_blocks(visit.at);
+            let reached = if blocks { span.end_ns } else { span.start_ns };
+            calls.push(first_call(span, blocks, depth, reached - sent));
             places.insert(key(visit.at), calls.len() - 1);
             calls.len() - 1
         });
@@ -63,7 +66,7 @@ pub(super) fn folded(request: &Request, sent: Nanos) -> Vec<Call> {
     calls
 }
 
-fn first_call(span: &Span, depth: usize, at_ns: Nanos) -> Call {
+fn first_call(span: &Span, blocks: bool, depth: usize, at_ns: Nanos) -> Call {
     Call {
         name: span.name.to_string(),
         file: span.file.as_deref().map(str::to_owned),
@@ -74,6 +77,7 @@ fn first_call(span: &Span, depth: usize, at_ns: Nanos) -> Call {
         process: span.process.as_deref().map(str::to_owned),
         thread: span.thread.as_deref().map(str::to_owned),
         stage: span.stage,
+        blocks,
         depth,
         at_ns,
         first_ns: Nanos::ZERO,

@@ -29,6 +29,8 @@ pub struct Stall {
     pub prefills: Vec<Prefill>,
     /// How many there were in all.
     pub prefilled_requests: usize,
+    /// How much of the stall held any of those.
+    pub others_prefill_ns: Nanos,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -40,8 +42,12 @@ pub struct Prefill {
     pub time_ns: Nanos,
 }
 
-/// `prefills` finds other requests' prefills in a stretch of time, the largest first.
-pub fn stalls_in(timeline: &Timeline, times: ClientTimes, prefills: impl Fn(Interval) -> Vec<Prefill>) -> Vec<Stall> {
+/// `prefills` finds other requests' prefills in a stretch of time, and how much of it they cover.
+pub fn stalls_in(
+    timeline: &Timeline,
+    times: ClientTimes,
+    prefills: impl Fn(Interval) -> (Vec<Prefill>, Nanos),
+) -> Vec<Stall> {
     let starts = std::iter::once(&times.sent).chain(times.tokens);
     let ends = times.tokens.iter().chain([&times.end]);
     let mut gaps: Vec<_> = starts.zip(ends).map(|(&start, &end)| Interval { start, end }).enumerate().collect();
@@ -52,7 +58,8 @@ pub fn stalls_in(timeline: &Timeline, times: ClientTimes, prefills: impl Fn(Inte
     let explain = |&(after_events, gap): &(usize, Interval)| {
         let mut stages = Vec::from_iter(totals(timeline.iter().copied(), gap));
         stages.sort_by_key(|(_, time)| Reverse(*time));
-        let mut prefills = prefills(gap);
+        let (mut prefills, others_prefill_ns) = prefills(gap);
+        prefills.sort_by_key(|prefill| Reverse((prefill.time_ns, prefill.tokens)));
         let prefilled_requests = prefills.len();
         prefills.truncate(MOST_PREFILLS);
         Stall {
@@ -62,18 +69,19 @@ pub fn stalls_in(timeline: &Timeline, times: ClientTimes, prefills: impl Fn(Inte
             stages,
             prefills,
             prefilled_requests,
+            others_prefill_ns,
         }
     };
     stalls.map(explain).collect()
 }
 
-pub(super) fn prefills_during(request: &Request, gap: Interval) -> Vec<Prefill> {
+pub(super) fn prefills_during(request: &Request, gap: Interval) -> (Vec<Prefill>, Nanos) {
     let index = request.index;
     let begun = index.prefills.partition_point(|at| index.spans[*at].start_ns < gap.end);
     let mut others: BTreeMap<&str, (u64, Nanos)> = BTreeMap::new();
     let mut counted = HashSet::new();
     // Several workers may run one batch at once, and its time counts once.
-    let mut left = gap;
+    let (mut left, mut covered) = (gap, Nanos::ZERO);
     for &at in index.prefills[..begun].iter().rev().take_while(|at| index.spans[**at].end_ns > gap.start) {
         let (Some(batch), Some(time)) = (index.links[at].batch, interval_of(&index.spans[at]).overlap(left)) else {
             continue;
@@ -81,16 +89,15 @@ pub(super) fn prefills_during(request: &Request, gap: Interval) -> Vec<Prefill> 
         left.end = time.start;
         let is_new = counted.insert(batch);
         let shares = index.spans[batch].request_ids.iter().zip(&index.spans[batch].prefill_tokens);
-        for (id, &tokens) in shares.filter(|(id, tokens)| **tokens > 0 && *id != request.id) {
+        let mut shares = shares.filter(|(id, tokens)| **tokens > 0 && *id != request.id).peekable();
+        covered = covered + shares.peek().map_or(Nanos::ZERO, |_| time.length());
+        for (id, &tokens) in shares {
             let (all_tokens, all_time) = others.entry(id).or_default();
             *all_tokens += if is_new { u64::from(tokens) } else { 0 };
             *all_time = *all_time + time.length();
         }
     }
-    let mut prefills: Vec<_> = others
-        .into_iter()
-        .map(|(id, (tokens, time_ns))| Prefill { request_id: id.to_owned(), tokens, time_ns })
-        .collect();
-    prefills.sort_by_key(|prefill| Reverse((prefill.time_ns, prefill.tokens)));
-    prefills
+    let prefills =
+        others.into_iter().map(|(id, (tokens, time_ns))| Prefill { request_id: id.to_owned(), tokens, time_ns });
+    (prefills.collect(), covered)
 }

@@ -63,10 +63,6 @@ impl Places {
                 "the engine is stripped, so only exported functions are seen, and a batch may be tied to a request \
                  only while that is alone",
             ),
-            (
-                self.declared.is_empty() && self.source.is_none(),
-                "the engine has no debug info and no matching source beside it, so functions have no line numbers",
-            ),
         ];
         let remarks =
             remarks.into_iter().filter(|(holds, _)| *holds).map(|(_, remark)| Note::Remark(remark.to_owned()));

@@ -80,7 +80,7 @@ pub fn levels(run: &Run, findings: &Findings) -> String {
 }
 
 fn seen(level: &ProbedLevel) -> Vec<(&'static str, Option<String>)> {
-    let prompts = level.cached_tokens + level.prefill_tokens;
+    let prompts = level.prompt_tokens;
     vec![
         ("Requests followed", Some(count(level.requests))),
         ("  deferred for a slot", Some(count(level.deferred_requests))),

@@ -42,13 +42,15 @@ fn summary(coverage: &Coverage, calls: &[Call]) -> String {
     let missed = if missed == 0 { "none".to_owned() } else { count(missed) };
     let mut text = format!("{} probed by {means}, and {missed} missed.", counted(coverage.found.len(), "function"));
     if calls.iter().all(|call| call.line.is_none()) {
-        text += " For line numbers, name its source folder as `source` in the lineup.";
+        text += " It has no debug info, so lines need its source folder: `source` in a lineup, or `probe --source`.";
     }
     text + &coverage.upstream.as_ref().map_or(String::new(), |links| format!("\nSource: {}", links.base))
 }
 
 fn calls(calls: &[Call]) -> String {
-    let name = |call: &Call| format!("{:1$}{2}", "", 2 + 2 * call.depth, call.name);
+    let name = |call: &Call| {
+        format!("{:1$}{2}{3}", "", 2 + 2 * call.depth, call.name, if call.blocks { " returns" } else { "" })
+    };
     let names = calls.iter().map(|call| name(call).chars().count()).max().unwrap_or(0);
     let room = terminal_columns().map_or(usize::MAX, |columns| columns.saturating_sub(names + FIGURES_WIDTH));
     let mut grid = Grid::new(2);
@@ -96,17 +98,24 @@ fn hand_offs(first_token: &[HandOff], steady: &[HandOff]) -> String {
     let end = |end: &End| role(&end.process, &end.thread);
     let micros = |time: Nanos| figure(time.as_micros());
     let route = |hand_off: &HandOff| {
-        let crosses = if hand_off.crosses == Boundary::Process { "process" } else { "thread" };
+        let (crosses, to) = match hand_off.crosses {
+            Boundary::Process => ("process", end(&hand_off.to)),
+            Boundary::Thread => ("thread", hand_off.to.thread.clone().unwrap_or("thread".into())),
+        };
+        let taker = hand_off.to.function.rsplit(['.', ':']).next().unwrap_or_default();
         [
             format!("  {}", end(&hand_off.from)),
-            format!("→ {}", end(&hand_off.to)),
+            format!("→ {to}"),
             crosses.into(),
             hand_off.through.clone(),
+            taker.into(),
         ]
     };
-    let mut grid = Grid::new(4);
+    let mut grid = Grid::new(5);
     let heading = |title: &'static str, figures: &'static [&'static str]| {
-        [(BOLD, title)].into_iter().chain(["", "to another", "through"].iter().chain(figures).map(|text| (DIM, *text)))
+        [(BOLD, title)]
+            .into_iter()
+            .chain(["", "crosses", "through", "taken by"].iter().chain(figures).map(|text| (DIM, *text)))
     };
     grid.styled_row(heading("Hand-offs, first token", &["µs"]));
     first_token.iter().for_each(|hand_off| grid.row(route(hand_off).into_iter().chain([micros(hand_off.median_ns)])));
@@ -127,7 +136,7 @@ mod tests {
     #[test]
     fn a_long_path_loses_folders_and_never_its_file_or_line() {
         let json = r#"{"name": "f", "file": "vllm/v1/engine/core.py", "line": 508, "pid": 1, "tid": 1, "stage": "http",
-            "depth": 0, "at_ns": 0, "first_ns": 0, "calls": 1, "total_ns": 0}"#;
+            "blocks": false, "depth": 0, "at_ns": 0, "first_ns": 0, "calls": 1, "total_ns": 0}"#;
         let call: Call = serde_json::from_str(json).unwrap();
         let shown = [26, 20, 3].map(|room| place(&call, room));
         assert_eq!(shown, ["vllm/v1/engine/core.py:508", "…/engine/core.py:508", "…/core.py:508"]);

@@ -24,7 +24,11 @@ type Cells = [(Style, String); 3];
 
 impl Column<'_> {
     fn millis(&self, time: Nanos) -> String {
-        figure(time.as_millis() / self.requests.max(1) as f64)
+        match time.as_millis() / self.requests.max(1) as f64 {
+            ..0.0005 => "<0.001".into(),
+            mean @ ..0.1 => format!("{mean:.3}"),
+            mean => figure(mean),
+        }
     }
 
     fn cells(&self, stage: Stage) -> Cells {
