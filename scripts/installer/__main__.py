@@ -11,6 +11,7 @@ if sys.version_info[:2] < (3, 10):  # noqa: UP036
     sys.exit("error: this needs Python 3.10 or later.\n  fix: put a newer python3 first on PATH")
 
 import linters
+import other_versions
 import quickstart
 import targets
 import testing
@@ -19,6 +20,7 @@ from messages import SetupError, from_os_error, say
 COMMANDS = {
     "quickstart": quickstart.main,
     "test": testing.main,
+    "test-slow": other_versions.main,
     "linters": linters.main,
     "targets": targets.main,
 }

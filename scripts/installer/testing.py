@@ -64,6 +64,7 @@ def prepare() -> dict[str, str]:
         "ABREAST_TEST_SMOL_LINEUP": str(lineup["smol"]),
         "ABREAST_TEST_PYTHON": str(cache.get(READERS) / "bin/python"),
         "ABREAST_TEST_OLLAMA": str(cache.get(OLLAMA) / "bin/ollama"),
+        "ABREAST_TEST_PROBE_PYTHON": str(cache.get(READERS) / "bin/python"),
         "ABREAST_PERFETTO_HOME": str(cache.get(browser.PERFETTO)),
         "CHROMIUM": browser.chromium(cache),
     }

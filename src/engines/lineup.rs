@@ -74,7 +74,7 @@ struct EngineTable {
     ready_timeout: Option<Period>,
     /// Its source folder, in which probed functions are looked up.
     source: Option<PathBuf>,
-    /// Where `abreast probe` writes an attached engine's events.
+    /// The folder that it was given as `abreast probe --dir`, if it runs under that.
     probe_dir: Option<PathBuf>,
     /// Facts that abreast cannot see, such as a remote machine's `gpu` or its `kv_tokens`.
     #[serde(default)]
@@ -197,6 +197,11 @@ impl EngineTable {
                 if let Some((key, _)) = launch_keys.iter().find(|(_, given)| *given) {
                     return Err(error_at(key, format!("`{key}` is for launching, and `url` attaches"))
                         .help("remove one of them"));
+                }
+                if self.source.is_some() {
+                    let error =
+                        error_at("source", "lines are looked up as an engine starts, and `url` attaches".into());
+                    return Err(error.help("start it as `abreast probe --source DIR -- COMMAND`"));
                 }
                 let address = Address::parse(url).map_err(|error| error_at("url", error.to_string()))?;
                 (Place::Attached(address), self.model.clone(), named_key(self.api_key_env.as_deref()))

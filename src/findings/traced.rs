@@ -61,6 +61,12 @@ pub struct ProbedLevel {
     pub kv_failed_requests: u64,
 }
 
+/// Whether the run is one traced request for each engine, and nothing else.
+pub fn is_trace(run: &Run) -> bool {
+    matches!(&run.manifest.levels[..], [level] if level.experiment == TRACE)
+        && run.requests.len() <= run.manifest.engines.len()
+}
+
 impl Traced {
     pub fn of(run: &Run) -> Result<Traced> {
         let _span = tracing::info_span!("follow requests").entered();

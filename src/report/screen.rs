@@ -18,7 +18,7 @@ const COLUMN: usize = 12;
 const LABELS: usize = 28;
 
 pub fn render(run: &Run, findings: &Findings) -> String {
-    if super::traced::is_trace(run) {
+    if crate::findings::traced::is_trace(run) {
         return super::traced::trace(run, findings);
     }
     let mut screen = heading(run);

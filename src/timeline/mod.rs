@@ -14,6 +14,7 @@ use serde_json::json;
 
 use self::trace::{Trace, Track};
 use crate::findings::Findings;
+use crate::findings::traced::is_trace;
 use crate::tables::{RequestRow, Run};
 use crate::text::count;
 use crate::time::Nanos;
@@ -60,7 +61,9 @@ impl Selection {
         let first_failures = failures.min(MOST_REQUESTS / 4);
         order[first_failures..].rotate_left(failures - first_failures);
         let order: Vec<usize> = order.into_iter().map(|(.., place)| place).collect();
-        let whole_run = (Nanos(i64::MIN), Nanos::NEVER);
+        // A trace lasts a second or so, and would be lost among the gauges of an engine's start.
+        let first = run.passes.iter().map(|pass| pass.start_ns).min().filter(|_| is_trace(run));
+        let whole_run = (first.map_or(Nanos(i64::MIN), |first| first - Nanos::millis(100)), Nanos::NEVER);
         Selection::first_of(run, &order, MOST_REQUESTS, whole_run, "failures first, then each level's first requests")
     }
 

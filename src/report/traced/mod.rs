@@ -10,14 +10,9 @@ use super::grid::{BOLD, DIM, paragraph, styled};
 use super::screen;
 use crate::findings::Findings;
 use crate::findings::explanation::{Evidence, Explanation};
-use crate::findings::traced::{ProbedLevel, TRACE};
+use crate::findings::traced::ProbedLevel;
 use crate::tables::{RequestRow, Run};
 use crate::text::{count, figure, percent};
-
-pub fn is_trace(run: &Run) -> bool {
-    matches!(&run.manifest.levels[..], [level] if level.experiment == TRACE)
-        && run.requests.len() <= run.manifest.engines.len()
-}
 
 /// Each engine's path, and then the engines side by side.
 pub fn trace(run: &Run, findings: &Findings) -> String {

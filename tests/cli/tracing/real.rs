@@ -1,0 +1,140 @@
+//! Probes in the pinned llama.cpp and vLLM, read by the real Perfetto.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+use super::rig::{self, LOAD, Wrapped, rows};
+use crate::harness::{Output, Scratch, installed};
+
+const ARROWS: &str = "
+    select distinct a.process_name || ' / ' || a.thread_name || ' > ' || b.process_name || ' / ' || b.thread_name arrow
+    from flow join thread_slice a on a.id = slice_out join thread_slice b on b.id = slice_in order by 1";
+
+/// As the engines' source has them.
+const HAND_OFFS: [&str; 15] = [
+    "llama.cpp / lane > llama.cpp: server / HTTP worker",
+    "llama.cpp: server / HTTP worker > llama.cpp / lane",
+    "llama.cpp: server / HTTP worker > llama.cpp: server / main loop",
+    "llama.cpp: server / listener > llama.cpp: server / HTTP worker",
+    "llama.cpp: server / main loop > llama.cpp: server / HTTP worker",
+    "vllm / lane > vllm: API server / event loop",
+    "vllm: API server / event loop > vllm / lane",
+    "vllm: API server / event loop > vllm: API server / render pool",
+    "vllm: API server / event loop > vllm: EngineCore / input",
+    "vllm: API server / render pool > vllm: API server / event loop",
+    "vllm: EngineCore / engine loop > vllm: EngineCore / output",
+    "vllm: EngineCore / engine loop > vllm: Worker / worker loop",
+    "vllm: EngineCore / input > vllm: EngineCore / engine loop",
+    "vllm: EngineCore / output > vllm: API server / event loop",
+    "vllm: Worker / worker loop > vllm: EngineCore / engine loop",
+];
+
+/// One test, since vLLM takes a minute to start.
+#[test]
+#[ignore = "needs the real engines and Perfetto"]
+fn requests_are_followed_through_both_engines() {
+    let scratch = Scratch::alone();
+    let vllm_flags = "serve {model} --max-model-len 512 --block-size 32 --num-gpu-blocks-override 33 \
+        --enable-prompt-tokens-details";
+    let mut engines = [
+        Wrapped::start(&scratch, "llama.cpp", "--model {model} --jinja --metrics --parallel 4 --ctx-size 2048"),
+        Wrapped::start(&scratch, "vllm", vllm_flags),
+    ];
+    scratch.write("load.toml", LOAD);
+    scratch.ok(&format!("run load.toml --lineup '{}' --salt 1 --out stock", installed("ABREAST_TEST_LINEUP")));
+    engines.iter_mut().for_each(Wrapped::wait_until_ready);
+    let on_wrapped = |line: &str| {
+        let line = format!("{line} --engine {} --engine {}", engines[0].address, engines[1].address);
+        Output::of(scratch.command(&line).env("TMPDIR", scratch.path(""))).exits(0)
+    };
+
+    on_wrapped("run load.toml --probe --salt 1 --out load").says("Inside the engines at crowded");
+    assert_eq!(rig::answers(&scratch, "load"), rig::answers(&scratch, "stock"));
+    rig::assert_followed(&scratch, "load");
+    crowding_is_observed(&scratch);
+    for id in ["e0.l1.r0.7", "e1.l1.r0.7"] {
+        scratch.ok(&format!("explain load {id}")).says("Observed by probes").says("It shared batches with");
+        scratch.ok(&format!("explain stock {id}")).says("From the phases that the engine reports").says("prefill");
+    }
+
+    on_wrapped("trace --out trace").says("vllm/v1/engine/core.py:").says("ZMQ input socket").says("Side by side");
+    let summary = scratch.json("trace/summary.json");
+    assert_eq!(rig::doubts(&summary), [&Value::Null; 0]);
+    let site_packages = rig::program(&rig::entry("vllm")).with_file_name("../lib/python3.12/site-packages");
+    assert!(rig::count_true_lines(&summary["paths"][1], &site_packages) >= 30);
+    assert!(rows(&summary["paths"][0]["calls"]).all(|call| call["line"].is_null()), "it has no source here");
+    perfetto_shows_the_hand_offs(&scratch, &summary);
+}
+
+/// llama.cpp has four slots for eight users, and vLLM too few blocks.
+fn crowding_is_observed(scratch: &Scratch) {
+    let summary = scratch.json("load/summary.json");
+    let crowded =
+        |engine: &str| rows(&summary["probed"]).find(|level| level["engine"] == engine && level["level"] == 1);
+    let (llama, vllm) = (crowded("llama.cpp").unwrap(), crowded("vllm").unwrap());
+    assert!(llama["deferred_requests"] != 0 && llama["largest_batch"] == 4, "{llama}");
+    let metrics = scratch.table("load/metrics.parquet");
+    let counted = metrics.iter().rfind(|row| row["source_name"] == "vllm:num_preemptions_total").unwrap();
+    assert!(vllm["preemptions"] != 0 && vllm["kv_failed_requests"] != 0, "{vllm}");
+    assert_eq!(vllm["preemptions"].as_f64(), counted["value"].as_f64());
+}
+
+fn perfetto_shows_the_hand_offs(scratch: &Scratch, summary: &Value) {
+    let source = "select distinct extract_arg(arg_set_id, 'args.source') source from slice
+        where name = 'Scheduler.schedule'";
+    let steps = "select count(*) steps from flow join slice on slice.id = slice_in where name = 'Worker.execute_model'";
+    let found = scratch
+        .perfetto("trace/timeline.json", &["include perfetto module slices.with_context", ARROWS, source, steps]);
+    assert_eq!(found[1].iter().map(|row| row["arrow"].as_str().unwrap()).collect::<Vec<_>>(), HAND_OFFS);
+    let call = rows(&summary["paths"][1]["calls"]).find(|call| call["name"] == "Scheduler.schedule").unwrap();
+    assert_eq!(found[2][0]["source"], format!("vllm/v1/core/sched/scheduler.py:{}", call["line"]));
+    assert_eq!(found[3][0]["steps"], 16, "one for each token");
+}
+
+#[test]
+#[ignore = "needs the real llama.cpp"]
+fn a_killed_run_keeps_its_spans_and_the_next_clears_its_buffers() {
+    let scratch = Scratch::alone();
+    rig::llama_lineup(&scratch, rig::program(&rig::entry("llama.cpp")), toml::Table::new());
+    scratch.write("endless.toml", LOAD.replace("requests = 8", "duration = '1h'"));
+    let with_own_buffers = |line: &str| {
+        let mut command = scratch.command(line);
+        command.env("TMPDIR", scratch.path(""));
+        command
+    };
+    let mut run = with_own_buffers("run endless.toml --probe --lineup lineup.toml --out killed").spawn().unwrap();
+    let has_spans = || {
+        let mut passes = std::fs::read_dir(scratch.path("killed/journal-spans")).into_iter().flatten().flatten();
+        passes.any(|pass| pass.path().join("spans.parquet").exists())
+    };
+    while !has_spans() {
+        assert!(run.try_wait().unwrap().is_none());
+        std::thread::sleep(std::time::Duration::from_millis(50));
+    }
+    // The journal is flushed within a second, and the engine's keeper ends it as soon.
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    run.kill().and_then(|()| run.wait()).unwrap();
+    scratch.run("explain killed").exits(2).says("abreast report");
+    scratch.ok("report killed --out copy");
+    scratch.ok("explain copy e0.l0.r0.1").says("Observed by probes");
+
+    Output::of(&mut with_own_buffers("trace --lineup lineup.toml --out trace")).exits(0).says("by inline hooks");
+    rig::assert_followed(&scratch, "trace");
+    let buffers = scratch.path(&format!("abreast-probes-{}", rustix::process::geteuid().as_raw()));
+    assert_eq!(std::fs::read_dir(buffers).unwrap().count(), 0);
+    assert!(!scratch.path("trace/journal-spans").exists());
+}
+
+#[test]
+#[ignore = "needs the real llama.cpp"]
+fn a_stripped_server_falls_back_and_says_what_is_missing() {
+    let scratch = Scratch::alone();
+    let (entry, stripped) = (rig::entry("llama.cpp"), scratch.path("llama-server"));
+    Output::of(Command::new("strip").arg(rig::program(&entry)).arg("-o").arg(&stripped)).exits(0);
+    let libraries = rig::program(&entry).with_file_name("../lib").display().to_string();
+    rig::llama_lineup(&scratch, &stripped, toml::toml! { env = { LD_LIBRARY_PATH = libraries } });
+    scratch.ok("trace --lineup lineup.toml --out run").says("llama_decode").says("probes missed").says("is stripped");
+    let summary = scratch.json("run/summary.json");
+    assert_eq!((&summary["slowest"][0]["evidence"], rows(&summary["probed"]).count()), (&"reported".into(), 0));
+}
