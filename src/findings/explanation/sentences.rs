@@ -168,3 +168,40 @@ fn open_beside(request: &RequestRow, peers: &[RequestRow]) -> Option<String> {
     let open = peers.iter().filter(is_open).count();
     (open > 0).then(|| format!("When it was sent, the engine already had {}.", counted(open, "request")))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::findings::path::Prefill;
+
+    /// Two seconds, of which request 31's prefill took `prefill_ms`.
+    fn stall(after_events: usize, stages: &[(Stage, i64)], prefill_ms: i64) -> Stall {
+        let time_ns = Nanos::millis(prefill_ms);
+        Stall {
+            after_events,
+            at_ns: Nanos::ZERO,
+            length_ns: Nanos::secs(2),
+            stages: stages.iter().map(|(stage, millis)| (*stage, Nanos::millis(*millis))).collect(),
+            prefills: vec![Prefill { request_id: "31".into(), tokens: 4000, time_ns }],
+            prefilled_requests: 1,
+            others_prefill_ns: time_ns,
+        }
+    }
+
+    #[test]
+    fn a_stall_is_laid_to_a_prefill_that_fills_it_and_hedged_unless_observed() {
+        let stall = stall(2, &[(Stage::BehindPrefill, 1900)], 1900);
+        let [observed, inferred] =
+            [Evidence::Probes, Evidence::Reported].map(|by| waited(&stall, by, &[1, 5]).unwrap());
+        assert_eq!(observed, "After token 5 it stalled 2 s behind the 4,000-token prefill of request 31.");
+        assert!(inferred.contains("probably behind the 4,000-token prefill"), "{inferred}");
+    }
+
+    #[test]
+    fn a_wait_for_a_slot_or_for_kv_room_is_not_laid_to_a_prefill_that_merely_ran_then() {
+        let said = |stall: Stall| waited(&stall, Evidence::Probes, &[1]).unwrap();
+        let queued = stall(0, &[(Stage::Queue, 1800), (Stage::Prefill, 200)], 300);
+        assert_eq!(said(queued), "It waited 2 s for a first token: queue (1.8 s) and prefill (200 ms).");
+        assert_eq!(said(stall(1, &[(Stage::Preempted, 2000)], 1900)), "After token 1 it stalled 2 s: preempted (2 s).");
+    }
+}
