@@ -13,9 +13,9 @@ mod reuse;
 
 use super::chart::{Chart, Ink};
 use super::sheets::{self, Sheet};
-use super::traced::is_trace;
 use crate::findings::Findings;
 use crate::findings::answers::{Answer, Question};
+use crate::findings::traced::is_trace;
 use crate::tables::{Mode, Run, Status};
 use crate::text::listed;
 
