@@ -8,6 +8,7 @@ use crate::findings::compare::{Change, Comparison, Difference, Measure, Pair, Ve
 use crate::text::{clipped, counted, figure, percent, printable};
 
 const COLUMNS: [&str; 6] = ["", "before", "after", "change", "95% interval", ""];
+const SAME_SETUP: &str = "No difference in the set-up was seen.";
 const MOST_DIFFERENCES: usize = 30;
 const LONGEST_VALUE: usize = 200;
 
@@ -18,7 +19,6 @@ pub fn screen(comparison: &Comparison) -> String {
         for change in &pair.changes {
             let (style, [name, before, after, relative, interval, verdict]) = (style(change.verdict), cells(change));
             let plain = Style::new();
-            let verdict = format!("{verdict:<7}");
             grid.styled_row([
                 (plain, name),
                 (plain, before),
@@ -32,10 +32,10 @@ pub fn screen(comparison: &Comparison) -> String {
     }
     let mut text =
         format!("{}\n\n{}", styled(BOLD, &format!("{} → {}", comparison.before, comparison.after)), grid.render());
-    text += &styled(BOLD, if comparison.differences.is_empty() { "The set-up was the same." } else { "What differed" });
+    text += &styled(BOLD, if comparison.differences.is_empty() { SAME_SETUP } else { "What differed" });
     text += "\n";
     for [what, before, after] in differences(comparison) {
-        text += &paragraph("  ", DIM, &format!("{what}: {before} → {after}"));
+        text += &paragraph("  · ", DIM, &format!("{what}: {before} → {after}"));
     }
     text += "\n";
     text.extend(comparison.warnings.iter().map(|warning| paragraph("warning: ", YELLOW, warning)));
@@ -65,10 +65,10 @@ pub fn markdown(comparison: &Comparison) -> String {
                 .map(|cell| if is_worse(change) && !cell.is_empty() { format!("**{cell}**") } else { cell }))
         });
         let table = row(&COLUMNS.map(String::from)) + "|---|--:|--:|--:|--:|---|\n" + &rows.collect::<String>();
-        text += &folded(comparison.results.len() == 1 || pair.changes.iter().any(is_worse), &title(pair), table);
+        text += &folded(comparison.results.len() == 1 || pair.is_worse(), &title(pair), table);
     }
     if comparison.differences.is_empty() {
-        return text + "\nThe set-up was the same.\n";
+        return format!("{text}\n{SAME_SETUP}\n");
     }
     let rows: String = differences(comparison).map(|cells| row(&cells.map(|cell| escaped(&cell)))).collect();
     text + &folded(true, "What differed", format!("| | before | after |\n|---|---|---|\n{rows}"))
@@ -130,8 +130,9 @@ fn cells(change: &Change) -> [String; 6] {
     let (value, unit): (fn(f64) -> String, _) =
         if change.metric == Measure::FailedShare { (percent, " pt") } else { (figure, "%") };
     let signed = |share: f64| match (share * 1e3).round() / 10.0 {
-        hundredths if hundredths > 0.0 => format!("+{}", figure(hundredths)),
-        hundredths => figure(hundredths),
+        0.0 => "0.0".to_owned(),
+        large @ 100.0.. => format!("+{}", figure(large)),
+        small => format!("{small:+.1}"),
     };
     let interval = change.interval.map(|(low, high)| format!("{} to {}{unit}", signed(low), signed(high)));
     let verdict = match change.verdict {

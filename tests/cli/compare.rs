@@ -41,8 +41,19 @@ fn the_gate_passes_equal_runs_and_fails_a_planted_slowdown_of_a_fifth() {
 
     scratch.ok("compare a slow --threshold 40%").says("nothing is worse by more than 40%");
     assert_eq!(change(&scratch.ok("compare slow a --json").json(), "tpot_p50_ms")["verdict"], "better");
-    let markdown = scratch.run("compare a slow --markdown").exits(1).says("**Regression:**");
+    let markdown = scratch.run("compare a slow --markdown").exits(1).says("**Regression:**").says("window.repeats=3");
     markdown.says("| **TPOT p50 (ms)** |").says("<details open><summary>mock, 4 users</summary>");
+}
+
+#[test]
+fn with_three_repeats_the_intervals_come_from_them() {
+    let scratch = Scratch::new();
+    let repeats = "--set window.repeats=3 --set window.requests=8";
+    runs(&scratch, &[("a", USUAL, repeats), ("b", "--ttft 300ms --tpot 75ms", repeats)]);
+    let compared = scratch.run("compare a b --json").exits(1).json();
+    let tpot = change(&compared, "tpot_p50_ms");
+    assert!(tpot["verdict"] == "worse" && (tpot["change"].as_f64().unwrap() - 0.5).abs() < 0.1, "{tpot}");
+    assert!(!compared["warnings"].to_string().contains("window.repeats"));
 }
 
 #[test]

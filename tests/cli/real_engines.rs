@@ -91,6 +91,7 @@ fn a_killed_engine_is_restarted_and_a_killed_abreast_leaves_its_run_and_no_proce
     ["e0.l1.r0.2\"", "e1.l1.r0.2\""].iter().for_each(|id| scratch.await_journal("run", id, 1));
     let processes = run.descendants();
     assert!(processes.len() >= 5, "two keepers, llama.cpp and vLLM's several: {processes:?}");
+    the_card_shows_both_at_work(&scratch, &processes);
     run.end_with(Signal::KILL);
     eventually("the end of every process", || !processes.iter().any(|(pid, _)| is_alive(*pid)));
 
@@ -102,4 +103,26 @@ fn a_killed_engine_is_restarted_and_a_killed_abreast_leaves_its_run_and_no_proce
     assert!(count("llama.cpp", 1, "ok") > 0 && count("vllm", 0, "ok") > 0 && count("vllm", 1, "ok") > 0);
     let unharmed = |row: &Value| ["ok", "cancelled", "not_sent"].contains(&row["outcome"].as_str().unwrap());
     assert!(scratch.requests("vllm").iter().all(unharmed));
+}
+
+/// Both have two users, and have answered some.
+fn the_card_shows_both_at_work(scratch: &Scratch, processes: &[(u32, String)]) {
+    let url = |program: &str| {
+        let (_, command) = processes.iter().find(|(_, command)| command.contains(program)).unwrap();
+        format!("127.0.0.1:{}", command.split(' ').skip_while(|word| *word != "--port").nth(1).unwrap())
+    };
+    eventually("a reading of both at work", || {
+        let readings =
+            scratch.ok(&format!("watch {} {} --json --count 2", url("llama-server"), url("vllm serve"))).stdout;
+        let reading: Value = serde_json::from_str(readings.lines().last().unwrap()).unwrap();
+        let (llama, vllm) = (&reading["engines"][0], &reading["engines"][1]);
+        let moving = [
+            &llama["rates"]["steps_per_s"],
+            &llama["lifetime"]["output_tokens"],
+            &vllm["rates"]["output_tokens_per_s"],
+            &vllm["now"]["kv_usage"],
+        ];
+        json!([llama["now"]["running"], llama["now"]["slots"], vllm["now"]["running"]]) == json!([2.0, 2, 2.0])
+            && moving.iter().all(|figure| figure.as_f64() > Some(0.0))
+    });
 }

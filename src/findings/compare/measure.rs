@@ -13,7 +13,6 @@ use crate::findings::{Distribution, Estimate, LevelResult};
 use crate::tables::{PassRow, RequestRow};
 use crate::time::Nanos;
 
-/// Where both runs have as many repeats, and at least this many, the repeats are the stretches.
 const FEWEST_REPEATS: usize = 3;
 const STRETCHES: usize = 6;
 
@@ -73,11 +72,16 @@ struct Value {
     stretches: Option<Vec<f64>>,
 }
 
+/// The number of whole repeats, where both runs have as many, and enough to be the stretches.
+pub fn repeats(before: &Cell, after: &Cell) -> Option<usize> {
+    let [before, after] = [before, after].map(|cell| cell.passes.iter().filter(|(_, pass)| pass.complete).count());
+    (before == after && before >= FEWEST_REPEATS).then_some(before)
+}
+
 /// None where either run started no request.
 pub fn changes(before: (Side, &Cell), after: (Side, &Cell), threshold: f64) -> Option<Vec<Change>> {
     let (before, after) = (Half::new(before.0, before.1)?, Half::new(after.0, after.1)?);
-    let repeats = before.passes().count();
-    let stretches = if repeats >= FEWEST_REPEATS && repeats == after.passes().count() { repeats } else { STRETCHES };
+    let stretches = repeats(before.cell, after.cell).unwrap_or(STRETCHES);
     let (old, new) = (before.values(stretches), after.values(stretches));
     let relative =
         old.into_iter().zip(new).filter_map(|((metric, old), (_, new))| relative(metric, old?, new?, threshold));

@@ -28,6 +28,9 @@ const CARRIED_OVER: [Doubt; 8] = [
     Doubt::Unfinished,
 ];
 
+const NO_REPEATS: &str = "an engine can settle into another rhythm at each start, which these intervals leave out; \
+                          to count that as noise, run both with --set window.repeats=3";
+
 #[derive(Clone, Copy)]
 pub struct Side<'a> {
     pub run: &'a Run,
@@ -51,6 +54,12 @@ pub struct Pair {
     pub engine: String,
     pub label: String,
     pub changes: Vec<Change>,
+}
+
+impl Pair {
+    pub fn is_worse(&self) -> bool {
+        self.changes.iter().any(|change| change.verdict == Verdict::Worse)
+    }
 }
 
 impl Comparison {
@@ -82,11 +91,14 @@ impl Comparison {
         warnings.extend(left_out("before", &old_cells, |cell| paired.iter().any(|(a, _)| std::ptr::eq(*a, cell))));
         warnings.extend(left_out("after", &new_cells, |cell| paired.iter().any(|(_, b)| std::ptr::eq(*b, cell))));
         warnings.extend(carried_over(before, after));
+        if results.iter().zip(&paired).any(|(pair, (a, b))| pair.is_worse() && measure::repeats(a, b).is_none()) {
+            warnings.push(NO_REPEATS.into());
+        }
         Ok(Comparison {
             before: before.run.folder.path.display().to_string(),
             after: after.run.folder.path.display().to_string(),
             threshold,
-            regression: results.iter().flat_map(|pair| &pair.changes).any(|change| change.verdict == Verdict::Worse),
+            regression: results.iter().any(Pair::is_worse),
             results,
             differences: setup::differences(old, new, &engines),
             warnings,
