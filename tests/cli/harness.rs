@@ -111,6 +111,18 @@ impl Scratch {
         self.run(&format!("run w.toml --out run --engine {url} {flags}"))
     }
 
+    /// Writes `mocks.toml`: a lineup that launches a mock of each name, with its flags.
+    pub fn with_mocks(self, mocks: &[(&str, &str)]) -> Scratch {
+        let entry = |(name, flags): &(&str, &str)| format!("[[engine]]\nname = {name:?}\nkind = \"mock\"\nargs = {:?}\n", words(flags));
+        self.write("mocks.toml", mocks.iter().map(entry).collect::<String>());
+        self
+    }
+
+    /// One list of `run/summary.json`.
+    pub fn found(&self, key: &str) -> Vec<Value> {
+        serde_json::from_value(self.json("run/summary.json")[key].take()).unwrap()
+    }
+
     /// One engine's rows of `run/requests.parquet`, in order of level, repeat and index.
     pub fn requests(&self, engine: &str) -> Vec<Value> {
         let mut rows = self.table("run/requests.parquet");

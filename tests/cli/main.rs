@@ -2,6 +2,7 @@
 //!
 //! Tests that need real engines, Python or a browser are ignored by plain `cargo test`; `scripts/test` runs them.
 
+mod analyses;
 mod compare;
 mod diagnosis;
 mod engine_faults;
@@ -16,6 +17,8 @@ mod ollama;
 mod outputs;
 mod real_engines;
 mod real_recordings;
+mod real_study;
+mod recipes;
 mod record;
 mod recordings;
 mod scripted;

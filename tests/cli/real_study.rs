@@ -1,0 +1,58 @@
+//! The study's analyses on real llama.cpp and real vLLM, against what the engines count themselves.
+
+use serde_json::{Value, json};
+
+use crate::harness::{Scratch, column, installed, int};
+
+fn of(scratch: &Scratch, key: &str, engine: &str, label: &str) -> Value {
+    let levels = scratch.json("run/manifest.json")["levels"].take();
+    let is_it = |found: &Value| found["engine"] == engine && levels[int(&found["level"]) as usize]["label"] == label;
+    scratch.found(key).into_iter().find(is_it).unwrap_or_else(|| panic!("no {key} for {engine} at {label}"))
+}
+
+#[test]
+#[ignore = "needs llama.cpp and vLLM; run scripts/test"]
+fn reuse_and_exhaustion_agree_with_the_engines_own_counts() {
+    let scratch = Scratch::alone();
+    let sizes = "--set reuse.lengths.input=600 --set exhaustion.cache.kv_tokens=1024 --set exhaustion.arrival.users=[2,4] \
+        --set exhaustion.lengths={input=160,output=160} --set exhaustion.window.requests=5";
+    let lineup = installed("ABREAST_TEST_LINEUP");
+    scratch.ok(&format!("study --quick --only greedy,reuse,exhaustion,trace --lineup '{lineup}' --out run {sizes}"));
+
+    let mut rows = scratch.table("run/reuse.parquet");
+    let levels = scratch.json("run/manifest.json")["levels"].take();
+    rows.retain(|row| row["engine"] == "vllm" && levels[int(&row["level"]) as usize]["experiment"] == "reuse");
+    assert_eq!((rows.len(), column(&rows, "cached_tokens")), (24, column(&rows, "attainable_tokens")));
+    assert_eq!(of(&scratch, "reuse", "vllm", "exact repeat, 1 user")["cached_tokens"], 3 * 576);
+    assert_eq!(of(&scratch, "reuse", "llama.cpp", "exact repeat, 1 user")["cached_tokens"], 3 * 599);
+    let at_once = of(&scratch, "reuse", "llama.cpp", "the same at once, 4 users");
+    let across_slots = ["in_flight", "other_slot"].map(|cause| int(&at_once["missed_tokens"][cause]));
+    assert_eq!((int(&at_once["cached_tokens"]), across_slots.iter().sum()), (0, 3 * 480), "{at_once}");
+    assert!(scratch.found("reuse").iter().all(|found| found["missed_tokens"]["unexplained"] == 0));
+
+    let exhaustion = |engine, label| of(&scratch, "kv_exhaustion", engine, label);
+    let (failed, preempted) = (exhaustion("llama.cpp", "unified pool, 4 users"), exhaustion("vllm", "unified pool, 4 users"));
+    assert_eq!(exhaustion("llama.cpp", "unified pool, 2 users")["behaviour"], json!([]));
+    assert_eq!(exhaustion("llama.cpp", "split pool, 4 users")["behaviour"], json!(["cut"]));
+    assert_eq!(json!([failed["behaviour"], failed["affected"], failed["recovered"]]), json!([["failed"], [4], true]), "{failed}");
+    assert_eq!((&failed["capacity_tokens"], &failed["peak_kv_usage_basis"]), (&preempted["capacity_tokens"], &json!("derived")));
+    let counted = of(&scratch, "results", "vllm", "unified pool, 4 users");
+    assert_eq!(preempted["preemptions"].as_f64(), counted["gauges"]["preemptions"]["increase"].as_f64(), "{preempted}");
+    assert!(int(&preempted["preemptions"]) > 0 && preempted["lost_tokens"] == 0 && counted["requests"]["completed"] == 5);
+
+    assert_eq!((scratch.found("greedy").len(), scratch.found("paths").len()), (4, 2));
+    assert!(scratch.found("fairness").iter().all(|check| check["status"] == "fair"), "{:?}", scratch.found("fairness"));
+}
+
+#[test]
+#[ignore = "needs llama.cpp; run scripts/test"]
+fn llama_cpp_misses_a_warm_prefix_that_another_slot_holds() {
+    let scratch = Scratch::alone();
+    let lineup = std::fs::read_to_string(installed("ABREAST_TEST_LINEUP")).unwrap();
+    scratch.write("llama.toml", &lineup[..lineup.rfind("[[engine]]").unwrap()]);
+    scratch.write("w.toml", "lengths = { input = 600, output = 64 }\nprefix = { tokens = 512, prime = true }\narrival.users = 4\nwindow.requests = 4\n");
+    scratch.ok("run w.toml --lineup llama.toml --out run");
+    let mut rows = scratch.table("run/reuse.parquet");
+    rows.sort_by_key(|row| int(&row["cached_tokens"]));
+    assert_eq!(json!([column(&rows, "cached_tokens"), column(&rows, "missed_other_slot")]), json!([[0, 0, 0, 512], [512, 512, 512, 0]]));
+}
