@@ -15,7 +15,7 @@ FLAGS_THAT_NEED_NO_LINEUP = {"--lineup", "--engine", "--help", "-h"}
 
 
 def main(arguments: list[str]) -> None:
-    arguments = arguments or ["run", "chat"]
+    arguments = arguments or ["study", "--quick"]
     command = [cargo.build(), *arguments]
     if needs_lineup(arguments):
         command += ["--lineup", str(prepare(Cache()))]

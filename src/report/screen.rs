@@ -23,7 +23,12 @@ pub fn render(run: &Run, findings: &Findings) -> String {
     }
     let mut screen = heading(run);
     if run.manifest.levels.first().is_some_and(|level| level.experiment == CALIBRATION) && findings.answers.len() > 1 {
-        screen.extend(findings.answers.iter().map(|found| answer(run, findings, found, true) + "\n"));
+        screen.extend(
+            findings
+                .answers
+                .iter()
+                .map(|found| answer(run, findings, found, found.question != Question::Greedy) + "\n"),
+        );
         screen += &format!("{}\n{}", styled(BOLD, "Was it a fair contest?"), fairness(findings));
     } else {
         screen += &figures(run, &findings.results.iter().collect::<Vec<_>>());

@@ -7,7 +7,7 @@ use clap::ValueEnum;
 use super::sizes::{self, Size};
 use super::speed::Speeds;
 use crate::conduct::Step;
-use crate::engines::{Capacity, EngineRecord, Lineup, Place, Sizing};
+use crate::engines::{Capacity, EngineRecord, Entry, Lineup, Place, Sizing};
 use crate::error::{Error, Result};
 use crate::plan::{Level, Load};
 use crate::tables::Caveat;
@@ -94,11 +94,10 @@ impl Design {
         let timed = steps.iter().filter_map(Step::duration).fold(Nanos::ZERO, |sum, time| sum + time);
         let repeats: u32 = steps.iter().map(|step| step.level.workload.window.repeats).sum();
         let restarts =
-            if self.restarts() { format!(", {} of each engine", counted(repeats, "launch")) } else { String::new() };
+            if self.restarts() { format!(", launches it {}", counted(repeats, "time")) } else { String::new() };
         format!(
-            "The study takes {timed} of timed load on each engine{}, and some levels that last as long as the engines need. \
-             A closer figure follows once their speed is known. After Ctrl-C, --resume goes on.",
-            restarts.replace("launchs", "launches")
+            "The study puts {timed} of timed load on each engine{restarts}, and adds levels that last as long as it needs. \
+             The whole duration follows once their speed is known. After Ctrl-C, --resume goes on."
         )
     }
 
@@ -176,7 +175,9 @@ impl Planner<'_> {
         let is_probed = matches!(experiment, Experiment::Exhaustion | Experiment::Trace)
             || (experiment == Experiment::Reuse && !is_quick);
         // Only the trace is worth a warning that an engine has no probes.
-        let can_probe = self.attached.is_empty() || experiment == Experiment::Trace;
+        let has_probes = |entry: &Entry| entry.kind.as_ref().is_some_and(|kind| kind.probes.is_some());
+        let all_have_them = self.attached.is_empty() && self.design.lineup.entries.iter().all(has_probes);
+        let can_probe = all_have_them || experiment == Experiment::Trace;
         self.plan.steps.extend(steps.into_iter().map(|step| Step { probe: is_probed && can_probe, ..step }));
         Ok(())
     }

@@ -165,6 +165,14 @@ impl About {
         self.engines.iter().find(|engine| engine.name == name)
     }
 
+    /// A level's label, without its load if it is the only level of its case.
+    pub fn short_label(&self, level: u32) -> Option<&str> {
+        let record = self.level(level)?;
+        let alike =
+            self.levels.iter().filter(|other| (&other.experiment, &other.case) == (&record.experiment, &record.case));
+        Some(record.case.as_ref().filter(|_| alike.count() == 1).unwrap_or(&record.label))
+    }
+
     pub fn level(&self, level: u32) -> Option<&LevelRecord> {
         self.levels.get(level as usize)
     }

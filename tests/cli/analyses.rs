@@ -14,17 +14,24 @@ fn holds(estimate: &Value, truth: f64) -> bool {
     (low..=high).contains(&truth)
 }
 
-const SWEEP: &str = "lengths = { input = 20, output = 12 }\nwindow = { requests = 4, repeats = 3 }\narrival.users = [2, 4]\n";
+const SWEEP: &str =
+    "lengths = { input = 20, output = 12 }\nwindow = { requests = 4, repeats = 3 }\narrival.users = [2, 4]\n";
 
 #[test]
 fn a_planted_speed_ratio_lies_inside_its_interval_and_an_equal_engine_shows_no_gap() {
     let (fast, slow) = ("--ttft 30ms --tpot 30ms", "--ttft 60ms --tpot 60ms");
     let scratch = Scratch::new().with_mocks(&[("slow", slow), ("fast", fast), ("twin", slow)]);
     scratch.write("w.toml", SWEEP);
-    run(&scratch, "w.toml", "").exits(0).says("fast is ahead at every load").says("No load shows a real gap between slow and twin");
+    run(&scratch, "w.toml", "")
+        .exits(0)
+        .says("fast is ahead at every load")
+        .says("No load shows a real gap between slow and twin");
     let pairs = scratch.found("scaling")[0]["pairs"].clone();
     for (pair, truth) in [(&pairs[0], 2.0), (&pairs[1], 1.0)] {
-        assert!(pair["points"].as_array().unwrap().iter().all(|point| holds(&point["throughput_ratio"], truth)), "{pair}");
+        assert!(
+            pair["points"].as_array().unwrap().iter().all(|point| holds(&point["throughput_ratio"], truth)),
+            "{pair}"
+        );
     }
     assert_eq!((&pairs[0]["gap_from_level"], &pairs[1]["gap_from_level"]), (&json!(0), &Value::Null));
     let ranked = scratch.found("ranking")[0]["entries"].as_array().unwrap().clone();
@@ -35,9 +42,13 @@ fn a_planted_speed_ratio_lies_inside_its_interval_and_an_equal_engine_shows_no_g
 
 #[test]
 fn a_crossover_a_knee_a_ceiling_and_a_published_figure_are_named() {
-    let scratch = Scratch::new().with_mocks(&[("sprinter", "--ttft 25ms --tpot 25ms --slots 1"), ("hauler", "--ttft 50ms --tpot 50ms")]);
+    let scratch = Scratch::new()
+        .with_mocks(&[("sprinter", "--ttft 25ms --tpot 25ms --slots 1"), ("hauler", "--ttft 50ms --tpot 50ms")]);
     let figures = "memory_bandwidth_gb_s = 80\npublished = [{ engine = \"hauler\", users = 4, output_tokens_per_s = 160, source = \"a blog\" }]\n";
-    scratch.write("mocks.toml", format!("{figures}{}disclosure = {{ weight_bytes = 2000000000 }}\n", scratch.read("mocks.toml")));
+    scratch.write(
+        "mocks.toml",
+        format!("{figures}{}disclosure = {{ weight_bytes = 2000000000 }}\n", scratch.read("mocks.toml")),
+    );
     scratch.write("w.toml", SWEEP);
     run(&scratch, "w.toml", "--set arrival.users=[1,4]")
         .exits(0)
@@ -57,19 +68,27 @@ fn one_repeat_calls_no_gap_real() {
 
 #[test]
 fn greedy_answers_part_at_the_planted_token() {
-    let scratch = Scratch::new().with_mocks(&[("a", "--tpot 1ms"), ("same", "--tpot 1ms --tokens-per-event 3"), ("other", "--tpot 1ms --diverge-at 7")]);
-    run(&scratch, "greedy", "--set lengths.output=12").exits(0).says("Between loads on one engine, the greedy answers are the same");
+    let scratch = Scratch::new().with_mocks(&[
+        ("a", "--tpot 1ms"),
+        ("same", "--tpot 1ms --tokens-per-event 3"),
+        ("other", "--tpot 1ms --diverge-at 6"),
+    ]);
+    run(&scratch, "greedy", "--set lengths.output=12")
+        .exits(0)
+        .says("Between loads on one engine, the greedy answers are the same");
     let mut found = scratch.found("greedy");
     found.retain(|found| found["level"] == 0);
     assert_eq!((column(&found, "engine"), column(&found, "differing")), (json!(["same", "other"]), json!([0, 6])));
-    assert_eq!(found[1]["earliest"]["token"], 7);
+    assert_eq!(found[1]["earliest"]["token"], 7, "the first six are the same");
 }
 
 /// By case: ideal, attainable and actual tokens, and the misses by rounding, in flight, evicted and unexplained.
 fn reuse_of(scratch: &Scratch, engine: &str) -> Vec<[i64; 7]> {
     let figures = |found: &Value| {
-        let missed = ["rounding", "in_flight", "evicted", "unexplained"].map(|cause| int(&found["missed_tokens"][cause]));
-        let [ideal, attainable, cached] = ["ideal_tokens", "attainable_tokens", "cached_tokens"].map(|key| int(&found[key]));
+        let missed =
+            ["rounding", "in_flight", "evicted", "unexplained"].map(|cause| int(&found["missed_tokens"][cause]));
+        let [ideal, attainable, cached] =
+            ["ideal_tokens", "attainable_tokens", "cached_tokens"].map(|key| int(&found[key]));
         [ideal, attainable, cached, missed[0], missed[1], missed[2], missed[3]]
     };
     scratch.found("reuse").iter().filter(|found| found["engine"] == engine).map(figures).collect()
@@ -78,7 +97,10 @@ fn reuse_of(scratch: &Scratch, engine: &str) -> Vec<[i64; 7]> {
 #[test]
 fn each_missed_token_gets_its_planted_cause() {
     let speed = "--tpot 1ms --ttft 400ms";
-    let scratch = Scratch::new().with_mocks(&[("blocks", &format!("{speed} --block-tokens 64")), ("none", &format!("{speed} --no-prefix-cache"))]);
+    let scratch = Scratch::new().with_mocks(&[
+        ("blocks", &format!("{speed} --block-tokens 64")),
+        ("none", &format!("{speed} --no-prefix-cache")),
+    ]);
     run(&scratch, "reuse", "").exits(0);
     let (cold, repeat, system) = ([0; 7], [3000, 2880, 2880, 120, 0, 0, 0], [2400, 2304, 2304, 96, 0, 0, 0]);
     assert_eq!(reuse_of(&scratch, "blocks")[..5], [cold, repeat, system, [2400, 2304, 0, 96, 2304, 0, 0], cold]);
@@ -86,7 +108,8 @@ fn each_missed_token_gets_its_planted_cause() {
     let [ideal, attainable, cached, ..] = reuse_of(&scratch, "blocks")[5];
     assert!(ideal > 4000 && attainable - cached <= 64, "chat turns: {ideal}, {attainable}, {cached}");
     for row in scratch.table("run/reuse.parquet") {
-        let causes = ["rounding", "in_flight", "evicted", "other_slot", "unexplained"].map(|cause| int(&row[format!("missed_{cause}")]));
+        let causes = ["rounding", "in_flight", "evicted", "other_slot", "unexplained"]
+            .map(|cause| int(&row[format!("missed_{cause}")]));
         assert_eq!(int(&row["cached_tokens"]) + causes.iter().sum::<i64>(), int(&row["ideal_tokens"]), "{row}");
     }
 }
@@ -105,12 +128,20 @@ fn a_cache_too_small_for_its_groups_evicts_them() {
 #[test]
 fn what_an_engine_hides_of_its_reuse_is_derived_or_estimated_and_labelled() {
     let scratch = Scratch::new();
-    let mocks = ["identity", "cached", "cached,metrics"].map(|hidden| scratch.mock(&format!("--block-tokens 32 --prefill-per-token 3ms --hide {hidden}")));
+    let mocks = ["identity", "cached", "cached,metrics"]
+        .map(|hidden| scratch.mock(&format!("--block-tokens 32 --prefill-per-token 3ms --hide {hidden}")));
     scratch.write("w.toml", GROUPS);
-    scratch.write("plain.toml", "[tokenize]\ntext = { path = \"/tokenize\", body = { prompt = \"{text}\" }, pointer = \"/tokens\" }\n");
-    let entry = |(mock, kind): (&crate::harness::Server, &str)| format!("[[engine]]\nurl = {:?}\nkind = {kind:?}\n", mock.url);
+    scratch.write(
+        "plain.toml",
+        "[tokenize]\ntext = { path = \"/tokenize\", body = { prompt = \"{text}\" }, pointer = \"/tokens\" }\n",
+    );
+    let entry =
+        |(mock, kind): (&crate::harness::Server, &str)| format!("[[engine]]\nurl = {:?}\nkind = {kind:?}\n", mock.url);
     scratch.write("mocks.toml", mocks.iter().zip(["plain.toml", "mock", "mock"]).map(entry).collect::<String>());
-    run(&scratch, "w.toml", "--set prefix.tokens=250").exits(0).says("estimated from its counters").says("estimated from timing");
+    run(&scratch, "w.toml", "--set prefix.tokens=250")
+        .exits(0)
+        .says("estimated from its counters")
+        .says("estimated from timing");
     let found = scratch.found("reuse");
     assert_eq!(column(&found, "cached_tokens_source"), json!(["server", "counters", "timing"]));
     assert_eq!(found[0]["granularity"], json!({"block_tokens": 32, "basis": "derived"}));
@@ -128,14 +159,21 @@ fn each_policy_for_a_full_cache_is_told_apart_at_its_cliff() {
     let scratch = Scratch::new().with_mocks(&mocks);
     let lengths = "lengths = { input = 160, output = 128 }\ncache = { kv_tokens = 1024, kv_pool = \"unified\" }\n";
     scratch.write("w.toml", format!("{lengths}overload = true\narrival.users = [2, 4]\nwindow.requests = 5\n"));
-    run(&scratch, "w.toml", "").exits(0).says("failed 4 of 5 requests in one moment").says("It then served normally again");
+    run(&scratch, "w.toml", "")
+        .exits(0)
+        .says("failed 4 of 5 requests in one moment")
+        .says("It then served normally again");
     let found = scratch.found("kv_exhaustion");
     let (below, beyond) = found.split_at(5);
     assert!(below.iter().all(|found| found["behaviour"] == json!([]) && found["demand_tokens"] == 576), "{below:?}");
     for (found, behaviour) in beyond.iter().zip(["queued", "preempted", "cut", "rejected", "failed"]) {
         let mut seen = found["behaviour"].as_array().unwrap().clone();
         seen.retain(|seen| seen != "queued" || behaviour != "preempted");
-        assert_eq!((json!(seen), &found["is_cliff"], &found["capacity_tokens"]), (json!([behaviour]), &json!(true), &json!(1024)), "{found}");
+        assert_eq!(
+            (json!(seen), &found["is_cliff"], &found["capacity_tokens"]),
+            (json!([behaviour]), &json!(true), &json!(1024)),
+            "{found}"
+        );
     }
     assert_eq!([0, 1, 3, 4].map(|engine| int(&beyond[engine]["lost_tokens"])), [0, 0, 128, 512]);
     assert!((960..=1024).contains(&int(&beyond[4]["peak_held_tokens"])), "{}", beyond[4]);
@@ -145,8 +183,12 @@ fn each_policy_for_a_full_cache_is_told_apart_at_its_cliff() {
 
 #[test]
 fn a_stall_behind_a_neighbours_prefill_is_no_preemption_and_a_wait_for_a_slot_is_no_full_cache() {
-    let scratch = Scratch::new().with_mocks(&[("a", "--tpot 5ms --prefill-per-token 1ms --prefill-chunk 400 --slots 2")]);
-    scratch.write("w.toml", "lengths = { input = 400, output = 30 }\narrival = { users = 3, stagger = \"1.5s\" }\nwindow.requests = 6\n");
+    let scratch =
+        Scratch::new().with_mocks(&[("a", "--tpot 5ms --prefill-per-token 1ms --prefill-chunk 400 --slots 2")]);
+    scratch.write(
+        "w.toml",
+        "lengths = { input = 400, output = 30 }\narrival = { users = 3, stagger = \"1.5s\" }\nwindow.requests = 6\n",
+    );
     run(&scratch, "w.toml", "").exits(0);
     assert_eq!(scratch.found("kv_exhaustion"), [] as [Value; 0]);
     run(&scratch, "w.toml", "--set overload=true").exits(0).says("a never ran out");
@@ -158,12 +200,31 @@ fn a_stall_behind_a_neighbours_prefill_is_no_preemption_and_a_wait_for_a_slot_is
 fn the_depth_table_counts_only_the_prompt_beyond_the_depth_and_no_model_load() {
     let scratch = Scratch::new();
     let mock = scratch.mock("--ttft 0s --tpot 20ms --prefill-per-token 2ms --load-time 2s");
-    let case = |depth: u32| format!("[[case]]\nname = \"d{depth}\"\nprefix.tokens = {depth}\nlengths.input = {}\n", depth + 256);
-    scratch.write("w.toml", format!("lengths.output = 16\nprefix.prime = true\narrival.users = 1\nwindow.requests = 3\n{}{}", case(0), case(512)));
-    scratch.replay(&mock.url, "").exits(0).says("| pp256 |").says("| pp256 @ d512 |").says("| tg16 @ d512 |").says("| est_ppt (ms) |");
+    let case = |depth: u32| {
+        format!("[[case]]\nname = \"d{depth}\"\nprefix.tokens = {depth}\nlengths.input = {}\n", depth + 256)
+    };
+    scratch.write(
+        "w.toml",
+        format!(
+            "lengths.output = 16\nprefix.prime = true\narrival.users = 1\nwindow.requests = 3\n{}{}",
+            case(0),
+            case(512)
+        ),
+    );
+    scratch
+        .replay(&mock.url, "")
+        .exits(0)
+        .says("| pp256 |")
+        .says("| pp256 @ d512 |")
+        .says("| tg16 @ d512 |")
+        .says("| est_ppt (ms) |");
     for found in scratch.found("depth") {
         let mean = |key: &str| found[key]["mean"].as_f64().unwrap();
-        assert!((400.0..520.0).contains(&mean("prompt_tokens_per_s")) && (40.0..62.0).contains(&mean("output_tokens_per_s")), "{found}");
+        assert!(
+            (400.0..520.0).contains(&mean("prompt_tokens_per_s"))
+                && (40.0..62.0).contains(&mean("output_tokens_per_s")),
+            "{found}"
+        );
         assert_eq!(found["depth_was_cached"], true);
     }
 }
@@ -174,27 +235,46 @@ fn a_planted_load_time_is_the_cold_starts_load() {
     run(&scratch, "w.toml", "").exits(0);
     let found = &scratch.found("cold_start")[0];
     assert!((1300.0..2200.0).contains(&found["first_request"]["load_ms"].as_f64().unwrap()), "{found}");
-    assert!(found["ready_s"].as_f64() > Some(0.0) && found["next_requests"]["ttft_ms"].as_f64() < Some(500.0), "{found}");
+    assert!(
+        found["ready_s"].as_f64() > Some(0.0) && found["next_requests"]["ttft_ms"].as_f64() < Some(500.0),
+        "{found}"
+    );
 }
 
 #[test]
 fn the_search_finds_each_engines_slots_and_only_a_hopeless_engine_fails_the_gate() {
     let scratch = Scratch::new().with_mocks(&[("three", "--slots 3 --tpot 100ms"), ("five", "--slots 5 --tpot 100ms")]);
     let slo = "slo = { ttft = \"500ms\", search = true }";
-    scratch.write("w.toml", format!("lengths = {{ input = 20, output = 10 }}\narrival.users = 2\nwindow.duration = \"200ms\"\n{slo}\n"));
-    run(&scratch, "w.toml", "").exits(0).says("three meets the SLO at 3 users").says("misses it at 4 users: TTFT was within 500 ms for 75%");
+    scratch.write(
+        "w.toml",
+        format!("lengths = {{ input = 20, output = 10 }}\narrival.users = 2\nwindow.duration = \"200ms\"\n{slo}\n"),
+    );
+    run(&scratch, "w.toml", "")
+        .exits(0)
+        .says("three meets the SLO at 3 users")
+        .says("misses it at 4 users: TTFT was within 500 ms for 75%");
     let found = scratch.found("capacity");
-    assert_eq!((column(&found, "passing_load"), column(&found, "failing_load")), (json!([3.0, 5.0]), json!([4.0, 6.0])));
+    assert_eq!(
+        (column(&found, "passing_load"), column(&found, "failing_load")),
+        (json!([3.0, 5.0]), json!([4.0, 6.0]))
+    );
     run(&scratch, "w.toml", "--set slo.ttft=1ms").exits(1).says("five misses the SLO already at 1 user");
-    run(&scratch, "w.toml", "--set slo.search=false --set arrival.users=4").exits(1).says("five meets the SLO at 4 users");
+    run(&scratch, "w.toml", "--set slo.search=false --set arrival.users=4")
+        .exits(1)
+        .says("five meets the SLO at 4 users");
 }
 
 #[test]
 fn each_uneven_condition_is_named() {
     let scratch = Scratch::new().with_workload();
     let (a, b) = (scratch.mock("--kv-tokens 4096"), scratch.mock("--kv-tokens 8192 --fault short:2"));
-    let entry = |name: &str, url: &str, facts: &str| format!("[[engine]]\nname = {name:?}\nurl = {url:?}\ndisclosure = {{ {facts} }}\n");
-    scratch.write("mocks.toml", entry("a", &a.url, "precision = \"float16\", gpu = \"a card\"") + &entry("b", &b.url, "precision = \"q4_0\""));
+    let entry = |name: &str, url: &str, facts: &str| {
+        format!("[[engine]]\nname = {name:?}\nurl = {url:?}\ndisclosure = {{ {facts} }}\n")
+    };
+    scratch.write(
+        "mocks.toml",
+        entry("a", &a.url, "precision = \"float16\", gpu = \"a card\"") + &entry("b", &b.url, "precision = \"q4_0\""),
+    );
     run(&scratch, "w.toml", "--salt 5").exits(0);
     run(&scratch, "w.toml", "--salt 5")
         .exits(0)
@@ -203,5 +283,8 @@ fn each_uneven_condition_is_named() {
         .says("f16 on a and q4_0 on b")
         .says("8 requests on a and b found more in the cache than the plan had put there");
     let disclosed = scratch.found("disclosure");
-    assert_eq!((column(&disclosed, "gpu"), column(&disclosed, "revision")), (json!(["a card", null]), json!([null, null])));
+    assert_eq!(
+        (column(&disclosed, "gpu"), column(&disclosed, "revision")),
+        (json!(["a card", null]), json!([null, null]))
+    );
 }

@@ -113,7 +113,9 @@ impl Scratch {
 
     /// Writes `mocks.toml`: a lineup that launches a mock of each name, with its flags.
     pub fn with_mocks(self, mocks: &[(&str, &str)]) -> Scratch {
-        let entry = |(name, flags): &(&str, &str)| format!("[[engine]]\nname = {name:?}\nkind = \"mock\"\nargs = {:?}\n", words(flags));
+        let entry = |(name, flags): &(&str, &str)| {
+            format!("[[engine]]\nname = {name:?}\nkind = \"mock\"\nargs = {:?}\n", words(flags))
+        };
         self.write("mocks.toml", mocks.iter().map(entry).collect::<String>());
         self
     }

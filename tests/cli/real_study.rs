@@ -31,14 +31,24 @@ fn reuse_and_exhaustion_agree_with_the_engines_own_counts() {
     assert!(scratch.found("reuse").iter().all(|found| found["missed_tokens"]["unexplained"] == 0));
 
     let exhaustion = |engine, label| of(&scratch, "kv_exhaustion", engine, label);
-    let (failed, preempted) = (exhaustion("llama.cpp", "unified pool, 4 users"), exhaustion("vllm", "unified pool, 4 users"));
+    let (failed, preempted) =
+        (exhaustion("llama.cpp", "unified pool, 4 users"), exhaustion("vllm", "unified pool, 4 users"));
     assert_eq!(exhaustion("llama.cpp", "unified pool, 2 users")["behaviour"], json!([]));
     assert_eq!(exhaustion("llama.cpp", "split pool, 4 users")["behaviour"], json!(["cut"]));
-    assert_eq!(json!([failed["behaviour"], failed["affected"], failed["recovered"]]), json!([["failed"], [4], true]), "{failed}");
-    assert_eq!((&failed["capacity_tokens"], &failed["peak_kv_usage_basis"]), (&preempted["capacity_tokens"], &json!("derived")));
+    assert_eq!(
+        json!([failed["behaviour"], failed["affected"], failed["recovered"]]),
+        json!([["failed"], [4], true]),
+        "{failed}"
+    );
+    assert_eq!(
+        (&failed["capacity_tokens"], &failed["peak_kv_usage_basis"]),
+        (&preempted["capacity_tokens"], &json!("derived"))
+    );
     let counted = of(&scratch, "results", "vllm", "unified pool, 4 users");
     assert_eq!(preempted["preemptions"].as_f64(), counted["gauges"]["preemptions"]["increase"].as_f64(), "{preempted}");
-    assert!(int(&preempted["preemptions"]) > 0 && preempted["lost_tokens"] == 0 && counted["requests"]["completed"] == 5);
+    assert!(
+        int(&preempted["preemptions"]) > 0 && preempted["lost_tokens"] == 0 && counted["requests"]["completed"] == 5
+    );
 
     assert_eq!((scratch.found("greedy").len(), scratch.found("paths").len()), (4, 2));
     assert!(scratch.found("fairness").iter().all(|check| check["status"] == "fair"), "{:?}", scratch.found("fairness"));
@@ -54,5 +64,8 @@ fn llama_cpp_misses_a_warm_prefix_that_another_slot_holds() {
     scratch.ok("run w.toml --lineup llama.toml --out run");
     let mut rows = scratch.table("run/reuse.parquet");
     rows.sort_by_key(|row| int(&row["cached_tokens"]));
-    assert_eq!(json!([column(&rows, "cached_tokens"), column(&rows, "missed_other_slot")]), json!([[0, 0, 0, 512], [512, 512, 512, 0]]));
+    assert_eq!(
+        json!([column(&rows, "cached_tokens"), column(&rows, "missed_other_slot")]),
+        json!([[0, 0, 0, 512], [512, 512, 512, 0]])
+    );
 }

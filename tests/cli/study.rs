@@ -15,7 +15,10 @@ fn list(value: &Value) -> &[Value] {
 #[test]
 fn the_quick_study_answers_each_question_that_the_engines_allow() {
     let speed = "--ttft 2ms --tpot 1ms";
-    let scratch = Scratch::new().with_mocks(&[("keeper", &format!("{speed} --when-full preempt")), ("loser", &format!("{speed} --when-full fail"))]);
+    let scratch = Scratch::new().with_mocks(&[
+        ("keeper", &format!("{speed} --when-full preempt")),
+        ("loser", &format!("{speed} --when-full fail")),
+    ]);
     scratch
         .ok("study --quick --lineup mocks.toml --out run --set scaling.arrival.users=[1,4] --set scaling.window.requests=4")
         .says("to go, for scaling, greedy, reuse, depth, exhaustion and trace")
@@ -24,7 +27,11 @@ fn the_quick_study_answers_each_question_that_the_engines_allow() {
     let questions = json!(["scaling", "greedy", "reuse", "exhaustion", "depth", "cold_start", "ranking", "choice"]);
     assert_eq!(column(&scratch.found("answers"), "question"), questions);
     assert_eq!(scratch.found("scaling").len(), 1);
-    assert!(scratch.found("fairness").iter().all(|check| check["status"] != "unfair"), "{:?}", scratch.found("fairness"));
+    assert!(
+        scratch.found("fairness").iter().all(|check| check["status"] != "unfair"),
+        "{:?}",
+        scratch.found("fairness")
+    );
     let before = scratch.read("run/summary.json");
     scratch.ok("report run");
     assert_eq!(before, scratch.read("run/summary.json"));
@@ -34,13 +41,16 @@ fn the_quick_study_answers_each_question_that_the_engines_allow() {
 fn the_full_study_states_its_duration_and_launches_anew_with_a_slot_for_each_user() {
     let scratch = Scratch::new().with_mocks(&[("a", ""), ("b", "")]);
     let said = scratch.ok(&format!("study --lineup mocks.toml --out run --mode alternate {SHORT}")).stderr;
-    assert!(said.starts_with("The study takes 2 s of timed load on each engine, 4 launches"), "{said}");
+    assert!(said.starts_with("The study puts 2 s of timed load on each engine, launches it 4 times"), "{said}");
     let manifest = scratch.json("run/manifest.json");
     let launches = list(&manifest["engines"][0]["launches"]);
     for (launch, slots) in launches[launches.len() - 4..].iter().zip(["1", "1", "3", "3"]) {
         let command = list(&launch["command"]);
         let flag = |name: &str| &command[command.iter().position(|word| word == name).unwrap() + 1];
-        assert_eq!((flag("--slots"), flag("--kv-tokens"), list(&launch["first_requests"]).len()), (&json!(slots), &json!("32768"), 4));
+        assert_eq!(
+            (flag("--slots"), flag("--kv-tokens"), list(&launch["first_requests"]).len()),
+            (&json!(slots), &json!("32768"), 4)
+        );
     }
     let mut passes = scratch.table("run/passes.parquet");
     passes.retain(|pass| pass["level"] == 2);
@@ -58,7 +68,10 @@ fn an_interrupted_or_killed_study_goes_on_where_it_stopped() {
         scratch.await_journal("run", "e1.l2.r1.0\"", 1);
         study.end_with(end).exits(code);
         scratch.run(&format!("{line} --resume --quick")).exits(2).says("it is a study of a and b");
-        scratch.run(&format!("{line} --resume --set scaling.lengths.output=9")).exits(2).says("its level “1 user” was planned otherwise");
+        scratch
+            .run(&format!("{line} --resume --set scaling.lengths.output=9"))
+            .exits(2)
+            .says("its level “1 user” was planned otherwise");
         let said = scratch.ok(&format!("{line} --resume")).stderr;
         assert!(!said.contains("1 user, repeat 1") && said.contains("3 users, repeat 2"), "{said}");
         let passes = scratch.table("run/passes.parquet");
@@ -73,7 +86,8 @@ fn an_interrupted_or_killed_study_goes_on_where_it_stopped() {
 #[test]
 fn on_running_engines_it_fills_the_cache_that_they_have_and_says_what_it_could_not_control() {
     let scratch = Scratch::new();
-    let (known, bare) = (scratch.mock("--tpot 1ms --kv-tokens 2048 --when-full reject"), scratch.mock("--tpot 1ms --hide identity"));
+    let (known, bare) =
+        (scratch.mock("--tpot 1ms --kv-tokens 2048 --when-full reject"), scratch.mock("--tpot 1ms --hide identity"));
     scratch
         .ok(&format!("study --quick --only exhaustion,depth --engine known={} --out run", known.url))
         .says("known ran already, so the study could not set the KV size")
@@ -89,7 +103,9 @@ fn users_for_whom_the_cache_has_no_slot_are_left_out_and_named() {
     let scratch = Scratch::new().with_mocks(&[("a", "")]);
     scratch.write("slotted.toml", "simulated = true\n[launch]\ncommand = [\"{abreast}\"]\nslot_multiple = 256\nargs = [[\"mock\"], [\"--port\", \"{port}\"]]\n");
     scratch.write("mocks.toml", "kv_tokens = 1024\n[[engine]]\nkind = \"slotted.toml\"\n");
-    scratch.ok(&format!("study --lineup mocks.toml --out run {SHORT}")).says("the scaling experiment left out “3 users”");
+    scratch
+        .ok(&format!("study --lineup mocks.toml --out run {SHORT}"))
+        .says("the scaling experiment left out “3 users”");
 }
 
 #[test]
@@ -100,6 +116,13 @@ fn a_mistake_is_found_before_anything_is_launched() {
         ("--quick --set reuse.lengths.inptu=4", "did you mean `input`"),
         ("--resume", "holds no interrupted study"),
     ] {
-        assert!(!scratch.run(&format!("study --lineup mocks.toml {flags}")).exits(2).says(message).stderr.contains("Starting"));
+        assert!(
+            !scratch
+                .run(&format!("study --lineup mocks.toml {flags}"))
+                .exits(2)
+                .says(message)
+                .stderr
+                .contains("Starting")
+        );
     }
 }

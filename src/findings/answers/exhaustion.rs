@@ -22,7 +22,7 @@ pub fn write(writer: &mut Writer) {
         if let Some(most) = ours().max_by_key(|found| found.demand_tokens).filter(|_| cliffs.is_empty()) {
             writer.say(format!("{engine} never ran out ({}{}).", writer.load(most.level), pressure(most)));
         }
-        if ours().any(|found| found.peak_kv_usage_basis == Basis::Derived) {
+        if ours().any(|found| !found.has_kv_gauge) {
             writer.caveat(format!("{engine} has no KV gauge, so its use is derived from the requests in flight."));
         }
         if ours().flat_map(|found| &found.events).any(|event| event.basis == Basis::Estimated) {

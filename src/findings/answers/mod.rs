@@ -103,7 +103,7 @@ impl<'a> Writer<'a> {
 
     /// A level with its case, as in "split pool, 4 users".
     fn label(&self, level: u32) -> &'a str {
-        self.run.manifest.level(level).map_or("?", |level| &level.label)
+        self.run.manifest.short_label(level).unwrap_or("?")
     }
 
     /// A level without its case, as in "4 users".

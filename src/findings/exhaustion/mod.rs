@@ -47,9 +47,11 @@ pub struct Exhaustion {
     pub demand_tokens: u64,
     /// The most that running requests held at once, derived from their prompts and answers.
     pub peak_held_tokens: u64,
-    /// From 0 to 1: the engine's own gauge, or else derived from `peak_held_tokens`.
+    /// From 0 to 1: the engine's own gauge, or derived from `peak_held_tokens` where it has none or its readings
+    /// missed the peak.
     pub peak_kv_usage: Option<f64>,
     pub peak_kv_usage_basis: Basis,
+    pub has_kv_gauge: bool,
     /// With the warm-up's, since the engine's counters include them.
     pub requests: usize,
     /// How many requests met each behaviour, in the order of `behaviour`.
@@ -145,6 +147,10 @@ fn exhaustion(cell: &Cell, flows: &Flows, observed: &[Option<Facts>]) -> Option<
     let gauge =
         passes().flat_map(|pass| gauges::series(run, cell.engine, Metric::KvUsage, pass.start_ns..=pass.end_ns));
     let gauge = gauge.map(|point| point.value).reduce(f64::max);
+    // Blocks that requests share count once in a gauge, and once for each of them here.
+    let shares_nothing = cell.requests().all(|(_, request)| request.ideal_cached_tokens == 0);
+    let derived = capacity_tokens.map(|capacity| (held / capacity as f64).min(1.0));
+    let derived = derived.filter(|derived| gauge.is_none_or(|gauge| shares_nothing && *derived > gauge + 0.05));
     let events = events(cell, &marks);
     Some(Exhaustion {
         engine: cell.engine.to_string(),
@@ -154,8 +160,9 @@ fn exhaustion(cell: &Cell, flows: &Flows, observed: &[Option<Facts>]) -> Option<
         capacity_tokens,
         demand_tokens: demand(cell),
         peak_held_tokens: held.round() as u64,
-        peak_kv_usage: gauge.or(capacity_tokens.map(|capacity| (held / capacity as f64).min(1.0))),
-        peak_kv_usage_basis: if gauge.is_some() { Basis::Measured } else { Basis::Derived },
+        peak_kv_usage: derived.or(gauge),
+        has_kv_gauge: gauge.is_some(),
+        peak_kv_usage_basis: if gauge.is_some() && derived.is_none() { Basis::Measured } else { Basis::Derived },
         requests: cell.requests().count(),
         affected: behaviour.iter().map(affected).collect(),
         behaviour,

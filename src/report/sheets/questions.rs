@@ -14,7 +14,7 @@ use crate::tables::{CachedSource, Run};
 use crate::text::{count, figure, percent};
 
 fn label(run: &Run, level: u32) -> String {
-    or_none(run.manifest.level(level).map(|level| level.label.clone()))
+    or_none(run.manifest.short_label(level).map(str::to_owned))
 }
 
 fn load(run: &Run, level: u32) -> String {
