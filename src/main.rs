@@ -11,6 +11,7 @@
 
 mod cli;
 mod conduct;
+mod doctor;
 mod engines;
 mod error;
 mod findings;

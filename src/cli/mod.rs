@@ -1,6 +1,7 @@
 //! The command line: one file for each command, and the one place where errors become exit codes.
 
 mod compare;
+mod doctor;
 mod engines;
 mod explain;
 mod generate;
@@ -10,6 +11,7 @@ mod probe;
 mod record;
 mod report;
 mod run;
+mod shard;
 mod study;
 mod trace;
 mod watch;
@@ -59,7 +61,7 @@ enum Command {
     Probe(probe::Arguments),
     /// Show what a workload or a recording would send, without any engine
     Inspect(inspect::Arguments),
-    /// Rebuild everything derived from a run; this also recovers a crashed one
+    /// Rebuild everything derived from a run; this also recovers a crashed one, and merges shards
     Report(report::Arguments),
     /// Serve a run's report on loopback, with its timeline one click from Perfetto
     Open(open::Arguments),
@@ -69,6 +71,8 @@ enum Command {
     Watch(watch::Arguments),
     /// Pass traffic through to an engine, and write it down as a recording
     Record(record::Arguments),
+    /// Check this machine's limits and clock, and measure abreast's own error and highest rate on it
+    Doctor(doctor::Arguments),
     /// Serve a simulated engine with known speeds, cache and faults
     Mock(mock::Settings),
     /// Print shell completions, the man page, or a JSON Schema for editors
@@ -125,6 +129,7 @@ fn dispatch(command: Command) -> Result<Done> {
         Command::Watch(arguments) => watch::main(arguments),
         Command::Record(arguments) => record::main(arguments),
         Command::Generate(arguments) => generate::main(&arguments),
+        Command::Doctor(arguments) => doctor::main(arguments),
         Command::Mock(settings) => {
             mock::serve(settings, |port| print(&format!("listening on http://127.0.0.1:{port}\n")))
                 .map(|()| Exit::Done.into())

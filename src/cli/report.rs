@@ -2,25 +2,34 @@
 
 use std::path::PathBuf;
 
+use super::engines::new_folder;
 use super::{Done, print};
 use crate::error::{Exit, Result};
 use crate::report::{self, screen};
-use crate::tables::{self, Folder};
+use crate::tables::{self, Folder, Shards};
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// A run folder, or the folders of a run's shards
     #[arg(required = true, value_name = "RUN")]
     runs: Vec<PathBuf>,
-    /// Write to this new folder, and leave the runs as they are
+    /// Write to this new folder, and leave the runs as they are [default for shards: traces/<date>-<workload>]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
 }
 
 pub fn main(arguments: &Arguments) -> Result<Done> {
     let sources = arguments.runs.iter().map(|path| Folder::open(path)).collect::<Result<Vec<_>>>()?;
-    let folder = tables::gather(&sources, arguments.out.as_deref())?;
+    let folder = match &sources[..] {
+        [source] => tables::gather(source, arguments.out.as_deref())?,
+        _ => {
+            let shards = Shards::open(&sources)?;
+            let folder = new_folder(arguments.out.as_ref(), shards.title())?;
+            shards.merge(&folder)?;
+            folder
+        }
+    };
     let (run, findings) = report::derive(&folder)?;
-    print(&screen::render(&run, &findings));
+    print(&(screen::render(&run, &findings) + &screen::folder(&run)));
     Ok(Done { exit: Exit::Done, folder: Some(folder.path) })
 }

@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use super::engines::{Engines, new_folder};
+use super::shard::Sharding;
 use super::{Done, print, show_error};
 use crate::conduct::{Concluded, Conductor, Options, Step};
 use crate::error::{Exit, Result};
-use crate::report::grid::{DIM, styled};
 use crate::report::screen;
 use crate::tables::Mode;
 use crate::text::{counted, listed};
@@ -37,6 +37,8 @@ pub struct Arguments {
     threads: Option<u32>,
     #[command(flatten)]
     engines: Engines,
+    #[command(flatten)]
+    sharding: Sharding,
 }
 
 #[derive(clap::Args)]
@@ -55,12 +57,20 @@ impl NamedWorkload {
 }
 
 pub fn main(arguments: Arguments) -> Result<Done> {
-    let Arguments { workload, out, mode, restart, probe, salt, threads, engines } = arguments;
+    let Arguments { workload, out, mode, restart, probe, salt, threads, engines, sharding } = arguments;
+    let ((shard, out), start) = (sharding.resolve(out)?, sharding.start);
     let (suite, lineup) = (workload.load()?, engines.lineup()?);
     let (steps, engine_count) = (Step::all(&suite)?, lineup.entries.len());
     let folder = new_folder(out.as_ref(), &suite.name)?;
-    let mut conductor =
-        Conductor::new(Options { mode, restart, salt, threads, ..Options::new(&suite.name, lineup, folder) });
+    let mut conductor = Conductor::new(Options {
+        mode,
+        restart,
+        salt,
+        threads,
+        shard,
+        start,
+        ..Options::new(&suite.name, lineup, folder)
+    });
     let steps = steps.into_iter().map(|step| Step { probe, ..step }).collect();
     let played = conductor.add(steps).and_then(|levels| {
         announce(&conductor, levels.clone(), if mode == Some(Mode::Alternate) { engine_count } else { 1 });
@@ -96,12 +106,7 @@ fn announce(conductor: &Conductor, levels: std::ops::Range<usize>, turns: usize)
 }
 
 pub fn show(Concluded { run, findings, error }: Concluded) -> Done {
-    print(&format!("\n{}", screen::render(&run, &findings)));
-    print(&format!(
-        "\n{} {}\n",
-        styled(DIM, "Run folder:"),
-        crate::text::printable(&run.folder.path.display().to_string())
-    ));
+    print(&format!("\n{}{}", screen::render(&run, &findings), screen::folder(&run)));
     let exit =
         error.map_or(if findings.misses_slo(&run) { Exit::GateFailed } else { Exit::Done }, |error| show_error(&error));
     Done { exit, folder: Some(run.folder.path) }

@@ -50,11 +50,15 @@ pub struct Member {
 
 /// Two models behind one address take turns, since a router would otherwise swap them for every request.
 pub fn choose_mode(lineup: &Lineup, asked: Option<Mode>) -> Mode {
+    asked.unwrap_or(if share_a_router(lineup) { Mode::Alternate } else { Mode::Together })
+}
+
+pub fn share_a_router(lineup: &Lineup) -> bool {
     let swaps = |(a, b): (&Entry, &Entry)| {
         matches!((&a.place, &b.place), (Place::Attached(x), Place::Attached(y)) if x == y) && a.model != b.model
     };
     let pairs = lineup.entries.iter().flat_map(|a| lineup.entries.iter().map(move |b| (a, b)));
-    asked.unwrap_or(if pairs.into_iter().any(swaps) { Mode::Alternate } else { Mode::Together })
+    pairs.into_iter().any(swaps)
 }
 
 pub fn for_each<M: BorrowMut<Member> + Send>(

@@ -7,6 +7,7 @@ mod progress;
 mod resume;
 mod search;
 mod steps;
+mod timetable;
 
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ pub use steps::{Step, levels_of};
 
 use self::member::{Member, Surroundings};
 use self::progress::Progress;
+use self::timetable::Timetable;
 use crate::engines::Lineup;
 use crate::error::{Error, Exit, Result};
 use crate::findings::Findings;
@@ -40,12 +42,14 @@ pub struct Options {
     pub salt: Option<u64>,
     pub threads: Option<u32>,
     pub shard: Option<Shard>,
+    /// When to begin, by the wall clock.
+    pub start: Option<Nanos>,
 }
 
 impl Options {
     pub fn new(title: &str, lineup: Lineup, folder: Folder) -> Options {
-        let (mode, restart, salt, threads, shard) = Default::default();
-        Options { title: title.to_owned(), lineup, folder, mode, restart, salt, threads, shard }
+        let (mode, restart, salt, threads, shard, start) = Default::default();
+        Options { title: title.to_owned(), lineup, folder, mode, restart, salt, threads, shard, start }
     }
 }
 
@@ -57,6 +61,7 @@ pub struct Conductor {
     longest: Tokens,
     /// The levels and repeats that the run had finished before it was resumed.
     done: Vec<(u32, u32)>,
+    timetable: Option<Timetable>,
     manifest: Manifest,
     threads: Option<u32>,
     around: Surroundings,
@@ -82,7 +87,7 @@ impl Conductor {
 
     fn on_clock(options: Options, epoch: Epoch) -> Conductor {
         interrupt::catch();
-        let Options { title, lineup, folder, mode, restart, salt, threads, shard } = options;
+        let Options { title, lineup, folder, mode, restart, salt, threads, shard, start } = options;
         let (gpus, (post, inbox)) = (Gpus::open().map(Arc::new), replay::channel());
         let about = About {
             title,
@@ -91,7 +96,9 @@ impl Conductor {
                 &std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect::<Vec<_>>(),
             ),
             // Small enough to survive a JSON reader that has only floats.
-            salt: salt.unwrap_or_else(|| mix(epoch.unix_ns.0 as u64, std::process::id().into()) >> 16),
+            salt: salt.unwrap_or_else(|| {
+                mix(start.unwrap_or(epoch.unix_ns).0 as u64, start.map_or(std::process::id().into(), |_| 0)) >> 16
+            }),
             mode: member::choose_mode(&lineup, mode),
             restarts: restart,
             clock: replay::CLOCK_NAME.into(),
@@ -99,6 +106,8 @@ impl Conductor {
             memory_bandwidth_gb_s: lineup.memory_bandwidth_gb_s,
             published: lineup.published.clone(),
             shard,
+            start_unix_ns: start,
+            wall_clock: start.map(|_| crate::machine::wall_clock()),
             ..About::default()
         };
         Conductor {
@@ -107,6 +116,7 @@ impl Conductor {
             steps: Vec::new(),
             longest: 0,
             done: Vec::new(),
+            timetable: start.map(|start| Timetable::new(start, epoch)),
             manifest: Manifest { format: FORMAT, status: Status::Partial, epoch, about },
             threads,
             around: Surroundings { folder, epoch, post: post.clone(), gpus },
@@ -144,6 +154,10 @@ impl Conductor {
     /// Adds levels to the run and checks them on every engine. Gives their numbers.
     pub fn add(&mut self, mut steps: Vec<Step>) -> Result<std::ops::Range<usize>> {
         let _span = tracing::info_span!("preflight").entered();
+        if self.timetable.is_some() {
+            self.manifest.shard.iter().try_for_each(|_| timetable::check_attached(&self.lineup))?;
+            Timetable::prepare(&mut steps, if self.manifest.mode == Mode::Alternate { self.members.len() } else { 1 })?;
+        }
         self.reserve(&steps);
         steps::size(&mut steps, &self.lineup, self.manifest.restarts, self.longest);
         open_files::check(&steps, &self.members, &self.manifest)?;
@@ -153,7 +167,7 @@ impl Conductor {
             member.stop_if(is_exclusive);
             Ok(())
         };
-        member::for_each(&mut self.members, !is_exclusive, check)?;
+        member::for_each(&mut self.members, !is_exclusive && !member::share_a_router(&self.lineup), check)?;
         member::agree(&mut self.members);
         steps::fit(&mut steps, self.members.iter().filter_map(Member::longest_request).min());
         self.members.iter().try_for_each(|member| member.check_fit(&steps))?;
@@ -182,11 +196,10 @@ impl Conductor {
 
     /// Plays every repeat of a level.
     pub fn play(&mut self, level: usize) -> Result<()> {
-        (0..self.steps[level].level.workload.window.repeats)
-            .try_for_each(|repeat| self.play_repeat(level, repeat, None))
+        (0..self.steps[level].level.workload.window.repeats).try_for_each(|repeat| self.play_repeat(level, repeat))
     }
 
-    pub fn play_repeat(&mut self, level: usize, repeat: u32, agreed_start: Option<Nanos>) -> Result<()> {
+    fn play_repeat(&mut self, level: usize, repeat: u32) -> Result<()> {
         if self.is_done(level, repeat) {
             return Ok(());
         }
@@ -209,10 +222,10 @@ impl Conductor {
             run_salt,
             shard: self.manifest.shard.unwrap_or(Shard::WHOLE),
         };
-        turns.iter().try_for_each(|turn| self.play_turn(&pass, turn, agreed_start))
+        turns.iter().try_for_each(|turn| self.play_turn(&pass, turn))
     }
 
-    fn play_turn(&mut self, pass: &Pass, turn: &[usize], agreed_start: Option<Nanos>) -> Result<()> {
+    fn play_turn(&mut self, pass: &Pass, turn: &[usize]) -> Result<()> {
         interrupt::check()?;
         let (step, around, progress, is_exclusive) =
             (&self.steps[pass.ordinal as usize], &self.around, &self.progress, self.is_exclusive());
@@ -224,6 +237,8 @@ impl Conductor {
             .collect();
         member::for_each(&mut playing, true, |member| member.get_ready(step, restart, in_turn, around, progress))?;
         let players: Vec<_> = playing.iter_mut().filter_map(|member| member.player(step)).collect();
+        let agreed_start =
+            self.timetable.as_mut().map(|timetable| timetable.wait_for(step, around.epoch)).transpose()?;
         if players.is_empty() {
             return Ok(());
         }

@@ -16,7 +16,7 @@ impl Conductor {
             let error = Error::input(format!("{} has nothing left to run", folder.path.display()));
             return Err(error.help("leave out --resume, and choose another --out"));
         }
-        let run = Run::open(&tables::gather(std::slice::from_ref(&folder), None)?)?;
+        let run = Run::open(&tables::gather(&folder, None)?)?;
         let mut conductor = Conductor::on_clock(options, carried_on(&run));
         let (old, new) = (&run.manifest, &conductor.manifest);
         let is_same = |(member, record): (&super::Member, &crate::engines::EngineRecord)| member.could_be(record);

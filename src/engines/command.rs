@@ -120,10 +120,7 @@ impl Command {
     /// Where the program is, as the system will look it up.
     pub fn find_program(&self) -> Result<PathBuf> {
         let program = self.program.first().map_or("", String::as_str);
-        let search = self.env.get("PATH").map(Into::into).or_else(|| std::env::var_os("PATH")).unwrap_or_default();
-        let mut candidates = std::env::split_paths(&search).map(|folder| folder.join(program));
-        let found = if program.contains('/') { Some(program.into()) } else { candidates.find(|path| path.is_file()) };
-        found.filter(|path: &PathBuf| path.is_file()).ok_or_else(|| {
+        crate::machine::find_program(program, &self.env).ok_or_else(|| {
             Error::engine(format!("the program `{program}` was not found"))
                 .help("install it, or name it with command = [\"PATH\"] in the lineup")
         })

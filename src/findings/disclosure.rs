@@ -129,6 +129,7 @@ fn load(run: &Run, engine: &EngineRecord, results: &[&LevelResult]) -> Vec<Item>
             engine.cpus.as_ref().map(|cpus| cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(",")),
         ),
         ("lengths", by_experiment(|level| Some(level.lengths.clone()))),
+        ("shards", Some(shards(run))),
         (
             "rate",
             by_experiment(|level| level.rate.map(|rate| format!("{} req/s", figure(rate)))).or(Some("none set".into())),
@@ -144,6 +145,10 @@ fn load(run: &Run, engine: &EngineRecord, results: &[&LevelResult]) -> Vec<Item>
         ("caching", caching(engine)),
         ("speculation", None),
     ]
+}
+
+fn shards(run: &Run) -> String {
+    run.manifest.merged.as_ref().map_or("none merged".into(), crate::tables::Merged::describe)
 }
 
 fn peak_in_flight(results: &[&LevelResult]) -> Option<String> {

@@ -64,9 +64,6 @@ pub struct Findings {
     /// With probes: one request's path through each engine, and what they saw at each level.
     pub paths: Vec<traced::EnginePath>,
     pub probed: Vec<traced::ProbedLevel>,
-    /// What probes saw the engine decide about each of the run's requests, in their order, where they can be trusted.
-    #[serde(skip)]
-    pub observed: Vec<Option<path::Facts>>,
     #[serde(skip)]
     pub reuse_rows: Vec<ReuseRow>,
     /// In the order of the run's requests, and of its passes.
@@ -113,7 +110,6 @@ impl Findings {
             slowest: traced.slowest,
             paths: traced.paths,
             probed: traced.levels,
-            observed: traced.observed,
             request_flows: flows.requests,
             pass_flows: flows.passes,
         };

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use super::{Hardware, Usage};
+use super::{Hardware, Usage, WallClock};
 
 pub fn allowed_cpus() -> Option<Vec<usize>> {
     None
@@ -37,3 +37,15 @@ pub fn hardware() -> Hardware {
 }
 
 pub fn prefer_prompt_wakeups() {}
+
+pub fn local_ports() -> Option<u32> {
+    None
+}
+
+pub fn clock_source() -> Option<String> {
+    None
+}
+
+pub fn wall_clock() -> WallClock {
+    WallClock::default()
+}

@@ -8,7 +8,8 @@ use std::process::Command;
 use rustix::process::{Signal, getpid, set_child_subreaper, set_parent_process_death_signal};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use super::{Hardware, Usage};
+use super::{Hardware, Usage, WallClock};
+use crate::time::Nanos;
 
 pub fn allowed_cpus() -> Option<Vec<usize>> {
     let allowed = sched_getaffinity(None).ok()?;
@@ -76,9 +77,7 @@ pub fn hardware() -> Hardware {
     ];
     Hardware {
         cpu: field("/proc/cpuinfo", "model name"),
-        cpu_governor: read_to_string("/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor")
-            .ok()
-            .map(|name| name.trim().to_owned()),
+        cpu_governor: setting("/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor"),
         memory_bytes: field("/proc/meminfo", "MemTotal")
             .and_then(|size| Some(size.strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)),
         container: markers.iter().find(|(path, _)| Path::new(path).exists()).map(|(_, name)| (*name).to_owned()),
@@ -108,5 +107,33 @@ pub fn prefer_prompt_wakeups() {
         if unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0) } == 0 {
             return;
         }
+    }
+}
+
+fn setting(path: &str) -> Option<String> {
+    read_to_string(path).ok().map(|text| text.trim().to_owned())
+}
+
+pub fn local_ports() -> Option<u32> {
+    let range = setting("/proc/sys/net/ipv4/ip_local_port_range")?;
+    let (first, last) = range.split_once(char::is_whitespace)?;
+    (last.trim().parse::<u32>().ok()? + 1).checked_sub(first.parse().ok()?)
+}
+
+pub fn clock_source() -> Option<String> {
+    setting("/sys/devices/system/clocksource/clocksource0/current_clocksource")
+}
+
+/// Containers on one kernel have its boot id, and its clock.
+pub fn wall_clock() -> WallClock {
+    // SAFETY: all zeroes are a valid `timex`, and with no mode set the kernel only fills it in.
+    let (state, reading) = unsafe {
+        let mut reading: libc::timex = std::mem::zeroed();
+        (libc::adjtimex(&raw mut reading), reading)
+    };
+    let is_synchronized = (0..libc::TIME_ERROR).contains(&state);
+    WallClock {
+        machine: setting("/proc/sys/kernel/random/boot_id"),
+        error_ns: is_synchronized.then(|| Nanos::from_secs(reading.maxerror as f64 / 1e6)),
     }
 }

@@ -5,11 +5,19 @@ mod gpu;
 #[cfg_attr(not(target_os = "linux"), path = "elsewhere.rs")]
 mod system;
 
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
 pub use gpu::{Gpu, Gpus};
-pub use system::{allowed_cpus, become_keeper, descendants, die_with_parent, prefer_prompt_wakeups, usage};
+pub use system::{
+    allowed_cpus, become_keeper, clock_source, descendants, die_with_parent, local_ports, prefer_prompt_wakeups, usage,
+    wall_clock,
+};
+
+use crate::time::Nanos;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -24,6 +32,16 @@ pub struct Hardware {
     pub gpus: Vec<Gpu>,
     pub gpu_driver: Option<String>,
     pub cuda: Option<String>,
+}
+
+/// How far times from two machines can be compared.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct WallClock {
+    /// The same for all that read the same clock.
+    pub machine: Option<String>,
+    /// The most that it may be off, by the kernel's own account. None if it is not synchronized.
+    pub error_ns: Option<Nanos>,
 }
 
 /// What a set of processes has used.
@@ -47,6 +65,15 @@ impl Hardware {
         }
         hardware
     }
+}
+
+/// Where a program is, as the system will look it up for a process that gets `env` on top of this one's.
+pub fn find_program(name: &str, env: &BTreeMap<String, String>) -> Option<PathBuf> {
+    if name.contains('/') {
+        return Some(PathBuf::from(name)).filter(|path| path.is_file());
+    }
+    let search = env.get("PATH").map(Into::into).or_else(|| std::env::var_os("PATH"))?;
+    std::env::split_paths(&search).map(|folder| folder.join(name)).find(|path| path.is_file())
 }
 
 /// Raises the limit on open files as far as is allowed, and gives it.

@@ -93,6 +93,19 @@ pub fn arm(
     Ok(armed)
 }
 
+/// Why an engine would record nothing, as far as that can be told without starting it.
+pub fn obstacle(
+    probes: &Probes,
+    program: &[String],
+    env: &BTreeMap<String, String>,
+    folder: &Path,
+) -> Result<Option<String>> {
+    let script = program.first().and_then(|name| crate::machine::find_program(name, env));
+    let too_old =
+        || script.filter(|_| matches!(probes.mechanism, Mechanism::Python)).and_then(|script| python::too_old(&script));
+    Ok(arm(probes, program, env, folder, None)?.obstacle.or_else(too_old))
+}
+
 fn empty_of_events(folder: &Path) -> std::io::Result<PathBuf> {
     fs::create_dir_all(folder)?;
     for notes in notes_files(folder)? {

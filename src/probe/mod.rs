@@ -16,7 +16,7 @@ mod ring;
 mod span;
 mod table;
 
-pub use arm::{arm, check_folder};
+pub use arm::{arm, check_folder, obstacle};
 pub use check::check_ids;
 pub use collect::{Observed, collect};
 pub use coverage::{Coverage, Links};

@@ -64,6 +64,10 @@ fn fairness(findings: &Findings) -> String {
     sheets::fairness(findings).rows.iter().map(line).collect()
 }
 
+pub fn folder(run: &Run) -> String {
+    format!("\n{} {}\n", styled(DIM, "Run folder:"), crate::text::printable(&run.folder.path.display().to_string()))
+}
+
 pub fn heading(run: &Run) -> String {
     let manifest = &run.manifest;
     let engines = listed(manifest.engines.iter().map(|engine| &engine.name));
@@ -72,7 +76,8 @@ pub fn heading(run: &Run) -> String {
         Mode::Together => ", at the same time",
         Mode::Alternate => ", in turn",
     };
-    format!("{}\n\n", styled(BOLD, &format!("{} on {engines}{mode}", manifest.title)))
+    let shards = manifest.merged.as_ref().map_or(String::new(), |merged| format!(", from {}", merged.describe()));
+    format!("{}\n\n", styled(BOLD, &format!("{} on {engines}{mode}{shards}", manifest.title)))
 }
 
 /// As many levels beside each other as the terminal has room for.

@@ -6,8 +6,7 @@ use super::{Folder, MetricRow, PassRow, RequestRow, Table, TokenRow, build};
 use crate::error::{Error, Result};
 
 /// Gives the folder that now holds a manifest and whole tables.
-pub fn gather(sources: &[Folder], out: Option<&Path>) -> Result<Folder> {
-    let [source] = sources else { return Err(Error::input("only shards of one run can be merged")) };
+pub fn gather(source: &Folder, out: Option<&Path>) -> Result<Folder> {
     let mut manifest = source.read_manifest()?;
     let is_in_place = |path: &&Path| path.canonicalize().ok() == source.path.canonicalize().ok();
     let copy = out.filter(|path| !is_in_place(path)).map(Folder::create).transpose()?;

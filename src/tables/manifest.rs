@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::engines::{EngineRecord, Published};
-use crate::machine::Hardware;
+use crate::machine::{Hardware, WallClock};
 use crate::plan::Shard;
 use crate::text::counted;
 use crate::time::{Epoch, Nanos};
@@ -49,6 +49,10 @@ pub struct About {
     pub memory_bandwidth_gb_s: Option<f64>,
     pub published: Vec<Published>,
     pub shard: Option<Shard>,
+    /// The start that shards agreed on, and this machine's clock then.
+    pub start_unix_ns: Option<Nanos>,
+    pub wall_clock: Option<WallClock>,
+    pub merged: Option<Merged>,
     pub resumes: Vec<Resume>,
     /// What a study could not control, or left out.
     pub caveats: Vec<Caveat>,
@@ -115,6 +119,15 @@ pub struct Caveat {
     pub remedy: String,
 }
 
+/// What a run was merged from.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Merged {
+    pub shards: u32,
+    pub missing: Vec<u32>,
+    /// How far any two shards' clocks may have been apart. None if one of them was not synchronized.
+    pub clock_uncertainty_ns: Option<Nanos>,
+}
+
 /// Where an interrupted study went on. What it had begun of that repeat stays in the tables, as abandoned.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Resume {
@@ -144,6 +157,17 @@ impl Manifest {
         if !self.notes.contains(&note) {
             self.notes.push(note);
         }
+    }
+}
+
+impl Merged {
+    pub fn describe(&self) -> String {
+        let clocks = match self.clock_uncertainty_ns {
+            Some(Nanos::ZERO) => "on one clock".into(),
+            Some(apart) => format!("on clocks within {apart} of each other"),
+            None => "on clocks that were not all synchronized".into(),
+        };
+        format!("{} of {} shards, {clocks}", (self.shards as usize).saturating_sub(self.missing.len()), self.shards)
     }
 }
 

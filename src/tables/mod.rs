@@ -6,6 +6,7 @@ mod folder;
 mod gather;
 mod ideal;
 mod manifest;
+mod merge;
 mod replayed;
 mod rows;
 mod spans;
@@ -17,7 +18,10 @@ pub use build::build;
 pub use folder::{Folder, file_name};
 pub use gather::gather;
 pub use ideal::{as_counted, prompt_pieces};
-pub use manifest::{About, CALIBRATION, Caveat, FORMAT, LevelRecord, Manifest, Mode, RecordingRecord, Resume, Status};
+pub use manifest::{
+    About, CALIBRATION, Caveat, FORMAT, LevelRecord, Manifest, Merged, Mode, RecordingRecord, Resume, Status,
+};
+pub use merge::Shards;
 pub use replayed::as_recording;
 pub use rows::{CachedSource, CountSource, Label, MetricRow, PassRow, RequestRow, ReuseRow, TokenRow};
 pub use spans::keep_spans;

@@ -91,9 +91,8 @@ impl Suite {
         Suite::read(name, Document::built_in(&format!("built-in {name}"), text)?, settings)
     }
 
-    #[cfg(test)]
     pub fn parse(text: &str) -> Result<Suite> {
-        Suite::read("test", Document::built_in("test.toml", text)?, &[])
+        Suite::read("workload", Document::built_in("workload.toml", text)?, &[])
     }
 
     fn read(name: &str, document: Document, settings: &[String]) -> Result<Suite> {

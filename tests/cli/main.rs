@@ -5,6 +5,7 @@
 mod analyses;
 mod compare;
 mod diagnosis;
+mod doctor;
 mod engine_faults;
 mod engines;
 mod faults;
@@ -23,6 +24,7 @@ mod record;
 mod recordings;
 mod scripted;
 mod secrets;
+mod shards;
 mod streams;
 mod study;
 mod terminal;

@@ -28,7 +28,7 @@ const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
 const LIBRARY_NAME: &str = "libabreast-probe.so";
 
 pub fn arm(probes: &Probes, program: &[String], env: &Environment, folder: &str) -> Result<Armed> {
-    let program = program.first().and_then(|name| locate(name, env));
+    let program = program.first().and_then(|name| crate::machine::find_program(name, env.0)?.canonicalize().ok());
     let planner = match obstacle(program.as_deref()).map_or_else(this_program, Err) {
         Ok(planner) => planner,
         Err(obstacle) => return Ok(Armed { env: Vec::new(), obstacle: Some(obstacle) }),
@@ -52,14 +52,6 @@ pub fn arm(probes: &Probes, program: &[String], env: &Environment, folder: &str)
 fn this_program() -> std::result::Result<String, String> {
     let path = std::env::current_exe().ok().and_then(|path| path.into_os_string().into_string().ok());
     path.ok_or_else(|| "abreast cannot find its own program, which native probes need".to_owned())
-}
-
-fn locate(name: &str, env: &Environment) -> Option<PathBuf> {
-    if name.contains('/') {
-        return fs::canonicalize(name).ok();
-    }
-    let path = env.get("PATH")?;
-    std::env::split_paths(&path).map(|folder| folder.join(name)).find(|path| path.is_file())?.canonicalize().ok()
 }
 
 /// Why `program` cannot load the library. A script gives no reason: what it starts will tell.

@@ -1,7 +1,9 @@
 //! Probes for an engine written in Python: a `sitecustomize` on its path, and a plan for that to follow.
 
 use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
+use std::process::Command;
 
 use serde_json::{Value, json};
 
@@ -25,6 +27,18 @@ pub fn arm(probes: &Probes, env: &Environment, folder: &str) -> Result<Armed> {
     }
     replace(&sources.join("plan.json"), plan(probes).to_string().as_bytes())?;
     Ok(Armed { env: vec![env.prepended("PYTHONPATH", &entry)], obstacle: None })
+}
+
+/// Asks the Python that a script's first line names, if it names one.
+pub fn too_old(script: &Path) -> Option<String> {
+    let first = BufReader::new(std::fs::File::open(script).ok()?.take(4096)).lines().next()?.ok()?;
+    let python = first.strip_prefix("#!")?.split_whitespace().find(|word| word.contains("python"))?;
+    let asked = Command::new(python)
+        .args(["-Sc", "import sys; hasattr(sys, 'monitoring') or print(sys.version.split()[0])"])
+        .output()
+        .ok()?;
+    let version = String::from_utf8(asked.stdout).ok().filter(|version| !version.trim().is_empty())?;
+    Some(format!("{} runs on Python {}, and probes need 3.12", script.display(), version.trim()))
 }
 
 fn plan(probes: &Probes) -> Value {

@@ -1,0 +1,36 @@
+//! `abreast doctor`.
+
+use std::path::PathBuf;
+
+use super::{Done, print};
+use crate::doctor::{self, Check};
+use crate::engines::Lineup;
+use crate::error::{Exit, Result};
+use crate::report::grid::{DIM, GREEN, YELLOW, paragraph};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Check probing for this lineup's engines, without starting them [default: those on PATH]
+    #[arg(long, value_name = "FILE")]
+    lineup: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn main(Arguments { lineup, json }: Arguments) -> Result<Done> {
+    let lineup = lineup.as_deref().map(Lineup::open).transpose()?;
+    let checkup = doctor::examine(lineup.as_ref())?;
+    let width = checkup.checks.iter().map(|check| check.name.chars().count()).max().unwrap_or(0);
+    let line = |Check { name, finding, remedy }: &Check| {
+        let (mark, style) = if remedy.is_none() { ("ok", GREEN) } else { ("!!", YELLOW) };
+        let remedy = remedy.as_ref().map(|remedy| paragraph(&format!("{:width$}      → ", ""), DIM, remedy));
+        paragraph(&format!("{mark}  {name:<width$}  "), style, finding) + &remedy.unwrap_or_default()
+    };
+    print(&if json {
+        format!("{:#}\n", serde_json::json!(checkup))
+    } else {
+        checkup.checks.iter().map(line).collect()
+    });
+    Ok(Exit::Done.into())
+}

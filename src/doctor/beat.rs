@@ -1,0 +1,68 @@
+//! A server whose tokens spell the time at which it wrote them, so that abreast can check its own clock.
+
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use hyper::body::{Frame, Incoming};
+use hyper::{Request, Response};
+use tokio::time::Interval;
+
+use crate::error::{Error, Result};
+use crate::listen::{self, Body};
+use crate::time::monotonic;
+
+const BEAT: Duration = Duration::from_millis(20);
+
+struct Tokens {
+    left: u64,
+    beat: Option<Interval>,
+}
+
+/// Serves from a thread of its own for as long as the process lives, and gives the port.
+pub fn start() -> Result<u16> {
+    let (tell, told) = std::sync::mpsc::channel();
+    std::thread::spawn(move || listen::serve(0, |port| _ = tell.send(port), answer));
+    told.recv().map_err(|_| Error::input("cannot listen on loopback").help("check the limit on open files"))
+}
+
+async fn answer(request: Request<Incoming>) -> Response<Body> {
+    match request.uri().path() {
+        "/v1/models" => listen::whole(200, "application/json", r#"{"data": [{"id": "beat"}]}"#),
+        "/v1/completions" => {
+            #[derive(serde::Deserialize)]
+            struct Asked {
+                max_tokens: u64,
+            }
+            let asked = listen::collect(request.into_body()).await.and_then(|body| serde_json::from_slice(&body).ok());
+            let left = asked.map_or(1, |Asked { max_tokens }| max_tokens.clamp(1, 1000));
+            listen::streamed(
+                "text/event-stream",
+                Tokens { left, beat: (left > 8).then(|| tokio::time::interval(BEAT)) },
+            )
+        }
+        _ => listen::whole(404, "text/plain", ""),
+    }
+}
+
+impl hyper::body::Body for Tokens {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    /// hyper writes a frame as soon as the next one is pending, a few microseconds after its time was read.
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        if self.left == 0 {
+            return Poll::Ready(None);
+        }
+        if let Some(beat) = &mut self.beat {
+            ready!(beat.poll_tick(context));
+        }
+        self.left -= 1;
+        let (reason, end) = if self.left == 0 { ("\"length\"", "data: [DONE]\n\n") } else { ("null", "") };
+        let event =
+            format!("data: {{\"choices\":[{{\"text\":\"{}\",\"finish_reason\":{reason}}}]}}\n\n{end}", monotonic().0);
+        Poll::Ready(Some(Ok(Frame::data(event.into()))))
+    }
+}

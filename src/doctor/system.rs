@@ -1,0 +1,98 @@
+//! What the machine's own settings say of its limits, its clock and probing.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::Check;
+use crate::engines::kind::Kind;
+use crate::engines::{Lineup, Place};
+use crate::error::Result;
+use crate::machine;
+use crate::probe::{self, Temporary};
+use crate::text::count;
+
+/// Enough for 10,000 streams.
+const AMPLE: u64 = 10_240;
+
+/// How long Linux keeps the port of a connection that this side closed.
+const TIME_WAIT_S: u64 = 60;
+
+pub fn open_files() -> Check {
+    let limit = machine::raise_file_limit();
+    Check::new("Open files", format!("{}, of which each stream takes one", count(limit))).unless(
+        limit >= AMPLE,
+        "for more streams than that, raise the hard limit: `ulimit -Hn`, or LimitNOFILE= in a service",
+    )
+}
+
+pub fn ports() -> Option<Check> {
+    let ports = u64::from(machine::local_ports()?);
+    let finding = format!(
+        "{} for each engine: {} new connections a second, if none is reused early",
+        count(ports),
+        count(ports / TIME_WAIT_S)
+    );
+    Some(Check::new("Local ports", finding).unless(ports >= AMPLE, "widen the sysctl net.ipv4.ip_local_port_range"))
+}
+
+pub fn clock() -> Vec<Check> {
+    let source = machine::clock_source().map(|source| {
+        let is_fine = !["jiffies", "hpet", "acpi_pm", "pit"].contains(&source.as_str());
+        Check::new("Clock source", source)
+            .unless(is_fine, "it is coarse or slow to read; choose tsc, if the kernel offers it")
+    });
+    let error = machine::wall_clock().error_ns;
+    let finding =
+        error.map_or("not known to be synchronized".into(), |error| format!("synchronized to within {error}"));
+    let wall = Check::new("Wall clock", finding)
+        .unless(error.is_some(), "that matters only for shards on several machines: run chrony on each");
+    source.into_iter().chain([wall]).collect()
+}
+
+/// An engine's name and kind, with the command and the variables that it would be started with.
+type Candidate = (String, Arc<Kind>, Option<Vec<String>>, BTreeMap<String, String>);
+
+pub fn probes(lineup: Option<&Lineup>) -> Result<Vec<Check>> {
+    let candidates: Vec<Candidate> = match lineup {
+        Some(lineup) => {
+            let launched = lineup.entries.iter().filter_map(|entry| {
+                let (Place::Launched(recipe), Some(kind)) = (&entry.place, &entry.kind) else { return None };
+                Some((
+                    entry.name.clone().unwrap_or(kind.name.clone()),
+                    kind.clone(),
+                    recipe.command.clone(),
+                    recipe.env.clone(),
+                ))
+            });
+            launched.collect()
+        }
+        None => {
+            let kinds = Kind::built_in_names().filter_map(Kind::built_in).collect::<Result<Vec<_>>>()?;
+            kinds
+                .into_iter()
+                .filter(|kind| kind.probes.is_some())
+                .map(|kind| (kind.name.clone(), kind, None, BTreeMap::new()))
+                .collect()
+        }
+    };
+    Ok(candidates.iter().map(probe_check).collect())
+}
+
+fn probe_check((name, kind, command, env): &Candidate) -> Check {
+    let title = format!("Probes for {name}");
+    let Some((probes, launch)) = kind.probes.as_ref().zip(kind.launch.as_ref()) else {
+        return Check::new(&title, "its engine file has none".into());
+    };
+    let program = command.as_ref().unwrap_or(&launch.command);
+    if program.first().is_none_or(|name| machine::find_program(name, env).is_none()) {
+        return Check::new(
+            &title,
+            format!("not checked: `{}` is not on PATH, and --lineup can name it", program.join(" ")),
+        );
+    }
+    match Temporary::create().and_then(|folder| probe::obstacle(probes, program, env, folder.path())) {
+        Ok(None) => Check::new(&title, "nothing stands in their way; `abreast trace` lists each function found".into()),
+        Ok(Some(obstacle)) => Check::new(&title, obstacle).unless(false, "docs/tracing.md says what probes need"),
+        Err(error) => Check::new(&title, error.to_string()).unless(false, "set TMPDIR to a folder of your own"),
+    }
+}
