@@ -63,6 +63,13 @@ pub struct EngineRecord {
     pub probes: Option<crate::probe::Coverage>,
 }
 
+impl EngineRecord {
+    /// Without the note in brackets that says where it is from.
+    pub fn fact(&self, name: &str) -> Option<&str> {
+        self.facts.get(name)?.split(" (").next()
+    }
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct LaunchRecord {

@@ -36,7 +36,7 @@ pub fn find(run: &Run, results: &[LevelResult]) -> Vec<Disclosure> {
 
 /// In one spelling, whatever the engine calls it.
 pub fn precision(engine: &EngineRecord) -> Option<String> {
-    let stated = engine.facts.get("precision")?.to_lowercase();
+    let stated = engine.fact("precision")?.to_lowercase();
     Some(match stated.as_str() {
         "float32" | "fp32" | "float" => "f32".into(),
         "float16" | "fp16" | "half" => "f16".into(),
@@ -47,7 +47,7 @@ pub fn precision(engine: &EngineRecord) -> Option<String> {
 
 pub fn weight_bytes(engine: &EngineRecord) -> Option<f64> {
     let number =
-        |fact: &str| engine.facts.get(fact)?.parse::<f64>().ok().filter(|number| number.is_normal() && *number > 0.0);
+        |fact: &str| engine.fact(fact)?.parse::<f64>().ok().filter(|number| number.is_normal() && *number > 0.0);
     number("weight_bytes").or_else(|| match precision(engine)?.as_str() {
         "f32" => Some(number("parameters")? * 4.0),
         "f16" | "bf16" => Some(number("parameters")? * 2.0),
@@ -157,15 +157,14 @@ fn peak_in_flight(results: &[&LevelResult]) -> Option<String> {
 
 fn caching(engine: &EngineRecord) -> Option<String> {
     let how = match (engine.guide.cache.reuse?, engine.capacity.block_tokens) {
-        _ if engine.facts.get("prefix_caching").is_some_and(|on| on.eq_ignore_ascii_case("false")) => "off".into(),
+        _ if engine.fact("prefix_caching").is_some_and(|on| on.eq_ignore_ascii_case("false")) => "off".into(),
         (Reuse::Blocks, Some(tokens)) => format!("in shared blocks of {tokens} tokens"),
         (Reuse::Blocks, None) => "in shared blocks".into(),
         (Reuse::Slots, _) => "within each slot".into(),
     };
     Some(
         engine
-            .facts
-            .get("host_cache_mib")
+            .fact("host_cache_mib")
             .map_or(String::clone(&how), |size| format!("{how}, and {size} MiB of host cache")),
     )
 }

@@ -141,7 +141,7 @@ fn same_count(twins: &[(&RequestRow, &RequestRow)], noun: &str, of: impl Fn(&Req
 
 fn kv_size(run: &Run) -> Outcome {
     let extra = run.manifest.engines.iter().filter_map(|engine| {
-        let size = engine.facts.get("host_cache_mib").filter(|size| *size != "0")?;
+        let size = engine.fact("host_cache_mib").filter(|size| *size != "0")?;
         Some(format!("; {} also keeps up to {size} MiB of prompts in host memory", engine.name))
     });
     let extra: String = extra.collect();
@@ -172,7 +172,7 @@ fn weights(run: &Run) -> Outcome {
     let each = |of: &dyn Fn(&EngineRecord) -> Option<String>| {
         listed(engines.iter().map(|engine| format!("{} on {}", of(engine).unwrap_or("unknown".into()), engine.name)))
     };
-    let parameters = |engine: &EngineRecord| engine.facts.get("parameters")?.parse::<f64>().ok();
+    let parameters = |engine: &EngineRecord| engine.fact("parameters")?.parse::<f64>().ok();
     let sizes = || engines.iter().filter_map(parameters);
     let precisions = distinct(engines.iter().filter_map(precision));
     // One format may store the embeddings twice where another ties them.

@@ -41,9 +41,9 @@ impl Ledger {
         self.taken.iter().map(|(time, _)| self.between(*time + Nanos(1), *time)).max().unwrap_or(0)
     }
 
-    /// The latest time up to `time` at which some was given back.
-    pub fn last_return(&self, time: Nanos) -> Option<Nanos> {
-        self.returned[..self.returned.partition_point(|(returned, _)| *returned <= time)].last().map(|(time, _)| *time)
+    /// The first time after `time` at which some was given back.
+    pub fn next_return(&self, time: Nanos) -> Option<Nanos> {
+        self.returned.get(self.returned.partition_point(|(returned, _)| *returned <= time)).map(|(time, _)| *time)
     }
 }
 
@@ -72,6 +72,6 @@ mod tests {
         let ledger =
             Ledger::new([(0, 10, 1), (5, 20, 10), (10, 30, 100)].map(|(a, b, n)| (Nanos(a), Nanos(b), n)).into_iter());
         assert_eq!([ledger.at(Nanos(4)), ledger.at(Nanos(10)), ledger.at(Nanos(31)), ledger.peak()], [1, 111, 0, 110]);
-        assert_eq!((ledger.between(Nanos(11), Nanos(25)), ledger.last_return(Nanos(25))), (110, Some(Nanos(20))));
+        assert_eq!((ledger.between(Nanos(11), Nanos(25)), ledger.next_return(Nanos(10))), (110, Some(Nanos(20))));
     }
 }

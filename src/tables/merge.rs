@@ -125,11 +125,12 @@ fn copy<T: super::Table>(source: &Folder, out: &mut Writer<T>, change: impl Fn(&
 }
 
 fn shifted(mut row: RequestRow, by: Nanos) -> RequestRow {
+    row.due_ns = row.due_ns + by;
     let RequestRow {
         connected_ns, sent_ns, admitted_ns, first_event_ns, first_token_ns, last_token_ns, end_ns, ..
     } = &mut row;
     let times = [connected_ns, sent_ns, admitted_ns, first_event_ns, first_token_ns, last_token_ns, end_ns];
-    times.into_iter().flatten().chain([&mut row.due_ns]).for_each(|time| *time = *time + by);
+    times.into_iter().flatten().for_each(|time| *time = *time + by);
     row
 }
 

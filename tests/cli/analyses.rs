@@ -154,7 +154,7 @@ fn what_an_engine_hides_of_its_reuse_is_derived_or_estimated_and_labelled() {
 #[test]
 fn each_policy_for_a_full_cache_is_told_apart_at_its_cliff() {
     let policies = ["queue", "preempt", "cut", "reject", "fail"];
-    let flags = policies.map(|policy| format!("--tpot 8ms --when-full {policy}"));
+    let flags = policies.map(|policy| format!("--tpot 12ms --when-full {policy}"));
     let mocks: Vec<(&str, &str)> = policies.into_iter().zip(flags.iter().map(String::as_str)).collect();
     let scratch = Scratch::new().with_mocks(&mocks);
     let lengths = "lengths = { input = 160, output = 128 }\ncache = { kv_tokens = 1024, kv_pool = \"unified\" }\n";
@@ -285,6 +285,6 @@ fn each_uneven_condition_is_named() {
     let disclosed = scratch.found("disclosure");
     assert_eq!(
         (column(&disclosed, "gpu"), column(&disclosed, "revision")),
-        (json!(["a card", null]), json!([null, null]))
+        (json!(["a card (as the user states)", null]), json!([null, null]))
     );
 }

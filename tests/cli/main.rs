@@ -25,6 +25,7 @@ mod recordings;
 mod scripted;
 mod secrets;
 mod shards;
+mod slurm;
 mod streams;
 mod study;
 mod terminal;

@@ -14,8 +14,9 @@ use crate::time::Nanos;
 use crate::wire::Outcome;
 use crate::workload::KvPool;
 
-/// A pause this many times an answer's other gaps is a stall.
+/// A pause this many times an answer's other gaps is a stall, if it is this long too.
 const STALL_FACTOR: f64 = 5.0;
+const SHORTEST_STALL: Nanos = Nanos::millis(100);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Mark {
@@ -100,12 +101,12 @@ fn queued<'a>(
     let slots = pass.slots.filter(|_| is_meant && pass.kv_pool != Some(KvPool::Unified));
     (first..).zip(requests).filter_map(move |(place, request)| {
         let (sent, began) = (request.sent_ns?, request.first_token_ns.map(|_| request.began_computing())?);
+        let freed = running.next_return(sent).filter(|freed| *freed < began)?;
         if let Some(facts) = &observed[place] {
-            let lacked_room = facts.kv_failures > facts.preemptions && running.last_return(began) > Some(sent);
+            let lacked_room = facts.kv_failures > facts.preemptions;
             let mark = Mark { place, behaviour: Behaviour::Queued, from: sent, until: began, basis: Basis::Measured };
             return (lacked_room || (facts.deferrals > 0 && slots.is_some())).then_some(mark);
         }
-        let freed = running.last_return(began - Nanos(1)).filter(|freed| *freed > sent)?;
         let lacked_room = pass.kv_tokens.is_some_and(|room| tokens.at(freed) + own_tokens(run, pass, request) > room);
         let lacked_slot = slots.is_some_and(|slots| running.at(freed) >= slots.into());
         let mark = Mark { place, behaviour: Behaviour::Queued, from: sent, until: began, basis: Basis::Derived };
@@ -130,5 +131,5 @@ pub fn stall(place: usize, request: &RequestRow, flow: &RequestFlow) -> Option<M
     let others = request.output_tokens?.checked_sub(2).filter(|others| *others > 0)?;
     let usual = (request.last_token_ns? - request.first_token_ns? - gap).times(f64::from(others).recip());
     let mark = Mark { place, behaviour: Behaviour::Preempted, from, until: from + gap, basis: Basis::Estimated };
-    (gap > usual.times(STALL_FACTOR)).then_some(mark)
+    (gap > usual.times(STALL_FACTOR).max(SHORTEST_STALL)).then_some(mark)
 }

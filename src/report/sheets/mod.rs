@@ -6,7 +6,6 @@ mod questions;
 pub use conditions::{disclosure, fairness};
 
 use super::grid::{Grid, aside};
-use super::markdown::escaped;
 use crate::findings::answers::Question;
 use crate::findings::{Estimate, Findings};
 use crate::tables::Run;
@@ -94,7 +93,7 @@ impl Sheet {
     }
 
     pub fn markdown(&self) -> String {
-        let cells = |row: &[String]| row.iter().map(|cell| escaped(cell)).collect::<Vec<_>>();
+        let cells = |row: &[String]| row.iter().map(|cell| markdown_text(cell)).collect::<Vec<_>>();
         let lines: Vec<Vec<String>> = [&self.columns].into_iter().chain(&self.rows).map(|row| cells(row)).collect();
         let width = |column: usize| lines.iter().map(|line| line[column].chars().count()).fold(3, usize::max).min(48);
         let columns: Vec<(usize, bool)> =
@@ -111,6 +110,23 @@ impl Sheet {
         let body: String = lines[1..].iter().map(line).collect();
         line(&lines[0]) + &line(&columns.iter().map(rule).collect()) + &body
     }
+}
+
+/// Text that Markdown, and a forge that looks for mentions, show as it is, on one line.
+pub fn markdown_text(text: &str) -> String {
+    let text = crate::text::printable(text);
+    let escape = |(at, c): (usize, char)| {
+        let joins = |side: Option<char>| side.is_some_and(char::is_alphanumeric);
+        let (before, after) = (text[..at].chars().next_back(), text[at + c.len_utf8()..].chars().next());
+        match c {
+            '_' if joins(before) && joins(after) => c.to_string(),
+            '\\' | '`' | '*' | '_' | '[' | ']' | '|' | '~' | '$' => format!("\\{c}"),
+            '<' | '>' | '&' => format!("&#{};", u32::from(c)),
+            '@' | '#' if joins(after) || c == '#' => format!("{c}&#8203;"),
+            c => c.to_string(),
+        }
+    };
+    text.char_indices().map(escape).collect()
 }
 
 fn or_none(cell: Option<String>) -> String {
