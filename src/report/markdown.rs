@@ -34,7 +34,8 @@ fn block(shown: &Block) -> String {
         Block::Table(values) => table(values),
         Block::Folded(name, blocks) => {
             let inner: Vec<String> = blocks.iter().map(block).collect();
-            format!("### {}\n\n{}", escaped(name), inner.join("\n\n"))
+            let summary = maud::html! { summary { (printable(name)) } };
+            format!("<details>{}\n\n{}\n\n</details>", summary.0, inner.join("\n\n"))
         }
         Block::Cases(cases) => lines(cases.iter().map(|case| {
             format!(

@@ -8,6 +8,9 @@ use crate::text::figure;
 /// As many labels as a phone has room for.
 const MOST_TICKS: usize = 6;
 
+/// The width of a chart there, with its margins.
+const PHONE: f64 = 320.0;
+
 /// Values further apart than this factor go on a logarithmic scale, where one is allowed.
 const WIDE_RANGE: f64 = 40.0;
 
@@ -68,7 +71,7 @@ impl Axis {
         };
         let mut axis = Axis { name: name.into(), unit: unit.into(), is_log, range, ticks: Vec::new() };
         for step in steps.into_iter().rev() {
-            let room = (text_width(&figure(high)) + 10.0) / 280.0;
+            let room = (text_width(&figure(high)) + 10.0) / (PHONE - 60.0);
             if axis.ticks.last().is_none_or(|later| axis.at(*later) - axis.at(step) >= room) {
                 axis.ticks.push(step);
             }
@@ -76,18 +79,24 @@ impl Axis {
         axis
     }
 
+    /// It ends just outside its values, and is labelled at the finest round numbers that leave room.
     fn log(name: &str, unit: &str, (low, high): (f64, f64)) -> Axis {
-        let ladders: [&[f64]; 4] = [&[1.0, 1.25, 1.5, 2.0, 3.0, 5.0, 6.5, 8.0], &[1.0, 2.0, 5.0], &[1.0, 3.0], &[1.0]];
-        let rungs = |ladder: &[f64]| {
-            let decades = low.log10().floor() as i32 - 1..=high.log10().ceil() as i32 + 1;
-            let all: Vec<f64> =
-                decades.flat_map(|power| ladder.iter().map(move |rung| rung * 10_f64.powi(power))).collect();
-            let first = all.partition_point(|rung| *rung <= low * 1.000_001).saturating_sub(1);
-            all[first..=all.partition_point(|rung| *rung < high / 1.000_001).clamp(first + 1, all.len() - 1)].to_vec()
+        let slack = (high / low).powf(0.06);
+        let range = (low / slack, high * slack);
+        let ladders: [&[f64]; 5] = [
+            &[1.0, 1.2, 1.5, 2.0, 3.0, 4.0, 5.0, 6.5, 8.0],
+            &[1.0, 1.5, 2.0, 3.0, 5.0, 7.0],
+            &[1.0, 2.0, 5.0],
+            &[1.0, 3.0],
+            &[1.0],
+        ];
+        let rungs = |ladder: &[f64]| -> Vec<f64> {
+            let decades = range.0.log10().floor() as i32..=range.1.log10().ceil() as i32;
+            let all = decades.flat_map(|power| ladder.iter().map(move |rung| rung * 10_f64.powi(power)));
+            all.filter(|rung| (range.0..=range.1).contains(rung)).collect()
         };
         let ticks = ladders.into_iter().map(rungs).find(|ticks| ticks.len() <= MOST_TICKS).unwrap_or(rungs(&[1.0]));
-        let range = (ticks[0], ticks[ticks.len() - 1]);
-        let ticks = ticks.iter().copied().step_by(ticks.len().div_ceil(MOST_TICKS)).collect();
+        let ticks = ticks.iter().copied().step_by(ticks.len().div_ceil(MOST_TICKS).max(1)).collect();
         Axis { name: name.into(), unit: unit.into(), is_log: true, range, ticks }
     }
 
@@ -125,13 +134,17 @@ impl Axis {
         self.ticks.iter().map(|tick| text_width(&figure(*tick))).fold(22.0, f64::max) + 10.0
     }
 
-    /// Along the foot of a plot, with lines up to `top` if that is above it.
-    pub(super) fn horizontal(&self, top: f64, foot: f64) -> Markup {
+    /// Along the foot of a plot, with lines up to `top` if that is above it. Where the numbers would touch on a phone,
+    /// every other one is marked for the page to drop there.
+    pub(super) fn horizontal(&self, top: f64, foot: f64, margins: f64) -> Markup {
+        let is_tight =
+            |pair: &[f64]| (self.at(pair[1]) - self.at(pair[0])).abs() * (PHONE - margins) < self.margin() - 6.0;
+        let is_crowded = self.ticks.windows(2).any(is_tight);
         html! {
-            @for tick in &self.ticks {
+            @for (place, tick) in self.ticks.iter().enumerate() {
                 @let x = across(self.at(*tick));
                 line.grid x1=(x) x2=(x) y1=(tenth(top)) y2=(tenth(foot + 4.0)) {}
-                text.middle x=(x) y=(tenth(foot + 18.0)) { (figure(*tick)) }
+                text.middle.spare[is_crowded && place % 2 == 1] x=(x) y=(tenth(foot + 18.0)) { (figure(*tick)) }
             }
             text.middle x="50%" y=(tenth(foot + 36.0)) { (self.label()) }
         }
@@ -177,7 +190,7 @@ mod tests {
     fn ticks_are_round_numbers() {
         assert_eq!(Axis::linear("", "", [3.0, 730.0]).ticks, [0.0, 200.0, 400.0, 600.0, 800.0]);
         assert_eq!(Axis::fitting("", "", [12.0, 7_000.0]).ticks, [10.0, 100.0, 1_000.0, 10_000.0]);
-        assert_eq!(Axis::ratio("", [0.6, 3.5]).ticks, [0.5, 1.0, 2.0, 5.0]);
+        assert_eq!(Axis::ratio("", [0.6, 3.5]).ticks, [0.7, 1.0, 1.5, 2.0, 3.0]);
     }
 
     #[test]
@@ -193,7 +206,7 @@ mod tests {
         fn an_axis_holds_its_values_with_few_ticks(values in prop::collection::vec((-4.0..12.0).prop_map(|power: f64| 10_f64.powf(power)), 1..6)) {
             for axis in [Axis::fitting("", "", values.clone()), Axis::ratio("", values.clone())] {
                 prop_assert!((2..=MOST_TICKS).contains(&axis.ticks.len()), "{axis:?}");
-                prop_assert!(values.iter().all(|value| axis.holds(value * 1.000_01) || axis.holds(value / 1.000_01)));
+                prop_assert!(values.iter().all(|value| axis.holds(value / 1.000_01)));
             }
         }
 

@@ -75,7 +75,7 @@ impl Bars {
             y += 6.0;
         }
         let right = self.bars().map(|(_, bar)| text_width(&end_label(bar))).fold(12.0, f64::max) + 12.0;
-        let body = html! { (self.axis.horizontal(0.0, y)) @for row in rows { (row) } };
+        let body = html! { (self.axis.horizontal(0.0, y, left + right)) @for row in rows { (row) } };
         let (legend, values) = (self.legend(), self.values());
         Drawing { legend, margins: (left, right), least_width: None, values, height: y + 42.0, body }
     }

@@ -2,7 +2,7 @@
 
 use maud::{Markup, html};
 
-use super::marks::{across, marker, path_through, placed, stretched, tenth};
+use super::marks::{RIGHT, across, marker, path_through, placed, stretched, tenth};
 use super::{Axis, Drawing, Ink, Key, Reading, Swatch};
 use crate::report::sheets::Sheet;
 use crate::text::{clipped, figure};
@@ -39,7 +39,7 @@ impl Lines {
     pub fn draw(self) -> Drawing {
         let margin = self.y.margin();
         let body = html! {
-            (self.x.horizontal(FOOT, FOOT))
+            (self.x.horizontal(FOOT, FOOT, margin + RIGHT))
             (self.y.vertical(TOP, FOOT, margin))
             @if let Some((value, name)) = &self.mark {
                 @let y = tenth(self.height_of(*value));
@@ -52,7 +52,7 @@ impl Lines {
             }
         };
         let (legend, values) = (self.legend(), self.values());
-        Drawing { legend, margins: (margin, 18.0), least_width: None, values, height: FOOT + 42.0, body }
+        Drawing { legend, margins: (margin, RIGHT), least_width: None, values, height: FOOT + 42.0, body }
     }
 
     fn height_of(&self, value: f64) -> f64 {

@@ -8,6 +8,9 @@ use unicode_width::UnicodeWidthStr;
 /// A plot's width in a file, and the width in which paths are laid out before a page stretches them.
 pub const WIDTH: f64 = 640.0;
 
+/// Room for half of the last number on an axis.
+pub const RIGHT: f64 = 18.0;
+
 /// An engine has a shape as well as a colour, for print and for readers who tell few colours apart.
 const SHAPES: [&str; 6] = [
     "M-4.2 0a4.2 4.2 0 1 0 8.4 0a4.2 4.2 0 1 0-8.4 0",

@@ -2,7 +2,7 @@
 
 use maud::{Markup, html};
 
-use super::marks::{WIDTH, across, marker, path_through, placed, stretched, tenth};
+use super::marks::{RIGHT, WIDTH, across, marker, path_through, placed, stretched, tenth};
 use super::{Axis, Drawing, Ink, Key, Swatch};
 use crate::report::sheets::Sheet;
 use crate::text::figure;
@@ -50,7 +50,7 @@ pub struct Stall {
 impl Waterfall {
     pub fn draw(self) -> Drawing {
         let margin = self.gauge.margin();
-        let pitch = (ROWS_HEIGHT / self.requests.len().max(1) as f64).clamp(3.0, 12.0).floor();
+        let pitch = (ROWS_HEIGHT / self.requests.len().max(1) as f64).clamp(3.0, 14.0).floor();
         let foot = ROWS_TOP + pitch * self.requests.len() as f64 + 4.0;
         let rows = || self.requests.iter().zip((0..).map(|row| ROWS_TOP + pitch * f64::from(row)));
         let bars = |span: fn(&Request) -> Option<(f64, f64)>| -> String {
@@ -62,7 +62,7 @@ impl Waterfall {
             rows().filter_map(bar).collect()
         };
         let body = html! {
-            (self.time.horizontal(ROWS_TOP, foot))
+            (self.time.horizontal(ROWS_TOP, foot, margin + RIGHT))
             (self.gauge.vertical(GAUGE_TOP, GAUGE_FOOT, margin))
             text x=(-margin) y=(ROWS_TOP - 8.0) { (self.heading) }
             g class=(self.ink.class()) {
@@ -85,7 +85,7 @@ impl Waterfall {
             }
         };
         let (legend, values) = (self.legend(), self.values());
-        Drawing { legend, margins: (margin, 18.0), least_width: None, values, height: foot + 42.0, body }
+        Drawing { legend, margins: (margin, RIGHT), least_width: None, values, height: foot + 42.0, body }
     }
 
     fn gauge_plot(&self) -> Markup {

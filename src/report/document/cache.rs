@@ -16,7 +16,7 @@ const MOST_REQUESTS: usize = 80;
 const MOST_READINGS: usize = 200;
 
 /// With fewer readings of its own gauge in a pass, an engine's KV use is derived.
-const FEWEST_READINGS: usize = 8;
+const FEWEST_READINGS: usize = 4;
 
 /// A reader would not notice a shorter one.
 const SHORTEST_STALL: Nanos = Nanos::millis(100);
@@ -28,11 +28,15 @@ pub fn at_heaviest_load(source: Source) -> Vec<Block> {
     Vec::from_iter(heaviest.and_then(|result| Block::charts(waterfalls(source, result.level))))
 }
 
-/// Each sweep that overloaded an engine: its heaviest such level over time, and then what all its levels delivered.
+/// The sweeps that set out to fill the cache, or else those that happened to: of each, the heaviest level that ran
+/// out, over time, and then what all its levels delivered.
 pub fn exhaustion(source: Source) -> Vec<Block> {
     let at = |level: u32| source.findings.kv_exhaustion.iter().filter(move |found| found.level == level);
     let (mut blocks, mut cliffs) = (Vec::new(), Vec::new());
-    let sweeps = Sweep::all(source.run, &source.findings.results);
+    let mut sweeps = Sweep::all(source.run, &source.findings.results);
+    if sweeps.iter().any(|sweep| sweep.first.overload) {
+        sweeps.retain(|sweep| sweep.first.overload);
+    }
     let shown = sweeps.iter().filter_map(|sweep| {
         let weight = |level: &u32| at(*level).map(|found| !found.behaviour.is_empty()).max();
         Some((sweep, sweep.levels.iter().copied().filter(|level| weight(level).is_some()).max_by_key(weight)?))
@@ -45,7 +49,7 @@ pub fn exhaustion(source: Source) -> Vec<Block> {
         });
         let (title, caption) =
             (format!("The cliff: {}", sweep.name()), "Only the tokens of answers that came whole count.");
-        let goodput = goodput.filter(|_| sweep.first.overload && levels.is_sweep());
+        let goodput = goodput.filter(|_| sweep.first.overload && sweep.levels.len() > 2);
         cliffs.extend(goodput.map(|drawing| Chart::new(&format!("kv-goodput-{level}"), title, caption, drawing)));
     }
     blocks.extend(Block::charts(cliffs));
@@ -80,6 +84,9 @@ fn waterfall(source: Source, pass: &PassRow, flow: &PassFlow, seconds: f64) -> O
     let requests = chosen((first..).zip(&marks).map(|(place, marks)| request(source, pass, place, marks)).collect());
     let (gauge, readings, capacity, basis) = gauge(source, pass, flow);
     let mut caption = basis.to_owned();
+    if capacity.is_some_and(|full| readings.iter().any(|(_, value)| *value > full)) {
+        caption += " Shared prefixes and preempted requests count in full, so it can pass 100%.";
+    }
     if marks.iter().flatten().any(|mark| mark.behaviour == Behaviour::Preempted && mark.basis == Basis::Estimated) {
         caption += " The engine counts its preemptions; they are put down to the longest stalls.";
     }

@@ -6,7 +6,7 @@ use crate::findings::{Distribution, LevelResult};
 use crate::report::chart::{Axis, Chart, Lines, Point, Reading, Series};
 
 /// Besides the last, which is always shown.
-const MOST_LEVELS: usize = 5;
+const MOST_LEVELS: usize = 6;
 
 type Latency = (&'static str, &'static str, &'static str, fn(&LevelResult) -> Option<&Distribution>);
 

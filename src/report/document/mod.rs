@@ -13,14 +13,18 @@ mod reuse;
 
 use super::chart::{Chart, Ink};
 use super::sheets::{self, Sheet};
-use crate::findings::Findings;
 use crate::findings::answers::{Answer, Question};
+use crate::findings::diagnosis::Symptom;
 use crate::findings::traced::is_trace;
+use crate::findings::{Findings, Warning};
 use crate::tables::{Mode, Run, Status};
 use crate::text::listed;
 
 /// Past this many, a question's tables are folded away behind the first.
 const MOST_OPEN_TABLES: usize = 2;
+
+/// Of one kind. Further ones say the same of other engines.
+const MOST_OPEN_WARNINGS: usize = 2;
 
 pub struct Document<'a> {
     pub title: String,
@@ -171,7 +175,7 @@ fn sections(source: Source<'_>) -> Vec<Section<'_>> {
     let mut sections = vec![
         plain("warnings", "Warnings", "Before you quote these figures", warnings(source)),
         asked("speed", "Speed", Question::Scaling, load::blocks(source)),
-        asked("greedy", "Answers", Question::Greedy, Vec::new()),
+        asked("greedy", "Greedy", Question::Greedy, Vec::new()),
         asked("reuse", "Reuse", Question::Reuse, reuse::blocks(source)),
         kv,
         asked("path", "One request", Question::Crossings, requests::paths(source)),
@@ -212,17 +216,23 @@ fn byline(Source { run, findings }: Source) -> Vec<String> {
 }
 
 fn warnings(Source { run, findings }: Source) -> Vec<Block> {
-    let note = |warning: &crate::findings::Warning| Note {
-        text: warning.sentence(&run.manifest),
-        remedy: Some(warning.remedy.clone()),
-    };
-    Vec::from_iter(Block::notes(findings.warnings.iter().map(note)))
+    let note = |warning: &Warning| Note { text: warning.sentence(&run.manifest), remedy: Some(warning.remedy.clone()) };
+    let kinds = || findings.warnings.chunk_by(|a, b| a.code == b.code);
+    let more: Vec<Note> = kinds().flat_map(|kind| kind.iter().skip(MOST_OPEN_WARNINGS)).map(note).collect();
+    let name = format!("{} more of these kinds", more.len());
+    let folded = Block::notes(more).map(|more| Block::Folded(name, vec![more]));
+    Block::notes(kinds().flat_map(|kind| kind.iter().take(MOST_OPEN_WARNINGS)).map(note))
+        .into_iter()
+        .chain(folded)
+        .collect()
 }
 
+/// That the client was the limit is among the warnings.
 fn diagnoses(Source { run, findings }: Source) -> Vec<Block> {
     let notes = findings
         .diagnoses
         .iter()
+        .filter(|found| found.code != Symptom::ClientLimit)
         .map(|found| Note { text: found.sentence(&run.manifest), remedy: found.advice.clone() });
     Vec::from_iter(Block::notes(notes))
 }

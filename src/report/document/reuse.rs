@@ -22,7 +22,8 @@ pub fn blocks(source: Source) -> Vec<Block> {
     };
     let bars =
         Bars { axis: Axis::until("Prompt tokens reused", "%", 100.0), groups: cases.iter().map(group).collect() };
-    let caption = "Ideal is all that an earlier request had sent; attainable is what this engine's blocks allow of it.";
+    let caption = "Each figure is what was reused, of the ideal: all that an earlier request had sent. \
+                   Attainable is what the engine's blocks allow of that.";
     let shares = Chart::new("reuse", "Reuse, and the causes of misses", caption, bars.draw());
     // In a sweep it is the load that moves the TTFT.
     let levels = Some(Levels::of(source, cases.iter().map(|case| case[0].level))).filter(|levels| !levels.is_sweep());

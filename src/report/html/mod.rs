@@ -4,7 +4,7 @@ use base64::Engine;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use url::Url;
 
-use super::chart::{self, Chart, Key, Swatch};
+use super::chart::{self, Chart, Drawing, Key, Swatch};
 use super::document::{Block, Case, Document, Note};
 use super::sheets::Sheet;
 use crate::findings::answers::Answer;
@@ -89,7 +89,12 @@ fn answers(document: &Document) -> Markup {
         }
     };
     html! {
-        @if let Some(choice) = document.choice { div.choice { h2 { (choice.title) } (said(choice)) } }
+        @if let Some(choice) = document.choice {
+            div.choice {
+                div { h2 { (choice.title) } (said(choice)) }
+                @if let Some(chart) = document.charts().first() { figure { (drawn(chart)) } }
+            }
+         }
         @for section in &document.sections {
             @if let Some(answer) = section.answer { div.answer { h3 { a href={"#" (section.id)} { (answer.title) } } (said(answer)) } }
         }
@@ -133,7 +138,12 @@ fn note(note: &Note) -> Markup {
     html! {
         li {
             p { (note.text) }
-            @if let Some(remedy) = &note.remedy { p.aside { "→ " (remedy) } }
+            @if let Some(remedy) = &note.remedy {
+                p.aside {
+                    "→ "
+                    @for (place, part) in remedy.split('`').enumerate() { @if place % 2 == 1 { code { (part) } } @else { (part) } }
+                }
+             }
         }
     }
 }
@@ -143,17 +153,22 @@ fn sample(key: &Key) -> Markup {
 }
 
 fn figure(chart: &Chart) -> Markup {
-    let drawing = &chart.drawing;
-    let (left, right) = drawing.margins;
-    let least = drawing.least_width.map_or(String::new(), |width| format!(";min-width:{width}px"));
     html! {
-        figure.wide[drawing.least_width.is_some()] id={"chart-" (chart.name)} {
-            figcaption { b { (chart.title) } " " span { (chart.caption) } }
-            ul.legend { @for key in &drawing.legend { li { (sample(key)) (key.label) } } }
-            div.scrolls[drawing.least_width.is_some()] {
-                div.plot style={"padding:0 " (right) "px 0 " (left) "px" (least)} { (chart.inline()) }
-            }
-            details.values { summary { "Values" } (table(&drawing.values)) }
+        figure.wide[chart.drawing.least_width.is_some()] id={"chart-" (chart.name)} {
+            (drawn(chart))
+            details.values { summary { "Values" } (table(&chart.drawing.values)) }
+        }
+    }
+}
+
+fn drawn(chart: &Chart) -> Markup {
+    let Drawing { legend, margins: (left, right), least_width, .. } = &chart.drawing;
+    let least = least_width.map_or(String::new(), |width| format!(";min-width:{width}px"));
+    html! {
+        figcaption { b { (chart.title) } " " span { (chart.caption) } }
+        ul.legend { @for key in legend { li { (sample(key)) (key.label) } } }
+        div.scrolls[least_width.is_some()] {
+            div.plot style={"padding:0 " (right) "px 0 " (left) "px" (least)} { (chart.inline()) }
         }
     }
 }
@@ -165,6 +180,11 @@ fn table(sheet: &Sheet) -> Markup {
         true => Some("text"),
         false => None,
     };
+    // In a table of words with a column for each engine, what holds for all of them stands once.
+    let shared = |row: &[String]| {
+        let others = row.get(1..).filter(|others| others.len() > 1 && others.iter().all(|cell| *cell == others[0]));
+        others.filter(|_| sheet.is_text.iter().all(|is_text| *is_text)).map(<[String]>::len)
+    };
     html! {
         @if !sheet.title.is_empty() { h4 { (sheet.title) } }
         div.scrolls {
@@ -174,8 +194,9 @@ fn table(sheet: &Sheet) -> Markup {
                     tbody {
                         @for (place, row) in group.iter().enumerate() {
                             tr {
-                                @for (column, (cell, is_text)) in row.iter().zip(&sheet.is_text).enumerate() {
-                                    td class=[class(*is_text, cell)] { @if column > 0 || place == 0 { (cell) } }
+                                @let span = shared(row);
+                                @for (column, (cell, is_text)) in row.iter().zip(&sheet.is_text).enumerate().take(if span.is_some() { 2 } else { row.len() }) {
+                                    td class=[class(*is_text, cell)] colspan=[span.filter(|_| column == 1)] { @if column > 0 || place == 0 { (cell) } }
                                 }
                             }
                         }

@@ -25,9 +25,6 @@ document.addEventListener("pointermove", showTip);
 document.addEventListener("pointerdown", showTip);
 addEventListener("scroll", () => (tip.hidden = true), true);
 
-// Paper cannot be unfolded.
-addEventListener("beforeprint", () => document.querySelectorAll(".folded").forEach((folded) => (folded.open = true)));
-
 const PATIENCE_MS = 60_000;
 
 // Perfetto drops what it is sent before it listens, so it is pinged until it answers.
