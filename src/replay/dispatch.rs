@@ -212,7 +212,7 @@ impl<'a> Dispatcher<'a> {
     }
 
     fn admit(&mut self, session: Session, phase: Phase, user: Option<u32>, start: Nanos) {
-        let answers = if self.worker.pass.level.load == Load::Recorded { self.answers.clone() } else { Rc::default() };
+        let answers = if self.worker.pass.level.recorded.is_some() { self.answers.clone() } else { Rc::default() };
         let mut ready = Vec::new();
         for request in session.requests {
             self.awaited += usize::from(phase != Phase::Cooldown);

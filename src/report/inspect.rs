@@ -79,6 +79,9 @@ impl Inspection {
             total(&|survey| survey.ideal_cached_tokens),
             recorded.map(|recorded| recorded.leftovers().skipped).unwrap_or_default(),
         );
+        let is_fitted = |level: &Level| level.workload.recording.as_ref().is_some_and(|recording| recording.fit);
+        let mut changes = recorded.map(|recorded| recorded.changes()).unwrap_or_default();
+        changes.extend(levels.iter().any(is_fitted).then(|| "a fit to the engines that only a run can show".into()));
         Ok(Inspection {
             workload: workload.to_owned(),
             requests: inspected.iter().map(|level| Some(level.requests? * u64::from(level.repeats))).sum(),
@@ -90,7 +93,7 @@ impl Inspection {
             ideal_cached_share: ideal as f64 / input.sum().max(1) as f64,
             lru_cached_tokens: cache_tokens.map(hits),
             recording: recorded.map(|recorded| recorded.reading()),
-            changes: recorded.map(|recorded| recorded.changes()).unwrap_or_default(),
+            changes,
             skipped,
             levels: inspected,
             shapes: [input, output],

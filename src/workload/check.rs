@@ -162,6 +162,7 @@ impl Checker<'_> {
             &format!("lower `{key}`, or give it a `max`"),
         )?;
         let shapes = conversation.turns.max > 1 || conversation.system > 0 || conversation.subagents > 0;
+        let shapes = shapes || conversation.followup.is_some();
         let help = "with a recording, [conversation] takes only `history` and `think_time`";
         self.refuse_if(
             shapes && self.workload.recording.is_some(),

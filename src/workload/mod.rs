@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use arrival::{Arrival, Pause, Process, Stage, Sweep};
+pub use arrival::{Arrival, Pause, Process, Stage};
 pub use length::{Length, Shape};
 pub use load::{Suite, built_in_names};
 pub use prompt::{ContentId, Role, Segment, Source, mix, total_tokens};

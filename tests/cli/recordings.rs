@@ -92,6 +92,7 @@ fn every_format_is_detected_plain_or_gzipped() {
         (weka(), "WEKA, times in seconds, hashes of 64-token", json!([4, 0.5, 540, 26, 192])),
         (format!("{VIDUR}0.5,10,1\n2.5,20,2\n"), "Vidur", json!([2, 2.0, 30, 3, 0])),
         (sharegpt(), "ShareGPT, without times", json!([2, null, 45, 23, 10])),
+        (jsonl([json!({"text_input": "12345678"})]), "Mooncake, without times", json!([1, null, 2, 256, 0])),
         (batch, "OpenAI requests, without times", json!([1, null, 100, 7, 0])),
         (logged, "OpenAI requests, times as dates", json!([2, 3.0, 180, 8, 90])),
     ] {

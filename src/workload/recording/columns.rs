@@ -85,6 +85,7 @@ impl Layout {
         let named = named_columns(settings);
         let fits = |known: &&Known| match settings.format {
             Some(format) => known.format == format,
+            None if known.format == Format::Mooncake && place("textinput").is_some() => true,
             None => known.names[..known.telling].iter().all(|(_, name)| place(name).is_some()),
         };
         let known = KNOWN.iter().find(fits);
