@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use http_body_util::BodyExt;
 use hyper::body::{Frame, Incoming, SizeHint};
 use hyper::header::{ACCEPT_ENCODING, AUTHORIZATION, CONNECTION, EXPECT, HOST, HeaderMap, HeaderValue};
 use hyper::{Method, Request, Response};
@@ -114,7 +115,9 @@ impl Relay {
         let mut url = self.upstream.url(head.uri.path());
         let query = url.query().into_iter().chain(head.uri.query()).collect::<Vec<_>>().join("&");
         url.set_query(Some(query.as_str()).filter(|query| !query.is_empty()));
-        let body = reqwest::Body::wrap(Tap::new(body, open.clone(), Side::Request));
+        let Ok(body) = request_body(Tap::new(body, open.clone(), Side::Request)).await else {
+            return listen::whole(400, "text/plain", "the request broke off");
+        };
         match self.client.request(head.method, url).headers(headers).body(body).send().await {
             Ok(response) => {
                 let (mut head, body) = Response::<reqwest::Body>::from(response).into_parts();
@@ -148,6 +151,14 @@ impl Relay {
         let credentials = secret.map(|(name, value)| (name.clone(), value.clone())).collect();
         let exchange = Exchange { path: path.to_owned(), credentials, start: monotonic(), ..Exchange::default() };
         Arc::new(Open(Mutex::new(exchange), self.post.clone()))
+    }
+}
+
+/// Read whole if it is small enough to record, since an upstream that is down or refuses it would leave it unread.
+async fn request_body(tap: Tap<Incoming>) -> io::Result<reqwest::Body> {
+    match hyper::body::Body::size_hint(&tap).exact() {
+        Some(bytes) if bytes <= LARGEST_COPY as u64 => Ok(tap.collect().await?.to_bytes().into()),
+        _ => Ok(reqwest::Body::wrap(tap)),
     }
 }
 
