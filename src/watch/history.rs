@@ -205,3 +205,28 @@ impl History {
         steps.windows(2).filter_map(|pair| Span { from: pair[0], to: pair[1] }.pace()).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::findings::diagnosis::Symptom;
+
+    /// The symptoms after five minutes in which four requests run, and `counter` rises by `rate(second)`.
+    fn symptoms(counter: Metric, rate: impl Fn(f64) -> f64) -> Vec<Symptom> {
+        let (mut history, mut total) = (History::default(), 0.0);
+        for second in 0..300 {
+            total += rate(second as f64);
+            let values = BTreeMap::from([(Metric::Running, 4.0), (counter, total)]);
+            history.add(Reading { time: Nanos::secs(second), values, ..Reading::default() });
+        }
+        history.signs(None).diagnose("engine", &BTreeMap::new()).iter().map(|diagnosis| diagnosis.code).collect()
+    }
+
+    #[test]
+    fn a_fall_in_speed_over_minutes_is_seen_in_tokens_or_in_steps() {
+        for counter in [Metric::OutputTokens, Metric::Steps] {
+            assert_eq!(symptoms(counter, |second| 400.0 - second / 2.0), [Symptom::Slowing]);
+            assert_eq!(symptoms(counter, |second| 400.0 + 50.0 * second.sin()), []);
+        }
+    }
+}

@@ -121,6 +121,7 @@ fn the_card_diagnoses_by_the_same_rules_and_is_silent_about_a_healthy_engine() {
     assert_eq!(codes(&last([8.0, 3.0, 0.95], 9000, usual)), ["kv_full"]);
     assert_eq!(codes(&last(calm, 0, usual)), ["no_reuse"]);
     assert_eq!(codes(&last(calm, 9000, (900.0, 2.0))), [""; 0]);
+    assert_eq!(codes(&last([8.0, 3.0, 0.5], 9000, (8000.0, 2.0))), ["slots_busy"]);
     let tail = last(calm, 9000, (8000.0, 2.0));
     assert_eq!(codes(&tail), ["long_prompts"]);
     assert!(tail["diagnoses"][0]["advice"].as_str().unwrap().contains("--max-num-batched-tokens"));

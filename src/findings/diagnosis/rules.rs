@@ -48,7 +48,7 @@ impl Signs {
             (Symptom::SlotsBusy, self.slots_busy()),
             (Symptom::KvFull, self.kv_full()),
             (Symptom::NoReuse, self.reuse.as_ref().and_then(no_reuse)),
-            (Symptom::LongPrompts, self.tail.as_ref().and_then(long_prompts)),
+            (Symptom::LongPrompts, self.tail_of_its_own().and_then(long_prompts)),
             (Symptom::IdleGpu, self.idle_gpu()),
             (Symptom::Slowing, self.slowing()),
             (Symptom::ClientLimit, self.client_limit()),
@@ -108,6 +108,12 @@ impl Signs {
             evidence: evidence.join("; "),
             advice: Advice::Engines("kv_full"),
         })
+    }
+
+    /// Histograms cannot tell a long prompt's wait from a queue's, so with a queue their tail proves nothing.
+    fn tail_of_its_own(&self) -> Option<&Tail> {
+        let queued = self.moments.iter().filter(|moment| moment.waiting > Some(0.0)).count();
+        self.tail.as_ref().filter(|tail| tail.explained.is_some() || queued < FEWEST_READINGS)
     }
 
     fn idle_gpu(&self) -> Option<Seen> {
