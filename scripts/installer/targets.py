@@ -1,4 +1,4 @@
-"""Type-checks abreast for the systems that it is not tested on, with the oldest Rust that it takes."""
+"""Type-checks abreast for systems that it is not tested on, with the oldest Rust it takes."""
 
 import json
 import os
@@ -24,17 +24,19 @@ RUST = packages.environment(
 
 def native_libraries(cargo: Path, target: str, env: dict[str, str]) -> list[str]:
     """The `links` names of the dependencies that compile C."""
-    command = [str(cargo), "metadata", "--locked", "--format-version=1", "--filter-platform", target]
+    command = [str(cargo), "metadata", "--locked", "--format-version=1"]
+    command += ["--filter-platform", target]
     listed = subprocess.run(command, cwd=PROJECT, env=env, stdout=subprocess.PIPE, check=False)
     if listed.returncode != 0:
         raise SetupError("cargo could not list the dependencies", "see its message above")
-    return [package["links"] for package in json.loads(listed.stdout)["packages"] if package["links"]]
+    return [crate["links"] for crate in json.loads(listed.stdout)["packages"] if crate["links"]]
 
 
 def main(_: list[str]) -> None:
     programs = Cache().get(RUST) / "bin"
     cargo, env = programs / "cargo", {**os.environ, "RUSTC": str(programs / "rustc")}
-    command = [str(cargo), "check", "--locked", "--all-targets", "--target-dir=target/other-systems"]
+    command = [str(cargo), "check", "--locked", "--all-targets"]
+    command += ["--target-dir=target/other-systems"]
     for target in TARGETS:
         command += ["--target", target]
         # Nothing is linked, so their build scripts are skipped, and no C cross-compiler is needed.

@@ -173,7 +173,7 @@ pub fn warnings(run: &Run, warnings: &[Warning]) -> String {
 }
 
 /// That the client was the limit is a doubt about the figures too, so it stands among the warnings.
-pub fn diagnoses(run: &Run, diagnoses: &[Diagnosis]) -> String {
+fn diagnoses(run: &Run, diagnoses: &[Diagnosis]) -> String {
     let shown = diagnoses.iter().filter(|found| found.code != Symptom::ClientLimit);
     let text: String = shown.map(|found| diagnosis(&found.sentence(&run.manifest), found.advice.as_deref())).collect();
     if text.is_empty() { text } else { format!("\n{text}") }

@@ -2,6 +2,9 @@
 
 use serde::Serialize;
 
+/// Engines have a few dozen. Further bounds are passed over.
+const MOST_BUCKETS: usize = 1000;
+
 /// Each bucket's upper bound, in order, with the count of all values up to it.
 #[derive(Clone, Default)]
 pub struct Histogram(Vec<(f64, f64)>);
@@ -18,7 +21,8 @@ impl Histogram {
     pub fn add(&mut self, bound: f64, count: f64) {
         match self.0.binary_search_by(|(known, _)| known.total_cmp(&bound)) {
             Ok(place) => self.0[place].1 += count,
-            Err(place) => self.0.insert(place, (bound, count)),
+            Err(place) if self.0.len() < MOST_BUCKETS || bound == f64::INFINITY => self.0.insert(place, (bound, count)),
+            Err(_) => {}
         }
     }
 
