@@ -171,22 +171,22 @@ impl Answer {
         let state = &mut self.state;
         self.parser.finish(&mut |event| state.take(time, &event, true, &mut each));
         let stray = String::from_utf8_lossy(&self.parser.stray);
-        let verdict = match (state.fault.take(), ending) {
-            (Some(fault), _) => fault,
-            _ if let Some(reason) = &state.reported.finish_reason => match reason.to_lowercase().as_str() {
+        let verdict = match (state.fault.take(), &state.reported.finish_reason, ending) {
+            (Some(fault), ..) => fault,
+            (_, Some(reason), _) => match reason.to_lowercase().as_str() {
                 "abort" | "aborted" | "error" => Verdict::new(
                     Outcome::EngineError,
                     format!("the engine ended the answer with the finish reason `{reason}`"),
                 ),
                 _ => Verdict { outcome: Outcome::Ok, error: None },
             },
-            (_, Ending::Cancelled) => Verdict { outcome: Outcome::Cancelled, error: None },
+            (.., Ending::Cancelled) => Verdict { outcome: Outcome::Cancelled, error: None },
             _ if state.last_event.is_none() && !state.done && !stray.trim().is_empty() => not_a_stream(stray.trim()),
-            (_, Ending::Stalled(wait)) => Verdict::new(Outcome::Timeout, format!("no token came for {wait}")),
-            (_, Ending::Broken(cause)) => {
+            (.., Ending::Stalled(wait)) => Verdict::new(Outcome::Timeout, format!("no token came for {wait}")),
+            (.., Ending::Broken(cause)) => {
                 Verdict::new(Outcome::Truncated, format!("the connection broke before the answer's end: {cause}"))
             }
-            (_, Ending::Closed) => Verdict::new(Outcome::Truncated, "the stream ended without a finish reason"),
+            (.., Ending::Closed) => Verdict::new(Outcome::Truncated, "the stream ended without a finish reason"),
         };
         // A count from before the last events is no count of the whole answer.
         let mut reported = std::mem::take(&mut state.reported);

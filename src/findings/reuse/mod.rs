@@ -134,15 +134,17 @@ fn rows_of(
     let replay = |cached: &dyn Fn(&Lookup) -> Option<Tokens>| {
         Replay::new(run, pass, observed, granularity.block_tokens).play(cached)
     };
-    let (lookups, source) = match requests.iter().any(|request| request.cached_tokens.is_some()) {
-        true => (replay(&|lookup| lookup.cached), CachedSource::Server),
+    let (lookups, source) = match counted_hits(run, pass) {
+        _ if requests.iter().any(|request| request.cached_tokens.is_some()) => {
+            (replay(&|lookup| lookup.cached), CachedSource::Server)
+        }
         _ if observed.iter().any(Option::is_some) => (replay(&|lookup| lookup.cached), CachedSource::Probes),
-        _ if let Some(counted) = counted_hits(run, pass) => {
+        Some(counted) => {
             let attainable: f64 = replay(&|_| None).iter().map(|(lookup, _)| f64::from(lookup.attainable)).sum();
             let share = (counted / attainable.max(1.0)).clamp(0.0, 1.0);
             (replay(&|lookup| Some((f64::from(lookup.attainable) * share).round() as Tokens)), CachedSource::Counters)
         }
-        _ => (replay(&|lookup| cost?.cached_by_timing(lookup.request, lookup.attainable)), CachedSource::Timing),
+        None => (replay(&|lookup| cost?.cached_by_timing(lookup.request, lookup.attainable)), CachedSource::Timing),
     };
     let row = |(Lookup { request, ideal, attainable, cached, .. }, missed): (Lookup, Missed)| ReuseRow {
         engine: request.engine.clone(),
