@@ -11,8 +11,9 @@ if sys.version_info[:2] < (3, 10):  # noqa: UP036
     sys.exit("error: this needs Python 3.10 or later.\n  fix: put a newer python3 first on PATH")
 
 import linters
-import other_versions
+import peers
 import quickstart
+import slow
 import targets
 import testing
 from messages import SetupError, from_os_error, say
@@ -20,7 +21,8 @@ from messages import SetupError, from_os_error, say
 COMMANDS = {
     "quickstart": quickstart.main,
     "test": testing.main,
-    "test-slow": other_versions.main,
+    "test-slow": slow.main,
+    "bench": peers.main,
     "linters": linters.main,
     "targets": targets.main,
 }

@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+import apt
 import packages
 import steps
 from cache import Cache, Part
@@ -96,16 +97,8 @@ def on_path() -> str | None:
 
 
 def from_apt(cache: Cache) -> str | None:
-    sudo = [] if os.geteuid() == 0 else ["sudo", "-n"]
-    apt = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get"]
-    if steps.output_of([*apt, "--version"]) is None:
-        return None
-    say("Installing Chromium for the whole machine, with apt")
     try:
-        with cache.locked():
-            steps.run(cache, "updating apt's lists", [*apt, "update"])
-            install = [*apt, "install", "-y", "--no-install-recommends", "chromium"]
-            steps.run(cache, "installing the package", install)
+        apt.install(cache, "Chromium", ["chromium"])
     except SetupError as error:
         say(f"{error}\nTrying Playwright's download instead")
     return on_path()

@@ -8,8 +8,8 @@ LINTERS = packages.environment(
     "ruff, mypy and ShellCheck",
     450,
     [*packages.PYTHON, "shellcheck ==0.11.0"],
-    # The last two are the libraries whose types mypy checks our calls against.
-    [packages.PINS / name for name in ("linters.txt", "converter.txt", "rattler.txt")],
+    # The others hold the libraries whose types mypy checks our calls against.
+    [packages.PINS / name for name in ("linters.txt", "converter.txt", "rattler.txt", "readers.txt")],
 )
 
 

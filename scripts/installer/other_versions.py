@@ -1,4 +1,4 @@
-"""`scripts/test-slow`: installs other versions of the engines, and runs the tests that need them."""
+"""Installs other versions of the engines than the pinned ones."""
 
 import hashlib
 import os
@@ -71,11 +71,9 @@ BUILT_LLAMA = Part(
 VLLM_SOURCE = Part("vllm-source", "the newest vLLM's source", 200, NEW_VLLM, unpack_vllm)
 
 
-def main(_: list[str]) -> None:
-    cache = Cache()
-    os.environ.update(
-        ABREAST_TEST_OLD_LLAMA=str(cache.get(OLD_LLAMA) / "bin/llama-server"),
-        ABREAST_TEST_NEW_LLAMA_SOURCE=str(cache.get(BUILT_LLAMA) / "source"),
-        ABREAST_TEST_NEW_VLLM_SOURCE=str(cache.get(VLLM_SOURCE) / "source"),
-    )
-    testing.main(["--test", "cli", "tracing::other_versions"])
+def prepare(cache: Cache) -> dict[str, str]:
+    return {
+        "ABREAST_TEST_OLD_LLAMA": str(cache.get(OLD_LLAMA) / "bin/llama-server"),
+        "ABREAST_TEST_NEW_LLAMA_SOURCE": str(cache.get(BUILT_LLAMA) / "source"),
+        "ABREAST_TEST_NEW_VLLM_SOURCE": str(cache.get(VLLM_SOURCE) / "source"),
+    }

@@ -48,6 +48,16 @@ pub fn installed(variable: &str) -> String {
     std::env::var(variable).unwrap_or_else(|_| panic!("{variable} is not set; run this test through scripts/test"))
 }
 
+pub fn installed_for_slow_tests(variable: &str) -> Option<PathBuf> {
+    use std::io::Write;
+    let path = std::env::var_os(variable).map(PathBuf::from);
+    if path.is_none() {
+        // Written past the test runner, which would swallow it.
+        let _ = writeln!(std::io::stderr(), "skipped: {variable} is set only by scripts/test-slow");
+    }
+    path
+}
+
 pub fn project_path(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }

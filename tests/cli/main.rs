@@ -12,6 +12,7 @@ mod faults;
 mod generate;
 mod harness;
 mod html;
+mod layers;
 mod lineups;
 mod measuring;
 mod ollama;

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use serde_json::json;
 
-use crate::harness::{BINARY, Output, Scratch, Server, column, eventually, project_path};
+use crate::harness::{BINARY, Output, Scratch, Server, column, eventually, installed_for_slow_tests, project_path};
 
 fn configuration(folder: &Path) -> String {
     let ports = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
@@ -27,14 +27,13 @@ fn configuration(folder: &Path) -> String {
 #[test]
 #[ignore = "needs Slurm; run scripts/test-slow"]
 fn three_tasks_send_one_plan_and_the_job_merges_them() {
-    if std::env::var_os("ABREAST_TEST_SLURM").is_none() {
-        return eprintln!("skipped: scripts/test-slow installs Slurm for this test");
-    }
+    let Some(controller) = installed_for_slow_tests("ABREAST_TEST_SLURM") else { return };
     let scratch = Scratch::alone().with_workload();
     scratch.write("slurm.conf", configuration(&scratch.path("")));
     ["state", "spool"].iter().for_each(|name| std::fs::create_dir(scratch.path(name)).unwrap());
+    let folder = |program: &Path| program.parent().unwrap().display().to_string();
     let search =
-        format!("{}:{}:/usr/sbin", Path::new(BINARY).parent().unwrap().display(), std::env::var("PATH").unwrap());
+        format!("{}:{}:{}", folder(Path::new(BINARY)), std::env::var("PATH").unwrap(), folder(&controller));
     let command = |line: &str| {
         let mut command = Command::new("env");
         command.args(crate::harness::words(line)).current_dir(scratch.path("")).env("PATH", &search);

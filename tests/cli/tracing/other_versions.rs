@@ -5,17 +5,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use super::rig::{self, LOAD, rows};
-use crate::harness::{Scratch, project_path};
-
-fn installed_for_slow_tests(variable: &str) -> Option<PathBuf> {
-    use std::io::Write;
-    let path = std::env::var_os(variable).map(PathBuf::from);
-    if path.is_none() {
-        // Written past the test runner, which would swallow it.
-        let _ = writeln!(std::io::stderr(), "skipped: {variable} is set only by scripts/test-slow");
-    }
-    path
-}
+use crate::harness::{Scratch, installed_for_slow_tests, project_path};
 
 /// Gives the path of a traced request.
 fn follow_through_llama(scratch: &Scratch, server: &Path) -> Value {

@@ -1,0 +1,27 @@
+"""`scripts/test-slow`: installs other versions of the engines and Slurm, and runs the tests that need them."""
+
+import os
+import shutil
+
+import apt
+import other_versions
+import testing
+from cache import Cache
+from messages import SetupError
+
+SLURM = ["slurmd", "slurmctld", "slurm-client", "munge"]
+
+
+def slurm(cache: Cache) -> str:
+    def find() -> str | None:
+        return shutil.which("slurmctld", path=f"{os.environ.get('PATH', '')}{os.pathsep}/usr/sbin")
+
+    if found := find() or (apt.install(cache, "Slurm", SLURM) and find()):
+        return found
+    raise SetupError("Slurm is not installed", f"install your system's {', '.join(SLURM)}")
+
+
+def main(_: list[str]) -> None:
+    cache = Cache()
+    os.environ.update(other_versions.prepare(cache), ABREAST_TEST_SLURM=slurm(cache))
+    testing.main(["--test", "cli", "--", "tracing::other_versions", "slurm"])
