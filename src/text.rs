@@ -31,6 +31,17 @@ pub fn percent(share: f64) -> String {
     }
 }
 
+/// A finite number with a decimal point or comma. `1,000` could be either of two, so it is none.
+pub fn decimal(text: &str) -> Option<f64> {
+    let text = text.trim();
+    let number = match text.split_once(',') {
+        Some((whole, part)) if part.len() == 3 && (1..=3).contains(&whole.len()) && whole != "0" => return None,
+        Some((whole, part)) => format!("{whole}.{part}").parse(),
+        None => text.parse::<f64>(),
+    };
+    number.ok().filter(|number| number.is_finite())
+}
+
 /// "1 request", "2 requests".
 pub fn counted(number: impl TryInto<i128> + Copy, noun: &str) -> String {
     let shown = count(number);

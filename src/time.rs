@@ -138,7 +138,7 @@ impl FromStr for Period {
         while !rest.is_empty() {
             let (number, tail) = rest.split_at(rest.find(char::is_alphabetic).ok_or_else(expected)?);
             let (unit, tail) = tail.split_at(tail.find(|c: char| !c.is_alphabetic()).unwrap_or(tail.len()));
-            let number = crate::input::decimal(number).filter(|number| *number >= 0.0).ok_or_else(expected)?;
+            let number = crate::text::decimal(number).filter(|number| *number >= 0.0).ok_or_else(expected)?;
             total = total + Nanos::from_secs(number * seconds_in(unit).ok_or_else(expected)?);
             rest = tail.trim_start();
         }

@@ -27,7 +27,7 @@ pub struct Arguments {
 }
 
 fn share(text: &str) -> std::result::Result<f64, &'static str> {
-    match crate::input::decimal(text.trim().trim_end_matches('%')) {
+    match crate::text::decimal(text.trim().trim_end_matches('%')) {
         Some(number) if number > 0.0 && number < 1.0 && !text.contains('%') => {
             Err("that could be a share or a percentage; write it with a % sign, as in 5% or 0.5%")
         }

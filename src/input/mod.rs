@@ -37,17 +37,6 @@ pub fn decode(bytes: &[u8]) -> String {
     }
 }
 
-/// A finite number with a decimal point or comma. `1,000` could be either of two, so it is none.
-pub fn decimal(text: &str) -> Option<f64> {
-    let text = text.trim();
-    let number = match text.split_once(',') {
-        Some((whole, part)) if part.len() == 3 && (1..=3).contains(&whole.len()) && whole != "0" => return None,
-        Some((whole, part)) => format!("{whole}.{part}").parse(),
-        None => text.parse::<f64>(),
-    };
-    number.ok().filter(|number| number.is_finite())
-}
-
 /// `path` as a file in `folder` means it, with `~` for the home folder.
 pub fn resolve_path(folder: &Path, path: &Path) -> PathBuf {
     match (path.strip_prefix("~"), std::env::home_dir()) {

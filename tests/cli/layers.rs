@@ -23,10 +23,12 @@ fn no_stage_imports_a_later_one() {
     let mut backwards = Vec::new();
     for file in sources(&root).iter().filter(|file| !file.ends_with("main.rs") && !file.ends_with("tests.rs")) {
         let module = Path::new(file.strip_prefix(&root).unwrap().iter().next().unwrap()).file_stem().unwrap();
-        let place = order.iter().position(|known| module == *known).unwrap_or_else(|| panic!("{module:?} has no place"));
+        let place =
+            order.iter().position(|known| module == *known).unwrap_or_else(|| panic!("{module:?} has no place"));
         let text = std::fs::read_to_string(file).unwrap();
         let product = text.split("#[cfg(test)]\nmod tests").next().unwrap();
-        let later = order[(place + 1).max(BASE)..].iter().filter(|later| product.contains(&format!("crate::{later}::")));
+        let later =
+            order[(place + 1).max(BASE)..].iter().filter(|later| product.contains(&format!("crate::{later}::")));
         backwards.extend(later.map(|later| format!("{} uses {later}", file.display())));
     }
     assert_eq!(backwards, [""; 0]);

@@ -8,6 +8,7 @@ mod diagnosis;
 mod doctor;
 mod engine_faults;
 mod engines;
+mod examples;
 mod faults;
 mod generate;
 mod harness;

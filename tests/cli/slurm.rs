@@ -32,8 +32,7 @@ fn three_tasks_send_one_plan_and_the_job_merges_them() {
     scratch.write("slurm.conf", configuration(&scratch.path("")));
     ["state", "spool"].iter().for_each(|name| std::fs::create_dir(scratch.path(name)).unwrap());
     let folder = |program: &Path| program.parent().unwrap().display().to_string();
-    let search =
-        format!("{}:{}:{}", folder(Path::new(BINARY)), std::env::var("PATH").unwrap(), folder(&controller));
+    let search = format!("{}:{}:{}", folder(Path::new(BINARY)), std::env::var("PATH").unwrap(), folder(&controller));
     let command = |line: &str| {
         let mut command = Command::new("env");
         command.args(crate::harness::words(line)).current_dir(scratch.path("")).env("PATH", &search);

@@ -96,10 +96,10 @@ fn number(text: &str, comma: Comma) -> Option<f64> {
     }
     let text = plain_digits(text);
     match (text.rfind('.'), text.rfind(',')) {
-        (Some(point), Some(mark)) if point > mark => crate::input::decimal(&text.replace(',', "")),
+        (Some(point), Some(mark)) if point > mark => crate::text::decimal(&text.replace(',', "")),
         (Some(_), Some(_)) => text.replace('.', "").replace(',', ".").parse().ok(),
         (None, Some(_)) if comma == Comma::Decimal => text.replace(',', ".").parse().ok(),
-        _ => crate::input::decimal(&text),
+        _ => crate::text::decimal(&text),
     }
     .filter(|number: &f64| number.is_finite())
 }
