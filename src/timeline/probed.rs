@@ -65,15 +65,16 @@ fn write_pass(
         let own = || index.spans_of(&request.request_id).filter(|span| keep(span));
         let inside = |span: &Span| (Track { pid: engine.pid(span), tid: span.tid }, span.start_ns + INSIDE);
         setbacks(own(), *lane, trace)?;
+        // The thread that reads and writes its socket, which is not the one that accepts it.
+        let server = own().rfind(|span| span.stage == Work::Http).map(|span| (span.pid, span.tid));
+        let serving = |work| own().filter(move |span| span.stage == work && Some((span.pid, span.tid)) == server);
         let sent = request.sent_ns.filter(|sent| *sent >= from);
-        let taken = sent
-            .and_then(|sent| own().find(|span| span.stage == Work::Http && span.end_ns > sent && span.start_ns > sent));
+        let taken = sent.and_then(|sent| serving(Work::Http).find(|span| span.start_ns > sent));
         if let Some((sent, taken)) = sent.zip(taken) {
             arrow(trace, ("request", &request.request_id), (*lane, sent + INSIDE), inside(taken))?;
         }
         let first = request.first_token_ns.filter(|first| (from..=until).contains(first));
-        let wrote =
-            first.and_then(|first| own().rfind(|span| span.stage == Work::Write && span.start_ns + INSIDE < first));
+        let wrote = first.and_then(|first| serving(Work::Write).rfind(|span| span.start_ns + INSIDE < first));
         if let Some((first, wrote)) = first.zip(wrote) {
             arrow(trace, ("first token", &request.request_id), inside(wrote), (*lane, first + INSIDE))?;
         }
