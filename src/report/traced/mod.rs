@@ -68,7 +68,7 @@ pub fn levels(run: &Run, findings: &Findings) -> String {
     let (mut screen, mut rest) = (String::new(), &columns[..]);
     for engines in levels.chunk_by(|a, b| a.level == b.level) {
         let label = run.manifest.level(engines[0].level).map_or("", |level| &level.label);
-        screen += &format!("\n{}\n", styled(BOLD, &format!("Inside the engines at {label}, for the mean request")));
+        screen += &format!("\n{}\n", styled(BOLD, &format!("Inside the engines ({label}), for the mean request")));
         screen += &stages::table(rest.split_off(..engines.len()).unwrap_or_default());
     }
     screen + &stages::legend(&columns)
@@ -89,7 +89,7 @@ fn seen(level: &ProbedLevel) -> Vec<(&'static str, Option<String>)> {
 
 pub fn explanation(run: &Run, explanation: &Explanation) -> String {
     let Explanation { engine, request_id, level, stages, sentences, evidence, .. } = explanation;
-    let label = run.manifest.level(*level).map_or(String::new(), |level| format!(" at {}", level.label));
+    let label = run.manifest.level(*level).map_or(String::new(), |level| format!(" ({})", level.label));
     let mut screen = format!("{}\n\n", styled(BOLD, &format!("Request {request_id}, on {engine}{label}")));
     screen.extend(sentences.iter().map(|sentence| paragraph("  ", Style::new(), sentence)));
     let column = [Column { heading: "", stages, requests: 1, figures: Vec::new() }];

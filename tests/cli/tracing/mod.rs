@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::harness::{Output, Scratch};
 
 /// A long answer, and then a prompt whose prefill the mock lets hold it up for two seconds.
-const STALL: &str = "timestamp_ms,input_length,output_length\n0,20,400\n700,4000,2\n";
+const STALL: &str = "timestamp,input_length,output_length\n0,20,400\n700,4000,2\n";
 const STALLING_MOCK: &str = "--tpot 10ms --prefill-per-token 500us --prefill-chunk 4000";
 
 fn slices<'a>(timeline: &'a Value, category: &'a str) -> impl Iterator<Item = &'a str> {
@@ -40,7 +40,7 @@ fn without_probes_a_stall_is_laid_to_the_prefill_that_ran_then() {
 fn a_requests_timeline_holds_it_and_those_beside_it_only() {
     let scratch = Scratch::new();
     let mock = scratch.mock("--slots 1 --tpot 20ms");
-    scratch.write("three.csv", "timestamp_ms,input_length,output_length\n0,20,20\n0,20,20\n4000,20,2\n");
+    scratch.write("three.csv", "timestamp,input_length,output_length\n0,20,20\n0,20,20\n4000,20,2\n");
     scratch.ok(&format!("run three.csv --engine {} --out run", mock.url));
     scratch.ok("explain run e0.l0.r0.1").says("timeline-e0.l0.r0.1.json");
     let timeline = scratch.json("run/timeline-e0.l0.r0.1.json");

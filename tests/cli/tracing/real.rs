@@ -49,7 +49,7 @@ fn requests_are_followed_through_both_engines() {
         Output::of(scratch.command(&line).env("TMPDIR", scratch.path(""))).exits(0)
     };
 
-    on_wrapped("run load.toml --probe --salt 1 --out load").says("Inside the engines at crowded");
+    on_wrapped("run load.toml --probe --salt 1 --out load").says("Inside the engines (crowded");
     assert_eq!(rig::answers(&scratch, "load"), rig::answers(&scratch, "stock"));
     rig::assert_followed(&scratch, "load");
     crowding_is_observed(&scratch);
