@@ -4,6 +4,7 @@ usage: conda_create.py PREFIX DOWNLOADS SPEC...
 """
 
 import asyncio
+import os
 import sys
 from datetime import datetime, timezone
 from pathlib import Path
@@ -36,3 +37,5 @@ async def create(prefix: Path, downloads: Path, specs: list[str]) -> None:
 
 if __name__ == "__main__":
     asyncio.run(create(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]))
+    # rattler's own threads can still be running, and on a busy machine crash Python's shutdown.
+    os._exit(0)
