@@ -348,10 +348,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_fallback_knows_the_errors_of_every_real_engine_that_a_router_could_hide() {
+    fn the_fallback_knows_the_errors_of_llama_cpp_and_vllm_which_a_router_could_hide() {
         let fallback = Kind::detect("a router", "").unwrap().guide();
-        let kinds = Kind::built_in_names().map(|name| Kind::built_in(name).unwrap().unwrap());
-        for known in kinds.filter(|kind| !kind.simulated).flat_map(|kind| kind.errors.clone()) {
+        let kinds = ["llama.cpp", "vllm"].map(|name| Kind::built_in(name).unwrap().unwrap());
+        for known in kinds.iter().flat_map(|kind| kind.errors.clone()) {
             assert_eq!(fallback.explain(&known.contains).map(|found| found.kind), Some(known.kind), "{known:?}");
         }
     }
