@@ -3,11 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use super::{Done, print};
-use crate::error::{Error, Exit, Result};
+use crate::error::{Exit, Result};
 use crate::findings::Findings;
 use crate::findings::compare::{Comparison, Side};
 use crate::report::comparison;
-use crate::tables::{Folder, Run};
+use crate::tables::Run;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -37,12 +37,7 @@ fn share(text: &str) -> std::result::Result<f64, &'static str> {
 }
 
 fn read(path: &Path) -> Result<(Run, Findings)> {
-    let folder = Folder::open(path)?;
-    let run = Run::open(&folder).map_err(|error| match folder.has_journal() {
-        true => Error::input(format!("{} has no tables yet: it is still going, or it was killed", path.display()))
-            .help("wait for it, or recover it with `abreast report`"),
-        false => error,
-    })?;
+    let run = Run::at(path)?;
     Findings::of(&run).map(|findings| (run, findings))
 }
 

@@ -8,7 +8,7 @@ use crate::findings::Findings;
 use crate::findings::explanation::Explanation;
 use crate::report::grid::{DIM, styled};
 use crate::report::traced;
-use crate::tables::{Folder, Run, file_name};
+use crate::tables::{Run, file_name};
 use crate::text::{clipped, listed};
 use crate::timeline::{self, Selection};
 
@@ -21,9 +21,8 @@ pub struct Arguments {
 }
 
 pub fn main(arguments: &Arguments) -> Result<Done> {
-    let folder = Folder::open(&arguments.run)?;
-    let rebuild = format!("the run did not finish; `abreast report {}` builds its tables", folder.path.display());
-    let run = Run::open(&folder).map_err(|error| if folder.has_journal() { error.help(rebuild) } else { error })?;
+    let run = Run::at(&arguments.run)?;
+    let folder = run.folder.clone();
     let findings = Findings::of(&run)?;
     let slowest = findings.slowest.first().map(|slowest| &*slowest.request_id);
     let id = arguments.request_id.as_deref().map(str::trim).or(slowest);

@@ -12,12 +12,12 @@ use hyper::{Method, Request, Response};
 use url::Url;
 
 use super::{Done, print};
-use crate::error::{Error, Exit, Result};
+use crate::error::{Exit, Result};
 use crate::findings::Findings;
 use crate::listen::{self, Body};
 use crate::report::document::Document;
 use crate::report::html;
-use crate::tables::{Folder, Run};
+use crate::tables::Run;
 use crate::timeline::{self, Selection};
 
 #[derive(clap::Args)]
@@ -40,8 +40,7 @@ struct Site {
 }
 
 pub fn main(arguments: Arguments) -> Result<Done> {
-    let folder = Folder::open(&arguments.run)?;
-    let run = Run::open(&folder).map_err(|error| with_recovery(error, &folder))?;
+    let run = Run::at(&arguments.run)?;
     let findings = Findings::of(&run)?;
     let page = html::render(&Document::of(&run, &findings), Some(&arguments.perfetto)).into();
     let site = Site { run, findings, page };
@@ -52,13 +51,6 @@ pub fn main(arguments: Arguments) -> Result<Done> {
         std::future::ready(response)
     })?;
     Ok(Exit::Done.into())
-}
-
-fn with_recovery(error: Error, folder: &Folder) -> Error {
-    match folder.has_journal() {
-        true => error.help("if this run crashed, `abreast report` recovers it"),
-        false => error,
-    }
 }
 
 fn web_address(text: &str) -> std::result::Result<Url, &'static str> {

@@ -27,7 +27,7 @@ pub use rows::{CachedSource, CountSource, Label, MetricRow, PassRow, RequestRow,
 pub use spans::keep_spans;
 pub use table::{Table, Writer, read_all, read_groups};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// A run with its smaller tables in memory. Tokens are read as a stream.
 pub struct Run {
@@ -55,6 +55,16 @@ impl Run {
         metrics.sort_by_key(|row| row.time_ns);
         let places = requests.iter().enumerate().map(|(place, request)| (request.request_id.clone(), place)).collect();
         Ok(Run { folder: folder.clone(), manifest, passes, requests, metrics, places })
+    }
+
+    /// As a user names it, who may not know that it has no tables yet.
+    pub fn at(path: &std::path::Path) -> Result<Run> {
+        let folder = Folder::open(path)?;
+        Run::open(&folder).map_err(|error| match folder.has_journal() {
+            true => Error::input(format!("{} has no tables yet: it is still going, or it was killed", path.display()))
+                .help("wait for it, or recover it with `abreast report`"),
+            false => error,
+        })
     }
 
     pub fn place_of(&self, request_id: &str) -> Option<usize> {

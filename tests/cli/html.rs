@@ -8,6 +8,7 @@ use std::process::Stdio;
 use serde_json::{Value, json};
 
 use crate::harness::{Scratch, Server};
+use crate::scripted::Scripted;
 
 /// It would act in a page, in Markdown and in a spreadsheet. `<u>` and `<img>` stand nowhere in a report.
 const MARKUP: &str = "=1+1;@x </title></style></script><u>x</u><img src=x onerror=alert(1)>\"'|[a](b)\n# h\u{1b}[2J";
@@ -84,7 +85,17 @@ fn the_exports_hold_the_figures_of_the_summary() {
     assert!((shown / rows[3]["output_tokens_per_s"].parse::<f64>().unwrap() - 1.0).abs() < 0.01, "{hover}");
     assert!(hover.ends_with("from 2 repeats\n4 requests failed") && chart.contains("simulated"), "{hover}");
 
-    let markdown = scratch.read("run/report.md");
+    let (markdown, page) = (scratch.read("run/report.md"), scratch.read("run/report.html"));
+    let opening = page.split("<section").next().unwrap();
+    let answers = summary["answers"].as_array().unwrap();
+    assert!(answers.iter().any(|answer| answer["title"] == "So which one?"));
+    for said in answers
+        .iter()
+        .flat_map(|answer| ["sentences", "caveats"].map(|kind| answer[kind].as_array().unwrap()))
+        .flatten()
+    {
+        assert!(opening.contains(said.as_str().unwrap()), "the page does not open with {said}");
+    }
     let linked: Vec<&str> = markdown.split("](").skip(1).map(|rest| rest.split(')').next().unwrap()).collect();
     assert!(linked.iter().all(|file| scratch.path("run").join(file).is_file()), "{linked:?}");
     assert_eq!(linked.len(), contents(&scratch.path("run/charts")).len());
@@ -93,17 +104,23 @@ fn the_exports_hold_the_figures_of_the_summary() {
 #[test]
 fn markup_stays_text_in_every_export() {
     let scratch = Scratch::new();
-    run_on(&scratch, &["--tpot 1ms", "--tpot 1ms"], "");
+    let failing = Scripted::start(|asked, peer| match asked.index() {
+        Some(2) => peer.whole(500, json!({"error": {"message": format!("<u>error</u> {MARKUP}")}})),
+        _ => Ok(()),
+    });
+    run_on(&scratch, &["--tpot 1ms"], &format!("--engine '<u>name={}'", failing.url));
     plant_markup(&scratch);
     let mut files = contents(&scratch.path("run/charts"));
     files.extend(["run/report.html", "run/report.md"].map(|name| (name.into(), scratch.read(name).into())));
     for (name, content) in files {
         let content = String::from_utf8(content).unwrap();
         // The command stands in an indented block, where Markdown reads nothing.
-        let content: String = content.lines().filter(|line| !line.starts_with("    abreast")).collect();
+        let content: String = content.lines().filter(|line| !line.starts_with("    ")).collect();
         assert!(["<u>", "<img", "\u{1b}"].iter().all(|markup| !content.contains(markup)), "{}", name.display());
     }
-    assert!(scratch.read("run/report.html").contains("&lt;u&gt;x&lt;/u&gt;"));
+    for text in ["x", "error", "name"] {
+        assert!(scratch.read("run/report.html").contains(&format!("&lt;u&gt;{text}")), "{text}");
+    }
     let markdown = scratch.read("run/report.md");
     assert!(markdown.contains(r"\|\[a\](b)") && !markdown.contains("\n# h"), "{markdown}");
     assert!(csv_rows(&scratch)[0]["model"].starts_with("'=1+1;'@x </title>"));

@@ -52,6 +52,11 @@ fn reuse_and_exhaustion_agree_with_the_engines_own_counts() {
 
     assert_eq!((scratch.found("greedy").len(), scratch.found("paths").len()), (4, 2));
     assert!(scratch.found("fairness").iter().all(|check| check["status"] == "fair"), "{:?}", scratch.found("fairness"));
+
+    let page = scratch.browse("run/report.html", &[])["text"].take();
+    for shown in ["So which one?", "unified pool, 4 users", "preempted", "Through vllm", "scheduler.py:"] {
+        assert!(page.as_str().unwrap().contains(shown), "the report lacks `{shown}`");
+    }
 }
 
 #[test]

@@ -14,8 +14,8 @@ pub struct Lines {
     pub x: Axis,
     pub y: Axis,
     pub series: Vec<Series>,
-    /// A height to compare with, and its name.
-    pub mark: Option<(f64, String)>,
+    /// A height to compare with.
+    pub mark: Option<(f64, Key)>,
 }
 
 pub struct Series {
@@ -41,10 +41,9 @@ impl Lines {
         let body = html! {
             (self.x.horizontal(FOOT, FOOT, margin + RIGHT))
             (self.y.vertical(TOP, FOOT, margin))
-            @if let Some((value, name)) = &self.mark {
+            @if let Some((value, key)) = &self.mark {
                 @let y = tenth(self.height_of(*value));
-                line.plain.dashed x2="100%" y1=(y) y2=(y) {}
-                text.end.halo x="100%" y=(tenth(y + if y < FOOT - 20.0 { 14.0 } else { -5.0 })) { (name) }
+                line class={(key.ink.class()) " dashed"} x2="100%" y1=(y) y2=(y) {}
             }
             (stretched(FOOT, html! { @for series in &self.series { (self.line(series)) } }))
             @for series in &self.series {
@@ -83,7 +82,7 @@ impl Lines {
             }
             (placed(share, y, html! {
                 (marker(series.ink, swatch))
-                @if point.y.failed > 0 { g.plain transform="translate(10 -9)" { (marker(Ink::Plain, Swatch::Cross)) } }
+                @if point.y.failed > 0 { g transform="translate(10 -9)" { (marker(series.ink, Swatch::Cross)) } }
                 @if let Some(tag) = point.tag.as_ref().filter(|_| !self.is_crowded(point)) { text.middle.halo.small y="-9" { (tag) } }
                 circle.target r="11" { title { (hover) } }
             }))
@@ -109,7 +108,10 @@ impl Lines {
         let any =
             |is: fn(&Reading) -> bool| self.series.iter().flat_map(|series| &series.points).any(|point| is(&point.y));
         let engines = self.series.iter().map(|series| Key::new(series.ink, Swatch::Marker, clipped(&series.name, 40)));
-        engines
+        self.mark
+            .iter()
+            .map(|(_, key)| key.clone())
+            .chain(engines)
             .chain(any(|y| y.too_few_samples).then(|| Key::new(Ink::Plain, Swatch::Hollow, "too few samples")))
             .chain(any(|y| y.failed > 0).then(|| Key::new(Ink::Plain, Swatch::Cross, "some requests failed")))
             .collect()

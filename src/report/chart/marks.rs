@@ -34,6 +34,7 @@ pub enum Ink {
 pub enum Swatch {
     Marker,
     Hollow,
+    Dashed,
     Tick,
     Pointer,
     Cross,
@@ -87,6 +88,7 @@ impl Key {
             g class=(self.ink.class()) {
                 @match self.swatch {
                     Swatch::Marker | Swatch::Hollow | Swatch::Cross | Swatch::Tick | Swatch::Pointer => g transform=(if self.swatch == Swatch::Pointer { "translate(10 13)" } else { "translate(10 7)" }) { (marker(self.ink, self.swatch)) },
+                    Swatch::Dashed => path.dashed d="M1 7h18" {},
                     _ => (block(self.swatch, ("2", "16"), (1.0, 12.0), None)),
                 }
             }

@@ -166,3 +166,37 @@ fn wrapped(text: &str, width: f64) -> Vec<String> {
     }
     lines
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn reading(value: f64, interval: (f64, f64)) -> Reading {
+        Reading { value, interval: Some(interval), ..Reading::default() }
+    }
+
+    #[test]
+    fn a_point_and_its_whisker_stand_where_the_axes_say() {
+        let point = Point { x: 25.0, y: reading(750.0, (500.0, 4000.0)), label: String::new(), tag: None };
+        let series = vec![Series { name: "a".into(), ink: Ink::Engine(0), points: vec![point], curve: Vec::new() }];
+        let lines = Lines { x: Axis::linear("", "", [100.0]), y: Axis::linear("", "", [1000.0]), series, mark: None };
+        // The plot runs from 228 at 0 up to 28 at 1,000.
+        let svg = lines.draw().body.0;
+        assert!(svg.contains(r#"<svg x="25%" y="78""#) && svg.contains(r#"x2="25%" y1="128" y2="28""#), "{svg}");
+        assert_eq!(svg.matches("M-3 0h6").count(), 1, "the end that is cut off has no cap");
+    }
+
+    #[test]
+    fn the_parts_of_a_bar_follow_each_other() {
+        let part = |label: &str, value| Part { key: Key::new(Ink::Plain, Swatch::Solid, label), value };
+        let parts = vec![part("first", 30.0), part("absent", 0.0), part("second", 45.0)];
+        let bar = Bar { parts, ..Bar::new("a", Ink::Plain, Reading { value: 75.0, ..Reading::default() }) };
+        let groups = vec![Group { name: String::new(), bars: vec![bar] }];
+        let drawing = Bars { axis: Axis::linear("Time", "ms", [100.0]), groups }.draw();
+        assert!(
+            drawing.body.0.contains(r#"x="0%" y="3" width="30%""#)
+                && drawing.body.0.contains(r#"x="30%" y="3" width="45%""#)
+        );
+        assert_eq!(drawing.values.rows, [["a", "75", "30", "45"]]);
+    }
+}

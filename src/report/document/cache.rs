@@ -168,3 +168,26 @@ fn chosen(all: Vec<Request>) -> Vec<Request> {
     shown.sort_by(|a, b| a.start.total_cmp(&b.start));
     shown
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_waterfall_keeps_rare_failures_and_spans_the_whole_pass() {
+        for (every, failures) in [(500, 2), (2, 40), (1, 80)] {
+            let request = |place: u32| Request {
+                id: String::new(),
+                start: place.into(),
+                first_token: None,
+                end: place.into(),
+                stall: None,
+                failed: place % every == every - 1,
+                ending: String::new(),
+            };
+            let shown = chosen((0..1000).map(request).collect());
+            assert_eq!((shown.len(), shown.iter().filter(|request| request.failed).count()), (80, failures));
+            assert!(shown[0].start < 25.0 && shown[79].start > 975.0);
+        }
+    }
+}

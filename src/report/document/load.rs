@@ -4,8 +4,8 @@ use super::readings::{self, Levels, median, of_estimate, of_percentile};
 use super::{Block, Source};
 use crate::findings::LevelResult;
 use crate::findings::scaling::{Pair, Scaling};
-use crate::report::chart::{Axis, Chart, Lines, Point, Reading};
-use crate::text::figure;
+use crate::report::chart::{Axis, Chart, Key, Lines, Point, Reading, Swatch};
+use crate::text::{clipped, figure};
 
 /// Each sweep has its charts. Workloads of a single level share theirs.
 pub fn blocks(source: Source) -> Vec<Block> {
@@ -94,7 +94,12 @@ fn ratio(levels: &Levels, pairs: &[Pair]) -> Option<Chart> {
     let y = Axis::ratio("Ratio", series.iter().flat_map(|series| &series.points).flat_map(|point| point.y.extent()));
     let caption = format!("{side} the dashed line is faster. An interval that crosses it shows no gap.");
     (!series.is_empty()).then(|| {
-        let lines = Lines { x: levels.load_axis(), y, series, mark: Some((1.0, crate::text::clipped(baseline, 30))) };
+        let lines = Lines {
+            x: levels.load_axis(),
+            y,
+            series,
+            mark: Some((1.0, Key::new(levels.source.ink(baseline), Swatch::Dashed, clipped(baseline, 40)))),
+        };
         Chart::new("ratio", format!("{what} relative to {baseline}"), caption, lines.draw())
     })
 }

@@ -18,7 +18,7 @@ use crate::findings::diagnosis::Symptom;
 use crate::findings::traced::is_trace;
 use crate::findings::{Findings, Warning};
 use crate::tables::{Mode, Run, Status};
-use crate::text::listed;
+use crate::text::{counted, listed};
 
 /// Past this many, a question's tables are folded away behind the first.
 const MOST_OPEN_TABLES: usize = 2;
@@ -99,7 +99,10 @@ impl<'a> Document<'a> {
             let about = about.into_iter().flatten().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(" · ");
             Entrant { name: engine.name.clone(), ink: source.ink(&engine.name), about }
         });
-        let engines = listed(run.manifest.engines.iter().map(|engine| &engine.name));
+        let engines = match run.manifest.engines.len() {
+            ..=3 => listed(run.manifest.engines.iter().map(|engine| &engine.name)),
+            many => counted(many, "engine"),
+        };
         Document {
             title: format!("{engines}: {}", run.manifest.title),
             byline: byline(source),

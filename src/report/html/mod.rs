@@ -7,13 +7,16 @@ use url::Url;
 use super::chart::{self, Chart, Drawing, Key, Swatch};
 use super::document::{Block, Case, Document, Note};
 use super::sheets::Sheet;
-use crate::findings::answers::Answer;
+use crate::findings::answers::{Answer, Question};
 use crate::text::printable_lines;
 
 pub const FILE: &str = "report.html";
 
 const STYLE: &str = include_str!("page.css");
 const SCRIPT: &str = include_str!("page.js");
+
+/// What stays in view of an answer that is more than twice as long, as with many engines.
+const FIRST_SENTENCES: usize = 5;
 
 /// A cell longer than this may wrap.
 const SHORT_CELL: usize = 28;
@@ -81,9 +84,12 @@ fn header(document: &Document, is_served: bool) -> Markup {
 
 fn answers(document: &Document) -> Markup {
     let said = |answer: &Answer| {
+        let is_long = answer.sentences.len() > 2 * FIRST_SENTENCES && answer.question != Question::Choice;
+        let (first, more) = answer.sentences.split_at(if is_long { FIRST_SENTENCES } else { answer.sentences.len() });
         html! {
             div {
-                @for sentence in &answer.sentences { p { (sentence) } }
+                @for sentence in first { p { (sentence) } }
+                @if is_long { details.folded { summary { (more.len()) " more" } @for sentence in more { p { (sentence) } } } }
                 @for caveat in &answer.caveats { p.aside { (caveat) } }
             }
         }

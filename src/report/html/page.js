@@ -25,6 +25,9 @@ document.addEventListener("pointermove", showTip);
 document.addEventListener("pointerdown", showTip);
 addEventListener("scroll", () => (tip.hidden = true), true);
 
+// Paper cannot be unfolded, and an answer must be whole.
+addEventListener("beforeprint", () => document.querySelectorAll(".answer details, #warnings details").forEach((more) => (more.open = true)));
+
 const PATIENCE_MS = 60_000;
 
 // Perfetto drops what it is sent before it listens, so it is pinged until it answers.
