@@ -81,7 +81,15 @@ pub fn find(run: &Run, findings: &Findings) -> Vec<Answer> {
         let mut writer = Writer { run, findings, sentences: Vec::new(), caveats: Vec::new() };
         write(&mut writer);
         let Writer { sentences, caveats, .. } = writer;
-        (!sentences.is_empty()).then(|| Answer { question, title: question.title(), sentences, caveats })
+        let is_sweep = findings.scaling.iter().any(|scaling| scaling.levels.len() > 1);
+        let title = match (question, run.manifest.engines.len() > 1, is_sweep) {
+            (Question::Scaling, true, false) => "Which engine is faster?",
+            (Question::Scaling, false, true) => "What happens as the load grows?",
+            (Question::Scaling, false, false) => "How fast is it?",
+            (Question::Reuse, false, _) => "How much of a prompt is reused?",
+            _ => question.title(),
+        };
+        (!sentences.is_empty()).then_some(Answer { question, title, sentences, caveats })
     };
     writers.into_iter().filter_map(answer).collect()
 }
