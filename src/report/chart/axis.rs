@@ -43,11 +43,13 @@ impl Axis {
         axis
     }
 
-    /// Linear, unless that would press most values against zero.
+    /// Linear, unless that would press most values against zero. A logarithmic scale has no place for zero itself.
     pub fn fitting(name: &str, unit: &str, values: impl IntoIterator<Item = f64>) -> Axis {
         let values: Vec<f64> = values.into_iter().collect();
         match bounds(values.iter().copied()) {
-            Some((low, high)) if high / low > WIDE_RANGE => Axis::log(name, unit, (low, high)),
+            Some((low, high)) if high / low > WIDE_RANGE && !values.contains(&0.0) => {
+                Axis::log(name, unit, (low, high))
+            }
             _ => Axis::linear(name, unit, values),
         }
     }
@@ -191,6 +193,11 @@ mod tests {
         assert_eq!(Axis::linear("", "", [3.0, 730.0]).ticks, [0.0, 200.0, 400.0, 600.0, 800.0]);
         assert_eq!(Axis::fitting("", "", [12.0, 7_000.0]).ticks, [10.0, 100.0, 1_000.0, 10_000.0]);
         assert_eq!(Axis::ratio("", [0.6, 3.5]).ticks, [0.7, 1.0, 1.5, 2.0, 3.0]);
+    }
+
+    #[test]
+    fn zero_is_never_drawn_as_a_small_number() {
+        assert_eq!(Axis::fitting("", "", [0.0, 1.0, 100.0]).ticks, [0.0, 20.0, 40.0, 60.0, 80.0, 100.0]);
     }
 
     #[test]

@@ -77,7 +77,7 @@ impl Waterfall {
             }
             g.plain {
                 @for (request, y) in rows().filter(|(request, _)| request.failed) {
-                    (placed(self.time.at(request.end), y + (pitch - 1.0) / 2.0, marker(Ink::Plain, Swatch::Cross)))
+                    (placed(self.time.at(request.end), y + (pitch - 1.0) / 2.0, html! { g transform="translate(6)" { (marker(Ink::Plain, Swatch::Cross)) } }))
                 }
             }
             @for (request, y) in rows() {

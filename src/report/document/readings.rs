@@ -91,17 +91,14 @@ impl<'a> Levels<'a> {
             return None;
         }
         if self.is_sweep() {
+            // Latencies grow by orders of magnitude past the knee; rates and shares are read from zero.
+            let scale: fn(&str, &str, Vec<f64>) -> Axis = if unit == "ms" { Axis::fitting } else { Axis::linear };
             let point = |result: &LevelResult| {
                 Some(Point { x: load(result)?, y: read(result)?, label: result.label.clone(), tag: None })
             };
             return Some(
-                Lines {
-                    x: self.load_axis(),
-                    y: Axis::fitting(name, unit, extent),
-                    series: self.series(point),
-                    mark: None,
-                }
-                .draw(),
+                Lines { x: self.load_axis(), y: scale(name, unit, extent), series: self.series(point), mark: None }
+                    .draw(),
             );
         }
         let bar =

@@ -68,9 +68,10 @@ pub fn slowest(source: Source) -> Vec<Block> {
         Group { name: engine.name.clone(), bars: ours.map(bar).collect() }
     });
     let groups: Vec<Group> = groups.filter(|group| !group.bars.is_empty() && !is_told).collect();
-    let caption = match slowest.iter().all(|explanation| explanation.evidence == Evidence::Probes) {
-        true => "As probes inside each engine observed it.",
-        false => "From the client's times and what each engine reports. Without --probe, causes are inferred.",
+    let caption = match slowest.iter().filter(|explanation| explanation.evidence == Evidence::Probes).count() {
+        0 => "From the client's times and what each engine reports. Without --probe, causes are inferred.",
+        all if all == slowest.len() => "As probes inside each engine observed it.",
+        _ => "Probes followed only some of them. For the others, decode is all the time after the first token.",
     };
     let case = |explanation: &Explanation| Case {
         request_id: explanation.request_id.clone(),

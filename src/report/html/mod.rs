@@ -144,14 +144,14 @@ fn note(note: &Note) -> Markup {
     html! {
         li {
             p { (note.text) }
-            @if let Some(remedy) = &note.remedy {
-                p.aside {
-                    "→ "
-                    @for (place, part) in remedy.split('`').enumerate() { @if place % 2 == 1 { code { (part) } } @else { (part) } }
-                }
-             }
+            @if let Some(remedy) = &note.remedy { p.aside { "→ " (with_code(remedy)) } }
         }
     }
+}
+
+/// Advice names commands and keys between backticks.
+fn with_code(text: &str) -> Markup {
+    html! { @for (place, part) in text.split('`').enumerate() { @if place % 2 == 1 { code { (part) } } @else { (part) } } }
 }
 
 fn sample(key: &Key) -> Markup {
@@ -202,7 +202,8 @@ fn table(sheet: &Sheet) -> Markup {
                             tr {
                                 @let span = shared(row);
                                 @for (column, (cell, is_text)) in row.iter().zip(&sheet.is_text).enumerate().take(if span.is_some() { 2 } else { row.len() }) {
-                                    td class=[class(*is_text, cell)] colspan=[span.filter(|_| column == 1)] { @if column > 0 || place == 0 { (cell) } }
+                                    td class=[class(*is_text, cell)] colspan=[span.filter(|_| column == 1)] {
+                                        @if column == 1 && span.is_some() { i { "each: " } } @if column > 0 || place == 0 { (cell) } }
                                 }
                             }
                         }
@@ -210,6 +211,6 @@ fn table(sheet: &Sheet) -> Markup {
                 }
             }
         }
-        @if let Some(note) = &sheet.note { p.aside { (note) } }
+        @if let Some(note) = &sheet.note { p.aside { (with_code(note)) } }
     }
 }
