@@ -163,7 +163,11 @@ mod tests {
 
     fn events_in(bytes: &[u8]) -> Vec<Event> {
         let mut events = Vec::new();
-        read_frames(bytes, bytes.len() as u64, |event| Ok(events.push(event))).unwrap();
+        read_frames(bytes, bytes.len() as u64, |event| {
+            events.push(event);
+            Ok(())
+        })
+        .unwrap();
         events
     }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use serde_json::{Value, json};
 
-use crate::harness::{Scratch, column, int};
+use crate::harness::{Scratch, column, eventually, int};
 use crate::scripted::Scripted;
 
 const MS: i64 = 1_000_000;
@@ -203,7 +203,10 @@ fn counters_become_rates_across_a_reset_and_a_failed_scrape_is_no_zero() {
                 peer.whole(200, format!("# TYPE our:made_total counter\nour:made_total{{a=\"b\"}} {value}\n"))
             }
         },
-        _ if asked.is_load() => Ok(crate::harness::eventually("six scrapes", || SCRAPES.load(Ordering::Relaxed) > 5)),
+        _ if asked.is_load() => {
+            eventually("six scrapes", || SCRAPES.load(Ordering::Relaxed) > 5);
+            Ok(())
+        }
         _ => Ok(()),
     });
     scratch.replay(&server.url, "--set scrape_interval=100ms").exits(0);

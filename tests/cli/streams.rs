@@ -143,11 +143,13 @@ fn an_endless_page_is_refused_and_harms_no_request() {
     let scratch = Scratch::new().with_workload();
     let endless_at = |path: &'static str| {
         Scripted::start(move |asked, peer| {
-            (asked.path == path).then(|| peer.begin(200)).transpose()?;
-            while asked.path == path {
+            if asked.path != path {
+                return Ok(());
+            }
+            peer.begin(200)?;
+            loop {
                 peer.chunk("a 1\n".repeat(1 << 14))?;
             }
-            Ok(())
         })
     };
     let run =
