@@ -1,6 +1,6 @@
 //! Probes on other versions than the pinned ones, which `scripts/test-slow` installs.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde_json::Value;
 
