@@ -188,7 +188,7 @@ impl Planner<'_> {
         let load = |size: &Size| Suite::built_in(&experiment.name(), &[size, settings].concat());
         let is_set = |table: &str| settings.iter().any(|setting| setting.trim_start().starts_with(table));
         match experiment {
-            Experiment::Trace => Ok(vec![vec![Step::trace(None)?]]),
+            Experiment::Trace => Ok(vec![vec![self.trace()?]]),
             Experiment::Exhaustion if must_fill => {
                 let one_pool = |mut suite: Suite| {
                     suite.cases.truncate(1);
@@ -211,6 +211,15 @@ impl Planner<'_> {
             }
             _ => sizes::quick(experiment).iter().map(|size| Step::all(&load(size)?)).collect(),
         }
+    }
+
+    /// It keeps the cache of the probed level before it, which spares a launch.
+    fn trace(&self) -> Result<Step> {
+        let mut step = Step::trace(None)?;
+        let before = self.plan.steps.last().filter(|before| before.probe);
+        Arc::make_mut(&mut step.level.workload).cache.kv_tokens =
+            before.and_then(|before| before.level.workload.cache.kv_tokens);
+        Ok(step)
     }
 
     /// A window of a few seconds would cut the users' rounds of prefill and decode at a random place, and would waste

@@ -91,7 +91,7 @@ fn on_running_engines_it_fills_the_cache_that_they_have_and_says_what_it_could_n
     scratch
         .ok(&format!("study --quick --only exhaustion,depth --engine known={} --out run", known.url))
         .says("known ran already, so the study could not set the KV size")
-        .says("of 2,048 tokens, or 113%) rejected 1 of 5 requests");
+        .says("demand at 113% of its 2,048 tokens (4 users), known rejected 1 of 5 requests");
     assert_eq!(scratch.found("cold_start")[0]["ready_s"], Value::Null);
     scratch
         .ok(&format!("study --quick --only exhaustion --engine {} --out bare", bare.url))

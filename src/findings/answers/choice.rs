@@ -48,7 +48,7 @@ fn by_load(writer: &mut Writer, scaling: &Scaling) {
             all if all == picks.len() && all > 1 => format!("At every load from {from} to {to}"),
             1 if picks.len() == 1 => "For this load".into(),
             1 => format!("At {from}"),
-            _ => format!("From {from} to {to}"),
+            _ => format!("From {} to {to}", from.split(' ').next().unwrap_or(from)),
         };
         let choice = match &run[0].1 {
             Pick::One(engine) => format!("{engine} is the faster"),

@@ -16,7 +16,8 @@ pub fn write(writer: &mut Writer) {
             1 => "one process".to_owned(),
             several => format!("{several} processes"),
         };
-        let later = if steady.is_empty() { String::new() } else { format!(", and each later one {}", crossed(steady)) };
+        let later =
+            if steady.is_empty() { String::new() } else { format!(", and each later token takes {}", crossed(steady)) };
         let threads = counted(threads.len(), "thread");
         writer.say(format!(
             "In {engine} a request runs on {threads} in {processes}. Its first token takes {}{later}.",

@@ -5,6 +5,7 @@ use crate::findings::Basis;
 use crate::findings::exhaustion::{Behaviour, Exhaustion};
 use crate::text::{count, counted, figure, listed, percent};
 use crate::time::Nanos;
+use crate::workload::KvPool;
 
 pub fn write(writer: &mut Writer) {
     for engine in writer.engines() {
@@ -16,11 +17,16 @@ pub fn write(writer: &mut Writer) {
         };
         let has_choice = ours().any(|a| ours().any(|b| a.kv_pool != b.kv_pool));
         for (_, cliff) in cliffs.iter().enumerate().filter(|(place, cliff)| is_new(*place, cliff)) {
-            let at = if has_choice { writer.label(cliff.level) } else { writer.load(cliff.level) };
-            writer.say(format!("{engine} ({at}{}) {}.{}", pressure(cliff), deeds(cliff), cost(cliff)));
+            let pool = match cliff.kv_pool.filter(|_| has_choice) {
+                Some(KvPool::Split) => " in a split pool",
+                Some(KvPool::Unified) => " in a unified pool",
+                None => "",
+            };
+            let at = format!("With {}{pool} ({})", pressure(cliff), writer.load(cliff.level));
+            writer.say(format!("{at}, {engine} {}.{}", deeds(cliff), cost(cliff)));
         }
         if let Some(most) = ours().max_by_key(|found| found.demand_tokens).filter(|_| cliffs.is_empty()) {
-            writer.say(format!("{engine} never ran out ({}{}).", writer.load(most.level), pressure(most)));
+            writer.say(format!("{engine} never ran out, even with {} ({}).", pressure(most), writer.load(most.level)));
         }
         if ours().any(|found| !found.has_kv_gauge) {
             writer.caveat(format!("{engine} has no KV gauge, so its use is derived from the requests in flight."));
@@ -37,13 +43,9 @@ pub fn write(writer: &mut Writer) {
 }
 
 fn pressure(found: &Exhaustion) -> String {
-    let demand = count(found.demand_tokens);
-    found.capacity_tokens.map_or(format!(", wanting {demand} tokens"), |capacity| {
-        format!(
-            ", wanting {demand} of {} tokens, or {}",
-            count(capacity),
-            percent(found.demand_tokens as f64 / capacity.max(1) as f64)
-        )
+    found.capacity_tokens.map_or(format!("a demand of {} tokens", count(found.demand_tokens)), |capacity| {
+        let share = (100.0 * found.demand_tokens as f64 / capacity.max(1) as f64).round() / 100.0;
+        format!("demand at {} of its {} tokens", percent(share), count(capacity))
     })
 }
 
@@ -69,16 +71,19 @@ fn deeds(found: &Exhaustion) -> String {
 fn cost(found: &Exhaustion) -> String {
     let time = Nanos::from_secs;
     let costs = [
-        (found.longest_stall_s > 0.0).then(|| format!("stalls of up to {}", time(found.longest_stall_s))),
-        (found.queued_s > 0.0).then(|| format!("{} of waiting", time(found.queued_s))),
-        Some(if found.lost_tokens > 0 { counted(found.lost_tokens, "lost token") } else { "no token".into() }),
+        Some(if found.lost_tokens > 0 {
+            format!("lost {}", counted(found.lost_tokens, "token"))
+        } else {
+            "lost no token".into()
+        }),
+        (found.longest_stall_s > 0.0).then(|| format!("stalled an answer for {}", time(found.longest_stall_s))),
+        (found.queued_s > 0.0).then(|| format!("kept requests waiting for {} in all", time(found.queued_s))),
+        found.goodput_tokens_per_s.map(|goodput| format!("wrote {} tokens/s in whole answers", figure(goodput))),
     ];
-    let goodput =
-        found.goodput_tokens_per_s.map(|goodput| format!(", and left {} tokens/s in whole answers", figure(goodput)));
     let recovery = match found.recovered {
         Some(true) => " It then served normally again.",
         Some(false) => " It did not recover.",
         None => "",
     };
-    format!(" That cost {}{}.{recovery}", listed(costs.into_iter().flatten()), goodput.unwrap_or_default())
+    format!(" It {}.{recovery}", listed(costs.into_iter().flatten()))
 }
