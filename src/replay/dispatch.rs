@@ -100,6 +100,7 @@ pub async fn run(worker: &Rc<Worker>, stage: &Stage, meet: &dyn Fn() -> Nanos) -
                     return dispatcher.played;
                 }
                 dispatcher.look_ahead();
+                super::nap::adjust();
                 tick += 1;
                 if tick % TICKS_IN_A_FLUSH == 0 {
                     clock.follow_wall_clock();

@@ -15,6 +15,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::oneshot;
 
+use super::nap;
 use crate::time::{Nanos, monotonic};
 
 pub const CLOCK_NAME: &str = "kernel";
@@ -99,6 +100,7 @@ impl Timer {
 
 impl Alarms {
     fn arm(&self, deadline: Nanos) {
+        nap::note_alarm(deadline);
         let it_value = Timespec { tv_sec: deadline.0 / 1_000_000_000, tv_nsec: deadline.0 % 1_000_000_000 };
         let _ = timerfd_settime(
             &self.file,
@@ -115,6 +117,7 @@ impl Alarms {
             while let Some(due) = waiting.first_entry().filter(|first| first.key().0 <= now) {
                 let _ = due.remove().send(());
             }
+            nap::note_alarm(Nanos::NEVER);
             waiting.keys().take(1).for_each(|(next, ..)| self.arm(*next));
         }
     }

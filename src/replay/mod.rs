@@ -6,6 +6,7 @@ mod connection;
 mod dispatch;
 mod events;
 mod exchange;
+mod nap;
 mod outbox;
 pub mod sampler;
 mod socket;
@@ -103,11 +104,14 @@ impl Stage {
     fn work(&self, pass: Pass, player: &Player, meet: &dyn Fn() -> Nanos) -> Result<dispatch::Played> {
         let _span = tracing::info_span!("replay", engine = player.record.engine, level = pass.ordinal).entered();
         crate::machine::prefer_prompt_wakeups();
-        let ready = tokio::runtime::Builder::new_current_thread().enable_all().build().and_then(|runtime| {
-            let tasks = tokio::task::LocalSet::new();
-            let timer = tasks.block_on(&runtime, async { Timer::new() })?;
-            Ok((runtime, tasks, timer))
-        });
+        let ready =
+            tokio::runtime::Builder::new_current_thread().enable_all().on_thread_park(nap::take).build().and_then(
+                |runtime| {
+                    let tasks = tokio::task::LocalSet::new();
+                    let timer = tasks.block_on(&runtime, async { Timer::new() })?;
+                    Ok((runtime, tasks, timer))
+                },
+            );
         let (runtime, tasks, timer) = ready.map_err(|cause| {
             meet();
             Error::input(format!("cannot start a replay thread: {cause}"))

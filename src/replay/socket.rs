@@ -10,7 +10,7 @@ use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
-use super::{Health, system};
+use super::{Health, nap, system};
 use crate::time::{Epoch, Nanos};
 
 /// Slewing moves both clocks alike, so a larger change in their difference is a step.
@@ -55,7 +55,10 @@ impl Clock {
             .map(|stamp| stamp - self.wall_at_epoch.get())
             .filter(|time| (not_before - CLOCK_STEP..=now + CLOCK_STEP).contains(time));
         match stamped {
-            Some(time) => health.longest_read_delay = health.longest_read_delay.max(now - time),
+            Some(time) => {
+                health.longest_read_delay = health.longest_read_delay.max(now - time);
+                nap::note_read(time - not_before);
+            }
             None => health.unstamped_reads += 1,
         }
         self.health.set(health);
