@@ -33,9 +33,10 @@ fn plant_markup(scratch: &Scratch) {
     let mut manifest = scratch.json("run/manifest.json");
     let places =
         ["/title", "/command/1", "/hardware/cpu", "/levels/0/label", "/levels/1/label", "/levels/1/experiment"];
-    for place in places.into_iter().chain(["/engines/0/model", "/engines/0/facts/version"]) {
+    for place in places.into_iter().chain(["/engines/0/model"]) {
         *manifest.pointer_mut(place).unwrap_or_else(|| panic!("{place}")) = json!(MARKUP);
     }
+    manifest["engines"][0]["facts"]["version"] = json!(MARKUP);
     manifest["engines"][0]["died"] = json!(MARKUP);
     scratch.write("run/manifest.json", manifest.to_string());
     scratch.ok("report run");

@@ -192,7 +192,10 @@ mod tests {
     fn ticks_are_round_numbers() {
         assert_eq!(Axis::linear("", "", [3.0, 730.0]).ticks, [0.0, 200.0, 400.0, 600.0, 800.0]);
         assert_eq!(Axis::fitting("", "", [12.0, 7_000.0]).ticks, [10.0, 100.0, 1_000.0, 10_000.0]);
-        assert_eq!(Axis::ratio("", [0.6, 3.5]).ticks, [0.7, 1.0, 1.5, 2.0, 3.0]);
+        assert_eq!(
+            Vec::from_iter(Axis::ratio("", [0.6, 3.5]).ticks.into_iter().map(figure)),
+            ["0.7", "1", "1.5", "2", "3"]
+        );
     }
 
     #[test]

@@ -14,6 +14,9 @@ const HEADING: f64 = 24.0;
 /// A longer name stands above its bar, since a phone has no room beside it.
 const LONGEST_BESIDE: f64 = 100.0;
 
+/// The characters that fit across a phone.
+const LONGEST_NAME: usize = 36;
+
 pub struct Bars {
     pub axis: Axis,
     pub groups: Vec<Group>,
@@ -59,12 +62,14 @@ impl Bars {
         let (mut y, mut rows) = (0.0, Vec::new());
         for group in &self.groups {
             if !group.name.is_empty() {
-                rows.push(html! { text.strong.bold.halo x=(-left) y=(y + 16.0) { (clipped(&group.name, 46)) } });
+                rows.push(
+                    html! { text.strong.bold.halo x=(-left) y=(y + 16.0) { (clipped(&group.name, LONGEST_NAME)) } },
+                );
                 y += HEADING;
             }
             for bar in &group.bars {
                 if widest > LONGEST_BESIDE {
-                    rows.push(html! { text.strong.halo y=(y + 13.0) { (clipped(&bar.name, 44)) } });
+                    rows.push(html! { text.strong.halo y=(y + 13.0) { (clipped(&bar.name, LONGEST_NAME)) } });
                     y += 15.0;
                 } else {
                     rows.push(html! { text.strong.end x="-8" y=(y + 15.0) { (bar.name) } });
