@@ -1,4 +1,4 @@
-"""Runs load generators in turn against a server that logs its true write times, each on one core."""
+"""Runs load generators in turn, each on one core, against a server that logs its write times."""
 
 import argparse
 import os
@@ -11,7 +11,9 @@ import measures
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benches/clients", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(measures.PARTS)}; by default all")
+    parser.add_argument(
+        "parts", nargs="*", metavar="PART", help=f"of {', '.join(measures.PARTS)}; by default all"
+    )
     parser.add_argument("--alone", action="store_true", help="measure abreast without its peers")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(measures.PARTS):

@@ -20,7 +20,7 @@ class Report:
 
     ttft: float
     gaps: list[float]
-    # Only abreast gives these: the TTFT without connecting, and each token's time on the machine's clock.
+    # Only abreast gives these: the TTFT without connecting, and each token's monotonic time.
     ttft_from_write: float | None = None
     times: list[int] | None = None
 
@@ -35,11 +35,17 @@ class Client:
 
 
 def abreast(load: Load, bench: Bench) -> Command:
-    arrival = f"users = {load.streams}" if load.streams else f'process = "constant", rate = {load.rate}'
+    arrival = (
+        f"users = {load.streams}" if load.streams else f'process = "constant", rate = {load.rate}'
+    )
     lengths = f"input = {load.prompt}, output = {load.tokens}"
-    workload = f"lengths = {{ {lengths} }}\narrival = {{ {arrival} }}\nwindow.requests = {load.requests}\n"
+    workload = (
+        f"lengths = {{ {lengths} }}\narrival = {{ {arrival} }}\nwindow.requests = {load.requests}\n"
+    )
     (bench.folder / "load.toml").write_text(workload)
-    (bench.folder / "lineup.toml").write_text(f'[[engine]]\nurl = "{bench.url}"\nkind = {json.dumps(str(ENGINE_FILE))}')
+    (bench.folder / "lineup.toml").write_text(
+        f'[[engine]]\nurl = "{bench.url}"\nkind = {json.dumps(str(ENGINE_FILE))}'
+    )
     return [os.environ["ABREAST"], "run", "load.toml", "--lineup", "lineup.toml", "--out", "run"]
 
 
@@ -47,7 +53,8 @@ def abreast_reports(folder: Path) -> dict[str, Report]:
     epoch = json.loads((folder / "run/manifest.json").read_text())["epoch"]["monotonic_ns"]
     rows = duckdb.execute(
         """SELECT request_id, sent_ns, connect_ns, list(time_ns ORDER BY time_ns)
-           FROM read_parquet(?) JOIN read_parquet(?) USING (request_id) WHERE outcome = 'ok' GROUP BY ALL""",
+           FROM read_parquet(?) JOIN read_parquet(?) USING (request_id)
+           WHERE outcome = 'ok' GROUP BY ALL""",
         [str(folder / f"run/{table}.parquet") for table in ("requests", "tokens")],
     )
     return {
@@ -62,26 +69,40 @@ def abreast_reports(folder: Path) -> dict[str, Report]:
 
 
 def vllm_flags(load: Load, bench: Bench) -> list[str]:
-    arrival = f"--max-concurrency {load.streams}" if load.streams else f"--request-rate {load.rate} --burstiness inf"
+    arrival = (
+        f"--max-concurrency {load.streams}"
+        if load.streams
+        else f"--request-rate {load.rate} --burstiness inf"
+    )
     # Saving each token's time is what the others do too.
-    flags = f"""--backend openai --base-url {bench.url} --model tiny --dataset-name random --ignore-eos
-        --random-input-len {load.prompt} --random-output-len {load.tokens} --num-prompts {load.requests} {arrival}
-        --request-id-prefix r --disable-tqdm --save-result --save-detailed --result-filename out.json"""
+    flags = f"""--backend openai --base-url {bench.url} --model tiny --dataset-name random
+        --random-input-len {load.prompt} --random-output-len {load.tokens} --ignore-eos
+        --num-prompts {load.requests} {arrival} --request-id-prefix r --disable-tqdm
+        --save-result --save-detailed --result-filename out.json"""
     return [*flags.split(), "--tokenizer", os.environ["TOKENIZER"]]
 
 
 def vllm_reports(folder: Path) -> dict[str, Report]:
     saved = json.loads((folder / "out.json").read_text())
     timed = enumerate(zip(saved["ttfts"], saved["itls"], strict=True))
-    return {f"r{index}": Report(ttft * 1e9, [gap * 1e9 for gap in gaps]) for index, (ttft, gaps) in timed if ttft}
+    return {
+        f"r{index}": Report(ttft * 1e9, [gap * 1e9 for gap in gaps])
+        for index, (ttft, gaps) in timed
+        if ttft
+    }
 
 
 def aiperf(load: Load, bench: Bench) -> Command:
-    arrival = f"--concurrency {load.streams}" if load.streams else f"--request-rate {load.rate} --arrival-pattern constant"
+    arrival = (
+        f"--concurrency {load.streams}"
+        if load.streams
+        else f"--request-rate {load.rate} --arrival-pattern constant"
+    )
     # With GPU telemetry on, it would try other ports of this machine.
     flags = f"""profile -m tiny --url {bench.url} --endpoint-type completions --streaming {arrival}
-        --isl {load.prompt} --osl {load.tokens} --request-count {load.requests} --use-server-token-count
-        --no-gpu-telemetry --no-server-metrics --ui none --workers-max 1 --artifact-dir out"""
+        --isl {load.prompt} --osl {load.tokens} --request-count {load.requests}
+        --use-server-token-count --no-gpu-telemetry --no-server-metrics --ui none
+        --workers-max 1 --artifact-dir out"""
     return [os.environ["AIPERF"], *flags.split(), "--tokenizer", os.environ["TOKENIZER"]]
 
 
@@ -90,7 +111,10 @@ def aiperf_reports(folder: Path) -> dict[str, Report]:
     return {
         record["metadata"]["x_request_id"]: Report(
             record["metrics"]["time_to_first_token"]["value"] * 1e6,
-            [gap * 1e6 for gap in record["metrics"].get("inter_chunk_latency", {}).get("value", [])],
+            [
+                gap * 1e6
+                for gap in record["metrics"].get("inter_chunk_latency", {}).get("value", [])
+            ],
         )
         for record in records
         if "time_to_first_token" in record["metrics"]
@@ -102,7 +126,11 @@ ALL = [
     ABREAST,
     Client(
         "vllm-bench",
-        lambda load, bench: [os.environ["VLLM_BENCH"], "--prompt-token-ids", *vllm_flags(load, bench)],
+        lambda load, bench: [
+            os.environ["VLLM_BENCH"],
+            "--prompt-token-ids",
+            *vllm_flags(load, bench),
+        ],
         vllm_reports,
         repeats=3,
     ),

@@ -30,16 +30,20 @@ class Trial:
     load: Load
     folder: Path
     cost: Cost
-    # Every request that the server saw, and those of them that were load and no warm-up or preflight.
-    everything: Truth
+    # What the server logged of the load, without any warm-up or preflight.
     truth: Truth
 
 
 class Results:
     """Each client's figures under one load."""
 
-    def __init__(self, clients: Sequence[Client], load: Load, read: Callable[[Trial], Figures]) -> None:
-        self.figures = {client.name: [once(client, load, read) for _ in range(client.repeats)] for client in clients}
+    def __init__(
+        self, clients: Sequence[Client], load: Load, read: Callable[[Trial], Figures]
+    ) -> None:
+        self.figures = {
+            client.name: [once(client, load, read) for _ in range(client.repeats)]
+            for client in clients
+        }
 
     def median(self, client: str, key: str) -> float | None:
         values = [figures[key] for figures in self.figures[client] if key in figures]
@@ -58,8 +62,12 @@ def once(client: Client, load: Load, read: Callable[[Trial], Figures]) -> Figure
     with rig.serving(load) as bench:
         cost = rig.run(client.command(load, bench), bench.folder)
         everything = bench.truth()
-        truth = [row for row in everything if row["request_id"] or client is FLOOR][-load.requests :]
-        return {} if cost.failure else read(Trial(client, load, bench.folder, cost, everything, truth))
+        truth = [row for row in everything if row["request_id"] or client is FLOOR][
+            -load.requests :
+        ]
+        return (
+            {} if cost.failure else read(Trial(client, load, bench.folder, cost, truth))
+        )
 
 
 def p99_ms(errors_ns: Iterable[float]) -> float:
@@ -69,16 +77,22 @@ def p99_ms(errors_ns: Iterable[float]) -> float:
 
 def errors(trial: Trial) -> Figures:
     reports = trial.client.reports(trial.folder)
-    pairs = [(reports[row["request_id"]], row) for row in trial.truth if row["request_id"] in reports]
+    pairs = [
+        (reports[row["request_id"]], row) for row in trial.truth if row["request_id"] in reports
+    ]
     found: dict[str, list[float]] = {"ttft": [], "gap": [], "ttft_from_write": [], "time": []}
     for report, row in pairs:
         ttft, times = row["first_token_ns"] - row["arrival_ns"], row["token_ns"]
         found["ttft"].append(report.ttft - ttft)
-        found["gap"] += [gap - (b - a) for gap, (a, b) in zip(report.gaps, pairwise(times), strict=False)]
+        found["gap"] += [
+            gap - (b - a) for gap, (a, b) in zip(report.gaps, pairwise(times), strict=False)
+        ]
         if report.times and report.ttft_from_write:
             found["ttft_from_write"].append(report.ttft_from_write - ttft)
             found["time"] += [ours - true for ours, true in zip(report.times, times, strict=True)]
-    return {key: p99_ms(values) for key, values in found.items() if values} | {"peak_mb": trial.cost.peak_mb}
+    return {key: p99_ms(values) for key, values in found.items() if values} | {
+        "peak_mb": trial.cost.peak_mb
+    }
 
 
 def error_rows(results: Results, setting: str) -> Iterator[Row]:
@@ -102,7 +116,9 @@ def crowded(clients: Sequence[Client]) -> Iterator[Row]:
 
 def lateness(trial: Trial) -> Figures:
     """By the server's clock, from the schedule that the most punctual request fits."""
-    offsets = [row["arrival_ns"] - place * 1e9 / trial.load.rate for place, row in enumerate(trial.truth)]
+    offsets = [
+        row["arrival_ns"] - place * 1e9 / trial.load.rate for place, row in enumerate(trial.truth)
+    ]
     earliest, tenth = min(offsets), len(offsets) // 10
     span = (trial.truth[-1]["arrival_ns"] - trial.truth[0]["arrival_ns"]) / 1e9
     return {
@@ -122,7 +138,9 @@ def schedule(clients: Sequence[Client]) -> Iterator[Row]:
 def costs(trial: Trial) -> Figures:
     tokens, cost = sum(row["tokens_sent"] for row in trial.truth), trial.cost
     figures = {"cpu": cost.cpu_seconds * 1e6 / tokens, "peak_mb": cost.peak_mb}
-    return figures | ({"replay": cost.replay_cpu_seconds * 1e6 / tokens} if cost.replay_cpu_seconds else {})
+    return figures | (
+        {"replay": cost.replay_cpu_seconds * 1e6 / tokens} if cost.replay_cpu_seconds else {}
+    )
 
 
 def cost(clients: Sequence[Client]) -> Iterator[Row]:
@@ -130,7 +148,9 @@ def cost(clients: Sequence[Client]) -> Iterator[Row]:
     results = Results(clients, load, costs)
     floor = Results([FLOOR], load, costs).median(FLOOR.name, "cpu") or 0
     yield results.row("CPU a token, whole process, 500 streams", "vllm-bench's", "cpu", "µs")
-    yield results.row("… the replay alone", f"1.3 × a bare epoll loop's {floor:.2g} µs", "replay", "µs")
+    yield results.row(
+        "… the replay alone", f"1.3 times a bare epoll loop's {floor:.2g} µs", "replay", "µs"
+    )
     yield results.row("Peak memory in that run", "vllm-bench's", "peak_mb", "MB")
 
 
@@ -148,8 +168,12 @@ def streams(_: Sequence[Client]) -> Iterator[Row]:
         missing = trial.load.requests - result["requests"]["completed"]
         return {"open": result["peak_in_flight"], "failed": missing, "peak_mb": trial.cost.peak_mb}
 
-    results = Results([replace(ABREAST, repeats=1)], Load(requests=10_000, streams=10_000, gap_ms=200), held)
-    yield results.row("Streams open at once on one core, at 5 tokens a second", "10,000", "open", "")
+    results = Results(
+        [replace(ABREAST, repeats=1)], Load(requests=10_000, streams=10_000, gap_ms=200), held
+    )
+    yield results.row(
+        "Streams open at once on one core, at 5 tokens a second", "10,000", "open", ""
+    )
     yield results.row("… failed", "0", "failed", "")
     yield results.row("… peak memory", "300 MB", "peak_mb", "MB")
 
@@ -163,14 +187,23 @@ def rebuilt(trial: Trial) -> Figures:
         "peak_mb": trial.cost.peak_mb,
         "seconds": report.seconds,
         "report_mb": report.peak_mb,
-        "bytes": sum(file.stat().st_size for file in files if file.suffix in (".parquet", ".bin")) / tokens,
+        "bytes": sum(file.stat().st_size for file in files if file.suffix in (".parquet", ".bin"))
+        / tokens,
     }
 
 
 def size(_: Sequence[Client]) -> Iterator[Row]:
-    load, alone = Load(requests=50_000, streams=200, tokens=1000, ttft_ms=0, gap_ms=0), [replace(ABREAST, repeats=1)]
-    tenth, whole = Results(alone, replace(load, requests=5000), rebuilt), Results(alone, load, rebuilt)
-    yield whole.row("50 million tokens: memory gained after the run's first quarter", "none", "growth", "MB")
+    load, alone = (
+        Load(requests=50_000, streams=200, tokens=1000, ttft_ms=0, gap_ms=0),
+        [replace(ABREAST, repeats=1)],
+    )
+    tenth, whole = (
+        Results(alone, replace(load, requests=5000), rebuilt),
+        Results(alone, load, rebuilt),
+    )
+    yield whole.row(
+        "50 million tokens: memory gained after the run's first quarter", "none", "growth", "MB"
+    )
     yield whole.row("… peak memory, with its report", "", "peak_mb", "MB")
     yield whole.row("… `abreast report`", "30 s", "seconds", "s")
     yield tenth.row("… the same for a tenth of the tokens", "a tenth", "seconds", "s")
@@ -184,10 +217,13 @@ def prompts(_: Sequence[Client]) -> Iterator[Row]:
         return {"lag": result["send_lag_ms"]["p99"]["value"]} | lateness(trial)
 
     results = Results([ABREAST], Load(requests=500, rate=50, prompt=100_000, tokens=4), lag)
-    yield results.row("Prompts of 100,000 tokens at 50 a second: send lag, p99", "on time", "lag", "ms")
+    yield results.row(
+        "Prompts of 100,000 tokens at 50 a second: send lag, p99", "on time", "lag", "ms"
+    )
     yield results.row("… lateness of their last byte at the server, p99", "", "late", "ms")
 
 
 PARTS: dict[str, Callable[[Sequence[Client]], Iterator[Row]]] = {
-    part.__name__: part for part in (accuracy, crowded, schedule, cost, launch, streams, size, prompts)
+    part.__name__: part
+    for part in (accuracy, crowded, schedule, cost, launch, streams, size, prompts)
 }

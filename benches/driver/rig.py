@@ -68,9 +68,24 @@ def pinned(core: int, command: Command) -> list[str]:
 @contextmanager
 def serving(load: Load) -> Iterator[Bench]:
     with tempfile.TemporaryDirectory() as name:
-        beat = ["--ttft-ms", str(load.ttft_ms), "--itl-ms", str(load.gap_ms), *["--log-tokens"] * load.log_tokens]
-        command = [f"{os.environ['RIG']}/metronome", "--port", "0", "--log", f"{name}/truth.jsonl", *beat]
-        with subprocess.Popen(pinned(SERVER_CORE, command), stdout=subprocess.PIPE, text=True) as server:
+        beat = [
+            "--ttft-ms",
+            str(load.ttft_ms),
+            "--itl-ms",
+            str(load.gap_ms),
+            *["--log-tokens"] * load.log_tokens,
+        ]
+        command = [
+            f"{os.environ['RIG']}/metronome",
+            "--port",
+            "0",
+            "--log",
+            f"{name}/truth.jsonl",
+            *beat,
+        ]
+        with subprocess.Popen(
+            pinned(SERVER_CORE, command), stdout=subprocess.PIPE, text=True
+        ) as server:
             try:
                 assert server.stdout
                 yield Bench(Path(name), server.stdout.readline().split()[-1], server)
@@ -80,7 +95,10 @@ def serving(load: Load) -> Iterator[Bench]:
 
 @contextmanager
 def busy_loops(count: int) -> Iterator[None]:
-    loops = [subprocess.Popen(pinned(CLIENT_CORE, ["sh", "-c", "while :; do :; done"])) for _ in range(count)]
+    loops = [
+        subprocess.Popen(pinned(CLIENT_CORE, ["sh", "-c", "while :; do :; done"]))
+        for _ in range(count)
+    ]
     try:
         yield
     finally:
@@ -96,7 +114,9 @@ def run(command: Command, folder: Path) -> Cost:
     print(f"  running {Path(command[0]).name}", file=sys.stderr)
     cost, said, is_over = Cost(time.monotonic_ns()), [], threading.Event()
     output = subprocess.PIPE
-    with subprocess.Popen(pinned(CLIENT_CORE, command), cwd=folder, stdout=output, stderr=subprocess.STDOUT) as client:
+    with subprocess.Popen(
+        pinned(CLIENT_CORE, command), cwd=folder, stdout=output, stderr=subprocess.STDOUT
+    ) as client:
         threading.Thread(target=watch, args=(client, cost, is_over)).start()
         assert client.stdout
         for line in client.stdout:

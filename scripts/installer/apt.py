@@ -16,5 +16,7 @@ def install(cache: Cache, title: str, packages: list[str]) -> bool:
     say(f"Installing {title} for the whole machine, with apt")
     with cache.locked():
         steps.run(cache, "updating apt's lists", [*apt, "update"])
-        steps.run(cache, "installing it", [*apt, "install", "-y", "--no-install-recommends", *packages])
+        steps.run(
+            cache, "installing it", [*apt, "install", "-y", "--no-install-recommends", *packages]
+        )
     return True

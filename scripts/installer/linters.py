@@ -9,7 +9,10 @@ LINTERS = packages.environment(
     450,
     [*packages.PYTHON, "shellcheck ==0.11.0"],
     # The others hold the libraries whose types mypy checks our calls against.
-    [packages.PINS / name for name in ("linters.txt", "converter.txt", "rattler.txt", "readers.txt")],
+    [
+        packages.PINS / name
+        for name in ("linters.txt", "converter.txt", "rattler.txt", "readers.txt")
+    ],
 )
 
 

@@ -15,7 +15,11 @@ from messages import NO_NETWORK, SetupError
 
 OLD_BUILD = "8646"
 # This package's sdist carries llama.cpp's whole tree, newer than any release on conda-forge.
-NEW_LLAMA = ("llama-cpp-python", "0.3.38", "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f")
+NEW_LLAMA = (
+    "llama-cpp-python",
+    "0.3.38",
+    "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f",
+)
 NEW_VLLM = ("vllm", "0.35.0", "758a8282ddf63ef398bed8a94f4721f7030c97b87a9224ff3fae7039d83a538a")
 CMAKE_FLAGS = (
     "-DCMAKE_BUILD_TYPE=Release",

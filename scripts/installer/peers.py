@@ -1,4 +1,4 @@
-"""`benches/clients`: builds abreast and the benchmark's rig, installs the peers, and hands over to the driver."""
+"""`benches/clients`: builds abreast and the rig, installs the peers, and runs the driver."""
 
 import os
 import re
@@ -19,13 +19,16 @@ from messages import SetupError
 AIPERF_VERSION = "0.13.0"
 BENCHES = cargo.PROJECT / "benches"
 
-# Only vllm-bench's mm-processor command needs crates from git, so it is left out. The serving benchmark is unchanged.
+# Only vllm-bench's mm-processor command needs crates from git, so it is left out.
+# The serving benchmark is unchanged.
 CUTS = {
     "Cargo.toml": [
         (r"^members = \[.*?\]", 'members = ["src/bench", "src/build-info", "src/tracing"]'),
         (r"^\[patch.crates-io\]\npcre2[^\n]*\n", ""),
     ],
-    "src/bench/Cargo.toml": [(r"^vllm-(chat|engine-core-client|llm|managed-engine|text)\.[^\n]*\n", "")],
+    "src/bench/Cargo.toml": [
+        (r"^vllm-(chat|engine-core-client|llm|managed-engine|text)\.[^\n]*\n", "")
+    ],
     "src/bench/src/lib.rs": [(r"^[^\n]*mm_processor[^\n]*\n", "")],
     "src/bench/src/main.rs": [
         (r"^    MmProcessor\([^\n]*", "    MmProcessor,"),
@@ -38,7 +41,9 @@ CUTS = {
 
 
 def build_vllm_bench(cache: Cache, folder: Path) -> None:
-    source = Path(shutil.copytree(cache.get(other_versions.VLLM_SOURCE) / "source/rust", folder / "source"))
+    source = Path(
+        shutil.copytree(cache.get(other_versions.VLLM_SOURCE) / "source/rust", folder / "source")
+    )
     for name, cuts in CUTS.items():
         text = (source / name).read_text()
         for pattern, replacement in cuts:
@@ -46,17 +51,28 @@ def build_vllm_bench(cache: Cache, folder: Path) -> None:
         (source / name).write_text(text)
     build: steps.Command = [cargo.find(), "build", "--release", "-p", "vllm-bench"]
     target = source / "target"
-    steps.run(cache, "compiling it", [*build, "--manifest-path", source / "Cargo.toml"], CARGO_TARGET_DIR=str(target))
+    steps.run(
+        cache,
+        "compiling it",
+        [*build, "--manifest-path", source / "Cargo.toml"],
+        CARGO_TARGET_DIR=str(target),
+    )
     (target / "release/vllm-bench").rename(folder / "vllm-bench")
     shutil.rmtree(source)
 
 
 def build_aiperf(cache: Cache, folder: Path) -> None:
     packages.conda_create(cache, folder, packages.PYTHON)
-    steps.run(cache, "fetching it", [folder / "bin/python", "-m", "pip", "install", f"aiperf=={AIPERF_VERSION}"])
+    steps.run(
+        cache,
+        "fetching it",
+        [folder / "bin/python", "-m", "pip", "install", f"aiperf=={AIPERF_VERSION}"],
+    )
 
 
-VLLM_BENCH = Part("vllm-bench", "vllm-bench", 2000, [*other_versions.NEW_VLLM, repr(CUTS)], build_vllm_bench)
+VLLM_BENCH = Part(
+    "vllm-bench", "vllm-bench", 2000, [*other_versions.NEW_VLLM, repr(CUTS)], build_vllm_bench
+)
 AIPERF = Part("aiperf", f"aiperf {AIPERF_VERSION}", 1200, [AIPERF_VERSION], build_aiperf)
 
 
@@ -64,13 +80,20 @@ def build_rig() -> Path:
     target = cargo.PROJECT / "target/rig"
     command = [cargo.find(), "build", "--release", "--locked", "--target-dir", str(target)]
     if subprocess.run(command, cwd=BENCHES / "rig", check=False).returncode != 0:
-        raise SetupError("the benchmark's server did not build; Cargo's output is above", "it needs Linux")
+        raise SetupError(
+            "the benchmark's server did not build; Cargo's output is above", "it needs Linux"
+        )
     return target / "release"
 
 
 def main(arguments: list[str]) -> None:
     cache = Cache()
-    driver = [str(cache.get(testing.READERS) / "bin/python"), "-B", str(BENCHES / "driver"), *arguments]
+    driver = [
+        str(cache.get(testing.READERS) / "bin/python"),
+        "-B",
+        str(BENCHES / "driver"),
+        *arguments,
+    ]
     if {"--help", "-h"} & set(arguments):
         steps.become(driver, {})
     programs = {"ABREAST": os.environ.get("ABREAST") or cargo.build(), "RIG": str(build_rig())}
@@ -80,6 +103,7 @@ def main(arguments: list[str]) -> None:
             "VLLM": str(engines.ours(cache, engines.VLLM).program),
             "AIPERF": str(cache.get(AIPERF) / "bin/aiperf"),
             "TOKENIZER": str(cache.get(models.MODELS) / "tiny"),
-            "PEERS": f"vllm-bench {other_versions.NEW_VLLM[1]}, vLLM {engines.VLLM_VERSION}, aiperf {AIPERF_VERSION}",
+            "PEERS": f"vllm-bench {other_versions.NEW_VLLM[1]}, vLLM {engines.VLLM_VERSION}, "
+            f"aiperf {AIPERF_VERSION}",
         }
     steps.become(driver, programs)

@@ -1,4 +1,4 @@
-"""`scripts/test-slow`: installs other versions of the engines and Slurm, and runs the tests that need them."""
+"""`scripts/test-slow`: installs other engine versions and Slurm, and runs their tests."""
 
 import os
 import shutil

@@ -129,7 +129,8 @@ fn table(results: &[&LevelResult]) -> String {
     let one_token_events = results.iter().all(|result| {
         result.event_gap_ms.as_ref().map(|gaps| gaps.n) == result.token_gap_ms.as_ref().map(|gaps| gaps.n)
     });
-    let latencies: [(&str, fn(&LevelResult) -> Option<&Distribution>); 4] = [
+    type Latency = fn(&LevelResult) -> Option<&Distribution>;
+    let latencies: [(&str, Latency); 4] = [
         ("TTFT", |result| result.ttft_ms.as_ref()),
         ("TPOT", |result| result.tpot_ms.as_ref()),
         (if one_token_events { "Token gap" } else { "Event gap" }, |result| result.event_gap_ms.as_ref()),

@@ -24,7 +24,7 @@ fn a_planted_speed_ratio_lies_inside_its_interval_and_an_equal_engine_shows_no_g
     scratch.write("w.toml", SWEEP);
     run(&scratch, "w.toml", "")
         .exits(0)
-        .says("fast is ahead at every load")
+        .says("fast is ahead of slow at every load")
         .says("No load shows a real gap between slow and twin");
     let pairs = scratch.found("scaling")[0]["pairs"].clone();
     for (pair, truth) in [(&pairs[0], 2.0), (&pairs[1], 1.0)] {

@@ -20,12 +20,7 @@ pub fn write(writer: &mut Writer) {
         return;
     }
     writer.findings.scaling.iter().for_each(|scaling| by_load(writer, scaling));
-    if let [best, second, ..] = &Total::all(writer)[..] {
-        writer.say(match best.share() - second.share() > CLOSE {
-            true => format!("Where prompts share their start as these did, {} computes the least.", best.engine),
-            false => "Prefix reuse is no reason to choose.".into(),
-        });
-    }
+    by_reuse(writer);
     by_exhaustion(writer);
     for check in writer.findings.fairness.iter().filter(|check| check.status == Standing::Unfair) {
         writer.caveat(format!("The contest was not even: {}.", check.detail));
@@ -90,6 +85,17 @@ fn sooner_first_token(writer: &mut Writer, level: u32, winner: &str) {
     let engines = listed(writer.engines().filter(sooner));
     if !engines.is_empty() {
         writer.say(format!("Yet at {} the first token comes sooner from {engines}.", writer.load(level)));
+    }
+}
+
+fn by_reuse(writer: &mut Writer) {
+    let totals = Total::all(writer);
+    let best = totals.iter().take_while(|total| totals[0].share() - total.share() <= CLOSE);
+    let best: Vec<&str> = best.map(|total| total.engine).collect();
+    if best.len() < totals.len() {
+        writer.say(format!("Where prompts share their start as these did, the cache saves most on {}.", listed(best)));
+    } else if totals.len() > 1 {
+        writer.say("Prefix reuse is no reason to choose.".into());
     }
 }
 

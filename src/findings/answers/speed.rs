@@ -26,10 +26,10 @@ fn lead(writer: &mut Writer, pair: &Pair) {
     let ends = pair.points.first().into_iter().chain(pair.points.last().filter(|_| pair.points.len() > 1));
     let ends: Vec<String> = ends.map(|point| standing(writer, pair, point)).collect();
     writer.sentences.extend(ends);
-    let leader_at =
-        |level: u32| pair.points.iter().find(|point| point.level == level).map_or("", |point| pair.order(point).0);
+    let order_at =
+        |level: u32| pair.points.iter().find(|point| point.level == level).map_or(("", ""), |point| pair.order(point));
     for (before, after) in &pair.crossovers {
-        let (from, to) = (leader_at(*before), leader_at(*after));
+        let (from, to) = order_at(*before);
         writer.say(format!(
             "The lead passes from {from} to {to} between {} and {}.",
             writer.load(*before),
@@ -40,9 +40,14 @@ fn lead(writer: &mut Writer, pair: &Pair) {
     match (pair.gap_from_level, &pair.points[..]) {
         (_, [] | [_]) => {}
         (Some(level), [first, ..]) if first.level == level => {
-            writer.say(format!("{} is ahead at every load.", leader_at(level)))
+            writer.say(format!("{} is ahead of {} at every load.", order_at(level).0, order_at(level).1))
         }
-        (Some(level), _) => writer.say(format!("{}'s lead is real from {} up.", leader_at(level), writer.load(level))),
+        (Some(level), _) => writer.say(format!(
+            "{}'s lead over {} is real from {} up.",
+            order_at(level).0,
+            order_at(level).1,
+            writer.load(level)
+        )),
         (None, points) if points.iter().all(|point| !point.verdict.is_gap() && !is_unrepeated(point)) => {
             writer.say(format!("No load shows a real gap between {} and {}.", pair.baseline, pair.engine));
         }

@@ -116,8 +116,8 @@ impl<'a> Half<'a> {
                 .collect()
         };
         let ended = |_, pass: &'a PassRow| requests(pass).map(|request| (request.last_seen(), 1.0)).collect();
-        let (p50, p95): (fn(&Distribution) -> Percentile, fn(&Distribution) -> Percentile) =
-            (|all| all.p50, |all| all.p95);
+        let p50: fn(&Distribution) -> Percentile = |all| all.p50;
+        let p95: fn(&Distribution) -> Percentile = |all| all.p95;
         [
             (Measure::OutputTokensPerS, self.rate(&result.output_tokens_per_s, written, stretches)),
             (Measure::InputTokensPerS, self.rate(&result.input_tokens_per_s, read, stretches)),

@@ -60,7 +60,10 @@ fn outline(request: &RequestRow, peers: &[RequestRow]) -> String {
     let against = against.map_or(String::new(), |(median, tokens)| {
         let length = tokens.filter(|tokens| request.output_tokens != Some(*tokens));
         let length = length.map_or(String::new(), |tokens| format!(", which wrote {}", counted(tokens, "token")));
-        format!(" That is {} times the median request of its level{length}.", figure(took.as_secs() / median.as_secs()))
+        match figure(took.as_secs() / median.as_secs()).as_str() {
+            "1" => format!(" That is as long as the median request of its level{length}."),
+            times => format!(" That is {times} times the median request of its level{length}."),
+        }
     });
     let later = request.output_tokens.zip(request.tpot());
     let later =

@@ -114,12 +114,12 @@ impl<'a> Document<'a> {
 
     pub fn charts(&self) -> Vec<&Chart> {
         fn within(blocks: &[Block]) -> Vec<&Chart> {
-            let of = |block| match block {
-                &Block::Charts(ref charts) => charts.iter().collect(),
+            let charts = blocks.iter().flat_map(|block| match block {
+                Block::Charts(charts) => charts.iter().collect(),
                 Block::Folded(_, blocks) => within(blocks),
                 _ => Vec::new(),
-            };
-            blocks.iter().flat_map(of).collect()
+            });
+            charts.collect()
         }
         self.sections.iter().flat_map(|section| within(&section.blocks)).collect()
     }
