@@ -10,7 +10,8 @@ pub type Size = Vec<String>;
 pub fn quick_budget(experiment: Experiment) -> Nanos {
     Nanos::secs(match experiment {
         Experiment::Scaling => 150,
-        Experiment::Greedy | Experiment::Depth => 30,
+        Experiment::Greedy => 30,
+        Experiment::Depth => 45,
         Experiment::Reuse => 60,
         Experiment::Exhaustion => 100,
         Experiment::Trace => 10,
