@@ -65,9 +65,7 @@ def once(client: Client, load: Load, read: Callable[[Trial], Figures]) -> Figure
         truth = [row for row in everything if row["request_id"] or client is FLOOR][
             -load.requests :
         ]
-        return (
-            {} if cost.failure else read(Trial(client, load, bench.folder, cost, truth))
-        )
+        return {} if cost.failure else read(Trial(client, load, bench.folder, cost, truth))
 
 
 def p99_ms(errors_ns: Iterable[float]) -> float:
