@@ -11,6 +11,7 @@ use crate::engines::kind::{Metric, Reuse};
 use crate::machine::Hardware;
 use crate::tables::{CALIBRATION, LevelRecord, Run};
 use crate::text::{count, counted, figure, listed, percent, shell_line};
+use crate::time::Nanos;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Disclosure {
@@ -136,7 +137,7 @@ fn load(run: &Run, engine: &EngineRecord, results: &[&LevelResult]) -> Vec<Item>
         ),
         ("concurrency", by_experiment(|level| level.users.map(count)).or_else(|| peak_in_flight(results))),
         ("batch_size", Some(listed(slots.into_iter().chain(batch))).filter(|text| !text.is_empty())),
-        ("warm_up", longest_warmup.map(|warmup| format!("up to {warmup}{restarts}"))),
+        ("warm_up", longest_warmup.map(|warmup| warm_up(warmup) + restarts)),
         (
             "kv_cache",
             distinct(passes().filter_map(|pass| pass.kv_tokens.map(count))).map(|sizes| format!("{sizes} tokens")),
@@ -145,6 +146,10 @@ fn load(run: &Run, engine: &EngineRecord, results: &[&LevelResult]) -> Vec<Item>
         ("caching", caching(engine)),
         ("speculation", None),
     ]
+}
+
+fn warm_up(longest: Nanos) -> String {
+    if longest > Nanos::ZERO { format!("up to {longest}") } else { "none".into() }
 }
 
 fn shards(run: &Run) -> String {

@@ -7,6 +7,8 @@ use crate::harness::{Scratch, project_path};
 const RECORDING: &str = "{\"timestamp\": 0, \"input_length\": 40, \"output_length\": 3, \"hash_ids\": [1]}\n\
     {\"timestamp\": 100, \"input_length\": 50, \"output_length\": 3, \"hash_ids\": [1]}\n";
 
+const SHORT: &str = " --set window={warmup=0,requests=2,repeats=1} --set lengths.output=3 --set slo.search=false";
+
 fn pages() -> Vec<(PathBuf, String)> {
     let folders =
         ["docs", "analysis", "workloads", "lineups"].map(|folder| std::fs::read_dir(project_path(folder)).unwrap());
@@ -51,9 +53,8 @@ fn harmless(command: &str, url: &str) -> String {
         "mock" | "open" | "record" | "watch" | "doctor" => line + " --help",
         "probe" => "probe --help".into(),
         "run" if words[1] == "recording.jsonl" => line,
-        "run" => {
-            line + " --set arrival={users=1} --set window={requests=2} --set lengths.output=3 --set slo.search=false"
-        }
+        "run" if line.contains("arrival.rate") => line + SHORT,
+        "run" => line + SHORT + " --set arrival={users=1,stagger=0,think_time=0}",
         "study" => line + " --only greedy --set greedy.lengths.output=3",
         _ => line,
     }
