@@ -29,7 +29,8 @@ pub struct Arguments {
     #[arg(long, default_value_t = 0)]
     port: u16,
     /// The Perfetto UI that timelines open in
-    #[arg(long, value_name = "URL", env = "ABREAST_PERFETTO", default_value = "https://ui.perfetto.dev", value_parser = web_address)]
+    #[arg(long, value_name = "URL", env = "ABREAST_PERFETTO", value_parser = web_address)]
+    #[arg(default_value = "https://ui.perfetto.dev")]
     perfetto: Url,
 }
 

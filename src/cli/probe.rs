@@ -18,7 +18,8 @@ pub struct Arguments {
     /// A built-in kind, or the path of an engine file [default: told from the command]
     #[arg(long)]
     kind: Option<String>,
-    /// Where to write its events, for a lineup's `probe_dir` [default: a folder that runs on this machine find by the engine's port]
+    /// Where to write its events, for a lineup's `probe_dir`
+    /// [default: a folder that runs on this machine find by the engine's port]
     #[arg(long, value_name = "DIR")]
     dir: Option<PathBuf>,
     /// A compiled engine's source folder, in which its functions' lines are looked up

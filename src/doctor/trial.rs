@@ -42,7 +42,8 @@ pub fn measure() -> Result<Measured> {
         conductor.play(levels.start).and_then(|()| conductor.findings_so_far())
     };
     let (run, _) = play(&format!(
-        "keep_text = true\nlengths.output = 100\narrival = {{ users = {STREAMS}, stagger = \"200ms\" }}\nwindow.requests = {STREAMS}"
+        "keep_text = true\nlengths.output = 100\n\
+         arrival = {{ users = {STREAMS}, stagger = \"200ms\" }}\nwindow.requests = {STREAMS}"
     ))?;
     let kernel_stamps = run.manifest.clock == "kernel" && run.passes.iter().all(|pass| pass.unstamped_reads == 0);
     let mut measured =

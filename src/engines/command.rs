@@ -114,7 +114,8 @@ impl Command {
 
     /// The value of a flag in any of its spellings, or of a variable; "true" for a flag that takes none.
     pub fn value(&self, launch: &Launch, flag: &str) -> Option<String> {
-        flag_value(&self.args, &spellings(launch, flag)).or_else(|| self.env.get(flag).cloned())
+        let variable = || self.env.get(flag).cloned().or_else(|| std::env::var(flag).ok());
+        flag_value(&self.args, &spellings(launch, flag)).or_else(variable)
     }
 
     /// Where the program is, as the system will look it up.

@@ -118,7 +118,7 @@ impl Capacity {
         };
         let (context_tokens, slots, block_tokens) = (number("context_tokens"), number("slots"), number("block_tokens"));
         let kv_pool = match facts.get("kv_unified").map(String::as_str) {
-            Some("true") => Some(KvPool::Unified),
+            Some("true" | "1" | "on" | "enabled") => Some(KvPool::Unified),
             Some(_) => Some(KvPool::Split),
             None => number("kv_blocks").map(|_| KvPool::Unified),
         };

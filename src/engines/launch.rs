@@ -10,10 +10,12 @@ use std::process::{Child, Stdio};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use rustix::process::{Pid, Signal, getpgid, kill_process_group};
+
 use super::{Address, Command, Http, keeper};
 use crate::error::{Error, Result};
 use crate::time::{Nanos, monotonic};
-use crate::{interrupt, secrets};
+use crate::{interrupt, machine, secrets};
 
 const TAIL_LINES: usize = 15;
 const LONGEST_LINE: u64 = 1 << 16;
@@ -28,6 +30,8 @@ pub struct Running {
     pub command: Command,
     pub address: Address,
     keeper: Child,
+    /// The engine's process group, once it is ready.
+    group: Option<Pid>,
     log: Arc<Mutex<Log>>,
     started: Nanos,
 }
@@ -67,6 +71,7 @@ impl Running {
         let running = Running {
             address: Address::loopback(port)?,
             keeper: keeper.spawn().map_err(failed)?,
+            group: None,
             command,
             log: log.clone(),
             started,
@@ -85,6 +90,8 @@ impl Running {
             let answered = interrupt::abandonable(move || http.get_within(&path, Duration::from_secs(2)))?;
             let waited = monotonic() - self.started;
             if answered.is_ok_and(|reply| reply.status == 200) {
+                let engine = machine::descendants(self.keeper.id()).first().and_then(|pid| Pid::from_raw(*pid as i32));
+                self.group = engine.and_then(|pid| getpgid(Some(pid)).ok());
                 return Ok(waited);
             }
             if waited > timeout {
@@ -98,7 +105,8 @@ impl Running {
 
     /// How it ended, if it has, with the end of its log.
     pub fn death(&mut self) -> Option<String> {
-        let code = self.keeper.try_wait().ok()??.code().unwrap_or(137);
+        self.keeper.try_wait().ok()??;
+        let code = self.exit_code();
         // The copying thread lets go of the log when it has read the last line.
         let deadline = monotonic() + Nanos::millis(500);
         while Arc::strong_count(&self.log) > 1 && monotonic() < deadline {
@@ -110,6 +118,15 @@ impl Running {
             format!("exited with code {code}")
         };
         Some(format!("it {how}. {}", self.log_tail()))
+    }
+
+    /// Waits for the keeper. One that was itself killed has left the engine's children behind.
+    fn exit_code(&mut self) -> i32 {
+        let code = self.keeper.wait().ok().and_then(|status| status.code());
+        if let Some(group) = self.group.take().filter(|_| code.is_none()) {
+            let _ = kill_process_group(group, Signal::KILL);
+        }
+        code.unwrap_or(137)
     }
 
     /// As [`Running::death`], for one that still runs and no longer answers at `path`.
@@ -156,7 +173,7 @@ impl Running {
 impl Drop for Running {
     fn drop(&mut self) {
         self.dismiss();
-        let _ = self.keeper.wait();
+        self.exit_code();
     }
 }
 

@@ -1,24 +1,20 @@
-//! Before any load: find the model and the limits, learn how to speak to the engine, and refuse what cannot work.
+//! Before any load: learn how to speak to the engine, and refuse what cannot work.
 
-use std::collections::BTreeMap;
 use std::io::Read;
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::dialect::Form;
-use super::facts::{Finder, Started};
 use super::http::{Reply, read_reply, root_cause};
-use super::kind::{Kind, RequestFields};
-use super::lineup::KEY_VARIABLE;
+use super::kind::RequestFields;
 use super::template::Template;
 use super::vocabulary::Vocabulary;
-use super::{Answers, Capacity, Dialect, Entry, Http};
+use super::{Answers, Dialect, Identity, key_help};
 use crate::error::{Error, Result};
 use crate::plan::Request;
 use crate::plan::survey::Demand;
-use crate::text::{closest, count, listed};
+use crate::text::count;
 use crate::time::{Nanos, monotonic, unix};
 use crate::wire::{Answer, Ending, Outcome, Verdict, error_message};
 use crate::workload::{ContentId, Endpoint, History, Role, Segment, Tokens, Workload};
@@ -34,16 +30,6 @@ const LEAST_PATIENCE: Nanos = Nanos::secs(10);
 /// With the HTTP status, if it was not 200.
 type Refusal = (Option<u16>, Verdict);
 
-/// Who answers at an address.
-#[derive(Clone)]
-pub struct Identity {
-    pub http: Http,
-    pub kind: Arc<Kind>,
-    pub model: String,
-    pub facts: BTreeMap<String, String>,
-    pub capacity: Capacity,
-}
-
 /// One request outside any level.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -58,42 +44,6 @@ pub struct Trial {
 }
 
 impl Identity {
-    pub fn find(entry: &Entry, http: Http, started: Option<&Started>) -> Result<Identity> {
-        let reply = http.get("/v1/models").map_err(|cause| unreachable(&http, &cause))?;
-        let models = reply
-            .json()
-            .and_then(|mut json| json.get_mut("data").map(Value::take))
-            .and_then(|data| serde_json::from_value::<Vec<Value>>(data).ok());
-        let model_entry = match (models, started, &entry.model) {
-            // It was not told which model to serve, so any other that it lists is not the one that was asked for.
-            (Some(models), Some(started), _)
-                if entry.kind.iter().flat_map(|kind| &kind.launch).any(|launch| launch.served_model.is_some()) =>
-            {
-                choose_model(&models, Some(&started.command.alias))?
-            }
-            (Some(models), Some(started), _) => {
-                choose_model(&models, Some(&started.command.alias)).or_else(|_| choose_model(&models, None))?
-            }
-            (Some(models), None, wanted) if !models.is_empty() || wanted.is_none() => {
-                choose_model(&models, wanted.as_deref())?
-            }
-            (_, None, Some(wanted)) if matches!(reply.status, 200 | 404 | 405) => json!({"id": wanted}),
-            _ => return Err(no_models(&http, &reply)),
-        };
-        let kind = entry.kind.clone().map_or_else(
-            || Kind::detect(model_entry["owned_by"].as_str().unwrap_or_default(), reply.header("server")),
-            Ok,
-        )?;
-        let model = model_entry["id"].as_str().unwrap_or_default().to_owned();
-        let mut facts = Finder { http: &http, kind: &kind, model: &model, model_entry: &model_entry, started }.facts();
-        facts.extend(entry.disclosure.clone());
-        let capacity = Capacity::from_facts(&facts, &kind);
-        facts.extend(
-            entry.disclosure.iter().map(|(fact, value)| (fact.clone(), format!("{value} (as the user states)"))),
-        );
-        Ok(Identity { http, kind, model, facts, capacity })
-    }
-
     /// Finds the richest request that the engine accepts, and what its template adds. Gives what it refused, and
     /// how the accepted request went.
     pub fn negotiate(
@@ -296,55 +246,6 @@ fn trial_request(dialect: &Dialect, roles: &[Role]) -> Request {
 
 fn planned_tokens(dialect: &Dialect, roles: &[Role]) -> Tokens {
     trial_request(dialect, roles).input_tokens()
-}
-
-pub fn key_help() -> String {
-    format!("put its key in {KEY_VARIABLE}, or name another variable with --api-key-env or `api_key_env`")
-}
-
-fn unreachable(http: &Http, cause: &str) -> Error {
-    let help = match cause {
-        _ if cause.contains("certificate") => "name the certificate of its authority in SSL_CERT_FILE",
-        _ if http.address.is_tls() => "check that it is running and speaks HTTPS on that port",
-        _ => "check that it is running and has finished loading, and the URL's scheme and port",
-    };
-    Error::engine(format!("cannot reach {}: {cause}", http.address)).help(help)
-}
-
-fn no_models(http: &Http, reply: &Reply) -> Error {
-    let help = match reply.status {
-        401 | 403 => key_help(),
-        503 => "wait until it has loaded its model".into(),
-        300..=399 => format!("redirects are not followed; it points to {}", reply.header("location")),
-        _ => "check that the URL is an OpenAI-compatible server's; if it only lacks /v1/models, name the model with --model".into(),
-    };
-    let said = crate::text::printable(&crate::secrets::excerpt(&error_message(&reply.body), 200));
-    Error::engine(format!("{}/v1/models gave no list of models: HTTP {}: {said}", http.address, reply.status))
-        .help(help)
-}
-
-fn choose_model(models: &[Value], wanted: Option<&str>) -> Result<Value> {
-    let ids = || models.iter().filter_map(|model| model["id"].as_str());
-    let served = || format!("it serves {}", listed(ids().take(20).map(|id| format!("`{id}`"))));
-    let one_checkpoint =
-        models.windows(2).all(|pair| pair[0]["root"].is_string() && pair[0]["root"] == pair[1]["root"]);
-    match wanted {
-        Some(wanted) => {
-            let named = |id: &str| id == wanted || id.strip_suffix(":latest") == Some(wanted);
-            models.iter().find(|model| model["id"].as_str().is_some_and(named)).cloned().ok_or_else(|| {
-                let help = closest(wanted, ids()).map_or_else(served, |guess| format!("did you mean `{guess}`?"));
-                Error::input(format!("it has no model `{wanted}`")).help(help)
-            })
-        }
-        None if !one_checkpoint => {
-            Err(Error::input(served()).help("choose one with --model, or with `model` in a lineup"))
-        }
-        None => models
-            .first()
-            .filter(|model| model["id"].is_string())
-            .cloned()
-            .ok_or_else(|| Error::engine("it lists no model").help("load one first")),
-    }
 }
 
 /// Refuses a request that cannot fit. A load that is merely too heavy is for the run to show.

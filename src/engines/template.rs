@@ -38,7 +38,10 @@ impl Template {
     pub fn from_tokenizer(identity: &Identity, vocabulary: &Vocabulary) -> Option<Template> {
         let gaps = |roles: &[Role]| {
             let markers: Vec<(&str, u64)> = vocabulary.markers().take(roles.len() * 3).collect();
-            let message = |(role, words): (&Role, &[(&str, u64)])| json!({"role": role.name(), "content": words.iter().fold(LEAD.to_owned(), |text, (word, _)| format!("{text} {word}"))});
+            let message = |(role, words): (&Role, &[(&str, u64)])| {
+                let content = words.iter().fold(LEAD.to_owned(), |text, (word, _)| format!("{text} {word}"));
+                json!({"role": role.name(), "content": content})
+            };
             let ids = tokenize_chat(identity, roles.iter().zip(markers.chunks(3)).map(message).collect())?;
             let (mut rest, mut gaps) = (&ids[..], Vec::new());
             for words in markers.chunks(3) {

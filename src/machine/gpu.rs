@@ -5,6 +5,9 @@ use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
 use nvml_wrapper::{Device, Nvml};
 use serde::{Deserialize, Serialize};
 
+/// `NVML_NVLINK_MAX_LINKS` in CUDA 13.
+const MOST_NVLINKS: u32 = 36;
+
 pub struct Gpus(Nvml);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -62,7 +65,8 @@ impl Gpus {
 
     fn topology(&self, index: u32, device: &Device) -> Option<String> {
         let mut text = format!("PCIe {} x{}", device.max_pcie_link_gen().ok()?, device.current_pcie_link_width().ok()?);
-        let links = (0..18).filter(|link| device.link_wrapper_for(*link).is_active().unwrap_or(false)).count();
+        let links =
+            (0..MOST_NVLINKS).filter(|link| device.link_wrapper_for(*link).is_active().unwrap_or(false)).count();
         if links > 0 {
             text += &format!(", {links} NVLinks");
         }
@@ -83,13 +87,8 @@ impl Gpus {
 
     /// The GPUs on which any of `pids` computes, or all of them if `pids` is None.
     pub fn sample(&self, pids: Option<&[u32]>) -> Vec<GpuSample> {
-        let is_used = |device: &Device| {
-            pids.is_none_or(|pids| {
-                device
-                    .running_compute_processes()
-                    .is_ok_and(|all| all.iter().any(|process| pids.contains(&process.pid)))
-            })
-        };
+        let users: Vec<(u32, Vec<u32>)> = self.devices().map(|(index, device)| (index, processes(&device))).collect();
+        let used = pids.map(|pids| used_by(pids, &users, is_visible));
         let slowdowns =
             ThrottleReasons::HW_SLOWDOWN | ThrottleReasons::SW_THERMAL_SLOWDOWN | ThrottleReasons::HW_THERMAL_SLOWDOWN;
         let sample = |(index, device): (u32, Device)| GpuSample {
@@ -100,6 +99,39 @@ impl Gpus {
             celsius: device.temperature(TemperatureSensor::Gpu).ok().map(f64::from),
             throttled: device.current_throttle_reasons().ok().map(|reasons| reasons.intersects(slowdowns)),
         };
-        self.devices().filter(|(_, device)| is_used(device)).map(sample).collect()
+        self.devices().filter(|(index, _)| used.as_ref().is_none_or(|used| used.contains(index))).map(sample).collect()
+    }
+}
+
+/// Vulkan's work counts as graphics, and CUDA's as compute.
+fn processes(device: &Device) -> Vec<u32> {
+    let lists = [device.running_compute_processes(), device.running_graphics_processes()];
+    lists.into_iter().flatten().flatten().map(|process| process.pid).collect()
+}
+
+fn is_visible(pid: u32) -> bool {
+    std::path::Path::new(&format!("/proc/{pid}")).exists()
+}
+
+/// In a container many drivers give the host's process ids. A GPU with such a process is then the best that is known.
+fn used_by(pids: &[u32], users: &[(u32, Vec<u32>)], is_visible: impl Fn(u32) -> bool) -> Vec<u32> {
+    let with = |wanted: &dyn Fn(u32) -> bool| -> Vec<u32> {
+        users.iter().filter(|(_, users)| users.iter().copied().any(wanted)).map(|(index, _)| *index).collect()
+    };
+    Some(with(&|pid| pids.contains(&pid)))
+        .filter(|ours| !ours.is_empty())
+        .unwrap_or_else(|| with(&|pid| !is_visible(pid)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::used_by;
+
+    #[test]
+    fn a_gpu_is_an_engines_by_its_process_or_in_a_container_by_one_from_outside() {
+        let users = [(0, vec![7]), (1, vec![8, 9]), (2, vec![])];
+        assert_eq!(used_by(&[9], &users, |_| true), [1]);
+        assert_eq!(used_by(&[5], &users, |_| true), [0; 0]);
+        assert_eq!(used_by(&[5], &users, |pid| pid == 7), [1]);
     }
 }

@@ -113,7 +113,8 @@ impl Design {
         if !attached.is_empty() {
             planner.caveat(
                 format!(
-                    "{} ran already, so the study could not set the KV size or the slots, or restart anything between levels",
+                    "{} ran already, so the study could not set the KV size or the slots, \
+                     or restart anything between levels",
                     listed(attached.iter().map(|engine| &engine.name))
                 ),
                 "launch the engines from a lineup; until then, salted prompts keep the levels apart",

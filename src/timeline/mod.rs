@@ -148,7 +148,9 @@ fn write_levels(run: &Run, selection: &Selection, engine: &str, track: Track, tr
         } else {
             level.label.clone()
         };
-        let args = json!({"level": pass.level, "repeat": pass.repeat, "experiment": level.experiment, "shown": selection.note});
+        let args = json!({
+            "level": pass.level, "repeat": pass.repeat, "experiment": level.experiment, "shown": selection.note,
+        });
         let edges = [pass.start_ns, pass.window_start_ns, pass.window_end_ns, pass.end_ns]
             .map(|time| time.min(pass.end_ns).max(from).min(until));
         trace.slice(track, &name, "level", (edges[0], edges[3]), Some(&args))?;

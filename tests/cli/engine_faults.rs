@@ -119,3 +119,16 @@ fn no_process_of_an_engine_outlives_abreast_however_it_ends() {
         eventually("the end of every process", are_gone);
     }
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_killed_keeper_leaves_none_of_its_engines_children() {
+    let scratch = Scratch::new().with_workload();
+    write_lineup(&scratch, "echo $PPID > keeper\nsleep 600 &\necho $! > child\nMOCK", "");
+    let run = scratch.start(&format!("{RUN} --set window.duration=1h"));
+    scratch.await_journal("run", "\"outcome\":\"ok\"", 1);
+    let [keeper, child] = ["keeper", "child"].map(|name| scratch.read(name).trim().parse().unwrap());
+    signal(keeper, Signal::KILL);
+    run.end_with(Signal::INT).exits(130);
+    eventually("the end of the engine's child", || !is_alive(child));
+}

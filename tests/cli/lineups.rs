@@ -40,6 +40,7 @@ fn a_new_kind_takes_a_file_and_no_rust() {
         text = { path = "/tokenize", body = { prompt = "{text}" }, pointer = "/tokens" }
         [facts]
         slots = [{ flag = "--slots" }]
+        inherited = [{ flag = "--no-such-flag" }, { flag = "CARGO_PKG_NAME", default = "unset" }]
         greeting = [{ log = '(\w+) on http' }]
         [metrics]
         path = "/metrics"
@@ -53,7 +54,7 @@ fn a_new_kind_takes_a_file_and_no_rust() {
     scratch.write("lineup.toml", "[[engine]]\nkind = 'kinds/sapling.toml'\nargs = ['--fault', 'http-error:4']");
     scratch.ok(RUN).says("water it less");
     let engine = &scratch.json("run/manifest.json")["engines"][0];
-    assert_eq!(engine["facts"], json!({"greeting": "listening", "slots": "2"}));
+    assert_eq!(engine["facts"], json!({"greeting": "listening", "inherited": "abreast", "slots": "2"}));
     assert_eq!((&engine["name"], &engine["exact_lengths"]), (&json!("sapling"), &json!(true)));
     assert_eq!(scratch.json("run/summary.json")["results"][0]["gauges"]["output_tokens"]["increase"], 30.0);
 }

@@ -108,6 +108,9 @@ fn by_exhaustion(writer: &mut Writer) {
     let keepers = listed(writer.engines().filter(|engine| of(engine) == Some(0)));
     let losers = listed(writer.engines().filter(|engine| of(engine) > Some(0)));
     if !keepers.is_empty() && !losers.is_empty() {
-        writer.say(format!("Where demand may outgrow the KV cache, answers come late but whole from {keepers}, and are lost on {losers}."));
+        writer.say(format!(
+            "Where demand may outgrow the KV cache, answers come late but whole from {keepers}, \
+             and are lost on {losers}."
+        ));
     }
 }

@@ -32,7 +32,10 @@ pub fn write(writer: &mut Writer) {
             writer.caveat(format!("{engine} has no KV gauge, so its use is derived from the requests in flight."));
         }
         if ours().flat_map(|found| &found.events).any(|event| event.basis == Basis::Estimated) {
-            writer.caveat(format!("{engine} counts its preemptions without naming the requests, so they are given to the longest stalls; --probe observes them."));
+            writer.caveat(format!(
+                "{engine} counts its preemptions without naming the requests, \
+                 so they are given to the longest stalls; --probe observes them."
+            ));
         }
         if ours().any(|found| found.preemptions.is_none() && found.unexplained_stalls > 0) {
             writer.caveat(format!(

@@ -142,7 +142,8 @@ pub fn greedy(writer: &mut Writer) {
             Some((agreement, parting)) => {
                 let who = |engine: &str, level| format!("{engine} at {}", writer.load(level));
                 writer.say(format!(
-                    "{what}, the greedy answers differ in {} of {pairs}, first at token {}: after “{}”, {} writes “{}” and {} “{}”.",
+                    "{what}, the greedy answers differ in {} of {pairs}, first at token {}: \
+                     after “{}”, {} writes “{}” and {} “{}”.",
                     count(differing),
                     parting.token,
                     parting.before,

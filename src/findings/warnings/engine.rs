@@ -1,164 +1,21 @@
-//! Doubts about a measurement. Each names its remedy.
+//! Doubts about one engine's figures.
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-
-use super::results::LevelResult;
+use super::{CLIENT_REMEDY, Doubt, LevelResult, Warning, client_delay_ms, outcome_name};
 use crate::engines::EngineRecord;
 use crate::tables::{CountSource, RequestRow, Run, Status};
 use crate::text::{clipped, count, counted, figure, listed, percent};
 use crate::time::Nanos;
 use crate::wire::Outcome;
 
-/// Sends later than this, and later than a hundredth of the TTFT, are abreast's own delay.
-const LATE_MS: f64 = 5.0;
-
-pub const CLIENT_REMEDY: &str = "give abreast a free core or more --threads; `abreast doctor` shows its ceiling";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Doubt {
-    Simulated,
-    Partial,
-    EngineDied,
-    LostEvents,
-    Failures,
-    NotSent,
-    ClientLimit,
-    Unfair,
-    Uncontrolled,
-    ShortAnswers,
-    InputLengths,
-    ApproximateLengths,
-    UncountedTokens,
-    MergedEvents,
-    ModelLoad,
-    Unfinished,
-    ClockStep,
-    RefusedOptions,
-    SkippedRows,
-    NoCachedTokens,
-    NoMetrics,
-    Probes,
-    Shards,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Warning {
-    pub code: Doubt,
-    pub engine: Option<String>,
-    /// The levels that it is about; none where it is about all.
-    pub levels: Vec<u32>,
-    pub message: String,
-    pub remedy: String,
-}
-
-impl Warning {
-    pub fn new(code: Doubt, message: impl Into<String>, remedy: impl Into<String>) -> Warning {
-        Warning { code, engine: None, levels: Vec::new(), message: message.into(), remedy: remedy.into() }
-    }
-
-    /// The message, after whom and which levels it is about.
-    pub fn sentence(&self, manifest: &crate::tables::Manifest) -> String {
-        let levels = at_levels(&self.levels, manifest);
-        self.engine
-            .as_ref()
-            .map_or_else(|| self.message.clone(), |engine| format!("{engine}{levels}: {}", self.message))
-    }
-
-    fn at(mut self, levels: impl IntoIterator<Item = u32>) -> Warning {
-        self.levels = std::collections::BTreeSet::from_iter(levels).into_iter().collect();
-        self
-    }
-}
-
-/// As in " at 4 users". Nothing where they are all of the run's levels, or none.
-pub fn at_levels(levels: &[u32], manifest: &crate::tables::Manifest) -> String {
-    let labels = levels.iter().filter_map(|level| manifest.level(*level)).map(|level| &*level.label);
-    match levels.len() {
-        count if count == 0 || count == manifest.levels.len() => String::new(),
-        1..=3 => format!(" at {}", labels.collect::<Vec<_>>().join("; ")),
-        count => format!(" at {count} levels"),
-    }
-}
-
-pub fn find(run: &Run, results: &[LevelResult]) -> Vec<Warning> {
-    let mut warnings = about_the_run(run);
-    for engine in &run.manifest.engines {
-        let requests: Vec<&RequestRow> =
-            run.requests.iter().filter(|request| request.is_measured() && *request.engine == engine.name).collect();
-        let results: Vec<&LevelResult> = results.iter().filter(|result| result.engine == engine.name).collect();
-        let check = EngineCheck { run, engine, requests, results };
-        let found = [check.outcomes(), check.lengths(), check.timing(), check.reporting()].into_iter().flatten();
-        warnings.extend(found.map(|warning| Warning { engine: Some(engine.name.clone()), ..warning }));
-    }
-    warnings
-}
-
-fn about_the_run(run: &Run) -> Vec<Warning> {
-    let (manifest, mut warnings) = (&run.manifest, Vec::new());
-    let simulated: Vec<&str> =
-        manifest.engines.iter().filter(|engine| engine.simulated).map(|engine| &*engine.name).collect();
-    if !simulated.is_empty() {
-        warnings.push(Warning::new(
-            Doubt::Simulated,
-            format!("the figures of {} are simulated", listed(simulated)),
-            "measure a real engine before drawing conclusions",
-        ));
-    }
-    if manifest.status == Status::Partial {
-        let why = manifest.notes.last().map_or("it was killed, or is still going", String::as_str);
-        warnings.push(Warning::new(
-            Doubt::Partial,
-            format!("the run is partial: {why}"),
-            "what was measured stands; run it again for the rest",
-        ));
-    }
-    warnings.extend(about_shards(manifest));
-    let caveats = manifest.caveats.iter();
-    warnings.extend(caveats.map(|caveat| Warning::new(Doubt::Uncontrolled, &caveat.message, &caveat.remedy)));
-    let skipped = manifest
-        .levels
-        .iter()
-        .filter_map(|level| level.recording.as_ref())
-        .flat_map(|recording| recording.skipped.sentences());
-    let remedy = "mend those lines, if they should have been sent";
-    warnings.extend(
-        std::collections::BTreeSet::from_iter(skipped)
-            .into_iter()
-            .map(|sentence| Warning::new(Doubt::SkippedRows, sentence, remedy)),
-    );
-    warnings
-}
-
-fn about_shards(manifest: &crate::tables::Manifest) -> Vec<Warning> {
-    let warn = |message: String, remedy: &str| Warning::new(Doubt::Shards, message, remedy);
-    let part = manifest.shard.map(|shard| {
-        warn(
-            format!("this is shard {} of {}, with its part of the load", shard.index, shard.count),
-            "`abreast report` merges the shards' folders",
-        )
-    });
-    let missing = manifest.merged.as_ref().filter(|merged| !merged.missing.is_empty()).map(|merged| {
-        let message = format!(
-            "of {} shards these are missing, and their load with them: {}",
-            merged.shards,
-            listed(&merged.missing)
-        );
-        warn(message, "name every shard's folder; if one never ran, the engines had less load than planned")
-    });
-    let unsure = manifest
-        .merged
-        .as_ref()
-        .filter(|merged| merged.clock_uncertainty_ns.is_none_or(|apart| apart > Nanos::millis(50)));
-    let unsure = unsure.map(|merged| {
-        let apart = merged.clock_uncertainty_ns.map_or("any distance".into(), |apart| apart.to_string());
-        let message =
-            format!("the shards' clocks may have been {apart} apart, which blurs the window's edges but no latency");
-        warn(message, "run chrony or another NTP client on each machine")
-    });
-    [part, missing, unsure].into_iter().flatten().collect()
+pub fn find(run: &Run, engine: &EngineRecord, results: &[LevelResult]) -> Vec<Warning> {
+    let requests =
+        run.requests.iter().filter(|request| request.is_measured() && *request.engine == engine.name).collect();
+    let results = results.iter().filter(|result| result.engine == engine.name).collect();
+    let check = EngineCheck { run, engine, requests, results };
+    let found = [check.outcomes(), check.lengths(), check.timing(), check.reporting()].into_iter().flatten();
+    found.map(|warning| Warning { engine: Some(engine.name.clone()), ..warning }).collect()
 }
 
 struct EngineCheck<'a> {
@@ -241,13 +98,26 @@ impl EngineCheck<'_> {
         let is_fixed = |request: &RequestRow| {
             self.run.manifest.level(request.level).is_some_and(|level| level.fixed_length && !level.overload)
         };
-        let short = self.about(Doubt::ShortAnswers, |request| request.is_short() && is_fixed(request), |some, first| {
-            let remedy = match first.finish_reason.as_deref() {
-                Some("length") => self.engine.guide.advice.get("context").map_or("it ran out of context; raise its limit", String::as_str),
-                _ => "it does not go on past its end token; look for an option that makes it, and add that under [request.body]",
-            };
-            (format!("{some} got a short answer, such as {} of {} tokens", first.output_tokens.unwrap_or(0), first.planned_output_tokens), remedy.into())
-        });
+        let short = self.about(
+            Doubt::ShortAnswers,
+            |request| request.is_short() && is_fixed(request),
+            |some, first| {
+                let remedy = match first.finish_reason.as_deref() {
+                    Some("length") => self
+                        .engine
+                        .guide
+                        .advice
+                        .get("context")
+                        .map_or("it ran out of context; raise its limit", String::as_str),
+                    _ => {
+                        "it does not go on past its end token; look for an option that makes it, \
+                      and add that under [request.body]"
+                    }
+                };
+                let (got, planned) = (first.output_tokens.unwrap_or(0), first.planned_output_tokens);
+                (format!("{some} got a short answer, such as {got} of {planned} tokens"), remedy.into())
+            },
+        );
         let differs = |request: &RequestRow| {
             request.input_tokens.zip(request.planned_input_tokens).is_some_and(|(counted, planned)| counted != planned)
         };
@@ -336,10 +206,20 @@ impl EngineCheck<'_> {
                 )
             },
         );
-        let bundled = self.results.iter().filter(|result| result.events.uncounted * 2 > result.events.events).map(|result| result.events).next().map(|events| {
-            let message = format!("its events hold {} tokens on average without saying how many each, so only gaps between events are known", figure(events.tokens as f64 / events.events as f64));
-            Warning::new(Doubt::UncountedTokens, message, "compare by TPOT")
-        });
+        let bundled = self
+            .results
+            .iter()
+            .filter(|result| result.events.uncounted * 2 > result.events.events)
+            .map(|result| result.events)
+            .next()
+            .map(|events| {
+                let message = format!(
+                    "its events hold {} tokens on average without saying how many each, \
+                     so only gaps between events are known",
+                    figure(events.tokens as f64 / events.events as f64)
+                );
+                Warning::new(Doubt::UncountedTokens, message, "compare by TPOT")
+            });
         let refused = (!refused_options.is_empty()).then(|| {
             Warning::new(
                 Doubt::RefusedOptions,
@@ -366,22 +246,6 @@ impl EngineCheck<'_> {
             .map(|remedy| Warning::new(Doubt::NoMetrics, "it gave no metrics, so its queue is unknown", remedy));
         [uncounted, bundled, refused, silent, no_metrics].into_iter().flatten().collect()
     }
-}
-
-/// The 99th percentile of the send lag, where it is long enough to matter. A closed loop's latencies leave the lag
-/// out, so there it matters only as idle time.
-pub fn client_delay_ms(result: &LevelResult) -> Option<f64> {
-    let lag = result.send_lag_ms.as_ref()?;
-    let typical = |of: &Option<super::Distribution>| of.as_ref().map_or(0.0, |distribution| distribution.p50.value);
-    let matters = match result.users {
-        Some(_) => lag.mean > (typical(&result.end_to_end_ms) / 50.0).max(1.0),
-        None => lag.p99.value > (typical(&result.ttft_ms) / 100.0).max(LATE_MS),
-    };
-    matters.then_some(lag.p99.value)
-}
-
-pub fn outcome_name(outcome: Outcome) -> String {
-    serde_json::json!(outcome).as_str().unwrap_or_default().to_owned()
 }
 
 fn usual_remedy(outcome: Outcome) -> &'static str {

@@ -1,23 +1,25 @@
-//! One engine through a run: launched or reached, checked, restarted when it must be, sampled, and ended.
+//! One engine through a run: checked, made ready for each level, and restarted when it must be.
 
-use std::borrow::BorrowMut;
+mod company;
+mod process;
+
 use std::collections::HashMap;
 use std::sync::Arc;
+
+pub use company::{agree, choose_mode, for_each, share_a_router};
 
 use super::Step;
 use super::probing::Probing;
 use super::progress::Progress;
 use crate::engines::{
-    self, Command, Dialect, EngineRecord, Entry, Http, Identity, LaunchRecord, Lineup, Place, Recipe, Running, Started,
-    Trial, Vocabulary,
+    self, Command, Dialect, EngineRecord, Entry, Identity, Lineup, Place, Recipe, Running, Trial, Vocabulary,
 };
 use crate::error::{Error, Exit, Result};
 use crate::interrupt::abandonable;
 use crate::machine::Gpus;
 use crate::replay::sampler::Sampler;
 use crate::replay::{PassRecord, Player, Post, Target};
-use crate::secrets;
-use crate::tables::{Folder, Mode};
+use crate::tables::Folder;
 use crate::time::Epoch;
 
 /// Unrelated requests that a launched engine gets before any level.
@@ -46,57 +48,6 @@ pub struct Member {
     identity: Option<Identity>,
     vocabulary: Option<Vocabulary>,
     dialects: HashMap<String, Arc<Dialect>>,
-}
-
-/// Two models behind one address take turns, since a router would otherwise swap them for every request.
-pub fn choose_mode(lineup: &Lineup, asked: Option<Mode>) -> Mode {
-    asked.unwrap_or(if share_a_router(lineup) { Mode::Alternate } else { Mode::Together })
-}
-
-pub fn share_a_router(lineup: &Lineup) -> bool {
-    let swaps = |(a, b): (&Entry, &Entry)| {
-        matches!((&a.place, &b.place), (Place::Attached(x), Place::Attached(y)) if x == y) && a.model != b.model
-    };
-    let pairs = lineup.entries.iter().flat_map(|a| lineup.entries.iter().map(move |b| (a, b)));
-    pairs.into_iter().any(swaps)
-}
-
-pub fn for_each<M: BorrowMut<Member> + Send>(
-    members: &mut [M],
-    at_once: bool,
-    work: impl Fn(&mut Member) -> Result<()> + Sync,
-) -> Result<()> {
-    let named = |member: &mut M| {
-        let member = member.borrow_mut();
-        work(member)
-            .map_err(|error| if error.exit == Exit::Interrupted { error } else { error.about(&member.record.name) })
-    };
-    if !at_once || members.len() == 1 {
-        return members.iter_mut().try_for_each(named);
-    }
-    std::thread::scope(|scope| {
-        let work_on = |member| scope.spawn(|| named(member).inspect_err(|_| crate::interrupt::give_up()));
-        let handles: Vec<_> = members.iter_mut().map(work_on).collect();
-        let errors = handles
-            .into_iter()
-            .filter_map(|handle| handle.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).err());
-        errors.collect::<Vec<_>>().into_iter().min_by_key(|error| error.exit == Exit::Interrupted).map_or(Ok(()), Err)
-    })
-}
-
-/// Names the engines that have none after their kind, and gives them all the same words.
-pub fn agree(members: &mut [Member]) {
-    for place in 0..members.len() {
-        if members[place].entry.name.is_none() {
-            let is_taken = |name: &str| members.iter().any(|other| other.entry.name.as_deref() == Some(name));
-            let name = engines::free_name(&members[place].record.kind, is_taken);
-            (members[place].entry.name, members[place].record.name) = (Some(name.clone()), name);
-        }
-    }
-    let vocabularies: Vec<Vocabulary> = members.iter().filter_map(|member| member.vocabulary.clone()).collect();
-    for dialect in members.iter_mut().flat_map(|member| member.dialects.values_mut()) {
-        vocabularies.iter().for_each(|other| Arc::make_mut(dialect).agree_with(other));
-    }
 }
 
 /// Everything about a step that decides how its requests are worded.
@@ -270,96 +221,6 @@ impl Member {
             && self.recipe().is_some() != record.launches.is_empty()
     }
 
-    fn bring_up(&mut self, step: &Step, around: &Surroundings, progress: &Progress) -> Result<Identity> {
-        self.stop_if(true);
-        let headers = &step.level.workload.request.headers;
-        let (address, started) = match (self.wanted_command(step)?, self.entry.place.clone()) {
-            (Some(command), Place::Launched(recipe)) => self
-                .launch(command, &recipe, step.probe, around, progress)
-                .map(|(address, started)| (address, Some(started)))?,
-            (_, Place::Attached(address)) => (address, None),
-            (None, Place::Launched(_)) => return Err(Error::input("its engine file does not say how to launch it")),
-        };
-        let (entry, http) = (self.entry.clone(), Http::new(address, self.entry.key.as_deref())?);
-        let with_headers = http.with_headers(headers);
-        let identity = abandonable(move || Identity::find(&entry, with_headers, started.as_ref()))??;
-        let (engine, interval, is_local) =
-            (self.number as u32, step.level.workload.scrape_interval.0, http.address.is_loopback());
-        self.samplers = vec![Sampler::of_metrics(engine, &identity, interval, around.epoch, around.post.clone())];
-        let keeper = self.running.as_ref().map(|(_, running)| running.keeper_pid());
-        if keeper.is_some() || (is_local && around.gpus.is_some()) {
-            self.samplers.push(Sampler::of_processes(
-                engine,
-                keeper,
-                around.gpus.clone(),
-                interval,
-                around.epoch,
-                around.post.clone(),
-            ));
-        }
-        let Identity { kind, model, facts, capacity, .. } = identity.clone();
-        if self.identity.is_none() {
-            let (url, record) = (http.address.to_string(), std::mem::take(&mut self.record));
-            self.record = EngineRecord {
-                kind: kind.name.clone(),
-                simulated: kind.simulated,
-                guide: kind.guide(),
-                url,
-                is_local,
-                model,
-                facts,
-                capacity,
-                ..record
-            };
-        }
-        Ok(self.identity.insert(Identity { http, ..identity }).clone())
-    }
-
-    fn launch(
-        &mut self,
-        command: Command,
-        recipe: &Recipe,
-        probe: bool,
-        around: &Surroundings,
-        progress: &Progress,
-    ) -> Result<(engines::Address, Started)> {
-        command.find_program()?;
-        let kind = self.entry.kind.clone().unwrap_or_default();
-        let log = around.folder.log_path(self.number, &self.record.name)?;
-        progress.say(&format!("Starting {} (its log is {})", self.record.name, log.display()));
-        let mut tried = command.clone();
-        self.probing = if probe { Probing::arm(&self.entry, &mut tried)? } else { Probing::Off };
-        let (running, ready_after_ns) = loop {
-            let mut running = Running::start(&tried, recipe.cpus.as_deref(), &log)?;
-            let http = Http::new(running.address.clone(), self.entry.key.as_deref())?;
-            match running.wait_until_ready(&http, kind.ready_path(), recipe.ready_timeout) {
-                Ok(waited) => break (running, waited),
-                Err(error) => {
-                    let is_optional = |flag: &String| kind.launch.iter().any(|launch| launch.optional.contains(flag));
-                    let is_refused = |flag: &String| is_optional(flag) && running.complained_of(flag);
-                    let Some(place) = tried.args.iter().position(is_refused) else { return Err(error) };
-                    tried.args.remove(place);
-                }
-            }
-        };
-        progress.say(&format!("{} was ready after {ready_after_ns}", self.record.name));
-        let env = running
-            .command
-            .env
-            .iter()
-            .map(|(name, value)| (name.clone(), secrets::redact_named(name, value)))
-            .collect();
-        self.record.launches.push(LaunchRecord {
-            command: secrets::redact_command(&running.command.words()),
-            env,
-            ready_after_ns,
-            first_requests: Vec::new(),
-        });
-        let started = (running.address.clone(), Started { command: running.command.clone(), log: running.log_head() });
-        (self.running, self.has_played) = (Some((command, running)), false);
-        Ok(started)
-    }
-
     fn first_requests(&mut self) -> &mut Vec<Trial> {
         match self.record.launches.last_mut() {
             Some(launch) => &mut launch.first_requests,
@@ -400,37 +261,5 @@ impl Member {
                 None
             }
         }
-    }
-
-    /// One that has died or hangs is started again for its next level.
-    pub fn after_pass(&mut self, progress: &Progress) {
-        let (Some((_, running)), Some(identity)) = (&mut self.running, &self.identity) else { return };
-        let hang = running.hang(&identity.http, identity.kind.ready_path());
-        if let Some(death) = running.death().or(hang) {
-            progress.say(&format!(
-                "{} died: {}",
-                self.record.name,
-                death.lines().next().unwrap_or_default().trim_end_matches(" Its log ends:")
-            ));
-            self.record.died.get_or_insert(death);
-            self.stop_if(true);
-        }
-    }
-
-    /// The end of a launched engine's log, unless a warning quotes it already.
-    pub fn last_words(&self) -> String {
-        self.running.as_ref().map(|(_, running)| running.log_tail()).unwrap_or_default()
-    }
-
-    pub fn stop_if(&mut self, should: bool) {
-        if should && self.running.is_some() {
-            self.samplers.clear();
-            self.running = None;
-        }
-    }
-
-    pub fn dismiss(&mut self) {
-        self.samplers.clear();
-        self.running.iter_mut().for_each(|(_, running)| running.dismiss());
     }
 }

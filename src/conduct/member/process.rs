@@ -1,0 +1,132 @@
+//! A member's engine is launched or reached, sampled, and ended.
+
+use super::{Member, Probing, Progress, Step, Surroundings};
+use crate::engines::{self, Command, EngineRecord, Http, Identity, LaunchRecord, Place, Recipe, Running, Started};
+use crate::error::{Error, Result};
+use crate::interrupt::abandonable;
+use crate::replay::sampler::Sampler;
+use crate::secrets;
+
+impl Member {
+    pub(super) fn bring_up(&mut self, step: &Step, around: &Surroundings, progress: &Progress) -> Result<Identity> {
+        self.stop_if(true);
+        let headers = &step.level.workload.request.headers;
+        let (address, started) = match (self.wanted_command(step)?, self.entry.place.clone()) {
+            (Some(command), Place::Launched(recipe)) => self
+                .launch(command, &recipe, step.probe, around, progress)
+                .map(|(address, started)| (address, Some(started)))?,
+            (_, Place::Attached(address)) => (address, None),
+            (None, Place::Launched(_)) => return Err(Error::input("its engine file does not say how to launch it")),
+        };
+        let (entry, http) = (self.entry.clone(), Http::new(address, self.entry.key.as_deref())?);
+        let with_headers = http.with_headers(headers);
+        let identity = abandonable(move || Identity::find(&entry, with_headers, started.as_ref()))??;
+        let (engine, interval, is_local) =
+            (self.number as u32, step.level.workload.scrape_interval.0, http.address.is_loopback());
+        self.samplers = vec![Sampler::of_metrics(engine, &identity, interval, around.epoch, around.post.clone())];
+        let keeper = self.running.as_ref().map(|(_, running)| running.keeper_pid());
+        if keeper.is_some() || (is_local && around.gpus.is_some()) {
+            self.samplers.push(Sampler::of_processes(
+                engine,
+                keeper,
+                around.gpus.clone(),
+                interval,
+                around.epoch,
+                around.post.clone(),
+            ));
+        }
+        let Identity { kind, model, facts, capacity, .. } = identity.clone();
+        if self.identity.is_none() {
+            let (url, record) = (http.address.to_string(), std::mem::take(&mut self.record));
+            self.record = EngineRecord {
+                kind: kind.name.clone(),
+                simulated: kind.simulated,
+                guide: kind.guide(),
+                url,
+                is_local,
+                model,
+                facts,
+                capacity,
+                ..record
+            };
+        }
+        Ok(self.identity.insert(Identity { http, ..identity }).clone())
+    }
+
+    fn launch(
+        &mut self,
+        command: Command,
+        recipe: &Recipe,
+        probe: bool,
+        around: &Surroundings,
+        progress: &Progress,
+    ) -> Result<(engines::Address, Started)> {
+        command.find_program()?;
+        let kind = self.entry.kind.clone().unwrap_or_default();
+        let log = around.folder.log_path(self.number, &self.record.name)?;
+        progress.say(&format!("Starting {} (its log is {})", self.record.name, log.display()));
+        let mut tried = command.clone();
+        self.probing = if probe { Probing::arm(&self.entry, &mut tried)? } else { Probing::Off };
+        let (running, ready_after_ns) = loop {
+            let mut running = Running::start(&tried, recipe.cpus.as_deref(), &log)?;
+            let http = Http::new(running.address.clone(), self.entry.key.as_deref())?;
+            match running.wait_until_ready(&http, kind.ready_path(), recipe.ready_timeout) {
+                Ok(waited) => break (running, waited),
+                Err(error) => {
+                    let is_optional = |flag: &String| kind.launch.iter().any(|launch| launch.optional.contains(flag));
+                    let is_refused = |flag: &String| is_optional(flag) && running.complained_of(flag);
+                    let Some(place) = tried.args.iter().position(is_refused) else { return Err(error) };
+                    tried.args.remove(place);
+                }
+            }
+        };
+        progress.say(&format!("{} was ready after {ready_after_ns}", self.record.name));
+        let env = running
+            .command
+            .env
+            .iter()
+            .map(|(name, value)| (name.clone(), secrets::redact_named(name, value)))
+            .collect();
+        self.record.launches.push(LaunchRecord {
+            command: secrets::redact_command(&running.command.words()),
+            env,
+            ready_after_ns,
+            first_requests: Vec::new(),
+        });
+        let started = (running.address.clone(), Started { command: running.command.clone(), log: running.log_head() });
+        (self.running, self.has_played) = (Some((command, running)), false);
+        Ok(started)
+    }
+
+    /// One that has died or hangs is started again for its next level.
+    pub fn after_pass(&mut self, progress: &Progress) {
+        let (Some((_, running)), Some(identity)) = (&mut self.running, &self.identity) else { return };
+        let hang = running.hang(&identity.http, identity.kind.ready_path());
+        if let Some(death) = running.death().or(hang) {
+            progress.say(&format!(
+                "{} died: {}",
+                self.record.name,
+                death.lines().next().unwrap_or_default().trim_end_matches(" Its log ends:")
+            ));
+            self.record.died.get_or_insert(death);
+            self.stop_if(true);
+        }
+    }
+
+    /// The end of a launched engine's log, unless a warning quotes it already.
+    pub fn last_words(&self) -> String {
+        self.running.as_ref().map(|(_, running)| running.log_tail()).unwrap_or_default()
+    }
+
+    pub fn stop_if(&mut self, should: bool) {
+        if should && self.running.is_some() {
+            self.samplers.clear();
+            self.running = None;
+        }
+    }
+
+    pub fn dismiss(&mut self) {
+        self.samplers.clear();
+        self.running.iter_mut().for_each(|(_, running)| running.dismiss());
+    }
+}
