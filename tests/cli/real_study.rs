@@ -10,6 +10,11 @@ fn of(scratch: &Scratch, key: &str, engine: &str, label: &str) -> Value {
     scratch.found(key).into_iter().find(is_it).unwrap_or_else(|| panic!("no {key} for {engine} at {label}"))
 }
 
+/// llama.cpp reuses single tokens, and two unrelated prompts may begin with the same word or two.
+fn without_chance(tokens: &Value, planned: i64) -> i64 {
+    if (int(tokens) - planned).abs() <= 4 { planned } else { int(tokens) }
+}
+
 #[test]
 #[ignore = "needs llama.cpp and vLLM; run scripts/test"]
 fn reuse_and_exhaustion_agree_with_the_engines_own_counts() {
@@ -24,10 +29,12 @@ fn reuse_and_exhaustion_agree_with_the_engines_own_counts() {
     rows.retain(|row| row["engine"] == "vllm" && levels[int(&row["level"]) as usize]["experiment"] == "reuse");
     assert_eq!((rows.len(), column(&rows, "cached_tokens")), (24, column(&rows, "attainable_tokens")));
     assert_eq!(of(&scratch, "reuse", "vllm", "exact repeat, 1 user")["cached_tokens"], 3 * 576);
-    assert_eq!(of(&scratch, "reuse", "llama.cpp", "exact repeat, 1 user")["cached_tokens"], 3 * 599);
+    let repeated = of(&scratch, "reuse", "llama.cpp", "exact repeat, 1 user");
+    assert_eq!(without_chance(&repeated["cached_tokens"], 3 * 599), 3 * 599);
     let at_once = of(&scratch, "reuse", "llama.cpp", "the same at once, 4 users");
     let across_slots = ["in_flight", "other_slot"].map(|cause| int(&at_once["missed_tokens"][cause]));
-    assert_eq!((int(&at_once["cached_tokens"]), across_slots.iter().sum()), (0, 3 * 480), "{at_once}");
+    let missed = json!(across_slots.iter().sum::<i64>());
+    assert_eq!((without_chance(&at_once["cached_tokens"], 0), without_chance(&missed, 1440)), (0, 1440), "{at_once}");
     assert!(scratch.found("reuse").iter().all(|found| found["missed_tokens"]["unexplained"] == 0));
 
     let exhaustion = |engine, label| of(&scratch, "kv_exhaustion", engine, label);
@@ -69,8 +76,10 @@ fn llama_cpp_misses_a_warm_prefix_that_another_slot_holds() {
     scratch.ok("run w.toml --lineup llama.toml --out run");
     let mut rows = scratch.table("run/reuse.parquet");
     rows.sort_by_key(|row| int(&row["cached_tokens"]));
-    assert_eq!(
-        json!([column(&rows, "cached_tokens"), column(&rows, "missed_other_slot")]),
-        json!([[0, 0, 0, 512], [512, 512, 512, 0]])
-    );
+    let near = |name: &str, planned: [i64; 4]| {
+        let found: Vec<i64> = rows.iter().zip(planned).map(|(row, planned)| without_chance(&row[name], planned)).collect();
+        assert_eq!(found, planned, "{name}");
+    };
+    near("cached_tokens", [0, 0, 0, 512]);
+    near("missed_other_slot", [512, 512, 512, 0]);
 }
