@@ -51,7 +51,7 @@ where
         Error::input(format!("cannot listen on port {port}: {cause}")).help("choose another --port; 0 picks a free one")
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(failed)?;
-    crate::machine::raise_file_limit();
+    crate::machine::make_room_for_files();
     interrupt::catch();
     tokio::task::LocalSet::new().block_on(&runtime, async {
         let socket = TcpSocket::new_v4().map_err(failed)?;

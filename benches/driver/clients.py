@@ -53,7 +53,7 @@ def abreast_reports(folder: Path) -> dict[str, Report]:
     epoch = json.loads((folder / "run/manifest.json").read_text())["epoch"]["monotonic_ns"]
     rows = duckdb.execute(
         """SELECT request_id, sent_ns, connect_ns, list(time_ns ORDER BY time_ns)
-           FROM read_parquet(?) JOIN read_parquet(?) USING (request_id)
+           FROM read_parquet(?) requests JOIN read_parquet(?) tokens USING (request_id)
            WHERE outcome = 'ok' GROUP BY ALL""",
         [str(folder / f"run/{table}.parquet") for table in ("requests", "tokens")],
     )

@@ -3,13 +3,14 @@
 import json
 import os
 import resource
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -113,33 +114,33 @@ def run(command: Command, folder: Path) -> Cost:
     os.sched_setaffinity(0, {SERVER_CORE})
     print(f"  running {Path(command[0]).name}", file=sys.stderr)
     cost, said, is_over = Cost(time.monotonic_ns()), [], threading.Event()
+    weighed = pinned(CLIENT_CORE, [f"{os.environ['RIG']}/weigh", "cost", *command])
     output = subprocess.PIPE
-    with subprocess.Popen(
-        pinned(CLIENT_CORE, command), cwd=folder, stdout=output, stderr=subprocess.STDOUT
-    ) as client:
-        threading.Thread(target=watch, args=(client, cost, is_over)).start()
+    with subprocess.Popen(weighed, cwd=folder, stdout=output, stderr=subprocess.STDOUT) as client:
         assert client.stdout
+        pid = int(client.stdout.readline())
+        threading.Thread(target=watch, args=(pid, cost, is_over)).start()
         for line in client.stdout:
             said.append(line.decode(errors="replace"))
             if line.startswith(b"[1/1]") and b" completed, " in line:
-                cost.replay_cpu_seconds = sum(stat(client.pid)[11:13]) / os.sysconf("SC_CLK_TCK")
+                cost.replay_cpu_seconds = sum(stat(pid)[11:13]) / os.sysconf("SC_CLK_TCK")
         is_over.set()
-        _, status, usage = os.wait4(client.pid, 0)
-        client.returncode = os.waitstatus_to_exitcode(status)
     cost.seconds = (time.monotonic_ns() - cost.began_ns) / 1e9
-    cost.cpu_seconds, cost.peak_mb = usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
+    cost.cpu_seconds, peak_kib = map(float, (folder / "cost").read_text().split())
+    cost.peak_mb = peak_kib * 1024 / 1e6
     if client.returncode != 0:
         cost.failure = f"exit {client.returncode}"
         print("".join(said[-15:]), file=sys.stderr)
     return cost
 
 
-def watch(client: "subprocess.Popen[bytes]", cost: Cost, is_over: threading.Event) -> None:
-    while not is_over.wait(1):
-        if cost.replay_cpu_seconds is None:
-            cost.memory_mb.append(stat(client.pid)[21] * resource.getpagesize() / 1e6)
-        if time.monotonic_ns() - cost.began_ns > PATIENCE_SECONDS * 1e9:
-            client.terminate()
+def watch(pid: int, cost: Cost, is_over: threading.Event) -> None:
+    with suppress(FileNotFoundError, ProcessLookupError):
+        while not is_over.wait(1):
+            if cost.replay_cpu_seconds is None:
+                cost.memory_mb.append(stat(pid)[21] * resource.getpagesize() / 1e6)
+            if time.monotonic_ns() - cost.began_ns > PATIENCE_SECONDS * 1e9:
+                os.kill(pid, signal.SIGTERM)
 
 
 def stat(pid: int) -> list[int]:

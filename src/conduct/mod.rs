@@ -86,6 +86,7 @@ impl Conductor {
     }
 
     fn on_clock(options: Options, epoch: Epoch) -> Conductor {
+        crate::machine::make_room_for_files();
         interrupt::catch();
         let Options { title, lineup, folder, mode, restart, salt, threads, shard, start } = options;
         let (gpus, (post, inbox)) = (Gpus::open().map(Arc::new), replay::channel());

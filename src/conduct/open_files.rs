@@ -5,20 +5,18 @@ use super::member::Member;
 use crate::error::{Error, Result};
 use crate::machine;
 use crate::plan::Load;
+use crate::replay::MOST_SPARES;
 use crate::tables::{Manifest, Mode};
 use crate::text::count;
 
 /// For each engine, and once more for the run: logs, timers, scrapes and tables.
 const OTHER_FILES: u64 = 16;
 
-/// Connections that are opened ahead of their requests.
-const MOST_SPARES: u64 = 64;
-
 pub fn check(steps: &[Step], members: &[Member], manifest: &Manifest) -> Result<()> {
     let sockets = |member: &Member| {
         let at_once = steps.iter().map(|step| open_at_once(step, member)).max().unwrap_or(0);
         let at_once = at_once.div_ceil(manifest.shard.map_or(1, |shard| shard.count).into());
-        at_once + at_once.min(MOST_SPARES)
+        at_once + at_once.min(MOST_SPARES as u64)
     };
     let sockets = members.iter().map(sockets);
     let sockets = if manifest.mode == Mode::Together { sockets.sum() } else { sockets.max().unwrap_or(0) };

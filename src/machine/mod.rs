@@ -85,3 +85,10 @@ pub fn raise_file_limit() -> u64 {
     };
     [maximum.unwrap_or(1 << 20), 10_240].into_iter().find(raised).or(current).unwrap_or(u64::MAX)
 }
+
+/// Linux stalls a process that has threads for tens of milliseconds whenever its table of open files doubles.
+/// A file with a high number makes the table large once and for all.
+pub fn make_room_for_files() {
+    let highest = raise_file_limit().min(1 << 16) as i32 - 1;
+    let _ = rustix::io::fcntl_dupfd_cloexec(std::io::stderr(), highest);
+}

@@ -91,15 +91,16 @@ pub async fn run(worker: &Rc<Worker>, stage: &Stage, meet: &dyn Fn() -> Nanos) -
     let mut dispatcher = Dispatcher::new(worker, sessions, meet(), finished);
     let mut ticks = tokio::time::interval(TICK.to_duration());
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-    let mut tick = 0;
+    let (mut tick, mut has_more) = (0, true);
     while !dispatcher.is_over() {
         tokio::select! {
             Some((job, due, finished)) = on_finished.recv() => dispatcher.on_finished(&job, due, &finished),
+            () = tokio::task::yield_now(), if has_more => has_more = dispatcher.look_ahead(),
             _ = ticks.tick() => {
                 if stage.is_stopped() {
                     return dispatcher.played;
                 }
-                dispatcher.look_ahead();
+                has_more = dispatcher.look_ahead();
                 super::nap::adjust();
                 tick += 1;
                 if tick % TICKS_IN_A_FLUSH == 0 {
@@ -140,11 +141,10 @@ impl<'a> Dispatcher<'a> {
             finished,
             played,
         };
-        match level.load {
-            Load::Users(users) => (0..users).filter(|user| worker.pass.shard.holds((*user).into())).for_each(|user| {
+        if let Load::Users(users) = level.load {
+            for user in (0..users).filter(|user| worker.pass.shard.holds((*user).into())) {
                 dispatcher.next_session(user, Phase::Warmup, start + level.stagger(user));
-            }),
-            _ => dispatcher.look_ahead(),
+            }
         }
         dispatcher
     }
@@ -167,12 +167,14 @@ impl<'a> Dispatcher<'a> {
             || (drained_enough && (all_taken || matches!(level.load, Load::Users(_))))
     }
 
-    /// In an open loop, takes from the plan whatever must be made ready before the next tick.
-    fn look_ahead(&mut self) {
+    /// In an open loop, takes from the plan what must be made ready before the next tick, and says whether more
+    /// may be left. It takes one session ahead of its time, so that no send waits behind many.
+    fn look_ahead(&mut self) -> bool {
         if matches!(self.worker.pass.level.load, Load::Users(_)) {
-            return;
+            return false;
         }
-        let horizon = self.worker.clock.now() + self.worker.target.lead() + TICK;
+        let now = self.worker.clock.now();
+        let horizon = now + self.worker.target.lead() + TICK;
         if self.source(Phase::Measured).sessions.peek().is_none() && self.source(Phase::Cooldown).start == Nanos::NEVER
         {
             self.source(Phase::Cooldown).start = self.last_release;
@@ -181,9 +183,14 @@ impl<'a> Dispatcher<'a> {
             let start = self.source(phase).start;
             let is_near = |session: &Session| session.requests.first().is_none_or(|first| start + first.at <= horizon);
             while let Some(session) = self.source(phase).sessions.next_if(is_near) {
+                let can_wait = session.requests.first().is_some_and(|first| start + first.at > now + TICK);
                 self.admit(session, phase, None, start);
+                if can_wait {
+                    return true;
+                }
             }
         }
+        false
     }
 
     /// Gives a user who is free at `time` the next session, from `phase` or the first later one that has one.

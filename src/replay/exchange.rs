@@ -29,6 +29,9 @@ const OVERRUN: Tokens = 16_384;
 /// Of an answer whose text is kept, for the tables or for its next turn.
 const LONGEST_TEXT: usize = 64 << 20;
 
+/// Connections that a thread holds open for requests that will follow at once.
+pub const MOST_SPARES: usize = 64;
+
 static NEXT_KEY: AtomicU64 = AtomicU64::new(0);
 
 /// A request with all that the dispatcher has decided about it.
@@ -74,6 +77,9 @@ pub async fn run(worker: &Rc<Worker>, job: &Job, due: Nanos, followed_at_once: b
         worker.timer.until(clock.monotonic(due - worker.target.lead()), rank).await;
     }
     let (mut exchange, request) = Exchange::prepare(worker, job, due);
+    if worker.spares.borrow().is_empty() {
+        worker.give_way().await;
+    }
     let spare = worker.spares.borrow_mut().pop();
     let early = match spare {
         None if clock.now() < due => worker.target.connect(clock).await.ok(),
@@ -324,7 +330,8 @@ fn emit(worker: &Worker, key: u64, answer: &mut String, mut output: Output) {
 }
 
 async fn open_spare(worker: Rc<Worker>) {
-    if worker.spares.borrow().len() < 64
+    worker.give_way().await;
+    if worker.spares.borrow().len() < MOST_SPARES
         && let Ok(spare) = worker.target.connect(&worker.clock).await
     {
         worker.spares.borrow_mut().push(spare);

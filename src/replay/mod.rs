@@ -21,6 +21,7 @@ use std::sync::{Arc, Barrier, OnceLock};
 
 pub use connection::Target;
 pub use events::{Ended, Event, Health, PassRecord, Released, Scrape, Series};
+pub use exchange::MOST_SPARES;
 pub use outbox::{Inbox, Post, channel};
 pub use system::{CLOCK_NAME, Timer};
 
@@ -53,6 +54,16 @@ struct Worker {
     timer: Timer,
     outbox: RefCell<outbox::Outbox>,
     spares: RefCell<Vec<connection::Connection>>,
+    turnstile: tokio::sync::Mutex<()>,
+}
+
+impl Worker {
+    /// Lets all that is ready to be read or sent go first, one caller at a time. Opening a connection takes as long
+    /// as reading five tokens, so a thousand at once would leave streams unread for several of their gaps.
+    async fn give_way(&self) {
+        let _turn = self.turnstile.lock().await;
+        tokio::task::yield_now().await;
+    }
 }
 
 impl Stage {
@@ -67,10 +78,14 @@ impl Stage {
     /// Plays one pass on all `players` at once, each with `threads` threads, from `agreed_start` or else at once.
     pub fn play(&self, pass: &Pass, players: &[Player], threads: u32, agreed_start: Option<Nanos>) -> Result<()> {
         let (barrier, start) = (Barrier::new(players.len() * threads as usize), OnceLock::new());
-        let users = if let Load::Users(users) = pass.level.load { users } else { 0 };
+        let early_requests = match pass.level.load {
+            Load::Users(users) => users as usize,
+            Load::Rate(rate) => (rate / 10.0) as usize,
+            Load::Stages | Load::Recorded => 0,
+        };
         let preparation = players.iter().map(|player| player.target.connect_time).max().unwrap_or_default().times(3.0)
             + Nanos::millis(5)
-            + Nanos(100_000).times((users as usize * players.len()).min(5000) as f64);
+            + Nanos(150_000).times(early_requests.saturating_mul(players.len()).min(5000) as f64);
         let meet = || {
             barrier.wait();
             *start.get_or_init(|| {
@@ -125,6 +140,7 @@ impl Stage {
             timer,
             outbox: RefCell::new(outbox::Outbox::new(self.post.clone())),
             spares: RefCell::default(),
+            turnstile: Default::default(),
         });
         let mut played = tasks.block_on(&runtime, dispatch::run(&worker, self, meet));
         // Whatever is still open records its cancellation as it is dropped.

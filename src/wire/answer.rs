@@ -1,5 +1,7 @@
 //! Reads one streamed answer: which events hold tokens and how many, what the server counted, and how it ended.
 
+use std::borrow::Cow;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -209,7 +211,8 @@ impl State {
             (self.done, self.last_event) = (true, Some(time));
             return;
         }
-        let json = String::from_utf8_lossy(event.data);
+        // The strict check is much the quicker.
+        let json = str::from_utf8(event.data).map_or_else(|_| String::from_utf8_lossy(event.data), Cow::Borrowed);
         match serde_json::from_str::<Event>(&json) {
             _ if event.is_error => self.fail(Outcome::EngineError, error_message(&json)),
             Ok(parsed) if json.starts_with('{') => return self.read(time, &parsed, &json, each),

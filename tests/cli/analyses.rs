@@ -288,3 +288,12 @@ fn each_uneven_condition_is_named() {
         (json!(["a card (as the user states)", null]), json!([null, null]))
     );
 }
+
+#[test]
+fn a_level_says_when_its_users_had_not_all_begun() {
+    let scratch = Scratch::new().with_mocks(&[("a", "")]);
+    scratch.write("w.toml", "lengths = { input = 20, output = 2 }\narrival = { users = 4, stagger = \"1s\" }\nwindow.duration = \"600ms\"\n");
+    run(&scratch, "w.toml", "").exits(0).says("only 1 of 4 users had begun");
+    run(&scratch, "w.toml", "--set window.warmup=1s").exits(0);
+    assert_eq!(scratch.warning("fewer_users"), None);
+}

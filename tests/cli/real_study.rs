@@ -77,7 +77,8 @@ fn llama_cpp_misses_a_warm_prefix_that_another_slot_holds() {
     let mut rows = scratch.table("run/reuse.parquet");
     rows.sort_by_key(|row| int(&row["cached_tokens"]));
     let near = |name: &str, planned: [i64; 4]| {
-        let found: Vec<i64> = rows.iter().zip(planned).map(|(row, planned)| without_chance(&row[name], planned)).collect();
+        let found: Vec<i64> =
+            rows.iter().zip(planned).map(|(row, planned)| without_chance(&row[name], planned)).collect();
         assert_eq!(found, planned, "{name}");
     };
     near("cached_tokens", [0, 0, 0, 512]);

@@ -14,7 +14,7 @@ type Page = Option<(u64, String)>;
 /// Answers as the engine that `owner` names, and each scrape with `page(number)`. For None it hangs up.
 fn play(owner: &'static str, page: impl Fn(usize) -> Page + Send + Sync + 'static) -> Scripted {
     let scrapes = AtomicUsize::new(0);
-    Scripted::start(move |asked, peer| match asked.path.as_str() {
+    Scripted::start(move |asked, peer| match asked.path.split('?').next().unwrap() {
         "/v1/models" => peer.whole(200, json!({"data": [{"id": "tiny\u{1b}[2J", "owned_by": owner}]})),
         "/props" => peer.whole(200, json!({"total_slots": 4})),
         "/metrics" => match page(scrapes.fetch_add(1, Ordering::Relaxed)) {

@@ -1,10 +1,10 @@
 //! Doubts about one engine's figures.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{CLIENT_REMEDY, Doubt, LevelResult, Warning, client_delay_ms, outcome_name};
 use crate::engines::EngineRecord;
-use crate::tables::{CountSource, RequestRow, Run, Status};
+use crate::tables::{CountSource, PassRow, RequestRow, Run, Status};
 use crate::text::{clipped, count, counted, figure, listed, percent};
 use crate::time::Nanos;
 use crate::wire::Outcome;
@@ -15,7 +15,7 @@ pub fn find(run: &Run, engine: &EngineRecord, results: &[LevelResult]) -> Vec<Wa
     let results = results.iter().filter(|result| result.engine == engine.name).collect();
     let check = EngineCheck { run, engine, requests, results };
     let found = [check.outcomes(), check.lengths(), check.timing(), check.reporting()].into_iter().flatten();
-    found.map(|warning| Warning { engine: Some(engine.name.clone()), ..warning }).collect()
+    found.chain(check.fewer_users()).map(|warning| Warning { engine: Some(engine.name.clone()), ..warning }).collect()
 }
 
 struct EngineCheck<'a> {
@@ -92,6 +92,27 @@ impl EngineCheck<'_> {
             )
         });
         died.chain(failed).chain(not_sent).chain(unfinished).collect()
+    }
+
+    /// Whether all of a level's users had begun within the first tenth of its window. A shard has only some of them.
+    fn fewer_users(&self) -> Option<Warning> {
+        let manifest = &self.run.manifest;
+        let is_part = manifest.shard.is_some() || manifest.merged.is_some();
+        let shortfall = |pass: &PassRow| {
+            let early = pass.window_start_ns + (pass.window_end_ns - pass.window_start_ns).times(0.1);
+            let begun = self.run.requests_of(pass).1.iter().filter(|request| request.due_ns <= early);
+            let begun = begun.filter_map(|request| request.user).collect::<BTreeSet<_>>().len();
+            let planned = manifest.level(pass.level)?.users? as usize;
+            (begun < planned).then_some((pass.level, begun, planned))
+        };
+        let passes =
+            self.run.passes.iter().filter(|pass| *pass.engine == self.engine.name && pass.complete && !is_part);
+        let short: Vec<_> = passes.filter_map(shortfall).collect();
+        let (_, begun, planned) = short.last()?;
+        let message =
+            format!("only {begun} of {planned} users had begun a tenth into the window, so the load was lighter");
+        let remedy = "make window.warmup as long as arrival.stagger, and plan at least one request for each user";
+        Some(Warning::new(Doubt::FewerUsers, message, remedy).at(short.iter().map(|(level, ..)| *level)))
     }
 
     fn lengths(&self) -> Vec<Warning> {

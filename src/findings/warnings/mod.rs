@@ -24,6 +24,7 @@ pub enum Doubt {
     Failures,
     NotSent,
     ClientLimit,
+    FewerUsers,
     Unfair,
     Uncontrolled,
     ShortAnswers,
