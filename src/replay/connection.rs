@@ -7,10 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
-use http_body_util::Full;
-use hyper::header::{ACCEPT, CONNECTION, CONTENT_TYPE, HOST, HeaderMap, HeaderName, HeaderValue, USER_AGENT};
-use hyper::{Method, Uri};
+use hyper::header::{ACCEPT, CONNECTION, CONTENT_TYPE, HOST, HeaderMap, HeaderValue, USER_AGENT};
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsConnector;
@@ -21,6 +18,9 @@ use crate::engines::{Dialect, Http, tls_config};
 use crate::error::{Error, Result};
 use crate::time::{Nanos, monotonic};
 
+/// No workload can set these: each request has its own.
+const OWN_HEADERS: [&str; 3] = ["x-request-id", "content-length", "transfer-encoding"];
+
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Where one engine's requests go, and how they are worded.
@@ -28,8 +28,8 @@ pub struct Target {
     pub(super) dialect: Arc<Dialect>,
     address: SocketAddr,
     tls: Option<(TlsConnector, ServerName<'static>)>,
-    uri: Uri,
-    headers: HeaderMap,
+    /// The request line, and the headers that all requests have.
+    head: Vec<u8>,
     /// What opening a connection takes.
     pub(super) connect_time: Nanos,
 }
@@ -60,15 +60,12 @@ impl Target {
             (CONNECTION, HeaderValue::from_static("close")),
         ]);
         headers.extend(http.headers.clone());
+        let mut head = format!("POST {} HTTP/1.1\r\n", url.target(dialect.path())).into_bytes();
+        for (name, value) in headers.iter().filter(|(name, _)| !OWN_HEADERS.contains(&name.as_str())) {
+            head.extend([name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat());
+        }
         let connect_time = if tls.is_some() { round_trip.times(3.0) + Nanos::millis(5) } else { round_trip };
-        Ok(Target {
-            uri: url.target(dialect.path()).parse().map_err(|cause| failed(&cause))?,
-            dialect,
-            address,
-            tls,
-            headers,
-            connect_time,
-        })
+        Ok(Target { dialect, address, tls, head, connect_time })
     }
 
     /// How long before its time a request is made ready. Much longer would tie up the server's threads.
@@ -76,14 +73,9 @@ impl Target {
         self.connect_time.times(3.0).clamp(Nanos::millis(50), Nanos::secs(2))
     }
 
-    pub(super) fn request(&self, id: &str, body: Vec<u8>) -> hyper::Request<Full<Bytes>> {
-        let mut request = hyper::Request::new(Full::new(Bytes::from(body)));
-        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
-            (Method::POST, self.uri.clone(), self.headers.clone());
-        request
-            .headers_mut()
-            .extend(HeaderValue::try_from(id).ok().map(|id| (HeaderName::from_static("x-request-id"), id)));
-        request
+    pub(super) fn request(&self, id: &str, body: &[u8]) -> Vec<u8> {
+        let own = format!("x-request-id: {id}\r\ncontent-length: {}\r\n\r\n", body.len());
+        [&self.head, own.as_bytes(), body].concat()
     }
 
     pub(super) async fn connect(&self, clock: &Rc<Clock>) -> io::Result<Connection> {

@@ -15,7 +15,6 @@ use crate::time::Nanos;
 
 /// How often events go to the journal, and an interrupt is looked for.
 const TICK: Nanos = Nanos::millis(20);
-const TICKS_IN_A_FLUSH: u32 = 5;
 
 /// Without this a user would ask an engine that is down thousands of times a second.
 const AFTER_FAILURE: Nanos = Nanos::millis(100);
@@ -91,7 +90,7 @@ pub async fn run(worker: &Rc<Worker>, stage: &Stage, meet: &dyn Fn() -> Nanos) -
     let mut dispatcher = Dispatcher::new(worker, sessions, meet(), finished);
     let mut ticks = tokio::time::interval(TICK.to_duration());
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-    let (mut tick, mut has_more) = (0, true);
+    let mut has_more = true;
     while !dispatcher.is_over() {
         tokio::select! {
             Some((job, due, finished)) = on_finished.recv() => dispatcher.on_finished(&job, due, &finished),
@@ -102,11 +101,8 @@ pub async fn run(worker: &Rc<Worker>, stage: &Stage, meet: &dyn Fn() -> Nanos) -
                 }
                 has_more = dispatcher.look_ahead();
                 super::nap::adjust();
-                tick += 1;
-                if tick % TICKS_IN_A_FLUSH == 0 {
-                    clock.follow_wall_clock();
-                    worker.outbox.borrow_mut().flush();
-                }
+                clock.follow_wall_clock();
+                worker.outbox.borrow_mut().flush();
             }
         }
     }

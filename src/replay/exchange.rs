@@ -1,22 +1,20 @@
 //! One request, from being made ready to its last byte.
 
 use std::cell::RefCell;
+use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
-
-use bytes::Bytes;
-use http_body_util::{BodyExt, Full};
-use hyper::body::Incoming;
-use hyper_util::rt::TokioIo;
+use std::task::{Poll, ready};
 
 use super::connection::{Connection, is_our_fault};
 use super::socket::Stamps;
+use super::transfer::Transfer;
 use super::{Ended, Event, Released, Worker};
 use crate::engines::{Answers, root_cause};
 use crate::plan::{Phase, Request};
 use crate::time::Nanos;
-use crate::wire::{Answer, Ending, Outcome, Output, Verdict, error_message};
+use crate::wire::{Answer, Ending, Outcome, Output, Response, Verdict, error_message};
 use crate::workload::{Segment, Tokens};
 
 /// After the finish reason only counts can follow, so a server that stays silent is not waited for long.
@@ -49,15 +47,22 @@ pub struct Finished {
 
 /// Records its own cancellation if it is dropped while open.
 struct Exchange<'a> {
-    worker: &'a Worker,
+    worker: &'a Rc<Worker>,
     job: &'a Job,
     key: u64,
     due: Nanos,
     unannounced: Option<Box<Released>>,
     state: State,
+    response: Response,
     answer: Answer,
-    http_status: Option<u16>,
     text: String,
+    error_body: Vec<u8>,
+    /// The number of the read that the answer was last fed from.
+    last_read: u64,
+    first_output: Option<Nanos>,
+    /// When it was sent, or last gave a token.
+    progress: Nanos,
+    needs_spare: bool,
 }
 
 enum State {
@@ -76,7 +81,7 @@ pub async fn run(worker: &Rc<Worker>, job: &Job, due: Nanos, followed_at_once: b
     if due - worker.target.lead() > clock.now() {
         worker.timer.until(clock.monotonic(due - worker.target.lead()), rank).await;
     }
-    let (mut exchange, request) = Exchange::prepare(worker, job, due);
+    let (mut exchange, request) = Exchange::prepare(worker, job, due, followed_at_once);
     if worker.spares.borrow().is_empty() {
         worker.give_way().await;
     }
@@ -92,7 +97,7 @@ pub async fn run(worker: &Rc<Worker>, job: &Job, due: Nanos, followed_at_once: b
         None => worker.target.connect(clock).await,
     };
     let stop = match connection {
-        Ok(connection) => exchange.converse(connection, request, followed_at_once.then_some(worker)).await,
+        Ok(connection) => exchange.converse(connection, request).await,
         Err(cause) if is_our_fault(&cause) => {
             Err(Verdict::new(Outcome::NotSent, format!("this machine could not open a connection: {cause}")))
         }
@@ -102,7 +107,7 @@ pub async fn run(worker: &Rc<Worker>, job: &Job, due: Nanos, followed_at_once: b
 }
 
 impl<'a> Exchange<'a> {
-    fn prepare(worker: &'a Worker, job: &'a Job, due: Nanos) -> (Exchange<'a>, hyper::Request<Full<Bytes>>) {
+    fn prepare(worker: &'a Rc<Worker>, job: &'a Job, due: Nanos, needs_spare: bool) -> (Exchange<'a>, Vec<u8>) {
         let (request, pass, key) = (&job.request, &worker.pass, NEXT_KEY.fetch_add(1, Ordering::Relaxed));
         let keep_text = pass.level.workload.keep_text;
         let rendered = worker.target.dialect.render(request, &job.answers.borrow());
@@ -126,7 +131,7 @@ impl<'a> Exchange<'a> {
             answer: request.answer,
             prompt: keep_text.then(|| String::from_utf8_lossy(&rendered.body[rendered.prompt]).into_owned()),
         });
-        let http = worker.target.request(&released.id, rendered.body);
+        let http = worker.target.request(&released.id, &rendered.body);
         let (answer, unannounced) = (Answer::new(keep_text || request.answer.is_some()), Some(released));
         (
             Exchange {
@@ -136,9 +141,14 @@ impl<'a> Exchange<'a> {
                 due,
                 unannounced,
                 state: State::Unsent,
+                response: Response::default(),
                 answer,
-                http_status: None,
                 text: String::new(),
+                error_body: Vec::new(),
+                last_read: 0,
+                first_output: None,
+                progress: due,
+                needs_spare,
             },
             http,
         )
@@ -164,107 +174,102 @@ impl<'a> Exchange<'a> {
         }
     }
 
-    /// hyper's connection is driven in this same task, so a token costs one wake-up.
-    async fn converse(
-        &mut self,
-        connection: Connection,
-        request: hyper::Request<Full<Bytes>>,
-        next: Option<&Rc<Worker>>,
-    ) -> Stop {
-        let Connection { transport, stamps, connecting, opened } = connection;
-        let broken = |cause: hyper::Error| Verdict::new(Outcome::ConnectError, root_cause(&cause));
-        let (mut sender, driver) =
-            hyper::client::conn::http1::handshake(TokioIo::new(transport)).await.map_err(broken)?;
+    async fn converse(&mut self, connection: Connection, request: Vec<u8>) -> Stop {
+        let (worker, Connection { transport, stamps, connecting, opened }) = (self.worker, connection);
+        let mut transfer = Transfer::new(transport, request);
         self.state = State::Sending { connecting, connected: opened, stamps: stamps.clone() };
-        let response = sender.send_request(request);
-        let mut driver = pin!(async {
-            let _ = driver.await;
-            std::future::pending().await
-        });
-        let read = async {
-            self.note_sent();
-            let stall = self.worker.pass.level.workload.stall_timeout.0;
-            let waiting_since = self.worker.clock.now();
-            let response = match tokio::time::timeout(stall.to_duration(), response).await {
-                Ok(Ok(response)) => response,
-                Ok(Err(cause)) if cause.is_parse() => {
+        self.progress = worker.clock.now();
+        // Set again only when it rings, and not at every token.
+        let mut alarm = pin!(tokio::time::sleep(self.stall_timeout().min(AFTER_FINISH).to_duration()));
+        poll_fn(|context| {
+            let mut buffer = worker.buffer.borrow_mut();
+            loop {
+                let read = transfer.poll(context, &mut buffer);
+                self.note_sent();
+                let stop = match read {
+                    Poll::Ready(Ok([])) if self.response.may_close() => Some(Ok(Ending::Closed)),
+                    Poll::Ready(Ok([])) => Some(Ok(Ending::Broken("the server closed it".into()))),
+                    Poll::Ready(Ok(bytes)) => self.take(bytes, &stamps).transpose(),
+                    Poll::Ready(Err(cause)) => Some(Ok(Ending::Broken(root_cause(&cause)))),
+                    Poll::Pending => break,
+                };
+                if let Some(stop) = stop {
+                    return Poll::Ready(stop);
+                }
+            }
+            loop {
+                let left = self.progress + self.patience() - worker.clock.now();
+                if left <= Nanos::ZERO {
+                    return Poll::Ready(Ok(Ending::Stalled(self.stall_timeout())));
+                }
+                ready!(alarm.as_mut().poll(context));
+                alarm.as_mut().reset(tokio::time::Instant::now() + left.min(AFTER_FINISH).to_duration());
+            }
+        })
+        .await
+    }
+
+    fn stall_timeout(&self) -> Nanos {
+        self.worker.pass.level.workload.stall_timeout.0
+    }
+
+    fn patience(&self) -> Nanos {
+        let expects_little = self.answer.is_finished() || self.refusal().is_some();
+        if expects_little { self.stall_timeout().min(AFTER_FINISH) } else { self.stall_timeout() }
+    }
+
+    fn refusal(&self) -> Option<u16> {
+        self.response.status().filter(|status| *status != 200)
+    }
+
+    /// Takes one read, and says how the exchange ends if it does.
+    fn take(&mut self, mut bytes: &[u8], stamps: &Stamps) -> Result<Option<Ending>, Verdict> {
+        let (time, read) = (stamps.last_read.get(), stamps.reads.get());
+        loop {
+            let piece = match self.response.piece(&mut bytes) {
+                Ok(Some(piece)) => piece,
+                Ok(None) => return Ok(self.response.is_over().then_some(Ending::Closed)),
+                Err(cause) if self.response.status().is_some() => return Ok(Some(Ending::Broken(cause))),
+                Err(cause) => {
                     return Err(Verdict::new(Outcome::ProtocolError, format!("the answer is not HTTP: {cause}")));
                 }
-                Ok(Err(cause)) => return Ok(Ending::Broken(root_cause(&cause))),
-                Err(_) => return Ok(Ending::Stalled(stall)),
             };
-            self.note_sent();
-            self.http_status = Some(response.status().as_u16());
-            match response.status().as_u16() {
-                200 => self.read_answer(response.into_body(), &stamps, waiting_since, next).await,
-                status => Err(refusal(status, response.into_body(), stall.min(AFTER_FINISH)).await),
+            let ending = if self.refusal().is_some() {
+                self.error_body.extend_from_slice(piece);
+                self.progress = *self.first_output.get_or_insert(time);
+                (self.error_body.len() >= LONGEST_ERROR_BODY).then_some(Ending::Closed)
+            } else {
+                let is_same_read = std::mem::replace(&mut self.last_read, read) == read;
+                self.take_answer(time, is_same_read, piece)?
+            };
+            if ending.is_some() {
+                return Ok(ending);
             }
-        };
-        tokio::select! {
-            biased;
-            never = &mut driver => never,
-            stop = read => stop,
         }
     }
 
-    async fn read_answer(
-        &mut self,
-        mut body: Incoming,
-        stamps: &Stamps,
-        mut progress: Nanos,
-        mut next: Option<&Rc<Worker>>,
-    ) -> Stop {
-        let (worker, request) = (self.worker, &self.job.request);
-        let stall = worker.pass.level.workload.stall_timeout.0;
-        // Set again only when it rings, and not at every token.
-        let mut alarm =
-            pin!(tokio::time::sleep((progress + stall.min(AFTER_FINISH) - worker.clock.now()).to_duration()));
-        let (mut last_read, mut first_token) = (0, None);
-        loop {
-            let frame = tokio::select! {
-                biased;
-                frame = body.frame() => frame,
-                () = &mut alarm => Some(Ok(hyper::body::Frame::data(Bytes::new()))),
-            };
-            let bytes = match frame {
-                Some(Ok(frame)) => frame.into_data().unwrap_or_default(),
-                Some(Err(cause)) => return Ok(Ending::Broken(root_cause(&cause))),
-                None => return Ok(Ending::Closed),
-            };
-            let (time, read, before) = (stamps.last_read.get(), stamps.reads.get(), self.answer.tokens());
-            let (key, text) = (self.key, &mut self.text);
-            self.answer.feed(time, std::mem::replace(&mut last_read, read) == read, &bytes, |output| {
-                emit(worker, key, text, output)
-            });
-            let tokens = self.answer.tokens();
-            if self.answer.is_over() {
-                return Ok(Ending::Closed);
-            }
-            if tokens > before {
-                progress = time;
-                let pace = (time - *first_token.get_or_insert(time)).times(1.0 / f64::from(tokens));
-                let left = request.cancel_after.unwrap_or(request.output_tokens).saturating_sub(tokens);
-                if let Some(worker) = next.take_if(|_| {
-                    left <= 1 || (pace > Nanos::ZERO && pace.times(left.into()) < worker.target.connect_time)
-                }) {
-                    tokio::task::spawn_local(open_spare(worker.clone()));
-                }
-            }
-            if request.cancel_after.is_some_and(|limit| tokens >= limit) && !self.answer.is_finished() {
-                return Ok(Ending::Cancelled);
-            }
-            self.check_limits()?;
-            if alarm.is_elapsed() || tokens == before {
-                let patience = if self.answer.is_finished() { stall.min(AFTER_FINISH) } else { stall };
-                let left = progress + patience - worker.clock.now();
-                if left <= Nanos::ZERO {
-                    return Ok(Ending::Stalled(stall));
-                }
-                if alarm.is_elapsed() {
-                    alarm.as_mut().reset(tokio::time::Instant::now() + left.min(AFTER_FINISH).to_duration());
-                }
+    fn take_answer(&mut self, time: Nanos, is_same_read: bool, piece: &[u8]) -> Result<Option<Ending>, Verdict> {
+        let (worker, request, before) = (self.worker, &self.job.request, self.answer.tokens());
+        let (key, text) = (self.key, &mut self.text);
+        self.answer.feed(time, is_same_read, piece, |output| emit(worker, key, text, output));
+        let tokens = self.answer.tokens();
+        if self.answer.is_over() {
+            return Ok(Some(Ending::Closed));
+        }
+        if tokens > before {
+            self.progress = time;
+            let pace = (time - *self.first_output.get_or_insert(time)).times(1.0 / f64::from(tokens));
+            let left = request.cancel_after.unwrap_or(request.output_tokens).saturating_sub(tokens);
+            let is_near_its_end =
+                left <= 1 || (pace > Nanos::ZERO && pace.times(left.into()) < worker.target.connect_time);
+            if is_near_its_end && std::mem::take(&mut self.needs_spare) {
+                tokio::task::spawn_local(open_spare(worker.clone()));
             }
         }
+        if request.cancel_after.is_some_and(|limit| tokens >= limit) && !self.answer.is_finished() {
+            return Ok(Some(Ending::Cancelled));
+        }
+        self.check_limits().map(|()| None)
     }
 
     fn check_limits(&self) -> Result<(), Verdict> {
@@ -281,6 +286,11 @@ impl<'a> Exchange<'a> {
     fn record(&mut self, stop: Stop) -> Finished {
         self.announce();
         self.note_sent();
+        let refused = self.refusal().map(|status| {
+            let message = error_message(&String::from_utf8_lossy(&self.error_body));
+            Verdict::new(Outcome::HttpError, format!("HTTP {status}: {message}"))
+        });
+        let stop = refused.map_or(stop, Err);
         let (worker, key, text, now) = (self.worker, self.key, &mut self.text, self.worker.clock.now());
         let was_sent = matches!(std::mem::replace(&mut self.state, State::Recorded), State::Sent);
         let (ending, overruling) = match stop {
@@ -306,7 +316,7 @@ impl<'a> Exchange<'a> {
             end,
             outcome,
             error,
-            http_status: self.http_status,
+            http_status: self.response.status(),
             reported,
         })));
         Finished { end, outcome }
@@ -336,17 +346,4 @@ async fn open_spare(worker: Rc<Worker>) {
     {
         worker.spares.borrow_mut().push(spare);
     }
-}
-
-async fn refusal(status: u16, mut body: Incoming, patience: Nanos) -> Verdict {
-    let mut bytes = Vec::new();
-    let read = async {
-        while bytes.len() < LONGEST_ERROR_BODY
-            && let Some(Ok(frame)) = body.frame().await
-        {
-            bytes.extend_from_slice(&frame.into_data().unwrap_or_default());
-        }
-    };
-    let _ = tokio::time::timeout(patience.to_duration(), read).await;
-    Verdict::new(Outcome::HttpError, format!("HTTP {status}: {}", error_message(&String::from_utf8_lossy(&bytes))))
 }

@@ -13,6 +13,7 @@ mod socket;
 #[cfg_attr(target_os = "linux", path = "linux.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "elsewhere.rs")]
 mod system;
+mod transfer;
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -55,6 +56,8 @@ struct Worker {
     outbox: RefCell<outbox::Outbox>,
     spares: RefCell<Vec<connection::Connection>>,
     turnstile: tokio::sync::Mutex<()>,
+    /// Every stream is read into it and parsed at once, so it stays in the CPU's cache.
+    buffer: RefCell<Vec<u8>>,
 }
 
 impl Worker {
@@ -141,6 +144,7 @@ impl Stage {
             outbox: RefCell::new(outbox::Outbox::new(self.post.clone())),
             spares: RefCell::default(),
             turnstile: Default::default(),
+            buffer: RefCell::new(vec![0; 1 << 16]),
         });
         let mut played = tasks.block_on(&runtime, dispatch::run(&worker, self, meet));
         // Whatever is still open records its cancellation as it is dropped.

@@ -65,10 +65,10 @@ impl Outbox {
     pub fn flush(&mut self) {
         self.health.peak_backlog = self.health.peak_backlog.max(self.events.len() as u64);
         if !self.events.is_empty() {
-            let events = std::mem::take(&mut self.events);
+            let (usual, events) = (self.events.len().min(BATCH_EVENTS), std::mem::take(&mut self.events));
             self.events = match self.post.0.try_send(Batch { events, receipt: None }) {
                 Err(TrySendError::Full(batch)) => batch.events,
-                _ => Vec::with_capacity(BATCH_EVENTS),
+                _ => Vec::with_capacity(usual),
             };
         }
     }

@@ -71,7 +71,6 @@ fn wall_at(epoch: Epoch) -> Nanos {
     now.unix_ns - (now.monotonic_ns - epoch.monotonic_ns)
 }
 
-/// hyper reads again only once its last chunk was taken, so the stamp seen with a chunk is that of its own read.
 #[derive(Default)]
 pub struct Stamps {
     /// Just before the first write since this was cleared.

@@ -3,9 +3,11 @@
 mod answer;
 mod event;
 pub mod prometheus;
+mod response;
 mod sse;
 
 pub use answer::{Answer, Ending, Outcome, Output, OutputKind, Reported, Verdict, error_message};
+pub use response::Response;
 
 #[cfg(test)]
 mod tests;
