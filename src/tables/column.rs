@@ -9,6 +9,9 @@ use super::Label;
 use crate::probe::{Mark, Work};
 use crate::time::Nanos;
 
+/// Few enough to stay in the CPU's cache between being decoded and being used.
+const BATCH_ROWS: usize = 1024;
+
 type Stored<V> = <<V as Value>::Physical as DataType>::T;
 
 pub trait Value: Clone + PartialEq {
@@ -166,18 +169,30 @@ pub fn read<'a, F: Field + 'a>(
     let mut column = <F::Value as Value>::Physical::get_column_reader(column)
         .ok_or(ParquetError::General("a column has the wrong type".into()))?;
     let (mut stored, mut defined, mut repeated) = (Vec::new(), Vec::new(), Vec::new());
-    let (_, _, levels) = column.read_records(fields.len(), Some(&mut defined), Some(&mut repeated), &mut stored)?;
-    let (mut stored, mut field, mut last) = (stored.iter(), None, None::<(&Stored<F::Value>, Option<F::Value>)>);
-    for place in 0..levels {
-        if repeated.get(place).is_none_or(|level| *level == 0) {
-            field = fields.next();
+    while fields.len() > 0 {
+        stored.clear();
+        defined.clear();
+        repeated.clear();
+        let (rows, _, levels) =
+            column.read_records(fields.len().min(BATCH_ROWS), Some(&mut defined), Some(&mut repeated), &mut stored)?;
+        if rows == 0 {
+            break;
         }
-        if defined.get(place).is_none_or(|level| *level == depth)
-            && let (Some(field), Some(stored)) = (&mut field, stored.next())
-        {
-            let known = last.take().filter(|(before, _)| *before == stored);
-            let (_, value) = last.insert(known.unwrap_or_else(|| (stored, F::Value::load(stored))));
-            value.iter().for_each(|value| field.add(value.clone()));
+        let (mut stored, mut field, mut last) = (stored.iter(), None, None::<(&Stored<F::Value>, Option<F::Value>)>);
+        for place in 0..levels {
+            if repeated.get(place).is_none_or(|level| *level == 0) {
+                field = fields.next();
+            }
+            if defined.get(place).is_none_or(|level| *level == depth)
+                && let (Some(field), Some(stored)) = (&mut field, stored.next())
+            {
+                if last.as_ref().is_none_or(|(before, _)| *before != stored) {
+                    last = Some((stored, F::Value::load(stored)));
+                }
+                if let Some((_, Some(value))) = &last {
+                    field.add(value.clone());
+                }
+            }
         }
     }
     Ok(())

@@ -12,7 +12,8 @@ mod rows;
 mod spans;
 mod table;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
+use std::ops::RangeInclusive;
 
 pub use build::build;
 pub use folder::{Folder, file_name};
@@ -28,6 +29,7 @@ pub use spans::keep_spans;
 pub use table::{Table, Writer, read_all, read_groups};
 
 use crate::error::{Error, Result};
+use crate::time::Nanos;
 
 /// A run with its smaller tables in memory. Tokens are read as a stream.
 pub struct Run {
@@ -72,8 +74,29 @@ impl Run {
     }
 
     /// Gives each request that has any its place in `requests` and its events, in order.
-    pub fn each_answer(&self, mut visit: impl FnMut(usize, &[TokenRow])) -> Result<()> {
-        read_groups(&self.folder, |rows: &mut Vec<TokenRow>| {
+    pub fn each_answer(&self, visit: impl FnMut(usize, &[TokenRow])) -> Result<()> {
+        self.answers_where(|_| true, visit)
+    }
+
+    /// The same for those at `places`, and perhaps others, without reading all of a large run.
+    pub fn some_answers(
+        &self,
+        places: impl Iterator<Item = usize>,
+        visit: impl FnMut(usize, &[TokenRow]),
+    ) -> Result<()> {
+        let firsts: BTreeSet<Nanos> = places.filter_map(|place| self.requests.get(place)?.first_token_ns).collect();
+        self.answers_where(
+            |times| firsts.range(times.start()..).next().is_some_and(|first| first <= times.end()),
+            visit,
+        )
+    }
+
+    fn answers_where(
+        &self,
+        is_wanted: impl Fn(RangeInclusive<Nanos>) -> bool,
+        mut visit: impl FnMut(usize, &[TokenRow]),
+    ) -> Result<()> {
+        table::read_some_groups(&self.folder, is_wanted, |rows: &mut Vec<TokenRow>| {
             for answer in rows.chunk_by(|a, b| a.request_id == b.request_id) {
                 self.place_of(&answer[0].request_id).into_iter().for_each(|place| visit(place, answer));
             }

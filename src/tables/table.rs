@@ -1,25 +1,29 @@
 //! The one Parquet writer and reader. A table is a struct; a column that an older file lacks reads as its default.
 
 use std::fs::File;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use parquet::basic::{Compression, Encoding, ZstdLevel};
 use parquet::errors::Result as ParquetResult;
+use parquet::file::metadata::RowGroupMetaData;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::reader::{FileReader, RowGroupReader, SerializedFileReader};
+use parquet::file::statistics::Statistics;
 use parquet::file::writer::{SerializedFileWriter, SerializedRowGroupWriter};
 use parquet::schema::parser::parse_message_type;
 
 use super::folder::{Draft, Folder};
 use crate::error::{Error, Result};
 use crate::input::contain_panic;
+use crate::time::Nanos;
 
 const GROUP_ROWS: usize = 1 << 16;
 
 /// No group that abreast wrote is larger in memory: it closes one with the first request that fills it.
 const MOST_GROUP_BYTES: usize = 1 << 30;
 
-pub trait Table: Default + Sized {
+pub trait Table: Clone + Default {
     const FILE: &str;
     fn schema() -> String;
     fn write_columns(rows: &[Self], group: &mut SerializedRowGroupWriter<File>) -> ParquetResult<()>;
@@ -124,7 +128,16 @@ impl<T: Table> Writer<T> {
     }
 }
 
-pub fn read_groups<T: Table>(folder: &Folder, mut each: impl FnMut(&mut Vec<T>)) -> Result<()> {
+pub fn read_groups<T: Table>(folder: &Folder, each: impl FnMut(&mut Vec<T>)) -> Result<()> {
+    read_some_groups(folder, |_| true, each)
+}
+
+/// Passes over each group whose `time_ns` is known to lie in a range that is not wanted.
+pub fn read_some_groups<T: Table>(
+    folder: &Folder,
+    is_wanted: impl Fn(RangeInclusive<Nanos>) -> bool,
+    mut each: impl FnMut(&mut Vec<T>),
+) -> Result<()> {
     let path = folder.path.join(T::FILE);
     let failed = |cause: String| {
         Error::file("read", &path, cause)
@@ -135,7 +148,8 @@ pub fn read_groups<T: Table>(folder: &Folder, mut each: impl FnMut(&mut Vec<T>))
     }
     let file = contain_panic(|| SerializedFileReader::try_from(path.as_path())).map_err(failed)?;
     let mut rows = Vec::new();
-    for number in 0..file.num_row_groups() {
+    let groups = file.metadata().row_groups().iter().enumerate();
+    for (number, _) in groups.filter(|(_, group)| times_in(group).is_none_or(&is_wanted)) {
         let read = || {
             let group = file.get_row_group(number)?;
             let count = group.metadata().num_rows();
@@ -143,7 +157,7 @@ pub fn read_groups<T: Table>(folder: &Folder, mut each: impl FnMut(&mut Vec<T>))
                 return Err(parquet::errors::ParquetError::General(format!("a row group claims {count} rows")));
             }
             rows.clear();
-            rows.resize_with(count as usize, T::default);
+            rows.resize(count as usize, T::default());
             let name = |place: usize| {
                 group.metadata().column(place).column_path().parts().first().cloned().unwrap_or_default()
             };
@@ -153,6 +167,13 @@ pub fn read_groups<T: Table>(folder: &Folder, mut each: impl FnMut(&mut Vec<T>))
         each(&mut rows);
     }
     Ok(())
+}
+
+fn times_in(group: &RowGroupMetaData) -> Option<RangeInclusive<Nanos>> {
+    match group.columns().iter().find(|column| column.column_descr().name() == "time_ns")?.statistics()? {
+        Statistics::Int64(times) => Some(Nanos(*times.min_opt()?)..=Nanos(*times.max_opt()?)),
+        _ => None,
+    }
 }
 
 pub fn read_all<T: Table>(folder: &Folder) -> Result<Vec<T>> {

@@ -57,7 +57,7 @@ pub fn write(run: &Run, selection: &Selection, trace: &mut Trace) -> io::Result<
         tracks.extend(is_detailed.then_some((place, track)));
     }
     let mut written = Ok(());
-    let read = run.each_answer(|place, events| {
+    let read = run.some_answers(tracks.keys().copied(), |place, events| {
         if let Some(track) = tracks.get(&place).filter(|_| written.is_ok()) {
             written = write_tokens(events, *track, trace);
         }

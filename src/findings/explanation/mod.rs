@@ -76,8 +76,9 @@ impl Subject {
 
 impl<'a> Subjects<'a> {
     pub fn read(run: &'a Run, places: impl Iterator<Item = usize>) -> Result<Subjects<'a>> {
-        let mut chosen: HashMap<usize, Subject> = places.map(|place| (place, Subject::default())).collect();
-        run.each_answer(|place, events| {
+        let places: Vec<usize> = places.collect();
+        let mut chosen: HashMap<usize, Subject> = places.iter().map(|place| (*place, Subject::default())).collect();
+        run.some_answers(places.into_iter(), |place, events| {
             let Some(Subject { times, tokens, .. }) = chosen.get_mut(&place) else { return };
             for event in events {
                 times.push(event.time_ns);

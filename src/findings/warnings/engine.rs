@@ -181,7 +181,7 @@ impl EngineCheck<'_> {
         add(
             Doubt::ClockStep,
             levels,
-            "the system clock was stepped, and token times within 0.1 s of that may be off".into(),
+            "the system clock was stepped, and token times within 20 ms of that may be off".into(),
             "let NTP slew the clock, and run again",
         );
         let late: Vec<(u32, f64)> =
