@@ -52,7 +52,7 @@ class Results:
     def row(self, measure: str, goal: str, key: str, unit: str) -> Row:
         def cell(client: str) -> str:
             if (value := self.median(client, key)) is not None:
-                return f"{value:,.0f} {unit}" if abs(value) >= 100 else f"{value:.2g} {unit}"
+                return f"{value:,.0f} {unit}" if abs(value) >= 10 else f"{value:.2g} {unit}"
             return "" if any(self.figures[client]) else "failed"
 
         return Row(measure, goal, {client: cell(client).strip() for client in self.figures})
