@@ -183,7 +183,7 @@ impl Scratch {
 
     /// Starts a command and leaves it running.
     pub fn start(&self, line: &str) -> Started {
-        Started(Some(self.command(line).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()))
+        Started::of(&mut self.command(line))
     }
 
     /// Waits until the journal in `run` holds `text` that many times. Outcomes stand there as `"outcome":"ok"`.
@@ -294,6 +294,10 @@ impl Drop for Server {
 pub struct Started(Option<Child>);
 
 impl Started {
+    pub fn of(command: &mut Command) -> Started {
+        Started(Some(command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()))
+    }
+
     pub fn pid(&self) -> u32 {
         self.0.as_ref().unwrap().id()
     }

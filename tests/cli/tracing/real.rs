@@ -5,7 +5,7 @@ use std::process::Command;
 use serde_json::Value;
 
 use super::rig::{self, LOAD, Wrapped, rows};
-use crate::harness::{Output, Scratch, installed};
+use crate::harness::{Output, Scratch, Started, eventually, installed, is_alive};
 
 const ARROWS: &str = "
     select distinct a.process_name || ' / ' || a.thread_name || ' > ' || b.process_name || ' / ' || b.thread_name arrow
@@ -103,18 +103,20 @@ fn a_killed_run_keeps_its_spans_and_the_next_clears_its_buffers() {
         command.env("TMPDIR", scratch.path(""));
         command
     };
-    let mut run = with_own_buffers("run endless.toml --probe --lineup lineup.toml --out killed").spawn().unwrap();
+    let run = Started::of(&mut with_own_buffers("run endless.toml --probe --lineup lineup.toml --out killed"));
     let has_spans = || {
         let mut passes = std::fs::read_dir(scratch.path("killed/journal-spans")).into_iter().flatten().flatten();
         passes.any(|pass| pass.path().join("spans.parquet").exists())
     };
     while !has_spans() {
-        assert!(run.try_wait().unwrap().is_none());
+        assert!(is_alive(run.pid()));
         std::thread::sleep(std::time::Duration::from_millis(50));
     }
-    // The journal is flushed within a second, and the engine's keeper ends it as soon.
+    // The journal is flushed within a second.
     std::thread::sleep(std::time::Duration::from_secs(2));
-    run.kill().and_then(|()| run.wait()).unwrap();
+    let engine = run.descendants();
+    drop(run);
+    eventually("its engine has ended", || !engine.iter().any(|(pid, _)| is_alive(*pid)));
     scratch.run("explain killed").exits(2).says("abreast report");
     scratch.ok("report killed --out copy");
     scratch.ok("explain copy e0.l0.r0.1").says("Observed by probes");
