@@ -49,7 +49,7 @@ fn a_path_and_a_query_go_with_every_request_and_no_proxy_is_used() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
+#[cfg_attr(not(target_os = "linux"), ignore = "only Linux takes trusted certificates from SSL_CERT_FILE")]
 fn https_works_with_a_trusted_certificate_and_only_then() {
     let scratch = Scratch::new().with_workload();
     let [ours, other] = [(); 2].map(|()| rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap());

@@ -57,7 +57,7 @@ fn every_awkward_stream_is_read_rightly_whole_and_in_pieces() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
+#[cfg_attr(not(target_os = "linux"), ignore = "only Linux stamps what it receives")]
 fn a_token_has_the_time_of_its_arrival_even_if_abreast_is_not_running_then() {
     let scratch = Scratch::new().with_workload();
     let ((tell_pid, pid), written) = (mpsc::channel(), Arc::new(Mutex::new(0..0)));
