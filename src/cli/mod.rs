@@ -168,6 +168,8 @@ fn profiled(path: Option<PathBuf>, work: impl FnOnce() -> Result<Done>) -> Resul
         tracing_chrome::ChromeLayerBuilder::new().writer(writer).include_args(true).include_locations(false).build();
     let ours = tracing_subscriber::filter::filter_fn(|metadata| metadata.target().starts_with("abreast"));
     let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layer).with(ours));
+    // tracing-chrome numbers threads from 0, and Perfetto takes 0 and 1 for one thread. So 0 goes to one that ends at once.
+    let _ = std::thread::spawn(|| tracing::info_span!("start").in_scope(|| ())).join();
     let done = tracing::info_span!("abreast").in_scope(work);
     drop(flush);
     let profile = collector.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map_err(failed)?;

@@ -88,6 +88,9 @@ fn the_timeline_and_the_profile_import_into_perfetto() {
     for counter in ["in flight", "queue", "KV use", "output"] {
         assert!(found[1].iter().any(|row| row["name"].as_str().unwrap().starts_with(counter)), "{:?}", found[1]);
     }
-    let replays = scratch.perfetto("run/self-trace.json", &["select count(*) n from slice where name = 'replay'"]);
-    assert_eq!(replays[0], [json!({"n": 2})]);
+    // Only the main thread's work is nested in another span.
+    let threads = "select name, count(distinct track_id) threads, max(depth) depth from slice \
+                   where name in ('replay', 'sample') group by 1 order by 1";
+    let apart = ["replay", "sample"].map(|name| json!({"name": name, "threads": 2, "depth": 0}));
+    assert_eq!(scratch.perfetto("run/self-trace.json", &[threads])[0], apart);
 }
