@@ -16,7 +16,7 @@ use crate::plan::Request;
 use crate::plan::survey::Demand;
 use crate::text::count;
 use crate::time::{Nanos, monotonic, unix};
-use crate::wire::{Answer, Ending, Outcome, Verdict, error_message};
+use crate::wire::{Answer, Ending, Outcome, Verdict};
 use crate::workload::{ContentId, Endpoint, History, Role, Segment, Tokens, Workload};
 
 /// The most that a preflight request asks for.
@@ -172,10 +172,7 @@ impl Identity {
             self.http.post(dialect.form.path(), body, dialect.patience.to_duration()).map_err(unanswered)?;
         if response.status() != 200 {
             let Reply { status, body, .. } = read_reply(response).map_err(unanswered)?;
-            return Err((
-                Some(status),
-                Verdict::new(Outcome::HttpError, format!("HTTP {status}: {}", error_message(&body))),
-            ));
+            return Err((Some(status), Verdict::refused(status, &body)));
         }
         let (mut answer, mut times, mut buffer, mut total) = (Answer::new(false), Vec::new(), vec![0; 1 << 14], 0);
         let ending = loop {

@@ -18,9 +18,6 @@ use crate::engines::{Dialect, Http, tls_config};
 use crate::error::{Error, Result};
 use crate::time::{Nanos, monotonic};
 
-/// No workload can set these: each request has its own.
-const OWN_HEADERS: [&str; 3] = ["x-request-id", "content-length", "transfer-encoding"];
-
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Where one engine's requests go, and how they are worded.
@@ -61,7 +58,7 @@ impl Target {
         ]);
         headers.extend(http.headers.clone());
         let mut head = format!("POST {} HTTP/1.1\r\n", url.target(dialect.path())).into_bytes();
-        for (name, value) in headers.iter().filter(|(name, _)| !OWN_HEADERS.contains(&name.as_str())) {
+        for (name, value) in &headers {
             head.extend([name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat());
         }
         let connect_time = if tls.is_some() { round_trip.times(3.0) + Nanos::millis(5) } else { round_trip };

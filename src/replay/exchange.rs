@@ -14,7 +14,7 @@ use super::{Ended, Event, Released, Worker};
 use crate::engines::{Answers, root_cause};
 use crate::plan::{Phase, Request};
 use crate::time::Nanos;
-use crate::wire::{Answer, Ending, Outcome, Output, Response, Verdict, error_message};
+use crate::wire::{Answer, Ending, Outcome, Output, Response, Verdict};
 use crate::workload::{Segment, Tokens};
 
 /// After the finish reason only counts can follow, so a server that stays silent is not waited for long.
@@ -286,10 +286,7 @@ impl<'a> Exchange<'a> {
     fn record(&mut self, stop: Stop) -> Finished {
         self.announce();
         self.note_sent();
-        let refused = self.refusal().map(|status| {
-            let message = error_message(&String::from_utf8_lossy(&self.error_body));
-            Verdict::new(Outcome::HttpError, format!("HTTP {status}: {message}"))
-        });
+        let refused = self.refusal().map(|status| Verdict::refused(status, &String::from_utf8_lossy(&self.error_body)));
         let stop = refused.map_or(stop, Err);
         let (worker, key, text, now) = (self.worker, self.key, &mut self.text, self.worker.clock.now());
         let was_sent = matches!(std::mem::replace(&mut self.state, State::Recorded), State::Sent);

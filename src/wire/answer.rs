@@ -109,6 +109,10 @@ impl Verdict {
     pub fn new(outcome: Outcome, error: impl AsRef<str>) -> Verdict {
         Verdict { outcome, error: Some(excerpt(error.as_ref(), LONGEST_MESSAGE)) }
     }
+
+    pub fn refused(status: u16, body: &str) -> Verdict {
+        Verdict::new(Outcome::HttpError, format!("HTTP {status}: {}", error_message(body)))
+    }
 }
 
 #[derive(Default)]
