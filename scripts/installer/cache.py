@@ -1,4 +1,4 @@
-"""The cache folder: a part in it is either whole and stamped, or is built again from nothing.
+"""The cache folder: a part in it is either whole and stamped, or is built again.
 
 Parts are built in place, not renamed into place, because conda packages record their own path.
 """
@@ -7,16 +7,18 @@ import fcntl
 import hashlib
 import os
 import shutil
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from messages import MOVE_THE_CACHE, SetupError, say
+from messages import MOVE_THE_CACHE, SetupError, job_name, say
 
 LOCK = "abreast.lock"
 STAMP = ".installed"
+STARTED = ".started"
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Part:
     megabytes: int
     recipe: Sequence[str | Path]
     build: Callable[["Cache", Path], None]
+    can_resume: bool = False
+    """Whether `build` can carry on in the folder that an interrupted one left."""
 
 
 class Cache:
@@ -35,16 +39,25 @@ class Cache:
         base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         self.root = Path(os.environ.get("ABREAST_CACHE") or base / "abreast").expanduser().resolve()
         self.downloads = self.root / "downloads"
-        self.log = self.root / "install.log"
+        self._part_locks: dict[str, threading.Lock] = {}
         self._holds_lock = False
         self._claim()
+
+    @property
+    def log(self) -> Path:
+        """Each job has its own, so that a failed step's output holds no other's."""
+        job = job_name()
+        return self.root / (f"install-{job}.log" if job else "install.log")
+
+    def has(self, part: Part) -> bool:
+        return is_stamped(STAMP, part, self.root / part.name)
 
     def get(self, part: Part) -> Path:
         """The part's folder, after installing it if need be."""
         folder = self.root / part.name
-        if not is_whole(part, folder):
-            with self.locked():
-                if not is_whole(part, folder):
+        if not self.has(part):
+            with self.locked(), self._part_locks.setdefault(part.name, threading.Lock()):
+                if not self.has(part):
                     self._install(part, folder)
         return folder
 
@@ -57,6 +70,7 @@ class Cache:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Keeps other runs out. Jobs share it, so it must be taken before they start."""
         if self._holds_lock:
             yield
             return
@@ -88,7 +102,8 @@ class Cache:
     def _install(self, part: Part, folder: Path) -> None:
         # The stamp goes first, so that a half-deleted part never passes for a whole one.
         (folder / STAMP).unlink(missing_ok=True)
-        if folder.exists():
+        resumes = part.can_resume and is_stamped(STARTED, part, folder)
+        if folder.exists() and not resumes:
             shutil.rmtree(folder)
         free = shutil.disk_usage(self.root).free // 1_000_000
         if free < part.megabytes:
@@ -96,11 +111,13 @@ class Cache:
                 f"{part.title} needs about {part.megabytes} MB, and {self.root} has {free} MB free",
                 f"free some space, or {MOVE_THE_CACHE}",
             )
-        say(f"Installing {part.title} into {folder} (about {part.megabytes} MB)")
+        verb = "Carrying on installing" if resumes else "Installing"
+        say(f"{verb} {part.title} into {folder} (about {part.megabytes} MB)")
         started = time.monotonic()
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)
+        (folder / STARTED).write_text(digest(part, folder))
         part.build(self, folder)
-        (folder / STAMP).write_text(digest(part, folder))
+        (folder / STARTED).replace(folder / STAMP)
         say(f"  {part.name} is ready ({time.monotonic() - started:.0f} s)")
 
 
@@ -109,8 +126,8 @@ def digest(part: Part, folder: Path) -> str:
     return hashlib.sha256(repr([str(folder), *recipe]).encode()).hexdigest()
 
 
-def is_whole(part: Part, folder: Path) -> bool:
+def is_stamped(stamp: str, part: Part, folder: Path) -> bool:
     try:
-        return (folder / STAMP).read_text() == digest(part, folder)
+        return (folder / stamp).read_text() == digest(part, folder)
     except FileNotFoundError:
         return False

@@ -6,9 +6,14 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import children
 from messages import SetupError
 
 PROJECT = Path(__file__).resolve().parents[2]
+
+CPU_MINUTES = 10
+# The last crate takes this long however many cores there are.
+MIN_MINUTES = 2
 
 
 def find() -> str:
@@ -19,12 +24,15 @@ def find() -> str:
     raise SetupError("cargo is not on PATH", "install Rust, with rustup or your package manager")
 
 
-def build() -> str:
+def build(quietly: bool = False) -> str:
     """The program's path, as Cargo reports it: its target folder can be set to be anywhere."""
     command = [find(), "build", "--release", "--locked", "--message-format=json-render-diagnostics"]
-    result = subprocess.run(command, cwd=PROJECT, stdout=subprocess.PIPE, check=False)
-    if result.returncode == 0:
-        for message in map(json.loads, result.stdout.splitlines()):
+    if quietly:
+        command.append("--quiet")
+    with children.start(command, cwd=PROJECT, stdout=subprocess.PIPE) as child:
+        output, _ = child.communicate()
+    if child.returncode == 0:
+        for message in map(json.loads, output.splitlines()):
             if message.get("executable") and message["target"]["name"] == "abreast":
                 return str(message["executable"])
     raise SetupError(

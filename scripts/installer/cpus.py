@@ -1,9 +1,13 @@
-"""Splits the CPUs that this process may use into two equal halves, one for each engine."""
+"""The CPUs and the memory that this process may use, and each engine's half of the CPUs."""
 
 import os
+import platform
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+
+import steps
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,26 @@ def quota() -> int | None:
     """How many CPUs' worth of time the container allows, if it sets a limit."""
     allowed, _, period = read("/sys/fs/cgroup/cpu.max").partition(" ")
     return max(1, int(allowed) // int(period)) if allowed.isdigit() else None
+
+
+def usable() -> int:
+    visible = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(visible, quota() or visible)
+
+
+def memory_bytes() -> int:
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit = read("/sys/fs/cgroup/memory.max")
+    return min(installed, int(limit)) if limit.isdigit() else installed
+
+
+def features() -> str:
+    """Differs between two CPUs if code compiled for one may not suit the other."""
+    if platform.system() == "Darwin":
+        return steps.output_of(["sysctl", "-n", "machdep.cpu.brand_string"]) or platform.machine()
+    listed = re.search(r"^(?:flags|features|isa)\s*:(.*)", read("/proc/cpuinfo"), re.I | re.M)
+    flags = sorted(listed[1].split()) if listed else []
+    return " ".join([platform.machine(), *flags])
 
 
 def read(path: str) -> str:

@@ -5,6 +5,7 @@ import platform
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 
 import packages
@@ -36,10 +37,18 @@ COMMUNITY_NOTICE = """\
   To use an official build, put its `vllm` on PATH or in ABREAST_VLLM. See docs/setup.md."""
 
 
+class Origin(Enum):
+    USER = auto()
+    PREBUILT = auto()
+    COMPILED = auto()
+
+
 @dataclass(frozen=True)
 class Engine:
     program: Path
-    is_ours: bool
+    origin: Origin
+    part: Part | None = None
+    """What installs it, unless it is the user's own."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +121,7 @@ def users_own(kind: Kind) -> Engine | None:
             f"set it to the path of `{kind.program}`, or unset it",
         )
     # Links are kept as they are: a version manager's shim goes by the name that it was run under.
-    return Engine(Path(found).absolute(), is_ours=False) if found else None
+    return Engine(Path(found).absolute(), Origin.USER) if found else None
 
 
 def require_support(kind: Kind, fix: str) -> None:
@@ -121,5 +130,12 @@ def require_support(kind: Kind, fix: str) -> None:
         raise SetupError(f"the pinned {kind.name} needs {lacking}, and this is {machine}", fix)
 
 
+def pinned(cache: Cache, kind: Kind) -> Engine:
+    """Our prebuilt engine, which may not be installed yet."""
+    return Engine(cache.root / kind.part.name / "bin" / kind.program, Origin.PREBUILT, kind.part)
+
+
 def ours(cache: Cache, kind: Kind) -> Engine:
-    return Engine(cache.get(kind.part) / "bin" / kind.program, is_ours=True)
+    """Our prebuilt engine, after installing it if need be."""
+    cache.get(kind.part)
+    return pinned(cache, kind)

@@ -3,6 +3,7 @@
 import errno
 import re
 import sys
+import threading
 
 MOVE_THE_CACHE = "set ABREAST_CACHE to a folder on another disk"
 NO_SPACE = ("the disk is full", f"free some space, or {MOVE_THE_CACHE}")
@@ -10,6 +11,7 @@ NO_NETWORK = (
     "a download server could not be reached",
     "check the network and HTTPS_PROXY, then run this again; finished parts are kept",
 )
+UNKNOWN = ("see its output above", "run this again once that is put right; finished parts are kept")
 
 # The first match wins: a download that fails on a certificate also reports a failed connection.
 SYMPTOMS = {
@@ -25,6 +27,10 @@ SYMPTOMS = {
     r"name resolution|name or service not known|dns error|connection (refused|reset)|timed out"
     r"|network is unreachable|error sending request|connect(ion)?error|proxyerror"
     r"|enotfound|eai_again|econnrefused|etimedout": NO_NETWORK,
+    r"killed signal terminated program|virtual memory exhausted|out of memory": (
+        "the machine ran out of memory",
+        "close other programs, then run this again; finished work is kept",
+    ),
     r"no matching distribution|cannot solve the request": (
         "a pinned package is not offered for this machine",
         "check pip's index settings, and the platforms in docs/setup.md",
@@ -39,17 +45,26 @@ class SetupError(Exception):
         super().__init__(f"error: {cause}\n  fix: {fix}")
 
 
+def job_name() -> str | None:
+    """The job that the caller is part of, when several run side by side."""
+    thread = threading.current_thread()
+    return None if thread is threading.main_thread() else thread.name
+
+
 def say(line: str) -> None:
     """Standard output is left to abreast's results and to `export` lines."""
-    print(line, file=sys.stderr, flush=True)
+    prefix = f"[{job}] " if (job := job_name()) else ""
+    # One write, so that the lines of two jobs cannot mix.
+    sys.stderr.write("".join(f"{prefix}{part}\n" for part in line.split("\n")))
+    sys.stderr.flush()
 
 
-def diagnose(output: str) -> tuple[str, str]:
+def diagnose(output: str, otherwise: tuple[str, str] = UNKNOWN) -> tuple[str, str]:
     """The cause and the fix that a failed command's output points to."""
     for symptom, diagnosis in SYMPTOMS.items():
         if re.search(symptom, output, re.IGNORECASE):
             return diagnosis
-    return "see its output above", "run this again once that is put right; finished parts are kept"
+    return otherwise
 
 
 def from_os_error(error: OSError) -> SetupError:

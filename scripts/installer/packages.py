@@ -6,6 +6,7 @@ which brings a pip of its own.
 
 import importlib.util
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,6 +20,9 @@ PYTHON = ("python ==3.12.15", "pip ==26.2.1")
 
 # Each pin file is complete, so nothing is resolved, and nothing is built from source.
 PIP_INSTALL = ("install", "--no-deps", "--only-binary=:all:", "--no-compile", "--no-cache-dir")
+
+# Conda environments share one folder of downloads, so jobs take turns to create them.
+CONDA_TURN = threading.Lock()
 
 
 def pip_unpack(cache: Cache, pins: Path, target: Path) -> None:
@@ -46,12 +50,14 @@ RATTLER = Part(
 
 
 def conda_create(cache: Cache, prefix: Path, specs: Sequence[str]) -> None:
-    steps.run(
-        cache,
-        f"fetching {', '.join(spec.split()[0] for spec in specs)} from conda-forge",
-        [sys.executable, HERE / "conda_create.py", prefix, cache.downloads, *specs],
-        PYTHONPATH=str(cache.get(RATTLER)),
-    )
+    rattler = cache.get(RATTLER)
+    with CONDA_TURN:
+        steps.run(
+            cache,
+            f"fetching {', '.join(spec.split()[0] for spec in specs)} from conda-forge",
+            [sys.executable, HERE / "conda_create.py", prefix, cache.downloads, *specs],
+            PYTHONPATH=str(rattler),
+        )
 
 
 def environment(

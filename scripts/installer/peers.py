@@ -103,7 +103,7 @@ def main(arguments: list[str]) -> None:
             "VLLM": str(engines.ours(cache, engines.VLLM).program),
             "AIPERF": str(cache.get(AIPERF) / "bin/aiperf"),
             "TOKENIZER": str(cache.get(models.MODELS) / "tiny"),
-            "PEERS": f"vllm-bench {other_versions.NEW_VLLM[1]}, vLLM {engines.VLLM_VERSION}, "
+            "PEERS": f"vllm-bench {other_versions.NEW_VLLM.version}, vLLM {engines.VLLM_VERSION}, "
             f"aiperf {AIPERF_VERSION}",
         }
     steps.become(driver, programs)

@@ -9,8 +9,9 @@ from itertools import count
 from pathlib import Path
 from typing import NoReturn
 
+import children
 from cache import Cache
-from messages import SetupError, diagnose, say
+from messages import UNKNOWN, SetupError, diagnose, job_name, say
 
 Command = Sequence[str | Path]
 
@@ -21,42 +22,48 @@ SHOWN_LINES = 12
 LEAKS = ("PYTHONPATH", "PYTHONHOME", "PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PIP_CONSTRAINT")
 
 
-def run(cache: Cache, doing: str, command: Command, **variables: str) -> None:
-    """Runs one step of an install. Its output is shown only if it fails."""
+def run(
+    cache: Cache,
+    doing: str,
+    command: Command,
+    failure: tuple[str, str] = UNKNOWN,
+    /,
+    **variables: str,
+) -> str:
+    """Runs one step of an install, and returns its output, which is shown only if it fails.
+
+    `failure` is the cause and the fix to give when the output points to no other.
+    """
     say(f"  {doing}")
     with cache.log.open("a+b", buffering=0) as log:
         log.write(f"\n$ {shlex.join(map(str, command))}\n".encode())
         start = log.tell()
-        with subprocess.Popen(
+        with children.start(
             command,
             env=environment() | variables,
-            stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             close_fds=False,  # The child shares the cache's lock.
         ) as child:
-            status = wait(child)
-        if status == 0:
-            return
+            # Jobs share one heartbeat.
+            status = child.wait() if job_name() else wait_with_heartbeat(child)
         log.seek(start)
         output = log.read().decode(errors="replace")
+    if status == 0:
+        return output
     for line in output.splitlines()[-SHOWN_LINES:]:
         say(f"  | {line[:200]}")
-    cause, fix = diagnose(output)
+    cause, fix = diagnose(output, failure)
     raise SetupError(f"{doing} failed with status {status}: {cause}\n  log: {cache.log}", fix)
 
 
-def wait(child: subprocess.Popen[bytes]) -> int:
+def wait_with_heartbeat(child: children.Child) -> int:
     beats = count(HEARTBEAT_SECONDS, HEARTBEAT_SECONDS)
     while True:
         try:
             return child.wait(HEARTBEAT_SECONDS)
         except subprocess.TimeoutExpired:
             say(f"    still working ({next(beats)} s)")
-        except KeyboardInterrupt:
-            child.kill()
-            child.wait()
-            raise
 
 
 def environment() -> dict[str, str]:

@@ -56,7 +56,7 @@ def prepare() -> dict[str, str]:
         engines.require_support(kind, "run plain `cargo test`, which needs no engine")
     cache = Cache()
     llama, vllm = engines.ours(cache, engines.LLAMA), engines.ours(cache, engines.VLLM)
-    lineup = lineups.write(cache, llama, vllm, prefix="test-")
+    lineup = lineups.write(cache, llama, vllm, eager=True, prefix="test-")
     if (path := browser.search_path(cache)) != os.environ.get("PATH"):
         variables["PATH"] = path
     return variables | {
