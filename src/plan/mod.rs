@@ -236,6 +236,10 @@ impl Pass {
 
     pub fn sessions(&self, phase: Phase) -> Sessions {
         let (salt, shard, load) = (self.salt(phase), self.shard, self.level.load);
+        // A shard without users would search an endless plan for a session of its own.
+        if matches!(load, Load::Users(users) if shard.index >= users) {
+            return Box::new(std::iter::empty());
+        }
         let salts_text = self.level.recorded.is_some();
         let renumber = move |index: i64| match phase {
             Phase::Measured => index,

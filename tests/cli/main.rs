@@ -13,6 +13,7 @@ mod faults;
 mod generate;
 mod harness;
 mod html;
+mod idle_shards;
 mod layers;
 mod lineups;
 mod measuring;
