@@ -12,7 +12,7 @@ use crate::time::Nanos;
 
 const MOST_USERS: u32 = 100_000;
 const RATES: RangeInclusive<f64> = 1e-6..=1e6;
-const MOST_LEVELS: usize = 100;
+const MOST_LEVELS: usize = 1000;
 const MOST_STAGES: usize = 1000;
 const MOST_TURNS: u32 = 1000;
 const SHARE: RangeInclusive<f64> = 0.0..=1.0;
@@ -105,7 +105,7 @@ impl Checker<'_> {
         let (key, levels) = if closed { ("users", users.len()) } else { ("rate", rates.len()) };
         let (place, help) = (format!("arrival.{key}"), format!("add `{key} = 4`, or a list like `{key} = [1, 4, 16]`"));
         self.refuse_if(levels + arrival.stages.len() == 0, &place, &format!("{kind} loop needs `{key}`"), &help)?;
-        self.refuse_if(levels > MOST_LEVELS, &place, "the sweep has too many levels", "the limit is 100")?;
+        self.refuse_if(levels > MOST_LEVELS, &place, "the sweep has too many levels", "the limit is 1,000")?;
         users.iter().try_for_each(|users| self.within("arrival.users", *users, 1..=MOST_USERS))?;
         rates.iter().try_for_each(|rate| self.within("arrival.rate", *rate, RATES))?;
         self.stages(arrival)?;

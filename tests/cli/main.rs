@@ -15,6 +15,7 @@ mod harness;
 mod html;
 mod idle_shards;
 mod layers;
+mod limits;
 mod lineups;
 mod measuring;
 mod ollama;
