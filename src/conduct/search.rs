@@ -6,6 +6,7 @@ use super::{Conductor, Step};
 use crate::error::Result;
 use crate::findings::capacity::Capacity;
 use crate::plan::{Level, Load};
+use crate::tables::Caveat;
 
 /// The search ends when the loads that pass and that miss are this close.
 const CLOSE_ENOUGH: f64 = 1.1;
@@ -35,12 +36,18 @@ impl Conductor {
             let open: Vec<(String, Load)> = open.filter(|wish| !tried.contains(wish)).collect();
             let Some((_, load)) = open.first().cloned() else { return Ok(()) };
             let wishes: Vec<_> = open.into_iter().filter(|(_, wanted)| *wanted == load).collect();
-            let step = Step::new(&start.experiment, Level { load, ..start.level.clone() });
+            let step = Step::unless_empty(&start.experiment, Level { load, ..start.level.clone() })
+                .map_err(|error| error.about(&format!("the search could not plan {load}")))?;
             let only = Some(wishes.iter().map(|(engine, _)| engine.clone()).collect());
             tried.extend(wishes);
-            // A rate may be too low to put a request into the window.
-            if let Ok(step) = step {
-                self.add(vec![Step { only, ..step }])?.try_for_each(|level| self.play(level))?;
+            match step {
+                Some(step) => self.add(vec![Step { only, ..step }])?.try_for_each(|level| self.play(level))?,
+                None => self.manifest.caveats.push(Caveat {
+                    message: format!(
+                        "the search of {name} stopped before {load}, where no request falls inside the window"
+                    ),
+                    remedy: "raise window.duration, or set window.requests".into(),
+                }),
             }
         }
     }

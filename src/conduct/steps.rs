@@ -54,6 +54,15 @@ pub fn levels_of(suite: &Suite) -> Result<Vec<Level>> {
 
 impl Step {
     pub fn new(experiment: &str, level: Level) -> Result<Step> {
+        let label = level.label();
+        Step::unless_empty(experiment, level)?.ok_or_else(|| {
+            Error::input(format!("at {label}, no request falls inside the window"))
+                .help("raise window.duration or the rate, or set window.requests")
+        })
+    }
+
+    /// None if no request falls inside the window.
+    pub(super) fn unless_empty(experiment: &str, level: Level) -> Result<Option<Step>> {
         if level.load == Load::Recorded && level.recorded.as_ref().is_some_and(|recorded| !recorded.reading().has_times)
         {
             let error = Error::input("the recording has no times, so it needs an arrival process");
@@ -64,11 +73,10 @@ impl Step {
             return Err(Error::input(broken));
         }
         if demand.requests == 0 {
-            let error = Error::input(format!("at {}, no request falls inside the window", level.label()));
-            return Err(error.help("raise window.duration or the rate, or set window.requests"));
+            return Ok(None);
         }
         demand.check()?;
-        Ok(Step { experiment: experiment.to_owned(), level, demand, sizing: None, probe: false, only: None })
+        Ok(Some(Step { experiment: experiment.to_owned(), level, demand, sizing: None, probe: false, only: None }))
     }
 
     /// One chat request, alone, to follow through the engines. Without a prompt its words are salted as any level's.

@@ -27,6 +27,7 @@ mod recipes;
 mod record;
 mod recordings;
 mod scripted;
+mod search;
 mod secrets;
 mod shards;
 mod slurm;
