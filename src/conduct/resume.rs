@@ -4,13 +4,14 @@ use std::collections::BTreeSet;
 
 use super::{Conductor, Options};
 use crate::error::{Error, Result};
-use crate::tables::{self, Resume, Run, Status};
+use crate::tables::{self, Access, Resume, Run, Status};
 use crate::text::{listed, shell_line};
 use crate::time::{Epoch, Nanos};
 
 impl Conductor {
     /// The levels must be added again as they were. The repeats that every engine finished are then passed over.
-    pub fn resume(options: Options) -> Result<Conductor> {
+    pub fn resume(mut options: Options) -> Result<Conductor> {
+        options.folder = options.folder.locked(Access::Exclusive)?;
         let folder = options.folder.clone();
         if folder.read_manifest()?.status == Status::Complete || !folder.has_journal() {
             let error = Error::input(format!("{} has nothing left to run", folder.path.display()));

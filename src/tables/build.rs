@@ -26,7 +26,12 @@ pub fn build(source: &Folder, out: &Folder, manifest: &Manifest) -> Result<u64> 
         metrics: Writer::create(out)?,
     };
     let mut unread = 0;
-    for path in (0..=manifest.resumes.len()).map(|resumes| source.journal_path(resumes)).filter(|path| path.is_file()) {
+    for resumes in 0..=manifest.resumes.len() {
+        let path = source.journal_path(resumes);
+        // Without the first journal the tables would be empty, as when the run has ended since it was looked at.
+        if resumes > 0 && !path.is_file() {
+            continue;
+        }
         unread += journal::read(&path, |event| builder.take(event))?;
         builder.close_what_is_open()?;
     }

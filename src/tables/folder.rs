@@ -4,7 +4,9 @@
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use super::lock::{Access, FolderLock};
 use super::{FORMAT, Manifest};
 use crate::error::{Error, Result};
 
@@ -15,6 +17,8 @@ const LARGEST_MANIFEST: u64 = 64 << 20;
 #[derive(Clone, Debug)]
 pub struct Folder {
     pub path: PathBuf,
+    /// Held until the last clone is dropped. None for a folder that is only read.
+    lock: Option<Arc<FolderLock>>,
 }
 
 /// A file that is not yet in place. Dropping it removes it.
@@ -26,16 +30,16 @@ pub struct Draft {
 impl Folder {
     pub const USUAL_PARENT: &str = "traces";
 
-    /// A new or empty folder, or one in which an engine only failed to start.
+    /// A new or empty folder, or one in which an engine only failed to start. It is locked.
     pub fn create(path: &Path) -> Result<Folder> {
         fs::create_dir_all(path).map_err(|cause| Error::file("create", path, cause))?;
+        let folder = Folder::unlocked(path.to_owned()).locked(Access::Exclusive)?;
         let mut entries = fs::read_dir(path).map_err(|cause| Error::file("read", path, cause))?.flatten();
         if entries.any(|entry| entry.file_name() != LOGS) {
             let what = if path.join(MANIFEST).exists() { "already holds a run" } else { "is not empty" };
             return Err(Error::input(format!("{} {what}, and nothing is ever overwritten", path.display()))
                 .help("choose another --out"));
         }
-        let folder = Folder { path: path.to_owned() };
         folder.draft(MANIFEST)?;
         Ok(folder)
     }
@@ -53,12 +57,26 @@ impl Folder {
         Folder::create(&free.unwrap_or_default())
     }
 
+    /// For reading. Whoever writes to it calls [`Folder::locked`] first.
     pub fn open(path: &Path) -> Result<Folder> {
         if !Folder::is_run(path) {
             let error = Error::input(format!("{} is not a run folder: it has no {MANIFEST}", path.display()));
             return Err(error.help("name a folder that `abreast run` wrote, such as one in traces/"));
         }
-        Ok(Folder { path: path.to_owned() })
+        Ok(Folder::unlocked(path.to_owned()))
+    }
+
+    pub(super) fn unlocked(path: PathBuf) -> Folder {
+        Folder { path, lock: None }
+    }
+
+    /// The same folder with a lock on it, unless it has one already. Fails at once if another process holds it.
+    pub fn locked(&self, access: Access) -> Result<Folder> {
+        let lock = match &self.lock {
+            Some(held) => held.clone(),
+            None => Arc::new(FolderLock::take(&self.path, access)?),
+        };
+        Ok(Folder { path: self.path.clone(), lock: Some(lock) })
     }
 
     pub fn is_run(path: &Path) -> bool {
@@ -88,7 +106,7 @@ impl Folder {
             fs::remove_file(&path).map_err(|cause| Error::file("replace", &path, cause))?;
         }
         fs::create_dir_all(&path).map_err(|cause| Error::file("create", &path, cause))?;
-        Ok(Folder { path })
+        Ok(Folder::unlocked(path))
     }
 
     /// A resumed study starts a journal of its own.

@@ -2,14 +2,16 @@
 
 use std::path::Path;
 
-use super::{Folder, MetricRow, PassRow, RequestRow, Table, TokenRow, build};
+use super::{Access, Folder, MetricRow, PassRow, RequestRow, Table, TokenRow, build};
 use crate::error::{Error, Result};
 
-/// Gives the folder that now holds a manifest and whole tables.
+/// Gives the folder that now holds a manifest and whole tables, locked. A run that is still going can only be copied.
 pub fn gather(source: &Folder, out: Option<&Path>) -> Result<Folder> {
-    let mut manifest = source.read_manifest()?;
     let is_in_place = |path: &&Path| path.canonicalize().ok() == source.path.canonicalize().ok();
-    let copy = out.filter(|path| !is_in_place(path)).map(Folder::create).transpose()?;
+    let out = out.filter(|path| !is_in_place(path));
+    let source = &if out.is_none() { source.locked(Access::Exclusive)? } else { source.clone() };
+    let mut manifest = source.read_manifest()?;
+    let copy = out.map(Folder::create).transpose()?;
     let target = copy.clone().unwrap_or_else(|| source.clone());
     if source.has_journal() {
         if let unread @ 1.. = build(source, &target, &manifest)? {

@@ -5,6 +5,7 @@ mod column;
 mod folder;
 mod gather;
 mod ideal;
+mod lock;
 mod manifest;
 mod merge;
 mod replayed;
@@ -19,6 +20,7 @@ pub use build::build;
 pub use folder::{Folder, file_name};
 pub use gather::gather;
 pub use ideal::{as_counted, prompt_pieces};
+pub use lock::Access;
 pub use manifest::{
     About, CALIBRATION, Caveat, FORMAT, LevelRecord, Manifest, Merged, Mode, RecordingRecord, Resume, Status,
 };

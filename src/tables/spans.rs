@@ -15,7 +15,7 @@ columns!("spans.parquet" => Span {
 });
 
 fn part(folder: &Folder, engine: &str, level: u32, repeat: u32) -> Folder {
-    Folder { path: folder.journal_spans().join(format!("{level}-{repeat}-{:x}", ContentId::of_text(engine).0)) }
+    Folder::unlocked(folder.journal_spans().join(format!("{level}-{repeat}-{:x}", ContentId::of_text(engine).0)))
 }
 
 /// Stores the spans of one engine's pass.

@@ -17,6 +17,7 @@ mod idle_shards;
 mod layers;
 mod limits;
 mod lineups;
+mod locking;
 mod measuring;
 mod ollama;
 mod outputs;
