@@ -332,15 +332,16 @@ impl Conductor {
         self.stage.post.settle();
         let keep = |error: Error| {
             error.help(format!(
-                "what was measured is safe; when there is room, run `abreast report {}`",
+                "what was measured is safe in the journal; free some space or mend the file, and run `abreast report {}`",
                 folder.path.display()
             ))
         };
         self.write_manifest().and_then(|()| tables::build(&folder, &folder, &self.manifest)).map_err(keep)?;
+        // This reads every table back, so the journal goes only once they are known to be readable.
+        let (run, findings) = report::derive(&folder).map_err(keep)?;
         if error.is_none() || !can_resume {
             folder.remove_journals(&self.manifest);
         }
-        let (run, findings) = report::derive(&folder).map_err(keep)?;
         let error = error.or_else(|| silent_engine(&run, &self.members));
         Ok(Concluded { run, findings, error })
     }

@@ -22,8 +22,8 @@ pub fn build(source: &Folder, out: &Folder, manifest: &Manifest) -> Result<u64> 
         passes: BTreeMap::new(),
         series: HashMap::new(),
         latest: Nanos::ZERO,
-        tokens: Writer::create(out)?,
-        metrics: Writer::create(out)?,
+        tokens: Writer::of_run(out, manifest)?,
+        metrics: Writer::of_run(out, manifest)?,
     };
     let mut unread = 0;
     for resumes in 0..=manifest.resumes.len() {
@@ -40,9 +40,9 @@ pub fn build(source: &Folder, out: &Folder, manifest: &Manifest) -> Result<u64> 
     ideal::sort_and_fill(&mut requests, &passes);
     tokens.finish()?;
     metrics.finish()?;
-    super::spans::join(source, out, &passes)?;
-    Writer::write_all(out, passes)?;
-    Writer::write_all(out, requests)?;
+    super::spans::join(source, out, manifest, &passes)?;
+    Writer::of_run(out, manifest)?.finish_with(passes)?;
+    Writer::of_run(out, manifest)?.finish_with(requests)?;
     Ok(unread)
 }
 

@@ -1,8 +1,9 @@
 //! How Rust values become Parquet columns and back: plain, optional, or lists.
 
-use parquet::column::reader::ColumnReader;
+use parquet::column::reader::ColumnReaderImpl;
 use parquet::data_type::{BoolType, ByteArray, ByteArrayType, DataType, DoubleType, Int32Type, Int64Type};
 use parquet::errors::{ParquetError, Result};
+use parquet::file::reader::RowGroupReader;
 use parquet::file::writer::SerializedColumnWriter;
 
 use super::Label;
@@ -160,14 +161,26 @@ pub fn write<'a, F: Field + 'a>(
     column.close()
 }
 
+/// Fills one field of the rows that it is given, with the next values of its column.
+pub type Reader<Row> = Box<dyn FnMut(&mut [Row]) -> Result<()>>;
+
+pub fn reader<Row, F: Field + 'static>(
+    group: &dyn RowGroupReader,
+    place: usize,
+    field_of: impl Fn(&mut Row) -> &mut F + 'static,
+) -> Result<Reader<Row>> {
+    let depth = group.metadata().column(place).column_descr().max_def_level();
+    let mut column = <F::Value as Value>::Physical::get_column_reader(group.get_column_reader(place)?)
+        .ok_or(ParquetError::General("a column has the wrong type".into()))?;
+    Ok(Box::new(move |rows| read(rows.iter_mut().map(&field_of), &mut column, depth)))
+}
+
 /// `depth` is the definition level of a value that is there, which depends on who wrote the file.
-pub fn read<'a, F: Field + 'a>(
+fn read<'a, F: Field + 'a>(
     mut fields: impl ExactSizeIterator<Item = &'a mut F>,
-    column: ColumnReader,
+    column: &mut ColumnReaderImpl<<F::Value as Value>::Physical>,
     depth: i16,
 ) -> Result<()> {
-    let mut column = <F::Value as Value>::Physical::get_column_reader(column)
-        .ok_or(ParquetError::General("a column has the wrong type".into()))?;
     let (mut stored, mut defined, mut repeated) = (Vec::new(), Vec::new(), Vec::new());
     while fields.len() > 0 {
         stored.clear();
@@ -176,7 +189,7 @@ pub fn read<'a, F: Field + 'a>(
         let (rows, _, levels) =
             column.read_records(fields.len().min(BATCH_ROWS), Some(&mut defined), Some(&mut repeated), &mut stored)?;
         if rows == 0 {
-            break;
+            return Err(ParquetError::General("a column has fewer rows than its row group claims".into()));
         }
         let (mut stored, mut field, mut last) = (stored.iter(), None, None::<(&Stored<F::Value>, Option<F::Value>)>);
         for place in 0..levels {

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use super::manifest::Merged;
 use super::{
-    Folder, Manifest, MetricRow, PassRow, RequestRow, Status, TokenRow, Writer, build, ideal, read_all, read_groups,
+    Folder, Manifest, MetricRow, PassRow, RequestRow, Status, TokenRow, Writer, build, check_one_run, ideal, read_all,
+    read_batches,
 };
 use crate::error::{Error, Result};
 use crate::machine::WallClock;
@@ -53,11 +54,13 @@ impl Shards {
     pub fn merge(&self, out: &Folder) -> Result<()> {
         let Some(manifest) = self.manifest() else { return Ok(()) };
         let (mut requests, mut passes) = (Vec::new(), BTreeMap::new());
-        let (mut tokens, mut metrics) = (Writer::<TokenRow>::create(out)?, Writer::<MetricRow>::create(out)?);
+        let mut tokens = Writer::<TokenRow>::of_run(out, &manifest)?;
+        let mut metrics = Writer::<MetricRow>::of_run(out, &manifest)?;
         for (place, (source, own)) in self.0.iter().enumerate() {
             let rebuilt = source.has_journal().then(|| out.inner("rebuilt")).transpose()?;
             rebuilt.iter().try_for_each(|rebuilt| build(source, rebuilt, own).map(drop))?;
             let (tables, by) = (rebuilt.as_ref().unwrap_or(source), own.epoch.unix_ns - manifest.epoch.unix_ns);
+            check_one_run(tables)?;
             requests.extend(read_all(tables)?.into_iter().map(|request| shifted(request, by)));
             read_all(tables)?.into_iter().for_each(|pass| add_pass(&mut passes, pass, by));
             copy(tables, &mut tokens, |row| row.time_ns = row.time_ns + by)?;
@@ -75,8 +78,8 @@ impl Shards {
         ideal::sort_and_fill(&mut requests, &passes);
         tokens.finish()?;
         metrics.finish()?;
-        Writer::write_all(out, passes)?;
-        Writer::write_all(out, requests)?;
+        Writer::of_run(out, &manifest)?.finish_with(passes)?;
+        Writer::of_run(out, &manifest)?.finish_with(requests)?;
         out.write_manifest(&manifest)
     }
 
@@ -114,14 +117,10 @@ fn uncertainty(clocks: &[WallClock]) -> Option<Nanos> {
 }
 
 fn copy<T: super::Table>(source: &Folder, out: &mut Writer<T>, change: impl Fn(&mut T)) -> Result<()> {
-    let mut written = Ok(());
-    read_groups(source, |rows: &mut Vec<T>| {
+    read_batches(source, |rows: &mut Vec<T>| {
         rows.iter_mut().for_each(&change);
-        if written.is_ok() {
-            written = out.add(rows.drain(..));
-        }
-    })?;
-    written
+        out.add(rows.drain(..))
+    })
 }
 
 fn shifted(mut row: RequestRow, by: Nanos) -> RequestRow {

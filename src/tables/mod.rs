@@ -1,5 +1,6 @@
 //! The run folder: its manifest and its Parquet tables. From here on it is the only input.
 
+mod answers;
 mod build;
 mod column;
 mod folder;
@@ -8,13 +9,13 @@ mod ideal;
 mod lock;
 mod manifest;
 mod merge;
+mod origin;
 mod replayed;
 mod rows;
 mod spans;
 mod table;
 
-use std::collections::{BTreeSet, HashMap};
-use std::ops::RangeInclusive;
+use std::collections::{HashMap, HashSet};
 
 pub use build::build;
 pub use folder::{Folder, file_name};
@@ -28,10 +29,10 @@ pub use merge::Shards;
 pub use replayed::as_recording;
 pub use rows::{CachedSource, CountSource, Label, MetricRow, PassRow, RequestRow, ReuseRow, TokenRow};
 pub use spans::keep_spans;
-pub use table::{Table, Writer, read_all, read_groups};
+pub use table::{Table, Writer, read_all, read_batches};
 
+use self::origin::check_one_run;
 use crate::error::{Error, Result};
-use crate::time::Nanos;
 
 /// A run with its smaller tables in memory. Tokens are read as a stream.
 pub struct Run {
@@ -43,22 +44,27 @@ pub struct Run {
     /// In order of time, and only the series that have a name of ours.
     pub metrics: Vec<MetricRow>,
     places: HashMap<Label, usize>,
+    /// The ids of the requests that were left out of `requests`.
+    abandoned: HashSet<Label>,
 }
 
 impl Run {
     pub fn open(folder: &Folder) -> Result<Run> {
         let _span = tracing::info_span!("read tables").entered();
         let manifest = folder.read_manifest()?;
+        check_one_run(folder)?;
         let (passes, mut requests): (_, Vec<RequestRow>) = (read_all(folder)?, read_all(folder)?);
-        requests.retain(|request| request.phase != crate::plan::Phase::Abandoned);
+        let abandoned = requests.extract_if(.., |request| request.phase == crate::plan::Phase::Abandoned);
+        let abandoned = abandoned.map(|request| request.request_id).collect();
         ideal::sort(&mut requests);
         let mut metrics = Vec::new();
-        read_groups(folder, |rows: &mut Vec<MetricRow>| {
-            metrics.extend(rows.drain(..).filter(|row| row.name.is_some()))
+        read_batches(folder, |rows: &mut Vec<MetricRow>| {
+            metrics.extend(rows.drain(..).filter(|row| row.name.is_some()));
+            Ok(())
         })?;
         metrics.sort_by_key(|row| row.time_ns);
         let places = requests.iter().enumerate().map(|(place, request)| (request.request_id.clone(), place)).collect();
-        Ok(Run { folder: folder.clone(), manifest, passes, requests, metrics, places })
+        Ok(Run { folder: folder.clone(), manifest, passes, requests, metrics, places, abandoned })
     }
 
     /// As a user names it, who may not know that it has no tables yet.
@@ -73,36 +79,6 @@ impl Run {
 
     pub fn place_of(&self, request_id: &str) -> Option<usize> {
         self.places.get(request_id).copied()
-    }
-
-    /// Gives each request that has any its place in `requests` and its events, in order.
-    pub fn each_answer(&self, visit: impl FnMut(usize, &[TokenRow])) -> Result<()> {
-        self.answers_where(|_| true, visit)
-    }
-
-    /// The same for those at `places`, and perhaps others, without reading all of a large run.
-    pub fn some_answers(
-        &self,
-        places: impl Iterator<Item = usize>,
-        visit: impl FnMut(usize, &[TokenRow]),
-    ) -> Result<()> {
-        let firsts: BTreeSet<Nanos> = places.filter_map(|place| self.requests.get(place)?.first_token_ns).collect();
-        self.answers_where(
-            |times| firsts.range(times.start()..).next().is_some_and(|first| first <= times.end()),
-            visit,
-        )
-    }
-
-    fn answers_where(
-        &self,
-        is_wanted: impl Fn(RangeInclusive<Nanos>) -> bool,
-        mut visit: impl FnMut(usize, &[TokenRow]),
-    ) -> Result<()> {
-        table::read_some_groups(&self.folder, is_wanted, |rows: &mut Vec<TokenRow>| {
-            for answer in rows.chunk_by(|a, b| a.request_id == b.request_id) {
-                self.place_of(&answer[0].request_id).into_iter().for_each(|place| visit(place, answer));
-            }
-        })
     }
 
     /// The requests of the pass that `request` is in, itself included.

@@ -1,10 +1,11 @@
 //! `spans.parquet`, which only a run with probes has. Each pass's spans are written beside the journal as it ends,
 //! and the table is joined from those.
 
+use std::collections::HashSet;
 use std::fs;
 
-use super::table::columns;
-use super::{Folder, PassRow, Run, Table, Writer, read_groups};
+use super::table::{columns, read_chunks, unreadable};
+use super::{Folder, Manifest, PassRow, Run, Table, Writer, read_all};
 use crate::error::{Error, Result};
 use crate::probe::Span;
 use crate::workload::ContentId;
@@ -27,14 +28,14 @@ pub fn keep_spans(folder: &Folder, spans: Vec<Span>) -> Result<()> {
 }
 
 /// Leaves out what a resumed study had recorded of a pass that it began again.
-pub(super) fn join(source: &Folder, out: &Folder, passes: &[PassRow]) -> Result<()> {
+pub(super) fn join(source: &Folder, out: &Folder, manifest: &Manifest, passes: &[PassRow]) -> Result<()> {
     if !source.journal_spans().is_dir() {
         return Ok(());
     }
-    let mut table = Writer::create(out)?;
+    let mut table = Writer::of_run(out, manifest)?;
     for pass in passes {
-        let mut spans: Vec<Span> = Vec::new();
-        read_if_any(&part(source, &pass.engine, pass.level, pass.repeat), |rows| spans.append(rows))?;
+        let part = part(source, &pass.engine, pass.level, pass.repeat);
+        let spans: Vec<Span> = if has_spans(&part) { read_all(&part)? } else { Vec::new() };
         if spans.iter().any(|span| span.end_ns >= pass.start_ns) {
             table.add(spans)?;
         }
@@ -42,19 +43,31 @@ pub(super) fn join(source: &Folder, out: &Folder, passes: &[PassRow]) -> Result<
     table.finish()
 }
 
-fn read_if_any(folder: &Folder, each: impl FnMut(&mut Vec<Span>)) -> Result<()> {
-    if folder.path.join(Span::FILE).exists() { read_groups(folder, each) } else { Ok(()) }
+pub(super) fn has_spans(folder: &Folder) -> bool {
+    folder.path.join(Span::FILE).exists()
+}
+
+fn pass_of(span: &Span) -> (&str, u32, u32) {
+    (&span.engine, span.level, span.repeat)
 }
 
 impl Run {
     /// Gives each pass that probes saw its spans. One pass at a time fits in memory, and a whole run may not.
     pub fn spans(&self, mut visit: impl FnMut(&PassRow, &[Span])) -> Result<()> {
-        read_if_any(&self.folder, |rows| {
-            for spans in rows.chunk_by(|a, b| (&a.engine, a.level, a.repeat) == (&b.engine, b.level, b.repeat)) {
-                let Span { engine, level, repeat, .. } = &spans[0];
-                let is_theirs = |pass: &&PassRow| (&*pass.engine, pass.level, pass.repeat) == (engine, *level, *repeat);
-                self.passes.iter().find(is_theirs).into_iter().for_each(|pass| visit(pass, spans));
+        if !has_spans(&self.folder) {
+            return Ok(());
+        }
+        let mut visited = HashSet::new();
+        let visit_pass = |spans: &mut [Span]| {
+            let is_theirs = |pass: &PassRow| (&*pass.engine, pass.level, pass.repeat) == pass_of(&spans[0]);
+            let Some(place) = self.passes.iter().position(is_theirs) else { return Ok(()) };
+            if !visited.insert(place) {
+                let cause = "the rows of one pass do not stand together, as if the file had been sorted";
+                return Err(unreadable(&self.folder, Span::FILE, cause));
             }
-        })
+            visit(&self.passes[place], spans);
+            Ok(())
+        };
+        read_chunks(&self.folder, |_| true, |a, b| pass_of(a) == pass_of(b), visit_pass)
     }
 }

@@ -34,6 +34,7 @@ mod shards;
 mod slurm;
 mod streams;
 mod study;
+mod tables;
 mod terminal;
 mod tracing;
 mod watch;

@@ -1,0 +1,58 @@
+use parquet::data_type::Int32Type;
+
+use super::*;
+use crate::probe::Span;
+
+table! {
+    "levels.parquet" => LevelRow {
+        level: u32,
+    }
+}
+
+#[test]
+fn rows_that_are_too_many_for_one_group_are_split_and_read_back_together() {
+    let scratch = tempfile::tempdir().unwrap();
+    let folder = Folder::create(scratch.path()).unwrap();
+    let lengths = [3, MAX_GROUP_ROWS + 5, GROUP_ROWS, 1];
+    let mut writer = Writer::create(&folder).unwrap();
+    for (level, length) in (0..).zip(lengths) {
+        writer.add(vec![LevelRow { level }; length]).unwrap();
+    }
+    writer.finish().unwrap();
+
+    let file = open(&folder, LevelRow::FILE).unwrap();
+    let largest = file.metadata().row_groups().iter().map(RowGroupMetaData::num_rows).max();
+    assert_eq!(largest, Some(1_048_576));
+    let mut read = Vec::new();
+    let note_length = |chunk: &mut [LevelRow]| {
+        read.push(chunk.len());
+        Ok(())
+    };
+    read_chunks(&folder, |_| true, LevelRow::eq, note_length).unwrap();
+    assert_eq!(read, lengths);
+}
+
+/// Earlier releases wrote all spans of a pass as one row group.
+#[test]
+fn a_row_group_of_over_a_gibibyte_of_spans_opens() {
+    let scratch = tempfile::tempdir().unwrap();
+    let folder = Folder::create(scratch.path()).unwrap();
+    let written = (1 << 30) / size_of::<Span>() + 1;
+    let schema = Arc::new(parse_message_type("message row { required int32 level; }").unwrap());
+    let file = File::create(folder.path.join(Span::FILE)).unwrap();
+    let mut file = SerializedFileWriter::new(file, schema, Arc::default()).unwrap();
+    let mut group = file.next_row_group().unwrap();
+    let mut column = group.next_column().unwrap().unwrap();
+    column.typed::<Int32Type>().write_batch(&vec![7; written], None, None).unwrap();
+    column.close().unwrap();
+    group.close().unwrap();
+    file.close().unwrap();
+
+    let mut read = 0;
+    let count = |spans: &mut Vec<Span>| {
+        read += spans.iter().filter(|span| span.level == 7).count();
+        Ok(())
+    };
+    read_batches(&folder, count).unwrap();
+    assert_eq!(read, written);
+}
