@@ -11,7 +11,7 @@ use crate::text::clipped;
 pub const HIDDEN: &str = "[redacted]";
 
 /// A shorter value is hidden only beside its name, since it would match inside ordinary words.
-const SHORTEST: usize = 6;
+pub const SHORTEST: usize = 6;
 
 static KNOWN: RwLock<Vec<String>> = RwLock::new(Vec::new());
 

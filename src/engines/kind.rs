@@ -58,6 +58,8 @@ pub struct Launch {
     /// Each is a flag with its value. One with a placeholder that has no value is left out.
     pub args: Vec<Vec<String>>,
     pub env: BTreeMap<String, String>,
+    /// Variables that are settings, so that a run stores their values. A `*` at the end stands for any rest.
+    pub env_settings: Vec<String>,
     /// A path that answers 200 once the engine is ready. By default `/v1/models`.
     pub ready: Option<String>,
     /// Flags that mean the same.

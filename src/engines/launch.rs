@@ -12,7 +12,8 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Signal, getpgid, kill_process_group};
 
-use super::{Address, Command, Http, keeper};
+use super::variables::{HiddenValues, names_a_credential};
+use super::{Address, Command, Http, KnownSettings, given_variables, keeper};
 use crate::error::{Error, Result};
 use crate::time::{Nanos, monotonic};
 use crate::{interrupt, machine, secrets};
@@ -43,7 +44,12 @@ struct Log {
 }
 
 impl Running {
-    pub fn start(command: &Command, cpus: Option<&[usize]>, log_path: &Path) -> Result<Running> {
+    pub fn start(
+        command: &Command,
+        settings: &KnownSettings,
+        cpus: Option<&[usize]>,
+        log_path: &Path,
+    ) -> Result<Running> {
         let failed = |cause: std::io::Error| Error::engine(format!("cannot start it: {cause}"));
         let port = TcpListener::bind(("127.0.0.1", command.fixed_port().unwrap_or(0)))
             .and_then(|free| free.local_addr())
@@ -51,12 +57,19 @@ impl Running {
             .port();
         let command = command.on_port(port);
         secrets::remember_environment();
+        let words = command.words();
+        for (name, value) in given_variables(&command.env, &words) {
+            if names_a_credential(name) && !settings.includes(name) {
+                secrets::remember(value);
+            }
+        }
+        let hidden = settings.hidden_values(&command.env, &words);
         let mut file = File::options()
             .create(true)
             .append(true)
             .open(log_path)
             .map_err(|cause| Error::file("write", log_path, cause))?;
-        writeln!(file, "$ {}", crate::text::shell_line(&secrets::redact_command(&command.words()))).map_err(failed)?;
+        writeln!(file, "$ {}", crate::text::shell_line(&settings.redact_command(&words))).map_err(failed)?;
         let (output, input) = std::io::pipe().map_err(failed)?;
         let cpus: Vec<String> = cpus.unwrap_or_default().iter().map(usize::to_string).collect();
         // The loader's variables go through `env`, so that a preloaded probe stays out of the keeper.
@@ -65,7 +78,7 @@ impl Running {
         let through_env = loader.iter().map(|(name, value)| format!("{name}={value}"));
         let mut keeper = std::process::Command::new(std::env::current_exe().map_err(failed)?);
         keeper.arg0(keeper::NAME).args([keeper::NAME, &cpus.join(",")]).envs(plain);
-        keeper.args(loader.first().map(|_| "env")).args(through_env).args(command.words());
+        keeper.args(loader.first().map(|_| "env")).args(through_env).args(words);
         keeper.stdin(Stdio::piped()).stdout(input.try_clone().map_err(failed)?).stderr(input).process_group(0);
         let (log, started) = (Arc::<Mutex<Log>>::default(), monotonic());
         let running = Running {
@@ -76,7 +89,7 @@ impl Running {
             log: log.clone(),
             started,
         };
-        std::thread::spawn(move || copy_log(output, file, &log));
+        std::thread::spawn(move || copy_log(output, file, &log, &hidden));
         Ok(running)
     }
 
@@ -178,12 +191,14 @@ impl Drop for Running {
 }
 
 /// Keeps reading even if the disk is full, since a blocked pipe would stall the engine.
-fn copy_log(output: PipeReader, mut file: File, log: &Mutex<Log>) {
+fn copy_log(output: PipeReader, mut file: File, log: &Mutex<Log>, hidden: &HiddenValues) {
     let (mut output, mut bytes) = (BufReader::new(output), Vec::new());
     while output.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut bytes).is_ok_and(|read| read > 0) {
         let line = secrets::redact(&String::from_utf8_lossy(&bytes));
         bytes.clear();
-        let _ = file.write_all(line.as_bytes());
+        // Facts are read from the head, and a hidden value may be an ordinary word there, such as `bfloat16`.
+        let shown = hidden.redact(&line);
+        let _ = file.write_all(shown.as_bytes());
         let mut log = log.lock().unwrap_or_else(PoisonError::into_inner);
         if log.head.len() < HEAD_BYTES {
             log.head.push_str(&line);
@@ -191,6 +206,6 @@ fn copy_log(output: PipeReader, mut file: File, log: &Mutex<Log>) {
         if log.tail.len() == TAIL_LINES {
             log.tail.pop_front();
         }
-        log.tail.push_back(line);
+        log.tail.push_back(shown);
     }
 }

@@ -13,6 +13,7 @@ mod lineup;
 mod preflight;
 mod sizing;
 mod template;
+mod variables;
 mod vocabulary;
 mod weights;
 
@@ -30,6 +31,7 @@ pub use launch::Running;
 pub use lineup::{Entry, Lineup, LineupFile, Place, Published, Recipe, free_name};
 pub use preflight::{Trial, check_fit};
 pub use sizing::Sizing;
+pub use variables::{KnownSettings, given_variables};
 pub use vocabulary::{Vocabulary, tokenize, tokenize_chat};
 
 use crate::time::Nanos;
@@ -57,6 +59,8 @@ pub struct EngineRecord {
     pub guide: kind::Guide,
     /// Empty for an attached engine.
     pub launches: Vec<LaunchRecord>,
+    /// The variables that its engine file calls settings. None in an older run, which stored the values of all.
+    pub env_settings: Option<Vec<String>>,
     /// What an attached engine's first requests took. A router may load the model on the first.
     pub first_requests: Vec<Trial>,
     /// The end of its log, if it died during the run.
@@ -70,12 +74,29 @@ impl EngineRecord {
     pub fn fact(&self, name: &str) -> Option<&str> {
         self.facts.get(name)?.split(" (").next()
     }
+
+    /// Hides what an older run stored of variables that are not settings, also where its `notes` quote a log.
+    pub fn redact_variables(&mut self, notes: &mut [String]) {
+        let settings = match &self.env_settings {
+            Some(patterns) => KnownSettings { patterns: patterns.clone() },
+            None => KnownSettings::of(&kind::Kind::built_in(&self.kind).and_then(Result::ok).unwrap_or_default()),
+        };
+        for launch in &mut self.launches {
+            let hidden = settings.hidden_values(&launch.env, &launch.command);
+            for text in self.died.iter_mut().chain(notes.iter_mut()) {
+                *text = hidden.redact(text);
+            }
+            launch.env = settings.redact_env(&launch.env);
+            launch.command = settings.redact_command(&launch.command);
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct LaunchRecord {
     pub command: Vec<String>,
+    /// Only settings have their values here.
     pub env: BTreeMap<String, String>,
     /// From the start of the process until it answered as ready.
     pub ready_after_ns: Nanos,

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::lock::{Access, FolderLock};
-use super::{FORMAT, Manifest};
+use super::{About, FORMAT, Manifest};
 use crate::error::{Error, Result};
 
 const MANIFEST: &str = "manifest.json";
@@ -140,7 +140,12 @@ impl Folder {
             ));
             return Err(error.help("upgrade abreast"));
         }
-        serde_json::from_value(json).map_err(|cause| Error::file("read", &path, cause))
+        let mut manifest: Manifest = serde_json::from_value(json).map_err(|cause| Error::file("read", &path, cause))?;
+        let About { engines, notes, .. } = &mut manifest.about;
+        for engine in engines.iter_mut().filter(|engine| !engine.launches.is_empty()) {
+            engine.redact_variables(notes);
+        }
+        Ok(manifest)
     }
 
     pub fn write_manifest(&self, manifest: &Manifest) -> Result<()> {

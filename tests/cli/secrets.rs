@@ -75,6 +75,36 @@ fn keys_that_a_launched_engine_logs_are_hidden_in_its_log_and_in_errors() {
 }
 
 #[test]
+fn only_variables_that_are_settings_are_stored_with_their_values() {
+    let scratch = Scratch::new().with_workload();
+    scratch.write("engine.sh", format!("echo got $DB_PASS $SALT $WRAPPED\nexec {BINARY} \"$@\""));
+    let command = "command = ['env', 'WRAPPED=S3CRET-word', 'sh', 'engine.sh']";
+    let env = "env = { DB_PASS = 'S3CRET-pass', SALT = 'S3CRET-salt', OMP_NUM_THREADS = 3 }";
+    scratch.write("lineup.toml", format!("[[engine]]\nkind = 'mock'\n{command}\n{env}"));
+    assert_no_key(&scratch, &scratch.ok("run w.toml --out run --lineup lineup.toml"));
+    let stored = json!({"DB_PASS": "[redacted]", "OMP_NUM_THREADS": "3", "SALT": "[redacted]"});
+    assert_eq!(scratch.json("run/manifest.json")["engines"][0]["launches"][0]["env"], stored);
+    assert!(scratch.read("run/report.html").contains("OMP_NUM_THREADS=3"));
+}
+
+#[test]
+fn variables_that_an_older_run_stored_reach_no_new_report() {
+    let scratch = Scratch::new().with_workload().with_mocks(&[("a", "")]);
+    scratch.ok("run w.toml --out old --lineup mocks.toml");
+    let mut manifest = scratch.json("old/manifest.json");
+    let engine = manifest["engines"][0].as_object_mut().unwrap();
+    engine.remove("env_settings");
+    engine["kind"] = json!("vllm");
+    engine["died"] = json!("it exited with code 1. Its log ends: cannot log in with S3CRET-pass");
+    engine["launches"][0]["env"] = json!({"DB_PASS": "S3CRET-pass", "VLLM_CPU_KVCACHE_SPACE": "4"});
+    scratch.write("old/manifest.json", manifest.to_string());
+    assert_no_key(&scratch, &scratch.ok("report old --out run"));
+    assert!(scratch.read("run/report.html").contains("VLLM_CPU_KVCACHE_SPACE=4"));
+    scratch.ok("report old");
+    assert!(["report.html", "summary.json"].iter().all(|name| !scratch.read(&format!("old/{name}")).contains(MARK)));
+}
+
+#[test]
 fn errors_do_not_quote_keys() {
     let scratch = Scratch::new().with_workload();
     let mock = scratch.mock("--api-key another");

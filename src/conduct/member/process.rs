@@ -1,11 +1,12 @@
 //! A member's engine is launched or reached, sampled, and ended.
 
 use super::{Member, Probing, Progress, Step, Surroundings};
-use crate::engines::{self, Command, EngineRecord, Http, Identity, LaunchRecord, Place, Recipe, Running, Started};
+use crate::engines::{
+    self, Command, EngineRecord, Http, Identity, KnownSettings, LaunchRecord, Place, Recipe, Running, Started,
+};
 use crate::error::{Error, Result};
 use crate::interrupt::abandonable;
 use crate::replay::sampler::Sampler;
-use crate::secrets;
 
 impl Member {
     pub(super) fn bring_up(&mut self, step: &Step, around: &Surroundings, progress: &Progress) -> Result<Identity> {
@@ -63,12 +64,13 @@ impl Member {
     ) -> Result<(engines::Address, Started)> {
         command.find_program()?;
         let kind = self.entry.kind.clone().unwrap_or_default();
+        let settings = KnownSettings::of(&kind);
         let log = around.folder.log_path(self.number, &self.record.name)?;
         progress.say(&format!("Starting {} (its log is {})", self.record.name, log.display()));
         let mut tried = command.clone();
         self.probing = if probe { Probing::arm(&self.entry, &mut tried)? } else { Probing::Off };
         let (running, ready_after_ns) = loop {
-            let mut running = Running::start(&tried, recipe.cpus.as_deref(), &log)?;
+            let mut running = Running::start(&tried, &settings, recipe.cpus.as_deref(), &log)?;
             let http = Http::new(running.address.clone(), self.entry.key.as_deref())?;
             match running.wait_until_ready(&http, kind.ready_path(), recipe.ready_timeout) {
                 Ok(waited) => break (running, waited),
@@ -81,18 +83,13 @@ impl Member {
             }
         };
         progress.say(&format!("{} was ready after {ready_after_ns}", self.record.name));
-        let env = running
-            .command
-            .env
-            .iter()
-            .map(|(name, value)| (name.clone(), secrets::redact_named(name, value)))
-            .collect();
         self.record.launches.push(LaunchRecord {
-            command: secrets::redact_command(&running.command.words()),
-            env,
+            command: settings.redact_command(&running.command.words()),
+            env: settings.redact_env(&running.command.env),
             ready_after_ns,
             first_requests: Vec::new(),
         });
+        self.record.env_settings = Some(settings.patterns);
         let started = (running.address.clone(), Started { command: running.command.clone(), log: running.log_head() });
         (self.running, self.has_played) = (Some((command, running)), false);
         Ok(started)
