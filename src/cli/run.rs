@@ -76,7 +76,7 @@ pub fn main(arguments: Arguments) -> Result<Done> {
         announce(&conductor, levels.clone(), if mode == Some(Mode::Alternate) { engine_count } else { 1 });
         conductor.play_and_search(levels)
     });
-    Ok(show(conductor.conclude(played, false)?))
+    Ok(show(conductor.conclude(played)?))
 }
 
 /// Says what will be sent and for how long, before it is.

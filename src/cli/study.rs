@@ -41,11 +41,15 @@ pub fn main(arguments: Arguments) -> Result<Done> {
         (true, Some(path)) => Folder::open(path)?,
         (true, None) => latest_interrupted(design.title())?,
     };
-    let options =
-        Options { mode, restart: design.restarts(), ..Options::new(design.title(), design.lineup.clone(), folder) };
+    let options = Options {
+        mode,
+        restart: design.restarts(),
+        can_resume: true,
+        ..Options::new(design.title(), design.lineup.clone(), folder)
+    };
     let mut conductor = if resume { Conductor::resume(options)? } else { Conductor::new(options) };
     let played = study::play(&design, &mut conductor);
-    Ok(run::show(conductor.conclude(played, true)?))
+    Ok(run::show(conductor.conclude(played)?))
 }
 
 fn latest_interrupted(title: &str) -> Result<Folder> {

@@ -30,5 +30,5 @@ pub fn main(Arguments { prompt, out, engines }: Arguments) -> Result<Done> {
     // In turn, so that no engine's hand-offs wait for a core that the other has.
     let mut conductor = Conductor::new(Options { mode: Some(Mode::Alternate), ..options });
     let played = conductor.add(vec![step]).and_then(|levels| conductor.play(levels.start));
-    Ok(run::show(conductor.conclude(played, false)?))
+    Ok(run::show(conductor.conclude(played)?))
 }

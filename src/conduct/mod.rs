@@ -44,12 +44,25 @@ pub struct Options {
     pub shard: Option<Shard>,
     /// When to begin, by the wall clock.
     pub start: Option<Nanos>,
+    /// Keep the journal if the run ends partial, so that it can be resumed.
+    pub can_resume: bool,
 }
 
 impl Options {
     pub fn new(title: &str, lineup: Lineup, folder: Folder) -> Options {
         let (mode, restart, salt, threads, shard, start) = Default::default();
-        Options { title: title.to_owned(), lineup, folder, mode, restart, salt, threads, shard, start }
+        Options {
+            title: title.to_owned(),
+            lineup,
+            folder,
+            mode,
+            restart,
+            salt,
+            threads,
+            shard,
+            start,
+            can_resume: false,
+        }
     }
 }
 
@@ -61,6 +74,7 @@ pub struct Conductor {
     longest: Tokens,
     /// The levels and repeats that the run had finished before it was resumed.
     done: Vec<(u32, u32)>,
+    can_resume: bool,
     timetable: Option<Timetable>,
     manifest: Manifest,
     threads: Option<u32>,
@@ -88,7 +102,7 @@ impl Conductor {
     fn on_clock(options: Options, epoch: Epoch) -> Conductor {
         crate::machine::make_room_for_files();
         interrupt::catch();
-        let Options { title, lineup, folder, mode, restart, salt, threads, shard, start } = options;
+        let Options { title, lineup, folder, mode, restart, salt, threads, shard, start, can_resume } = options;
         let (gpus, (post, inbox)) = (Gpus::open().map(Arc::new), replay::channel());
         let about = About {
             title,
@@ -117,6 +131,7 @@ impl Conductor {
             steps: Vec::new(),
             longest: 0,
             done: Vec::new(),
+            can_resume,
             timetable: start.map(|start| Timetable::new(start, epoch)),
             manifest: Manifest { format: FORMAT, status: Status::Partial, epoch, about },
             threads,
@@ -295,6 +310,9 @@ impl Conductor {
                 Journal::create(&folder.journal_path(self.manifest.resumes.len()), inbox, self.progress.observer())?;
             self.stage.halt = journal.halt.clone();
             self.journal = Some(journal);
+            if self.can_resume && self.manifest.resumes.is_empty() {
+                resume::environment::store(folder, &self.lineup, self.manifest.salt)?;
+            }
         }
         self.manifest.engines = self.members.iter().map(|member| member.record.clone()).collect();
         for (record, step) in self.manifest.levels.iter_mut().zip(&self.steps) {
@@ -311,8 +329,8 @@ impl Conductor {
         Findings::of(&run).map(|findings| (run, findings))
     }
 
-    /// Ends the engines and derives everything. `can_resume` keeps a partial run's journal.
-    pub fn conclude(mut self, played: Result<()>, can_resume: bool) -> Result<Concluded> {
+    /// Ends the engines and derives everything.
+    pub fn conclude(mut self, played: Result<()>) -> Result<Concluded> {
         let folder = self.around.folder.clone();
         self.members.iter_mut().for_each(Member::dismiss);
         if self.journal.is_none() {
@@ -339,7 +357,7 @@ impl Conductor {
         self.write_manifest().and_then(|()| tables::build(&folder, &folder, &self.manifest)).map_err(keep)?;
         // This reads every table back, so the journal goes only once they are known to be readable.
         let (run, findings) = report::derive(&folder).map_err(keep)?;
-        if error.is_none() || !can_resume {
+        if error.is_none() || !self.can_resume {
             folder.remove_journals(&self.manifest);
         }
         let error = error.or_else(|| silent_engine(&run, &self.members));

@@ -3,6 +3,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -29,6 +30,9 @@ pub struct Draft {
 
 impl Folder {
     pub const USUAL_PARENT: &str = "traces";
+
+    /// What a resumed study checks its engines' environment against. It goes when the journal does.
+    pub const ENVIRONMENT: &str = "journal-environment.json";
 
     /// A new or empty folder, or one in which an engine only failed to start. It is locked.
     pub fn create(path: &Path) -> Result<Folder> {
@@ -127,6 +131,7 @@ impl Folder {
     pub fn remove_journals(&self, manifest: &Manifest) {
         (0..=manifest.resumes.len()).for_each(|resumes| _ = fs::remove_file(self.journal_path(resumes)));
         let _ = fs::remove_dir_all(self.journal_spans());
+        let _ = fs::remove_file(self.path.join(Folder::ENVIRONMENT));
     }
 
     pub fn read_manifest(&self) -> Result<Manifest> {
@@ -158,6 +163,15 @@ impl Folder {
         let (draft, file) = self.draft(name)?;
         let mut file = BufWriter::with_capacity(1 << 16, file);
         fill(&mut file).and_then(|()| file.flush()).map_err(|cause| draft.failed(cause))?;
+        draft.publish()
+    }
+
+    /// Writes a file that only its owner can read.
+    pub fn write_private(&self, name: &str, content: &[u8]) -> Result<()> {
+        let (draft, mut file) = self.draft(name)?;
+        // A file system without permissions, such as FAT, refuses this.
+        let _ = file.set_permissions(fs::Permissions::from_mode(0o600));
+        file.write_all(content).map_err(|cause| draft.failed(cause))?;
         draft.publish()
     }
 

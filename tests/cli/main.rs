@@ -27,6 +27,7 @@ mod real_study;
 mod recipes;
 mod record;
 mod recordings;
+mod resume;
 mod scripted;
 mod search;
 mod secrets;

@@ -43,6 +43,8 @@ pub struct Member {
     running: Option<(Command, Running)>,
     pub probing: Probing,
     has_played: bool,
+    /// Its record is from before the study was resumed, and the engine must still match it.
+    is_resumed: bool,
     /// Its last level may have ended by hanging up on requests, which llama.cpp keeps in its queue.
     may_be_busy: bool,
     identity: Option<Identity>,
@@ -78,6 +80,7 @@ impl Member {
                 running,
                 probing: Probing::Off,
                 has_played: false,
+                is_resumed: false,
                 may_be_busy: false,
                 identity,
                 vocabulary,
@@ -219,6 +222,11 @@ impl Member {
         self.entry.name.as_ref().is_none_or(|name| *name == record.name)
             && self.entry.kind.as_ref().is_none_or(|kind| kind.name == record.kind)
             && self.recipe().is_some() != record.launches.is_empty()
+    }
+
+    pub fn resume(&mut self, record: &EngineRecord) {
+        self.record = record.clone();
+        self.is_resumed = true;
     }
 
     fn first_requests(&mut self) -> &mut Vec<Trial> {

@@ -1,6 +1,7 @@
 //! A member's engine is launched or reached, sampled, and ended.
 
 use super::{Member, Probing, Progress, Step, Surroundings};
+use crate::conduct::resume::changes;
 use crate::engines::{
     self, Command, EngineRecord, Http, Identity, KnownSettings, LaunchRecord, Place, Recipe, Running, Started,
 };
@@ -38,18 +39,23 @@ impl Member {
         }
         let Identity { kind, model, facts, capacity, .. } = identity.clone();
         if self.identity.is_none() {
-            let (url, record) = (http.address.to_string(), std::mem::take(&mut self.record));
-            self.record = EngineRecord {
+            let found = EngineRecord {
                 kind: kind.name.clone(),
                 simulated: kind.simulated,
                 guide: kind.guide(),
-                url,
+                url: http.address.to_string(),
+                cpus: self.recipe().and_then(|recipe| recipe.cpus.clone()),
                 is_local,
                 model,
                 facts,
                 capacity,
-                ..record
+                ..self.record.clone()
             };
+            if self.is_resumed {
+                changes::refuse(&changes::of_engine(&self.record, &found))?;
+            } else {
+                self.record = found;
+            }
         }
         Ok(self.identity.insert(Identity { http, ..identity }).clone())
     }

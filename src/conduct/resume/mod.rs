@@ -1,5 +1,8 @@
 //! Going on with an interrupted run in its own folder, on its own clock.
 
+pub mod changes;
+pub mod environment;
+
 use std::collections::BTreeSet;
 
 use super::{Conductor, Options};
@@ -27,6 +30,11 @@ impl Conductor {
             let engines = listed(old.engines.iter().map(|engine| &engine.name));
             return Err(differs(&format!("it is a {} of {engines}", old.title), &old.command));
         }
+        if old.engines.iter().any(|engine| engine.is_local) {
+            let changed = changes::of_hardware(&old.hardware, &new.hardware);
+            changes::refuse(&changed).map_err(|error| error.about("this machine"))?;
+        }
+        environment::check(&folder, &conductor.lineup, old)?;
         let is_done = |(level, repeat): &(u32, u32)| {
             let whole =
                 run.passes.iter().filter(|pass| (pass.level, pass.repeat) == (*level, *repeat) && pass.complete);
@@ -34,7 +42,7 @@ impl Conductor {
         };
         let begun: BTreeSet<(u32, u32)> = run.passes.iter().map(|pass| (pass.level, pass.repeat)).collect();
         let (done, abandoned): (Vec<_>, Vec<_>) = begun.into_iter().partition(is_done);
-        conductor.members.iter_mut().zip(&old.engines).for_each(|(member, record)| member.record = record.clone());
+        conductor.members.iter_mut().zip(&old.engines).for_each(|(member, record)| member.resume(record));
         conductor.done = done;
         conductor.manifest.about = run.manifest.about.clone();
         conductor.manifest.notes.clear();
