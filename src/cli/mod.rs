@@ -30,8 +30,8 @@ use crate::{mock, secrets};
 const AFTER_HELP: &str = "\
 A first try:  abreast run chat --engine localhost:8080 --engine localhost:8000
 
-Exit codes: 0 done; 1 a gate failed; 2 bad usage or input; 3 an engine could not be reached or started, or
-completed no request; 130 interrupted. Whatever was measured is written in every case.";
+Exit codes: 0 done; 1 a gate failed; 2 bad usage or input; 3 an engine could not be reached or started, stopped
+answering, or completed no request; 130 interrupted. Whatever was measured is written in every case.";
 
 /// Why results could not be printed, such as a full disk. The command goes on, since it may be measuring.
 static LOST_OUTPUT: OnceLock<String> = OnceLock::new();

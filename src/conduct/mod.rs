@@ -8,6 +8,7 @@ mod resume;
 mod search;
 mod steps;
 mod timetable;
+mod unanswered;
 
 use std::sync::Arc;
 
@@ -341,12 +342,8 @@ impl Conductor {
         self.journal.iter_mut().for_each(Journal::drop_ballast);
         let unread =
             self.steps.iter().find_map(|step| step.level.recorded.as_ref()?.leftovers().broken).map(Error::input);
-        let error =
+        let mut error =
             played.err().or(unread).or_else(|| self.members.iter_mut().find_map(|member| member.trouble.take()));
-        self.manifest.status = if error.is_none() { Status::Complete } else { Status::Partial };
-        self.manifest.notes.extend(error.as_ref().map(|error| {
-            if error.exit == Exit::Interrupted { "it was interrupted".into() } else { error.to_string() }
-        }));
         self.stage.post.settle();
         let keep = |error: Error| {
             error.help(format!(
@@ -354,14 +351,34 @@ impl Conductor {
                 folder.path.display()
             ))
         };
-        self.write_manifest().and_then(|()| tables::build(&folder, &folder, &self.manifest)).map_err(keep)?;
-        // This reads every table back, so the journal goes only once they are known to be readable.
-        let (run, findings) = report::derive(&folder).map_err(keep)?;
+        self.write_ending(error.as_ref()).map_err(keep)?;
+        tables::build(&folder, &folder, &self.manifest).map_err(keep)?;
+        let mut run = Run::open(&folder).map_err(keep)?;
+        let unanswered = self.unanswered_passes(&run);
+        if error.is_none() && !unanswered.is_empty() {
+            // The check can take minutes, and a kill during it must not leave a run that counts as complete.
+            self.manifest.status = Status::Partial;
+            self.write_manifest().map_err(keep)?;
+            error = unanswered.iter().find_map(|(number, passes)| self.check_is_back(&run, *number, passes).err());
+            self.write_ending(error.as_ref()).map_err(keep)?;
+            run.manifest = folder.read_manifest().map_err(keep)?;
+        }
+        // This reads the remaining tables back, so the journal goes only once all are known to be readable.
+        let (run, findings) = report::derive_from(run).map_err(keep)?;
         if error.is_none() || !self.can_resume {
             folder.remove_journals(&self.manifest);
         }
         let error = error.or_else(|| silent_engine(&run, &self.members));
         Ok(Concluded { run, findings, error })
+    }
+
+    /// Writes the manifest as complete, or as partial with the reason.
+    fn write_ending(&mut self, error: Option<&Error>) -> Result<()> {
+        self.manifest.status = if error.is_none() { Status::Complete } else { Status::Partial };
+        self.manifest.notes.extend(error.map(|error| {
+            if error.exit == Exit::Interrupted { "it was interrupted".into() } else { error.to_string() }
+        }));
+        self.write_manifest()
     }
 }
 

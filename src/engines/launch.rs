@@ -24,7 +24,7 @@ const LONGEST_LINE: u64 = 1 << 16;
 const HEAD_BYTES: usize = 1 << 20;
 
 /// Both engines answer their health check at once, however busy they are.
-const HANG: Nanos = Nanos::secs(10);
+pub const HEALTH_TIMEOUT: Nanos = Nanos::secs(10);
 
 pub struct Running {
     /// As it was started, with its port.
@@ -145,7 +145,7 @@ impl Running {
     /// As [`Running::death`], for one that still runs and no longer answers at `path`.
     pub fn hang(&self, http: &Http, path: &str) -> Option<String> {
         let (http, path) = (http.clone(), path.to_owned());
-        let answered = interrupt::abandonable(move || http.get_within(&path, HANG.to_duration())).ok()?;
+        let answered = interrupt::abandonable(move || http.get_within(&path, HEALTH_TIMEOUT.to_duration())).ok()?;
         answered.err().map(|cause| format!("it stopped answering ({cause}). {}", self.log_tail()))
     }
 

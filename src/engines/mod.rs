@@ -27,7 +27,7 @@ pub use dialect::{Answers, Dialect};
 pub use facts::{Capacity, Started};
 pub use http::{Http, client_tls, path_for, root_cause, tls_config};
 pub use identity::{Identity, key_help};
-pub use launch::Running;
+pub use launch::{HEALTH_TIMEOUT, Running};
 pub use lineup::{Entry, Lineup, LineupFile, Place, Published, Recipe, free_name};
 pub use preflight::{Trial, check_fit};
 pub use sizing::Sizing;

@@ -24,7 +24,12 @@ const CHARTS: &str = "charts";
 
 /// Writes everything that follows from a folder's tables into it.
 pub fn derive(folder: &Folder) -> Result<(Run, Findings)> {
-    let run = Run::open(folder)?;
+    derive_from(Run::open(folder)?)
+}
+
+/// The same for a run that is open already.
+pub fn derive_from(run: Run) -> Result<(Run, Findings)> {
+    let folder = &run.folder;
     let findings = Findings::of(&run)?;
     folder.write(SUMMARY, |file| {
         serde_json::to_writer_pretty(&mut *file, &findings).map_err(Into::into).and_then(|()| writeln!(file))

@@ -1,8 +1,12 @@
 //! What `study --resume` refuses, and what it does again.
 
-use rustix::process::Signal;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::harness::{Output, Scratch, Server};
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::harness::{Output, Scratch, Server, column};
+use crate::scripted::Scripted;
 
 /// Two levels of two repeats, which follow the two levels of the calibration.
 const STUDY: &str = "study --out run --only scaling --set scaling.arrival={users=[1,2]} --set scaling.lengths.output=8 \
@@ -57,4 +61,56 @@ fn an_attached_engine_that_has_changed_is_refused_and_the_change_is_named() {
     drop(first);
     let _changed = mock_at(&scratch, &url, "--slots 2");
     resume(&url).exits(2).says("its fact slots was `4` and is now `2`");
+}
+
+#[test]
+fn a_study_whose_attached_engine_dies_is_partial_and_a_resume_measures_the_lost_repeats() {
+    for (first_lost, kept_repeats) in [("e1.l3.r0.0\"", 3), ("e1.l1.r0.0\"", 1)] {
+        let scratch = Scratch::new();
+        let (sound, dying) = (scratch.mock(FAST), scratch.mock("--ttft 100ms --tpot 1ms"));
+        let (url, line) = (dying.url.clone(), format!("{STUDY} --engine a={} --engine b={}", sound.url, dying.url));
+        let study = scratch.start(&line);
+        scratch.await_journal("run", first_lost, 1);
+        drop(dying);
+        study.wait().exits(3);
+        assert_eq!(scratch.json("run/manifest.json")["status"], "partial");
+        let first_passes = |scratch: &Scratch| {
+            let mut passes = scratch.table("run/passes.parquet");
+            passes.sort_by_key(|pass| pass["start_ns"].as_i64());
+            passes[..2 * kept_repeats].to_vec()
+        };
+        let kept = first_passes(&scratch);
+
+        let _again = mock_at(&scratch, &url, "");
+        scratch.ok(&format!("{line} --resume"));
+        assert_eq!(scratch.json("run/manifest.json")["status"], "complete");
+        assert_eq!((scratch.table("run/passes.parquet").len(), first_passes(&scratch)), (12, kept));
+        let (abandoned, counted): (Vec<_>, Vec<_>) =
+            scratch.requests("b").into_iter().partition(|request| request["phase"] == "abandoned");
+        assert!(counted.iter().all(|request| request["outcome"] == "ok"));
+        assert!(abandoned.iter().any(|request| request["outcome"] != "ok"));
+    }
+}
+
+#[test]
+fn a_run_whose_engine_dies_behind_a_proxy_is_partial() {
+    let scratch = Scratch::new().with_workload();
+    let is_dead = AtomicBool::new(false);
+    let proxy = Scripted::start(move |asked, peer| {
+        is_dead.fetch_or(asked.index() == Some(2), Ordering::Relaxed);
+        let needs_the_engine = asked.path == "/v1/completions";
+        if needs_the_engine && is_dead.load(Ordering::Relaxed) { peer.whole(502, "bad gateway") } else { Ok(()) }
+    });
+    scratch.replay(&proxy.url, "--set arrival.users=1").exits(3).says("stopped answering during “1 user”, repeat 1");
+    assert_eq!(scratch.json("run/manifest.json")["status"], "partial");
+    assert_eq!(column(&scratch.requests("openai"), "outcome"), json!(["ok", "ok", "http_error", "http_error"]));
+}
+
+#[test]
+fn a_run_whose_last_request_fails_on_an_engine_that_is_up_is_complete() {
+    let scratch = Scratch::new().with_workload();
+    let mock = scratch.mock(&format!("{FAST} --fault http-error:4"));
+    scratch.replay(&mock.url, "--set arrival.users=1").exits(0);
+    assert_eq!(column(&scratch.requests("mock"), "outcome"), json!(["ok", "ok", "ok", "http_error"]));
+    assert_eq!(scratch.json("run/manifest.json")["status"], "complete");
 }

@@ -3,7 +3,8 @@
 use super::{Member, Probing, Progress, Step, Surroundings};
 use crate::conduct::resume::changes;
 use crate::engines::{
-    self, Command, EngineRecord, Http, Identity, KnownSettings, LaunchRecord, Place, Recipe, Running, Started,
+    self, Command, EngineRecord, HEALTH_TIMEOUT, Http, Identity, KnownSettings, LaunchRecord, Place, Recipe, Running,
+    Started,
 };
 use crate::error::{Error, Result};
 use crate::interrupt::abandonable;
@@ -114,6 +115,14 @@ impl Member {
             self.record.died.get_or_insert(death);
             self.stop_if(true);
         }
+    }
+
+    /// Asks for its health check, and with `with_request` for a short answer too, since a proxy may outlive its engine.
+    pub fn check_answers(&self, step: &Step, with_request: bool) -> Result<()> {
+        let Some(Identity { http, kind, .. }) = self.identity.clone() else { return Ok(()) };
+        let health = abandonable(move || http.get_within(kind.ready_path(), HEALTH_TIMEOUT.to_duration()))?;
+        health.map_err(|cause| Error::engine(format!("its health check failed: {cause}")))?;
+        if with_request { self.discard(step).map(drop) } else { Ok(()) }
     }
 
     /// The end of a launched engine's log, unless a warning quotes it already.

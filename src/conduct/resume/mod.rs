@@ -5,14 +5,15 @@ pub mod environment;
 
 use std::collections::BTreeSet;
 
-use super::{Conductor, Options};
+use super::{Conductor, Options, unanswered};
 use crate::error::{Error, Result};
-use crate::tables::{self, Access, Resume, Run, Status};
+use crate::tables::{self, Access, CALIBRATION, Resume, Run, Status};
 use crate::text::{listed, shell_line};
 use crate::time::{Epoch, Nanos};
 
 impl Conductor {
-    /// The levels must be added again as they were. The repeats that every engine finished are then passed over.
+    /// The levels must be added again as they were. The repeats that every engine finished are then passed over,
+    /// except those since an engine stopped answering.
     pub fn resume(mut options: Options) -> Result<Conductor> {
         options.folder = options.folder.locked(Access::Exclusive)?;
         let folder = options.folder.clone();
@@ -35,10 +36,12 @@ impl Conductor {
             changes::refuse(&changed).map_err(|error| error.about("this machine"))?;
         }
         environment::check(&folder, &conductor.lineup, old)?;
+        let lost = old.engines.iter().flat_map(|engine| unanswered::last_passes(&run, &engine.name));
+        let lost: BTreeSet<(u32, u32)> = lost.map(|pass| (pass.level, pass.repeat)).collect();
         let is_done = |(level, repeat): &(u32, u32)| {
             let whole =
                 run.passes.iter().filter(|pass| (pass.level, pass.repeat) == (*level, *repeat) && pass.complete);
-            whole.count() == old.engines.len()
+            whole.count() == old.engines.len() && !lost.contains(&(*level, *repeat))
         };
         let begun: BTreeSet<(u32, u32)> = run.passes.iter().map(|pass| (pass.level, pass.repeat)).collect();
         let (done, abandoned): (Vec<_>, Vec<_>) = begun.into_iter().partition(is_done);
@@ -46,6 +49,14 @@ impl Conductor {
         conductor.done = done;
         conductor.manifest.about = run.manifest.about.clone();
         conductor.manifest.notes.clear();
+        // The other levels were sized by the calibration, so they are planned anew if part of it is measured again.
+        let calibration_levels = old.levels.iter().take_while(|level| level.experiment == CALIBRATION).count();
+        let is_calibration = |(level, _): &(u32, u32)| (*level as usize) < calibration_levels;
+        if abandoned.iter().any(is_calibration) && conductor.done.iter().all(is_calibration) {
+            conductor.manifest.levels.truncate(calibration_levels);
+            let workloads = conductor.manifest.levels.last().map_or(0, |level| level.workload.saturating_add(1));
+            conductor.manifest.workloads.truncate(workloads);
+        }
         conductor.manifest.resumes.push(Resume { at_ns: conductor.around.epoch.elapsed(), abandoned });
         Ok(conductor)
     }
