@@ -88,14 +88,8 @@ fn announce(conductor: &Conductor, levels: std::ops::Range<usize>, turns: usize)
         conductor.say(&format!("Read as {}.{changes}", recorded.reading()));
         recorded.leftovers().skipped.sentences().for_each(|sentence| conductor.say(&sentence));
     }
-    let requests: Option<u64> = steps
-        .iter()
-        .map(|step| {
-            step.demand.is_whole.then(|| {
-                (step.demand.requests - step.demand.unsendable) * u64::from(step.level.workload.window.repeats)
-            })
-        })
-        .sum();
+    let requests: Option<u64> =
+        steps.iter().map(|step| step.demand.is_whole.then_some(step.demand.requests_in_all_repeats)).sum();
     let requests =
         requests.map_or(String::new(), |requests| format!(", {} for each engine", counted(requests, "request")));
     let duration = steps.iter().try_fold(Nanos::ZERO, |sum, step| Some(sum + step.duration()?));

@@ -29,6 +29,6 @@ pub fn main(Arguments { prompt, out, engines }: Arguments) -> Result<Done> {
     let options = Options::new(TRACE, lineup, new_folder(out.as_ref(), TRACE)?);
     // In turn, so that no engine's hand-offs wait for a core that the other has.
     let mut conductor = Conductor::new(Options { mode: Some(Mode::Alternate), ..options });
-    let played = conductor.add(vec![step]).and_then(|levels| conductor.play(levels.start));
+    let played = conductor.add(vec![step]).and_then(|levels| conductor.play(levels));
     Ok(run::show(conductor.conclude(played)?))
 }

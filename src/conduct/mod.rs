@@ -2,6 +2,7 @@
 
 mod member;
 mod open_files;
+mod order;
 mod probing;
 mod progress;
 mod resume;
@@ -211,9 +212,12 @@ impl Conductor {
         &self.steps[level]
     }
 
-    /// Plays every repeat of a level.
-    pub fn play(&mut self, level: usize) -> Result<()> {
-        (0..self.steps[level].level.workload.window.repeats).try_for_each(|repeat| self.play_repeat(level, repeat))
+    /// Plays every repeat of these levels, interleaved.
+    pub fn play(&mut self, levels: std::ops::Range<usize>) -> Result<()> {
+        for (level, repeat) in order::interleaved(&self.steps, levels, self.manifest.restarts) {
+            self.play_repeat(level, repeat)?;
+        }
+        Ok(())
     }
 
     fn play_repeat(&mut self, level: usize, repeat: u32) -> Result<()> {

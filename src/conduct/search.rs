@@ -17,7 +17,7 @@ const REACH: (f64, f64) = (1024.0, 16.0);
 impl Conductor {
     /// Plays `levels`, and for each sweep among them that asks for a search, as many more as that takes.
     pub fn play_and_search(&mut self, levels: Range<usize>) -> Result<()> {
-        levels.clone().try_for_each(|level| self.play(level))?;
+        self.play(levels.clone())?;
         let mut starts: Vec<Step> = levels.map(|level| self.step(level).clone()).collect();
         starts.retain(|step| step.level.workload.slo.search);
         starts.dedup_by(|a, b| a.level.workload.name == b.level.workload.name);
@@ -41,7 +41,10 @@ impl Conductor {
             let only = Some(wishes.iter().map(|(engine, _)| engine.clone()).collect());
             tried.extend(wishes);
             match step {
-                Some(step) => self.add(vec![Step { only, ..step }])?.try_for_each(|level| self.play(level))?,
+                Some(step) => {
+                    let added = self.add(vec![Step { only, ..step }])?;
+                    self.play(added)?;
+                }
                 None => self.manifest.caveats.push(Caveat {
                     message: format!(
                         "the search of {name} stopped before {load}, where no request falls inside the window"

@@ -159,6 +159,7 @@ impl Step {
             rate: if let Load::Rate(rate) = self.level.load { Some(rate) } else { None },
             workload: manifest.workloads.len() - 1,
             repeats: workload.window.repeats,
+            independent_repeats: self.level.load != Load::Recorded,
             warmup_ns: workload.window.warmup.0,
             duration_ns: self.level.duration(),
             lengths: self.lengths(),

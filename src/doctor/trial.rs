@@ -39,7 +39,7 @@ pub fn measure() -> Result<Measured> {
     let mut play = |load: &str| {
         let workload = format!("lengths.input = 32\n{load}");
         let levels = conductor.add(Step::all(&Suite::parse(&workload)?)?)?;
-        conductor.play(levels.start).and_then(|()| conductor.findings_so_far())
+        conductor.play(levels).and_then(|()| conductor.findings_so_far())
     };
     let (run, _) = play(&format!(
         "keep_text = true\nlengths.output = 100\n\

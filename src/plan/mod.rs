@@ -24,6 +24,9 @@ use crate::workload::{ContentId, Process, Role, Segment, Source, Tokens, Workloa
 
 const USUAL_DURATION: Nanos = Nanos::secs(60);
 
+/// Keeps the seeds of repeats apart from those of phases, which are mixed with the phase's number.
+const REPEAT_STREAM: u64 = 100;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Request {
     /// Counts up from 0 in the window, and down from -1 outside it.
@@ -139,6 +142,17 @@ impl Level {
         self.workload.name.as_ref().map_or_else(|| self.load.to_string(), |name| format!("{name}, {}", self.load))
     }
 
+    /// The level as one of its repeats sends it. Each repeat draws its own arrivals and lengths, so that repeats are
+    /// independent samples. The first uses the workload's seed itself.
+    pub fn for_repeat(&self, repeat: u32) -> Level {
+        if repeat == 0 {
+            return self.clone();
+        }
+        let mut workload = Workload::clone(&self.workload);
+        workload.seed = mix(mix(workload.seed, REPEAT_STREAM), repeat.into());
+        Level { workload: Arc::new(workload), ..self.clone() }
+    }
+
     /// How long requests are started for. None where the window ends with its last request.
     pub fn duration(&self) -> Option<Nanos> {
         let Workload { window, arrival, .. } = &*self.workload;
@@ -251,7 +265,7 @@ impl Pass {
             (_, Some((conversation, _))) => shard.holds(conversation),
             _ => shard.holds(session.number),
         };
-        Box::new(self.level.unsalted(phase).filter(ours).map(move |mut session| {
+        Box::new(self.level.for_repeat(self.repeat).unsalted(phase).filter(ours).map(move |mut session| {
             session.requests.retain(Request::is_sendable);
             for request in &mut session.requests {
                 request.index = renumber(request.index);

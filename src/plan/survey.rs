@@ -21,12 +21,14 @@ const QUICK_WALK: u64 = 200_000;
 /// A late turn holds all before it, so a walk also ends after this many segments for each request that it may take.
 const SEGMENTS_A_REQUEST: u64 = 10;
 
-/// The least and the most that a level asks of an engine.
+/// The least and the most that a level asks of an engine. Counts are of its first repeat, and extremes of all repeats.
 #[derive(Clone, Debug, Default)]
 pub struct Demand {
     pub requests: u64,
     /// Recorded rows among them that count, and are not sent.
     pub unsendable: u64,
+    /// The requests that are sent, summed over all repeats.
+    pub requests_in_all_repeats: u64,
     /// Whether those are all of the level's requests.
     pub is_whole: bool,
     pub input: Counts,
@@ -47,11 +49,41 @@ pub struct Demand {
 
 impl Demand {
     pub fn of(level: &Level) -> Demand {
-        walk(level, QUICK_WALK, |_| {})
+        Demand::of_repeats(level, QUICK_WALK)
     }
 
     pub fn of_all(level: &Level) -> Demand {
-        walk(level, u64::MAX, |_| {})
+        Demand::of_repeats(level, u64::MAX)
+    }
+
+    fn of_repeats(level: &Level, max_requests: u64) -> Demand {
+        let mut demand = Demand::default();
+        for (position, (repeat, copies)) in distinct_repeats(level).enumerate() {
+            let walked = walk(&repeat, max_requests, |_| {});
+            let sent = (walked.requests - walked.unsendable) * copies;
+            if position == 0 {
+                demand = walked;
+            } else {
+                demand.include_extremes_of(&walked);
+            }
+            demand.requests_in_all_repeats += sent;
+            if !demand.is_whole && demand.requests_in_all_repeats >= max_requests {
+                break;
+            }
+        }
+        demand
+    }
+
+    fn include_extremes_of(&mut self, other: &Demand) {
+        if other.longest_tokens() > self.longest_tokens() {
+            self.longest = other.longest;
+        }
+        self.last_arrival = self.last_arrival.max(other.last_arrival);
+        self.last_release = self.last_release.max(other.last_release);
+        self.has_conversations |= other.has_conversations;
+        self.has_system_prompts |= other.has_system_prompts;
+        self.has_text |= other.has_text;
+        self.is_whole &= other.is_whole;
     }
 
     /// History and scaling can take lengths that are each within the limit past it.
@@ -66,6 +98,14 @@ impl Demand {
     pub fn longest_tokens(&self) -> Tokens {
         self.longest.0.saturating_add(self.longest.1)
     }
+}
+
+/// Each repeat that sends other requests than those before it, with the number of repeats that it stands for.
+/// A recording at its own times has the same requests in every repeat.
+pub fn distinct_repeats(level: &Level) -> impl Iterator<Item = (Level, u64)> {
+    let repeats = level.workload.window.repeats;
+    let (distinct, copies) = if level.load == Load::Recorded { (1, repeats) } else { (repeats, 1) };
+    (0..distinct).map(move |repeat| (level.for_repeat(repeat), u64::from(copies)))
 }
 
 fn walk(level: &Level, most: u64, mut visit: impl FnMut(&Request)) -> Demand {

@@ -173,3 +173,21 @@ fn shards_together_are_exactly_the_whole_plan() {
         assert_eq!((joined.len(), joined), (101, part(Shard::WHOLE)));
     }
 }
+
+#[test]
+fn each_repeat_draws_its_own_arrivals_and_lengths_and_the_demand_covers_them_all() {
+    let text = "lengths = { input = { dist = 'uniform', min = 10, max = 9000 }, output = 5 }\n\
+                arrival.rate = 2\nwindow = { duration = '10s', repeats = 8 }";
+    let level = Level::sweep(crate::workload::Suite::parse(text).unwrap().cases.remove(0), None).remove(0);
+    let sent = |repeat: u32, run_salt: u64| -> Vec<(Nanos, Tokens)> {
+        let pass = Pass { level: level.clone(), ordinal: 0, repeat, run_salt, shard: Shard::WHOLE };
+        let requests = pass.sessions(Phase::Measured).flat_map(|session| session.requests);
+        requests.map(|request| (request.at, request.input_tokens())).collect()
+    };
+    assert_eq!(sent(1, 1), sent(1, 2));
+    assert!(sent(0, 1).iter().zip(sent(1, 1)).all(|(first, second)| first.0 != second.0 && first.1 != second.1));
+    let all: Vec<(Nanos, Tokens)> = (0..8).flat_map(|repeat| sent(repeat, 1)).collect();
+    let demand = survey::Demand::of(&level);
+    assert_eq!(demand.requests_in_all_repeats, all.len() as u64);
+    assert_eq!(Some(demand.longest.0), all.iter().map(|(_, input)| *input).max());
+}

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::grid::{BOLD, DIM, Grid, YELLOW, paragraph, sparkline, styled};
 use crate::error::Result;
-use crate::plan::survey::{Counts, LengthFigures, Survey};
+use crate::plan::survey::{Counts, LengthFigures, Survey, distinct_repeats};
 use crate::plan::{Level, Load};
 use crate::text::{count, counted, figure, listed, percent};
 use crate::time::Nanos;
@@ -59,21 +59,39 @@ struct ArrivalFigures {
 
 impl Inspection {
     pub fn new(workload: &str, levels: &[Level], cache_tokens: Option<u64>) -> Result<Inspection> {
-        let surveys: Vec<Survey> = levels.iter().map(|level| Survey::of(level, cache_tokens)).collect();
-        surveys.iter().try_for_each(|survey| survey.demand.check())?;
-        let repeated = || levels.iter().map(|level| u64::from(level.workload.window.repeats)).zip(&surveys);
-        let total = |of: &dyn Fn(&Survey) -> u64| repeated().map(|(repeats, survey)| repeats * of(survey)).sum::<u64>();
-        let (mut input, mut output) = (Counts::default(), Counts::default());
-        for (repeats, survey) in repeated() {
-            input.merge(&survey.demand.input, repeats);
-            output.merge(&survey.output, repeats);
+        let mut surveys: Vec<(Survey, u64)> = Vec::new();
+        let mut inspected: Vec<LevelInspection> = Vec::new();
+        let (mut requests, mut duration_s) = (Some(0), Some(0.0));
+        for level in levels {
+            for (position, (repeat, copies)) in distinct_repeats(level).enumerate() {
+                let survey = Survey::of(&repeat, cache_tokens);
+                survey.demand.check()?;
+                // Where the figures come from a sample, the first repeat's sample stands for all repeats.
+                let stands_for_all = position == 0 && !survey.demand.is_whole;
+                let copies = if stands_for_all { level.workload.window.repeats.into() } else { copies };
+                let figures = LevelInspection::new(level, &survey);
+                requests = requests.zip(figures.requests).map(|(sum, requests)| sum + requests * copies);
+                duration_s = duration_s.zip(figures.duration_s).map(|(sum, seconds)| sum + seconds * copies as f64);
+                if position == 0 {
+                    inspected.push(figures);
+                }
+                surveys.push((survey, copies));
+                if stands_for_all {
+                    break;
+                }
+            }
         }
-        let is_whole = surveys.iter().all(|survey| survey.demand.is_whole);
+        let total =
+            |of: &dyn Fn(&Survey) -> u64| surveys.iter().map(|(survey, copies)| copies * of(survey)).sum::<u64>();
+        let (mut input, mut output) = (Counts::default(), Counts::default());
+        for (survey, copies) in &surveys {
+            input.merge(&survey.demand.input, *copies);
+            output.merge(&survey.output, *copies);
+        }
+        let is_whole = surveys.iter().all(|(survey, _)| survey.demand.is_whole);
         let hits = |size: u64| {
             total(&|survey| survey.cache_hits.iter().find(|(known, _)| *known == size).map_or(0, |(_, hits)| *hits))
         };
-        let inspected: Vec<LevelInspection> =
-            levels.iter().zip(&surveys).map(|(level, survey)| LevelInspection::new(level, survey)).collect();
         let recorded = levels.iter().find_map(|level| level.recorded.as_ref());
         let (ideal, skipped) = (
             total(&|survey| survey.ideal_cached_tokens),
@@ -84,8 +102,8 @@ impl Inspection {
         changes.extend(levels.iter().any(is_fitted).then(|| "a fit to the engines that only a run can show".into()));
         Ok(Inspection {
             workload: workload.to_owned(),
-            requests: inspected.iter().map(|level| Some(level.requests? * u64::from(level.repeats))).sum(),
-            duration_s: inspected.iter().map(|level| Some(level.duration_s? * f64::from(level.repeats))).sum(),
+            requests,
+            duration_s,
             input_tokens: input.figures(is_whole),
             output_tokens: output.figures(is_whole),
             skipped_rows: skipped.rows(),

@@ -20,9 +20,9 @@ pub fn play(design: &Design, conductor: &mut Conductor) -> Result<()> {
     conductor.say(&design.opening(&unhurried));
     conductor.reserve(&unhurried);
     let calibration = Step::all(&Suite::built_in(CALIBRATION, &[])?)?;
-    let mut levels = conductor.add(calibration)?;
+    let levels = conductor.add(calibration)?;
     conductor.warm_up(levels.start)?;
-    levels.try_for_each(|level| conductor.play(level))?;
+    conductor.play(levels)?;
     let (run, findings) = conductor.findings_so_far()?;
     let speeds = Speeds::of(&run, &findings)?;
     let plan = design.plan(&speeds, &run.manifest.engines)?;

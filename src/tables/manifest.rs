@@ -90,6 +90,8 @@ pub struct LevelRecord {
     /// Its place in `workloads`.
     pub workload: usize,
     pub repeats: u32,
+    /// Each repeat drew its own arrivals. False for a recording at its own times, and in runs of earlier releases.
+    pub independent_repeats: bool,
     pub warmup_ns: Nanos,
     pub duration_ns: Option<Nanos>,
     pub lengths: String,
@@ -195,6 +197,12 @@ impl About {
         let alike =
             self.levels.iter().filter(|other| (&other.experiment, &other.case) == (&record.experiment, &record.case));
         Some(record.case.as_ref().filter(|_| alike.count() == 1).unwrap_or(&record.label))
+    }
+
+    /// Whether a study played this level only to size the others. A workload file of that name gives its name to
+    /// the run's title too, which a study does not.
+    pub fn is_calibration(&self, level: u32) -> bool {
+        self.title != CALIBRATION && self.level(level).is_some_and(|level| level.experiment == CALIBRATION)
     }
 
     pub fn level(&self, level: u32) -> Option<&LevelRecord> {

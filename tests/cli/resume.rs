@@ -65,7 +65,7 @@ fn an_attached_engine_that_has_changed_is_refused_and_the_change_is_named() {
 
 #[test]
 fn a_study_whose_attached_engine_dies_is_partial_and_a_resume_measures_the_lost_repeats() {
-    for (first_lost, kept_repeats) in [("e1.l3.r0.0\"", 3), ("e1.l1.r0.0\"", 1)] {
+    for (first_lost, kept_repeats) in [("e1.l2.r1.0\"", 4), ("e1.l1.r0.0\"", 1)] {
         let scratch = Scratch::new();
         let (sound, dying) = (scratch.mock(FAST), scratch.mock("--ttft 100ms --tpot 1ms"));
         let (url, line) = (dying.url.clone(), format!("{STUDY} --engine a={} --engine b={}", sound.url, dying.url));

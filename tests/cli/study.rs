@@ -44,7 +44,7 @@ fn the_full_study_states_its_duration_and_launches_anew_with_a_slot_for_each_use
     assert!(said.starts_with("The study puts 2 s of timed load on each engine, launches it 4 times"), "{said}");
     let manifest = scratch.json("run/manifest.json");
     let launches = list(&manifest["engines"][0]["launches"]);
-    for (launch, slots) in launches[launches.len() - 4..].iter().zip(["1", "1", "3", "3"]) {
+    for (launch, slots) in launches[launches.len() - 4..].iter().zip(["1", "3", "3", "1"]) {
         let command = list(&launch["command"]);
         let flag = |name: &str| &command[command.iter().position(|word| word == name).unwrap() + 1];
         assert_eq!(
@@ -65,7 +65,7 @@ fn an_interrupted_or_killed_study_goes_on_where_it_stopped() {
         let scratch = Scratch::new().with_mocks(&[("a", ""), ("b", "")]);
         let line = format!("study --lineup mocks.toml --out run {SHORT} --set scaling.window.duration=2s");
         let study = scratch.start(&line);
-        scratch.await_journal("run", "e1.l2.r1.0\"", 1);
+        scratch.await_journal("run", "e1.l3.r1.0\"", 1);
         study.end_with(end).exits(code);
         scratch.run(&format!("{line} --resume --quick")).exits(2).says("it is a study of a and b");
         scratch
