@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::{Done, print};
 use crate::error::{Exit, Result};
 use crate::findings::Findings;
-use crate::findings::compare::{Comparison, Side};
+use crate::findings::compare::{Comparison, Conclusion, Side};
 use crate::report::comparison;
 use crate::tables::Run;
 
@@ -18,6 +18,9 @@ pub struct Arguments {
     /// How much worse a figure may be, beyond noise, before it is a regression
     #[arg(long, default_value = "5%", value_name = "PERCENT", value_parser = share)]
     threshold: f64,
+    /// Exit with 1 also when a regression cannot be ruled out
+    #[arg(long)]
+    strict: bool,
     /// Print Markdown, for a pull request
     #[arg(long, conflicts_with = "json")]
     markdown: bool,
@@ -50,5 +53,10 @@ pub fn main(arguments: Arguments) -> Result<Done> {
         Arguments { markdown: true, .. } => comparison::markdown(&compared),
         _ => comparison::screen(&compared),
     });
-    Ok(if compared.regression { Exit::GateFailed } else { Exit::Done }.into())
+    let exit = match compared.conclusion {
+        Conclusion::Regression => Exit::GateFailed,
+        Conclusion::Inconclusive if arguments.strict => Exit::GateFailed,
+        Conclusion::Inconclusive | Conclusion::NoRegression => Exit::Done,
+    };
+    Ok(exit.into())
 }

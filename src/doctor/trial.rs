@@ -69,7 +69,7 @@ fn token_error(run: &Run) -> Result<Option<Distribution>> {
         for event in events {
             let written = event.text.as_ref().and_then(|text| text.parse().ok()).map(Nanos);
             let error = written.map(|written| run.manifest.epoch.monotonic_ns + event.time_ns - written);
-            error.into_iter().for_each(|error| errors.add(error.as_millis().abs()));
+            error.into_iter().for_each(|error| errors.add(0, error.as_millis().abs()));
         }
     })?;
     Ok(errors.distribution())

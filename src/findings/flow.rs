@@ -2,9 +2,11 @@
 
 use std::collections::HashMap;
 
+use super::results::Cell;
+use super::sections::Sections;
 use super::stats::Sample;
 use crate::error::Result;
-use crate::tables::{Label, PassRow, RequestRow, Run, TokenRow};
+use crate::tables::{CountSource, Label, PassRow, RequestRow, Run, TokenRow};
 use crate::time::Nanos;
 
 /// Series over a pass have this many points.
@@ -29,6 +31,8 @@ pub struct RequestFlow {
     pub longest_gap: (Nanos, Nanos),
     /// The most tokens a second within any one second, where a depth table needs it.
     pub peak_rate: Option<f32>,
+    /// Its section of its level, for the intervals of latencies.
+    pub section: u8,
     has_events: bool,
 }
 
@@ -55,6 +59,9 @@ pub struct EventCounts {
     pub tokens: u64,
     /// Events that shared a read with the one before.
     pub merged: u64,
+    /// Gaps that were left out, because the event at either end shared its read with another.
+    #[serde(default)]
+    pub unseen_gaps: u64,
     /// Events in answers whose tokens outnumber their events, without saying where.
     pub uncounted: u64,
 }
@@ -65,9 +72,14 @@ pub fn counts_for_latency(request: &RequestRow) -> bool {
 }
 
 impl Flows {
-    pub fn read(run: &Run) -> Result<Flows> {
+    pub fn read(run: &Run, cells: &[Cell]) -> Result<Flows> {
         let _span = tracing::info_span!("read tokens").entered();
         let mut flows = Flows { requests: vec![RequestFlow::default(); run.requests.len()], ..Flows::default() };
+        for cell in cells {
+            for (section, place) in cell.sectioned(Sections::of(cell)) {
+                flows.requests[place].section = section as u8;
+            }
+        }
         let mut pass_of = vec![None; run.requests.len()];
         for (place, pass) in run.passes.iter().enumerate() {
             let (first, requests) = run.requests_of(pass);
@@ -106,7 +118,9 @@ impl Flows {
         pass_flow.add(pass, request, events.iter().map(|event| (event.time_ns, tokens(event))));
         let gaps = || events.windows(2).map(|pair| (pair[0].time_ns, pair[1].time_ns - pair[0].time_ns, &pair[1]));
         let is_depth_test = run.manifest.level(request.level).is_some_and(|level| level.primed_tokens.is_some());
+        let section = self.requests[place].section;
         self.requests[place] = RequestFlow {
+            section,
             window_tokens: events.iter().filter(|event| pass.window().contains(&event.time_ns)).map(tokens).sum(),
             longest_gap: gaps().map(|(start, gap, _)| (start, gap)).max_by_key(|(_, gap)| *gap).unwrap_or_default(),
             peak_rate: is_depth_test.then(|| peak_rate(events)).flatten(),
@@ -117,13 +131,15 @@ impl Flows {
                 self.gaps.entry((request.engine.clone(), request.level)).or_default();
             // One more token than events is the end-of-sequence token, which has no text.
             let hides_tokens = (weight - 1.0) * events.iter().filter(|event| event.assumed).count() as f64 > 1.5;
-            for (_, gap, event) in gaps().filter(|(.., event)| !event.merged) {
-                between_events.add(gap.as_millis());
-                if event.tokens == 1
-                    && !(event.assumed
-                        && (hides_tokens || request.output_tokens_source != Some(crate::tables::CountSource::Server)))
-                {
-                    between_tokens.add(gap.as_millis());
+            let trusts_assumed = !hides_tokens && request.output_tokens_source == Some(CountSource::Server);
+            for (later, (_, gap, event)) in (1..).zip(gaps()) {
+                if shares_a_read(events, later - 1) || shares_a_read(events, later) {
+                    counts.unseen_gaps += 1;
+                    continue;
+                }
+                between_events.add(section.into(), gap.as_millis());
+                if event.tokens == 1 && (trusts_assumed || !event.assumed) {
+                    between_tokens.add(section.into(), gap.as_millis());
                 }
             }
             counts.events += events.len() as u64;
@@ -135,6 +151,12 @@ impl Flows {
             self.texts.insert(place, text);
         }
     }
+}
+
+/// Events that came in one read have one time, which is not known to be the time of any of them. The gap before such a
+/// read holds the gaps inside it too.
+fn shares_a_read(events: &[TokenRow], index: usize) -> bool {
+    events[index].merged || events.get(index + 1).is_some_and(|next| next.merged)
 }
 
 /// Events without a count share the tokens that the server's total leaves over. No time is made up for them.

@@ -8,6 +8,7 @@ pub mod compare;
 pub mod depth;
 pub mod diagnosis;
 pub mod disclosure;
+pub mod drift;
 pub mod exhaustion;
 pub mod explanation;
 pub mod fairness;
@@ -15,15 +16,22 @@ mod flow;
 mod footprint;
 pub mod gauges;
 pub mod greedy;
+mod overload;
 pub mod path;
 pub mod ranking;
 mod results;
 pub mod reuse;
+pub mod saturation;
 pub mod scaling;
+mod sections;
 mod slo;
+mod stalls;
 pub mod stats;
 pub mod sweep;
+#[cfg(test)]
+mod tests;
 pub mod traced;
+pub mod verdict;
 pub mod warnings;
 
 use serde::Serialize;
@@ -31,7 +39,7 @@ use serde::Serialize;
 pub use flow::{PassFlow, RequestFlow};
 pub use results::{LevelResult, in_flight};
 pub use stats::{Basis, Distribution, Estimate};
-pub use sweep::Verdict;
+pub use verdict::Verdict;
 pub use warnings::{Doubt, Warning, outcome_name};
 
 use crate::error::Result;
@@ -56,6 +64,7 @@ pub struct Findings {
     pub cold_start: Vec<cold_start::ColdStart>,
     pub ranking: Vec<ranking::Ranking>,
     pub capacity: Vec<capacity::Capacity>,
+    pub drift: Vec<drift::Drift>,
     pub fairness: Vec<fairness::Check>,
     pub disclosure: Vec<disclosure::Disclosure>,
     pub results: Vec<LevelResult>,
@@ -75,11 +84,12 @@ pub struct Findings {
 
 impl Findings {
     pub fn of(run: &Run) -> Result<Findings> {
-        let mut flows = flow::Flows::read(run)?;
-        let _span = tracing::info_span!("find").entered();
         let cells = results::Cell::all(run);
+        let mut flows = flow::Flows::read(run, &cells)?;
+        let _span = tracing::info_span!("find").entered();
         let results: Vec<LevelResult> = cells.iter().map(|cell| cell.result(&mut flows)).collect();
-        let mut warnings = warnings::find(run, &results);
+        let drift = drift::find(run, &cells);
+        let mut warnings = warnings::find(run, &results, &drift);
         let traced = traced::Traced::of(run)?;
         warnings.extend(traced.warnings);
         let (reuse_rows, reuse) = reuse::find(run, &cells, &traced.observed);
@@ -103,6 +113,7 @@ impl Findings {
             cold_start: cold_start::find(run),
             ranking: ranking::find(run, &results),
             capacity: capacity::find(run, &results),
+            drift,
             fairness,
             disclosure: disclosure::find(run, &results),
             results,

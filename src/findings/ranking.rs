@@ -1,19 +1,18 @@
 //! Lineup entries in order of speed, with those that the data cannot tell apart sharing a rank.
 
-use std::collections::BTreeMap;
-
 use serde::Serialize;
 
-use super::results::{LevelResult, Repeat};
+use super::results::LevelResult;
 use super::stats::Estimate;
-use super::sweep::{Sweep, Verdict, ratios, resolution, verdict};
+use super::sweep::Sweep;
+use super::verdict::{Contest, Criterion, Verdict};
 use crate::engines::EngineRecord;
 use crate::tables::Run;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Ranking {
     pub name: String,
-    /// An open loop sets the throughput, so there the end-to-end time decides.
+    /// All kept up with an open loop, so that their speed is their end-to-end time and not their throughput.
     pub by_latency: bool,
     pub entries: Vec<Ranked>,
 }
@@ -24,10 +23,13 @@ pub struct Ranked {
     pub engine: String,
     /// What sets it apart from the others of its kind.
     pub settings: Vec<String>,
-    /// Its speed over the fastest one's: the geometric mean over the levels.
+    /// Its speed over the first entry's: the geometric mean over the levels.
     pub relative_speed: Option<Estimate>,
-    /// Against the fastest.
+    /// Against the first entry.
     pub verdict: Verdict,
+    pub decided_by: Criterion,
+    /// All ratios against the first entry. None for that entry itself.
+    pub against_first: Option<Contest>,
 }
 
 /// Two engines of different kinds need no ranking beside their ratio.
@@ -41,46 +43,48 @@ pub fn find(run: &Run, results: &[LevelResult]) -> Vec<Ranking> {
 }
 
 fn rank(run: &Run, sweep: &Sweep) -> Option<Ranking> {
-    let mut engines = sweep.engines();
-    let has_failures = engines.iter().any(|engine| sweep.results_of(engine).any(|result| result.requests.failed > 0));
-    let by_latency = sweep.first.users.is_none() && !has_failures;
-    let over = |a: &str, b: &str| relative(sweep, a, b, by_latency);
-    let yardstick = *engines.iter().find(|engine| over(engine, engine).is_some())?;
-    let speed = |engine: &str| over(engine, yardstick).map_or(0.0, |ratio| ratio.value);
-    engines.sort_by(|a, b| speed(b).total_cmp(&speed(a)));
-    let (mut entries, mut tier) = (Vec::new(), 0);
-    for (place, engine) in engines.iter().enumerate() {
-        if over(engine, engines[tier]).is_none_or(|ratio| verdict(&ratio) == Verdict::Behind) {
-            tier = place;
+    let engines = sweep.engines();
+    let results: Vec<Vec<&LevelResult>> = engines.iter().map(|engine| sweep.results_of(engine).collect()).collect();
+    let contests: Vec<Vec<Contest>> =
+        results.iter().map(|ours| results.iter().map(|theirs| Contest::of(ours, theirs)).collect()).collect();
+    let by_latency = contests.iter().flatten().all(|contest| contest.by_latency);
+    let speed = |ours: usize, theirs: usize| {
+        let contest = &contests[ours][theirs];
+        if by_latency { contest.speed_ratio() } else { contest.throughput_ratio.clone() }
+    };
+    let yardstick = (0..engines.len()).find(|engine| speed(*engine, *engine).is_some())?;
+    let count = |engine: usize, verdict| contests[engine].iter().filter(|contest| contest.verdict == verdict).count();
+    let mut order: Vec<usize> = (0..engines.len()).collect();
+    order.sort_by(|a, b| {
+        let value = |engine: usize| speed(engine, yardstick).map_or(0.0, |ratio| ratio.value);
+        let by_defeats = count(*a, Verdict::Behind).cmp(&count(*b, Verdict::Behind));
+        let by_wins = count(*b, Verdict::Ahead).cmp(&count(*a, Verdict::Ahead));
+        by_defeats.then(by_wins).then(value(*b).total_cmp(&value(*a)))
+    });
+    let first = order[0];
+    let mut entries = Vec::new();
+    let mut rank_start = 0;
+    for (position, engine) in order.iter().copied().enumerate() {
+        let is_beaten_by = |other: &usize| contests[engine][*other].verdict == Verdict::Behind;
+        if order[rank_start..position].iter().any(is_beaten_by) {
+            rank_start = position;
         }
-        let relative_speed = over(engine, engines[0]);
+        let contest = &contests[engine][first];
+        let relative_speed = match speed(engine, first) {
+            Some(own) if engine == first => Some(Estimate { interval: own.interval.map(|_| (1.0, 1.0)), ..own }),
+            other => other,
+        };
         entries.push(Ranked {
-            rank: tier + 1,
-            engine: (*engine).to_owned(),
-            settings: run.manifest.engine(engine).map(|record| settings(run, record)).unwrap_or_default(),
-            verdict: if place == 0 { Verdict::Equal } else { relative_speed.as_ref().map_or(Verdict::Behind, verdict) },
+            rank: rank_start + 1,
+            engine: engines[engine].to_owned(),
+            settings: run.manifest.engine(engines[engine]).map(|record| settings(run, record)).unwrap_or_default(),
             relative_speed,
+            verdict: if engine == first { Verdict::Equal } else { contest.verdict },
+            decided_by: contest.decided_by,
+            against_first: (engine != first).then(|| contest.clone()),
         });
     }
     Some(Ranking { name: sweep.name(), by_latency, entries })
-}
-
-fn relative(sweep: &Sweep, engine: &str, other: &str, by_latency: bool) -> Option<Estimate> {
-    let speed: fn(&Repeat) -> Option<f64> = match by_latency {
-        true => |repeat| repeat.end_to_end_p50_ms.map(f64::recip),
-        false => |repeat| Some(repeat.output_tokens_per_s),
-    };
-    let (mut logs, mut coarsest): (BTreeMap<u32, Vec<f64>>, f64) = (BTreeMap::new(), 0.0);
-    for (ours, theirs) in sweep.results_of(engine).filter_map(|ours| Some((ours, sweep.result(other, ours.level)?))) {
-        ratios(ours, theirs, speed)
-            .into_iter()
-            .for_each(|(repeat, ratio)| logs.entry(repeat).or_default().push(ratio.ln()));
-        coarsest = coarsest.max(resolution(ours).hypot(resolution(theirs)));
-    }
-    let levels = logs.values().map(Vec::len).max()?;
-    let whole = logs.values().filter(|logs| logs.len() == levels);
-    let means: Vec<f64> = whole.map(|logs| (logs.iter().sum::<f64>() / levels as f64).exp()).collect();
-    Estimate::of_ratios(&means, if engine == other { 0.0 } else { coarsest })
 }
 
 fn settings(run: &Run, engine: &EngineRecord) -> Vec<String> {

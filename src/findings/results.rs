@@ -6,12 +6,16 @@ use serde::{Deserialize, Serialize};
 
 use super::flow::{EventCounts, Flows, counts_for_latency};
 use super::gauges::{self, Gauge};
+use super::overload::{self, Overload};
+use super::sections::Sections;
 use super::slo::{self, Attainment};
-use super::stats::{self, Basis, Distribution, Estimate};
+use super::stalls::{self, Stalls};
+use super::stats::{self, Basis, Distribution, Estimate, NoInterval, Sample};
 use crate::engines::kind::Metric;
 use crate::tables::{CountSource, Label, PassRow, RequestRow, Run};
 use crate::time::Nanos;
 use crate::wire::Outcome;
+use crate::workload::Slo;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LevelResult {
@@ -47,6 +51,10 @@ pub struct LevelResult {
     pub cached_share: Option<f64>,
     pub ideal_cached_share: Option<f64>,
     pub slo: Option<Attainment>,
+    /// Set where an open loop's queue kept growing.
+    pub overload: Option<Overload>,
+    /// Set where the engine fell silent while requests were open.
+    pub stalls: Option<Stalls>,
     /// The engine's own metrics, and what was sampled of its processes. One that is absent is not here.
     pub gauges: BTreeMap<Metric, Gauge>,
     pub repeats: Vec<Repeat>,
@@ -56,6 +64,21 @@ impl LevelResult {
     /// Output tokens a second, in total.
     pub fn throughput(&self) -> Option<f64> {
         self.output_tokens_per_s.as_ref().map(|estimate| estimate.value)
+    }
+
+    /// Users, or requests a second.
+    pub fn load(&self) -> Option<f64> {
+        self.users.map(f64::from).or(self.rate)
+    }
+
+    /// The share of requests that failed or were left unanswered.
+    pub fn lost_share(&self) -> f64 {
+        (self.requests.failed + self.requests.unanswered) as f64 / self.requests.started.max(1) as f64
+    }
+
+    /// Whether stalls took a share of the window that changes its figures.
+    pub fn has_stalled(&self) -> bool {
+        self.stalls.as_ref().is_some_and(|stalls| stalls.share >= stalls::NOTABLE_SHARE)
     }
 
     /// The median request's output tokens a second.
@@ -72,6 +95,8 @@ pub struct RequestCounts {
     /// Completed with fewer tokens than planned.
     pub short: u64,
     pub failed: u64,
+    /// Still open when the drain ended.
+    pub unanswered: u64,
     pub open_at_window_end: u64,
     pub outcomes: BTreeMap<Outcome, u64>,
 }
@@ -88,6 +113,15 @@ pub struct Repeat {
     pub ttft_p50_ms: Option<f64>,
     pub tpot_p50_ms: Option<f64>,
     pub end_to_end_p50_ms: Option<f64>,
+    pub goodput_tokens_per_s: Option<f64>,
+}
+
+/// The figures of each engine at each level, without the other findings.
+#[cfg(test)]
+pub fn of(run: &Run) -> crate::error::Result<Vec<LevelResult>> {
+    let cells = Cell::all(run);
+    let mut flows = Flows::read(run, &cells)?;
+    Ok(cells.iter().map(|cell| cell.result(&mut flows)).collect())
 }
 
 /// One engine's passes at one level.
@@ -131,23 +165,73 @@ impl<'a> Cell<'a> {
         self.run.manifest.level(self.level).map_or_else(|| format!("level {}", self.level), |level| level.label.clone())
     }
 
+    /// The measured requests in order, each as its section and its place among the run's requests.
+    pub fn sectioned(&self, sections: Sections) -> Vec<(usize, usize)> {
+        let mut found = Vec::new();
+        for (position, (_, pass)) in self.passes.iter().enumerate() {
+            let (first, requests) = self.run.requests_of(pass);
+            let places: Vec<usize> =
+                (first..first + requests.len()).filter(|place| self.run.requests[*place].is_measured()).collect();
+            for (rank, place) in places.iter().enumerate() {
+                let progress = (rank as f64 + 0.5) / places.len() as f64;
+                found.push((sections.index(position, self.passes.len(), progress), *place));
+            }
+        }
+        found
+    }
+
+    /// The passes that rates are taken from. An interrupted one has a shorter window, so it stands in only where no
+    /// complete one exists.
+    pub fn counted_passes(&self) -> Vec<&'a PassRow> {
+        let with_window = || self.passes.iter().map(|(_, pass)| *pass).filter(|pass| pass.window_seconds() > 0.0);
+        let has_complete = with_window().any(|pass| pass.complete);
+        with_window().filter(|pass| pass.complete || !has_complete).collect()
+    }
+
     pub fn result(&self, flows: &mut Flows) -> LevelResult {
         let level = self.run.manifest.level(self.level);
-        let repeats: Vec<Repeat> = self
-            .passes
-            .iter()
-            .filter(|(_, pass)| pass.window_seconds() > 0.0)
-            .map(|(_, pass)| repeat(self.run, pass, flows))
-            .collect();
-        // An interrupted repeat has a shorter window, so it stands in only where no whole one exists.
-        let counted: Vec<&Repeat> =
-            repeats.iter().filter(|repeat| repeat.complete || repeats.iter().all(|other| !other.complete)).collect();
-        let mean = |of: fn(&Repeat) -> f64| Estimate::of(&counted.iter().copied().map(of).collect::<Vec<_>>());
-        let timed = self.measured().filter(|request| counts_for_latency(request));
-        let times = |of: fn(&RequestRow) -> Option<Nanos>| {
-            stats::distribution(timed.clone().filter_map(of).map(Nanos::as_millis))
-        };
+        let slo = level.and_then(|level| level.slo.as_ref());
         let gaps = flows.gaps.remove(&(self.engine.clone(), self.level)).unwrap_or_default();
+        let flows = &*flows;
+        let with_window = self.passes.iter().filter(|(_, pass)| pass.window_seconds() > 0.0);
+        let repeats: Vec<Repeat> = with_window.map(|(_, pass)| repeat(self.run, pass, slo, flows)).collect();
+        let counted_passes = self.counted_passes();
+        let is_counted = |repeat: &&Repeat| counted_passes.iter().any(|pass| pass.repeat == repeat.repeat);
+        let mean =
+            |of: fn(&Repeat) -> f64| Estimate::of(&repeats.iter().filter(is_counted).map(of).collect::<Vec<_>>());
+        let is_open_loop = level.is_some_and(|level| level.users.is_none());
+        let overload = if is_open_loop { overload::find(self) } else { None };
+        let stalls = stalls::find(self, flows);
+        let with_intervals = |sample: Sample, is_growing: bool| {
+            let mut distribution = sample.distribution()?;
+            if is_growing {
+                distribution.withhold_intervals(NoInterval::QueueGrowing);
+            } else if is_open_loop {
+                distribution.allow_for_queueing();
+            }
+            Some(distribution)
+        };
+        let sample = |of: &dyn Fn(&RequestRow) -> Option<f64>| {
+            let mut sample = Sample::default();
+            for (place, request) in self.requests() {
+                if let Some(value) = of(request) {
+                    sample.add(flows.requests[place].section.into(), value);
+                }
+            }
+            sample
+        };
+        let latency = |of: fn(&RequestRow) -> Option<Nanos>, is_growing: bool| {
+            let values = sample(&|request| of(request).filter(|_| counts_for_latency(request)).map(Nanos::as_millis));
+            with_intervals(values, is_growing)
+        };
+        let speeds = sample(&|request| {
+            request.tpot().filter(|_| counts_for_latency(request)).map(|tpot| 1.0 / tpot.as_secs().max(1e-9))
+        });
+        let send_lags =
+            sample(&|request| Some((request.sent_ns.filter(|_| request.is_measured())? - request.due_ns).as_millis()));
+        let waits_grow = overload.is_some();
+        let decode_slows = overload.as_ref().is_some_and(Overload::slows_decode);
+        let timed = self.measured().filter(|request| counts_for_latency(request));
         let from_events = timed.clone().any(|request| request.output_tokens_source == Some(CountSource::Events));
         let window_s = repeats.iter().map(|repeat| repeat.window_s).sum();
         LevelResult {
@@ -159,24 +243,20 @@ impl<'a> Cell<'a> {
             valid: self.passes.iter().all(|(_, pass)| pass.lost_events == 0),
             window_s,
             requests: self.counts(),
-            ttft_ms: times(RequestRow::ttft),
-            ttft_with_connect_ms: times(|request| Some(request.ttft()? + request.connect_ns?)),
-            tpot_ms: times(RequestRow::tpot),
-            event_gap_ms: gaps.between_events.distribution(),
-            token_gap_ms: gaps.between_tokens.distribution(),
-            end_to_end_ms: times(RequestRow::end_to_end),
-            send_lag_ms: stats::distribution(
-                self.measured().filter_map(|request| Some((request.sent_ns? - request.due_ns).as_millis())),
-            ),
+            ttft_ms: latency(RequestRow::ttft, waits_grow),
+            ttft_with_connect_ms: latency(|request| Some(request.ttft()? + request.connect_ns?), waits_grow),
+            tpot_ms: latency(RequestRow::tpot, decode_slows),
+            event_gap_ms: with_intervals(gaps.between_events, decode_slows),
+            token_gap_ms: with_intervals(gaps.between_tokens, decode_slows),
+            end_to_end_ms: latency(RequestRow::end_to_end, waits_grow),
+            send_lag_ms: send_lags.distribution(),
             events: gaps.counts,
             requests_per_s: mean(|repeat| repeat.requests_per_s),
             input_tokens_per_s: mean(|repeat| repeat.input_tokens_per_s),
             output_tokens_per_s: mean(|repeat| repeat.output_tokens_per_s),
             output_tokens_basis: if from_events { Basis::Estimated } else { Basis::Measured },
             failed_output_tokens_per_s: mean(|repeat| repeat.failed_output_tokens_per_s),
-            output_tokens_per_s_per_request: stats::distribution(
-                timed.clone().filter_map(RequestRow::tpot).map(|tpot| 1.0 / tpot.as_secs().max(1e-9)),
-            ),
+            output_tokens_per_s_per_request: with_intervals(speeds, decode_slows),
             peak_in_flight: self
                 .passes
                 .iter()
@@ -185,7 +265,9 @@ impl<'a> Cell<'a> {
                 .unwrap_or(0),
             cached_share: share_of_prompts(timed.clone(), |request| request.cached_tokens),
             ideal_cached_share: share_of_prompts(timed.clone(), |request| Some(request.ideal_cached_tokens)),
-            slo: level.and_then(|level| level.slo.as_ref()).map(|slo| slo::attainment(slo, self.measured(), window_s)),
+            slo: slo.map(|slo| slo::attainment(slo, self, flows, overload.as_ref(), stalls.as_ref())),
+            overload,
+            stalls,
             gauges: gauges::during(self),
             repeats,
         }
@@ -199,6 +281,7 @@ impl<'a> Cell<'a> {
                 counts.completed += u64::from(request.is_ok());
                 counts.short += u64::from(request.is_short());
                 counts.failed += u64::from(request.outcome.is_failure());
+                counts.unanswered += u64::from(pass.complete && request.was_cut_off());
                 counts.open_at_window_end += u64::from(request.end_ns.is_none_or(|end| end > pass.window_end_ns));
                 *counts.outcomes.entry(request.outcome).or_default() += 1;
             }
@@ -208,7 +291,7 @@ impl<'a> Cell<'a> {
 }
 
 /// Whatever happens inside the window counts, also for a request that began in the warm-up.
-fn repeat(run: &Run, pass: &PassRow, flows: &Flows) -> Repeat {
+fn repeat(run: &Run, pass: &PassRow, slo: Option<&Slo>, flows: &Flows) -> Repeat {
     let ((first, requests), window_s) = (run.requests_of(pass), pass.window_seconds());
     let inside = |time: Option<Nanos>| time.is_some_and(|time| pass.window().contains(&time));
     let tokens = |failed: bool| {
@@ -236,6 +319,7 @@ fn repeat(run: &Run, pass: &PassRow, flows: &Flows) -> Repeat {
         ttft_p50_ms: median(RequestRow::ttft),
         tpot_p50_ms: median(RequestRow::tpot),
         end_to_end_p50_ms: median(RequestRow::end_to_end),
+        goodput_tokens_per_s: slo.map(|slo| slo::goodput(slo, run, pass, flows).tokens_per_s),
     }
 }
 

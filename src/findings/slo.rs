@@ -1,71 +1,231 @@
 //! Service levels: how many requests were good enough, and whether a level passes.
+//!
+//! The verdict rests on everything that was due in the window, answered or not.
+
+use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::tables::RequestRow;
-use crate::text::percent;
-use crate::time::{Nanos, Period};
+use super::flow::Flows;
+use super::overload::Overload;
+use super::results::Cell;
+use super::stalls::Stalls;
+use super::stats::{mean_and_error, median};
+use crate::tables::{PassRow, RequestRow, Run};
+use crate::text::{counted, figure, percent};
+use crate::time::Nanos;
 use crate::wire::Outcome;
 use crate::workload::Slo;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Attainment {
     pub passed: bool,
-    /// The share of requests that completed within every limit.
+    /// The share of requests that completed within every limit, the omitted ones counted in.
     pub good_share: Option<f64>,
+    /// The requests that a closed loop's users would have sent in the time that they waited beyond a limit.
+    pub omitted_requests: u64,
     pub goodput_requests_per_s: Option<f64>,
     pub goodput_tokens_per_s: Option<f64>,
     pub misses: Vec<String>,
 }
 
-type Measure = fn(&RequestRow) -> Option<Nanos>;
+pub struct Goodput {
+    pub requests_per_s: f64,
+    pub tokens_per_s: f64,
+}
 
-/// A failed request meets no limit, and neither does one that was still unanswered when the run gave up on it.
-/// Those that their user cancelled, or that abreast could not send, are not judged.
-pub fn attainment<'a>(slo: &Slo, measured: impl Iterator<Item = &'a RequestRow>, window_s: f64) -> Attainment {
-    let is_judged = |request: &&RequestRow| {
-        request.outcome != Outcome::NotSent
-            && !(request.outcome == Outcome::Cancelled && request.planned_cancel_tokens.is_some())
-    };
-    let judged: Vec<&RequestRow> = measured.filter(is_judged).collect();
-    let limits: [(&str, Option<Period>, Measure); 3] = [
-        ("TTFT", slo.ttft, |request| request.ttft().or(request.end_to_end())),
-        ("TPOT", slo.tpot, RequestRow::tpot),
-        ("end-to-end time", slo.e2e, RequestRow::end_to_end),
-    ];
-    let limits: Vec<(&str, Nanos, Measure)> =
-        limits.into_iter().filter_map(|(name, limit, measure)| Some((name, limit?.0, measure))).collect();
-    let meets = |request: &RequestRow, limit: Nanos, measure: Measure| {
-        request.is_ok() && measure(request).is_none_or(|time| time <= limit)
-    };
-    let share = |count: usize| count as f64 / judged.len() as f64;
-    let mut misses = Vec::from_iter(judged.is_empty().then(|| "no request was measured".to_owned()));
-    for (name, limit, measure) in &limits {
-        let met = share(judged.iter().filter(|request| meets(request, *limit, *measure)).count());
-        if met < slo.attainment {
-            misses.push(format!(
-                "{name} was within {limit} for {} of requests, and {} must be",
-                percent(met),
-                percent(slo.attainment)
-            ));
+#[derive(Clone, Copy)]
+enum Limit {
+    Ttft(Nanos),
+    Tpot(Nanos),
+    EndToEnd(Nanos),
+}
+
+impl Limit {
+    fn all(slo: &Slo) -> Vec<Limit> {
+        let ttft = slo.ttft.map(|limit| Limit::Ttft(limit.0));
+        let tpot = slo.tpot.map(|limit| Limit::Tpot(limit.0));
+        let end_to_end = slo.e2e.map(|limit| Limit::EndToEnd(limit.0));
+        [ttft, tpot, end_to_end].into_iter().flatten().collect()
+    }
+
+    fn name_and_time(self) -> (&'static str, Nanos) {
+        match self {
+            Limit::Ttft(time) => ("TTFT", time),
+            Limit::Tpot(time) => ("TPOT", time),
+            Limit::EndToEnd(time) => ("end-to-end time", time),
         }
     }
-    let failed = share(judged.iter().filter(|request| request.outcome.is_failure()).count());
-    if let Some(most) = slo.error_rate.filter(|most| failed > *most) {
-        misses.push(format!("{} of requests failed, and at most {} may", percent(failed), percent(most)));
+
+    /// How much sooner a completed request would have had to end. Zero if it met the limit.
+    fn excess(self, request: &RequestRow) -> Nanos {
+        let gaps = f64::from(request.output_tokens.unwrap_or(0).saturating_sub(1));
+        let excess = match self {
+            Limit::Ttft(limit) => request.ttft().or(request.end_to_end()).map(|ttft| ttft - limit),
+            Limit::Tpot(limit) => request.tpot().map(|tpot| (tpot - limit).times(gaps)),
+            Limit::EndToEnd(limit) => request.end_to_end().map(|time| time - limit),
+        };
+        excess.unwrap_or_default().max(Nanos::ZERO)
     }
-    let is_good = |request: &&&RequestRow| {
-        request.is_ok() && limits.iter().all(|(_, limit, measure)| meets(request, *limit, *measure))
-    };
-    let good: Vec<_> = judged.iter().filter(is_good).collect();
-    let per_second = |amount: f64| (window_s > 0.0).then(|| amount / window_s);
+
+    /// A request that failed or was left unanswered meets no limit.
+    fn is_met_by(self, request: &RequestRow) -> bool {
+        request.is_ok() && self.excess(request) == Nanos::ZERO
+    }
+}
+
+fn is_good(limits: &[Limit], request: &RequestRow) -> bool {
+    request.is_ok() && limits.iter().all(|limit| limit.is_met_by(request))
+}
+
+/// Counted as throughput is, by when requests ended and tokens came, so that it is a part of the throughput.
+pub fn goodput(slo: &Slo, run: &Run, pass: &PassRow, flows: &Flows) -> Goodput {
+    let limits = Limit::all(slo);
+    let (first, requests) = run.requests_of(pass);
+    let (mut ended, mut tokens) = (0.0, 0.0);
+    for (request, flow) in requests.iter().zip(&flows.requests[first..]) {
+        if is_good(&limits, request) {
+            ended += f64::from(pass.window().contains(&request.last_seen()));
+            tokens += flow.window_tokens;
+        }
+    }
+    Goodput { requests_per_s: ended / pass.window_seconds(), tokens_per_s: tokens / pass.window_seconds() }
+}
+
+pub fn attainment(
+    slo: &Slo,
+    cell: &Cell,
+    flows: &Flows,
+    overload: Option<&Overload>,
+    stalls: Option<&Stalls>,
+) -> Attainment {
+    let limits = Limit::all(slo);
+    let due = due_requests(cell);
+    let judged: Vec<&RequestRow> = due.iter().copied().filter(|request| request.outcome != Outcome::NotSent).collect();
+    let count = |applies: &dyn Fn(&RequestRow) -> bool| judged.iter().filter(|request| applies(request)).count() as f64;
+    let allowed = 1.0 - slo.attainment;
+    let mut misses = Vec::new();
+    if judged.is_empty() {
+        misses.push("no request was measured".to_owned());
+    }
+    for limit in &limits {
+        let omitted = omitted_requests(cell, &[*limit]);
+        let met = count(&|request| limit.is_met_by(request)) / (judged.len() as f64 + omitted as f64);
+        if met < slo.attainment {
+            let (name, time) = limit.name_and_time();
+            let mut miss = format!(
+                "{name} was within {time} for {} of requests, and {} must be",
+                percent(met),
+                percent(slo.attainment)
+            );
+            if omitted > 0 {
+                miss += &format!(" (counting {} that waiting users could not send)", counted(omitted, "request"));
+            }
+            misses.push(miss);
+        }
+    }
+    let (failed, unanswered) = (count(&|request| request.outcome.is_failure()), overdue_requests(cell, &judged));
+    let lost = (failed + unanswered) / judged.len() as f64;
+    if let Some(max) = slo.error_rate.filter(|max| lost > *max) {
+        let fate = if unanswered > 0.0 { "failed or were never answered" } else { "failed" };
+        misses.push(format!("{} of requests {fate}, and at most {} may", percent(lost), percent(max)));
+    }
+    if let Some(share) = stalls.map(|stalls| share_beyond_limits(slo, stalls)).filter(|share| *share > allowed) {
+        misses.push(format!("it wrote no token for {} of the window, beyond what the limits allow", percent(share)));
+    }
+    // A steady rate that the engine cannot serve misses any time limit, if it goes on long enough.
+    let has_steady_rate = cell.run.manifest.level(cell.level).is_some_and(|level| level.rate.is_some());
+    if let Some(Overload { backlog: (from, to), .. }) = overload.filter(|_| has_steady_rate && !limits.is_empty()) {
+        misses.push(format!("its backlog kept growing, from {} to {} requests", figure(*from), figure(*to)));
+    }
+    let not_sent = (due.len() - judged.len()) as f64 / due.len() as f64;
+    if not_sent > allowed {
+        misses.push(format!("{} of requests could not be sent, so this load was not tested", percent(not_sent)));
+    }
+    if cell.passes.iter().any(|(_, pass)| pass.lost_events > 0) {
+        misses.push("abreast lost token events, so the times are not known".to_owned());
+    }
+    let goodputs: Vec<Goodput> =
+        cell.counted_passes().into_iter().map(|pass| goodput(slo, cell.run, pass, flows)).collect();
+    let mean = |of: fn(&Goodput) -> f64| Some(mean_and_error(&goodputs.iter().map(of).collect::<Vec<_>>())?.0);
+    let omitted_requests = omitted_requests(cell, &limits);
+    let good = count(&|request| is_good(&limits, request));
     Attainment {
         passed: misses.is_empty(),
-        good_share: (!judged.is_empty()).then(|| share(good.len())),
-        goodput_requests_per_s: per_second(good.len() as f64),
-        goodput_tokens_per_s: per_second(
-            good.iter().fold(0.0, |sum, request| sum + f64::from(request.output_tokens.unwrap_or(0))),
-        ),
+        good_share: (!judged.is_empty()).then(|| good / (judged.len() as f64 + omitted_requests as f64)),
+        omitted_requests,
+        goodput_requests_per_s: mean(|goodput| goodput.requests_per_s),
+        goodput_tokens_per_s: mean(|goodput| goodput.tokens_per_s),
         misses,
     }
+}
+
+/// The measured requests, without those that their user cancelled or that an interrupt cut short.
+fn due_requests<'a>(cell: &Cell<'a>) -> Vec<&'a RequestRow> {
+    let mut due = Vec::new();
+    for (_, pass) in &cell.passes {
+        for request in cell.run.requests_of(pass).1 {
+            let was_interrupted = !pass.complete && (request.was_cut_off() || request.outcome == Outcome::NotSent);
+            if request.is_measured() && !request.was_cancelled_as_planned() && !was_interrupted {
+                due.push(request);
+            }
+        }
+    }
+    due
+}
+
+/// Those that were cut off after twice the time of the slowest completed request. Younger ones may have been fine.
+fn overdue_requests(cell: &Cell, judged: &[&RequestRow]) -> f64 {
+    let slowest = cell.measured().filter(|request| request.is_ok()).filter_map(RequestRow::end_to_end).max();
+    let is_overdue = |request: &&&RequestRow| {
+        request.was_cut_off() && request.last_seen() - request.start() > slowest.unwrap_or_default().times(2.0)
+    };
+    judged.iter().filter(is_overdue).count() as f64
+}
+
+/// A request that arrives in a stall's last moments can still meet a limit on its TTFT or its end-to-end time.
+fn share_beyond_limits(slo: &Slo, stalls: &Stalls) -> f64 {
+    let tolerated_s = slo.ttft.into_iter().chain(slo.e2e).map(|limit| limit.0).min().unwrap_or_default().as_secs();
+    let beyond: f64 = stalls.seconds.iter().map(|seconds| (seconds - tolerated_s).max(0.0)).sum();
+    stalls.share * beyond / stalls.seconds.iter().sum::<f64>()
+}
+
+/// Corrects for coordinated omission. A closed loop's user who waits sends nothing, so one slow request stands for all
+/// that the user would have sent meanwhile. A request that is larger than most is expected to take that much longer.
+fn omitted_requests(cell: &Cell, limits: &[Limit]) -> u64 {
+    let Some(usual_cycle) = usual_cycle(cell) else { return 0 };
+    let input = |request: &RequestRow| f64::from(request.prompt_tokens().max(1));
+    let output = |request: &RequestRow| f64::from(request.planned_output_tokens.max(1));
+    let usual_input = median(cell.measured().map(input)).unwrap_or(1.0);
+    let usual_output = median(cell.measured().map(output)).unwrap_or(1.0);
+    let mut omitted = 0;
+    for (_, pass) in &cell.passes {
+        for request in cell.run.requests_of(pass).1.iter().filter(|request| !request.was_cancelled_as_planned()) {
+            let size = (input(request) / usual_input).max(output(request) / usual_output).max(1.0);
+            let cycle = usual_cycle.times(size);
+            let end = request.last_seen();
+            let excess = match request.is_ok() {
+                true => limits.iter().map(|limit| limit.excess(request)).max().unwrap_or_default(),
+                false => end - request.start() - cycle,
+            };
+            let inside = end.min(pass.window_end_ns) - (end - excess).max(pass.window_start_ns);
+            omitted += (inside.0 / cycle.0).max(0) as u64;
+        }
+    }
+    omitted
+}
+
+/// The median time from a user's completed request to that user's next. None in an open loop.
+fn usual_cycle(cell: &Cell) -> Option<Nanos> {
+    let mut cycles = Vec::new();
+    for (_, pass) in &cell.passes {
+        let mut previous: HashMap<u32, &RequestRow> = HashMap::new();
+        for request in cell.run.requests_of(pass).1 {
+            let earlier = request.user.and_then(|user| previous.insert(user, request));
+            if let Some(earlier) = earlier.filter(|earlier| earlier.is_ok() && earlier.last_seen() <= request.due_ns) {
+                cycles.push((request.due_ns - earlier.due_ns).as_secs());
+            }
+        }
+    }
+    median(cycles).map(Nanos::from_secs).filter(|cycle| *cycle > Nanos::ZERO)
 }

@@ -4,7 +4,7 @@ use anstyle::Style;
 
 use super::grid::{BOLD, DIM, GREEN, Grid, RED, YELLOW, paragraph, styled};
 use super::sheets::markdown_text as escaped;
-use crate::findings::compare::{Change, Comparison, Difference, Measure, Pair, Verdict};
+use crate::findings::compare::{Absence, Change, Comparison, Conclusion, Difference, Measure, Obstacle, Pair, Verdict};
 use crate::text::{clipped, counted, figure, percent, printable};
 
 const COLUMNS: [&str; 6] = ["", "before", "after", "change", "95% interval", ""];
@@ -17,7 +17,8 @@ pub fn screen(comparison: &Comparison) -> String {
     for pair in &comparison.results {
         grid.heading([title(pair)].into_iter().chain(COLUMNS[1..].iter().map(|name| name.to_string())));
         for change in &pair.changes {
-            let (style, [name, before, after, relative, interval, verdict]) = (style(change.verdict), cells(change));
+            let (style, [name, before, after, relative, interval, verdict]) =
+                (style(change.verdict), cells(pair, change));
             let plain = Style::new();
             grid.styled_row([
                 (plain, name),
@@ -40,7 +41,12 @@ pub fn screen(comparison: &Comparison) -> String {
     text += "\n";
     text.extend(comparison.warnings.iter().map(|warning| paragraph("warning: ", YELLOW, warning)));
     let (lead, rest) = conclusion(comparison);
-    text + &paragraph(&format!("{lead} "), if comparison.regression { RED } else { BOLD }, &rest)
+    let style = match comparison.conclusion {
+        Conclusion::Regression => RED,
+        Conclusion::Inconclusive => YELLOW,
+        Conclusion::NoRegression => BOLD,
+    };
+    text + &paragraph(&format!("{lead} "), style, &rest)
 }
 
 /// The conclusion comes first, and only the tables with a regression are unfolded.
@@ -61,7 +67,7 @@ pub fn markdown(comparison: &Comparison) -> String {
     for pair in &comparison.results {
         let is_worse = |change: &Change| change.verdict == Verdict::Worse;
         let rows = pair.changes.iter().map(|change| {
-            row(&cells(change)
+            row(&cells(pair, change)
                 .map(|cell| if is_worse(change) && !cell.is_empty() { format!("**{cell}**") } else { cell }))
         });
         let table = row(&COLUMNS.map(String::from)) + "|---|--:|--:|--:|--:|---|\n" + &rows.collect::<String>();
@@ -79,42 +85,86 @@ fn title(pair: &Pair) -> String {
 }
 
 fn conclusion(comparison: &Comparison) -> (&'static str, String) {
-    let (threshold, number) = (percent(comparison.threshold), |verdict| comparison.that_are(verdict).count());
-    let mut worse: Vec<(&Pair, &Change)> = comparison.that_are(Verdict::Worse).collect();
-    // Failures come first, since they distort all else.
-    let harm = |change: &Change| if change.metric == Measure::FailedShare { f64::MAX } else { change.change.abs() };
-    worse.sort_by(|(_, a), (_, b)| harm(b).total_cmp(&harm(a)));
-    if let Some((pair, change)) = worse.first() {
-        let [name, before, after, relative, ..] = cells(change);
-        let others = if worse.len() > 1 {
-            format!(" {} are worse in all.", counted(worse.len(), "figure"))
-        } else {
-            String::new()
-        };
-        return (
-            "Regression:",
-            format!("{name} went from {before} to {after} ({relative}) on {}.{others}", title(pair)),
-        );
+    match comparison.conclusion {
+        Conclusion::Regression => ("Regression:", regression(comparison)),
+        Conclusion::Inconclusive => ("Inconclusive:", inconclusive(comparison)),
+        Conclusion::NoRegression => ("No regression:", no_regression(comparison)),
     }
-    let all = comparison.results.iter().flat_map(|pair| &pair.changes);
-    if all.filter(|change| change.metric != Measure::FailedShare).all(|change| change.verdict == Verdict::TooFewSamples)
-    {
-        return ("Cannot tell:", "the runs have too few requests for any interval; lengthen their windows.".into());
-    }
-    let mut rest = format!("nothing is worse by more than {threshold} beyond noise.");
-    if number(Verdict::Better) > 0 {
-        rest += &format!(" {} got better.", counted(number(Verdict::Better), "figure"));
-    }
-    if number(Verdict::Unclear) > 0 {
-        let unclear = counted(number(Verdict::Unclear), "figure");
-        rest += &format!(
-            " {unclear} moved by more, but noise may account for it; longer windows or more repeats would tell."
-        );
-    }
-    ("No regression:", rest)
 }
 
-fn cells(change: &Change) -> [String; 6] {
+/// Failures and stalls come first, since they distort all else.
+fn largest<'a>(changes: &[(&'a Pair, &'a Change)]) -> Option<(&'a Pair, &'a Change)> {
+    let harm = |change: &Change| {
+        let size = if change.metric.is_rate() { change.before / change.after } else { change.after / change.before };
+        (change.metric == Measure::FailedShare, change.metric.is_share(), size)
+    };
+    let order = |a: &Change, b: &Change| harm(a).partial_cmp(&harm(b)).unwrap_or(std::cmp::Ordering::Equal);
+    changes.iter().copied().max_by(|a, b| order(a.1, b.1))
+}
+
+fn went(pair: &Pair, change: &Change) -> String {
+    let [name, before, after, relative, ..] = cells(pair, change);
+    format!("{name} went from {before} to {after} ({relative}) on {}", title(pair))
+}
+
+fn regression(comparison: &Comparison) -> String {
+    let mut sentences = Vec::new();
+    let lost: Vec<_> = comparison.unmatched.iter().filter(|absent| absent.reason == Absence::LostAfter).collect();
+    if let Some(first) = lost.first() {
+        let others = if lost.len() > 1 { format!(", and {} more", lost.len() - 1) } else { String::new() };
+        sentences
+            .push(format!("the second run planned and never measured {} at {}{others}.", first.engine, first.label));
+    }
+    let worse: Vec<(&Pair, &Change)> = comparison.that_are(Verdict::Worse).collect();
+    sentences.extend(largest(&worse).map(|(pair, change)| went(pair, change) + "."));
+    if worse.len() > 1 {
+        sentences.push(format!("{} are worse in all.", counted(worse.len(), "figure")));
+    }
+    sentences.join(" ")
+}
+
+fn inconclusive(comparison: &Comparison) -> String {
+    let mut sentences =
+        vec![format!("a regression of more than {} cannot be ruled out.", percent(comparison.threshold))];
+    for obstacle in &comparison.obstacles {
+        let sentence = match obstacle {
+            Obstacle::Unmatched => "The runs did not measure the same engines and levels.",
+            Obstacle::DifferentRequests => "The runs sent different requests.",
+            Obstacle::PartialRun => "A run stopped early.",
+            Obstacle::SloMissed => "The second run misses an SLO that the first met.",
+            Obstacle::LessWork => "The second run had more short answers or unsent requests, so it did less work.",
+        };
+        sentences.push(sentence.into());
+    }
+    let open: Vec<(&Pair, &Change)> = comparison.changes().filter(|(_, change)| change.may_be_worse).collect();
+    if let Some((pair, change)) = largest(&open) {
+        let why = match (change.verdict, change.interval) {
+            (Verdict::TooFewSamples, _) => "with too few requests for an interval",
+            (_, None) => "with a growing queue that allows no interval",
+            _ => "with an interval that reaches to both sides of the threshold",
+        };
+        sentences.push(format!("{}, {why}.", went(pair, change)));
+        sentences
+            .push(format!("{} may be worse; lengthen the windows, or add repeats.", counted(open.len(), "figure")));
+    }
+    sentences.join(" ")
+}
+
+fn no_regression(comparison: &Comparison) -> String {
+    let mut text = format!("nothing is worse by more than {}.", percent(comparison.threshold));
+    let better = comparison.that_are(Verdict::Better).count();
+    if better > 0 {
+        text += &format!(" {} got better.", counted(better, "figure"));
+    }
+    let unjudged = comparison.changes().filter(|(_, change)| change.interval.is_none() && !change.metric.is_share());
+    let unjudged = unjudged.count();
+    if unjudged > 0 {
+        text += &format!(" That leaves out {} without an interval.", counted(unjudged, "latency figure"));
+    }
+    text
+}
+
+fn cells(pair: &Pair, change: &Change) -> [String; 6] {
     let name = match change.metric {
         Measure::OutputTokensPerS => "Output tokens/s",
         Measure::InputTokensPerS => "Input tokens/s",
@@ -125,10 +175,11 @@ fn cells(change: &Change) -> [String; 6] {
         Measure::TpotP95Ms => "TPOT p95 (ms)",
         Measure::EndToEndP50Ms => "End to end p50 (ms)",
         Measure::EndToEndP95Ms => "End to end p95 (ms)",
-        Measure::FailedShare => "Failed",
+        Measure::FailedShare if pair.unanswered == (0, 0) => "Failed",
+        Measure::FailedShare => "Failed or unanswered",
+        Measure::StalledShare => "Time stalled",
     };
-    let (value, unit): (fn(f64) -> String, _) =
-        if change.metric == Measure::FailedShare { (percent, " pt") } else { (figure, "%") };
+    let (value, unit): (fn(f64) -> String, _) = if change.metric.is_share() { (percent, " pt") } else { (figure, "%") };
     let signed = |share: f64| match (share * 1e3).round() / 10.0 {
         0.0 => "0.0".to_owned(),
         large @ 100.0.. => format!("+{}", figure(large)),
@@ -141,13 +192,18 @@ fn cells(change: &Change) -> [String; 6] {
         Verdict::Unclear => "unclear",
         Verdict::Same | Verdict::TooFewSamples => "",
     };
+    let no_interval = match change.verdict {
+        Verdict::TooFewSamples => "too few samples",
+        _ if change.metric.is_share() => "",
+        _ => "queue growing",
+    };
     let relative = signed(change.change) + unit;
     [
         name.into(),
         value(change.before),
         value(change.after),
         relative,
-        interval.unwrap_or("too few samples".into()),
+        interval.unwrap_or(no_interval.into()),
         verdict.into(),
     ]
 }

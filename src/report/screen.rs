@@ -8,7 +8,7 @@ use crate::findings::answers::{Answer, Question};
 use crate::findings::diagnosis::{Diagnosis, Symptom};
 use crate::findings::stats::Percentile;
 use crate::findings::{Basis, Distribution, Findings, LevelResult, Warning};
-use crate::tables::{CALIBRATION, Mode, Run};
+use crate::tables::{Mode, Run};
 use crate::text::{count, figure, listed, percent};
 
 const TOO_FEW: &str = "*";
@@ -22,7 +22,11 @@ pub fn render(run: &Run, findings: &Findings) -> String {
         return super::traced::trace(run, findings);
     }
     let mut screen = heading(run);
-    if run.manifest.levels.first().is_some_and(|level| level.experiment == CALIBRATION) && findings.answers.len() > 1 {
+    if let Some(unfairness) = crate::findings::answers::unfairness(run, findings) {
+        screen += &paragraph("", YELLOW, &unfairness);
+        screen += "\n";
+    }
+    if run.manifest.is_calibration(0) && findings.answers.len() > 1 {
         screen.extend(
             findings
                 .answers
@@ -90,7 +94,7 @@ pub fn figures(run: &Run, results: &[&LevelResult]) -> String {
     let tables: Vec<String> =
         levels.chunks(((grid::width() - LABELS) / per_level).max(1)).map(|levels| table(&levels.concat())).collect();
     let notes = [
-        (TOO_FEW, "too few samples for an interval: a p50 needs 7, a p90 44 and a p99 459"),
+        (TOO_FEW, "too few samples: a p50 needs at least 7, a p90 44 and a p99 459"),
         ("±", "95% interval over the repeats"),
         ("~", "estimated"),
     ];
@@ -118,12 +122,17 @@ fn table(results: &[&LevelResult]) -> String {
         }
     };
     let plain = |text: String| (Style::new(), text);
-    let others = |result: &LevelResult| result.requests.started - result.requests.completed - result.requests.failed;
+    let others = |result: &LevelResult| {
+        result.requests.started - result.requests.completed - result.requests.failed - result.requests.unanswered
+    };
     let any = |of: &dyn Fn(&LevelResult) -> u64| results.iter().any(|result| of(result) > 0);
     row("Completed", &|result| Some(plain(count(result.requests.completed))));
     row("  of them short", &|result| any(&|result| result.requests.short).then(|| plain(count(result.requests.short))));
     row("Failed", &|result| {
         Some((if result.requests.failed > 0 { RED } else { Style::new() }, count(result.requests.failed)))
+    });
+    row("Unanswered at the end", &|result| {
+        any(&|result| result.requests.unanswered).then(|| plain(count(result.requests.unanswered)))
     });
     row("Cancelled or not sent", &|result| any(&others).then(|| plain(count(others(result)))));
     let one_token_events = results.iter().all(|result| {

@@ -39,6 +39,14 @@ impl Run {
         may_hold_wanted: impl Fn(RangeInclusive<Nanos>) -> bool,
         mut visit: impl FnMut(usize, &[TokenRow]),
     ) -> Result<()> {
+        if let Some(tokens) = &self.tokens_in_memory {
+            for events in tokens.chunk_by(|a, b| a.request_id == b.request_id) {
+                if let Some(place) = self.place_of(&events[0].request_id).filter(|place| wanted[*place]) {
+                    visit(place, events);
+                }
+            }
+            return Ok(());
+        }
         let mut visited = vec![false; self.requests.len()];
         let check_and_visit = |events: &mut [TokenRow]| {
             let id = events[0].request_id.clone();

@@ -46,6 +46,8 @@ pub struct Run {
     places: HashMap<Label, usize>,
     /// The ids of the requests that were left out of `requests`.
     abandoned: HashSet<Label>,
+    /// The tokens of a run that was built in memory, each request's together. Such a run has no spans.
+    tokens_in_memory: Option<Vec<TokenRow>>,
 }
 
 impl Run {
@@ -53,18 +55,39 @@ impl Run {
         let _span = tracing::info_span!("read tables").entered();
         let manifest = folder.read_manifest()?;
         check_one_run(folder)?;
-        let (passes, mut requests): (_, Vec<RequestRow>) = (read_all(folder)?, read_all(folder)?);
-        let abandoned = requests.extract_if(.., |request| request.phase == crate::plan::Phase::Abandoned);
-        let abandoned = abandoned.map(|request| request.request_id).collect();
-        ideal::sort(&mut requests);
+        let (passes, requests) = (read_all(folder)?, read_all(folder)?);
         let mut metrics = Vec::new();
         read_batches(folder, |rows: &mut Vec<MetricRow>| {
             metrics.extend(rows.drain(..).filter(|row| row.name.is_some()));
             Ok(())
         })?;
+        Ok(Run::new(folder.clone(), manifest, passes, requests, metrics))
+    }
+
+    #[cfg(test)]
+    pub fn in_memory(
+        manifest: Manifest,
+        passes: Vec<PassRow>,
+        requests: Vec<RequestRow>,
+        tokens: Vec<TokenRow>,
+    ) -> Run {
+        let run = Run::new(Folder::unlocked("memory".into()), manifest, passes, requests, Vec::new());
+        Run { tokens_in_memory: Some(tokens), ..run }
+    }
+
+    fn new(
+        folder: Folder,
+        manifest: Manifest,
+        passes: Vec<PassRow>,
+        mut requests: Vec<RequestRow>,
+        mut metrics: Vec<MetricRow>,
+    ) -> Run {
+        let abandoned = requests.extract_if(.., |request| request.phase == crate::plan::Phase::Abandoned);
+        let abandoned = abandoned.map(|request| request.request_id).collect();
+        ideal::sort(&mut requests);
         metrics.sort_by_key(|row| row.time_ns);
         let places = requests.iter().enumerate().map(|(place, request)| (request.request_id.clone(), place)).collect();
-        Ok(Run { folder: folder.clone(), manifest, passes, requests, metrics, places, abandoned })
+        Run { folder, manifest, passes, requests, metrics, places, abandoned, tokens_in_memory: None }
     }
 
     /// As a user names it, who may not know that it has no tables yet.

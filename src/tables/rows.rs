@@ -200,6 +200,17 @@ impl RequestRow {
         self.outcome == Outcome::Ok
     }
 
+    /// The plan had its user hang up, and it got that far.
+    pub fn was_cancelled_as_planned(&self) -> bool {
+        let got_that_far = |planned: Tokens| self.output_tokens.is_some_and(|tokens| tokens >= planned);
+        self.outcome == Outcome::Cancelled && self.planned_cancel_tokens.is_some_and(got_that_far)
+    }
+
+    /// It was still open when its pass ended.
+    pub fn was_cut_off(&self) -> bool {
+        self.outcome == Outcome::Cancelled && !self.was_cancelled_as_planned()
+    }
+
     pub fn is_short(&self) -> bool {
         self.is_ok() && self.output_tokens.is_some_and(|tokens| tokens < self.planned_output_tokens)
     }

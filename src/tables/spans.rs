@@ -54,7 +54,7 @@ fn pass_of(span: &Span) -> (&str, u32, u32) {
 impl Run {
     /// Gives each pass that probes saw its spans. One pass at a time fits in memory, and a whole run may not.
     pub fn spans(&self, mut visit: impl FnMut(&PassRow, &[Span])) -> Result<()> {
-        if !has_spans(&self.folder) {
+        if self.tokens_in_memory.is_some() || !has_spans(&self.folder) {
             return Ok(());
         }
         let mut visited = HashSet::new();

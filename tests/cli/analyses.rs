@@ -9,16 +9,11 @@ fn run(scratch: &Scratch, workload: &str, flags: &str) -> Output {
     scratch.run(&format!("run {workload} --lineup mocks.toml --out run {flags}"))
 }
 
-fn holds(estimate: &Value, truth: f64) -> bool {
-    let [low, high] = [0, 1].map(|end| estimate["interval"][end].as_f64().unwrap());
-    (low..=high).contains(&truth)
-}
-
 const SWEEP: &str =
     "lengths = { input = 20, output = 12 }\nwindow = { requests = 4, repeats = 3 }\narrival.users = [2, 4]\n";
 
 #[test]
-fn a_planted_speed_ratio_lies_inside_its_interval_and_an_equal_engine_shows_no_gap() {
+fn a_planted_speed_ratio_is_found_and_an_equal_engine_shows_no_gap() {
     let (fast, slow) = ("--ttft 30ms --tpot 30ms", "--ttft 60ms --tpot 60ms");
     let scratch = Scratch::new().with_mocks(&[("slow", slow), ("fast", fast), ("twin", slow)]);
     scratch.write("w.toml", SWEEP);
@@ -28,10 +23,8 @@ fn a_planted_speed_ratio_lies_inside_its_interval_and_an_equal_engine_shows_no_g
         .says("No load shows a real gap between slow and twin");
     let pairs = scratch.found("scaling")[0]["pairs"].clone();
     for (pair, truth) in [(&pairs[0], 2.0), (&pairs[1], 1.0)] {
-        assert!(
-            pair["points"].as_array().unwrap().iter().all(|point| holds(&point["throughput_ratio"], truth)),
-            "{pair}"
-        );
+        let is_near = |point: &Value| (point["throughput_ratio"]["value"].as_f64().unwrap() / truth - 1.0).abs() < 0.15;
+        assert!(pair["points"].as_array().unwrap().iter().all(is_near), "{pair}");
     }
     assert_eq!((&pairs[0]["gap_from_level"], &pairs[1]["gap_from_level"]), (&json!(0), &Value::Null));
     let ranked = scratch.found("ranking")[0]["entries"].as_array().unwrap().clone();
@@ -57,6 +50,30 @@ fn a_crossover_a_knee_a_ceiling_and_a_published_figure_are_named() {
         .says("hauler shows no knee")
         .says("a blog gives 160 tokens/s; here it was");
     assert_eq!(scratch.found("scaling")[0]["engines"][1]["ceiling_tokens_per_s"], 40.0);
+}
+
+#[test]
+fn repeats_are_interleaved_and_each_has_its_own_draws_which_are_the_same_on_every_engine() {
+    let scratch = Scratch::new().with_mocks(&[("a", "--tpot 1ms"), ("b", "--tpot 1ms")]);
+    let lengths = "lengths = { input = { dist = 'uniform', min = 10, max = 5000 }, output = 2 }";
+    scratch.write("w.toml", format!("{lengths}\narrival.rate = [50, 100]\nwindow = {{ requests = 4, repeats = 3 }}\n"));
+    run(&scratch, "w.toml", "").exits(0).says("24 requests for each engine");
+    let mut passes = scratch.table("run/passes.parquet");
+    passes.retain(|pass| pass["engine"] == "a");
+    passes.sort_by_key(|pass| int(&pass["start_ns"]));
+    assert_eq!(
+        (column(&passes, "level"), column(&passes, "repeat")),
+        (json!([0, 1, 1, 0, 0, 1]), json!([0, 0, 1, 1, 2, 2]))
+    );
+    let (ours, theirs) = (scratch.requests("a"), scratch.requests("b"));
+    assert_eq!(column(&ours, "due_ns"), column(&theirs, "due_ns"));
+    assert_eq!(column(&ours, "input_tokens"), column(&theirs, "input_tokens"));
+    assert_ne!(column(&ours[..4], "input_tokens"), column(&ours[4..8], "input_tokens"));
+    let planned = scratch.ok("inspect w.toml --json").json();
+    assert_eq!(
+        int(&planned["input_tokens"]["sum"]),
+        ours.iter().map(|request| int(&request["input_tokens"])).sum::<i64>()
+    );
 }
 
 #[test]
@@ -279,6 +296,7 @@ fn each_uneven_condition_is_named() {
     run(&scratch, "w.toml", "--salt 5")
         .exits(0)
         .says("2 of 4 answers differed in length, such as 10 tokens on a and 5 on b")
+        .says("This contest is unfair:")
         .says("4,096 on a and 8,192 on b")
         .says("f16 on a and q4_0 on b")
         .says("8 requests on a and b found more in the cache than the plan had put there");

@@ -30,7 +30,7 @@ fn change<'a>(comparison: &'a Value, metric: &str) -> &'a Value {
 fn the_gate_passes_equal_runs_and_fails_a_planted_slowdown_of_a_fifth() {
     let scratch = Scratch::new();
     runs(&scratch, &[("a", USUAL, ""), ("b", USUAL, ""), ("slow", "--ttft 240ms --tpot 60ms", "")]);
-    let equal = scratch.ok("compare a b").says("No regression");
+    let equal = scratch.ok("compare a b --strict --threshold 10%").says("No regression");
     assert!(!equal.stdout.contains("not comparable"), "{}", equal.stdout);
 
     let slower = scratch.run("compare a slow --json").exits(1).json();
@@ -86,7 +86,8 @@ fn levels_are_matched_by_their_load_and_runs_with_none_in_common_are_refused() {
     let few = |users| format!("--set window.requests=4 --set arrival.users={users}");
     let (a, b, c) = (few("[1,2]"), few("[2,4]"), few("[3,4]"));
     runs(&scratch, &[("a", "--tpot 1ms", &a), ("b", "--tpot 1ms", &b), ("c", "--tpot 1ms", &c)]);
-    let compared = scratch.ok("compare a b").says("mock, 2 users").says("Cannot tell");
+    let compared = scratch.ok("compare a b").says("mock, 2 users").says("Inconclusive:");
+    assert_eq!(scratch.run("compare a b --strict --json").exits(1).json()["conclusion"], "inconclusive");
     compared.says("measured only before, and so not compared: mock at 1 user").says("only after, and so not compared");
     scratch.run("compare a c").exits(2).says("no engine was measured at the same level in both runs");
     scratch.run("compare a nowhere").exits(2).says("nowhere is not a run folder");

@@ -1,30 +1,36 @@
 //! "So which one?": which engine for which load, or that the data cannot tell.
 
+use super::contest::latency_name;
 use super::reuse::{CLOSE, Total};
-use super::{Writer, heading};
-use crate::findings::fairness::Standing;
+use super::{Writer, heading, unfairness};
+use crate::findings::LevelResult;
 use crate::findings::scaling::Scaling;
-use crate::findings::sweep::{Verdict, paired, verdict};
-use crate::findings::{LevelResult, scaling};
-use crate::text::listed;
+use crate::findings::verdict::{Contest, Criterion, Latency, Verdict};
+use crate::text::{figure, listed, percent};
 
 #[derive(Clone, PartialEq)]
 enum Pick<'a> {
-    One(&'a str),
+    /// With the reason, if it beats all others for the same one.
+    One(&'a str, Option<Reason>),
     Any(Vec<&'a str>),
+    TradeOff(Vec<&'a str>),
     CannotTell,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Reason {
+    Speed,
+    Other(Criterion),
 }
 
 pub fn write(writer: &mut Writer) {
     if writer.engines().count() < 2 {
         return;
     }
+    writer.sentences.extend(unfairness(writer.run, writer.findings));
     writer.findings.scaling.iter().for_each(|scaling| by_load(writer, scaling));
     by_reuse(writer);
     by_exhaustion(writer);
-    for check in writer.findings.fairness.iter().filter(|check| check.status == Standing::Unfair) {
-        writer.caveat(format!("The contest was not even: {}.", check.detail));
-    }
     writer.caveat(match writer.findings.simulated {
         true => "Simulated engines took part, so this says nothing of real ones.".into(),
         false => "This holds for this model, hardware and workload, and for no other.".into(),
@@ -45,57 +51,103 @@ fn by_load(writer: &mut Writer, scaling: &Scaling) {
             1 => format!("At {from}"),
             _ => format!("From {} to {to}", from.split(' ').next().unwrap_or(from)),
         };
-        let choice = match &run[0].1 {
-            Pick::One(engine) => format!("{engine} is the faster"),
-            Pick::Any(engines) => format!("{} are as fast as each other", listed(engines)),
-            Pick::CannotTell => "the data cannot tell which is faster".into(),
-        };
-        writer.say(format!("{}{loads}, {choice}.", std::mem::take(&mut lead)));
+        writer.say(format!("{}{loads}, {}.", std::mem::take(&mut lead), wording(&run[0].1)));
     }
-    if let Some((level, Pick::One(winner))) = picks.last() {
-        sooner_first_token(writer, *level, winner);
+    if let Some((level, Pick::One(winner, _))) = picks.last() {
+        what_others_do_better(writer, *level, winner);
+    }
+}
+
+fn wording(pick: &Pick) -> String {
+    match pick {
+        Pick::One(engine, Some(Reason::Speed)) => format!("{engine} is the faster"),
+        Pick::One(engine, Some(Reason::Other(criterion))) => match criterion {
+            Criterion::Completion => format!("only {engine} completes requests"),
+            Criterion::Slo => format!("only {engine} meets the SLO"),
+            Criterion::Goodput => format!("no engine meets the SLO, and {engine} serves the most within it"),
+            Criterion::Overload => format!("only {engine} is not overloaded"),
+            Criterion::Losses => format!("{engine} loses the fewest requests"),
+            Criterion::EndToEnd => format!("{engine} has the shorter end-to-end time"),
+            Criterion::Ttft => format!("{engine} has the shorter TTFT"),
+            Criterion::Tpot => format!("{engine} has the shorter TPOT"),
+            Criterion::Throughput | Criterion::TradeOff => format!("{engine} is ahead"),
+        },
+        Pick::One(engine, None) => format!("{engine} is ahead"),
+        Pick::Any(engines) => format!("{} are as fast as each other", listed(engines)),
+        Pick::TradeOff(engines) => format!("{} trade one latency for another, so an SLO must decide", listed(engines)),
+        Pick::CannotTell => "the data cannot tell which is faster".into(),
     }
 }
 
 fn pick<'a>(results: &[&'a LevelResult]) -> Pick<'a> {
-    let against = |a: &LevelResult, b: &LevelResult| scaling::point(a, b).verdict;
-    let unbeaten: Vec<&LevelResult> = results
-        .iter()
-        .copied()
-        .filter(|a| results.iter().all(|b| a.engine == b.engine || against(a, b) != Verdict::Behind))
-        .collect();
-    match &unbeaten[..] {
-        [only] => Pick::One(&only.engine),
-        [first, rest @ ..] if rest.iter().all(|other| against(first, other) == Verdict::Equal) => {
-            Pick::Any(unbeaten.iter().map(|result| &*result.engine).collect())
-        }
-        _ => Pick::CannotTell,
-    }
-}
-
-/// The engine that writes more is not always the one that begins sooner.
-fn sooner_first_token(writer: &mut Writer, level: u32, winner: &str) {
-    let sooner = |engine: &&str| {
-        let both = writer.findings.result(winner, level).zip(writer.findings.result(engine, level));
-        let ratio = both
-            .filter(|(_, other)| other.requests.failed == 0)
-            .and_then(|(a, b)| paired(a, b, |repeat| repeat.ttft_p50_ms));
-        ratio.is_some_and(|ratio| verdict(&ratio) == Verdict::Ahead)
+    let against = |ours: &LevelResult, others: &[&LevelResult]| -> Vec<Contest> {
+        let others = others.iter().filter(|other| other.engine != ours.engine);
+        others.map(|other| Contest::of(&[ours], &[other])).collect()
     };
-    let engines = listed(writer.engines().filter(sooner));
-    if !engines.is_empty() {
-        writer.say(format!("Yet at {} the first token comes sooner from {engines}.", writer.load(level)));
+    let is_unbeaten =
+        |ours: &&LevelResult| against(ours, results).iter().all(|contest| contest.verdict != Verdict::Behind);
+    let unbeaten: Vec<&LevelResult> = results.iter().copied().filter(is_unbeaten).collect();
+    let names = || unbeaten.iter().map(|result| &*result.engine).collect();
+    match &unbeaten[..] {
+        [] => Pick::CannotTell,
+        [only] => {
+            let reasons: Vec<Option<Reason>> = against(only, results).iter().map(reason).collect();
+            Pick::One(&only.engine, reasons[0].filter(|_| reasons.iter().all(|reason| *reason == reasons[0])))
+        }
+        [first, ..] => {
+            let contests = against(first, &unbeaten);
+            if contests.iter().all(|contest| contest.verdict == Verdict::Equal) {
+                Pick::Any(names())
+            } else if contests.iter().all(|contest| contest.decided_by == Criterion::TradeOff) {
+                Pick::TradeOff(names())
+            } else {
+                Pick::CannotTell
+            }
+        }
     }
 }
 
+fn reason(contest: &Contest) -> Option<Reason> {
+    let by_speed = if contest.by_latency { Criterion::EndToEnd } else { Criterion::Throughput };
+    let reason = if contest.decided_by == by_speed { Reason::Speed } else { Reason::Other(contest.decided_by) };
+    (contest.verdict == Verdict::Ahead).then_some(reason)
+}
+
+/// The engine that is ahead is not always the one that begins sooner, or that writes each answer faster.
+fn what_others_do_better(writer: &mut Writer, level: u32, winner: &str) {
+    let Some(ours) = writer.findings.result(winner, level) else { return };
+    for theirs in writer.findings.results.iter().filter(|result| result.level == level && result.engine != winner) {
+        if theirs.lost_share() > ours.lost_share() {
+            continue;
+        }
+        let contest = Contest::of(&[theirs], &[ours]);
+        let better = contest.latency_gaps.iter().filter(|gap| gap.ahead && gap.confirmed);
+        let told = |latency: Latency| {
+            let (short, long) = (figure(latency.median_ms(theirs)?), figure(latency.median_ms(ours)?));
+            Some(format!("{} ({short} against {long} ms)", latency_name(latency)))
+        };
+        let better = listed(better.filter_map(|gap| told(gap.latency)));
+        if !better.is_empty() {
+            writer.say(format!("Yet at {}, {} has the shorter median {better}.", writer.load(level), theirs.engine));
+        }
+    }
+}
+
+/// It speaks of tokens and not of time: the same tokens save more time on an engine whose prefill is slower.
 fn by_reuse(writer: &mut Writer) {
     let totals = Total::all(writer);
-    let best = totals.iter().take_while(|total| totals[0].share() - total.share() <= CLOSE);
-    let best: Vec<&str> = best.map(|total| total.engine).collect();
-    if best.len() < totals.len() {
-        writer.say(format!("Where prompts share their start as these did, the cache saves most on {}.", listed(best)));
-    } else if totals.len() > 1 {
-        writer.say("Prefix reuse is no reason to choose.".into());
+    let [best, rest @ ..] = &totals[..] else { return };
+    let share_of = |total: &Total| format!("{} for {}", percent(total.share()), total.engine);
+    let shares = listed(totals.iter().map(share_of));
+    let leaders = totals.iter().take_while(|total| best.share() - total.share() <= CLOSE);
+    let leaders: Vec<&str> = leaders.map(|total| total.engine).collect();
+    if leaders.len() < totals.len() {
+        writer.say(format!(
+            "Where prompts share their start as these did, the most tokens are reused by {}: of the ideal, {shares}.",
+            listed(leaders)
+        ));
+    } else if !rest.is_empty() {
+        writer.say(format!("Over all cases they reuse about the same share of the ideal: {shares}."));
     }
 }
 

@@ -1,10 +1,8 @@
-//! The answers about depth, cold start, settings and capacity.
+//! The answers about depth, cold start and capacity.
 
-use super::{Writer, heading, times};
+use super::{Writer, heading};
 use crate::findings::depth::{Depth, Spread};
-use crate::findings::ranking::Ranked;
-use crate::findings::sweep::Verdict;
-use crate::text::{count, figure, listed};
+use crate::text::{count, figure};
 use crate::time::Nanos;
 
 pub fn depth(writer: &mut Writer) {
@@ -49,35 +47,14 @@ pub fn cold_start(writer: &mut Writer) {
     }
 }
 
-pub fn ranking(writer: &mut Writer) {
-    let all = &writer.findings.ranking;
-    for ranking in all {
-        let name = |entry: &Ranked| match &entry.settings[..] {
-            settings @ ([_] | [_, _]) => format!("{} ({})", entry.engine, settings.join(", ")),
-            _ => entry.engine.clone(),
-        };
-        let (best, rest): (Vec<&Ranked>, Vec<&Ranked>) = ranking.entries.iter().partition(|entry| entry.rank == 1);
-        let names = listed(best.iter().copied().map(name));
-        let first = match best.len() {
-            1 => format!("{names} is the fastest."),
-            _ if best.iter().all(|entry| entry.verdict == Verdict::Equal) => {
-                format!("There is no real difference between {names}.")
-            }
-            _ => format!("The data cannot tell {names} apart."),
-        };
-        writer.say(heading(&ranking.name, all.len()) + &first);
-        for entry in rest {
-            let speed = entry.relative_speed.as_ref().map_or("none".into(), times);
-            writer.say(format!("{} has {speed} of {}'s speed.", name(entry), ranking.entries[0].engine));
-        }
-    }
-}
-
 pub fn capacity(writer: &mut Writer) {
     let all = &writer.findings.capacity;
     let names = all.chunk_by(|a, b| a.name == b.name).count();
     for capacity in all {
-        let goodput = capacity.goodput_requests_per_s.map(|goodput| format!(" ({} good requests/s)", figure(goodput)));
+        let goodput = capacity
+            .goodput_requests_per_s
+            .filter(|goodput| *goodput > 0.0)
+            .map(|goodput| format!(" ({} good requests/s)", figure(goodput)));
         let meets = capacity
             .passing_level
             .map(|level| format!("meets the SLO at {}{}", writer.load(level), goodput.unwrap_or_default()));

@@ -1,15 +1,18 @@
 //! The findings in plain sentences. Each is computed from the figures beside it in `summary.json`.
 
 mod choice;
+mod contest;
 mod crossings;
 mod exhaustion;
 mod extras;
+mod ranking;
 mod reuse;
 mod speed;
 
 use serde::Serialize;
 
 use super::Findings;
+use super::fairness::Standing;
 use super::stats::Estimate;
 use crate::tables::Run;
 use crate::text::figure;
@@ -47,7 +50,7 @@ impl Question {
             Question::Exhaustion => "What happens when the KV cache runs out?",
             Question::Depth => "What does a deep context cost?",
             Question::ColdStart => "How long does a cold start take?",
-            Question::Ranking => "Which settings are fastest?",
+            Question::Ranking => "Which settings are best?",
             Question::Capacity => "How much load meets the SLO?",
             Question::Choice => "So which one?",
         }
@@ -73,7 +76,7 @@ pub fn find(run: &Run, findings: &Findings) -> Vec<Answer> {
         (Question::Exhaustion, exhaustion::write),
         (Question::Depth, extras::depth),
         (Question::ColdStart, extras::cold_start),
-        (Question::Ranking, extras::ranking),
+        (Question::Ranking, ranking::write),
         (Question::Capacity, extras::capacity),
         (Question::Choice, choice::write),
     ];
@@ -118,6 +121,14 @@ impl<'a> Writer<'a> {
     fn load(&self, level: u32) -> &'a str {
         self.run.manifest.level(level).map_or("?", |level| level.load_label())
     }
+}
+
+/// What made the contest unfair, for the head of a report. None if nothing did, or there was no contest.
+pub fn unfairness(run: &Run, findings: &Findings) -> Option<String> {
+    let failed = findings.fairness.iter().filter(|check| check.status == Standing::Unfair);
+    let details: Vec<&str> = failed.map(|check| check.detail.as_str()).collect();
+    let is_contest = run.manifest.engines.len() > 1;
+    (is_contest && !details.is_empty()).then(|| format!("This contest is unfair: {}.", details.join("; ")))
 }
 
 /// "2.1× (1.9 to 2.3)".

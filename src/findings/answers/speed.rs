@@ -1,9 +1,10 @@
 //! The answers about load: who is ahead, from where, and whether they still write the same words.
 
-use super::{Writer, heading, times};
+use super::{Writer, contest, heading};
 use crate::findings::greedy::Agreement;
-use crate::findings::scaling::{Curve, KNEE_SHARE, Pair, Point, Scaling};
-use crate::findings::sweep::Verdict;
+use crate::findings::saturation::{KNEE_SHARE, Saturation};
+use crate::findings::scaling::{Curve, Pair, Point, Scaling};
+use crate::findings::{LevelResult, Verdict};
 use crate::text::{count, counted, figure, listed, percent};
 
 pub fn scaling(writer: &mut Writer) {
@@ -24,7 +25,7 @@ pub fn scaling(writer: &mut Writer) {
 
 fn lead(writer: &mut Writer, pair: &Pair) {
     let ends = pair.points.first().into_iter().chain(pair.points.last().filter(|_| pair.points.len() > 1));
-    let ends: Vec<String> = ends.map(|point| standing(writer, pair, point)).collect();
+    let ends: Vec<String> = ends.flat_map(|point| standing(writer, pair, point)).collect();
     writer.sentences.extend(ends);
     let order_at =
         |level: u32| pair.points.iter().find(|point| point.level == level).map_or(("", ""), |point| pair.order(point));
@@ -36,7 +37,7 @@ fn lead(writer: &mut Writer, pair: &Pair) {
             writer.load(*after)
         ));
     }
-    let is_unrepeated = |point: &Point| point.lead().is_some_and(|ratio| ratio.interval.is_none());
+    let is_unrepeated = |point: &Point| point.contest.speed_ratio().is_some_and(|ratio| ratio.n == 1);
     match (pair.gap_from_level, &pair.points[..]) {
         (_, [] | [_]) => {}
         (Some(level), [first, ..]) if first.level == level => {
@@ -48,53 +49,92 @@ fn lead(writer: &mut Writer, pair: &Pair) {
             order_at(level).1,
             writer.load(level)
         )),
-        (None, points) if points.iter().all(|point| !point.verdict.is_gap() && !is_unrepeated(point)) => {
+        (None, points) if points.iter().all(|point| point.contest.verdict == Verdict::Equal) => {
             writer.say(format!("No load shows a real gap between {} and {}.", pair.baseline, pair.engine));
+        }
+        (None, points) if points.iter().all(shows_no_gap) && !points.iter().any(is_unrepeated) => {
+            writer.say(format!(
+                "No load shows a real gap between {} and {}, though the intervals leave room for one.",
+                pair.baseline, pair.engine
+            ));
         }
         (None, _) => {}
     }
     if pair.points.iter().any(is_unrepeated) {
-        writer.caveat("One repeat gives no interval, so no gap is called real: add --set window.repeats=3.".into());
+        writer.caveat(
+            "One repeat gives no interval, so no gap in speed is called real: add --set window.repeats=3.".into(),
+        );
     }
 }
 
-fn standing(writer: &Writer, pair: &Pair, point: &Point) -> String {
-    let ((first, second), at) = (pair.order(point), writer.load(point.level));
-    let at = if writer.run.manifest.level(point.level).is_some_and(|level| level.load().is_some()) {
-        format!("At {at}")
-    } else {
-        "Here".into()
-    };
-    let figures = [first, second].map(|engine| {
-        let result = writer.findings.result(engine, point.level)?;
-        Some(figure(if point.by_latency { result.end_to_end_ms.as_ref()?.p50.value } else { result.throughput()? }))
-    });
-    let [ours, theirs] = figures.map(|figure| figure.unwrap_or("?".into()));
-    let unit = if point.by_latency { "ms end to end" } else { "tokens/s" };
-    let figures = format!("{ours} against {theirs} {unit}");
-    match (point.verdict, point.lead()) {
-        (Verdict::Ahead | Verdict::Behind, None) => format!("{at}, {first} completes requests and {second} none."),
-        (_, None) => format!("{at}, {first} and {second} have no whole repeat to compare."),
-        (Verdict::Equal, _) => format!("{at}, {first} and {second} show no real difference: {figures}."),
-        (Verdict::Unclear, Some(ratio)) if ratio.interval.is_some() => {
-            format!("{at}, the data cannot tell {first} from {second}: {figures}, {}.", times(&ratio))
-        }
-        (_, Some(ratio)) => format!("{at}, {first} is {} as fast as {second}: {figures}.", times(&ratio)),
-    }
+fn shows_no_gap(point: &Point) -> bool {
+    !point.contest.verdict.is_gap() && point.contest.latency_gaps.is_empty() && point.contest.speed_ratio().is_some()
+}
+
+fn standing(writer: &Writer, pair: &Pair, point: &Point) -> Vec<String> {
+    let has_load = writer.run.manifest.level(point.level).is_some_and(|level| level.load().is_some());
+    let at = if has_load { format!("At {}", writer.load(point.level)) } else { "Here".into() };
+    let (first, second) = pair.order(point);
+    let results = writer.findings.result(first, point.level).zip(writer.findings.result(second, point.level));
+    results.map_or(Vec::new(), |(first, second)| contest::sentences(&at, first, second))
 }
 
 fn knee(writer: &Writer, scaling: &Scaling, curve: &Curve) -> Option<String> {
-    let (engine, best, at) = (&curve.engine, figure(curve.best_output_tokens_per_s), writer.load(curve.best_level));
-    match curve.knee_level {
-        _ if scaling.levels.len() < 2 => {
-            scaling.pairs.is_empty().then(|| format!("{engine} writes {best} tokens/s ({at})."))
-        }
-        Some(level) => {
-            let (knee, share) = (writer.load(level), percent(KNEE_SHARE));
-            Some(format!("{engine}'s knee is at {knee}, where it has at least {share} of its best, {best} tokens/s."))
-        }
-        None => Some(format!("{engine} shows no knee: it is still gaining at {at}, with {best} tokens/s.")),
+    let (engine, best) = (&curve.engine, figure(curve.best_output_tokens_per_s));
+    let results: Vec<&LevelResult> = scaling
+        .levels
+        .iter()
+        .filter_map(|level| writer.findings.result(engine, *level))
+        .filter(|result| result.valid)
+        .collect();
+    let heaviest = *results.last()?;
+    let speed_at = |result: &LevelResult| {
+        format!("{} tokens/s at {}", figure(result.throughput().unwrap_or(0.0)), writer.load(result.level))
+    };
+    if curve.saturation == Saturation::NoOutput {
+        return Some(format!("{engine} wrote no token that counts, at any load."));
     }
+    if results.len() < 2 {
+        return scaling
+            .pairs
+            .is_empty()
+            .then(|| format!("{engine} writes {best} tokens/s ({}).", writer.load(heaviest.level)));
+    }
+    Some(match curve.saturation {
+        Saturation::Knee { level } => {
+            let has_fallen = heaviest.throughput() < Some(KNEE_SHARE * curve.best_output_tokens_per_s);
+            let fall = if has_fallen { format!(" It falls to {}.", speed_at(heaviest)) } else { String::new() };
+            let (knee, share) = (writer.load(level), percent(KNEE_SHARE));
+            format!("{engine}'s knee is at {knee}, where it has at least {share} of its best, {best} tokens/s.{fall}")
+        }
+        Saturation::Rising { from_level } => {
+            let previous = writer.findings.result(engine, from_level)?;
+            let ttfts = previous.ttft_ms.as_ref().zip(heaviest.ttft_ms.as_ref());
+            let cost = ttfts.map_or(String::new(), |(from, to)| {
+                format!(", while its TTFT p90 goes from {} to {} ms", figure(from.p90.value), figure(to.p90.value))
+            });
+            let (from, to) = (speed_at(previous), speed_at(heaviest));
+            format!("{engine} shows no knee at these loads: it goes from {from} to {to}{cost}.")
+        }
+        Saturation::KeptUp => {
+            format!("{engine} shows no knee: no rate was seen to overload it, and it writes {}.", speed_at(heaviest))
+        }
+        Saturation::Overloaded { level } => {
+            let result = writer.findings.result(engine, level)?;
+            let served = figure(result.requests_per_s.as_ref()?.value);
+            let what = match result.overload {
+                Some(_) => "is overloaded".to_owned(),
+                None => format!("loses {} of its requests", percent(result.lost_share())),
+            };
+            let already = if level == results[0].level { " already" } else { "" };
+            format!("{engine} {what}{already} at {}, where it completes {served} requests/s.", writer.load(level))
+        }
+        Saturation::Unclear | Saturation::NoOutput => format!(
+            "The data cannot tell whether {engine} has reached its knee: it goes from {} to {}.",
+            speed_at(results[results.len() - 2]),
+            speed_at(heaviest)
+        ),
+    })
 }
 
 fn ceiling(curve: &Curve) -> Option<String> {

@@ -1,23 +1,32 @@
 //! The change from one run to another: each metric with its interval, what differed in the set-up, and whether it
 //! is a regression.
 
+mod losses;
+mod matching;
 mod measure;
 mod setup;
 
 use serde::Serialize;
 
-pub use measure::{Change, Measure, Verdict};
+pub use matching::{Absence, Unmatched};
+#[cfg(test)]
+pub use measure::changes;
+pub use measure::{Change, Half, Measure, Verdict};
 pub use setup::Difference;
 
+use self::matching::Matching;
 use super::results::Cell;
+use super::sections::Sections;
 use super::{Doubt, Findings};
-use crate::engines::EngineRecord;
 use crate::error::{Error, Result};
-use crate::tables::Run;
+use crate::tables::{Run, Status};
 use crate::text::listed;
 
 /// The doubts about one run that also make a comparison with it doubtful.
-const CARRIED_OVER: [Doubt; 8] = [
+const CARRIED_OVER: [Doubt; 11] = [
+    Doubt::Stalled,
+    Doubt::Overloaded,
+    Doubt::Drift,
     Doubt::Simulated,
     Doubt::Partial,
     Doubt::EngineDied,
@@ -42,10 +51,35 @@ pub struct Comparison {
     pub before: String,
     pub after: String,
     pub threshold: f64,
+    pub conclusion: Conclusion,
     pub regression: bool,
+    /// Besides the changes that may be worse, why a regression cannot be ruled out.
+    pub obstacles: Vec<Obstacle>,
     pub results: Vec<Pair>,
+    pub unmatched: Vec<Unmatched>,
     pub differences: Vec<Difference>,
     pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Conclusion {
+    Regression,
+    NoRegression,
+    Inconclusive,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Obstacle {
+    /// An engine or a level was not measured in both runs.
+    Unmatched,
+    DifferentRequests,
+    PartialRun,
+    /// The second run misses an SLO that the first met.
+    SloMissed,
+    /// More answers were shorter than planned, or more requests were not sent, which is less work.
+    LessWork,
 }
 
 /// One engine at one level, in both runs.
@@ -54,6 +88,8 @@ pub struct Pair {
     pub engine: String,
     pub label: String,
     pub changes: Vec<Change>,
+    /// The requests that were still open when the drain ended, before and after. The failed share includes them.
+    pub unanswered: (u64, u64),
 }
 
 impl Pair {
@@ -65,87 +101,111 @@ impl Pair {
 impl Comparison {
     pub fn of(before: Side, after: Side, threshold: f64) -> Result<Comparison> {
         let (old, new) = (&before.run.manifest, &after.run.manifest);
-        let engines = partners(&old.engines, &new.engines, |engine| engine.name.clone());
-        let levels = partners(&old.levels, &new.levels, |level| (level.experiment.clone(), level.label.clone()));
-        let levels =
-            if levels.is_empty() { partners(&old.levels, &new.levels, |level| level.label.clone()) } else { levels };
         let (old_cells, new_cells) = (Cell::all(before.run), Cell::all(after.run));
-        let (mut results, mut paired) = (Vec::new(), Vec::new());
-        for (level, engine) in levels.iter().flat_map(|level| engines.iter().map(move |engine| (level, engine))) {
-            let cells = find(&old_cells, &old.engines[engine.0], level.0).zip(find(
-                &new_cells,
-                &new.engines[engine.1],
-                level.1,
-            ));
-            let Some((a, b)) = cells else { continue };
-            let Some(changes) = measure::changes((before, a), (after, b), threshold) else { continue };
-            results.push(Pair { engine: either(a.engine, b.engine), label: either(&a.label(), &b.label()), changes });
-            paired.push((a, b));
-        }
-        if results.is_empty() {
+        let Matching { engines, levels, pairs, unmatched } = Matching::of((before, &old_cells), (after, &new_cells));
+        let has_lost_level = unmatched.iter().any(|missing| missing.reason == Absence::LostAfter);
+        if pairs.is_empty() && !has_lost_level {
             return Err(nothing_in_common(before.run, after.run));
         }
+        let compare = |(a, b): &(Half, Half)| Pair {
+            engine: either(a.cell.engine, b.cell.engine),
+            label: either(&a.cell.label(), &b.cell.label()),
+            changes: measure::changes(a, b, threshold),
+            unanswered: (a.result.requests.unanswered, b.result.requests.unanswered),
+        };
+        let results: Vec<Pair> = pairs.iter().map(compare).collect();
         let engines: Vec<_> = engines.iter().map(|(a, b)| (&old.engines[*a], &new.engines[*b])).collect();
         let levels: Vec<_> = levels.iter().map(|(a, b)| (&old.levels[*a], &new.levels[*b])).collect();
         let mut warnings = setup::doubts(old, new, &engines, &levels);
-        warnings.extend(left_out("before", &old_cells, |cell| paired.iter().any(|(a, _)| std::ptr::eq(*a, cell))));
-        warnings.extend(left_out("after", &new_cells, |cell| paired.iter().any(|(_, b)| std::ptr::eq(*b, cell))));
+        warnings.extend(left_out(&unmatched));
         warnings.extend(carried_over(before, after));
-        if results.iter().zip(&paired).any(|(pair, (a, b))| pair.is_worse() && measure::repeats(a, b).is_none()) {
+        let lacks_repeats = |(a, b): &(Half, Half)| measure::sections(a.cell, b.cell) == Sections::Quarters;
+        let is_worse_by_interval = |pair: &Pair| {
+            pair.changes.iter().any(|change| change.verdict == Verdict::Worse && !change.metric.is_share())
+        };
+        if results.iter().zip(&pairs).any(|(result, pair)| is_worse_by_interval(result) && lacks_repeats(pair)) {
             warnings.push(NO_REPEATS.into());
         }
+        let obstacles = [
+            (Obstacle::Unmatched, !unmatched.is_empty()),
+            (Obstacle::DifferentRequests, setup::sent_different_requests(old, new, &levels)),
+            (Obstacle::PartialRun, old.status == Status::Partial || new.status == Status::Partial),
+            (Obstacle::SloMissed, pairs.iter().any(newly_misses_slo)),
+            (Obstacle::LessWork, pairs.iter().any(|pair| did_less_work(pair, threshold))),
+        ];
+        let obstacles: Vec<Obstacle> = obstacles.iter().filter(|(_, holds)| *holds).map(|(which, _)| *which).collect();
+        let regression = has_lost_level || results.iter().any(Pair::is_worse);
+        let is_open = results.iter().flat_map(|pair| &pair.changes).any(|change| change.may_be_worse);
+        let conclusion = if regression {
+            Conclusion::Regression
+        } else if is_open || !obstacles.is_empty() {
+            Conclusion::Inconclusive
+        } else {
+            Conclusion::NoRegression
+        };
         Ok(Comparison {
             before: before.run.folder.path.display().to_string(),
             after: after.run.folder.path.display().to_string(),
             threshold,
-            regression: results.iter().any(Pair::is_worse),
+            conclusion,
+            regression,
+            obstacles,
             results,
+            unmatched,
             differences: setup::differences(old, new, &engines),
             warnings,
         })
     }
 
+    pub fn changes(&self) -> impl Iterator<Item = (&Pair, &Change)> {
+        self.results.iter().flat_map(|pair| pair.changes.iter().map(move |change| (pair, change)))
+    }
+
     /// The changes with that verdict.
     pub fn that_are(&self, verdict: Verdict) -> impl Iterator<Item = (&Pair, &Change)> {
-        let all = self.results.iter().flat_map(|pair| pair.changes.iter().map(move |change| (pair, change)));
-        all.filter(move |(_, change)| change.verdict == verdict)
+        self.changes().filter(move |(_, change)| change.verdict == verdict)
     }
 }
 
-/// The places of the items with equal keys. Where each side has just one, they are partners whatever their keys.
-fn partners<T, K: PartialEq>(before: &[T], after: &[T], key: impl Fn(&T) -> K) -> Vec<(usize, usize)> {
-    if before.len() == 1 && after.len() == 1 {
-        return vec![(0, 0)];
-    }
-    let mut pairs: Vec<(usize, usize)> = Vec::new();
-    for (place, item) in before.iter().enumerate() {
-        let is_free = |other: &usize| pairs.iter().all(|(_, taken)| taken != other);
-        let partner = (0..after.len()).filter(is_free).find(|other| key(&after[*other]) == key(item));
-        pairs.extend(partner.map(|other| (place, other)));
-    }
-    pairs
+fn newly_misses_slo((before, after): &(Half, Half)) -> bool {
+    before
+        .result
+        .slo
+        .as_ref()
+        .zip(after.result.slo.as_ref())
+        .is_some_and(|(before, after)| before.passed && !after.passed)
 }
 
-fn find<'a>(cells: &'a [Cell<'a>], engine: &EngineRecord, level: usize) -> Option<&'a Cell<'a>> {
-    cells.iter().find(|cell| **cell.engine == *engine.name && cell.level as usize == level)
+fn did_less_work((before, after): &(Half, Half), threshold: f64) -> bool {
+    let share = |half: &Half| {
+        let counts = &half.result.requests;
+        let not_sent = counts.outcomes.get(&crate::wire::Outcome::NotSent).copied().unwrap_or(0);
+        (counts.short + not_sent) as f64 / counts.started as f64
+    };
+    share(after) - share(before) > threshold
 }
 
 fn either(before: &str, after: &str) -> String {
     if before == after { before.to_owned() } else { format!("{before} → {after}") }
 }
 
-fn left_out(side: &str, cells: &[Cell], is_paired: impl Fn(&Cell) -> bool) -> Option<String> {
-    let alone: Vec<String> = cells
-        .iter()
-        .filter(|cell| !is_paired(cell))
-        .map(|cell| format!("{} at {}", cell.engine, cell.label()))
-        .collect();
-    let named = match alone.len() {
-        0 => return None,
-        1..=4 => alone.join("; "),
-        count => format!("{}; and {} more", alone[..3].join("; "), count - 3),
+fn left_out(unmatched: &[Unmatched]) -> Vec<String> {
+    let reasons = [
+        (Absence::LostAfter, "planned after, and never measured"),
+        (Absence::OnlyBefore, "measured only before, and so not compared"),
+        (Absence::OnlyAfter, "measured only after, and so not compared"),
+        (Absence::InNeither, "planned in both runs, and measured in neither"),
+    ];
+    let warning = |(reason, wording): (Absence, &str)| {
+        let absent = unmatched.iter().filter(|absent| absent.reason == reason);
+        let names: Vec<String> = absent.map(|absent| format!("{} at {}", absent.engine, absent.label)).collect();
+        match names.len() {
+            0 => None,
+            1..=4 => Some(format!("{wording}: {}", names.join("; "))),
+            count => Some(format!("{wording}: {}; and {} more", names[..3].join("; "), count - 3)),
+        }
     };
-    Some(format!("measured only {side}, and so not compared: {named}"))
+    reasons.into_iter().filter_map(warning).collect()
 }
 
 fn carried_over(before: Side, after: Side) -> Vec<String> {

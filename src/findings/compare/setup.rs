@@ -48,23 +48,10 @@ pub fn doubts(
             hardware.gpus.iter().map(|gpu| gpu.model.clone()).collect::<Vec<_>>(),
         )
     };
-    let timing = |manifest: &Manifest, level: &LevelRecord| {
-        let workload = manifest.workloads.get(level.workload).unwrap_or(&Value::Null);
-        (
-            level.digest,
-            level.rate,
-            level.fixed_length,
-            workload["endpoint"].clone(),
-            workload["request"]["body"].clone(),
-        )
-    };
     let company = |manifest: &Manifest| (manifest.engines.len() > 1).then_some((manifest.mode, manifest.engines.len()));
     let any = |differs: fn(&EngineRecord, &EngineRecord) -> bool| engines.iter().any(|(old, new)| differs(old, new));
     let reasons = [
-        (
-            levels.iter().any(|(old, new)| timing(before, old) != timing(after, new)),
-            "their workloads sent different requests",
-        ),
+        (sent_different_requests(before, after, levels), "their workloads sent different requests"),
         (any(|old, new| old.model != new.model), "an engine served another model"),
         (machine(before) != machine(after), "they ran on different hardware"),
         (company(before) != company(after), "an engine had other company, in number or in --mode"),
@@ -79,6 +66,19 @@ pub fn doubts(
         doubts.push("both had the same --salt, so an engine that stayed up may have had the prompts cached".into());
     }
     doubts
+}
+
+pub fn sent_different_requests(before: &Manifest, after: &Manifest, levels: &[(&LevelRecord, &LevelRecord)]) -> bool {
+    let sent = |manifest: &Manifest, level: &LevelRecord| {
+        let workload = manifest.workloads.get(level.workload).unwrap_or(&Value::Null);
+        let wording = (workload["endpoint"].clone(), workload["request"]["body"].clone());
+        (level.digest, level.rate, level.fixed_length, wording)
+    };
+    // Runs of earlier releases sent the first repeat's arrivals and lengths in every repeat.
+    let draws_differ = |old: &LevelRecord, new: &LevelRecord| {
+        old.independent_repeats != new.independent_repeats && old.repeats.min(new.repeats) > 1 && old.users.is_none()
+    };
+    levels.iter().any(|(old, new)| sent(before, old) != sent(after, new) || draws_differ(old, new))
 }
 
 fn of_run(manifest: &Manifest) -> Value {

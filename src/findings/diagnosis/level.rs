@@ -1,7 +1,7 @@
 //! The signs in a run: for each engine and level, what its metrics and its requests show.
 
 use super::rules::{LONG_PROMPT, SLOW_TTFT};
-use super::{Diagnosis, Moment, Pace, Reuse, Signs, Tail};
+use super::{Diagnosis, Moment, MoreSlots, Pace, Reuse, Signs, Tail, batching};
 use crate::engines::kind::{ErrorKind, Guide, Metric};
 use crate::findings::flow::counts_for_latency;
 use crate::findings::results::Cell;
@@ -16,11 +16,18 @@ const OWN_READINGS: usize = 20;
 /// A symptom that recurs at several levels is told once. A level that is meant to overload has none.
 pub fn find(run: &Run, findings: &Findings) -> Vec<Diagnosis> {
     let mut found: Vec<Diagnosis> = Vec::new();
-    for cell in Cell::all(run).iter().filter(|cell| run.manifest.level(cell.level).is_none_or(|level| !level.overload))
-    {
+    let cells = Cell::all(run);
+    let is_diagnosed = |cell: &&Cell| {
+        !run.manifest.is_calibration(cell.level) && run.manifest.level(cell.level).is_none_or(|level| !level.overload)
+    };
+    for cell in cells.iter().filter(is_diagnosed) {
         let known = run.manifest.engine(cell.engine).zip(findings.result(cell.engine, cell.level));
         let Some((engine, result)) = known else { continue };
-        for mut diagnosis in signs(cell, result, &engine.guide, findings).diagnose(&engine.name, &engine.guide.advice) {
+        let mut signs = signs(cell, result, &engine.guide, findings);
+        if signs.moments.iter().any(|moment| moment.waiting > Some(0.0)) {
+            signs.more_slots = batching::more_slots(cell, &cells, result, findings);
+        }
+        for mut diagnosis in signs.diagnose(&engine.name, &engine.guide.advice) {
             let earlier = found.iter().position(|other| (other.code, &other.engine) == (diagnosis.code, &engine.name));
             if let Some(earlier) = earlier {
                 diagnosis.levels = found.remove(earlier).levels;
@@ -47,7 +54,9 @@ fn signs(cell: &Cell, result: &LevelResult, guide: &Guide, findings: &Findings) 
         reuse: reuse(&timed, result),
         tail: tail(&timed),
         paces: cell.passes.iter().map(|(_, pass)| paces(cell.run.requests_of(pass).1)).collect(),
-        client_delay: warnings::client_delay_ms(result).map(|lag| Nanos::from_secs(lag / 1e3)),
+        client_delay: warnings::client_delay_ms(cell.run, result).map(|lag| Nanos::from_secs(lag / 1e3)),
+        has_stalled: result.has_stalled(),
+        more_slots: MoreSlots::Unknown,
     }
 }
 

@@ -1,6 +1,7 @@
 //! Symptoms, their evidence, and what to try. A run's levels and the live card each gather [`Signs`], and one set of
 //! rules reads them.
 
+mod batching;
 mod level;
 mod rules;
 
@@ -52,6 +53,30 @@ pub struct Signs {
     pub paces: Vec<Vec<Pace>>,
     /// The 99th percentile of the send lag, where it is long enough to matter.
     pub client_delay: Option<Nanos>,
+    /// The engine fell silent, so a queue says nothing of its slots.
+    pub has_stalled: bool,
+    pub more_slots: MoreSlots,
+}
+
+/// What is known of the effect that more slots would have.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum MoreSlots {
+    #[default]
+    Unknown,
+    /// The level meets its SLO as it is.
+    NotNeeded,
+    /// TPOT misses the SLO already, and a larger batch makes it longer.
+    WouldMissTpot,
+    /// Prefill takes this share of the time in which the engine works. It gains little from a larger batch.
+    PrefillBound(f64),
+    /// The total decode speed at a smaller batch and at the largest.
+    Measured(BatchSpeed, BatchSpeed),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct BatchSpeed {
+    pub requests: f64,
+    pub tokens_per_s: f64,
 }
 
 /// The gauges at one reading.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Diagnosis, Moment, Pace, Reuse, Signs, Symptom, Tail};
+use super::{Diagnosis, Moment, MoreSlots, Pace, Reuse, Signs, Symptom, Tail};
 use crate::findings::stats::{mean_and_error, median};
 use crate::findings::warnings::CLIENT_REMEDY;
 use crate::text::{count, counted, figure, listed, percent};
@@ -26,6 +26,9 @@ const FEWEST_PACES: usize = 15;
 const SLOWED_TO: f64 = 0.8;
 const STEADY_WITHIN: f64 = 0.15;
 
+/// A larger batch is worth having if the total speed grows at least with this power of its size.
+const MIN_BATCHING_GAIN: f64 = 0.25;
+
 const COOLING: &str = "check the GPU's cooling and its power limit";
 
 struct Seen {
@@ -38,7 +41,9 @@ enum Advice {
     /// The key under which the engine's file has it.
     Engines(&'static str),
     /// The cause is outside the engine.
-    Ours(&'static str),
+    Ours(String),
+    /// The engine's advice under that key, with the reason for it or the condition under which it holds.
+    Qualified(&'static str, String),
     None,
 }
 
@@ -57,7 +62,8 @@ impl Signs {
             let Seen { symptom, evidence, advice: source } = seen?;
             let advice = match source {
                 Advice::Engines(key) => advice.get(key).cloned(),
-                Advice::Ours(text) => Some(text.to_owned()),
+                Advice::Ours(text) => Some(text),
+                Advice::Qualified(key, reason) => advice.get(key).map(|advice| format!("{advice}; {reason}")),
                 Advice::None => None,
             };
             Some(Diagnosis { code, engine: engine.into(), levels: vec![], symptom: symptom.into(), evidence, advice })
@@ -74,6 +80,9 @@ impl Signs {
     }
 
     fn slots_busy(&self) -> Option<Seen> {
+        if self.has_stalled || self.more_slots == MoreSlots::NotNeeded {
+            return None;
+        }
         // An engine that does not tell its slots shows them: it never runs more, although its cache has room.
         let most_running = self.moments.iter().filter_map(|moment| moment.running).reduce(f64::max)?;
         let slots = self.slots.map_or(most_running, f64::from).max(1.0);
@@ -85,8 +94,39 @@ impl Signs {
         Some(Seen {
             symptom: "requests wait with all slots busy",
             evidence: format!("{} ran, {limit}, while up to {} waited, {readings}", figure(slots), figure(waiting)),
-            advice: Advice::Engines("slots_busy"),
+            advice: self.advice_on_slots(),
         })
+    }
+
+    fn advice_on_slots(&self) -> Advice {
+        let no_help = |why: String| Advice::Ours(format!("lower the load or add capacity; more slots {why}"));
+        match self.more_slots {
+            MoreSlots::WouldMissTpot => no_help("would lengthen a TPOT that already misses the SLO".into()),
+            MoreSlots::PrefillBound(share) => Advice::Ours(format!(
+                "shorten or reuse prompts, or add capacity; prefill takes {} of the time in a slot, \
+                 and more slots do not speed it up",
+                percent(share)
+            )),
+            MoreSlots::Measured(smaller, full) => {
+                let speeds = format!(
+                    "it decoded {} tokens/s in total with {} running, and {} with {}",
+                    figure(smaller.tokens_per_s),
+                    figure(smaller.requests.round()),
+                    figure(full.tokens_per_s),
+                    figure(full.requests.round())
+                );
+                let gain = (full.tokens_per_s / smaller.tokens_per_s).ln() / (full.requests / smaller.requests).ln();
+                if gain >= MIN_BATCHING_GAIN {
+                    Advice::Qualified("slots_busy", speeds)
+                } else {
+                    no_help(format!("would add little throughput: {speeds}"))
+                }
+            }
+            MoreSlots::Unknown | MoreSlots::NotNeeded => Advice::Qualified(
+                "slots_busy",
+                "that helps only if a larger batch adds throughput, which was not measured".into(),
+            ),
+        }
     }
 
     fn kv_full(&self) -> Option<Seen> {
@@ -134,7 +174,7 @@ impl Signs {
         let prompts = first.prompt_tokens.zip(last.prompt_tokens);
         let (cause, advice) = match prompts.filter(|(first, last)| *last > first * 1.5) {
             _ if self.moments.iter().any(|moment| moment.gpu_throttled) => {
-                (Some("the GPU was throttled".into()), Advice::Ours(COOLING))
+                (Some("the GPU was throttled".into()), Advice::Ours(COOLING.into()))
             }
             _ if self.kv_full().is_some() => (Some("the KV cache was full".into()), Advice::Engines("kv_full")),
             Some((first, last)) => {
@@ -154,9 +194,9 @@ impl Signs {
 
     fn client_limit(&self) -> Option<Seen> {
         Some(Seen {
-            symptom: "the client was the limit",
+            symptom: "the client sent requests late",
             evidence: format!("requests went out up to {} late, at the 99th percentile", self.client_delay?),
-            advice: Advice::Ours(CLIENT_REMEDY),
+            advice: Advice::Ours(CLIENT_REMEDY.into()),
         })
     }
 }
@@ -232,7 +272,8 @@ mod tests {
     fn diagnose(signs: &Signs) -> Vec<(Symptom, String)> {
         let advice = ["slots_busy", "kv_full", "idle_gpu", "slowing"].map(|key| (key.to_owned(), key.to_owned()));
         let found = signs.diagnose("engine", &advice.into()).into_iter();
-        found.map(|diagnosis| (diagnosis.code, diagnosis.advice.unwrap_or_default())).collect()
+        let without_reason = |advice: String| advice.split(';').next().unwrap().to_owned();
+        found.map(|diagnosis| (diagnosis.code, without_reason(diagnosis.advice.unwrap_or_default()))).collect()
     }
 
     fn steady(moment: Moment) -> Signs {

@@ -130,7 +130,7 @@ impl<'a> Subjects<'a> {
             facts,
             sentences: Vec::new(),
         };
-        explanation.sentences = sentences::of(&explanation, request, peers, &subject.tokens);
+        explanation.sentences = sentences::of(&explanation, self.run, request, &subject.tokens);
         Some(explanation)
     }
 }

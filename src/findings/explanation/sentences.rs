@@ -3,9 +3,10 @@
 use std::cmp::Reverse;
 
 use super::{Evidence, Explanation};
+use crate::findings::flow::counts_for_latency;
 use crate::findings::outcome_name;
 use crate::findings::path::{Facts, Stage, Stall};
-use crate::tables::RequestRow;
+use crate::tables::{RequestRow, Run};
 use crate::text::{clipped, count, counted, figure, listed, percent};
 use crate::time::Nanos;
 
@@ -13,7 +14,8 @@ use crate::time::Nanos;
 const NOTABLE: f64 = 0.05;
 
 /// `tokens` holds how many had come by each event.
-pub fn of(explanation: &Explanation, request: &RequestRow, peers: &[RequestRow], tokens: &[u64]) -> Vec<String> {
+pub fn of(explanation: &Explanation, run: &Run, request: &RequestRow, tokens: &[u64]) -> Vec<String> {
+    let peers = run.peers_of(request);
     if request.sent_ns.is_none() {
         return vec![format!("It was never sent: {}.", cause(request))];
     }
@@ -27,7 +29,7 @@ pub fn of(explanation: &Explanation, request: &RequestRow, peers: &[RequestRow],
         largest(stages, total).map(|(stage, time)| format!("{stage} ({})", percent(time.as_secs() / total.as_secs())));
     let shares = Some(listed(shares)).filter(|shares| !shares.is_empty());
     let opening = [
-        Some(outline(request, peers)),
+        Some(outline(run, request)),
         late_start(request),
         shares.map(|shares| format!("Most of that went to {shares}.")),
         cache(request, explanation.facts.as_ref()),
@@ -51,12 +53,14 @@ fn largest(stages: impl Iterator<Item = (Stage, Nanos)>, total: Nanos) -> impl I
     stages.into_iter().take(3)
 }
 
-fn outline(request: &RequestRow, peers: &[RequestRow]) -> String {
+fn outline(run: &Run, request: &RequestRow) -> String {
     let took = request.last_seen() - request.start();
-    let completed = peers.iter().filter(|peer| peer.is_measured() && peer.is_ok());
+    let repeats = run.passes.iter().filter(|pass| pass.level == request.level && pass.engine == request.engine);
+    let completed = repeats.flat_map(|pass| run.requests_of(pass).1).filter(|peer| counts_for_latency(peer));
     let mut usual: Vec<_> = completed.filter_map(|peer| Some((peer.end_to_end()?, peer.output_tokens))).collect();
     usual.sort_unstable();
-    let against = usual.get(usual.len() / 2).filter(|(median, _)| usual.len() > 2 && *median > Nanos::ZERO);
+    let against =
+        usual.get(usual.len().saturating_sub(1) / 2).filter(|(median, _)| usual.len() > 2 && *median > Nanos::ZERO);
     let against = against.map_or(String::new(), |(median, tokens)| {
         let length = tokens.filter(|tokens| request.output_tokens != Some(*tokens));
         let length = length.map_or(String::new(), |tokens| format!(", which wrote {}", counted(tokens, "token")));

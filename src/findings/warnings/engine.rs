@@ -82,9 +82,7 @@ impl EngineCheck<'_> {
                 )
             },
         );
-        let is_cut_off = |request: &RequestRow| {
-            request.outcome == Outcome::Cancelled && request.planned_cancel_tokens.is_none() && is_whole
-        };
+        let is_cut_off = |request: &RequestRow| request.was_cut_off() && is_whole;
         let unfinished = self.about(Doubt::Unfinished, is_cut_off, |some, _| {
             (
                 format!("{some} were still open when the drain ended, so latencies leave out the slowest"),
@@ -185,18 +183,20 @@ impl EngineCheck<'_> {
             "let NTP slew the clock, and run again",
         );
         let late: Vec<(u32, f64)> =
-            self.results.iter().filter_map(|result| Some((result.level, client_delay_ms(result)?))).collect();
+            self.results.iter().filter_map(|result| Some((result.level, client_delay_ms(self.run, result)?))).collect();
         let worst = Nanos::from_secs(late.iter().map(|(_, lag)| lag / 1e3).fold(0.0, f64::max));
         let message =
-            format!("abreast itself, or connecting, was the limit: requests went out up to {worst} late (p99)");
+            format!("requests went out up to {worst} late (p99), through abreast itself or through connecting");
         add(Doubt::ClientLimit, late.iter().map(|(level, _)| *level).collect(), message, CLIENT_REMEDY);
-        let merged: Vec<&&LevelResult> =
-            self.results.iter().filter(|result| result.events.merged * 20 > result.events.events).collect();
-        let share =
-            merged.iter().map(|result| result.events.merged as f64 / result.events.events as f64).fold(0.0, f64::max);
+        // From a hundredth on, the gaps that were left out could have been the 99th percentile.
+        let merged: Vec<&&LevelResult> = self.results.iter().filter(|result| unseen_share(result) >= 0.01).collect();
+        let share = merged.iter().map(|result| unseen_share(result)).fold(0.0, f64::max);
         let delay = passes().map(|pass| pass.longest_read_delay_ns).max().unwrap_or_default();
-        let message =
-            format!("up to {} of events came in one read with another, so their gaps were not seen", percent(share));
+        let message = format!(
+            "up to {} of the gaps between events were not seen, because events came in one read with another; \
+             the gap percentiles leave them out",
+            percent(share)
+        );
         let remedy = format!(
             "abreast read at most {delay} late; if that is below a token's gap, the server or a proxy buffers the stream"
         );
@@ -267,6 +267,11 @@ impl EngineCheck<'_> {
             .map(|remedy| Warning::new(Doubt::NoMetrics, "it gave no metrics, so its queue is unknown", remedy));
         [uncounted, bundled, refused, silent, no_metrics].into_iter().flatten().collect()
     }
+}
+
+fn unseen_share(result: &LevelResult) -> f64 {
+    let seen = result.event_gap_ms.as_ref().map_or(0, |gaps| gaps.n);
+    result.events.unseen_gaps as f64 / (seen + result.events.unseen_gaps).max(1) as f64
 }
 
 fn usual_remedy(outcome: Outcome) -> &'static str {

@@ -1,16 +1,20 @@
 //! Doubts about a measurement. Each names its remedy.
 
 mod engine;
+mod load;
 mod whole;
 
 use serde::{Deserialize, Serialize};
 
+use super::drift::Drift;
 use super::results::LevelResult;
 use crate::tables::{Manifest, Run};
 use crate::wire::Outcome;
 
-/// Sends later than this, and later than a hundredth of the TTFT, are abreast's own delay.
-const LATE_MS: f64 = 5.0;
+/// A send lag matters from this long, and from these shares of the TTFT and of an SLO's limit.
+const MIN_LAG_MS: f64 = 5.0;
+const MIN_LAG_SHARE_OF_TTFT: f64 = 0.1;
+const MIN_LAG_SHARE_OF_LIMIT: f64 = 0.05;
 
 pub const CLIENT_REMEDY: &str = "give abreast a free core or more --threads; `abreast doctor` shows its ceiling";
 
@@ -22,10 +26,13 @@ pub enum Doubt {
     EngineDied,
     LostEvents,
     Failures,
+    Stalled,
+    Overloaded,
     NotSent,
     ClientLimit,
     FewerUsers,
     Unfair,
+    Drift,
     Uncontrolled,
     ShortAnswers,
     InputLengths,
@@ -82,21 +89,25 @@ pub fn at_levels(levels: &[u32], manifest: &Manifest) -> String {
     }
 }
 
-pub fn find(run: &Run, results: &[LevelResult]) -> Vec<Warning> {
+pub fn find(run: &Run, results: &[LevelResult], drift: &[Drift]) -> Vec<Warning> {
     let engines = run.manifest.engines.iter().flat_map(|engine| engine::find(run, engine, results));
-    whole::find(run).into_iter().chain(engines).collect()
+    whole::find(run).into_iter().chain(engines).chain(load::find(run, results, drift)).collect()
 }
 
-/// The 99th percentile of the send lag, where it is long enough to matter. A closed loop's latencies leave the lag
-/// out, so there it matters only as idle time.
-pub fn client_delay_ms(result: &LevelResult) -> Option<f64> {
+/// The 99th percentile of the send lag, where it is long enough to change a conclusion. An open loop's latencies
+/// include the lag. A closed loop's leave it out, so there it matters only as idle time.
+pub fn client_delay_ms(run: &Run, result: &LevelResult) -> Option<f64> {
     let lag = result.send_lag_ms.as_ref()?;
-    let typical = |of: &Option<super::Distribution>| of.as_ref().map_or(0.0, |distribution| distribution.p50.value);
-    let matters = match result.users {
-        Some(_) => lag.mean > (typical(&result.end_to_end_ms) / 50.0).max(1.0),
-        None => lag.p99.value > (typical(&result.ttft_ms) / 100.0).max(LATE_MS),
-    };
-    matters.then_some(lag.p99.value)
+    if result.users.is_some() {
+        let cycle_ms = result.end_to_end_ms.as_ref().map_or(0.0, |all| all.p50.value);
+        return (lag.mean > (cycle_ms / 50.0).max(1.0)).then_some(lag.p99.value);
+    }
+    let slo = run.manifest.level(result.level).and_then(|level| level.slo.as_ref());
+    let limit = slo.and_then(|slo| slo.ttft.into_iter().chain(slo.e2e).map(|limit| limit.0).min());
+    let floor_ms = limit.map_or(0.0, |limit| limit.as_millis() * MIN_LAG_SHARE_OF_LIMIT).max(MIN_LAG_MS);
+    let matters = |lag_ms: f64, ttft_ms: f64| lag_ms > floor_ms && lag_ms > ttft_ms * MIN_LAG_SHARE_OF_TTFT;
+    let (ttft_p50, ttft_p99) = result.ttft_ms.as_ref().map_or((0.0, 0.0), |all| (all.p50.value, all.p99.value));
+    (matters(lag.p50.value, ttft_p50) || matters(lag.p99.value, ttft_p99)).then_some(lag.p99.value)
 }
 
 pub fn outcome_name(outcome: Outcome) -> String {

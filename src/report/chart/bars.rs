@@ -102,7 +102,7 @@ impl Bars {
             end += value;
         }
         if bar.parts.is_empty() {
-            let swatch = if bar.reading.too_few_samples { Swatch::Outline } else { Swatch::Solid };
+            let swatch = if bar.reading.no_interval.is_some() { Swatch::Outline } else { Swatch::Solid };
             end = bar.reading.value;
             blocks.push(stretch(&Key::new(bar.ink, swatch, ""), 0.0, end, &bar.reading.hover(&subject, &self.axis)));
         }
@@ -152,7 +152,7 @@ impl Bars {
         self.part_keys()
             .into_iter()
             .map(|key| Key { ink: Ink::Plain, ..key.clone() })
-            .chain(any(|bar| bar.too_few_samples).then(|| Key::new(Ink::Plain, Swatch::Outline, "too few samples")))
+            .chain(any(|bar| bar.no_interval.is_some()).then(|| Key::new(Ink::Plain, Swatch::Outline, "no interval")))
             .chain(any(|bar| bar.failed > 0).then(|| Key::new(Ink::Plain, Swatch::Cross, "some requests failed")))
             .collect()
     }

@@ -71,7 +71,7 @@ impl Lines {
         if self.shows_x(point) {
             hover += &format!("\nat {}", self.x.quantity(point.x));
         }
-        let swatch = if point.y.too_few_samples { Swatch::Hollow } else { Swatch::Marker };
+        let swatch = if point.y.no_interval.is_some() { Swatch::Hollow } else { Swatch::Marker };
         html! {
             @if let Some((low, high)) = point.y.interval {
                 line.whisker x1=(across(share)) x2=(across(share)) y1=(tenth(self.height_of(low))) y2=(tenth(self.height_of(high))) {}
@@ -112,7 +112,7 @@ impl Lines {
             .iter()
             .map(|(_, key)| key.clone())
             .chain(engines)
-            .chain(any(|y| y.too_few_samples).then(|| Key::new(Ink::Plain, Swatch::Hollow, "too few samples")))
+            .chain(any(|y| y.no_interval.is_some()).then(|| Key::new(Ink::Plain, Swatch::Hollow, "no interval")))
             .chain(any(|y| y.failed > 0).then(|| Key::new(Ink::Plain, Swatch::Cross, "some requests failed")))
             .collect()
     }

@@ -54,7 +54,8 @@ pub struct Drawing {
 pub struct Reading {
     pub value: f64,
     pub interval: Option<(f64, f64)>,
-    pub too_few_samples: bool,
+    /// Why a percentile has no interval.
+    pub no_interval: Option<&'static str>,
     /// The requests that failed beside it.
     pub failed: u64,
     /// What it rests on, such as "3 repeats".
@@ -70,7 +71,7 @@ impl Reading {
 
     /// Its value, and then what stands under [`Reading::COLUMNS`].
     fn cells(&self) -> [String; 4] {
-        let missing = if self.too_few_samples { "too few samples" } else { "" };
+        let missing = self.no_interval.unwrap_or_default();
         let failed = if self.failed > 0 { crate::text::count(self.failed) } else { String::new() };
         [figure(self.value), self.interval_text().unwrap_or(missing.into()), self.basis.clone(), failed]
     }
@@ -78,7 +79,7 @@ impl Reading {
     fn hover(&self, subject: &str, axis: &Axis) -> String {
         let mut lines = vec![subject.to_owned(), axis.quantity(self.value)];
         lines.extend(self.interval_text().map(|interval| format!("95% interval {interval}")));
-        lines.extend(self.too_few_samples.then(|| "too few samples for an interval".to_owned()));
+        lines.extend(self.no_interval.map(|reason| format!("no interval: {reason}")));
         lines.extend((!self.basis.is_empty()).then(|| format!("from {}", self.basis)));
         lines.extend((self.failed > 0).then(|| crate::text::counted(self.failed, "request") + " failed"));
         lines.join("\n")

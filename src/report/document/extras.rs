@@ -109,7 +109,7 @@ pub fn ranking(source: Source) -> Vec<Block> {
     let bars = bars("Speed", "×", source.findings.ranking.iter().map(group).collect());
     let caption = "Over all levels. Those that the data cannot tell apart share a rank.";
     Vec::from_iter(Block::charts(
-        bars.map(|bars| Chart::new("ranking", "Speed relative to the fastest", caption, bars.draw())),
+        bars.map(|bars| Chart::new("ranking", "Speed relative to the first in rank", caption, bars.draw())),
     ))
 }
 

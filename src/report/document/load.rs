@@ -73,7 +73,7 @@ fn charts(levels: &Levels, pairs: &[Pair]) -> Vec<Chart> {
 /// Engines that keep up with an open loop all have its throughput, so there the ratio is of their times.
 fn ratio(levels: &Levels, pairs: &[Pair]) -> Option<Chart> {
     let baseline = &pairs.first()?.baseline;
-    let by_latency = pairs.iter().flat_map(|pair| &pair.points).any(|point| point.by_latency);
+    let by_latency = pairs.iter().flat_map(|pair| &pair.points).any(|point| point.contest.by_latency);
     let series = levels.series(|result| {
         let point = pairs
             .iter()
@@ -81,7 +81,8 @@ fn ratio(levels: &Levels, pairs: &[Pair]) -> Option<Chart> {
             .points
             .iter()
             .find(|point| point.level == result.level)?;
-        let ratio = if by_latency { &point.end_to_end_ratio } else { &point.throughput_ratio }.as_ref()?;
+        let ratio =
+            if by_latency { &point.contest.end_to_end_ratio } else { &point.contest.throughput_ratio }.as_ref()?;
         let failed = result.requests.failed + levels.source.findings.result(baseline, result.level)?.requests.failed;
         Some(Point {
             x: readings::load(result)?,

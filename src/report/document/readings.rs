@@ -1,7 +1,7 @@
 //! A figure of each engine at each level, as a chart: lines where the levels are a sweep of load, and otherwise bars.
 
 use super::Source;
-use crate::findings::stats::Percentile;
+use crate::findings::stats::{NoInterval, Percentile};
 use crate::findings::{Distribution, Estimate, LevelResult};
 use crate::report::chart::{Axis, Bar, Bars, Drawing, Group, Lines, Point, Reading, Series};
 use crate::text::counted;
@@ -12,8 +12,13 @@ pub fn of_estimate(estimate: &Estimate) -> Reading {
 }
 
 pub fn of_percentile(distribution: &Distribution, percentile: Percentile) -> Reading {
-    let Percentile { value, interval, too_few_samples } = percentile;
-    Reading { value, interval, too_few_samples, failed: 0, basis: counted(distribution.n, "sample") }
+    let Percentile { value, interval, no_interval, .. } = percentile;
+    let no_interval = no_interval.map(|reason| match reason {
+        NoInterval::TooFewSamples => "too few samples",
+        NoInterval::Correlated => "too few independent samples",
+        NoInterval::QueueGrowing => "the queue was growing",
+    });
+    Reading { value, interval, no_interval, failed: 0, basis: counted(distribution.n, "sample") }
 }
 
 pub fn plain(value: f64) -> Reading {

@@ -9,6 +9,7 @@ use crate::findings::ranking::Ranking;
 use crate::findings::reuse::{Missed, ReuseResult};
 use crate::findings::scaling::{Pair, Scaling};
 use crate::findings::stats::Percentile;
+use crate::findings::verdict::{Criterion, Latency};
 use crate::findings::{Basis, Distribution, Findings, LevelResult, Verdict};
 use crate::tables::{CachedSource, Run};
 use crate::text::{count, figure, percent};
@@ -65,16 +66,35 @@ pub fn scaling(run: &Run, findings: &Findings, scaling: &Scaling) -> Vec<Sheet> 
     [figures].into_iter().chain(scaling.pairs.iter().map(|pair| ratios(run, pair))).collect()
 }
 
+fn criterion(criterion: Criterion) -> &'static str {
+    match criterion {
+        Criterion::Completion => "completions",
+        Criterion::Slo => "the SLO",
+        Criterion::Goodput => "goodput",
+        Criterion::Overload => "keeping up",
+        Criterion::Throughput => "throughput",
+        Criterion::Losses => "failures",
+        Criterion::EndToEnd => "end-to-end time",
+        Criterion::Ttft => "TTFT",
+        Criterion::Tpot => "TPOT",
+        Criterion::TradeOff => "a trade-off",
+    }
+}
+
 fn ratios(run: &Run, pair: &Pair) -> Sheet {
     let rows = pair.points.iter().map(|point| {
-        let ratios = [&point.throughput_ratio, &point.ttft_ratio, &point.tpot_ratio]
+        let contest = &point.contest;
+        let ratios = [&contest.throughput_ratio, &contest.ttft_ratio, &contest.tpot_ratio]
             .map(|ratio| or_none(ratio.as_ref().map(times)));
-        let lead = match point.verdict {
-            Verdict::Ahead | Verdict::Behind => pair.order(point).0,
-            Verdict::Equal => "neither",
-            Verdict::Unclear => "cannot tell",
+        let lead = match contest.verdict {
+            Verdict::Ahead | Verdict::Behind => {
+                format!("{}, by {}", pair.order(point).0, criterion(contest.decided_by))
+            }
+            Verdict::Equal => "neither".into(),
+            Verdict::Unclear if contest.decided_by == Criterion::TradeOff => "a trade-off".into(),
+            Verdict::Unclear => "cannot tell".into(),
         };
-        [vec![load(run, point.level)], ratios.into(), vec![lead.to_owned()]].concat()
+        [vec![load(run, point.level)], ratios.into(), vec![lead]].concat()
     });
     let title = format!("{} over {}", pair.engine, pair.baseline);
     let note = format!("{title}, with the 95% interval from paired repeats.");
@@ -204,14 +224,27 @@ pub fn cold_start(findings: &Findings) -> Sheet {
 pub fn ranking(ranking: &Ranking) -> Sheet {
     let rows = ranking.entries.iter().enumerate().map(|(place, entry)| {
         let speed = if place == 0 { "1×".into() } else { or_none(entry.relative_speed.as_ref().map(times)) };
-        vec![entry.engine.clone(), entry.rank.to_string(), speed, entry.settings.join(", ")]
+        let latency =
+            |latency| or_none(entry.against_first.as_ref().and_then(|contest| contest.ratio_of(latency)).map(times));
+        let behind_by = or_none((entry.verdict == Verdict::Behind).then(|| criterion(entry.decided_by).into()));
+        vec![
+            entry.engine.clone(),
+            entry.rank.to_string(),
+            speed,
+            latency(Latency::Ttft),
+            latency(Latency::Tpot),
+            behind_by,
+            entry.settings.join(", "),
+        ]
     });
-    let by = if ranking.by_latency { "end-to-end time" } else { "throughput" };
-    let sheet =
-        Sheet::new(format!("Ranking in {}", ranking.name), ["<Engine", "Rank", "Speed", "<Differs in"]).with_rows(rows);
-    sheet
-        .without_empty_columns()
-        .with_note(format!("By {by} over all levels. Those that the data cannot tell apart share a rank."))
+    let speed = if ranking.by_latency { "1 ÷ the end-to-end time" } else { "throughput" };
+    let columns = ["<Engine", "Rank", "Speed", "TTFT p50", "TPOT p50", "<Behind by", "<Differs in"];
+    Sheet::new(format!("Ranking in {}", ranking.name), columns).with_rows(rows).without_empty_columns().with_note(
+        format!(
+            "Each ratio is to the first entry, and speed is {speed}. Where some levels are overloaded, throughput is \
+             of those and latency of the others. Entries that the data cannot tell apart share a rank."
+        ),
+    )
 }
 
 pub fn capacity(run: &Run, findings: &Findings) -> Sheet {

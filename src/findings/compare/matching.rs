@@ -1,0 +1,107 @@
+//! Which engine and level of one run is which of the other, and what has no partner.
+
+use serde::Serialize;
+
+use super::Side;
+use super::measure::Half;
+use crate::findings::results::Cell;
+use crate::tables::{LevelRecord, Manifest};
+
+/// An engine at a level that was measured in only one run, or in neither.
+#[derive(Debug, Serialize)]
+pub struct Unmatched {
+    pub engine: String,
+    pub label: String,
+    pub reason: Absence,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Absence {
+    /// The first run measured it. The second planned it and never measured it, which is a regression.
+    LostAfter,
+    OnlyBefore,
+    OnlyAfter,
+    /// Both planned it.
+    InNeither,
+}
+
+pub struct Matching<'a> {
+    /// Positions in the two manifests' lists.
+    pub engines: Vec<(usize, usize)>,
+    pub levels: Vec<(usize, usize)>,
+    pub pairs: Vec<(Half<'a>, Half<'a>)>,
+    pub unmatched: Vec<Unmatched>,
+}
+
+impl<'a> Matching<'a> {
+    pub fn of(before: (Side<'a>, &'a [Cell<'a>]), after: (Side<'a>, &'a [Cell<'a>])) -> Matching<'a> {
+        let (old, new) = (&before.0.run.manifest, &after.0.run.manifest);
+        let engines = partners(&old.engines, &new.engines, |engine| engine.name.clone());
+        let levels = matching_levels(old, new);
+        let measured = |(side, cells): (Side<'a>, &'a [Cell<'a>])| -> Vec<Half<'a>> {
+            let compared = cells.iter().filter(|cell| !side.run.manifest.is_calibration(cell.level));
+            compared.filter_map(|cell| Half::new(side, cell)).collect()
+        };
+        let (mut old_halves, mut new_halves) = (measured(before), measured(after));
+        let (mut pairs, mut unmatched) = (Vec::new(), Vec::new());
+        for (old_level, new_level) in levels.iter().copied() {
+            for (old_engine, new_engine) in engines.iter().copied() {
+                let (engine, level) = (&new.engines[new_engine].name, &new.levels[new_level]);
+                let was = take(&mut old_halves, &old.engines[old_engine].name, old_level);
+                let is = take(&mut new_halves, engine, new_level);
+                // In a search, each engine plays only the levels that it needs.
+                let is_search = level.slo.as_ref().is_some_and(|slo| slo.search);
+                let reason = match (was, is) {
+                    (Some(was), Some(is)) => {
+                        pairs.push((was, is));
+                        continue;
+                    }
+                    (None, None) if is_search => continue,
+                    (None, None) => Absence::InNeither,
+                    (Some(_), None) if is_search && new.status == crate::tables::Status::Complete => {
+                        Absence::OnlyBefore
+                    }
+                    (Some(_), None) => Absence::LostAfter,
+                    (None, Some(_)) => Absence::OnlyAfter,
+                };
+                unmatched.push(Unmatched { engine: engine.clone(), label: level.label.clone(), reason });
+            }
+        }
+        for (halves, reason) in [(old_halves, Absence::OnlyBefore), (new_halves, Absence::OnlyAfter)] {
+            let alone = |half: Half| Unmatched { engine: half.result.engine.clone(), label: half.cell.label(), reason };
+            unmatched.extend(halves.into_iter().map(alone));
+        }
+        Matching { engines, levels, pairs, unmatched }
+    }
+}
+
+fn take<'a>(halves: &mut Vec<Half<'a>>, engine: &str, level: usize) -> Option<Half<'a>> {
+    let position = halves.iter().position(|half| **half.cell.engine == *engine && half.cell.level as usize == level)?;
+    Some(halves.remove(position))
+}
+
+/// By experiment and label, or failing that by label alone.
+fn matching_levels(old: &Manifest, new: &Manifest) -> Vec<(usize, usize)> {
+    let by = |key: fn(&LevelRecord) -> (String, String)| {
+        let mut pairs = partners(&old.levels, &new.levels, key);
+        pairs.retain(|(a, b)| !old.is_calibration(*a as u32) && !new.is_calibration(*b as u32));
+        pairs
+    };
+    let exact = by(|level| (level.experiment.clone(), level.label.clone()));
+    if exact.is_empty() { by(|level| (String::new(), level.label.clone())) } else { exact }
+}
+
+/// The positions of the items with equal keys. Where each side has just one, they are partners whatever their keys.
+fn partners<T, K: PartialEq>(before: &[T], after: &[T], key: impl Fn(&T) -> K) -> Vec<(usize, usize)> {
+    if before.len() == 1 && after.len() == 1 {
+        return vec![(0, 0)];
+    }
+    let mut pairs: Vec<(usize, usize)> = Vec::new();
+    for (position, item) in before.iter().enumerate() {
+        let is_free = |other: &usize| pairs.iter().all(|(_, taken)| taken != other);
+        let partner = (0..after.len()).filter(is_free).find(|other| key(&after[*other]) == key(item));
+        pairs.extend(partner.map(|other| (position, other)));
+    }
+    pairs
+}

@@ -1,0 +1,105 @@
+//! Whether more slots would help an engine whose slots are all busy. They add throughput only if a larger batch does.
+
+use super::{BatchSpeed, MoreSlots};
+use crate::findings::flow::counts_for_latency;
+use crate::findings::results::Cell;
+use crate::findings::stats::median;
+use crate::findings::{Findings, LevelResult};
+use crate::tables::RequestRow;
+use crate::time::Nanos;
+
+const PREFILL_BOUND_SHARE: f64 = 0.6;
+
+/// A batch within this share of the largest counts as full.
+const FULL_SHARE: f64 = 0.75;
+
+/// `cells` are all of the run's, since lighter levels show the same engine at smaller batches.
+pub fn more_slots(cell: &Cell, cells: &[Cell], result: &LevelResult, findings: &Findings) -> MoreSlots {
+    if result.slo.as_ref().is_some_and(|slo| slo.passed) {
+        return MoreSlots::NotNeeded;
+    }
+    let tpot_limit = cell.run.manifest.level(cell.level).and_then(|level| level.slo.as_ref()?.tpot);
+    if tpot_limit.zip(result.tpot_ms.as_ref()).is_some_and(|(limit, tpot)| tpot.p50.value > limit.0.as_millis()) {
+        return MoreSlots::WouldMissTpot;
+    }
+    if let Some(share) = prefill_share(cell).filter(|share| *share >= PREFILL_BOUND_SHARE) {
+        return MoreSlots::PrefillBound(share);
+    }
+    let here = batch_speeds(cell);
+    let largest = here.iter().map(|speed| speed.requests).fold(0.0, f64::max);
+    let Some(full) = typical(here.iter().filter(|speed| speed.requests >= FULL_SHARE * largest)) else {
+        return MoreSlots::Unknown;
+    };
+    let workload = |cell: &Cell| cell.run.manifest.level(cell.level).map(|level| level.workload);
+    let alike = cells.iter().filter(|other| other.engine == cell.engine && workload(other) == workload(cell));
+    let mut smaller: Vec<BatchSpeed> = alike.flat_map(batch_speeds).collect();
+    smaller.retain(|speed| speed.requests <= full.requests / 2.0 + 0.1);
+    let nearest = smaller.iter().map(|speed| speed.requests).fold(0.0, f64::max);
+    let alone = || {
+        let start = findings.cold_start.iter().find(|start| start.engine == result.engine)?;
+        let tpot_ms = start.next_requests.decode_ms_per_token.filter(|ms| *ms > 0.0 && full.requests >= 1.5)?;
+        Some(BatchSpeed { requests: 1.0, tokens_per_s: 1e3 / tpot_ms })
+    };
+    let smaller = typical(smaller.iter().filter(|speed| speed.requests >= FULL_SHARE * nearest)).or_else(alone);
+    smaller.map_or(MoreSlots::Unknown, |smaller| MoreSlots::Measured(smaller, full))
+}
+
+fn typical<'a>(speeds: impl Iterator<Item = &'a BatchSpeed> + Clone) -> Option<BatchSpeed> {
+    Some(BatchSpeed {
+        requests: median(speeds.clone().map(|speed| speed.requests))?,
+        tokens_per_s: median(speeds.map(|speed| speed.tokens_per_s))?,
+    })
+}
+
+/// Of the time that requests held a slot, where the engine says when their prefill began.
+fn prefill_share(cell: &Cell) -> Option<f64> {
+    let (mut prefill, mut whole) = (Nanos::ZERO, Nanos::ZERO);
+    for request in cell.measured().filter(|request| counts_for_latency(request)) {
+        if let Some(first_token) = request.first_token_ns {
+            prefill = prefill + (first_token - request.began_computing());
+            whole = whole + (request.last_seen() - request.began_computing());
+        }
+    }
+    (whole > Nanos::ZERO).then(|| prefill.as_secs() / whole.as_secs())
+}
+
+/// For each request, the mean number of requests that were decoding while it did, and their total speed.
+fn batch_speeds(cell: &Cell) -> Vec<BatchSpeed> {
+    let mut speeds = Vec::new();
+    for (_, pass) in &cell.passes {
+        let requests = cell.run.requests_of(pass).1;
+        let decode_seconds = DecodeSeconds::of(requests);
+        for request in requests.iter().filter(|request| counts_for_latency(request)) {
+            let Some(((first, last), tpot)) = request.first_token_ns.zip(request.last_token_ns).zip(request.tpot())
+            else {
+                continue;
+            };
+            let batch = (decode_seconds.up_to(last) - decode_seconds.up_to(first)) / (last - first).as_secs();
+            speeds.push(BatchSpeed { requests: batch, tokens_per_s: batch / tpot.as_secs().max(1e-9) });
+        }
+    }
+    speeds
+}
+
+/// The time that all requests together had spent decoding, at each first or last token.
+struct DecodeSeconds(Vec<(Nanos, f64)>);
+
+impl DecodeSeconds {
+    fn of(requests: &[RequestRow]) -> DecodeSeconds {
+        let spans = requests.iter().filter_map(|request| request.first_token_ns.zip(request.last_token_ns));
+        let mut changes: Vec<(Nanos, i32)> = spans.flat_map(|(first, last)| [(first, 1), (last, -1)]).collect();
+        changes.sort_unstable();
+        let mut totals: Vec<(Nanos, f64)> = Vec::new();
+        let mut decoding = 0;
+        for (time, change) in changes {
+            let (previous, total) = totals.last().copied().unwrap_or((time, 0.0));
+            totals.push((time, total + f64::from(decoding) * (time - previous).as_secs()));
+            decoding += change;
+        }
+        DecodeSeconds(totals)
+    }
+
+    fn up_to(&self, time: Nanos) -> f64 {
+        self.0.get(self.0.partition_point(|(at, _)| *at < time)).map_or(0.0, |(_, total)| *total)
+    }
+}

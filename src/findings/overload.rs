@@ -1,0 +1,103 @@
+//! Whether an open loop offered more than the engine could serve, so that its queue kept growing.
+
+use serde::{Deserialize, Serialize};
+
+use super::results::Cell;
+use super::stats::{mean_and_error, median};
+use crate::tables::{PassRow, RequestRow};
+use crate::time::Nanos;
+
+/// The backlog is read at this many steps through a pass, which needs as many requests.
+const STEPS: usize = 16;
+
+/// How many standard errors the backlog's mean step must be above 0. In simulation, a stable queue at 80% load passes
+/// this in under 2% of single runs of 60 requests. The mean over several repeats is less noisy and needs less.
+const MIN_TREND: f64 = 2.0;
+const MIN_TREND_WITH_REPEATS: f64 = 1.5;
+
+/// A backlog that grows steadily is 2.3 times as long in the last quarter as in the second. One that only filled up
+/// from empty is as long.
+const MIN_LATE_GROWTH: f64 = 1.25;
+const MIN_ADDED_REQUESTS: f64 = 3.0;
+
+/// From the first quarter of the requests to the last. An engine either queues the excess or decodes all more slowly.
+const MIN_TTFT_GROWTH: f64 = 2.0;
+const MIN_TPOT_GROWTH: f64 = 1.5;
+
+/// Each pair is the first quarter of a pass's requests and its last, warm-up included, as means over the repeats.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Overload {
+    pub arrivals_per_s: f64,
+    /// The requests that were due and had not ended.
+    pub backlog: (f64, f64),
+    /// Medians. A request that got no token counts with the time that it had waited.
+    pub ttft_ms: (f64, f64),
+    pub tpot_ms: Option<(f64, f64)>,
+}
+
+impl Overload {
+    pub fn slows_decode(&self) -> bool {
+        self.tpot_ms.is_some_and(|(first, last)| last >= MIN_TPOT_GROWTH * first)
+    }
+}
+
+/// One pass, by quarter of its requests.
+struct Growth {
+    arrivals_per_s: f64,
+    /// The backlog's mean step, in standard errors.
+    trend: f64,
+    backlog: [f64; 4],
+    ttft_ms: [f64; 4],
+    tpot_ms: [Option<f64>; 4],
+}
+
+pub fn find(cell: &Cell) -> Option<Overload> {
+    let passes: Vec<Growth> = cell.counted_passes().into_iter().filter_map(|pass| growth(cell, pass)).collect();
+    let mean = |of: &dyn Fn(&Growth) -> Option<f64>| {
+        mean_and_error(&passes.iter().filter_map(of).collect::<Vec<_>>()).map(|(mean, _)| mean)
+    };
+    let backlog = |quarter: usize| mean(&|pass| Some(pass.backlog[quarter]));
+    let ttft = |quarter: usize| mean(&|pass| Some(pass.ttft_ms[quarter]));
+    let tpot = |quarter: usize| mean(&|pass| pass.tpot_ms[quarter]);
+    let found = Overload {
+        arrivals_per_s: mean(&|pass| Some(pass.arrivals_per_s))?,
+        backlog: (backlog(0)?, backlog(3)?),
+        ttft_ms: (ttft(0)?, ttft(3)?),
+        tpot_ms: tpot(0).zip(tpot(3).or(tpot(2)).or(tpot(1))),
+    };
+    let min_trend = if passes.len() > 1 { MIN_TREND_WITH_REPEATS } else { MIN_TREND };
+    let backlog_grew = mean(&|pass| Some(pass.trend))? > min_trend
+        && backlog(3)? >= backlog(0)? + MIN_ADDED_REQUESTS
+        && backlog(3)? >= backlog(1)? * MIN_LATE_GROWTH
+        && backlog(3)? > backlog(2)?;
+    // More requests in flight are no overload while each is served as fast as before.
+    let latency_grew = found.ttft_ms.1 >= MIN_TTFT_GROWTH * found.ttft_ms.0 || found.slows_decode();
+    (backlog_grew && latency_grew).then_some(found)
+}
+
+fn growth(cell: &Cell, pass: &PassRow) -> Option<Growth> {
+    let all = cell.run.requests_of(pass).1;
+    let last_arrival = all.iter().rfind(|request| request.is_measured())?.due_ns;
+    let is_load = |request: &&RequestRow| (pass.start_ns..=last_arrival).contains(&request.due_ns);
+    let requests: Vec<&RequestRow> = all.iter().filter(is_load).collect();
+    if requests.len() <= STEPS {
+        return None;
+    }
+    let mut ends: Vec<Nanos> = requests.iter().map(|request| request.last_seen()).collect();
+    ends.sort_unstable();
+    let backlog_at = |rank: usize| rank as f64 - ends.partition_point(|end| *end < requests[rank].due_ns) as f64;
+    let rank_at = |step: usize| step * (requests.len() - 1) / STEPS;
+    let steps: Vec<f64> = (0..STEPS).map(|step| backlog_at(rank_at(step + 1)) - backlog_at(rank_at(step))).collect();
+    let (mean_step, error) = mean_and_error(&steps)?;
+    let quarters = [0, 1, 2, 3].map(|quarter| quarter * requests.len() / 4..(quarter + 1) * requests.len() / 4);
+    let waited = |request: &&RequestRow| request.ttft().unwrap_or(request.last_seen() - request.start()).as_millis();
+    let tpot = |request: &&RequestRow| request.tpot().map(Nanos::as_millis);
+    let span = (last_arrival - requests[0].due_ns).as_secs().max(1e-3);
+    Some(Growth {
+        arrivals_per_s: (requests.len() - 1) as f64 / span,
+        trend: mean_step / error?.max(0.01),
+        backlog: quarters.clone().map(|ranks| ranks.clone().map(backlog_at).sum::<f64>() / ranks.len() as f64),
+        ttft_ms: quarters.clone().map(|ranks| median(requests[ranks].iter().map(waited)).unwrap_or(0.0)),
+        tpot_ms: quarters.map(|ranks| median(requests[ranks].iter().filter_map(tpot))),
+    })
+}

@@ -1,0 +1,6 @@
+//! The analyses on runs that are built in memory from simulated queues, whose truth is known.
+
+mod claims;
+mod coverage;
+mod gates;
+mod queue;
