@@ -263,6 +263,7 @@ impl Conductor {
         if players.is_empty() {
             return Ok(());
         }
+        playing.iter_mut().for_each(|member| member.note_level(pass.ordinal));
         self.write_manifest()?;
         self.read_gauges(turn);
         let heading = self.progress.heading(pass, self.manifest.levels.len());

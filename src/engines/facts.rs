@@ -30,6 +30,8 @@ pub struct Capacity {
 pub struct Started {
     pub command: Command,
     pub log: String,
+    /// The process that all of the engine's descend from.
+    pub keeper_pid: u32,
 }
 
 pub struct Finder<'a> {
@@ -47,6 +49,9 @@ impl Finder<'_> {
         for (fact, sources) in &self.kind.facts {
             let found = sources.iter().find_map(|source| {
                 let value = self.look(source, &mut pages, &mut metrics)?;
+                if source.unless.as_ref() == Some(&value) {
+                    return None;
+                }
                 Some(source.note.as_ref().map_or(value.clone(), |note| format!("{value} ({note})")))
             });
             facts.extend(found.map(|value| (fact.clone(), crate::secrets::excerpt(&value, 500))));
@@ -85,7 +90,7 @@ impl Finder<'_> {
                 .as_ref()
                 .map_or(Some(sample.value.to_string()), |label| sample.labels.get(label).cloned());
         }
-        let Started { command, log } = self.started?;
+        let Started { command, log, .. } = self.started?;
         if let Some(flag) = &source.flag {
             return command.value(self.kind.launch.as_ref()?, flag).or(source.default.clone());
         }

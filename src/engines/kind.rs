@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::handicaps::BuildRules;
 use crate::error::Result;
 use crate::input::Document;
 use crate::probe::Probes;
@@ -35,6 +36,8 @@ pub struct Kind {
     pub cache: Cache,
     /// For each fact, the places to look; the first that has it wins.
     pub facts: BTreeMap<String, Vec<FactSource>>,
+    /// The handicaps that the fairness check `build` looks for.
+    pub build: Option<BuildRules>,
     pub metrics: Metrics,
     pub errors: Vec<KnownError>,
     /// What to try for each symptom, in this engine's own flags.
@@ -149,6 +152,8 @@ pub struct FactSource {
     pub log: Option<String>,
     /// The conda package that a launched engine's program came from.
     pub package: Option<String>,
+    /// A value that says nothing, so that the next place is tried.
+    pub unless: Option<String>,
     /// Shown beside a fact from this place.
     pub note: Option<String>,
 }
@@ -291,6 +296,7 @@ impl Kind {
         if let Some(launch) = &kind.launch {
             super::command::check_placeholders(launch, document)?;
         }
+        kind.build.iter().try_for_each(|rules| rules.validate(document))?;
         kind.probes.iter().try_for_each(Probes::validate).map_err(|why| document.error_at("probes", why))?;
         Ok(Arc::new(kind))
     }

@@ -4,6 +4,7 @@ mod address;
 mod command;
 mod dialect;
 mod facts;
+mod handicaps;
 mod http;
 mod identity;
 pub mod keeper;
@@ -25,6 +26,7 @@ pub use address::Address;
 pub use command::{Command, flag_value};
 pub use dialect::{Answers, Dialect};
 pub use facts::{Capacity, Started};
+pub use handicaps::{BuildRecord, HandicapRecord, Presence, inspect_build};
 pub use http::{Http, client_tls, path_for, root_cause, tls_config};
 pub use identity::{Identity, key_help};
 pub use launch::{HEALTH_TIMEOUT, Running};
@@ -47,9 +49,12 @@ pub struct EngineRecord {
     pub is_local: bool,
     pub model: String,
     pub cpus: Option<Vec<usize>>,
-    /// What the engine, its command or its files say of it, and what the user added.
+    /// What the engine, its command or its files say of it, and what the user added. Like `capacity`, they are
+    /// those of its first launch: each launch has its own facts, and each pass its own capacity.
     pub facts: BTreeMap<String, String>,
     pub capacity: Capacity,
+    /// Of an attached engine. A launched one has it in each launch.
+    pub build: Option<BuildRecord>,
     /// Whether prompts could be cut to exact lengths with its tokenizer.
     pub exact_lengths: bool,
     /// What a chat template adds to a single message.
@@ -102,4 +107,9 @@ pub struct LaunchRecord {
     pub ready_after_ns: Nanos,
     /// Unrelated requests, sent one by one and discarded.
     pub first_requests: Vec<Trial>,
+    /// The levels that were sent to it. This and the rest are None in older runs.
+    pub levels: Option<Vec<u32>>,
+    pub port: Option<u16>,
+    pub facts: Option<BTreeMap<String, String>>,
+    pub build: Option<BuildRecord>,
 }

@@ -6,11 +6,21 @@ use std::path::Path;
 
 use serde_json::Value;
 
+const BLOCKS: &str = "blocks";
+
 pub fn facts(checkpoint: &Path) -> Vec<(&'static str, String)> {
     let mut facts =
         if checkpoint.is_dir() { folder_facts(checkpoint) } else { gguf_facts(checkpoint).unwrap_or_default() };
+    facts.retain(|(fact, _)| *fact != BLOCKS);
     facts.extend(revision(checkpoint).map(|revision| ("revision", revision)));
     facts
+}
+
+/// The layers that can be put on a GPU: the repeating blocks, and the output layer.
+pub fn gguf_layers(checkpoint: &Path) -> Option<u64> {
+    let facts = checkpoint.is_file().then(|| gguf_facts(checkpoint))??;
+    let (_, blocks) = facts.iter().find(|(fact, _)| *fact == BLOCKS)?;
+    Some(u64::from(blocks.parse::<u32>().ok()?) + 1)
 }
 
 /// The hub's cache names the commit in the path; a download into a folder leaves it in a file.
@@ -91,6 +101,9 @@ fn gguf_facts(path: &Path) -> Option<Vec<(&'static str, String)>> {
             }
             ("tokenizer.ggml.pre", STRING) => {
                 facts.push(("tokenizer", format!("the checkpoint's ({})", gguf_string(file)?)))
+            }
+            (key, U32) if key.ends_with(".block_count") => {
+                facts.push((BLOCKS, u32::from_le_bytes(bytes(file)?).to_string()));
             }
             (_, ARRAY) => {
                 let (kind, count) = (u32::from_le_bytes(bytes(file)?), u64::from_le_bytes(bytes(file)?));

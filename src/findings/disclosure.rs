@@ -2,14 +2,17 @@
 //!
 //! A fact from the lineup's `[engine.disclosure]` takes the place of the item with its name.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 use serde_json::{Map, Value};
 
+use super::launches;
 use super::results::LevelResult;
 use crate::engines::EngineRecord;
 use crate::engines::kind::{Metric, Reuse};
 use crate::machine::Hardware;
-use crate::tables::{CALIBRATION, LevelRecord, Run};
+use crate::tables::{CALIBRATION, LevelRecord, Manifest, Run};
 use crate::text::{count, counted, figure, listed, percent, shell_line};
 use crate::time::Nanos;
 
@@ -27,9 +30,15 @@ pub fn find(run: &Run, results: &[LevelResult]) -> Vec<Disclosure> {
     let disclose = |engine: &EngineRecord| {
         let results: Vec<&LevelResult> = results.iter().filter(|result| result.engine == engine.name).collect();
         let here = engine.is_local.then_some(&run.manifest.hardware);
-        let items =
-            [software(engine), hardware(here), load(run, engine, &results), used(&results)].into_iter().flatten();
-        let stated = |(item, found): Item| (item.to_owned(), engine.facts.get(item).cloned().or(found).into());
+        let items = [software(&run.manifest, engine), hardware(here), load(run, engine, &results), used(&results)];
+        let items = items.into_iter().flatten();
+        let stated = |(item, found): Item| {
+            let fact = launches::describe_facts(&run.manifest, engine, |facts| match item {
+                "kv_precision" => kv_precision_as_stated(facts),
+                _ => facts.get(item).cloned(),
+            });
+            (item.to_owned(), fact.or(found).into())
+        };
         Disclosure { engine: engine.name.clone(), items: items.map(stated).collect() }
     };
     run.manifest.engines.iter().map(disclose).collect()
@@ -37,13 +46,34 @@ pub fn find(run: &Run, results: &[LevelResult]) -> Vec<Disclosure> {
 
 /// In one spelling, whatever the engine calls it.
 pub fn precision(engine: &EngineRecord) -> Option<String> {
-    let stated = engine.fact("precision")?.to_lowercase();
-    Some(match stated.as_str() {
-        "float32" | "fp32" | "float" => "f32".into(),
-        "float16" | "fp16" | "half" => "f16".into(),
-        "bfloat16" => "bf16".into(),
-        _ => stated,
-    })
+    normalize_precision(engine.facts.get("precision")?)
+}
+
+/// The same for the KV cache, whose values may have another precision than its keys.
+pub fn kv_precision(facts: &BTreeMap<String, String>) -> Option<String> {
+    let keys = normalize_precision(facts.get("kv_precision")?)?;
+    Some(values_precision(facts).map_or(keys.clone(), |values| format!("K {keys}, V {values}")))
+}
+
+fn kv_precision_as_stated(facts: &BTreeMap<String, String>) -> Option<String> {
+    if values_precision(facts).is_some() { kv_precision(facts) } else { facts.get("kv_precision").cloned() }
+}
+
+/// None if it is that of the keys.
+fn values_precision(facts: &BTreeMap<String, String>) -> Option<String> {
+    let keys = normalize_precision(facts.get("kv_precision")?)?;
+    normalize_precision(facts.get("v_precision")?).filter(|values| *values != keys)
+}
+
+fn normalize_precision(fact: &str) -> Option<String> {
+    let stated = fact.split(" (").next()?.to_lowercase();
+    match stated.as_str() {
+        "auto" => None,
+        "float32" | "fp32" | "float" => Some("f32".into()),
+        "float16" | "fp16" | "half" => Some("f16".into()),
+        "bfloat16" => Some("bf16".into()),
+        _ => Some(stated),
+    }
 }
 
 pub fn weight_bytes(engine: &EngineRecord) -> Option<f64> {
@@ -56,10 +86,11 @@ pub fn weight_bytes(engine: &EngineRecord) -> Option<f64> {
     })
 }
 
-fn software(engine: &EngineRecord) -> Vec<Item> {
-    let launch = engine.launches.first();
-    let variables =
-        launch.map(|launch| launch.env.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>());
+fn software(manifest: &Manifest, engine: &EngineRecord) -> Vec<Item> {
+    let flags = match launches::measured(manifest, engine)[..] {
+        [only] => Some(shell_line(&only.command)),
+        _ => launches::describe_words(manifest, engine, launches::flags),
+    };
     vec![
         ("checkpoint", Some(engine.model.clone())),
         ("revision", None),
@@ -67,11 +98,8 @@ fn software(engine: &EngineRecord) -> Vec<Item> {
         ("tokenizer", None),
         ("kind", Some(engine.kind.clone())),
         ("version", None),
-        ("flags", launch.map(|launch| shell_line(&launch.command))),
-        (
-            "environment",
-            variables.map(|variables| if variables.is_empty() { "none".into() } else { shell_line(&variables) }),
-        ),
+        ("flags", flags),
+        ("environment", launches::describe_words(manifest, engine, launches::variables)),
     ]
 }
 
@@ -119,9 +147,13 @@ fn load(run: &Run, engine: &EngineRecord, results: &[&LevelResult]) -> Vec<Item>
         });
         Some(named.collect::<Vec<_>>().join("\n")).filter(|text| !text.is_empty())
     };
-    let passes = || run.passes.iter().filter(|pass| *pass.engine == engine.name);
+    let passes =
+        || run.passes.iter().filter(|pass| *pass.engine == engine.name && is_experiment(&run.manifest, pass.level));
     let slots = distinct(passes().filter_map(|pass| pass.slots.map(count))).map(|slots| format!("slots: {slots}"));
-    let batch = engine.facts.get("batch_tokens").map(|tokens| format!("tokens a step: {tokens}"));
+    let batch = distinct(facts_by_launch(&run.manifest, engine).filter_map(|facts| facts.get("batch_tokens").cloned()));
+    let scope = if launches::lacks_later_facts(engine) { " at the first launch" } else { "" };
+    let batch = batch.map(|tokens| format!("tokens a step: {tokens}{scope}"));
+    let block_tokens = distinct(passes().filter_map(|pass| pass.block_tokens.map(count)));
     let restarts = if run.manifest.restarts && !engine.launches.is_empty() { ", after a restart" } else { "" };
     let longest_warmup = levels().map(|level| level.warmup_ns).max();
     vec![
@@ -143,9 +175,23 @@ fn load(run: &Run, engine: &EngineRecord, results: &[&LevelResult]) -> Vec<Item>
             distinct(passes().filter_map(|pass| pass.kv_tokens.map(count))).map(|sizes| format!("{sizes} tokens")),
         ),
         ("kv_precision", None),
-        ("caching", caching(engine)),
+        ("caching", caching(engine, block_tokens)),
         ("speculation", None),
     ]
+}
+
+/// A study's calibration only sizes its experiments, unless it is all that the run has.
+fn is_experiment(manifest: &Manifest, level: u32) -> bool {
+    let is_calibration = |level: &LevelRecord| level.experiment == CALIBRATION;
+    !manifest.level(level).is_some_and(is_calibration) || manifest.levels.iter().all(is_calibration)
+}
+
+fn facts_by_launch<'a>(
+    manifest: &Manifest,
+    engine: &'a EngineRecord,
+) -> impl Iterator<Item = &'a BTreeMap<String, String>> + use<'a> {
+    let of_launches = launches::measured(manifest, engine).into_iter().map(|launch| launches::facts(engine, launch));
+    of_launches.chain(engine.launches.is_empty().then_some(&engine.facts))
 }
 
 fn warm_up(longest: Nanos) -> String {
@@ -160,8 +206,8 @@ fn peak_in_flight(results: &[&LevelResult]) -> Option<String> {
     results.iter().map(|result| result.peak_in_flight).max().map(|peak| format!("up to {} in flight", count(peak)))
 }
 
-fn caching(engine: &EngineRecord) -> Option<String> {
-    let how = match (engine.guide.cache.reuse?, engine.capacity.block_tokens) {
+fn caching(engine: &EngineRecord, block_tokens: Option<String>) -> Option<String> {
+    let how = match (engine.guide.cache.reuse?, block_tokens) {
         _ if engine.fact("prefix_caching").is_some_and(|on| on.eq_ignore_ascii_case("false")) => "off".into(),
         (Reuse::Blocks, Some(tokens)) => format!("in shared blocks of {tokens} tokens"),
         (Reuse::Blocks, None) => "in shared blocks".into(),

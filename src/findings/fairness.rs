@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use serde::Serialize;
 
-use super::disclosure::precision;
+use super::disclosure::{kv_precision, precision};
+use super::handicaps::{self, Handicap};
 use super::warnings::{Doubt, Warning};
 use crate::engines::EngineRecord;
 use crate::engines::kind::Metric;
@@ -19,6 +20,9 @@ pub struct Check {
     pub check: Term,
     pub status: Standing,
     pub detail: String,
+    /// Those that the check `build` found.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub handicaps: Vec<Handicap>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -31,6 +35,7 @@ pub enum Term {
     Precision,
     CacheHits,
     Device,
+    Build,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -51,6 +56,7 @@ impl Term {
             Term::Precision => "Same weights",
             Term::CacheHits => "No unplanned cache hits",
             Term::Device => "No shared device",
+            Term::Build => "Comparable builds",
         }
     }
 
@@ -63,13 +69,32 @@ impl Term {
             Term::Precision => "give each the same checkpoint at the same precision, unless that is the comparison",
             Term::CacheHits => "leave out --salt, or restart the engine first",
             Term::Device => "use --mode alternate, or give each engine its own `cpus` or GPU",
+            Term::Build => "build and start each engine as its makers advise",
         }
     }
 }
 
 impl Check {
-    pub fn warning(&self) -> Option<Warning> {
-        (self.status == Standing::Unfair).then(|| Warning::new(Doubt::Unfair, &self.detail, self.check.remedy()))
+    /// A short clause for each thing that failed the check, such as "vllm runs in eager mode".
+    pub fn failures(&self) -> Vec<&str> {
+        match self.status {
+            Standing::Unfair if self.handicaps.is_empty() => vec![&self.detail],
+            _ => self.handicaps.iter().filter(|found| !found.shared).map(|found| found.summary.as_str()).collect(),
+        }
+    }
+
+    /// Each handicap has a remedy of its own. One that all engines share fails no check, and is still warned of.
+    pub fn warnings(&self) -> Vec<Warning> {
+        if self.status == Standing::Unfair && self.handicaps.is_empty() {
+            return vec![Warning::new(Doubt::Unfair, &self.detail, self.check.remedy())];
+        }
+        let mut warnings: Vec<Warning> = Vec::new();
+        for warning in self.handicaps.iter().map(Handicap::warning) {
+            if !warnings.iter().any(|known| (&known.message, &known.remedy) == (&warning.message, &warning.remedy)) {
+                warnings.push(warning);
+            }
+        }
+        warnings
     }
 }
 
@@ -89,7 +114,11 @@ pub fn check(run: &Run, reuse: &[ReuseRow]) -> Vec<Check> {
         ]);
     }
     checks.push((Term::CacheHits, cache_hits(run, reuse)));
-    checks.into_iter().map(|(check, (status, detail))| Check { check, status, detail }).collect()
+    let plain = |(check, (status, detail))| Check { check, status, detail, handicaps: Vec::new() };
+    let mut checks: Vec<Check> = checks.into_iter().map(plain).collect();
+    let build = handicaps::check(&run.manifest);
+    checks.push(Check { check: Term::Build, status: build.status, detail: build.detail, handicaps: build.handicaps });
+    checks
 }
 
 /// Each measured request with the first other engine's that has its index.
@@ -150,7 +179,11 @@ fn kv_size(run: &Run) -> Outcome {
         let known: Vec<_> = passes.iter().filter_map(|pass| Some((&pass.engine, pass.kv_tokens?))).collect();
         if known.iter().any(|(_, size)| *size != known[0].1) {
             let each = listed(known.iter().map(|(engine, size)| format!("{} on {engine}", count(*size))));
-            return (Standing::Unfair, format!("the KV caches differ, in tokens: {each}{extra}"));
+            let holds_everywhere =
+                run.passes.iter().all(|pass| pass.kv_tokens.is_none_or(|size| known.contains(&(&pass.engine, size))));
+            let level = run.manifest.level(passes[0].level).filter(|_| !holds_everywhere);
+            let example = level.map_or(String::new(), |level| format!(", such as at {}", level.label));
+            return (Standing::Unfair, format!("the KV caches differ{example}, in tokens: {each}{extra}"));
         }
         sizes.extend(known.first().map(|(_, size)| *size));
         hidden.extend(passes.iter().filter(|pass| pass.kv_tokens.is_none()).map(|pass| &pass.engine));
@@ -176,7 +209,7 @@ fn weights(run: &Run) -> Outcome {
     let sizes = || engines.iter().filter_map(parameters);
     let precisions = distinct(engines.iter().filter_map(precision));
     // One format may store the embeddings twice where another ties them.
-    if sizes().any(|a| sizes().any(|b| a > 1.3 * b)) {
+    let (status, mut detail) = if sizes().any(|a| sizes().any(|b| a > 1.3 * b)) {
         let sizes = each(&|engine| parameters(engine).map(|size| count(size as u64)));
         (Standing::Unfair, format!("the models differ, in parameters: {sizes}"))
     } else if precisions.len() > 1 {
@@ -185,7 +218,13 @@ fn weights(run: &Run) -> Outcome {
         (Standing::Unknown, format!("precision {}", each(&precision)))
     } else {
         (Standing::Fair, format!("{} on each", listed(precisions)))
+    };
+    // The engines' defaults differ in this, so it is disclosed and does not fail the check.
+    let of_cache = |engine: &EngineRecord| kv_precision(&engine.facts);
+    if distinct(engines.iter().filter_map(of_cache)).len() > 1 {
+        detail += &format!("; the KV cache's precision differs: {}", each(&of_cache));
     }
+    (status, detail)
 }
 
 fn cache_hits(run: &Run, reuse: &[ReuseRow]) -> Outcome {

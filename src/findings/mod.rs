@@ -16,6 +16,8 @@ mod flow;
 mod footprint;
 pub mod gauges;
 pub mod greedy;
+mod handicaps;
+mod launches;
 mod overload;
 pub mod path;
 pub mod ranking;
@@ -94,7 +96,7 @@ impl Findings {
         warnings.extend(traced.warnings);
         let (reuse_rows, reuse) = reuse::find(run, &cells, &traced.observed);
         let fairness = fairness::check(run, &reuse_rows);
-        warnings.extend(fairness.iter().filter_map(fairness::Check::warning));
+        warnings.extend(fairness.iter().flat_map(fairness::Check::warnings));
         warnings.sort_by_key(|warning| warning.code);
         let mut findings = Findings {
             format: FORMAT,

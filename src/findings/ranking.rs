@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use super::launches;
 use super::results::LevelResult;
 use super::stats::Estimate;
 use super::sweep::Sweep;
@@ -89,20 +90,19 @@ fn rank(run: &Run, sweep: &Sweep) -> Option<Ranking> {
 
 fn settings(run: &Run, engine: &EngineRecord) -> Vec<String> {
     let alike = run.manifest.engines.iter().filter(|other| other.kind == engine.kind);
-    let all: Vec<Vec<String>> = alike.map(choices).collect();
-    choices(engine).into_iter().filter(|choice| all.iter().any(|other| !other.contains(choice))).collect()
+    let all: Vec<Vec<String>> = alike.map(|other| choices(run, other)).collect();
+    choices(run, engine).into_iter().filter(|choice| all.iter().any(|other| !other.contains(choice))).collect()
 }
 
 /// Each flag with its value, each variable, and for an attached engine what it says of itself.
-fn choices(engine: &EngineRecord) -> Vec<String> {
-    let Some(launch) = engine.launches.first() else {
+fn choices(run: &Run, engine: &EngineRecord) -> Vec<String> {
+    let launches = launches::measured(&run.manifest, engine);
+    if launches.is_empty() {
         let facts = engine.facts.iter().map(|(fact, value)| format!("{fact} {value}"));
         return facts.chain([format!("model {}", engine.model)]).collect();
-    };
-    let is_flag = |word: &str| word.starts_with('-') && word.parse::<f64>().is_err();
-    let port = engine.url.rsplit(':').next().unwrap_or_default().trim_end_matches('/');
-    let flags = launch.command.chunk_by(|_, next| !is_flag(next));
-    let flags = flags.filter(|flag| flag.last().is_none_or(|value| value != port)).map(|flag| flag.join(" "));
-    let cpus = engine.cpus.as_ref().map(|cpus| crate::text::counted(cpus.len(), "CPU"));
-    flags.chain(launch.env.iter().map(|(name, value)| format!("{name}={value}"))).chain(cpus).collect()
+    }
+    let mut choices = launches::all_words(&launches, launches::flags);
+    choices.extend(launches::all_words(&launches, launches::variables));
+    choices.extend(engine.cpus.as_ref().map(|cpus| crate::text::counted(cpus.len(), "CPU")));
+    choices
 }

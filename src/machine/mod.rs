@@ -1,6 +1,7 @@
 //! The machine that abreast runs on. What only Linux has sits in one module, with a plain one in its place elsewhere.
 
 mod gpu;
+mod procfs;
 #[cfg_attr(target_os = "linux", path = "linux.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "elsewhere.rs")]
 mod system;
@@ -12,6 +13,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
 pub use gpu::{Gpu, Gpus};
+pub use procfs::{Process, cpu_flags, listeners};
 pub use system::{
     allowed_cpus, become_keeper, clock_source, descendants, die_with_parent, local_ports, prefer_prompt_wakeups, usage,
     wall_clock,

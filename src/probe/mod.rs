@@ -25,3 +25,6 @@ pub use native::answer_preloaded_library;
 pub use notes::Means;
 pub use span::{Mark, Span, Work};
 pub use table::Probes;
+
+/// Tells a probed engine where to write its events.
+pub const FOLDER_VARIABLE: &str = "ABREAST_PROBE_FOLDER";

@@ -9,6 +9,7 @@ mod doctor;
 mod engine_faults;
 mod engines;
 mod examples;
+mod fairness;
 mod faults;
 mod generate;
 mod harness;

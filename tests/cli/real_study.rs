@@ -58,7 +58,11 @@ fn reuse_and_exhaustion_agree_with_the_engines_own_counts() {
     );
 
     assert_eq!((scratch.found("greedy").len(), scratch.found("paths").len()), (4, 2));
-    assert!(scratch.found("fairness").iter().all(|check| check["status"] == "fair"), "{:?}", scratch.found("fairness"));
+    let (build, others): (Vec<_>, Vec<_>) =
+        scratch.found("fairness").into_iter().partition(|check| check["check"] == "build");
+    assert!(others.iter().all(|check| check["status"] == "fair"), "{others:?}");
+    // The tests' engines are chosen to install and start quickly, so they have handicaps. Those must be seen.
+    assert_ne!(build[0]["status"], "unknown", "{build:?}");
 
     let page = scratch.browse("run/report.html", &[])["text"].take();
     for shown in ["So which one?", "unified pool, 4 users", "preempted", "Through vllm", "scheduler.py:"] {

@@ -23,7 +23,18 @@ impl Member {
         };
         let (entry, http) = (self.entry.clone(), Http::new(address, self.entry.key.as_deref())?);
         let with_headers = http.with_headers(headers);
-        let identity = abandonable(move || Identity::find(&entry, with_headers, started.as_ref()))??;
+        let (identity, build) = abandonable(move || {
+            let identity = Identity::find(&entry, with_headers, started.as_ref())?;
+            let build = engines::inspect_build(&identity, started.as_ref());
+            Ok::<_, Error>((identity, build))
+        })??;
+        match self.record.launches.last_mut() {
+            Some(launch) => {
+                launch.facts = Some(identity.facts.clone());
+                launch.build = Some(build);
+            }
+            None => self.record.build = Some(build),
+        }
         let (engine, interval, is_local) =
             (self.number as u32, step.level.workload.scrape_interval.0, http.address.is_loopback());
         self.samplers = vec![Sampler::of_metrics(engine, &identity, interval, around.epoch, around.post.clone())];
@@ -94,12 +105,26 @@ impl Member {
             command: settings.redact_command(&running.command.words()),
             env: settings.redact_env(&running.command.env),
             ready_after_ns,
-            first_requests: Vec::new(),
+            levels: Some(Vec::new()),
+            port: Some(running.address.port()),
+            ..LaunchRecord::default()
         });
         self.record.env_settings = Some(settings.patterns);
-        let started = (running.address.clone(), Started { command: running.command.clone(), log: running.log_head() });
+        let keeper_pid = running.keeper_pid();
+        let started = Started { command: running.command.clone(), log: running.log_head(), keeper_pid };
+        let started = (running.address.clone(), started);
         (self.running, self.has_played) = (Some((command, running)), false);
         Ok(started)
+    }
+
+    /// Records which level its current launch is about to serve.
+    pub fn note_level(&mut self, level: u32) {
+        let launch = self.record.launches.last_mut().filter(|_| self.running.is_some());
+        if let Some(levels) = launch.and_then(|launch| launch.levels.as_mut())
+            && !levels.contains(&level)
+        {
+            levels.push(level);
+        }
     }
 
     /// One that has died or hangs is started again for its next level.

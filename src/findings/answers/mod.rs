@@ -126,7 +126,7 @@ impl<'a> Writer<'a> {
 /// What made the contest unfair, for the head of a report. None if nothing did, or there was no contest.
 pub fn unfairness(run: &Run, findings: &Findings) -> Option<String> {
     let failed = findings.fairness.iter().filter(|check| check.status == Standing::Unfair);
-    let details: Vec<&str> = failed.map(|check| check.detail.as_str()).collect();
+    let details: Vec<&str> = failed.flat_map(|check| check.failures()).collect();
     let is_contest = run.manifest.engines.len() > 1;
     (is_contest && !details.is_empty()).then(|| format!("This contest is unfair: {}.", details.join("; ")))
 }

@@ -115,6 +115,7 @@ impl Comparison {
         };
         let results: Vec<Pair> = pairs.iter().map(compare).collect();
         let engines: Vec<_> = engines.iter().map(|(a, b)| (&old.engines[*a], &new.engines[*b])).collect();
+        let differences = setup::differences(old, new, &engines, &levels);
         let levels: Vec<_> = levels.iter().map(|(a, b)| (&old.levels[*a], &new.levels[*b])).collect();
         let mut warnings = setup::doubts(old, new, &engines, &levels);
         warnings.extend(left_out(&unmatched));
@@ -152,7 +153,7 @@ impl Comparison {
             obstacles,
             results,
             unmatched,
-            differences: setup::differences(old, new, &engines),
+            differences,
             warnings,
         })
     }

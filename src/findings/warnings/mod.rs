@@ -32,6 +32,7 @@ pub enum Doubt {
     ClientLimit,
     FewerUsers,
     Unfair,
+    SharedHandicap,
     Drift,
     Uncontrolled,
     ShortAnswers,

@@ -1,0 +1,149 @@
+//! Looks for known handicaps in a running engine: ways of building or starting it that make it slower than it can be.
+//!
+//! The engine file says what they are. The result goes into the manifest, where the fairness check reads it.
+
+mod binary;
+mod observation;
+mod rules;
+#[cfg(test)]
+mod tests;
+
+use serde::{Deserialize, Serialize};
+
+pub use rules::BuildRules;
+
+use self::observation::{Answer, Observation};
+use self::rules::{HandicapRule, VectorRule};
+use super::{Identity, Started};
+use crate::text::listed;
+
+const REMOTE: &str = "it runs on another machine";
+const NO_PROCESS: &str = "its process was not found on this machine, as with a proxy, a container or another user";
+
+/// What was seen of one engine's build and settings.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct BuildRecord {
+    /// Why this machine's CPU and GPUs are not known to be the engine's. None if its process was found here.
+    pub not_seen_here: Option<String>,
+    /// None if its engine file knows of no GPU.
+    pub gpu: Option<GpuUse>,
+    /// Those that cannot matter on its device are left out.
+    pub handicaps: Vec<HandicapRecord>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct GpuUse {
+    pub is_used: Option<bool>,
+    pub seen_in: Option<String>,
+    pub remedy: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HandicapRecord {
+    pub name: String,
+    #[serde(flatten)]
+    pub presence: Presence,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "status", rename_all = "snake_case")]
+pub enum Presence {
+    Present { phrase: String, seen_in: String, remedy: String },
+    Absent,
+    Unknown { reason: String },
+}
+
+/// Empty for an engine whose file has no `[build]` table.
+pub fn inspect_build(identity: &Identity, started: Option<&Started>) -> BuildRecord {
+    let Some(rules) = &identity.kind.build else { return BuildRecord::default() };
+    judge(rules, &Observation::of(rules, identity, started), identity.http.address.is_loopback())
+}
+
+fn judge(rules: &BuildRules, observation: &Observation, is_loopback: bool) -> BuildRecord {
+    let not_seen_here = observation.cpu_flags.is_none().then_some(if is_loopback { NO_PROCESS } else { REMOTE });
+    let gpu = rules.gpu.as_ref().map(|rule| {
+        let answer = observation.answer(&rule.evidence);
+        GpuUse {
+            is_used: answer.as_ref().map(|answer| answer.is_yes),
+            seen_in: answer.map(|answer| answer.seen_in),
+            remedy: rule.remedy.clone(),
+        }
+    });
+    let on_gpu = gpu.as_ref().map_or(Some(false), |gpu| gpu.is_used);
+    let judge = Judge { observation, on_gpu, not_seen_here };
+
+    let mut computes_on_cpu = on_gpu.map(|on_gpu| !on_gpu);
+    let mut handicaps = Vec::new();
+    for rule in rules.handicap.iter().filter(|rule| !rule.only_on_gpu || on_gpu != Some(false)) {
+        let presence = judge.handicap(rule);
+        match presence {
+            Presence::Present { .. } if rule.computes_on_cpu => computes_on_cpu = Some(true),
+            Presence::Unknown { .. } if rule.computes_on_cpu && computes_on_cpu == Some(false) => {
+                computes_on_cpu = None;
+            }
+            _ => {}
+        }
+        handicaps.push(HandicapRecord { name: rule.name.clone(), presence });
+    }
+    if let Some(rule) = rules.vector_instructions.as_ref().filter(|_| computes_on_cpu != Some(false)) {
+        let presence = judge.vector_instructions(rule, computes_on_cpu == Some(true));
+        handicaps.insert(0, HandicapRecord { name: "missing vector instructions".into(), presence });
+    }
+    BuildRecord { not_seen_here: not_seen_here.map(str::to_owned), gpu, handicaps }
+}
+
+struct Judge<'a> {
+    observation: &'a Observation<'a>,
+    on_gpu: Option<bool>,
+    not_seen_here: Option<&'static str>,
+}
+
+impl Judge<'_> {
+    fn handicap(&self, rule: &HandicapRule) -> Presence {
+        match self.observation.answer(&rule.evidence) {
+            None => self.no_answer(&rule.hint),
+            Some(Answer { is_yes: false, .. }) => Presence::Absent,
+            Some(Answer { seen_in, .. }) if rule.only_on_gpu && self.on_gpu.is_none() => Presence::Unknown {
+                reason: format!("it was seen in {seen_in}, but matters only on a GPU, and its device was not seen"),
+            },
+            Some(Answer { seen_in, .. }) => {
+                Presence::Present { phrase: rule.phrase.clone(), seen_in, remedy: rule.remedy.clone() }
+            }
+        }
+    }
+
+    fn vector_instructions(&self, rule: &VectorRule, is_known_to_use_cpu: bool) -> Presence {
+        let Some(cpu_flags) = &self.observation.cpu_flags else { return self.no_answer(&rule.hint) };
+        let sets: Vec<_> = rule.set.iter().filter(|set| cpu_flags.contains(&set.cpu_flag)).collect();
+        if sets.is_empty() {
+            return Presence::Unknown { reason: "the CPU has none of the sets that its engine file lists".into() };
+        }
+        let mut missing = Vec::new();
+        let mut seen_in = None;
+        let mut has_unanswered = false;
+        for set in sets {
+            match self.observation.answer(&set.evidence) {
+                Some(answer) if answer.is_yes => {}
+                Some(answer) => {
+                    missing.push(&set.name);
+                    seen_in.get_or_insert(answer.seen_in);
+                }
+                None => has_unanswered = true,
+            }
+        }
+        let phrase = format!("is built without {}", listed(missing));
+        match seen_in {
+            Some(seen_in) if is_known_to_use_cpu => Presence::Present { phrase, seen_in, remedy: rule.remedy.clone() },
+            Some(_) => Presence::Unknown { reason: format!("it {phrase}, which matters if any layer is on the CPU") },
+            None if has_unanswered => self.no_answer(&rule.hint),
+            None => Presence::Absent,
+        }
+    }
+
+    fn no_answer(&self, hint: &Option<String>) -> Presence {
+        let reason = self.not_seen_here.or(hint.as_deref()).unwrap_or("nothing that abreast can read shows it");
+        Presence::Unknown { reason: reason.to_owned() }
+    }
+}

@@ -1,0 +1,197 @@
+//! The fairness check `build`: which engines had a known handicap, by what the manifest recorded of each.
+
+use serde::Serialize;
+
+use super::fairness::Standing;
+use super::launches;
+use super::warnings::{Doubt, Warning};
+use crate::engines::{BuildRecord, EngineRecord, HandicapRecord, Presence};
+use crate::tables::Manifest;
+use crate::text::listed;
+
+const UNUSED_GPU: &str = "an unused GPU";
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Handicap {
+    pub engine: String,
+    /// What was looked for, such as "eager mode".
+    pub name: String,
+    /// A short clause, such as "vllm runs in eager mode".
+    pub summary: String,
+    pub seen_in: String,
+    pub remedy: String,
+    /// Every engine has it alike, so it lowers the figures without favouring one.
+    pub shared: bool,
+    /// The summary without the engine's name.
+    #[serde(skip)]
+    phrase: String,
+}
+
+pub struct BuildCheck {
+    pub status: Standing,
+    pub detail: String,
+    pub handicaps: Vec<Handicap>,
+}
+
+/// What is known of one engine, over all of its launches.
+#[derive(Default)]
+struct EngineBuild {
+    handicaps: Vec<Handicap>,
+    ruled_out: Vec<String>,
+    /// Each reason, with the names of what it kept from being seen.
+    not_seen: Vec<(String, Vec<String>)>,
+    /// Why nothing at all was looked for.
+    not_checked: Option<&'static str>,
+}
+
+pub fn check(manifest: &Manifest) -> BuildCheck {
+    let engines: Vec<EngineBuild> = manifest.engines.iter().map(|engine| of_engine(manifest, engine)).collect();
+    let mut handicaps: Vec<Handicap> = engines.iter().flat_map(|engine| engine.handicaps.clone()).collect();
+    // The same handicap can cost two kinds of engine different amounts. A contest on the CPU alone is even.
+    let is_one_kind = manifest.engines.windows(2).all(|pair| pair[0].kind == pair[1].kind);
+    for handicap in &mut handicaps {
+        let has_it = |engine: &EngineBuild| engine.handicaps.iter().any(|other| other.phrase == handicap.phrase);
+        let costs_alike = is_one_kind || handicap.name == UNUSED_GPU;
+        handicap.shared = engines.len() > 1 && costs_alike && engines.iter().all(has_it);
+    }
+    let status = if handicaps.iter().any(|handicap| !handicap.shared) {
+        Standing::Unfair
+    } else if engines.iter().any(|engine| engine.not_checked.is_some() || !engine.not_seen.is_empty()) {
+        Standing::Unknown
+    } else {
+        Standing::Fair
+    };
+    let mut parts: Vec<String> = handicaps.iter().map(Handicap::with_evidence).collect();
+    if handicaps.iter().any(|handicap| handicap.shared) && status != Standing::Unfair {
+        parts.push("the engines have these handicaps alike".into());
+    }
+    for (record, engine) in manifest.engines.iter().zip(&engines) {
+        parts.extend(engine.describe(record));
+    }
+    BuildCheck { status, detail: parts.join("; "), handicaps }
+}
+
+fn of_engine(manifest: &Manifest, engine: &EngineRecord) -> EngineBuild {
+    let mut build = EngineBuild::default();
+    if engine.simulated {
+        return build;
+    }
+    let records: Vec<Option<&BuildRecord>> = match launches::measured(manifest, engine) {
+        launches if launches.is_empty() => vec![engine.build.as_ref()],
+        launches => launches.iter().map(|launch| launch.build.as_ref()).collect(),
+    };
+    let has_gpu = machine_has_gpu(manifest);
+    let each: Vec<Vec<HandicapRecord>> = records.iter().flatten().map(|record| with_gpu_use(record, has_gpu)).collect();
+    if each.len() < records.len() {
+        build.not_checked = Some("this run did not record its build");
+    } else if records.iter().flatten().any(|record| record.gpu.is_none() && record.handicaps.is_empty()) {
+        build.not_checked = Some("its engine file lists no handicaps");
+    }
+    for (index, HandicapRecord { name, presence }) in each.iter().flatten().enumerate() {
+        let same_name = || each.iter().flatten().filter(|other| other.name == *name);
+        if each.iter().flatten().take(index).any(|other| other.name == *name && is_alike(&other.presence, presence)) {
+            continue;
+        }
+        match presence {
+            Presence::Present { phrase, seen_in, remedy } => {
+                let launches_with_it = same_name().filter(|other| is_alike(&other.presence, presence)).count();
+                let phrase =
+                    if launches_with_it < each.len() { format!("{phrase} at some levels") } else { phrase.clone() };
+                build.handicaps.push(Handicap {
+                    engine: engine.name.clone(),
+                    name: name.clone(),
+                    summary: format!("{} {phrase}", engine.name),
+                    seen_in: seen_in.clone(),
+                    remedy: remedy.clone(),
+                    shared: false,
+                    phrase,
+                });
+            }
+            Presence::Absent if same_name().all(|other| other.presence == Presence::Absent) => {
+                build.ruled_out.push(name.clone());
+            }
+            Presence::Absent => {}
+            Presence::Unknown { reason } => match build.not_seen.iter_mut().find(|(known, _)| known == reason) {
+                Some((_, names)) => names.push(name.clone()),
+                None => build.not_seen.push((reason.clone(), vec![name.clone()])),
+            },
+        }
+    }
+    build
+}
+
+/// Two launches may show the same handicap in different places.
+fn is_alike(a: &Presence, b: &Presence) -> bool {
+    match (a, b) {
+        (Presence::Present { phrase: a, .. }, Presence::Present { phrase: b, .. }) => a == b,
+        _ => a == b,
+    }
+}
+
+/// NVML sees only NVIDIA's GPUs. Any other is known by an engine that uses it.
+fn machine_has_gpu(manifest: &Manifest) -> bool {
+    let mut records = manifest.engines.iter().flat_map(|engine| {
+        let of_launches = engine.launches.iter().flat_map(|launch| &launch.build);
+        of_launches.chain(&engine.build)
+    });
+    let uses_gpu_here = |record: &BuildRecord| {
+        record.not_seen_here.is_none() && record.gpu.as_ref().is_some_and(|gpu| gpu.is_used == Some(true))
+    };
+    !manifest.hardware.gpus.is_empty() || records.any(uses_gpu_here)
+}
+
+/// The recorded handicaps, and the one that depends on the rest of the run: computing on the CPU beside a GPU.
+fn with_gpu_use(record: &BuildRecord, machine_has_gpu: bool) -> Vec<HandicapRecord> {
+    let mut handicaps = record.handicaps.clone();
+    let Some(gpu) = &record.gpu else { return handicaps };
+    let presence = match (gpu.is_used, &record.not_seen_here) {
+        (Some(true), _) => Presence::Absent,
+        (_, Some(reason)) => Presence::Unknown { reason: reason.clone() },
+        _ if !machine_has_gpu => return handicaps,
+        (None, None) => Presence::Unknown { reason: "its device was not seen".into() },
+        (Some(false), None) => Presence::Present {
+            phrase: "runs on the CPU although the machine has a GPU".into(),
+            seen_in: gpu.seen_in.clone().unwrap_or_default(),
+            remedy: gpu.remedy.clone(),
+        },
+    };
+    handicaps.push(HandicapRecord { name: UNUSED_GPU.into(), presence });
+    handicaps
+}
+
+impl EngineBuild {
+    /// What was and was not seen, apart from the handicaps that it has.
+    fn describe(&self, engine: &EngineRecord) -> Vec<String> {
+        let name = &engine.name;
+        let mut parts = Vec::new();
+        if engine.simulated {
+            parts.push(format!("{name} is simulated"));
+        }
+        if !self.ruled_out.is_empty() {
+            parts.push(format!("ruled out for {name}: {}", listed(&self.ruled_out)));
+        }
+        for (reason, names) in &self.not_seen {
+            parts.push(format!("not known for {name}: {} ({reason})", listed(names)));
+        }
+        parts.extend(self.not_checked.map(|reason| format!("not known for {name}: {reason}")));
+        if parts.is_empty() && self.handicaps.is_empty() {
+            parts.push(format!("no known handicap applies to {name}"));
+        }
+        parts
+    }
+}
+
+impl Handicap {
+    fn with_evidence(&self) -> String {
+        format!("{} (seen in {})", self.summary, self.seen_in)
+    }
+
+    pub fn warning(&self) -> Warning {
+        if self.shared {
+            let message = format!("every engine {}, so all figures may be lower than the machine allows", self.phrase);
+            Warning::new(Doubt::SharedHandicap, message, &self.remedy)
+        } else {
+            Warning::new(Doubt::Unfair, self.with_evidence(), &self.remedy)
+        }
+    }
+}

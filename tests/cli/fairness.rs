@@ -1,0 +1,279 @@
+//! The fairness check `build`, and what is disclosed of an engine that was launched differently for each level.
+
+use std::process::{Command, Stdio};
+
+use serde_json::{Value, json};
+
+use crate::harness::{BINARY, Scratch, Server, column, eventually, installed, project_path};
+
+/// The mock as a real engine, whose device and handicap are planted in its variables.
+const ACME: &str = r#"
+[launch]
+command = ["{abreast}"]
+args = [["mock"], ["--port", "{port}"], ["--slots", "{slots}"], ["--ttft", "1ms"], ["--tpot", "1ms"]]
+env = { ACME_HOST = "127.0.0.1:{port}" }
+
+[facts]
+batch_tokens = [{ flag = "--slots" }]
+precision = [{ flag = "ACME_WEIGHTS", default = "float32" }]
+kv_precision = [{ flag = "ACME_K", default = "auto", unless = "auto" }, { flag = "ACME_WEIGHTS", default = "float32" }]
+v_precision = [{ flag = "ACME_V" }]
+
+[build]
+process = '^abreast mock'
+
+[build.gpu]
+remedy = "unset ACME_DEVICE"
+evidence = [{ flag = "ACME_DEVICE", default = "gpu", yes = "gpu", no = "cpu" }]
+
+[[build.handicap]]
+name = "eager mode"
+phrase = "runs in eager mode"
+remedy = "unset ACME_EAGER"
+evidence = [{ flag = "ACME_EAGER", default = "0", yes = "1", no = "0" }]
+
+[[build.handicap]]
+name = "three slots"
+phrase = "has three slots"
+remedy = "avoid three slots"
+evidence = [{ flag = "--slots", default = "many", yes = "3", no = ".*" }]
+"#;
+
+fn acme() -> Scratch {
+    let scratch = Scratch::new().with_workload();
+    scratch.write("acme.toml", ACME);
+    scratch
+}
+
+/// Launches an engine of each name, with its variables.
+fn run_acmes(scratch: &Scratch, engines: &[(&str, &str)], flags: &str) {
+    let entry =
+        |(name, env): &(&str, &str)| format!("[[engine]]\nname = '{name}'\nkind = 'acme.toml'\nenv = {{ {env} }}\n");
+    scratch.write("lineup.toml", engines.iter().map(entry).collect::<String>());
+    let _ = std::fs::remove_dir_all(scratch.path("run"));
+    scratch.ok(&format!("run w.toml --out run --lineup lineup.toml --mode alternate {flags}"));
+}
+
+fn check(scratch: &Scratch, name: &str) -> Value {
+    scratch.found("fairness").into_iter().find(|check| check["check"] == name).unwrap()
+}
+
+/// The status of the check `build`, and each handicap's summary.
+fn build(scratch: &Scratch) -> Value {
+    let check = check(scratch, "build");
+    json!([check["status"], column(check["handicaps"].as_array().map_or(&[], Vec::as_slice), "summary")])
+}
+
+#[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "reads /proc")]
+fn a_handicap_of_one_engine_is_unfair_and_one_that_both_have_is_only_warned_of() {
+    let scratch = acme();
+    run_acmes(&scratch, &[("a", ""), ("b", "")], "");
+    assert_eq!(build(&scratch), json!(["fair", []]));
+
+    run_acmes(&scratch, &[("a", "ACME_EAGER = '1'"), ("b", "")], "");
+    assert_eq!(build(&scratch), json!(["unfair", ["a runs in eager mode"]]));
+    assert_eq!(scratch.warning("unfair").unwrap(), "a runs in eager mode (seen in `ACME_EAGER=1`) unset ACME_EAGER");
+    // The manifest has all that the check needs.
+    let before = check(&scratch, "build");
+    std::fs::remove_file(scratch.path("acme.toml")).unwrap();
+    std::fs::remove_file(scratch.path("run/summary.json")).unwrap();
+    scratch.ok("report run");
+    assert_eq!(check(&scratch, "build"), before);
+
+    scratch.write("acme.toml", ACME);
+    run_acmes(&scratch, &[("a", "ACME_EAGER = '1'"), ("b", "ACME_EAGER = '1'")], "");
+    assert_eq!(build(&scratch), json!(["fair", ["a runs in eager mode", "b runs in eager mode"]]));
+    assert!(scratch.warning("shared_handicap").unwrap().starts_with("every engine runs in eager mode"));
+    assert_eq!(scratch.warning("unfair"), None);
+}
+
+#[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "reads /proc")]
+fn an_engine_on_the_cpu_is_handicapped_beside_one_on_a_gpu() {
+    let scratch = acme();
+    run_acmes(&scratch, &[("a", "ACME_DEVICE = 'cpu'"), ("b", "")], "");
+    assert_eq!(build(&scratch), json!(["unfair", ["a runs on the CPU although the machine has a GPU"]]));
+    run_acmes(&scratch, &[("a", "ACME_DEVICE = 'cpu'"), ("b", "ACME_DEVICE = 'cpu'")], "");
+    assert_eq!(check(&scratch, "build")["status"], "fair");
+}
+
+#[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "reads /proc")]
+fn a_single_attached_engine_is_read_through_its_port_unless_the_listener_is_another_program() {
+    let scratch = acme();
+    let port = free_port();
+    let mut command = Command::new(BINARY);
+    let server = serve(command.args(["mock", "--tpot", "1ms"]).env("ACME_EAGER", "1"), port);
+    scratch.write("lineup.toml", format!("[[engine]]\nname = 'a'\nkind = 'acme.toml'\nurl = '{}'\n", server.url));
+    scratch.ok("run w.toml --out run --lineup lineup.toml").says("a runs in eager mode").says("unset ACME_EAGER");
+
+    scratch.write("acme.toml", ACME.replace("^abreast mock", "^acme-serve"));
+    std::fs::remove_dir_all(scratch.path("run")).unwrap();
+    scratch.ok("run w.toml --out run --lineup lineup.toml");
+    assert_eq!(build(&scratch), json!(["unknown", []]));
+}
+
+#[test]
+fn a_handicap_of_a_later_launch_is_found() {
+    let scratch = acme();
+    run_acmes(&scratch, &[("a", "")], "--restart --set arrival.users=[1,3]");
+    assert_eq!(build(&scratch), json!(["unfair", ["a has three slots at some levels"]]));
+}
+
+#[test]
+fn an_older_run_and_an_engine_file_without_handicaps_give_unknown() {
+    let scratch = acme();
+    scratch.write("acme.toml", ACME.split("[build]").next().unwrap());
+    run_acmes(&scratch, &[("a", "")], "");
+    assert_eq!(build(&scratch), json!(["unknown", []]));
+
+    for file in std::fs::read_dir(project_path("tests/fixtures/format-1/finished")).unwrap().flatten() {
+        std::fs::copy(file.path(), scratch.path("run").join(file.file_name())).unwrap();
+    }
+    let manifest = scratch.read("run/manifest.json").replace("\"simulated\": true", "\"simulated\": false");
+    scratch.write("run/manifest.json", manifest);
+    scratch.ok("report run");
+    assert_eq!(build(&scratch), json!(["unknown", []]));
+    assert!(check(&scratch, "build")["detail"].as_str().unwrap().contains("did not record"));
+}
+
+#[test]
+fn a_mistake_in_the_build_table_is_refused_with_its_place() {
+    let scratch = acme();
+    scratch.write("lineup.toml", "[[engine]]\nkind = 'acme.toml'\n");
+    let cases = [
+        (r#"yes = "1", no = "0""#, r#"yes = "(""#, "not a regular expression"),
+        (r#", yes = "1", no = "0""#, "", "can give no answer"),
+        (r#"flag = "ACME_EAGER""#, r#"log = "eager""#, "`log` has no group"),
+        (r#"flag = "ACME_EAGER""#, r#"text = "eager""#, "add `code` to [build]"),
+    ];
+    for (right, wrong, message) in cases {
+        scratch.write("acme.toml", ACME.replace(right, wrong));
+        scratch.run("run w.toml --lineup lineup.toml").exits(2).says(message).says("acme.toml:24");
+    }
+}
+
+#[test]
+fn a_differing_kv_cache_precision_is_disclosed_and_does_not_fail_the_weights() {
+    let scratch = acme();
+    run_acmes(&scratch, &[("a", "ACME_WEIGHTS = 'f32', ACME_K = 'f16', ACME_V = 'q8_0'"), ("b", "")], "");
+    let precision = check(&scratch, "precision");
+    let detail = "f32 on each; the KV cache's precision differs: K f16, V q8_0 on a and f32 on b";
+    assert_eq!(json!([precision["status"], precision["detail"]]), json!(["fair", detail]));
+    assert_eq!(column(&scratch.found("disclosure"), "kv_precision"), json!(["K f16, V q8_0", "float32"]));
+}
+
+#[test]
+fn flags_and_facts_are_disclosed_for_the_levels_that_had_them() {
+    let scratch = acme();
+    run_acmes(&scratch, &[("a", "")], "--restart --set arrival.users=[2,4] --set window.repeats=2");
+    let disclosed = scratch.found("disclosure").remove(0);
+    let flags: Vec<&str> = disclosed["flags"].as_str().unwrap().lines().collect();
+    assert!(flags[0].ends_with("mock --port PORT --ttft 1ms --tpot 1ms;"), "{flags:?}");
+    assert_eq!(flags[1..], ["at 2 users: --slots 2;", "at 4 users: --slots 4"]);
+    assert_eq!(disclosed["batch_size"], "tokens a step: 2, 4");
+    assert!(!disclosed["environment"].as_str().unwrap().contains('\n'), "{disclosed}");
+
+    // An older run does not say which launch served which level.
+    let mut manifest = scratch.json("run/manifest.json");
+    for launch in manifest["engines"][0]["launches"].as_array_mut().unwrap() {
+        let is_old = |key: &String| !["levels", "port", "facts", "build"].contains(&key.as_str());
+        launch.as_object_mut().unwrap().retain(|key, _| is_old(key));
+    }
+    scratch.write("run/manifest.json", manifest.to_string());
+    scratch.ok("report run");
+    let disclosed = scratch.found("disclosure").remove(0);
+    assert_eq!(disclosed["batch_size"], "tokens a step: 2 at the first launch");
+    let flags: Vec<&str> = disclosed["flags"].as_str().unwrap().lines().skip(1).collect();
+    assert!(flags.len() == 2 && flags[1].starts_with("in launches") && flags[1].ends_with("--slots 4"), "{flags:?}");
+}
+
+#[test]
+fn kv_sizes_that_change_with_the_level_are_given_with_their_level() {
+    let scratch = acme();
+    let sized = "[facts]\nkv_tokens = [{ flag = 'ACME_KV' }, { flag = 'ACME_SLOTS' }]";
+    let engine = ACME.replace("[facts]", sized).replace("env = {", "env = { ACME_SLOTS = '{slots}000',");
+    scratch.write("acme.toml", engine);
+    run_acmes(&scratch, &[("a", "ACME_KV = '1000'"), ("b", "")], "--restart --set arrival.users=[1,2]");
+    let detail = "the KV caches differ, such as at 2 users, in tokens: 1,000 on a and 2,000 on b";
+    assert_eq!(check(&scratch, "kv_size")["detail"], detail);
+}
+
+#[test]
+fn compare_sets_the_launches_of_one_level_against_each_other() {
+    let scratch = acme();
+    let differences = |before: &str, after: &str| {
+        for (name, flags) in [("before", before), ("after", after)] {
+            let _ = std::fs::remove_dir_all(scratch.path(name));
+            run_acmes(&scratch, &[("a", "")], flags);
+            std::fs::rename(scratch.path("run"), scratch.path(name)).unwrap();
+        }
+        let mut all = scratch.run("compare before after --json").json()["differences"].take();
+        all.as_array_mut().unwrap().retain(|difference| difference["what"].as_str().unwrap().starts_with("a "));
+        all
+    };
+    // The first launches differ, and those of the level that both runs have do not.
+    assert_eq!(differences("--restart --set arrival.users=[1,4]", "--restart --set arrival.users=[2,4]"), json!([]));
+    // The first launches are alike, and the later ones are not.
+    assert_eq!(
+        differences("--set arrival.users=[4,2]", "--restart --set arrival.users=[4,2]"),
+        json!([
+            {"what": "a batch_tokens at 2 users", "before": "4", "after": "2"},
+            {"what": "a command at 2 users", "before": "--slots 4", "after": "--slots 2"},
+        ])
+    );
+}
+
+fn free_port() -> u16 {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+fn serve(command: &mut Command, port: u16) -> Server {
+    let command = command.args(["--port", &port.to_string()]).stdout(Stdio::null()).stderr(Stdio::null());
+    let server = Server { child: command.spawn().unwrap(), url: format!("http://127.0.0.1:{port}") };
+    let is_ready = || {
+        use std::io::{Read, Write};
+        let mut stream = std::net::TcpStream::connect(("127.0.0.1", port)).ok()?;
+        stream.write_all(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n").ok()?;
+        let mut start = [0; 12];
+        stream.read_exact(&mut start).ok()?;
+        Some(start.ends_with(b"200"))
+    };
+    eventually("the server is ready", || is_ready() == Some(true));
+    server
+}
+
+#[test]
+#[ignore = "needs llama.cpp; run scripts/test"]
+fn conda_forges_llama_cpp_lacks_the_vector_instructions_of_this_cpu_whether_launched_or_attached() {
+    let cpu = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let missing = match (cpu.contains(" avx2"), cpu.contains(" avx512f")) {
+        (true, true) => "AVX2 and AVX-512",
+        (true, false) => "AVX2",
+        _ => return,
+    };
+    let expected = json!(["unfair", [format!("llama.cpp is built without {missing}")]]);
+    let lineup: toml::Table = std::fs::read_to_string(installed("ABREAST_TEST_LINEUP")).unwrap().parse().unwrap();
+    let entry = &lineup["engine"][0];
+    let (program, model) = (entry["command"][0].as_str().unwrap(), entry["model"].as_str().unwrap());
+
+    let scratch = Scratch::alone().with_workload();
+    // Without a log line, the library is the only evidence.
+    let args = "['-t', '1', '-lv', '1', '--device', 'none']";
+    let entry = format!("[[engine]]\nkind = 'llama.cpp'\ncommand = [{program:?}]\nmodel = {model:?}\nargs = {args}");
+    scratch.write("lineup.toml", entry);
+    scratch.ok("run w.toml --out run --lineup lineup.toml").says("-DGGML_NATIVE=ON");
+    let on_gpu_machine = scratch.json("run/manifest.json")["hardware"]["gpus"] != json!([]);
+    let found = || {
+        let mut found = build(&scratch);
+        found[1].as_array_mut().unwrap().retain(|summary| !(on_gpu_machine && summary.to_string().contains("GPU")));
+        found
+    };
+    assert_eq!(found(), expected);
+    assert!(check(&scratch, "build")["detail"].as_str().unwrap().ends_with("ruled out for llama.cpp: a debug build"));
+
+    let server = serve(Command::new(program).args(["-m", model, "-t", "1", "--device", "none"]), free_port());
+    scratch.replay(&server.url, "").exits(0);
+    assert_eq!(found(), expected);
+}
