@@ -123,7 +123,7 @@ fn engines_get_the_same_bytes_user_by_user_and_no_level_repeats_a_prompt() {
     assert_eq!((ids.len(), ids), (48, recorded.iter().map(|row| row["request_id"].as_str().unwrap().into()).collect()));
     let mut passes = scratch.table("run/passes.parquet");
     passes.sort_by_key(|pass| int(&pass["start_ns"]));
-    assert_eq!(column(&passes, "engine"), json!(["a", "b", "b", "a", "a", "b", "b", "a"]));
+    assert_eq!(column(&passes, "engine"), json!(["a", "b", "a", "b", "b", "a", "b", "a"]));
 }
 
 #[test]
