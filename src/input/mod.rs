@@ -1,10 +1,12 @@
-//! Reading what people write and save: text in any usual encoding, and TOML whose errors point at the line.
+//! Reading what people write and save: text files, and TOML whose errors point at the line.
 
 mod document;
 
+use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::Read;
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 pub use document::Document;
 
@@ -13,7 +15,7 @@ use crate::error::{Error, Result};
 /// The largest workload, lineup or engine file.
 const LARGEST_SETTINGS: u64 = 4 << 20;
 
-/// Reads a text file of at most `limit` bytes, with `\n` line ends and no byte-order mark.
+/// Reads a text file of at most `limit` bytes, with `\n` line ends. It is UTF-8 unless a byte-order mark says otherwise.
 pub fn read_text(path: &Path, limit: u64) -> Result<String> {
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(limit + 1).read_to_end(&mut bytes));
@@ -21,19 +23,25 @@ pub fn read_text(path: &Path, limit: u64) -> Result<String> {
     if bytes.len() as u64 > limit {
         return Err(Error::file("read", path, format!("it is past the limit of {} MiB", limit >> 20)));
     }
-    Ok(decode(&bytes).replace("\r\n", "\n").replace('\r', "\n"))
+    let (text, _, has_errors) = encoding_rs::UTF_8.decode(&bytes);
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    if has_errors && let Some(line) = text.lines().position(|line| line.contains(char::REPLACEMENT_CHARACTER)) {
+        warn_of_undecodable_text(path, line as u64 + 1);
+    }
+    Ok(text)
 }
 
-/// UTF-8, UTF-16 with its mark, or else Latin-1, which is what remains of older editors' defaults.
-pub fn decode(bytes: &[u8]) -> String {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&rest.chunks_exact(2).map(|pair| unit([pair[0], pair[1]])).collect::<Vec<_>>())
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] => String::from_utf8_lossy(rest).into_owned(),
-        _ => str::from_utf8(bytes).map_or_else(|_| bytes.iter().map(|byte| *byte as char).collect(), str::to_owned),
+/// Prints a warning for the first such line of each file, however often the file is read.
+pub fn warn_of_undecodable_text(path: &Path, line: u64) {
+    static WARNED: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+    let mut warned = WARNED.lock().unwrap_or_else(PoisonError::into_inner);
+    if !warned.contains(path) {
+        warned.insert(path.to_owned());
+        let place = crate::text::printable(&format!("{}:{line}", path.display()));
+        let _ = writeln!(
+            std::io::stderr(),
+            "warning: {place}: bytes that are not UTF-8 were read as \u{fffd}, here and perhaps below; save the file as UTF-8"
+        );
     }
 }
 

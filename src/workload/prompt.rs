@@ -22,7 +22,11 @@ impl ContentId {
     }
 
     pub fn of_text(text: &str) -> ContentId {
-        ContentId(text.bytes().fold(text.len() as u64, |hash, byte| mix(hash, byte.into())))
+        ContentId::of_bytes(text.as_bytes())
+    }
+
+    pub fn of_bytes(bytes: &[u8]) -> ContentId {
+        ContentId(bytes.iter().fold(bytes.len() as u64, |hash, byte| mix(hash, (*byte).into())))
     }
 
     /// Other words under each salt, with the same things shared.

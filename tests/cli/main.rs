@@ -6,6 +6,7 @@ mod analyses;
 mod compare;
 mod diagnosis;
 mod doctor;
+mod encodings;
 mod engine_faults;
 mod engines;
 mod examples;

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
 
 use crate::error::{Error, Result};
@@ -88,21 +89,15 @@ fn limited(path: &Path, record: Allowance) -> io::Result<Limited> {
         return Err(io::Error::other("it is not a plain file, and a recording is read more than once; save it first"));
     }
     let mut file = BufReader::with_capacity(BUFFER, File::open(path)?);
-    let mut inner: Box<dyn Read + Send> = if file.fill_buf()?.starts_with(&[0x1f, 0x8b]) {
+    let unzipped: Box<dyn Read + Send> = if file.fill_buf()?.starts_with(&[0x1f, 0x8b]) {
         Box::new(Unzipped { decoder: MultiGzDecoder::new(file), produced: 0 })
     } else {
         Box::new(file)
     };
+    // UTF-8 passes as it is, so that ids which differ only in invalid bytes stay different.
+    let mut inner = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(unzipped);
     let mut start = Vec::new();
     inner.by_ref().take(BUFFER as u64).read_to_end(&mut start)?;
-    if start.starts_with(&[0xff, 0xfe]) || start.starts_with(&[0xfe, 0xff]) {
-        if inner.by_ref().take(LONGEST_RECORD).read_to_end(&mut start)? as u64 == LONGEST_RECORD {
-            return Err(io::Error::other("UTF-16 is read up to 64 MiB; save it as UTF-8"));
-        }
-        start = crate::input::decode(&start).into_bytes();
-    } else if start.starts_with(b"\xef\xbb\xbf") {
-        start.drain(..3);
-    }
     let bare_returns = start.contains(&b'\r') && !start.contains(&b'\n');
     Ok(Limited { inner: Box::new(Cursor::new(start).chain(inner)), record, bare_returns })
 }

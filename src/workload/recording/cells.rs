@@ -9,6 +9,8 @@ pub enum Cell<'a> {
     Text(&'a str),
     /// Never a string or null.
     Json(&'a Value),
+    /// CSV text that is not UTF-8. It still serves as an id.
+    Undecodable(&'a [u8]),
 }
 
 /// What a comma between digits is, going by the file's separator.
@@ -36,6 +38,7 @@ impl<'a> Cell<'a> {
         match self {
             Cell::Json(value) => value.as_f64(),
             Cell::Text(text) => number(text.trim(), comma),
+            Cell::Undecodable(_) => None,
         }
     }
 
@@ -44,6 +47,7 @@ impl<'a> Cell<'a> {
         match self {
             Cell::Json(value) => value.as_i64(),
             Cell::Text(text) => text.parse().ok(),
+            Cell::Undecodable(_) => None,
         }
     }
 
@@ -51,6 +55,7 @@ impl<'a> Cell<'a> {
         let number = match self {
             Cell::Text(text) => text.parse::<u32>().map(f64::from).ok().or_else(|| count(text.trim(), comma)),
             Cell::Json(value) => value.as_f64(),
+            Cell::Undecodable(_) => None,
         };
         match number {
             None => Err("is not a number"),
@@ -66,6 +71,7 @@ impl<'a> Cell<'a> {
         match (self.integer(), self) {
             (Some(number), _) => number as u64,
             (None, Cell::Text(text)) => ContentId::of_text(text).0,
+            (None, Cell::Undecodable(bytes)) => ContentId::of_bytes(bytes).0,
             (None, Cell::Json(value)) => ContentId::of_text(&value.to_string()).0,
         }
     }
@@ -77,6 +83,7 @@ impl<'a> Cell<'a> {
             Cell::Text(text) => {
                 Some(text.split(['[', ']', ',', ';', ' ']).filter_map(Cell::from_text).map(Cell::id).collect())
             }
+            Cell::Undecodable(_) => None,
         }
     }
 }

@@ -203,6 +203,11 @@ impl Layout {
         self.columns[field as usize].map_or("?", |column| &self.header[column])
     }
 
+    /// Of all cells only a prompt's text is sent, so only there do invalid bytes change the load.
+    pub fn has_undecodable_prompt(&self, cells: &impl Cells) -> bool {
+        matches!(self.cell(cells, Text), Some(Cell::Undecodable(_)))
+    }
+
     pub fn entry(&mut self, line: u64, cells: &impl Cells) -> Entry {
         self.row(line, cells).map_or_else(|reason| Entry::Flaw(Flaw { line, reason }), Entry::Row)
     }
@@ -241,7 +246,7 @@ impl Layout {
         match (self.reading.time_unit, cell) {
             (Some(unit), _) => unit.read(cell, self.comma),
             (None, Cell::Text(text)) => self.dates.read(text),
-            (None, Cell::Json(_)) => None,
+            (None, Cell::Json(_) | Cell::Undecodable(_)) => None,
         }
     }
 
@@ -256,6 +261,9 @@ impl Layout {
         let prompt = match (self.cell(cells, Messages), self.cell(cells, Text), self.cell(cells, Hashes)) {
             (Some(Cell::Json(messages)), ..) => counted(bodies::messages(messages)?),
             (_, Some(Cell::Text(text)), _) => counted(vec![Segment::text(text.to_owned(), Role::User)]),
+            (_, Some(Cell::Undecodable(bytes)), _) => {
+                counted(vec![Segment::text(String::from_utf8_lossy(bytes).into_owned(), Role::User)])
+            }
             (.., Some(hashes)) => KnownPrompt::Hashes {
                 scope: 0,
                 ids: hashes.ids().ok_or_else(|| format!("`{}` is not a list of ids", self.name(Hashes)))?.into(),

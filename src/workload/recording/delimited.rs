@@ -15,7 +15,8 @@ const SAMPLE_ROWS: usize = 1000;
 
 impl Cells for ByteRecord {
     fn cell(&self, column: usize) -> Option<Cell<'_>> {
-        Cell::from_text(str::from_utf8(self.get(column)?).unwrap_or("\u{fffd}"))
+        let bytes = self.get(column)?;
+        str::from_utf8(bytes).map_or(Some(Cell::Undecodable(bytes.trim_ascii())), Cell::from_text)
     }
 }
 
@@ -80,7 +81,12 @@ pub fn read(settings: &Settings, head: &[u8]) -> Result<(Reading, Entries)> {
                     reason: "it has more cells than the header, as from an unquoted decimal comma".into(),
                 })
             }
-            Ok(line) => layout.entry(line, &open.record),
+            Ok(line) => {
+                if layout.has_undecodable_prompt(&open.record) {
+                    crate::input::warn_of_undecodable_text(&path, line);
+                }
+                layout.entry(line, &open.record)
+            }
             Err(cause) => {
                 records = None;
                 Entry::Broken(Error::file("read", &path, cause))
@@ -91,7 +97,7 @@ pub fn read(settings: &Settings, head: &[u8]) -> Result<(Reading, Entries)> {
 }
 
 fn find_header(settings: &Settings, head: &[u8]) -> Result<(Layout, Header)> {
-    let text = crate::input::decode(head);
+    let text = String::from_utf8_lossy(head);
     let mut widest = Vec::new();
     for (place, line) in text.split('\n').enumerate().take(MOST_TITLE_LINES) {
         for separator in SEPARATORS {

@@ -57,9 +57,15 @@ pub fn objects(path: &Path, start: Start) -> Result<impl Iterator<Item = Found> 
         let next = if start.one_to_a_line { open.next_line() } else { open.next_object() };
         allowance.reset();
         Some(match next.transpose()? {
-            Ok(line) => serde_json::from_str(&String::from_utf8_lossy(&open.text))
-                .map(|object| (line, object))
-                .map_err(|cause| Entry::Flaw(Flaw { line, reason: why_broken(&cause) })),
+            Ok(line) => {
+                let text = String::from_utf8_lossy(&open.text);
+                if matches!(text, std::borrow::Cow::Owned(_)) {
+                    crate::input::warn_of_undecodable_text(&path, line);
+                }
+                serde_json::from_str(&text)
+                    .map(|object| (line, object))
+                    .map_err(|cause| Entry::Flaw(Flaw { line, reason: why_broken(&cause) }))
+            }
             Err(cause) => {
                 let error = Error::file("read", &path, format!("line {}: {cause}", open.line));
                 splitter = None;
