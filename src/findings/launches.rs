@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::engines::{EngineRecord, LaunchRecord};
 use crate::probe::FOLDER_VARIABLE;
-use crate::tables::{CALIBRATION, Manifest};
+use crate::tables::Manifest;
 use crate::text::{listed, shell_line};
 
 /// Stands for the port, which is new at every launch.
@@ -30,7 +30,7 @@ pub fn at_level(engine: &EngineRecord, level: u32) -> Vec<&LaunchRecord> {
 }
 
 fn measured_levels(manifest: &Manifest, launch: &LaunchRecord) -> Vec<u32> {
-    let is_measured = |level: &u32| manifest.level(*level).is_some_and(|level| level.experiment != CALIBRATION);
+    let is_measured = |level: &u32| manifest.level(*level).is_some() && !manifest.is_calibration(*level);
     launch.levels.iter().flatten().copied().filter(is_measured).collect()
 }
 

@@ -62,8 +62,9 @@ fn of_facts(earlier: &EngineRecord, now: &EngineRecord) -> Vec<String> {
     // A router tells nothing of a model that it has not loaded, not even the version. That is not a change.
     if now.launches.is_empty() && earlier_facts.contains_key("version") != facts.contains_key("version") {
         earlier_facts.retain(|fact, _| facts.contains_key(fact));
-        facts.retain(|fact, _| earlier_facts.contains_key(fact));
     }
+    // A later release of abreast may read facts that the one which began the study did not.
+    facts.retain(|fact, _| earlier_facts.contains_key(fact));
     of_map(&earlier_facts, &facts, "its fact")
 }
 
@@ -120,6 +121,8 @@ mod tests {
         let changes = of_engine(&earlier, &attached(&[("version", "b2")]));
         assert_eq!(changes, ["its fact slots was `4` and is now absent", "its fact version was `b1` and is now `b2`"]);
         assert!(of_engine(&earlier, &attached(&[])).is_empty());
+        let with_a_new_fact = attached(&[("version", "b1"), ("slots", "4"), ("v_precision", "f16")]);
+        assert!(of_engine(&earlier, &with_a_new_fact).is_empty());
     }
 
     #[test]
