@@ -12,7 +12,7 @@ use super::results::LevelResult;
 use crate::engines::EngineRecord;
 use crate::engines::kind::{Metric, Reuse};
 use crate::machine::Hardware;
-use crate::tables::{CALIBRATION, LevelRecord, Manifest, Run};
+use crate::tables::{LevelRecord, Manifest, Run};
 use crate::text::{count, counted, figure, listed, percent, shell_line};
 use crate::time::Nanos;
 
@@ -135,8 +135,8 @@ fn hardware(here: Option<&Hardware>) -> Vec<Item> {
 
 fn load(run: &Run, engine: &EngineRecord, results: &[&LevelResult]) -> Vec<Item> {
     let levels = || {
-        let played = results.iter().filter_map(|result| run.manifest.level(result.level));
-        played.filter(|level| level.experiment != CALIBRATION)
+        let played = results.iter().filter(|result| !run.manifest.is_calibration(result.level));
+        played.filter_map(|result| run.manifest.level(result.level))
     };
     let by_experiment = |of: fn(&LevelRecord) -> Option<String>| {
         let levels: Vec<&LevelRecord> = levels().collect();
@@ -182,8 +182,7 @@ fn load(run: &Run, engine: &EngineRecord, results: &[&LevelResult]) -> Vec<Item>
 
 /// A study's calibration only sizes its experiments, unless it is all that the run has.
 fn is_experiment(manifest: &Manifest, level: u32) -> bool {
-    let is_calibration = |level: &LevelRecord| level.experiment == CALIBRATION;
-    !manifest.level(level).is_some_and(is_calibration) || manifest.levels.iter().all(is_calibration)
+    !manifest.is_calibration(level) || (0..manifest.levels.len() as u32).all(|level| manifest.is_calibration(level))
 }
 
 fn facts_by_launch<'a>(

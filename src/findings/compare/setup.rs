@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::engines::{EngineRecord, LaunchRecord, Presence};
 use crate::findings::launches;
-use crate::tables::{CALIBRATION, LevelRecord, Manifest};
+use crate::tables::{LevelRecord, Manifest};
 use crate::text::listed;
 
 #[derive(PartialEq, Serialize)]
@@ -51,8 +51,7 @@ fn level_by_level(
     for (old_level, new_level) in levels.iter().map(|(old, new)| (*old as u32, *new as u32)) {
         let old_launches = launches::at_level(old, old_level);
         let new_launches = launches::at_level(new, new_level);
-        let is_calibration = after.level(new_level).is_some_and(|level| level.experiment == CALIBRATION);
-        if old_launches.is_empty() || new_launches.is_empty() || is_calibration {
+        if old_launches.is_empty() || new_launches.is_empty() {
             continue;
         }
         compared += 1;
