@@ -33,7 +33,7 @@ SYMPTOMS = {
     ),
     r"no matching distribution|cannot solve the request": (
         "a pinned package is not offered for this machine",
-        "check pip's index settings, and the platforms in docs/setup.md",
+        "check pip's index settings, and the platforms in docs/install.md",
     ),
 }
 
