@@ -35,7 +35,7 @@ pub fn main(Arguments { kind, dir, source, command }: Arguments) -> Result<Done>
     let kind = kind.map_or_else(|| kind_of(&command), |name| named_kind(&name))?;
     let probes = kind.probes.as_ref().ok_or_else(|| {
         Error::input(format!("the engine file of {} has no [probes] table", kind.name))
-            .help("docs/tracing.md describes it")
+            .help("docs/engine-files.md describes it")
     })?;
     let (folder, next) = match dir {
         Some(folder) => (folder, "name that folder as its `probe_dir` in a lineup".to_owned()),
