@@ -34,22 +34,11 @@ const GENERAL: &[&str] = &[
 ];
 
 /// A name with one of these words is not a setting, even if it starts like one.
-const CREDENTIAL_WORDS: &[&str] = &[
-    "AUTH",
-    "COOKIE",
-    "CREDENTIAL",
-    "CREDENTIALS",
-    "DSN",
-    "KEY",
-    "KEYS",
-    "PASS",
-    "PASSPHRASE",
-    "PASSWD",
-    "PASSWORD",
-    "PW",
-    "PWD",
-    "TOKEN",
-];
+const CREDENTIAL_WORDS: &str = "AUTH BEARER CERT COOKIE CRED CREDS CREDENTIAL CREDENTIALS DSN JWT KEYS PAT PW PWD SIG \
+    SIGNATURE URI URL WEBHOOK";
+
+/// The same for a word that ends in one of these, such as `ACCESSTOKEN`.
+const CREDENTIAL_ENDINGS: [&str; 7] = ["KEY", "PASS", "PASSPHRASE", "PASSWD", "PASSWORD", "SECRET", "TOKEN"];
 
 /// The variables that are settings for one kind of engine, beside the general ones.
 pub struct KnownSettings {
@@ -121,7 +110,11 @@ pub fn given_variables<'a>(
 }
 
 pub fn names_a_credential(name: &str) -> bool {
-    secrets::is_secret_name(name) || name.to_uppercase().split('_').any(|word| CREDENTIAL_WORDS.contains(&word))
+    let is_credential = |word: &str| {
+        CREDENTIAL_WORDS.split(' ').any(|known| known == word)
+            || CREDENTIAL_ENDINGS.iter().any(|end| word.ends_with(end))
+    };
+    secrets::is_secret_name(name) || name.to_uppercase().split('_').any(is_credential)
 }
 
 /// The name and the value in `NAME=value` or `--env=NAME=value`.
@@ -141,5 +134,8 @@ mod tests {
         let vllm = KnownSettings::of(&Kind::built_in("vllm").unwrap().unwrap());
         let names = ["VLLM_CPU_KVCACHE_SPACE", "OMP_NUM_THREADS", "VLLM_API_KEY", "VLLM_DB_PASS", "LLAMA_ARG_BATCH"];
         assert_eq!(names.map(|name| vllm.includes(name)), [true, true, false, false, false]);
+        for name in ["VLLM_ACCESSTOKEN", "VLLM_BEARER", "VLLM_JWT", "VLLM_CREDS", "VLLM_PAT", "VLLM_WEBHOOK"] {
+            assert!(!vllm.includes(name), "{name}");
+        }
     }
 }

@@ -9,6 +9,7 @@ pub mod depth;
 pub mod diagnosis;
 pub mod disclosure;
 pub mod drift;
+mod edges;
 pub mod exhaustion;
 pub mod explanation;
 pub mod fairness;

@@ -24,10 +24,17 @@ const MIN_ADDED_REQUESTS: f64 = 3.0;
 const MIN_TTFT_GROWTH: f64 = 2.0;
 const MIN_TPOT_GROWTH: f64 = 1.5;
 
+/// Requests that last this share of a pass make its backlog and TPOT rise from empty at any load.
+const SHORT_PASS_SHARE: f64 = 1.0 / 3.0;
+
 /// Each pair is the first quarter of a pass's requests and its last, warm-up included, as means over the repeats.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Overload {
+    /// False if the pass was too short to tell overload from a batch that was still filling.
+    pub confirmed: bool,
     pub arrivals_per_s: f64,
+    /// From the first arrival to the last end.
+    pub completions_per_s: f64,
     /// The requests that were due and had not ended.
     pub backlog: (f64, f64),
     /// Medians. A request that got no token counts with the time that it had waited.
@@ -36,14 +43,18 @@ pub struct Overload {
 }
 
 impl Overload {
+    /// Whether TPOT has no steady value either.
     pub fn slows_decode(&self) -> bool {
-        self.tpot_ms.is_some_and(|(first, last)| last >= MIN_TPOT_GROWTH * first)
+        !self.confirmed || self.tpot_ms.is_some_and(|(first, last)| last >= MIN_TPOT_GROWTH * first)
     }
 }
 
 /// One pass, by quarter of its requests.
 struct Growth {
     arrivals_per_s: f64,
+    completions_per_s: f64,
+    /// The median decode time of the first quarter's requests, over the time in which requests arrived.
+    decode_share: f64,
     /// The backlog's mean step, in standard errors.
     trend: f64,
     backlog: [f64; 4],
@@ -60,6 +71,8 @@ pub fn find(cell: &Cell) -> Option<Overload> {
     let ttft = |quarter: usize| mean(&|pass| Some(pass.ttft_ms[quarter]));
     let tpot = |quarter: usize| mean(&|pass| pass.tpot_ms[quarter]);
     let found = Overload {
+        confirmed: true,
+        completions_per_s: mean(&|pass| Some(pass.completions_per_s))?,
         arrivals_per_s: mean(&|pass| Some(pass.arrivals_per_s))?,
         backlog: (backlog(0)?, backlog(3)?),
         ttft_ms: (ttft(0)?, ttft(3)?),
@@ -70,9 +83,36 @@ pub fn find(cell: &Cell) -> Option<Overload> {
         && backlog(3)? >= backlog(0)? + MIN_ADDED_REQUESTS
         && backlog(3)? >= backlog(1)? * MIN_LATE_GROWTH
         && backlog(3)? > backlog(2)?;
-    // More requests in flight are no overload while each is served as fast as before.
-    let latency_grew = found.ttft_ms.1 >= MIN_TTFT_GROWTH * found.ttft_ms.0 || found.slows_decode();
-    (backlog_grew && latency_grew).then_some(found)
+    if !backlog_grew {
+        return None;
+    }
+    let queued = found.ttft_ms.1 >= MIN_TTFT_GROWTH * found.ttft_ms.0;
+    let is_short = mean(&|pass| Some(pass.decode_share))? >= SHORT_PASS_SHARE;
+    // In a short pass, a queue is told from a batch that fills by waits that are long beside the decoding.
+    let decode_ms = found.tpot_ms.map_or(0.0, |(first, _)| first) * mean_output_tokens(cell);
+    let queued_long = queued && (!is_short || found.ttft_ms.1 - found.ttft_ms.0 >= decode_ms / 2.0);
+    if queued_long || (found.slows_decode() && !is_short) {
+        return Some(found);
+    }
+    // More requests in flight are no concern while each is served as fast as one alone.
+    let slowest_tpot = found.tpot_ms.map(|(first, last)| first.max(last));
+    let is_slowed = unloaded_tpot_ms(cell).zip(slowest_tpot).is_some_and(|(alone, now)| now >= MIN_TPOT_GROWTH * alone);
+    (is_short && (queued || is_slowed || found.slows_decode())).then_some(Overload { confirmed: false, ..found })
+}
+
+fn mean_output_tokens(cell: &Cell) -> f64 {
+    let lengths: Vec<f64> = cell.measured().map(|request| request.planned_output_tokens.into()).collect();
+    mean_and_error(&lengths).map_or(0.0, |(mean, _)| mean)
+}
+
+/// From the requests that the engine got one by one before any level.
+fn unloaded_tpot_ms(cell: &Cell) -> Option<f64> {
+    let engine = cell.run.manifest.engine(cell.engine)?;
+    let trials = engine.launches.iter().flat_map(|launch| &launch.first_requests).chain(&engine.first_requests);
+    median(trials.filter_map(|trial| {
+        let gaps = trial.output_tokens?.checked_sub(1).filter(|gaps| *gaps > 0)?;
+        Some(trial.decode_ns?.as_millis() / f64::from(gaps)).filter(|tpot| *tpot > 0.0)
+    }))
 }
 
 fn growth(cell: &Cell, pass: &PassRow) -> Option<Growth> {
@@ -93,7 +133,11 @@ fn growth(cell: &Cell, pass: &PassRow) -> Option<Growth> {
     let waited = |request: &&RequestRow| request.ttft().unwrap_or(request.last_seen() - request.start()).as_millis();
     let tpot = |request: &&RequestRow| request.tpot().map(Nanos::as_millis);
     let span = (last_arrival - requests[0].due_ns).as_secs().max(1e-3);
+    let decode = |request: &&RequestRow| Some((request.last_token_ns? - request.first_token_ns?).as_secs());
+    let completed = requests.iter().filter(|request| request.is_ok()).count();
     Some(Growth {
+        completions_per_s: completed as f64 / (ends[ends.len() - 1] - requests[0].due_ns).as_secs().max(1e-3),
+        decode_share: median(requests[quarters[0].clone()].iter().filter_map(decode)).unwrap_or(0.0) / span,
         arrivals_per_s: (requests.len() - 1) as f64 / span,
         trend: mean_step / error?.max(0.01),
         backlog: quarters.clone().map(|ranks| ranks.clone().map(backlog_at).sum::<f64>() / ranks.len() as f64),

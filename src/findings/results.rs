@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::edges::{self, SpreadRates};
 use super::flow::{EventCounts, Flows, counts_for_latency};
 use super::gauges::{self, Gauge};
 use super::overload::{self, Overload};
@@ -41,6 +42,8 @@ pub struct LevelResult {
     pub requests_per_s: Option<Estimate>,
     pub input_tokens_per_s: Option<Estimate>,
     pub output_tokens_per_s: Option<Estimate>,
+    /// The same with each request spread evenly over its cycle, so that the window's edges cut no round of requests.
+    pub spread_output_tokens_per_s: Option<f64>,
     /// Estimated where the server's counts are missing.
     pub output_tokens_basis: Basis,
     /// Written for requests that then failed.
@@ -64,6 +67,24 @@ impl LevelResult {
     /// Output tokens a second, in total.
     pub fn throughput(&self) -> Option<f64> {
         self.output_tokens_per_s.as_ref().map(|estimate| estimate.value)
+    }
+
+    /// The logarithm of the spread throughput over the counted one.
+    pub fn edge_error(&self) -> f64 {
+        let ratio = self.spread_output_tokens_per_s.zip(self.throughput()).map(|(spread, counted)| spread / counted);
+        ratio.filter(|ratio| ratio.is_normal()).map_or(0.0, f64::ln)
+    }
+
+    /// Whether its queue kept growing because the engine could not serve the load.
+    pub fn is_overloaded(&self) -> bool {
+        self.overload.as_ref().is_some_and(|overload| overload.confirmed)
+    }
+
+    /// Completed requests a second. A window that is short beside its requests sees few of them end, so then it is
+    /// their number over the time that all of them took.
+    pub fn served_per_s(&self) -> f64 {
+        let in_window = self.requests_per_s.as_ref().map_or(0.0, |rate| rate.value);
+        in_window.max(self.overload.as_ref().map_or(0.0, |overload| overload.completions_per_s))
     }
 
     /// Users, or requests a second.
@@ -114,6 +135,7 @@ pub struct Repeat {
     pub tpot_p50_ms: Option<f64>,
     pub end_to_end_p50_ms: Option<f64>,
     pub goodput_tokens_per_s: Option<f64>,
+    pub spread: SpreadRates,
 }
 
 /// The figures of each engine at each level, without the other findings.
@@ -199,6 +221,11 @@ impl<'a> Cell<'a> {
         let is_counted = |repeat: &&Repeat| counted_passes.iter().any(|pass| pass.repeat == repeat.repeat);
         let mean =
             |of: fn(&Repeat) -> f64| Estimate::of(&repeats.iter().filter(is_counted).map(of).collect::<Vec<_>>());
+        let rate = |counted: fn(&Repeat) -> f64, spread: fn(&Repeat) -> f64| {
+            let (counted, spread) = mean(counted).zip(mean(spread))?;
+            let edge_error = (spread.value - counted.value).abs();
+            Some(counted.widened_by(edge_error))
+        };
         let is_open_loop = level.is_some_and(|level| level.users.is_none());
         let overload = if is_open_loop { overload::find(self) } else { None };
         let stalls = stalls::find(self, flows);
@@ -251,9 +278,10 @@ impl<'a> Cell<'a> {
             end_to_end_ms: latency(RequestRow::end_to_end, waits_grow),
             send_lag_ms: send_lags.distribution(),
             events: gaps.counts,
-            requests_per_s: mean(|repeat| repeat.requests_per_s),
-            input_tokens_per_s: mean(|repeat| repeat.input_tokens_per_s),
-            output_tokens_per_s: mean(|repeat| repeat.output_tokens_per_s),
+            requests_per_s: rate(|repeat| repeat.requests_per_s, |repeat| repeat.spread.requests_per_s),
+            input_tokens_per_s: rate(|repeat| repeat.input_tokens_per_s, |repeat| repeat.spread.input_tokens_per_s),
+            output_tokens_per_s: rate(|repeat| repeat.output_tokens_per_s, |repeat| repeat.spread.output_tokens_per_s),
+            spread_output_tokens_per_s: mean(|repeat| repeat.spread.output_tokens_per_s).map(|mean| mean.value),
             output_tokens_basis: if from_events { Basis::Estimated } else { Basis::Measured },
             failed_output_tokens_per_s: mean(|repeat| repeat.failed_output_tokens_per_s),
             output_tokens_per_s_per_request: with_intervals(speeds, decode_slows),
@@ -320,6 +348,7 @@ fn repeat(run: &Run, pass: &PassRow, slo: Option<&Slo>, flows: &Flows) -> Repeat
         tpot_p50_ms: median(RequestRow::tpot),
         end_to_end_p50_ms: median(RequestRow::end_to_end),
         goodput_tokens_per_s: slo.map(|slo| slo::goodput(slo, run, pass, flows).tokens_per_s),
+        spread: edges::spread_rates(pass, requests),
     }
 }
 

@@ -42,9 +42,15 @@ impl Saturation {
         let knee = lighter.iter().find(|result| throughput(result) >= KNEE_SHARE * best);
         if heaviest.users.is_none() {
             // An open loop sets the throughput, so a flat curve shows a limit only if the engine was seen to reach one.
-            let is_too_much =
-                |result: &&&LevelResult| result.overload.is_some() || result.lost_share() >= SHEDDING_SHARE;
+            let is_too_much = |result: &&&LevelResult| result.is_overloaded() || result.lost_share() >= SHEDDING_SHARE;
             return match (results.iter().find(is_too_much), knee) {
+                _ if results
+                    .iter()
+                    .take_while(|result| !is_too_much(result))
+                    .any(|result| result.overload.is_some()) =>
+                {
+                    Saturation::Unclear
+                }
                 (None, _) => Saturation::KeptUp,
                 (Some(_), Some(knee)) if !is_too_much(&knee) && is_sublinear(knee, heaviest) => {
                     Saturation::Knee { level: knee.level }

@@ -11,7 +11,7 @@ use super::overload::Overload;
 use super::results::Cell;
 use super::stalls::Stalls;
 use super::stats::{mean_and_error, median};
-use crate::tables::{PassRow, RequestRow, Run};
+use crate::tables::{CountSource, PassRow, RequestRow, Run};
 use crate::text::{counted, figure, percent};
 use crate::time::Nanos;
 use crate::wire::Outcome;
@@ -38,14 +38,15 @@ pub struct Goodput {
 enum Limit {
     Ttft(Nanos),
     Tpot(Nanos),
-    EndToEnd(Nanos),
+    EndToEnd { limit: Nanos, fixed_length: bool },
 }
 
 impl Limit {
-    fn all(slo: &Slo) -> Vec<Limit> {
+    fn all(slo: &Slo, run: &Run, level: u32) -> Vec<Limit> {
+        let fixed_length = run.manifest.level(level).is_some_and(|level| level.fixed_length);
         let ttft = slo.ttft.map(|limit| Limit::Ttft(limit.0));
         let tpot = slo.tpot.map(|limit| Limit::Tpot(limit.0));
-        let end_to_end = slo.e2e.map(|limit| Limit::EndToEnd(limit.0));
+        let end_to_end = slo.e2e.map(|limit| Limit::EndToEnd { limit: limit.0, fixed_length });
         [ttft, tpot, end_to_end].into_iter().flatten().collect()
     }
 
@@ -53,7 +54,7 @@ impl Limit {
         match self {
             Limit::Ttft(time) => ("TTFT", time),
             Limit::Tpot(time) => ("TPOT", time),
-            Limit::EndToEnd(time) => ("end-to-end time", time),
+            Limit::EndToEnd { limit, .. } => ("end-to-end time", limit),
         }
     }
 
@@ -62,25 +63,51 @@ impl Limit {
         let gaps = f64::from(request.output_tokens.unwrap_or(0).saturating_sub(1));
         let excess = match self {
             Limit::Ttft(limit) => request.ttft().or(request.end_to_end()).map(|ttft| ttft - limit),
-            Limit::Tpot(limit) => request.tpot().map(|tpot| (tpot - limit).times(gaps)),
-            Limit::EndToEnd(limit) => request.end_to_end().map(|time| time - limit),
+            Limit::Tpot(limit) => pace(request).map(|tpot| (tpot - limit).times(gaps)),
+            Limit::EndToEnd { limit, fixed_length } => {
+                // An answer that stopped early is judged by the time that its planned length would have taken.
+                let rest =
+                    pace(request).filter(|_| fixed_length).unwrap_or_default().times(missing_tokens(request).into());
+                request.end_to_end().map(|time| time + rest - limit)
+            }
         };
         excess.unwrap_or_default().max(Nanos::ZERO)
     }
 
-    /// A request that failed or was left unanswered meets no limit.
+    /// A request that failed, was cut short or was left unanswered meets no limit.
     fn is_met_by(self, request: &RequestRow) -> bool {
-        request.is_ok() && self.excess(request) == Nanos::ZERO
+        is_whole(request) && self.excess(request) == Nanos::ZERO
     }
 }
 
+/// TPOT. For an answer that came in one piece it is not known, and its upper bound stands in.
+fn pace(request: &RequestRow) -> Option<Nanos> {
+    let tokens = request.output_tokens.filter(|tokens| *tokens > 1)?;
+    request.tpot().or(Some(request.end_to_end()?.times(1.0 / f64::from(tokens))))
+}
+
+/// What a completed answer lacks of its planned length. A count of events may be too low, so it shows none.
+fn missing_tokens(request: &RequestRow) -> u32 {
+    let is_known = request.is_ok() && request.output_tokens_source == Some(CountSource::Server);
+    request.output_tokens.filter(|_| is_known).map_or(0, |tokens| request.planned_output_tokens.saturating_sub(tokens))
+}
+
+/// The engine ended it for want of room, before the length that was asked for.
+fn was_cut_short(request: &RequestRow) -> bool {
+    missing_tokens(request) > 0 && request.finish_reason.as_deref() == Some("length")
+}
+
+fn is_whole(request: &RequestRow) -> bool {
+    request.is_ok() && !was_cut_short(request)
+}
+
 fn is_good(limits: &[Limit], request: &RequestRow) -> bool {
-    request.is_ok() && limits.iter().all(|limit| limit.is_met_by(request))
+    is_whole(request) && limits.iter().all(|limit| limit.is_met_by(request))
 }
 
 /// Counted as throughput is, by when requests ended and tokens came, so that it is a part of the throughput.
 pub fn goodput(slo: &Slo, run: &Run, pass: &PassRow, flows: &Flows) -> Goodput {
-    let limits = Limit::all(slo);
+    let limits = Limit::all(slo, run, pass.level);
     let (first, requests) = run.requests_of(pass);
     let (mut ended, mut tokens) = (0.0, 0.0);
     for (request, flow) in requests.iter().zip(&flows.requests[first..]) {
@@ -99,7 +126,7 @@ pub fn attainment(
     overload: Option<&Overload>,
     stalls: Option<&Stalls>,
 ) -> Attainment {
-    let limits = Limit::all(slo);
+    let limits = Limit::all(slo, cell.run, cell.level);
     let due = due_requests(cell);
     let judged: Vec<&RequestRow> = due.iter().copied().filter(|request| request.outcome != Outcome::NotSent).collect();
     let count = |applies: &dyn Fn(&RequestRow) -> bool| judged.iter().filter(|request| applies(request)).count() as f64;
@@ -124,19 +151,27 @@ pub fn attainment(
             misses.push(miss);
         }
     }
-    let (failed, unanswered) = (count(&|request| request.outcome.is_failure()), overdue_requests(cell, &judged));
-    let lost = (failed + unanswered) / judged.len() as f64;
+    let failed = count(&|request| request.outcome.is_failure());
+    let unfinished = count(&was_cut_short) + overdue_requests(cell, &judged);
+    let lost = (failed + unfinished) / judged.len() as f64;
     if let Some(max) = slo.error_rate.filter(|max| lost > *max) {
-        let fate = if unanswered > 0.0 { "failed or were never answered" } else { "failed" };
+        let fate = if unfinished > 0.0 { "failed, were cut short or were never answered" } else { "failed" };
         misses.push(format!("{} of requests {fate}, and at most {} may", percent(lost), percent(max)));
     }
     if let Some(share) = stalls.map(|stalls| share_beyond_limits(slo, stalls)).filter(|share| *share > allowed) {
         misses.push(format!("it wrote no token for {} of the window, beyond what the limits allow", percent(share)));
     }
-    // A steady rate that the engine cannot serve misses any time limit, if it goes on long enough.
-    let has_steady_rate = cell.run.manifest.level(cell.level).is_some_and(|level| level.rate.is_some());
-    if let Some(Overload { backlog: (from, to), .. }) = overload.filter(|_| has_steady_rate && !limits.is_empty()) {
-        misses.push(format!("its backlog kept growing, from {} to {} requests", figure(*from), figure(*to)));
+    // A rate that the engine cannot serve misses any time limit if it goes on. A recording at its own times does not.
+    let level = cell.run.manifest.level(cell.level);
+    let has_rate = level.is_some_and(|level| level.rate.is_some() || level.recording.is_none());
+    if let Some(overload) = overload.filter(|_| has_rate && !limits.is_empty()) {
+        let (from, to) = (figure(overload.backlog.0), figure(overload.backlog.1));
+        misses.push(match overload.confirmed {
+            true => format!("its backlog kept growing, from {from} to {to} requests"),
+            false => format!(
+                "the window is too short to tell: the requests in flight were still rising, from {from} to {to}"
+            ),
+        });
     }
     let not_sent = (due.len() - judged.len()) as f64 / due.len() as f64;
     if not_sent > allowed {
@@ -160,13 +195,13 @@ pub fn attainment(
     }
 }
 
-/// The measured requests, without those that their user cancelled or that an interrupt cut short.
+/// The requests that count for the windows, without those that their user cancelled or that an interrupt cut short.
 fn due_requests<'a>(cell: &Cell<'a>) -> Vec<&'a RequestRow> {
     let mut due = Vec::new();
     for (_, pass) in &cell.passes {
         for request in cell.run.requests_of(pass).1 {
             let was_interrupted = !pass.complete && (request.was_cut_off() || request.outcome == Outcome::NotSent);
-            if request.is_measured() && !request.was_cancelled_as_planned() && !was_interrupted {
+            if pass.is_answerable_for(request) && !request.was_cancelled_as_planned() && !was_interrupted {
                 due.push(request);
             }
         }

@@ -50,9 +50,9 @@ pub enum Criterion {
     Goodput,
     /// Only one of them kept up with the offered rate.
     Overload,
-    Throughput,
     /// The share of requests that failed or were left unanswered.
     Losses,
+    Throughput,
     EndToEnd,
     Ttft,
     Tpot,
@@ -179,8 +179,8 @@ impl Contest {
             .or_else(|| by_slo(ours, theirs))
             .or_else(|| contest.by_goodput(&levels))
             .or_else(|| by_overload(&levels))
-            .or_else(|| contest.by_speed())
             .or_else(|| by_losses(&levels))
+            .or_else(|| contest.by_speed())
             .or_else(|| contest.by_latency_gaps(has_comparable_losses));
         match decision {
             Some(decision) => (contest.verdict, contest.decided_by) = decision,
@@ -283,7 +283,7 @@ fn by_overload(levels: &[Matched]) -> Option<(Verdict, Criterion)> {
     let only = |a: &LevelResult, b: &LevelResult| {
         let times = Latency::EndToEnd.median_ms(a).zip(Latency::EndToEnd.median_ms(b));
         let kept_up = a.overload.is_none() && a.lost_share() <= b.lost_share() + COMPARABLE_LOSSES;
-        kept_up && b.overload.is_some() && times.is_some_and(|(a, b)| b >= LARGE_GAP * a)
+        kept_up && b.is_overloaded() && times.is_some_and(|(a, b)| b >= LARGE_GAP * a)
     };
     one_sided(levels, only).map(|verdict| (verdict, Criterion::Overload))
 }
@@ -343,12 +343,13 @@ fn ratio(
     Estimate::of_ratio(geometric_mean(&whole), &in_repeats, resolution)
 }
 
-/// A window's edge may fall on either side of one token of every stream, in the same way in each repeat. That is an
-/// error of token rates, and of no latency.
+/// A window's edges may cut the two engines' rounds of requests differently, and may fall on either side of one token
+/// of every stream. Both happen alike in each repeat. They are errors of token rates, and of no latency.
 fn edge_allowance(levels: &[Matched]) -> f64 {
     let of = |result: &LevelResult| {
         let tokens = result.repeats.iter().map(|repeat| repeat.output_tokens_per_s * repeat.window_s);
         f64::from(result.peak_in_flight) / tokens.fold(1.0, f64::max)
     };
-    levels.iter().map(|(a, b)| of(a).hypot(of(b))).fold(0.0, f64::max)
+    let of_both = |(a, b): &Matched| of(a).hypot(of(b)) + (a.edge_error() - b.edge_error()).abs();
+    levels.iter().map(of_both).fold(0.0, f64::max)
 }

@@ -141,7 +141,7 @@ fn inconclusive(comparison: &Comparison) -> String {
         let why = match (change.verdict, change.interval) {
             (Verdict::TooFewSamples, _) => "with too few requests for an interval",
             (_, None) => "with a growing queue that allows no interval",
-            _ => "with an interval that reaches to both sides of the threshold",
+            _ => &format!("with an interval of {}", cells(pair, change)[4]),
         };
         sentences.push(format!("{}, {why}.", went(pair, change)));
         sentences

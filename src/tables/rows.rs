@@ -221,6 +221,14 @@ impl PassRow {
         self.window_start_ns..=self.window_end_ns
     }
 
+    /// Whether a request's fate counts for the window: it started there, or it began in the warm-up, was still open
+    /// when the window began, and never completed.
+    pub fn is_answerable_for(&self, request: &RequestRow) -> bool {
+        let was_lost = request.outcome.is_failure() || request.was_cut_off();
+        request.is_measured()
+            || (request.phase == Phase::Warmup && was_lost && request.last_seen() > self.window_start_ns)
+    }
+
     pub fn window_seconds(&self) -> f64 {
         (self.window_end_ns - self.window_start_ns).as_secs()
     }

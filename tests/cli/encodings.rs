@@ -6,7 +6,10 @@ use crate::harness::Scratch;
 fn session_ids_that_differ_only_in_invalid_bytes_stay_different() {
     let scratch = Scratch::new();
     let header = b"Timestamp,Session ID,Model,Request tokens,Response tokens\n";
-    scratch.write("t.csv", [&header[..], b"1,Jos\xe9,m,10,5\n2,Ren\xe9,m,10,5\n3,Ren\xe8,m,10,5\n4,Jos\xe9,m,10,5\n"].concat());
+    scratch.write(
+        "t.csv",
+        [&header[..], b"1,Jos\xe9,m,10,5\n2,Ren\xe9,m,10,5\n3,Ren\xe8,m,10,5\n4,Jos\xe9,m,10,5\n"].concat(),
+    );
     let inspected = scratch.ok("inspect t.csv --json");
     assert_eq!((&inspected.json()["levels"][0]["sessions"], &*inspected.stderr), (&3.into(), ""));
 }

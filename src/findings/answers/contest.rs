@@ -53,7 +53,7 @@ fn standing(contest: &Contest, first: &LevelResult, second: &LevelResult) -> Str
         (Criterion::Goodput, _) => format!("both miss the SLO, and the data cannot tell {a} from {b}: {goodputs}"),
         (Criterion::Overload, _) => format!("{b} is overloaded and {a} is not: {a} takes {end_to_end}"),
         (Criterion::Losses, _) => format!(
-            "{} of {b}'s requests fail or go unanswered, against {} of {a}'s",
+            "{} of {b}'s requests fail or go unanswered, against {} of {a}'s, and {a} has {speeds}",
             percent(second.lost_share()),
             percent(first.lost_share())
         ),

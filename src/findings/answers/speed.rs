@@ -44,7 +44,7 @@ fn lead(writer: &mut Writer, pair: &Pair) {
             writer.say(format!("{} is ahead of {} at every load.", order_at(level).0, order_at(level).1))
         }
         (Some(level), _) => writer.say(format!(
-            "{}'s lead over {} is real from {} up.",
+            "{} is ahead of {} from {} up.",
             order_at(level).0,
             order_at(level).1,
             writer.load(level)
@@ -80,14 +80,15 @@ fn standing(writer: &Writer, pair: &Pair, point: &Point) -> Vec<String> {
 }
 
 fn knee(writer: &Writer, scaling: &Scaling, curve: &Curve) -> Option<String> {
-    let (engine, best) = (&curve.engine, figure(curve.best_output_tokens_per_s));
     let results: Vec<&LevelResult> = scaling
         .levels
         .iter()
-        .filter_map(|level| writer.findings.result(engine, *level))
-        .filter(|result| result.valid)
+        .filter_map(|level| writer.findings.result(&curve.engine, *level))
+        .filter(|result| result.valid && !result.has_stalled())
         .collect();
     let heaviest = *results.last()?;
+    let best_unstalled = results.iter().filter_map(|result| result.throughput()).fold(0.0, f64::max);
+    let (engine, best) = (&curve.engine, figure(best_unstalled));
     let speed_at = |result: &LevelResult| {
         format!("{} tokens/s at {}", figure(result.throughput().unwrap_or(0.0)), writer.load(result.level))
     };
@@ -102,7 +103,7 @@ fn knee(writer: &Writer, scaling: &Scaling, curve: &Curve) -> Option<String> {
     }
     Some(match curve.saturation {
         Saturation::Knee { level } => {
-            let has_fallen = heaviest.throughput() < Some(KNEE_SHARE * curve.best_output_tokens_per_s);
+            let has_fallen = heaviest.throughput() < Some(KNEE_SHARE * best_unstalled);
             let fall = if has_fallen { format!(" It falls to {}.", speed_at(heaviest)) } else { String::new() };
             let (knee, share) = (writer.load(level), percent(KNEE_SHARE));
             format!("{engine}'s knee is at {knee}, where it has at least {share} of its best, {best} tokens/s.{fall}")
@@ -121,10 +122,10 @@ fn knee(writer: &Writer, scaling: &Scaling, curve: &Curve) -> Option<String> {
         }
         Saturation::Overloaded { level } => {
             let result = writer.findings.result(engine, level)?;
-            let served = figure(result.requests_per_s.as_ref()?.value);
-            let what = match result.overload {
-                Some(_) => "is overloaded".to_owned(),
-                None => format!("loses {} of its requests", percent(result.lost_share())),
+            let served = figure(result.served_per_s());
+            let what = match result.is_overloaded() {
+                true => "is overloaded".to_owned(),
+                false => format!("loses {} of its requests", percent(result.lost_share())),
             };
             let already = if level == results[0].level { " already" } else { "" };
             format!("{engine} {what}{already} at {}, where it completes {served} requests/s.", writer.load(level))
@@ -161,6 +162,13 @@ fn failures(writer: &mut Writer, scaling: &Scaling) {
         let results = scaling.levels.iter().filter_map(|level| writer.findings.result(engine, *level));
         let (failed, started) =
             results.fold((0, 0), |sums, result| (sums.0 + result.requests.failed, sums.1 + result.requests.started));
+        let stalled = scaling.levels.iter().filter_map(|level| writer.findings.result(engine, *level));
+        let stalled = listed(stalled.filter(|result| result.has_stalled()).map(|result| writer.load(result.level)));
+        if !stalled.is_empty() {
+            writer.caveat(format!(
+                "{engine} stalled at {stalled}, which lowers its figures there and counts for no knee."
+            ));
+        }
         if failed > 0 {
             let some = format!("{} of {}", count(failed), counted(started, "request"));
             writer.caveat(format!("{engine} failed {some}, whose tokens do not count."));

@@ -86,7 +86,7 @@ pub fn failed_share(before: &Half, after: &Half, sections: Sections, threshold: 
         Verdict::Worse
     } else if high < 0.0 {
         Verdict::Better
-    } else if may_be_worse || change.abs() > threshold {
+    } else if may_be_worse || change.abs() > threshold || (old.lost == 0.0 && new.lost > 0.0) {
         Verdict::Unclear
     } else {
         Verdict::Same
@@ -103,7 +103,15 @@ fn newly_hangs(before: &Half, after: &Half) -> bool {
         let is_overdue = |request: &RequestRow| {
             request.was_cut_off() && (request.last_seen() - request.start()).as_millis() > limit_ms
         };
-        half.result.requests.unanswered > 0 && half.cell.measured().any(is_overdue)
+        let mut complete = half.cell.passes.iter().map(|(_, pass)| *pass).filter(|pass| pass.complete);
+        complete.any(|pass| {
+            half.cell
+                .run
+                .requests_of(pass)
+                .1
+                .iter()
+                .any(|request| pass.is_answerable_for(request) && is_overdue(request))
+        })
     };
     hangs(after) && !hangs(before)
 }

@@ -23,7 +23,8 @@ use crate::tables::{Run, Status};
 use crate::text::listed;
 
 /// The doubts about one run that also make a comparison with it doubtful.
-const CARRIED_OVER: [Doubt; 11] = [
+const CARRIED_OVER: [Doubt; 12] = [
+    Doubt::ShortWindow,
     Doubt::Stalled,
     Doubt::Overloaded,
     Doubt::Drift,

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use crate::engines::{EngineRecord, LaunchRecord, Presence};
 use crate::findings::launches;
+use crate::secrets::HIDDEN;
 use crate::tables::{LevelRecord, Manifest};
 use crate::text::listed;
 
@@ -172,13 +173,18 @@ pub fn doubts(
         (sent_different_requests(before, after, levels), "their workloads sent different requests"),
         (any(|old, new| old.model != new.model), "an engine served another model"),
         (machine(before) != machine(after), "they ran on different hardware"),
-        (company(before) != company(after), "an engine had other company, in number or in --mode"),
+        (company(before) != company(after), "they differ in --mode, or in how many engines ran at once"),
         (any(|old, new| old.simulated != new.simulated), "only one is simulated"),
     ];
     let reasons: Vec<&str> = reasons.into_iter().filter(|(holds, _)| *holds).map(|(_, reason)| reason).collect();
     let mut doubts = Vec::new();
     if !reasons.is_empty() {
         doubts.push(format!("the runs are not comparable: {}, so a change may be due to that alone", listed(reasons)));
+    }
+    let variables = engines.iter().flat_map(|(_, new)| &new.launches).flat_map(|launch| &launch.env);
+    let hidden: BTreeSet<&String> = variables.filter(|(_, value)| *value == HIDDEN).map(|(name, _)| name).collect();
+    if !hidden.is_empty() {
+        doubts.push(format!("the values of {} are not stored, so a change in them cannot be seen", listed(hidden)));
     }
     if before.salt == after.salt && before.epoch != after.epoch && any(|_, new| new.launches.is_empty()) {
         doubts.push("both had the same --salt, so an engine that stayed up may have had the prompts cached".into());

@@ -58,6 +58,11 @@ impl Estimate {
         Some(Estimate { value, interval: factor.map(|factor| (value / factor, value * factor)), n: in_repeats.len() })
     }
 
+    /// With room for an error that is the same in every repeat.
+    pub fn widened_by(self, error: f64) -> Estimate {
+        Estimate { interval: self.interval.map(|(low, high)| ((low - error).max(0.0), high + error)), ..self }
+    }
+
     pub fn inverse(&self) -> Estimate {
         Estimate {
             value: self.value.recip(),

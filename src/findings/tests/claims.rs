@@ -202,3 +202,26 @@ fn one_long_prefill_is_no_stall() {
     tables.requests[0].planned_input_tokens = Some(5000);
     assert!(Findings::of(&tables.into_run()).unwrap().results[0].stalls.is_none());
 }
+
+#[test]
+fn users_in_step_do_not_make_the_slower_engine_the_faster() {
+    let with_prefill = |name, prefill| Engine { prefill, tpot: 0.01, noise: 0.0, ..roomy(name) };
+    let plan = Plan { output_tokens: 10, warmup: 2.45, window: 10.2, ..repeated(&[Load::Users(4)]) };
+    let findings = plan.findings(&[with_prefill("fast", 1.1), with_prefill("slow", 1.16)]);
+    let ratio = contest(&findings).throughput_ratio.clone().unwrap();
+    let (low, high) = ratio.interval.unwrap();
+    assert!(ratio.value > 1.05 && (low..high).contains(&(1.19 / 1.25)), "{ratio:?}");
+    assert_eq!((contest(&findings).verdict, warned(&findings, Doubt::ShortWindow)), (Verdict::Unclear, vec!["slow"]));
+    let (low, high) = findings.results[1].requests_per_s.as_ref().unwrap().interval.unwrap();
+    assert!((low - 1e-6..high).contains(&(4.0 / 1.25)), "{low} to {high}");
+}
+
+#[test]
+fn an_engine_that_loses_a_third_of_its_requests_is_behind_however_fast_it_is() {
+    let mut tables = repeated(&[Load::Users(4)]).tables(&[roomy("sound"), Engine { tpot: 0.002, ..roomy("lossy") }]);
+    for request in tables.requests.iter_mut().filter(|request| &*request.engine == "lossy" && request.index % 3 == 0) {
+        request.outcome = Outcome::EngineError;
+    }
+    let findings = Findings::of(&tables.into_run()).unwrap();
+    assert_eq!((contest(&findings).verdict, contest(&findings).decided_by), (Verdict::Behind, Criterion::Losses));
+}

@@ -3,7 +3,8 @@
 use super::queue::{Engine, Load, Plan, engine, plan, slo};
 use crate::findings::compare::{Absence, Comparison, Conclusion, Measure, Obstacle, Side, Verdict};
 use crate::findings::{Doubt, Findings};
-use crate::tables::Run;
+use crate::tables::{RequestRow, Run};
+use crate::time::{Nanos, Period};
 use crate::wire::Outcome;
 use crate::workload::Slo;
 
@@ -111,7 +112,7 @@ fn a_closed_loop_misses_any_slo_on_an_engine_that_froze_for_most_of_the_window()
 fn a_user_whose_request_hangs_counts_with_all_that_the_user_would_have_sent() {
     let plan = Plan { slo: slo(Some(0.5), None), drain: 0.5, ..plan(&[Load::Users(4)]) };
     let mut tables = plan.tables(&[Engine { noise: 0.0, ..roomy() }]);
-    let hangs_from = tables.passes[0].start_ns + crate::time::Nanos::millis(2950);
+    let hangs_from = tables.passes[0].start_ns + Nanos::millis(2950);
     let hanging =
         tables.requests.iter().position(|request| request.user == Some(0) && request.due_ns > hangs_from).unwrap();
     let index = tables.requests[hanging].index;
@@ -133,4 +134,46 @@ fn a_workload_named_calibration_is_gated_like_any_other() {
 fn a_rate_that_cannot_be_served_misses_an_slo_that_the_window_was_too_short_to_break() {
     let at = |rate| Plan { slo: slo(Some(60.0), None), ..plan(&[Load::Rate(rate)]) };
     assert_eq!([5.0, 20.0].map(|rate| misses_slo(&at(rate), engine("a"))), [false, true]);
+}
+
+#[test]
+fn a_window_that_ends_before_the_batch_has_filled_passes_no_slo_and_claims_no_overload() {
+    let batching = Engine { slots: 1000, tpot: 0.2, batch_cost: 0.02, ..engine("a") };
+    let plan = Plan { slo: slo(Some(1.0), None), window: 3.0, ..plan(&[Load::Rate(60.0)]) };
+    let result = plan.findings(&[batching]).results.remove(0);
+    assert_eq!((result.overload.unwrap().confirmed, result.slo.unwrap().passed), (false, false));
+}
+
+#[test]
+fn answers_that_are_cut_stopped_early_or_sent_in_one_piece_earn_no_pass() {
+    let passes = |slo: Option<Slo>, change: fn(&mut RequestRow)| {
+        let mut tables = Plan { slo, ..plan(&[Load::Users(1)]) }.tables(&[roomy()]);
+        tables.manifest.levels[0].fixed_length = true;
+        tables.requests.iter_mut().for_each(change);
+        Findings::of(&tables.into_run()).unwrap().results.remove(0).slo.unwrap().passed
+    };
+    let within = |millis| Some(Slo { e2e: Some(Period(Nanos::millis(millis))), ..Slo::default() });
+    let stopped_halfway: fn(&mut RequestRow) = |request| request.planned_output_tokens = 10;
+    assert_eq!([passes(within(150), stopped_halfway), passes(within(250), stopped_halfway)], [false, true]);
+    let cut: fn(&mut RequestRow) = |request| {
+        request.planned_output_tokens = 10;
+        request.finish_reason = Some("length".into());
+    };
+    assert!(!passes(within(250), cut) && !passes(Some(Slo { error_rate: Some(0.5), ..Slo::default() }), cut));
+    let in_one_piece: fn(&mut RequestRow) = |request| request.first_token_ns = request.last_token_ns;
+    assert_eq!([0.01, 0.03].map(|tpot| passes(slo(None, Some(tpot)), in_one_piece)), [false, true]);
+}
+
+#[test]
+fn a_request_that_hangs_from_the_warmup_on_counts_against_the_window() {
+    let no_errors = Some(Slo { error_rate: Some(0.0), ..Slo::default() });
+    let plan = Plan { slo: no_errors, warmup: 2.0, ..plan(&[Load::Users(2)]) };
+    let mut tables = plan.tables(&[roomy()]);
+    tables.requests[0].outcome = Outcome::Cancelled;
+    tables.requests[0].end_ns = Some(tables.passes[0].end_ns);
+    tables.requests.retain(|request| request.user != Some(0) || request.index == 0);
+    let run = tables.into_run();
+    let findings = Findings::of(&run).unwrap();
+    assert!(findings.misses_slo(&run) && findings.warnings.iter().any(|warning| warning.code == Doubt::Unfinished));
+    assert!(worse(&compare(&plan.run(&[roomy()]), &run)).contains(&Measure::FailedShare));
 }

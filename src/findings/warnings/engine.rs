@@ -10,8 +10,10 @@ use crate::time::Nanos;
 use crate::wire::Outcome;
 
 pub fn find(run: &Run, engine: &EngineRecord, results: &[LevelResult]) -> Vec<Warning> {
-    let requests =
-        run.requests.iter().filter(|request| request.is_measured() && *request.engine == engine.name).collect();
+    let mut requests = Vec::new();
+    for pass in run.passes.iter().filter(|pass| *pass.engine == engine.name) {
+        requests.extend(run.requests_of(pass).1.iter().filter(|request| pass.is_answerable_for(request)));
+    }
     let results = results.iter().filter(|result| result.engine == engine.name).collect();
     let check = EngineCheck { run, engine, requests, results };
     let found = [check.outcomes(), check.lengths(), check.timing(), check.reporting()].into_iter().flatten();
@@ -86,7 +88,7 @@ impl EngineCheck<'_> {
         let unfinished = self.about(Doubt::Unfinished, is_cut_off, |some, _| {
             (
                 format!("{some} were still open when the drain ended, so latencies leave out the slowest"),
-                "raise window.drain".into(),
+                "raise window.drain if they were only slow; if they hung, see its log".into(),
             )
         });
         died.chain(failed).chain(not_sent).chain(unfinished).collect()

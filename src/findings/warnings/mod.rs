@@ -28,6 +28,7 @@ pub enum Doubt {
     Failures,
     Stalled,
     Overloaded,
+    ShortWindow,
     NotSent,
     ClientLimit,
     FewerUsers,
