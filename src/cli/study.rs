@@ -11,7 +11,7 @@ use crate::tables::{Folder, Mode, Status};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Size the study to the engines' speed, without restarts, so that it ends within ten minutes
+    /// Size the study to the engines' speed, without restarts, so that it takes about ten minutes
     #[arg(long)]
     quick: bool,
     /// Go on with the interrupted study in --out, or else with the latest in traces/. Give the same flags as before

@@ -89,7 +89,7 @@ impl Design {
     /// What can be said of its duration before the engines' speed is known.
     pub fn opening(&self, steps: &[Step]) -> String {
         if self.is_quick {
-            return "The quick study measures the engines' speed, and sizes itself to end within ten minutes.".into();
+            return "The quick study measures the engines' speed, and sizes its load to about seven minutes. Launches add to that.".into();
         }
         let timed = steps.iter().filter_map(Step::duration).fold(Nanos::ZERO, |sum, time| sum + time);
         let repeats: u32 = steps.iter().map(|step| step.level.workload.window.repeats).sum();

@@ -6,7 +6,7 @@ use crate::time::Nanos;
 
 pub type Size = Vec<String>;
 
-/// With two launches of a slow engine they come to less than ten minutes.
+/// Together they come to less than seven minutes.
 pub fn quick_budget(experiment: Experiment) -> Nanos {
     Nanos::secs(match experiment {
         Experiment::Scaling => 150,

@@ -4,6 +4,7 @@ use super::{Writer, contest, heading};
 use crate::findings::greedy::Agreement;
 use crate::findings::saturation::{KNEE_SHARE, Saturation};
 use crate::findings::scaling::{Curve, Pair, Point, Scaling};
+use crate::findings::verdict::Criterion;
 use crate::findings::{LevelResult, Verdict};
 use crate::text::{count, counted, figure, listed, percent};
 
@@ -38,13 +39,14 @@ fn lead(writer: &mut Writer, pair: &Pair) {
         ));
     }
     let is_unrepeated = |point: &Point| point.contest.speed_ratio().is_some_and(|ratio| ratio.n == 1);
+    let in_what = leading_criteria(pair);
     match (pair.gap_from_level, &pair.points[..]) {
         (_, [] | [_]) => {}
         (Some(level), [first, ..]) if first.level == level => {
-            writer.say(format!("{} is ahead of {} at every load.", order_at(level).0, order_at(level).1))
+            writer.say(format!("{} is ahead of {} at every load{in_what}.", order_at(level).0, order_at(level).1))
         }
         (Some(level), _) => writer.say(format!(
-            "{} is ahead of {} from {} up.",
+            "{} is ahead of {} from {} up{in_what}.",
             order_at(level).0,
             order_at(level).1,
             writer.load(level)
@@ -65,6 +67,19 @@ fn lead(writer: &mut Writer, pair: &Pair) {
             "One repeat gives no interval, so no gap in speed is called real: add --set window.repeats=3.".into(),
         );
     }
+}
+
+/// Says so where the lead at the heaviest loads is only in TTFT or TPOT at some of them, and not in speed.
+fn leading_criteria(pair: &Pair) -> String {
+    let leading = pair.points.iter().skip_while(|point| Some(point.level) != pair.gap_from_level);
+    let criteria: Vec<Criterion> = leading.map(|point| point.contest.decided_by).collect();
+    let named = [(Criterion::Ttft, "TTFT"), (Criterion::Tpot, "TPOT")];
+    let latencies = listed(named.iter().filter(|(criterion, _)| criteria.contains(criterion)).map(|(_, name)| name));
+    if latencies.is_empty() {
+        return latencies;
+    }
+    let is_everywhere = criteria.iter().all(|criterion| matches!(criterion, Criterion::Ttft | Criterion::Tpot));
+    format!(", though {}only in median {latencies}", if is_everywhere { "" } else { "at some loads " })
 }
 
 fn shows_no_gap(point: &Point) -> bool {
