@@ -7,6 +7,7 @@
 //! wire, probe ─► engines ─┘                             └─► timeline
 //! ```
 //!
+//! `model` holds the types of a run, which all of them share.
 //! `conduct` drives the stages through a run, and `cli` calls it.
 
 mod cli;
@@ -21,6 +22,7 @@ mod journal;
 mod listen;
 mod machine;
 mod mock;
+mod model;
 mod plan;
 mod probe;
 mod record;

@@ -6,8 +6,9 @@ use super::{Done, print};
 use crate::error::{Exit, Result};
 use crate::findings::Findings;
 use crate::findings::compare::{Comparison, Conclusion, Side};
+use crate::model::Run;
 use crate::report::comparison;
-use crate::tables::Run;
+use crate::tables;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -40,7 +41,7 @@ fn share(text: &str) -> std::result::Result<f64, &'static str> {
 }
 
 fn read(path: &Path) -> Result<(Run, Findings)> {
-    let run = Run::at(path)?;
+    let run = tables::open_path(path)?;
     Findings::of(&run).map(|findings| (run, findings))
 }
 

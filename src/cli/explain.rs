@@ -6,9 +6,10 @@ use super::{Done, print};
 use crate::error::{Error, Exit, Result};
 use crate::findings::Findings;
 use crate::findings::explanation::Explanation;
+use crate::model::Run;
 use crate::report::grid::{DIM, styled};
 use crate::report::traced;
-use crate::tables::{Access, Run, file_name};
+use crate::tables::{self, Access, file_name};
 use crate::text::{clipped, listed};
 use crate::timeline::{self, Selection};
 
@@ -21,14 +22,14 @@ pub struct Arguments {
 }
 
 pub fn main(arguments: &Arguments) -> Result<Done> {
-    let run = Run::at(&arguments.run)?;
+    let run = tables::open_path(&arguments.run)?;
     let findings = Findings::of(&run)?;
     let slowest = findings.slowest.first().map(|slowest| &*slowest.request_id);
     let id = arguments.request_id.as_deref().map(str::trim).or(slowest);
     let id = id.ok_or_else(|| Error::input("the run sent no measured request").help("name a request's id"))?;
     let place = run.place_of(id).ok_or_else(|| unknown(&run, id))?;
     Explanation::of(&run, place)?.iter().for_each(|explanation| print(&traced::explanation(&run, explanation)));
-    let folder = run.folder.locked(Access::Shared)?;
+    let folder = crate::tables::Folder::open(&run.path)?.locked(Access::Shared)?;
     let name = format!("timeline-{}.json", file_name(id));
     folder.write(&name, |file| timeline::write(&run, &findings, &Selection::around(&run, place), file)).map_err(
         |error| error.help("for the timeline, copy the run to where you may write, with `abreast report --out`"),

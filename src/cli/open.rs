@@ -15,9 +15,10 @@ use super::{Done, print};
 use crate::error::{Exit, Result};
 use crate::findings::Findings;
 use crate::listen::{self, Body};
+use crate::model::Run;
 use crate::report::document::Document;
 use crate::report::html;
-use crate::tables::Run;
+use crate::tables;
 use crate::timeline::{self, Selection};
 
 #[derive(clap::Args)]
@@ -41,7 +42,7 @@ struct Site {
 }
 
 pub fn main(arguments: Arguments) -> Result<Done> {
-    let run = Run::at(&arguments.run)?;
+    let run = tables::open_path(&arguments.run)?;
     let findings = Findings::of(&run)?;
     let page = html::render(&Document::of(&run, &findings), Some(&arguments.perfetto)).into();
     let site = Site { run, findings, page };

@@ -7,8 +7,8 @@ use super::shard::Sharding;
 use super::{Done, print, show_error};
 use crate::conduct::{Concluded, Conductor, Options, Step};
 use crate::error::{Exit, Result};
+use crate::model::Mode;
 use crate::report::screen;
-use crate::tables::Mode;
 use crate::text::{counted, listed};
 use crate::time::Nanos;
 use crate::workload::Suite;
@@ -103,5 +103,5 @@ pub fn show(Concluded { run, findings, error }: Concluded) -> Done {
     print(&format!("\n{}{}", screen::render(&run, &findings), screen::folder(&run)));
     let exit =
         error.map_or(if findings.misses_slo(&run) { Exit::GateFailed } else { Exit::Done }, |error| show_error(&error));
-    Done { exit, folder: Some(run.folder.path) }
+    Done { exit, folder: Some(run.path) }
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use crate::error::{Error, Result};
-use crate::plan::Shard;
+use crate::model::Shard;
 use crate::time::Nanos;
 
 const MOST_SHARDS: u32 = 4096;

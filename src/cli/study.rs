@@ -6,8 +6,9 @@ use super::engines::{Engines, new_folder};
 use super::{Done, run};
 use crate::conduct::{Conductor, Options};
 use crate::error::{Error, Result};
+use crate::model::{Mode, Status};
 use crate::study::{self, Design, Experiment};
-use crate::tables::{Folder, Mode, Status};
+use crate::tables::Folder;
 
 #[derive(clap::Args)]
 pub struct Arguments {

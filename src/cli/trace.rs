@@ -7,7 +7,7 @@ use super::{Done, run};
 use crate::conduct::{Conductor, Options, Step};
 use crate::error::{Error, Result};
 use crate::findings::traced::TRACE;
-use crate::tables::Mode;
+use crate::model::Mode;
 
 #[derive(clap::Args)]
 pub struct Arguments {

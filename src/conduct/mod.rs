@@ -22,13 +22,13 @@ use crate::engines::Lineup;
 use crate::error::{Error, Exit, Result};
 use crate::findings::Findings;
 use crate::journal::Journal;
-use crate::machine::{Gpus, Hardware};
-use crate::plan::{Load, Pass, Shard};
+use crate::machine::Gpus;
+use crate::model::{About, Caveat, FORMAT, Hardware, Manifest, Mode, Run, Shard, Status, Tokens, mix};
+use crate::plan::{Load, Pass};
 use crate::replay::sampler::Sampler;
 use crate::replay::{self, Stage};
-use crate::tables::{self, About, Caveat, FORMAT, Folder, Manifest, Mode, Run, Status};
+use crate::tables::{self, Folder};
 use crate::time::{Epoch, Nanos};
-use crate::workload::{Tokens, mix};
 use crate::{interrupt, report, secrets};
 
 /// One thread keeps up with about this many streams, or new requests a second.
@@ -331,7 +331,7 @@ impl Conductor {
     pub fn findings_so_far(&mut self) -> Result<(Run, Findings)> {
         self.write_manifest()?;
         tables::build(&self.around.folder, &self.around.folder, &self.manifest)?;
-        let run = Run::open(&self.around.folder)?;
+        let run = tables::open(&self.around.folder)?;
         Findings::of(&run).map(|findings| (run, findings))
     }
 
@@ -358,7 +358,7 @@ impl Conductor {
         };
         self.write_ending(error.as_ref()).map_err(keep)?;
         tables::build(&folder, &folder, &self.manifest).map_err(keep)?;
-        let mut run = Run::open(&folder).map_err(keep)?;
+        let mut run = tables::open(&folder).map_err(keep)?;
         let unanswered = self.unanswered_passes(&run);
         if error.is_none() && !unanswered.is_empty() {
             // The check can take minutes, and a kill during it must not leave a run that counts as complete.
@@ -369,7 +369,7 @@ impl Conductor {
             run.manifest = folder.read_manifest().map_err(keep)?;
         }
         // This reads the remaining tables back, so the journal goes only once all are known to be readable.
-        let (run, findings) = report::derive_from(run).map_err(keep)?;
+        let (run, findings) = report::derive_from(&folder, run).map_err(keep)?;
         if error.is_none() || !self.can_resume {
             folder.remove_journals(&self.manifest);
         }
@@ -389,12 +389,12 @@ impl Conductor {
 
 /// An engine that completed nothing, unless overloading it was the experiment.
 fn silent_engine(run: &Run, members: &[Member]) -> Option<Error> {
-    use crate::wire::Outcome;
+    use crate::model::Outcome;
     let silent =
         run.manifest.engines.iter().filter(|_| run.manifest.levels.iter().any(|level| !level.overload)).find_map(
             |engine| {
                 let requests: Vec<_> = run.requests.iter().filter(|request| *request.engine == engine.name).collect();
-                let served = |request: &&tables::RequestRow| {
+                let served = |request: &&crate::model::RequestRow| {
                     request.is_ok()
                         || (request.outcome == Outcome::Cancelled && request.planned_cancel_tokens.is_some())
                 };

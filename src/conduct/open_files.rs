@@ -4,9 +4,9 @@ use super::Step;
 use super::member::Member;
 use crate::error::{Error, Result};
 use crate::machine;
+use crate::model::{Manifest, Mode};
 use crate::plan::Load;
 use crate::replay::MOST_SPARES;
-use crate::tables::{Manifest, Mode};
 use crate::text::count;
 
 /// For each engine, and once more for the run: logs, timers, scrapes and tables.

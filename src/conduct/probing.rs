@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 
 use super::member::Surroundings;
-use crate::engines::{Command, EngineRecord, Entry, Identity, Place};
+use crate::engines::{Command, Entry, Identity, Place};
 use crate::error::Result;
+use crate::model::{Coverage, EngineRecord, Span};
 use crate::plan::Pass;
-use crate::probe::{self, Coverage, Observed, Span, Temporary};
+use crate::probe::{self, Observed, Temporary};
 use crate::tables;
 use crate::time::Nanos;
 

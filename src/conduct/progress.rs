@@ -9,10 +9,9 @@ use std::time::Duration;
 
 use anstyle::Style;
 
-use crate::engines::EngineRecord;
-use crate::engines::kind::Metric;
 use crate::findings::stats::median;
-use crate::plan::{Load, Pass, Phase};
+use crate::model::{EngineRecord, Metric, Phase};
+use crate::plan::{Load, Pass};
 use crate::replay::{Event, Scrape};
 use crate::report::grid::{self, BOLD, DIM, Grid, RED, paragraph, styled};
 use crate::report::panel::Panel;
@@ -217,7 +216,7 @@ impl View {
                 let tally = &mut self.engines[open.tally];
                 tally.in_flight -= 1;
                 tally.held_tokens -= open.held_tokens.unwrap_or(0);
-                tally.completed += u64::from(open.is_measured && ended.outcome == crate::wire::Outcome::Ok);
+                tally.completed += u64::from(open.is_measured && ended.outcome == crate::model::Outcome::Ok);
                 let failed = if open.is_measured { &mut tally.failed } else { &mut tally.failed_in_warmup };
                 *failed += u64::from(ended.outcome.is_failure());
             }

@@ -5,8 +5,8 @@ use std::ops::Range;
 use super::{Conductor, Step};
 use crate::error::Result;
 use crate::findings::capacity::Capacity;
+use crate::model::Caveat;
 use crate::plan::{Level, Load};
-use crate::tables::Caveat;
 
 /// The search ends when the loads that pass and that miss are this close.
 const CLOSE_ENOUGH: f64 = 1.1;

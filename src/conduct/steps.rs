@@ -5,13 +5,14 @@ use std::sync::Arc;
 use crate::engines::{Lineup, Sizing, Vocabulary};
 use crate::error::{Error, Result};
 use crate::findings::traced::TRACE;
+use crate::model::{LevelRecord, Manifest, RecordingRecord, Tokens, mix};
 use crate::plan::survey::Demand;
 use crate::plan::{Level, Load, Recorded};
-use crate::tables::{self, Folder, LevelRecord, Manifest, RecordingRecord};
+use crate::tables::{self, Folder};
 use crate::text::{count, figure};
 use crate::time::Nanos;
 use crate::workload::recording::Recording;
-use crate::workload::{Endpoint, Length, Lengths, Suite, Tokens, Workload, mix};
+use crate::workload::{Endpoint, Length, Lengths, Suite, Workload};
 
 /// The context that an engine is launched with for a recording that will be fitted to it.
 const FIT_CONTEXT: Tokens = 4096;

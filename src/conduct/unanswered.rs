@@ -2,9 +2,8 @@
 
 use super::Conductor;
 use crate::error::{Error, Exit, Result};
-use crate::tables::{PassRow, RequestRow, Run};
+use crate::model::{Outcome, PassRow, RequestRow, Run};
 use crate::text::clipped;
-use crate::wire::Outcome;
 
 /// The passes of `engine` since the last one that ended with an answer, in the order in which they were played.
 pub fn last_passes<'a>(run: &'a Run, engine: &str) -> Vec<&'a PassRow> {

@@ -8,7 +8,7 @@ use super::lineup::Recipe;
 use super::{Entry, Sizing};
 use crate::error::{Error, Result};
 use crate::input::Document;
-use crate::workload::KvPool;
+use crate::model::KvPool;
 
 const PLACEHOLDERS: [&str; 12] = [
     "abreast",

@@ -6,10 +6,10 @@ use serde_json::{Map, Value};
 
 use super::template::{LEAD, Template};
 use super::vocabulary::{Vocabulary, escaped};
+use crate::model::{ContentId, Piece, Tokens};
 use crate::plan::Request;
-use crate::plan::reuse::Piece;
 use crate::time::Nanos;
-use crate::workload::{ContentId, Role, Segment, Source, Tokens};
+use crate::workload::{Role, Segment, Source};
 
 /// The engine's own earlier answers in a conversation.
 pub type Answers = HashMap<ContentId, String>;

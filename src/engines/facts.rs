@@ -3,28 +3,15 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::kind::{FactSource, Kind};
 use super::{Command, Http, path_for, weights};
+use crate::model::{Capacity, KvPool};
 use crate::wire::prometheus::{self, Sample};
-use crate::workload::{KvPool, Tokens};
 
 /// A slow metrics page costs a fact or two, and must not hold up the run.
 const SCRAPE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(3);
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Capacity {
-    /// The longest request, prompt and answer together.
-    pub context_tokens: Option<Tokens>,
-    pub slots: Option<u32>,
-    pub block_tokens: Option<Tokens>,
-    /// The tokens that requests can hold in the KV cache at once.
-    pub kv_tokens: Option<u64>,
-    pub kv_pool: Option<KvPool>,
-}
 
 /// How a launched engine was started, and what it wrote while starting.
 pub struct Started {
@@ -136,10 +123,5 @@ impl Capacity {
         });
         let kv_tokens = number("kv_tokens").map(u64::from).or(in_blocks).or(in_pool);
         Capacity { context_tokens, slots, block_tokens, kv_tokens, kv_pool }
-    }
-
-    /// The longest request that can run at all.
-    pub fn longest_request(&self) -> Option<Tokens> {
-        self.context_tokens.into_iter().chain(self.kv_tokens.and_then(|tokens| tokens.try_into().ok())).min()
     }
 }

@@ -9,8 +9,9 @@ use super::facts::{Finder, Started};
 use super::http::Reply;
 use super::kind::Kind;
 use super::lineup::KEY_VARIABLE;
-use super::{Capacity, Entry, Http};
+use super::{Entry, Http};
 use crate::error::{Error, Result};
+use crate::model::Capacity;
 use crate::text::{closest, listed};
 use crate::wire::error_message;
 

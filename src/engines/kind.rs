@@ -5,14 +5,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::handicaps::BuildRules;
 use crate::error::Result;
 use crate::input::Document;
+use crate::model::{Cache, Guide, KnownError, Metric, Tokens};
 use crate::probe::Probes;
-use crate::workload::Tokens;
 
 /// Every file in `engines/`, with its name, as the build script lists them.
 const BUILT_IN: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/engines.rs"));
@@ -116,23 +116,6 @@ pub struct Call {
     pub pointer: String,
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Cache {
-    pub reuse: Option<Reuse>,
-    /// Blocks that hold no request's tokens.
-    pub reserved_blocks: u32,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Reuse {
-    /// Whole blocks, shared between all requests.
-    Blocks,
-    /// To the token, but only from what the request's own slot holds.
-    Slots,
-}
-
 /// One place where a fact may be found.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -166,86 +149,6 @@ pub struct Metrics {
     pub enable: Option<String>,
     /// Our names, each with the engine's own; the first that is present wins.
     pub names: BTreeMap<Metric, Vec<String>>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Metric {
-    Running,
-    Waiting,
-    /// From 0 to 1.
-    KvUsage,
-    /// Cached ones included.
-    PromptTokens,
-    /// Cached ones left out.
-    ComputedPromptTokens,
-    CachedTokens,
-    OutputTokens,
-    /// Counted only when their request ends.
-    FinishedOutputTokens,
-    Requests,
-    Preemptions,
-    Steps,
-    /// A histogram's buckets.
-    TtftSeconds,
-    /// A histogram's buckets, in tokens.
-    PromptLengths,
-    // Sampled by abreast itself.
-    CpuSeconds,
-    MemoryBytes,
-    GpuUsage,
-    GpuMemoryBytes,
-    GpuWatts,
-    GpuCelsius,
-    GpuThrottled,
-}
-
-impl Metric {
-    pub fn is_histogram(self) -> bool {
-        matches!(self, Metric::TtftSeconds | Metric::PromptLengths)
-    }
-
-    /// Amounts add up over labels; shares and temperatures take the highest.
-    pub fn join(self, a: f64, b: f64) -> f64 {
-        match self {
-            Metric::KvUsage | Metric::GpuUsage | Metric::GpuCelsius | Metric::GpuThrottled => a.max(b),
-            _ => a + b,
-        }
-    }
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct KnownError {
-    pub contains: String,
-    pub kind: ErrorKind,
-    pub remedy: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum ErrorKind {
-    KvExhausted,
-    TooLong,
-    Overloaded,
-    InvalidUtf8,
-    Crashed,
-}
-
-/// The part of an engine file that a run keeps, so that its findings need nothing else.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Guide {
-    pub cache: Cache,
-    pub errors: Vec<KnownError>,
-    pub advice: BTreeMap<String, String>,
-    pub enable_metrics: Option<String>,
-}
-
-impl Guide {
-    pub fn explain(&self, message: &str) -> Option<&KnownError> {
-        self.errors.iter().find(|known| message.contains(&known.contains))
-    }
 }
 
 impl Kind {

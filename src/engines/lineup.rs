@@ -5,16 +5,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use super::Address;
 use super::kind::Kind;
 use crate::error::{Error, Result};
 use crate::input::Document;
+use crate::model::{KvPool, Published, Tokens};
 use crate::secrets;
 use crate::text::{closest, listed};
 use crate::time::{Nanos, Period};
-use crate::workload::{KvPool, Tokens};
 
 /// Holds the key for engines that name no other variable.
 pub const KEY_VARIABLE: &str = "ABREAST_API_KEY";
@@ -36,16 +36,6 @@ pub struct LineupFile {
     #[serde(default)]
     published: Vec<Published>,
     engine: Vec<EngineTable>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Published {
-    pub engine: String,
-    pub users: u32,
-    /// In total over all users.
-    pub output_tokens_per_s: f64,
-    pub source: String,
 }
 
 #[derive(Debug, Deserialize, JsonSchema)]

@@ -2,7 +2,6 @@
 
 use std::io::Read;
 
-use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::dialect::Form;
@@ -12,12 +11,13 @@ use super::template::Template;
 use super::vocabulary::Vocabulary;
 use super::{Answers, Dialect, Identity, key_help};
 use crate::error::{Error, Result};
+use crate::model::{ContentId, Outcome, Tokens, Trial};
 use crate::plan::Request;
 use crate::plan::survey::Demand;
 use crate::text::count;
 use crate::time::{Nanos, monotonic, unix};
-use crate::wire::{Answer, Ending, Outcome, Verdict};
-use crate::workload::{ContentId, Endpoint, History, Role, Segment, Tokens, Workload};
+use crate::wire::{Answer, Ending, Verdict};
+use crate::workload::{Endpoint, History, Role, Segment, Workload};
 
 /// The most that a preflight request asks for.
 const TRIAL_OUTPUT: Tokens = 8;
@@ -29,19 +29,6 @@ const LEAST_PATIENCE: Nanos = Nanos::secs(10);
 
 /// With the HTTP status, if it was not 200.
 type Refusal = (Option<u16>, Verdict);
-
-/// One request outside any level.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Trial {
-    pub input_tokens: Option<Tokens>,
-    pub output_tokens: Option<Tokens>,
-    pub ttft_ns: Option<Nanos>,
-    /// From the first token to the last.
-    pub decode_ns: Option<Nanos>,
-    /// As the engine reports it. The rest of the TTFT went to waiting, or to loading the model.
-    pub prefill_ns: Option<Nanos>,
-}
 
 impl Identity {
     /// Finds the richest request that the engine accepts, and what its template adds. Gives what it refused, and

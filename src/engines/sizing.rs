@@ -1,7 +1,8 @@
 //! How large a cache, and how many slots, launched engines get. All get the same number of tokens.
 
 use super::{Lineup, Place};
-use crate::workload::{CacheRequest, KvPool, Tokens};
+use crate::model::{KvPool, Tokens};
+use crate::workload::CacheRequest;
 
 /// Limits are rounded to this, which every engine's block size divides.
 const GRAIN: Tokens = 256;

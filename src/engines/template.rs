@@ -4,7 +4,8 @@ use serde_json::json;
 
 use super::Identity;
 use super::vocabulary::{Vocabulary, tokenize_chat};
-use crate::workload::{Role, Tokens};
+use crate::model::Tokens;
+use crate::workload::Role;
 
 /// Starts every made-up message, and counts as part of the template. Many templates trim a message, and without
 /// its leading space a word may be several tokens.

@@ -12,7 +12,7 @@ use super::http::read_reply;
 use super::kind::Call;
 use super::{Http, Identity, path_for};
 use crate::error::{Error, Result};
-use crate::workload::{ContentId, Tokens, mix};
+use crate::model::{ContentId, Tokens, mix};
 
 const WORDS: &str = include_str!("words.txt");
 

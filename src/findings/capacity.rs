@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::results::LevelResult;
 use super::sweep::Sweep;
-use crate::tables::Run;
+use crate::model::Run;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Capacity {

@@ -3,8 +3,7 @@
 use serde::Serialize;
 
 use super::stats::{Basis, median};
-use crate::engines::{EngineRecord, Trial};
-use crate::tables::Run;
+use crate::model::{EngineRecord, Run, Trial};
 use crate::time::Nanos;
 
 #[derive(Clone, Debug, Serialize)]

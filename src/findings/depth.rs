@@ -5,9 +5,8 @@ use serde::Serialize;
 use super::flow::{RequestFlow, counts_for_latency};
 use super::results::Cell;
 use super::stats::{self, Basis};
-use crate::tables::RequestRow;
+use crate::model::{RequestRow, Tokens};
 use crate::time::Nanos;
-use crate::workload::Tokens;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Depth {

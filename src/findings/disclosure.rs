@@ -9,10 +9,7 @@ use serde_json::{Map, Value};
 
 use super::launches;
 use super::results::LevelResult;
-use crate::engines::EngineRecord;
-use crate::engines::kind::{Metric, Reuse};
-use crate::machine::Hardware;
-use crate::tables::{LevelRecord, Manifest, Run};
+use crate::model::{EngineRecord, Hardware, LevelRecord, Manifest, Metric, Reuse, Run};
 use crate::text::{count, counted, figure, listed, percent, shell_line};
 use crate::time::Nanos;
 
@@ -106,7 +103,7 @@ fn software(manifest: &Manifest, engine: &EngineRecord) -> Vec<Item> {
 /// What abreast sees is the engine's own hardware only if the engine is on this machine.
 fn hardware(here: Option<&Hardware>) -> Vec<Item> {
     let gpus = here.map(|hardware| &hardware.gpus[..]).filter(|gpus| !gpus.is_empty());
-    let each = |of: fn(&crate::machine::Gpu) -> Option<String>| distinct(gpus?.iter().filter_map(of));
+    let each = |of: fn(&crate::model::Gpu) -> Option<String>| distinct(gpus?.iter().filter_map(of));
     vec![
         ("system", here.map(|hardware| hardware.system.clone())),
         ("container", here.and_then(|hardware| hardware.container.clone())),
@@ -198,7 +195,7 @@ fn warm_up(longest: Nanos) -> String {
 }
 
 fn shards(run: &Run) -> String {
-    run.manifest.merged.as_ref().map_or("none merged".into(), crate::tables::Merged::describe)
+    run.manifest.merged.as_ref().map_or("none merged".into(), crate::model::Merged::describe)
 }
 
 fn peak_in_flight(results: &[&LevelResult]) -> Option<String> {

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::flow::counts_for_latency;
 use super::results::Cell;
 use super::stats::{mean_and_error, median, t_95};
-use crate::tables::{PassRow, RequestRow, Run};
+use crate::model::{PassRow, RequestRow, Run};
 
 const MIN_DRIFT: f64 = 1.1;
 

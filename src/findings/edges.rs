@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::stats::median;
-use crate::tables::{PassRow, RequestRow};
+use crate::model::{PassRow, RequestRow};
 use crate::time::Nanos;
 
 /// A window's rates if each request is spread evenly over its cycle: from when it was due until its user's next was.

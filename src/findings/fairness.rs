@@ -7,9 +7,7 @@ use serde::Serialize;
 use super::disclosure::{kv_precision, precision};
 use super::handicaps::{self, Handicap};
 use super::warnings::{Doubt, Warning};
-use crate::engines::EngineRecord;
-use crate::engines::kind::Metric;
-use crate::tables::{Mode, RequestRow, ReuseRow, Run};
+use crate::model::{EngineRecord, Metric, Mode, RequestRow, ReuseRow, Run};
 use crate::text::{count, counted, listed};
 
 /// A tokenizer may put a token or two of its own ahead of every prompt.
@@ -236,7 +234,7 @@ fn cache_hits(run: &Run, reuse: &[ReuseRow]) -> Outcome {
         reuse
             .iter()
             .filter(is_salted)
-            .filter(|row| row.cached_tokens_source == Some(crate::tables::CachedSource::Server))
+            .filter(|row| row.cached_tokens_source == Some(crate::model::CachedSource::Server))
     };
     let beyond = |row: &&ReuseRow| {
         let slack = if is_exact(row) { FREE_HIT } else { row.prompt_tokens / 5 + 32 };

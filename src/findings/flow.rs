@@ -6,7 +6,7 @@ use super::results::Cell;
 use super::sections::Sections;
 use super::stats::Sample;
 use crate::error::Result;
-use crate::tables::{CountSource, Label, PassRow, RequestRow, Run, TokenRow};
+use crate::model::{CountSource, Label, PassRow, RequestRow, Run, TokenEvent};
 use crate::time::Nanos;
 
 /// Series over a pass have this many points.
@@ -111,10 +111,10 @@ impl Flows {
         Ok(flows)
     }
 
-    fn add(&mut self, run: &Run, place: usize, pass: usize, events: &[TokenRow]) {
+    fn add(&mut self, run: &Run, place: usize, pass: usize, events: &[TokenEvent]) {
         let (request, pass_flow, pass) = (&run.requests[place], &mut self.passes[pass], &run.passes[pass]);
         let weight = assumed_weight(request, events);
-        let tokens = |event: &TokenRow| if event.assumed { weight } else { event.tokens.into() };
+        let tokens = |event: &TokenEvent| if event.assumed { weight } else { event.tokens.into() };
         pass_flow.add(pass, request, events.iter().map(|event| (event.time_ns, tokens(event))));
         let gaps = || events.windows(2).map(|pair| (pair[0].time_ns, pair[1].time_ns - pair[0].time_ns, &pair[1]));
         let is_depth_test = run.manifest.level(request.level).is_some_and(|level| level.primed_tokens.is_some());
@@ -155,12 +155,12 @@ impl Flows {
 
 /// Events that came in one read have one time, which is not known to be the time of any of them. The gap before such a
 /// read holds the gaps inside it too.
-fn shares_a_read(events: &[TokenRow], index: usize) -> bool {
+fn shares_a_read(events: &[TokenEvent], index: usize) -> bool {
     events[index].merged || events.get(index + 1).is_some_and(|next| next.merged)
 }
 
 /// Events without a count share the tokens that the server's total leaves over. No time is made up for them.
-fn assumed_weight(request: &RequestRow, events: &[TokenRow]) -> f64 {
+fn assumed_weight(request: &RequestRow, events: &[TokenEvent]) -> f64 {
     let assumed = events.iter().filter(|event| event.assumed).count();
     let counted: f64 = events.iter().filter(|event| !event.assumed).map(|event| f64::from(event.tokens)).sum();
     request
@@ -170,8 +170,8 @@ fn assumed_weight(request: &RequestRow, events: &[TokenRow]) -> f64 {
 }
 
 /// An answer shorter than a second has its overall rate.
-fn peak_rate(events: &[TokenRow]) -> Option<f32> {
-    let rate = |span: &[TokenRow]| {
+fn peak_rate(events: &[TokenEvent]) -> Option<f32> {
+    let rate = |span: &[TokenEvent]| {
         let seconds = (span.last()?.time_ns - span.first()?.time_ns).as_secs();
         (seconds > 0.0).then(|| (span[1..].iter().map(|event| f64::from(event.tokens)).sum::<f64>() / seconds) as f32)
     };

@@ -1,7 +1,6 @@
 //! How much KV cache a pass's requests needed at any moment, as far as the client can tell.
 
-use crate::engines::kind::Reuse;
-use crate::tables::{PassRow, RequestRow, Run};
+use crate::model::{PassRow, RequestRow, Reuse, Run};
 use crate::time::Nanos;
 
 /// Running sums of an amount that requests take and give back.

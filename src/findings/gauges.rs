@@ -6,8 +6,7 @@ use std::ops::RangeInclusive;
 use serde::{Deserialize, Serialize};
 
 use super::results::Cell;
-use crate::engines::kind::Metric;
-use crate::tables::{MetricRow, Run};
+use crate::model::{Metric, MetricRow, Run};
 use crate::time::Nanos;
 
 /// The reading that follows a pass may come this much later, and still belongs to it.
@@ -49,7 +48,7 @@ pub fn series(run: &Run, engine: &str, metric: Metric, span: RangeInclusive<Nano
 }
 
 /// How much a counter rose from the reading before a pass to the one after it.
-pub fn increase(run: &Run, pass: &crate::tables::PassRow, metric: Metric) -> Option<f64> {
+pub fn increase(run: &Run, pass: &crate::model::PassRow, metric: Metric) -> Option<f64> {
     let next_pass = run
         .passes
         .iter()

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::Serialize;
 
-use crate::tables::{Label, Run};
+use crate::model::{Label, Run};
 use crate::text::clipped;
 
 /// Characters shown on each side of the place where two answers part.

@@ -5,8 +5,7 @@ use serde::Serialize;
 use super::fairness::Standing;
 use super::launches;
 use super::warnings::{Doubt, Warning};
-use crate::engines::{BuildRecord, EngineRecord, HandicapRecord, Presence};
-use crate::tables::Manifest;
+use crate::model::{BuildRecord, EngineRecord, HandicapRecord, Manifest, Presence};
 use crate::text::listed;
 
 const UNUSED_GPU: &str = "an unused GPU";

@@ -2,9 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::engines::{EngineRecord, LaunchRecord};
-use crate::probe::FOLDER_VARIABLE;
-use crate::tables::Manifest;
+use crate::model::{EngineRecord, FOLDER_VARIABLE, LaunchRecord, Manifest};
 use crate::text::{listed, shell_line};
 
 /// Stands for the port, which is new at every launch.

@@ -46,7 +46,7 @@ pub use verdict::Verdict;
 pub use warnings::{Doubt, Warning, outcome_name};
 
 use crate::error::Result;
-use crate::tables::{FORMAT, Mode, ReuseRow, Run, Status};
+use crate::model::{FORMAT, Mode, ReuseRow, Run, Status};
 
 /// `summary.json`.
 #[derive(Serialize)]

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::results::Cell;
 use super::stats::{mean_and_error, median};
-use crate::tables::{PassRow, RequestRow};
+use crate::model::{PassRow, RequestRow};
 use crate::time::Nanos;
 
 /// The backlog is read at this many steps through a pass, which needs as many requests.

@@ -7,8 +7,7 @@ use super::results::LevelResult;
 use super::stats::Estimate;
 use super::sweep::Sweep;
 use super::verdict::{Contest, Criterion, Verdict};
-use crate::engines::EngineRecord;
-use crate::tables::Run;
+use crate::model::{EngineRecord, Run};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Ranking {

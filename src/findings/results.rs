@@ -12,11 +12,8 @@ use super::sections::Sections;
 use super::slo::{self, Attainment};
 use super::stalls::{self, Stalls};
 use super::stats::{self, Basis, Distribution, Estimate, NoInterval, Sample};
-use crate::engines::kind::Metric;
-use crate::tables::{CountSource, Label, PassRow, RequestRow, Run};
+use crate::model::{CountSource, Label, Metric, Outcome, PassRow, RequestRow, Run, Slo};
 use crate::time::Nanos;
-use crate::wire::Outcome;
-use crate::workload::Slo;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LevelResult {

@@ -7,7 +7,7 @@ use super::results::LevelResult;
 use super::saturation::Saturation;
 use super::sweep::Sweep;
 use super::verdict::{Contest, Verdict};
-use crate::tables::Run;
+use crate::model::Run;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Scaling {
@@ -118,7 +118,7 @@ fn pair(sweep: &Sweep, engine: &str, baseline: &str) -> Pair {
 }
 
 fn published(run: &Run, sweep: &Sweep) -> Vec<Beside> {
-    let beside = |figure: &crate::engines::Published| Beside {
+    let beside = |figure: &crate::model::Published| Beside {
         engine: figure.engine.clone(),
         users: figure.users,
         source: figure.source.clone(),

@@ -11,11 +11,9 @@ use super::overload::Overload;
 use super::results::Cell;
 use super::stalls::Stalls;
 use super::stats::{mean_and_error, median};
-use crate::tables::{CountSource, PassRow, RequestRow, Run};
+use crate::model::{CountSource, Outcome, PassRow, RequestRow, Run, Slo};
 use crate::text::{counted, figure, percent};
 use crate::time::Nanos;
-use crate::wire::Outcome;
-use crate::workload::Slo;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Attainment {

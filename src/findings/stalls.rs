@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::flow::{Flows, PassFlow};
 use super::results::{Cell, in_flight};
 use super::stats::{distribution, median};
-use crate::tables::{PassRow, RequestRow};
+use crate::model::{PassRow, RequestRow};
 use crate::time::Nanos;
 
 const MIN_STALL: Nanos = Nanos::millis(500);

@@ -1,7 +1,7 @@
 //! Levels that differ only in load.
 
 use super::results::LevelResult;
-use crate::tables::{LevelRecord, Run};
+use crate::model::{LevelRecord, Run};
 
 /// One case of one experiment.
 pub struct Sweep<'a> {

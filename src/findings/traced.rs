@@ -8,8 +8,7 @@ use super::explanation::{Explanation, Subjects};
 use super::path::{Breakdown, ClientTimes, Facts, Index, RequestPath};
 use super::warnings::{Doubt, Warning};
 use crate::error::Result;
-use crate::probe::{self, Coverage, Mark, Span};
-use crate::tables::{PassRow, RequestRow, Run};
+use crate::model::{Coverage, Mark, PassRow, RequestRow, Run, Span};
 use crate::text::{count, counted, listed};
 
 /// The experiment of `abreast trace`: one request, alone.
@@ -156,7 +155,7 @@ fn slowest(run: &Run) -> Vec<usize> {
 /// buffer keeps the newest events.
 fn examples(run: &Run) -> Vec<usize> {
     let probed = run.manifest.engines.iter().filter(|engine| engine.probes.is_some());
-    let example = |engine: &crate::engines::EngineRecord| {
+    let example = |engine: &crate::model::EngineRecord| {
         let own = run.requests.iter().enumerate().filter(|(_, row)| *row.engine == engine.name && row.is_measured());
         let rank = |row: &RequestRow| (&*row.experiment != TRACE, !row.is_ok(), row.level, row.repeat, -row.index);
         own.min_by_key(|(_, row)| rank(row)).map(|(place, _)| place)
@@ -179,7 +178,7 @@ fn check(run: &Run, pass: &PassRow, spans: &[Span]) -> Option<String> {
         run.requests_of(pass).1.iter().filter(|request| request.is_ok() && request.first_token_ns.is_some());
     let known = completed.max_by_key(|request| request.sent_ns)?;
     let life = known.sent_ns?..=known.last_seen();
-    probe::check_ids(spans, &known.request_id, life, known.input_tokens.map(u64::from)).into_iter().next()
+    super::path::check_ids(spans, &known.request_id, life, known.input_tokens.map(u64::from)).into_iter().next()
 }
 
 fn doubts(coverage: &Coverage, problem: Option<(String, Vec<u32>)>, was_seen: bool) -> Vec<Warning> {

@@ -125,9 +125,10 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::model::OutputKind;
     use crate::replay::{Ended, Released};
     use crate::time::Nanos;
-    use crate::wire::{Output, OutputKind};
+    use crate::wire::Output;
 
     fn event() -> impl Strategy<Value = Event> {
         let kinds = prop::sample::select(vec![

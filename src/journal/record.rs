@@ -4,9 +4,10 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::model::OutputKind;
 use crate::replay::Event;
 use crate::time::Nanos;
-use crate::wire::{Output, OutputKind};
+use crate::wire::Output;
 
 const PASS: u8 = 1;
 const RELEASED: u8 = 2;

@@ -2,7 +2,8 @@
 
 use std::process::Command;
 
-use super::{Hardware, Usage, WallClock};
+use super::Usage;
+use crate::model::{Hardware, WallClock};
 
 pub fn allowed_cpus() -> Option<Vec<usize>> {
     None

@@ -3,24 +3,13 @@
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
 use nvml_wrapper::{Device, Nvml};
-use serde::{Deserialize, Serialize};
+
+use crate::model::Gpu;
 
 /// `NVML_NVLINK_MAX_LINKS` in CUDA 13.
 const MOST_NVLINKS: u32 = 36;
 
 pub struct Gpus(Nvml);
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Gpu {
-    pub model: Option<String>,
-    pub memory_bytes: Option<u64>,
-    pub power_limit_watts: Option<f64>,
-    /// P0 is the fastest.
-    pub power_state: Option<String>,
-    /// Its PCIe link, and the nearest device that it shares with the first GPU.
-    pub topology: Option<String>,
-}
 
 /// One GPU at one moment.
 pub struct GpuSample {

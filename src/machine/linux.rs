@@ -8,7 +8,8 @@ use std::process::Command;
 use rustix::process::{Signal, getpid, set_child_subreaper, set_parent_process_death_signal};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use super::{Hardware, Usage, WallClock};
+use super::Usage;
+use crate::model::{Hardware, WallClock};
 use crate::time::Nanos;
 
 pub fn allowed_cpus() -> Option<Vec<usize>> {

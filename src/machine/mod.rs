@@ -10,41 +10,15 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use serde::{Deserialize, Serialize};
 
-pub use gpu::{Gpu, Gpus};
+pub use gpu::Gpus;
 pub use procfs::{Process, cpu_flags, listeners};
 pub use system::{
     allowed_cpus, become_keeper, clock_source, descendants, die_with_parent, local_ports, prefer_prompt_wakeups, usage,
     wall_clock,
 };
 
-use crate::time::Nanos;
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Hardware {
-    pub system: String,
-    pub cpu: Option<String>,
-    pub cpu_count: Option<usize>,
-    pub cpu_governor: Option<String>,
-    pub memory_bytes: Option<u64>,
-    /// The kind of container that abreast itself ran in.
-    pub container: Option<String>,
-    pub gpus: Vec<Gpu>,
-    pub gpu_driver: Option<String>,
-    pub cuda: Option<String>,
-}
-
-/// How far times from two machines can be compared.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct WallClock {
-    /// The same for all that read the same clock.
-    pub machine: Option<String>,
-    /// The most that it may be off, by the kernel's own account. None if it is not synchronized.
-    pub error_ns: Option<Nanos>,
-}
+use crate::model::Hardware;
 
 /// What a set of processes has used.
 #[derive(Clone, Copy, Debug, Default)]

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use crate::workload::mix;
+use crate::model::mix;
 
 pub struct Cache {
     capacity: usize,

@@ -12,8 +12,8 @@ use clap::ValueEnum;
 
 pub use server::serve;
 
+use crate::model::Tokens;
 use crate::time::Period;
-use crate::workload::Tokens;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Settings {

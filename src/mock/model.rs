@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::workload::{ContentId, Tokens, mix};
+use crate::model::{ContentId, Tokens, mix};
 
 const WORDS: [&str; 8] = [" low", " tide", " turns", " at", " noon", " and", " again", " tonight"];
 const MESSAGE_START: u64 = 1;

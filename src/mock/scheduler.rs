@@ -7,8 +7,8 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use super::cache::{Cache, Holding};
 use super::{Settings, WhenFull, model};
+use crate::model::{Tokens, mix};
 use crate::time::Nanos;
-use crate::workload::{Tokens, mix};
 
 const TTFT_BUCKETS: [f64; 12] = [0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28, 2.56, 5.12, f64::INFINITY];
 pub const FULL: &str = "the KV cache is full";

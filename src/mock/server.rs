@@ -16,9 +16,10 @@ use super::scheduler::{FULL, Scheduler, Sequence, Step};
 use super::{FaultKind, Hidden, Settings, model};
 use crate::error::Result;
 use crate::listen::{self, Body};
+use crate::model::Tokens;
 use crate::replay::Timer;
 use crate::time::monotonic;
-use crate::workload::{MOST_TOKENS, Tokens};
+use crate::workload::MOST_TOKENS;
 
 struct Server {
     settings: Settings,

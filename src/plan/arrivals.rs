@@ -3,8 +3,9 @@
 use rand::RngExt;
 use rand_distr::{Exp1, Gamma};
 
+use super::Load;
 use super::draw::{Purpose, stream};
-use super::{Load, Phase};
+use crate::model::Phase;
 use crate::time::Nanos;
 use crate::workload::{Arrival, Process, Stage};
 

@@ -7,7 +7,8 @@ use rand_chacha::ChaCha8Rng;
 use rand_distr::StandardNormal;
 
 use super::Sessions;
-use crate::workload::{Length, Shape, Tokens, Workload};
+use crate::model::Tokens;
+use crate::workload::{Length, Shape, Workload};
 
 #[derive(Clone, Copy)]
 pub enum Purpose {

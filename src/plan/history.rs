@@ -4,7 +4,8 @@
 use std::collections::{HashMap, VecDeque};
 
 use super::Request;
-use crate::workload::{ContentId, Role, Segment, Source, Tokens, total_tokens};
+use crate::model::{ContentId, Tokens};
+use crate::workload::{Role, Segment, Source, total_tokens};
 
 const ANSWER: u64 = 7;
 

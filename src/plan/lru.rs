@@ -5,8 +5,8 @@
 
 use std::collections::HashMap;
 
-use super::reuse::paths;
-use crate::workload::{Segment, Source, Tokens};
+use crate::model::{Tokens, paths};
+use crate::workload::{Segment, Source};
 
 pub struct Caches {
     /// A recording's block: it fills this much even where a prompt ends inside it, and is kept or lost whole.

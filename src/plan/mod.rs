@@ -7,20 +7,18 @@ mod history;
 mod interleave;
 mod lru;
 mod recorded;
-pub mod reuse;
 pub mod survey;
 mod synthetic;
 
 use std::fmt;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 pub use recorded::Recorded;
 
+use crate::model::{ContentId, Phase, Shard, Tokens, mix};
 use crate::text::{counted, figure};
 use crate::time::Nanos;
-use crate::workload::{ContentId, Process, Role, Segment, Source, Tokens, Workload, mix, total_tokens};
+use crate::workload::{Process, Role, Segment, Source, Workload, total_tokens};
 
 const USUAL_DURATION: Nanos = Nanos::secs(60);
 
@@ -84,17 +82,6 @@ pub struct Session {
 }
 
 pub type Sessions = Box<dyn Iterator<Item = Session> + Send>;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Phase {
-    Warmup,
-    #[default]
-    Measured,
-    Cooldown,
-    /// Part of a repeat that was interrupted, and that a resumed study ran again.
-    Abandoned,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Load {
@@ -205,26 +192,6 @@ impl Level {
             });
             (session.requests.first()?.at < span).then_some(session)
         }))
-    }
-}
-
-/// One part of a plan that is split by whole sessions, or in a closed loop by users.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Shard {
-    pub index: u32,
-    pub count: u32,
-}
-
-impl Shard {
-    pub const WHOLE: Shard = Shard { index: 0, count: 1 };
-
-    pub fn holds(self, number: u64) -> bool {
-        number % u64::from(self.count) == u64::from(self.index)
-    }
-
-    /// This shard's own `part` of `parts`.
-    pub fn split(self, part: u32, parts: u32) -> Shard {
-        Shard { index: self.index + part * self.count, count: self.count * parts }
     }
 }
 

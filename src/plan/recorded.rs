@@ -9,10 +9,11 @@ use super::draw::{Purpose, stream};
 use super::history::LiveHistory;
 use super::{After, Load, Request, Session, Sessions};
 use crate::error::{Error, Result};
+use crate::model::{ContentId, Reading, Skipped, Tokens, mix};
 use crate::text::{figure, percent};
 use crate::time::Nanos;
-use crate::workload::recording::{Detail, Entries, Entry, Reading, Recording, Row, Settings, Skipped};
-use crate::workload::{ContentId, History, Segment, Source, Tokens, Workload, mix, total_tokens};
+use crate::workload::recording::{Detail, Entries, Entry, Recording, Row, Settings};
+use crate::workload::{History, Segment, Source, Workload, total_tokens};
 
 const TAIL: u64 = 6;
 

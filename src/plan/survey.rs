@@ -6,11 +6,11 @@ use serde::Serialize;
 
 use super::interleave::interleaved;
 use super::lru::Caches;
-use super::reuse::Seen;
-use super::{Level, Load, Phase, Request};
+use super::{Level, Load, Request};
 use crate::error::{Error, Result};
+use crate::model::{Phase, Seen, Tokens, mix};
 use crate::time::Nanos;
-use crate::workload::{History, MOST_TOKENS, Source, Tokens, mix};
+use crate::workload::{History, MOST_TOKENS, Source};
 
 /// A closed loop on a clock sends as many requests as the engine can take, so this many stand for them.
 const CLOSED_SAMPLE: u64 = 2000;

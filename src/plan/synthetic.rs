@@ -7,8 +7,9 @@ use rand_distr::Zipf;
 
 use super::draw::{self, Purpose, stream};
 use super::{After, Request, Session, Sessions};
+use crate::model::{ContentId, Tokens};
 use crate::time::Nanos;
-use crate::workload::{ContentId, Conversation, History, Length, Popularity, Role, Segment, Source, Tokens, Workload};
+use crate::workload::{Conversation, History, Length, Popularity, Role, Segment, Source, Workload};
 
 /// Families of content ids.
 const GROUP: u64 = 1;

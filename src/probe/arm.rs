@@ -85,7 +85,7 @@ pub fn arm(
         Mechanism::Native => native::arm(probes, program, &Environment(env), folder_name)?,
     };
     if armed.obstacle.is_none() {
-        armed.env.push((super::FOLDER_VARIABLE.to_owned(), folder_name.to_owned()));
+        armed.env.push((crate::model::FOLDER_VARIABLE.to_owned(), folder_name.to_owned()));
     }
     let manifest = Manifest { probes: probes.clone(), source, obstacle: armed.obstacle.clone() };
     let path = folder.join(MANIFEST);

@@ -9,12 +9,11 @@ use std::{fs, io};
 
 use super::arm::{Manifest, notes_files};
 use super::attribute::{Call, attribute};
-use super::coverage::Coverage;
 use super::notes::Notes;
 use super::ring::{self, Names, Ring};
-use super::span::{Mark, Span, Work};
 use super::table::{Point, Probes};
 use crate::error::{Error, Result};
+use crate::model::{Coverage, Mark, Span, Work};
 use crate::time::Nanos;
 
 /// A call is recorded as it returns, and the outermost return a moment after the client has its last byte.

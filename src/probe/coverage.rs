@@ -1,67 +1,14 @@
-//! How much of an engine the probes saw: the points found and missed, and the events lost.
+//! Works out the probes' coverage from the notes that the engine's processes wrote.
 
 use std::collections::HashMap;
 
-use serde::{Deserialize, Serialize};
-
 use super::arm::Manifest;
 use super::attribute::Call;
-use super::notes::{Means, Notes};
-use super::span::Mark;
+use super::notes::Notes;
 use super::table::{Mechanism, Upstream};
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Coverage {
-    /// The best means by which any function was probed, or `None` if none was.
-    pub mechanism: Option<Means>,
-    pub found: Vec<Found>,
-    pub missed: Vec<Missed>,
-    /// Calls recorded in the time asked for, including those that served no request.
-    pub events: u64,
-    /// At most this many more were made in that time, and overwritten or dropped.
-    pub events_lost: u64,
-    /// What is missing or doubtful, in words for the user.
-    pub notes: Vec<String>,
-    /// Known only when the engine's revision is.
-    pub upstream: Option<Links>,
-}
-
-/// A function that was probed.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Found {
-    pub name: String,
-    pub file: Option<String>,
-    pub line: Option<u32>,
-    pub by: Means,
-    pub events: u64,
-}
-
-/// A point for which no function was probed.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Missed {
-    pub name: String,
-    pub reason: String,
-    /// Only some versions or set-ups have it.
-    pub optional: bool,
-    /// What its calls would have shown.
-    pub marks: Vec<Mark>,
-}
-
-/// The engine's source on the web, at the revision that ran.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Links {
-    pub base: String,
-    /// Only files that start with this are there.
-    pub within: String,
-}
+use crate::model::{Coverage, Found, Links, Missed};
 
 impl Links {
-    pub fn to(&self, file: &str, line: Option<u32>) -> Option<String> {
-        let anchor = line.map(|line| format!("#L{line}")).unwrap_or_default();
-        file.starts_with(&self.within).then(|| format!("{}{file}{anchor}", self.base))
-    }
-
     fn of(upstream: &Upstream, notes: &Notes) -> Option<Links> {
         // A development build's version names no tag.
         let release = notes.version.as_ref().filter(|version| version.chars().all(|c| c.is_ascii_digit() || c == '.'));
@@ -113,11 +60,6 @@ impl Coverage {
             (self.mechanism, self.upstream) = (later.mechanism, later.upstream);
             (self.found, self.missed) = (later.found, later.missed);
         }
-    }
-
-    /// Whether a point that would have shown `mark` was missed.
-    pub fn lacks(&self, mark: Mark) -> bool {
-        self.missed.iter().any(|missed| !missed.optional && missed.marks.contains(&mark))
     }
 
     pub(super) fn count(&mut self, calls: &[Call]) {

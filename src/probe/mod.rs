@@ -5,7 +5,6 @@
 
 mod arm;
 mod attribute;
-mod check;
 mod collect;
 mod coverage;
 mod folders;
@@ -13,18 +12,10 @@ mod native;
 mod notes;
 mod python;
 mod ring;
-mod span;
 mod table;
 
 pub use arm::{arm, check_folder, obstacle};
-pub use check::check_ids;
 pub use collect::{Observed, collect};
-pub use coverage::{Coverage, Links};
 pub use folders::{Temporary, folder_for_port, is_in_use};
 pub use native::answer_preloaded_library;
-pub use notes::Means;
-pub use span::{Mark, Span, Work};
 pub use table::Probes;
-
-/// Tells a probed engine where to write its events.
-pub const FOLDER_VARIABLE: &str = "ABREAST_PROBE_FOLDER";

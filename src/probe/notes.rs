@@ -5,17 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-/// How a function came to be probed, best first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Means {
-    /// Python's `sys.monitoring`.
-    Monitoring,
-    /// A jump written over the function's first instructions, in memory. It sees every call.
-    Hooks,
-    /// A changed import. It sees only calls from another module.
-    Interposition,
-}
+use crate::model::Means;
 
 /// One function that answers to a point's names.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::native::Operand;
-use super::span::{Mark, Work};
+use crate::model::{Mark, Work};
 
 /// How to follow a request through one kind of engine.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use ring::hmac;
 
 use crate::error::{Error, Result};
-use crate::workload::{Tokens, mix};
+use crate::model::{Tokens, mix};
 
 pub const BLOCK_TOKENS: Tokens = 16;
 

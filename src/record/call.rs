@@ -3,9 +3,9 @@
 use serde_json::{Map, Value, json};
 
 use super::relay::{Exchange, UpstreamEnd};
+use crate::model::{Outcome, OutputKind, Tokens};
 use crate::time::Nanos;
-use crate::wire::{Answer, Ending, Outcome, Output, OutputKind, Reported};
-use crate::workload::Tokens;
+use crate::wire::{Answer, Ending, Output, Reported};
 
 /// Fields besides the messages that a chat template writes into the prompt.
 const TEMPLATE_FIELDS: [&str; 6] =

@@ -7,8 +7,8 @@ use std::path::Path;
 use serde_json::json;
 
 use crate::error::{Error, Result};
-use crate::workload::recording::{Entry, Recording, Row, Settings, Skipped};
-use crate::workload::{Tokens, mix};
+use crate::model::{Skipped, Tokens, mix};
+use crate::workload::recording::{Entry, Recording, Row, Settings};
 
 const BLOCK_TOKENS: Tokens = 512;
 

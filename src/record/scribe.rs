@@ -15,10 +15,10 @@ use super::sessions::Sessions;
 use super::tokenizer::Tokenizer;
 use super::{Options, say};
 use crate::error::Result;
+use crate::model::{Outcome, Tokens};
 use crate::text::{count, counted};
 use crate::time::{Nanos, monotonic};
-use crate::wire::Outcome;
-use crate::workload::{MOST_TOKENS, Tokens};
+use crate::workload::MOST_TOKENS;
 
 #[derive(Serialize)]
 struct Line {

@@ -10,7 +10,8 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use super::exchange::{self, Finished, Job};
 use super::{Health, Stage, Worker};
 use crate::engines::Answers;
-use crate::plan::{Load, Phase, Session, Sessions};
+use crate::model::Phase;
+use crate::plan::{Load, Session, Sessions};
 use crate::time::Nanos;
 
 /// How often events go to the journal, and an interrupt is looked for.
@@ -262,7 +263,7 @@ impl<'a> Dispatcher<'a> {
         if job.phase == Phase::Measured {
             self.played.last_measured_end = self.played.last_measured_end.max(finished.end);
         }
-        let went_well = matches!(finished.outcome, crate::wire::Outcome::Ok | crate::wire::Outcome::Cancelled);
+        let went_well = matches!(finished.outcome, crate::model::Outcome::Ok | crate::model::Outcome::Cancelled);
         let followers = self.close(job, if went_well { finished.end } else { finished.end.max(due + AFTER_FAILURE) });
         self.release(followers);
     }

@@ -3,13 +3,10 @@
 use serde::{Deserialize, Serialize};
 
 use super::dispatch::Played;
-use crate::engines::Capacity;
-use crate::engines::kind::Metric;
-use crate::plan::reuse::Piece;
-use crate::plan::{Pass, Phase};
+use crate::model::{Capacity, ContentId, Metric, Outcome, Phase, Piece, Tokens};
+use crate::plan::Pass;
 use crate::time::Nanos;
-use crate::wire::{Outcome, Output, Reported};
-use crate::workload::{ContentId, Tokens};
+use crate::wire::{Output, Reported};
 
 /// `key` ties a request's events together.
 #[derive(Clone, Debug, PartialEq)]

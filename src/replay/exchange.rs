@@ -12,10 +12,11 @@ use super::socket::Stamps;
 use super::transfer::Transfer;
 use super::{Ended, Event, Released, Worker};
 use crate::engines::{Answers, root_cause};
-use crate::plan::{Phase, Request};
+use crate::model::{Outcome, Phase, Tokens};
+use crate::plan::Request;
 use crate::time::Nanos;
-use crate::wire::{Answer, Ending, Outcome, Output, Response, Verdict};
-use crate::workload::{Segment, Tokens};
+use crate::wire::{Answer, Ending, Output, Response, Verdict};
+use crate::workload::Segment;
 
 /// After the finish reason only counts can follow, so a server that stays silent is not waited for long.
 const AFTER_FINISH: Nanos = Nanos::secs(5);

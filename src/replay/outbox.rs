@@ -82,8 +82,9 @@ impl Outbox {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::OutputKind;
     use crate::time::Nanos;
-    use crate::wire::{Output, OutputKind};
+    use crate::wire::Output;
 
     #[test]
     fn a_journal_that_takes_nothing_costs_counted_tokens_and_no_request() {

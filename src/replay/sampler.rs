@@ -7,12 +7,12 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use super::{Event, Post, Scrape, Series};
-use crate::engines::kind::{Metric, Metrics};
+use crate::engines::kind::Metrics;
 use crate::engines::{Http, Identity, path_for};
 use crate::machine::{self, Gpus};
+use crate::model::{ContentId, Metric};
 use crate::time::{Epoch, Nanos};
 use crate::wire::prometheus;
-use crate::workload::ContentId;
 
 /// How long the run waits for a reading at the edge of a level.
 const EDGE_PATIENCE: Duration = Duration::from_secs(1);

@@ -4,11 +4,11 @@ use serde::Serialize;
 
 use super::grid::{BOLD, DIM, Grid, YELLOW, paragraph, sparkline, styled};
 use crate::error::Result;
+use crate::model::{Reading, Skipped};
 use crate::plan::survey::{Counts, LengthFigures, Survey, distinct_repeats};
 use crate::plan::{Level, Load};
 use crate::text::{count, counted, figure, listed, percent};
 use crate::time::Nanos;
-use crate::workload::recording::{Reading, Skipped};
 
 /// Totals are for one engine, over every level and repeat, without the warm-up.
 #[derive(Serialize)]

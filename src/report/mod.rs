@@ -16,7 +16,8 @@ pub mod traced;
 use self::document::Document;
 use crate::error::Result;
 use crate::findings::Findings;
-use crate::tables::{Folder, Run, Writer};
+use crate::model::Run;
+use crate::tables::{self, Folder, Writer};
 use crate::timeline::{self, Selection};
 
 pub const SUMMARY: &str = "summary.json";
@@ -24,12 +25,11 @@ const CHARTS: &str = "charts";
 
 /// Writes everything that follows from a folder's tables into it.
 pub fn derive(folder: &Folder) -> Result<(Run, Findings)> {
-    derive_from(Run::open(folder)?)
+    derive_from(folder, tables::open(folder)?)
 }
 
 /// The same for a run that is open already.
-pub fn derive_from(run: Run) -> Result<(Run, Findings)> {
-    let folder = &run.folder;
+pub fn derive_from(folder: &Folder, run: Run) -> Result<(Run, Findings)> {
     let findings = Findings::of(&run)?;
     folder.write(SUMMARY, |file| {
         serde_json::to_writer_pretty(&mut *file, &findings).map_err(Into::into).and_then(|()| writeln!(file))

@@ -8,7 +8,7 @@ use crate::findings::answers::{Answer, Question};
 use crate::findings::diagnosis::{Diagnosis, Symptom};
 use crate::findings::stats::Percentile;
 use crate::findings::{Basis, Distribution, Findings, LevelResult, Warning};
-use crate::tables::{Mode, Run};
+use crate::model::{Mode, Run};
 use crate::text::{count, figure, listed, percent};
 
 const TOO_FEW: &str = "*";
@@ -69,7 +69,7 @@ fn fairness(findings: &Findings) -> String {
 }
 
 pub fn folder(run: &Run) -> String {
-    format!("\n{} {}\n", styled(DIM, "Run folder:"), crate::text::printable(&run.folder.path.display().to_string()))
+    format!("\n{} {}\n", styled(DIM, "Run folder:"), crate::text::printable(&run.path.display().to_string()))
 }
 
 pub fn heading(run: &Run) -> String {

@@ -3,7 +3,7 @@
 use std::io;
 
 use crate::findings::{Distribution, Estimate, Findings, LevelResult};
-use crate::tables::Run;
+use crate::model::Run;
 use crate::text::printable;
 
 pub const FILE: &str = "results.csv";

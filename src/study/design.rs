@@ -7,13 +7,13 @@ use clap::ValueEnum;
 use super::sizes::{self, Size};
 use super::speed::Speeds;
 use crate::conduct::Step;
-use crate::engines::{Capacity, EngineRecord, Entry, Lineup, Place, Sizing};
+use crate::engines::{Entry, Lineup, Place, Sizing};
 use crate::error::{Error, Result};
+use crate::model::{Capacity, Caveat, EngineRecord, Tokens};
 use crate::plan::{Level, Load};
-use crate::tables::Caveat;
 use crate::text::{count, counted, listed};
 use crate::time::Nanos;
-use crate::workload::{Length, Suite, Tokens, Workload};
+use crate::workload::{Length, Suite, Workload};
 
 /// Each launched engine's cache, where the lineup gives no size.
 const USUAL_KV_TOKENS: Tokens = 32_768;

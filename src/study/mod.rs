@@ -9,7 +9,7 @@ pub use design::{Design, Experiment};
 use self::speed::Speeds;
 use crate::conduct::{Conductor, Step};
 use crate::error::{Exit, Result};
-use crate::tables::CALIBRATION;
+use crate::model::CALIBRATION;
 use crate::text::{counted, listed};
 use crate::time::Nanos;
 use crate::workload::Suite;

@@ -1,7 +1,7 @@
 //! The sizes in which an experiment can run, as `--set` values for its built-in workload, from the largest down.
 
 use super::Experiment;
-use crate::engines::Capacity;
+use crate::model::Capacity;
 use crate::time::Nanos;
 
 pub type Size = Vec<String>;

@@ -3,8 +3,8 @@
 use crate::conduct::Step;
 use crate::error::{Error, Result};
 use crate::findings::{Findings, LevelResult};
-use crate::plan::{Load, Pass, Phase, Shard};
-use crate::tables::{CALIBRATION, Mode, Run};
+use crate::model::{CALIBRATION, Mode, Phase, Run, Shard};
+use crate::plan::{Load, Pass};
 use crate::time::Nanos;
 
 /// An endless plan is judged by its first requests.
@@ -29,7 +29,7 @@ struct Speed {
 
 impl Speeds {
     pub fn of(run: &Run, findings: &Findings) -> Result<Speeds> {
-        let speed = |engine: &crate::engines::EngineRecord| {
+        let speed = |engine: &crate::model::EngineRecord| {
             let is_ours = |result: &&LevelResult| {
                 result.engine == engine.name
                     && run.manifest.level(result.level).is_some_and(|level| level.experiment == CALIBRATION)

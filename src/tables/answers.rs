@@ -3,68 +3,49 @@
 use std::ops::RangeInclusive;
 
 use super::table::{read_chunks, unreadable};
-use super::{RequestRow, Run, Table, TokenRow};
+use super::{Stored, Table, TokenRow};
 use crate::error::{Error, Result};
+use crate::model::{RequestRow, Run, TokenEvent};
 use crate::text::clipped;
 use crate::time::Nanos;
 
-impl Run {
-    /// Gives each request that has any its place in `requests` and its events, in order.
-    pub fn each_answer(&self, visit: impl FnMut(usize, &[TokenRow])) -> Result<()> {
-        self.read_answers(&vec![true; self.requests.len()], |_| true, visit)
-    }
-
-    /// The same for those at `places`, without reading all of a large run.
-    pub fn some_answers(
+impl Stored {
+    pub(super) fn read_answers(
         &self,
-        places: impl Iterator<Item = usize>,
-        visit: impl FnMut(usize, &[TokenRow]),
+        run: &Run,
+        places: Option<&[usize]>,
+        visit: &mut dyn FnMut(usize, &[TokenEvent]),
     ) -> Result<()> {
-        let mut wanted = vec![false; self.requests.len()];
+        let mut wanted = vec![places.is_none(); run.requests.len()];
         let mut streams = Vec::new();
-        for place in places.filter(|place| *place < self.requests.len()) {
-            wanted[place] = true;
-            streams.extend(self.requests[place].first_token_ns.zip(self.requests[place].last_token_ns));
+        for place in places.into_iter().flatten() {
+            wanted[*place] = true;
+            streams.extend(run.requests[*place].first_token_ns.zip(run.requests[*place].last_token_ns));
         }
-        let overlaps = |times: RangeInclusive<Nanos>| {
-            streams.iter().any(|(first, last)| first <= times.end() && last >= times.start())
+        let may_hold_wanted = |times: RangeInclusive<Nanos>| {
+            places.is_none() || streams.iter().any(|(first, last)| first <= times.end() && last >= times.start())
         };
-        self.read_answers(&wanted, overlaps, visit)
-    }
-
-    /// `wanted` says for each request whether to visit it, and `may_hold_wanted` for the times of each row group.
-    fn read_answers(
-        &self,
-        wanted: &[bool],
-        may_hold_wanted: impl Fn(RangeInclusive<Nanos>) -> bool,
-        mut visit: impl FnMut(usize, &[TokenRow]),
-    ) -> Result<()> {
-        if let Some(tokens) = &self.tokens_in_memory {
-            for events in tokens.chunk_by(|a, b| a.request_id == b.request_id) {
-                if let Some(place) = self.place_of(&events[0].request_id).filter(|place| wanted[*place]) {
-                    visit(place, events);
-                }
-            }
-            return Ok(());
-        }
-        let mut visited = vec![false; self.requests.len()];
-        let check_and_visit = |events: &mut [TokenRow]| {
-            let id = events[0].request_id.clone();
-            let place = match self.place_of(&id) {
+        let mut visited = vec![false; run.requests.len()];
+        let mut events = Vec::new();
+        let check_and_visit = |rows: &mut [TokenRow]| {
+            let id = rows[0].request_id.clone();
+            let place = match run.place_of(&id) {
                 Some(place) if wanted[place] => place,
-                None if !self.abandoned.contains(&id) => return Err(self.mismatch(&id, "is not in requests.parquet")),
+                None if !self.abandoned.contains(&*id) => return Err(self.mismatch(&id, "is not in requests.parquet")),
                 _ => return Ok(()),
             };
-            if visited[place] || !has_first_and_last(&self.requests[place], events) {
+            if visited[place] || !has_first_and_last(&run.requests[place], rows) {
                 return Err(self.mismatch(&id, "has rows that are apart, or that do not match requests.parquet"));
             }
             visited[place] = true;
-            restore_order(events);
-            visit(place, events);
+            restore_order(rows);
+            events.clear();
+            events.extend(rows.iter().map(TokenRow::event));
+            visit(place, &events);
             Ok(())
         };
         read_chunks(&self.folder, may_hold_wanted, |a: &TokenRow, b| a.request_id == b.request_id, check_and_visit)?;
-        for (place, request) in self.requests.iter().enumerate() {
+        for (place, request) in run.requests.iter().enumerate() {
             if wanted[place] && !visited[place] && request.first_token_ns.is_some() {
                 return Err(self.mismatch(&request.request_id, "has no rows, though it had tokens"));
             }

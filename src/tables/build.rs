@@ -2,14 +2,15 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::hash::{BuildHasherDefault, Hasher};
+use std::rc::Rc;
 
-use super::{CountSource, Folder, Label, Manifest, MetricRow, PassRow, RequestRow, TokenRow, Writer, ideal};
+use super::{Folder, TokenRow, Writer, ideal};
 use crate::error::Result;
 use crate::journal;
-use crate::plan::Phase;
+use crate::model::{CountSource, Label, Manifest, MetricRow, Outcome, PassRow, Phase, RequestRow};
 use crate::replay::{Ended, Event, PassRecord, Released, Scrape, Series};
 use crate::time::Nanos;
-use crate::wire::{Outcome, Output};
+use crate::wire::Output;
 
 /// Writes the tables of `source`'s journal into `out`. Gives the count of bytes at the journal's end that were unreadable.
 pub fn build(source: &Folder, out: &Folder, manifest: &Manifest) -> Result<u64> {
@@ -185,9 +186,10 @@ impl Builder<'_> {
     fn store(&mut self, mut row: RequestRow, outputs: Vec<Output>) -> Result<()> {
         (row.first_token_ns, row.last_token_ns) =
             (outputs.first().map(|first| first.time), outputs.last().map(|last| last.time));
+        let (engine, request_id) = (Rc::<str>::from(&*row.engine), Rc::<str>::from(&*row.request_id));
         self.tokens.add(outputs.into_iter().map(|Output { time, kind, tokens, assumed, merged, text }| TokenRow {
-            engine: row.engine.clone(),
-            request_id: row.request_id.clone(),
+            engine: engine.clone(),
+            request_id: request_id.clone(),
             time_ns: time,
             kind,
             tokens,

@@ -6,8 +6,7 @@ use parquet::errors::{ParquetError, Result};
 use parquet::file::reader::RowGroupReader;
 use parquet::file::writer::SerializedColumnWriter;
 
-use super::Label;
-use crate::probe::{Mark, Work};
+use crate::model::{Label, Mark, Work};
 use crate::time::Nanos;
 
 /// Few enough to stay in the CPU's cache between being decoded and being used.
@@ -59,7 +58,7 @@ macro_rules! texts {
     )*};
 }
 
-texts!(Label, std::sync::Arc<str>, String);
+texts!(Label, std::rc::Rc<str>, String);
 
 /// Stores enums under the names that they have in JSON.
 macro_rules! named {
@@ -71,13 +70,13 @@ macro_rules! named {
 }
 
 named!(
-    crate::plan::Phase,
-    crate::wire::Outcome,
-    crate::wire::OutputKind,
-    crate::engines::kind::Metric,
-    crate::workload::KvPool,
-    super::CountSource,
-    super::CachedSource
+    crate::model::Phase,
+    crate::model::Outcome,
+    crate::model::OutputKind,
+    crate::model::Metric,
+    crate::model::KvPool,
+    crate::model::CountSource,
+    crate::model::CachedSource
 );
 
 /// A field of a row: one value, an optional one, or a list.

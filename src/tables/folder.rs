@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::lock::{Access, FolderLock};
-use super::{About, FORMAT, Manifest};
 use crate::error::{Error, Result};
+use crate::model::{About, FORMAT, Manifest};
 
 const MANIFEST: &str = "manifest.json";
 const LOGS: &str = "logs";

@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
-use super::{Access, Folder, MetricRow, PassRow, RequestRow, Table, TokenRow, build};
+use super::{Access, Folder, Table, TokenRow, build};
 use crate::error::{Error, Result};
+use crate::model::{MetricRow, PassRow, RequestRow};
 
 /// Gives the folder that now holds a manifest and whole tables, locked. A run that is still going can only be copied.
 pub fn gather(source: &Folder, out: Option<&Path>) -> Result<Folder> {
@@ -19,7 +20,7 @@ pub fn gather(source: &Folder, out: Option<&Path>) -> Result<Folder> {
             target.write_manifest(&manifest)?;
         }
     } else if copy.is_some() {
-        let spans = Some(crate::probe::Span::FILE).filter(|name| source.path.join(name).exists());
+        let spans = Some(crate::model::Span::FILE).filter(|name| source.path.join(name).exists());
         for name in [RequestRow::FILE, TokenRow::FILE, MetricRow::FILE, PassRow::FILE].into_iter().chain(spans) {
             let path = source.path.join(name);
             let mut table = std::fs::File::open(&path).map_err(|cause| Error::file("read", &path, cause))?;

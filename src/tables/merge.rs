@@ -2,14 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::manifest::Merged;
-use super::{
-    Folder, Manifest, MetricRow, PassRow, RequestRow, Status, TokenRow, Writer, build, check_one_run, ideal, read_all,
-    read_batches,
-};
+use super::{Folder, TokenRow, Writer, build, check_one_run, ideal, read_all, read_batches};
 use crate::error::{Error, Result};
-use crate::machine::WallClock;
-use crate::plan::Shard;
+use crate::model::{Manifest, Merged, MetricRow, PassRow, RequestRow, Shard, Status, WallClock};
 use crate::text::listed;
 use crate::time::Nanos;
 

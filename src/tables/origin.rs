@@ -1,9 +1,9 @@
 //! Checks that the tables in a folder come from one run.
 
 use super::table::{run_of, unreadable};
-use super::{Folder, MetricRow, PassRow, RequestRow, Table, TokenRow, spans};
+use super::{Folder, Table, TokenRow, spans};
 use crate::error::Result;
-use crate::probe::Span;
+use crate::model::{MetricRow, PassRow, RequestRow, Span};
 
 /// Tables that name no run are taken on trust here.
 pub fn check_one_run(folder: &Folder) -> Result<()> {

@@ -2,15 +2,16 @@
 
 use std::collections::HashMap;
 
-use super::{Folder, Run, prompt_pieces};
+use super::Folder;
 use crate::error::Result;
+use crate::model::{Format, Reading, TimeUnit, mix, prompt_pieces};
 use crate::time::Nanos;
-use crate::workload::recording::{Detail, Format, KnownPrompt, Reading, Recording, Row, Settings, TimeUnit};
-use crate::workload::{Role, Segment, mix};
+use crate::workload::recording::{Detail, KnownPrompt, Recording, Row, Settings};
+use crate::workload::{Role, Segment};
 
 /// Takes the first engine's requests. Levels and repeats follow each other without the time between them.
 pub fn as_recording(settings: &Settings) -> Result<Recording> {
-    let run = Run::open(&Folder::open(&settings.path)?)?;
+    let run = super::open(&Folder::open(&settings.path)?)?;
     let engine = run.manifest.engines.first().map_or("", |engine| &engine.name);
     let words = |(content, tokens)| Segment::words(content, tokens, Role::User);
     let (mut rows, mut offset) = (Vec::new(), Nanos::ZERO);

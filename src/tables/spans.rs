@@ -5,10 +5,9 @@ use std::collections::HashSet;
 use std::fs;
 
 use super::table::{columns, read_chunks, unreadable};
-use super::{Folder, Manifest, PassRow, Run, Table, Writer, read_all};
+use super::{Folder, Table, Writer, read_all};
 use crate::error::{Error, Result};
-use crate::probe::Span;
-use crate::workload::ContentId;
+use crate::model::{ContentId, Manifest, PassRow, Run, Span};
 
 columns!("spans.parquet" => Span {
     engine, level, repeat, name, file, line, pid, tid, process, thread, start_ns, end_ns, resumed, request_ids, stage,
@@ -51,23 +50,20 @@ fn pass_of(span: &Span) -> (&str, u32, u32) {
     (&span.engine, span.level, span.repeat)
 }
 
-impl Run {
-    /// Gives each pass that probes saw its spans. One pass at a time fits in memory, and a whole run may not.
-    pub fn spans(&self, mut visit: impl FnMut(&PassRow, &[Span])) -> Result<()> {
-        if self.tokens_in_memory.is_some() || !has_spans(&self.folder) {
-            return Ok(());
-        }
-        let mut visited = HashSet::new();
-        let visit_pass = |spans: &mut [Span]| {
-            let is_theirs = |pass: &PassRow| (&*pass.engine, pass.level, pass.repeat) == pass_of(&spans[0]);
-            let Some(place) = self.passes.iter().position(is_theirs) else { return Ok(()) };
-            if !visited.insert(place) {
-                let cause = "the rows of one pass do not stand together, as if the file had been sorted";
-                return Err(unreadable(&self.folder, Span::FILE, cause));
-            }
-            visit(&self.passes[place], spans);
-            Ok(())
-        };
-        read_chunks(&self.folder, |_| true, |a, b| pass_of(a) == pass_of(b), visit_pass)
+pub(super) fn read(folder: &Folder, run: &Run, visit: &mut dyn FnMut(&PassRow, &[Span])) -> Result<()> {
+    if !has_spans(folder) {
+        return Ok(());
     }
+    let mut visited = HashSet::new();
+    let visit_pass = |spans: &mut [Span]| {
+        let is_theirs = |pass: &PassRow| (&*pass.engine, pass.level, pass.repeat) == pass_of(&spans[0]);
+        let Some(place) = run.passes.iter().position(is_theirs) else { return Ok(()) };
+        if !visited.insert(place) {
+            let cause = "the rows of one pass do not stand together, as if the file had been sorted";
+            return Err(unreadable(folder, Span::FILE, cause));
+        }
+        visit(&run.passes[place], spans);
+        Ok(())
+    };
+    read_chunks(folder, |_| true, |a, b| pass_of(a) == pass_of(b), visit_pass)
 }

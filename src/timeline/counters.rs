@@ -3,9 +3,8 @@
 use std::io;
 
 use super::trace::Trace;
-use crate::engines::kind::Metric;
 use crate::findings::{Findings, gauges, in_flight};
-use crate::tables::Run;
+use crate::model::{Metric, Run};
 use crate::time::Nanos;
 
 const MOST_POINTS: usize = 10_000;

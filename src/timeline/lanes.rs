@@ -9,9 +9,8 @@ use serde_json::{Value, json};
 use super::trace::{Trace, Track};
 use super::{Selection, pid_of};
 use crate::findings::outcome_name;
-use crate::tables::{RequestRow, Run, TokenRow};
+use crate::model::{OutputKind, RequestRow, Run, TokenEvent};
 use crate::time::Nanos;
-use crate::wire::OutputKind;
 
 /// One engine's lanes. A request takes the lowest that is free.
 #[derive(Default)]
@@ -123,10 +122,10 @@ fn arguments(request: &RequestRow) -> Value {
 }
 
 /// Each later token is the slice from the event before it.
-fn write_tokens(events: &[TokenRow], track: Track, trace: &mut Trace) -> io::Result<()> {
+fn write_tokens(events: &[TokenEvent], track: Track, trace: &mut Trace) -> io::Result<()> {
     trace.instant(track, "first token", "token", events[0].time_ns, &json!({"tokens": events[0].tokens}))?;
     for pair in events.windows(2) {
-        let TokenRow { time_ns, kind, tokens, merged, text, .. } = &pair[1];
+        let TokenEvent { time_ns, kind, tokens, merged, text, .. } = &pair[1];
         let name = match (kind, tokens) {
             (OutputKind::Reasoning, _) => "reasoning",
             (OutputKind::ToolCall, _) => "tool call",

@@ -15,7 +15,7 @@ use serde_json::json;
 use self::trace::{Trace, Track};
 use crate::findings::Findings;
 use crate::findings::traced::is_trace;
-use crate::tables::{RequestRow, Run};
+use crate::model::{RequestRow, Run};
 use crate::text::count;
 use crate::time::Nanos;
 

@@ -9,8 +9,7 @@ use super::spans::{EngineSpans, INSIDE, flow_number};
 use super::trace::{Trace, Track};
 use super::{FIRST_PID, Selection, pid_of};
 use crate::findings::path::Index;
-use crate::probe::{Mark, Span, Work};
-use crate::tables::{Label, PassRow, RequestRow, Run};
+use crate::model::{Label, Mark, PassRow, RequestRow, Run, Span, Work};
 use crate::time::Nanos;
 
 /// `lanes` holds the client's track for each request, by its place.

@@ -7,7 +7,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use serde_json::{Map, Value, json};
 
 use crate::findings::path::Crossing;
-use crate::probe::{Links, Span};
+use crate::model::{Links, Span};
 use crate::time::Nanos;
 
 /// How far into its slice an arrow's end lies.

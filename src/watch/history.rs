@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::histogram::Histogram;
-use crate::engines::kind::Metric;
 use crate::findings::diagnosis::{Moment, Pace, Reuse, Signs, Tail};
+use crate::model::Metric;
 use crate::replay::sampler;
 use crate::time::Nanos;
 

@@ -4,9 +4,9 @@ use serde::{Serialize, Serializer};
 
 use super::histogram::Bucket;
 use super::history::{History, RECENT, Reading, Span};
-use crate::engines::kind::Metric;
 use crate::engines::{Identity, key_help};
 use crate::findings::diagnosis::Diagnosis;
+use crate::model::Metric;
 use crate::time::Nanos;
 
 /// Rates are over this long, so that they do not flicker.

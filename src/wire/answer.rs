@@ -7,47 +7,14 @@ use serde_json::Value;
 
 use super::event::{Count, Event, Raw};
 use super::sse::{self, Parser};
+use crate::model::{Outcome, OutputKind, Tokens};
 use crate::secrets::excerpt;
 use crate::time::Nanos;
-use crate::workload::Tokens;
 
 const LONGEST_MESSAGE: usize = 1000;
 
 /// A tree of JSON takes forty times the memory of its text, so none is made of more than this.
 const LARGEST_TREE: usize = 1 << 18;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Outcome {
-    Ok,
-    Truncated,
-    EngineError,
-    HttpError,
-    ProtocolError,
-    ConnectError,
-    Timeout,
-    Cancelled,
-    #[default]
-    NotSent,
-}
-
-impl Outcome {
-    /// Whether it is charged to the engine. What we cancelled, or could not send, is not.
-    pub fn is_failure(self) -> bool {
-        !matches!(self, Outcome::Ok | Outcome::Cancelled | Outcome::NotSent)
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum OutputKind {
-    #[default]
-    Content,
-    Reasoning,
-    ToolCall,
-    /// Tokens without text: part of a character, or a special token.
-    Empty,
-}
 
 /// An event with output.
 #[derive(Clone, Debug, PartialEq)]

@@ -4,6 +4,7 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::*;
+use crate::model::Outcome;
 use crate::seeded;
 use crate::time::Nanos;
 

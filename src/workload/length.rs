@@ -6,7 +6,8 @@ use schemars::JsonSchema;
 use serde::de::value::MapAccessDeserializer;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use super::{MOST_TOKENS, Tokens};
+use super::MOST_TOKENS;
+use crate::model::Tokens;
 use crate::text::{count, figure, listed};
 
 /// The 95th percentile of the standard normal distribution.

@@ -16,11 +16,10 @@ use serde::{Deserialize, Serialize};
 pub use arrival::{Arrival, Pause, Process, Stage};
 pub use length::{Length, Shape};
 pub use load::{Suite, built_in_names};
-pub use prompt::{ContentId, Role, Segment, Source, mix, total_tokens};
+pub use prompt::{Role, Segment, Source, total_tokens};
 
+use crate::model::{KvPool, Slo, Tokens};
 use crate::time::{Nanos, Period};
-
-pub type Tokens = u32;
 
 /// The longest prompt or answer.
 pub const MOST_TOKENS: Tokens = 10_000_000;
@@ -248,44 +247,6 @@ pub struct CacheRequest {
     pub kv_pool: Option<KvPool>,
     /// How many requests an engine with slots may run at once. By default one for each user.
     pub slots: Option<u32>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum KvPool {
-    /// Each slot has its own share.
-    #[default]
-    Split,
-    /// All requests draw on one pool.
-    Unified,
-}
-
-/// What a good request looks like. A level that misses it makes the run exit with 1.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Slo {
-    pub ttft: Option<Period>,
-    pub tpot: Option<Period>,
-    #[serde(alias = "end_to_end")]
-    pub e2e: Option<Period>,
-    /// The largest share of failed requests, from 0 to 1.
-    pub error_rate: Option<f64>,
-    /// The share of requests that must meet each time limit.
-    pub attainment: f64,
-    /// Search for the highest load that passes, starting from the load in `[arrival]`.
-    pub search: bool,
-}
-
-impl Default for Slo {
-    fn default() -> Self {
-        Slo { ttft: None, tpot: None, e2e: None, error_rate: None, attainment: 0.95, search: false }
-    }
-}
-
-impl Slo {
-    pub fn is_set(&self) -> bool {
-        self.ttft.is_some() || self.tpot.is_some() || self.e2e.is_some() || self.error_rate.is_some()
-    }
 }
 
 impl Workload {

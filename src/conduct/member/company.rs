@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Member;
 use crate::engines::{self, Entry, Lineup, Place, Vocabulary};
 use crate::error::{Exit, Result};
-use crate::tables::Mode;
+use crate::model::Mode;
 
 /// Two models behind one address take turns, since a router would otherwise swap them for every request.
 pub fn choose_mode(lineup: &Lineup, asked: Option<Mode>) -> Mode {

@@ -11,12 +11,11 @@ pub use company::{agree, choose_mode, for_each, share_a_router};
 use super::Step;
 use super::probing::Probing;
 use super::progress::Progress;
-use crate::engines::{
-    self, Command, Dialect, EngineRecord, Entry, Identity, Lineup, Place, Recipe, Running, Trial, Vocabulary,
-};
+use crate::engines::{self, Command, Dialect, Entry, Identity, Lineup, Place, Recipe, Running, Vocabulary};
 use crate::error::{Error, Exit, Result};
 use crate::interrupt::abandonable;
 use crate::machine::Gpus;
+use crate::model::{EngineRecord, Trial};
 use crate::replay::sampler::Sampler;
 use crate::replay::{PassRecord, Player, Post, Target};
 use crate::tables::Folder;

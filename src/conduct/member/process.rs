@@ -2,12 +2,10 @@
 
 use super::{Member, Probing, Progress, Step, Surroundings};
 use crate::conduct::resume::changes;
-use crate::engines::{
-    self, Command, EngineRecord, HEALTH_TIMEOUT, Http, Identity, KnownSettings, LaunchRecord, Place, Recipe, Running,
-    Started,
-};
+use crate::engines::{self, Command, HEALTH_TIMEOUT, Http, Identity, KnownSettings, Place, Recipe, Running, Started};
 use crate::error::{Error, Result};
 use crate::interrupt::abandonable;
+use crate::model::{EngineRecord, LaunchRecord};
 use crate::replay::sampler::Sampler;
 
 impl Member {

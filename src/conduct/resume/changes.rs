@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::engines::{EngineRecord, LaunchRecord, flag_value};
+use crate::engines::flag_value;
 use crate::error::{Error, Result};
-use crate::machine::Hardware;
+use crate::model::{EngineRecord, Hardware, LaunchRecord};
 use crate::secrets;
 use crate::text::{clipped, listed, shell_line};
 

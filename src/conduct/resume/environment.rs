@@ -10,8 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::changes;
 use crate::engines::{Entry, KnownSettings, Lineup, Place, given_variables};
 use crate::error::{Error, Result};
+use crate::model::Manifest;
 use crate::secrets;
-use crate::tables::{Folder, Manifest};
+use crate::tables::Folder;
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 

@@ -7,7 +7,8 @@ use std::collections::BTreeSet;
 
 use super::{Conductor, Options, unanswered};
 use crate::error::{Error, Result};
-use crate::tables::{self, Access, CALIBRATION, Resume, Run, Status};
+use crate::model::{CALIBRATION, Resume, Run, Status};
+use crate::tables::{self, Access};
 use crate::text::{listed, shell_line};
 use crate::time::{Epoch, Nanos};
 
@@ -21,10 +22,10 @@ impl Conductor {
             let error = Error::input(format!("{} has nothing left to run", folder.path.display()));
             return Err(error.help("leave out --resume, and choose another --out"));
         }
-        let run = Run::open(&tables::gather(&folder, None)?)?;
+        let run = tables::open(&tables::gather(&folder, None)?)?;
         let mut conductor = Conductor::on_clock(options, carried_on(&run));
         let (old, new) = (&run.manifest, &conductor.manifest);
-        let is_same = |(member, record): (&super::Member, &crate::engines::EngineRecord)| member.could_be(record);
+        let is_same = |(member, record): (&super::Member, &crate::model::EngineRecord)| member.could_be(record);
         let has_same_engines =
             conductor.members.len() == old.engines.len() && conductor.members.iter().zip(&old.engines).all(is_same);
         if (&old.title, old.mode) != (&new.title, new.mode) || !has_same_engines {

@@ -8,52 +8,16 @@ mod rules;
 #[cfg(test)]
 mod tests;
 
-use serde::{Deserialize, Serialize};
-
 pub use rules::BuildRules;
 
 use self::observation::{Answer, Observation};
 use self::rules::{HandicapRule, VectorRule};
 use super::{Identity, Started};
+use crate::model::{BuildRecord, GpuUse, HandicapRecord, Presence};
 use crate::text::listed;
 
 const REMOTE: &str = "it runs on another machine";
 const NO_PROCESS: &str = "its process was not found on this machine, as with a proxy, a container or another user";
-
-/// What was seen of one engine's build and settings.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct BuildRecord {
-    /// Why this machine's CPU and GPUs are not known to be the engine's. None if its process was found here.
-    pub not_seen_here: Option<String>,
-    /// None if its engine file knows of no GPU.
-    pub gpu: Option<GpuUse>,
-    /// Those that cannot matter on its device are left out.
-    pub handicaps: Vec<HandicapRecord>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct GpuUse {
-    pub is_used: Option<bool>,
-    pub seen_in: Option<String>,
-    pub remedy: String,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct HandicapRecord {
-    pub name: String,
-    #[serde(flatten)]
-    pub presence: Presence,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "status", rename_all = "snake_case")]
-pub enum Presence {
-    Present { phrase: String, seen_in: String, remedy: String },
-    Absent,
-    Unknown { reason: String },
-}
 
 /// Empty for an engine whose file has no `[build]` table.
 pub fn inspect_build(identity: &Identity, started: Option<&Started>) -> BuildRecord {

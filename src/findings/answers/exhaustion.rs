@@ -3,9 +3,9 @@
 use super::Writer;
 use crate::findings::Basis;
 use crate::findings::exhaustion::{Behaviour, Exhaustion};
+use crate::model::KvPool;
 use crate::text::{count, counted, figure, listed, percent};
 use crate::time::Nanos;
-use crate::workload::KvPool;
 
 pub fn write(writer: &mut Writer) {
     for engine in writer.engines() {

@@ -14,7 +14,7 @@ use serde::Serialize;
 use super::Findings;
 use super::fairness::Standing;
 use super::stats::Estimate;
-use crate::tables::Run;
+use crate::model::Run;
 use crate::text::figure;
 
 #[derive(Clone, Debug, Serialize)]

@@ -2,7 +2,7 @@
 
 use super::Writer;
 use crate::findings::reuse::ReuseResult;
-use crate::tables::CachedSource;
+use crate::model::CachedSource;
 use crate::text::{counted, figure, listed, percent};
 
 /// Shares of the ideal that are closer than this count as equal.

@@ -5,7 +5,7 @@ use crate::findings::LevelResult;
 use crate::findings::sections::Sections;
 use crate::findings::stalls::NOTABLE_SHARE;
 use crate::findings::stats::{Z_95, sectioning_margin};
-use crate::tables::RequestRow;
+use crate::model::RequestRow;
 
 /// A request that was cut off after this many times the slowest completed one's time was not merely unfinished.
 const OVERDUE_FACTOR: f64 = 2.0;

@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::Side;
 use super::measure::Half;
 use crate::findings::results::Cell;
-use crate::tables::{LevelRecord, Manifest};
+use crate::model::{LevelRecord, Manifest};
 
 /// An engine at a level that was measured in only one run, or in neither.
 #[derive(Debug, Serialize)]
@@ -59,9 +59,7 @@ impl<'a> Matching<'a> {
                     }
                     (None, None) if is_search => continue,
                     (None, None) => Absence::InNeither,
-                    (Some(_), None) if is_search && new.status == crate::tables::Status::Complete => {
-                        Absence::OnlyBefore
-                    }
+                    (Some(_), None) if is_search && new.status == crate::model::Status::Complete => Absence::OnlyBefore,
                     (Some(_), None) => Absence::LostAfter,
                     (None, Some(_)) => Absence::OnlyAfter,
                 };

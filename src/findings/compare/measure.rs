@@ -12,7 +12,7 @@ use crate::findings::results::Cell;
 use crate::findings::sections::Sections;
 use crate::findings::stats::{self, NoInterval, Percentile, sectioning_margin, tail_log_margin};
 use crate::findings::{Distribution, Estimate, LevelResult};
-use crate::tables::RequestRow;
+use crate::model::RequestRow;
 use crate::time::Nanos;
 
 /// Below this many requests a rate says little.

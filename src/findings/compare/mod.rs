@@ -19,7 +19,7 @@ use super::results::Cell;
 use super::sections::Sections;
 use super::{Doubt, Findings};
 use crate::error::{Error, Result};
-use crate::tables::{Run, Status};
+use crate::model::{Run, Status};
 use crate::text::listed;
 
 /// The doubts about one run that also make a comparison with it doubtful.
@@ -146,8 +146,8 @@ impl Comparison {
             Conclusion::NoRegression
         };
         Ok(Comparison {
-            before: before.run.folder.path.display().to_string(),
-            after: after.run.folder.path.display().to_string(),
+            before: before.run.path.display().to_string(),
+            after: after.run.path.display().to_string(),
             threshold,
             conclusion,
             regression,
@@ -181,7 +181,7 @@ fn newly_misses_slo((before, after): &(Half, Half)) -> bool {
 fn did_less_work((before, after): &(Half, Half), threshold: f64) -> bool {
     let share = |half: &Half| {
         let counts = &half.result.requests;
-        let not_sent = counts.outcomes.get(&crate::wire::Outcome::NotSent).copied().unwrap_or(0);
+        let not_sent = counts.outcomes.get(&crate::model::Outcome::NotSent).copied().unwrap_or(0);
         (counts.short + not_sent) as f64 / counts.started as f64
     };
     share(after) - share(before) > threshold
@@ -224,7 +224,7 @@ fn nothing_in_common(before: &Run, after: &Run) -> Error {
     let contents = |run: &Run| {
         let engines = listed(run.manifest.engines.iter().map(|engine| &engine.name));
         let levels = listed(run.manifest.levels.iter().take(6).map(|level| &level.label));
-        format!("{} has {engines} at {levels}", run.folder.path.display())
+        format!("{} has {engines} at {levels}", run.path.display())
     };
     Error::input(format!(
         "no engine was measured at the same level in both runs: {}; {}",

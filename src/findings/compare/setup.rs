@@ -5,10 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::engines::{EngineRecord, LaunchRecord, Presence};
 use crate::findings::launches;
+use crate::model::{EngineRecord, LaunchRecord, LevelRecord, Manifest, Presence};
 use crate::secrets::HIDDEN;
-use crate::tables::{LevelRecord, Manifest};
 use crate::text::listed;
 
 #[derive(PartialEq, Serialize)]

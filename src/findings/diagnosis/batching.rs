@@ -5,7 +5,7 @@ use crate::findings::flow::counts_for_latency;
 use crate::findings::results::Cell;
 use crate::findings::stats::median;
 use crate::findings::{Findings, LevelResult};
-use crate::tables::RequestRow;
+use crate::model::RequestRow;
 use crate::time::Nanos;
 
 const PREFILL_BOUND_SHARE: f64 = 0.6;

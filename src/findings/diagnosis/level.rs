@@ -2,13 +2,11 @@
 
 use super::rules::{LONG_PROMPT, SLOW_TTFT};
 use super::{Diagnosis, Moment, MoreSlots, Pace, Reuse, Signs, Tail, batching};
-use crate::engines::kind::{ErrorKind, Guide, Metric};
 use crate::findings::flow::counts_for_latency;
 use crate::findings::results::Cell;
 use crate::findings::{Findings, LevelResult, PassFlow, gauges, in_flight, stats, warnings};
-use crate::tables::{PassRow, RequestRow, Run};
+use crate::model::{ErrorKind, Guide, KvPool, Metric, PassRow, RequestRow, Run};
 use crate::time::Nanos;
-use crate::workload::KvPool;
 
 /// The readings that a window is given where the engine has no metrics.
 const OWN_READINGS: usize = 20;

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 pub use level::find;
 
-use crate::tables::Manifest;
+use crate::model::Manifest;
 use crate::time::Nanos;
 
 /// Its name is also the key of its advice in an engine file.

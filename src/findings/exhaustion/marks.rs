@@ -3,16 +3,13 @@
 use std::cmp::Reverse;
 
 use super::Behaviour;
-use crate::engines::kind::{ErrorKind, Metric};
 use crate::findings::flow::RequestFlow;
 use crate::findings::footprint::{Ledger, own_tokens};
 use crate::findings::gauges;
 use crate::findings::path::Facts;
 use crate::findings::stats::Basis;
-use crate::tables::{PassRow, RequestRow, Run};
+use crate::model::{ErrorKind, KvPool, Metric, Outcome, PassRow, RequestRow, Run};
 use crate::time::Nanos;
-use crate::wire::Outcome;
-use crate::workload::KvPool;
 
 /// A pause this many times an answer's other gaps is a stall, if it is this long too.
 const STALL_FACTOR: f64 = 5.0;

@@ -11,10 +11,8 @@ use super::gauges;
 use super::path::Facts;
 use super::results::Cell;
 use super::stats::Basis;
-use crate::engines::kind::Metric;
-use crate::tables::RequestRow;
+use crate::model::{KvPool, Metric, RequestRow};
 use crate::time::Nanos;
-use crate::workload::KvPool;
 
 /// What befalls several requests within this time is one event.
 const ONE_MOMENT: Nanos = Nanos::millis(100);
@@ -191,7 +189,7 @@ fn lost_tokens(request: &RequestRow) -> u64 {
 
 /// Users who start together ask for their room at once, even if some are refused before the others are sent.
 fn demand(cell: &Cell) -> u64 {
-    let peak = |(_, pass): &(usize, &crate::tables::PassRow)| {
+    let peak = |(_, pass): &(usize, &crate::model::PassRow)| {
         let wanted =
             |request: &RequestRow| Some((request.sent_ns?, request.last_seen(), own_tokens(cell.run, pass, request)));
         let peak = Ledger::new(cell.run.requests_of(pass).1.iter().filter_map(wanted)).peak();
@@ -215,7 +213,7 @@ fn recovered(cell: &Cell, marks: &[Mark]) -> Option<bool> {
     }
     let is_down = matches!(
         cell.run.requests[last.place].outcome,
-        crate::wire::Outcome::ConnectError | crate::wire::Outcome::Timeout
+        crate::model::Outcome::ConnectError | crate::model::Outcome::Timeout
     );
     is_down.then_some(false)
 }

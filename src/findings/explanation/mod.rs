@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::path::{Breakdown, ClientTimes, Facts, Index, RequestPath, Stall};
 use crate::error::Result;
-use crate::tables::{PassRow, RequestRow, Run};
+use crate::model::{PassRow, RequestRow, Run};
 use crate::time::Nanos;
 
 /// Probes that account for less of a request's time have missed part of its path.

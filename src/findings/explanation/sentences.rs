@@ -6,7 +6,7 @@ use super::{Evidence, Explanation};
 use crate::findings::flow::counts_for_latency;
 use crate::findings::outcome_name;
 use crate::findings::path::{Facts, Stage, Stall};
-use crate::tables::{RequestRow, Run};
+use crate::model::{RequestRow, Run};
 use crate::text::{clipped, count, counted, figure, listed, percent};
 use crate::time::Nanos;
 

@@ -3,7 +3,7 @@
 
 use super::Evidence;
 use crate::findings::path::{Breakdown, ClientTimes, Interval, Prefill, Shares, Stage, Stall, stalls_in};
-use crate::tables::RequestRow;
+use crate::model::RequestRow;
 use crate::time::Nanos;
 
 pub fn account(request: &RequestRow, peers: &[RequestRow], times: ClientTimes) -> (Evidence, Breakdown, Vec<Stall>) {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::index::{Request, thread_of};
-use crate::probe::{Span, Work};
+use crate::model::{Span, Work};
 use crate::time::Nanos;
 
 /// All of a request's calls of one function on one thread. Times include the calls inside.

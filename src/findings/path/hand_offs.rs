@@ -8,7 +8,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use serde::{Deserialize, Serialize};
 
 use super::index::{Request, Thread, thread_of};
-use crate::probe::{Mark, Span};
+use crate::model::{Mark, Span};
 use crate::time::Nanos;
 
 /// One passing of a request. `from` and `to` are places among the indexed spans.

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 
 use super::intervals::Interval;
-use crate::probe::{Mark, Span, Work};
+use crate::model::{Mark, Span, Work};
 use crate::time::Nanos;
 
 /// How many batches a scheduler may be ahead of the model.

@@ -5,6 +5,7 @@
 mod calls;
 mod facts;
 mod hand_offs;
+mod id_check;
 mod index;
 mod intervals;
 mod stages;
@@ -15,11 +16,12 @@ use serde::{Deserialize, Serialize};
 pub use self::calls::Call;
 pub use self::facts::Facts;
 pub use self::hand_offs::{Boundary, Crossing, End, HandOff, HandOffs};
+pub use self::id_check::check_ids;
 pub use self::index::Index;
 pub use self::intervals::{Interval, Shares};
 pub use self::stages::{Breakdown, Stage, StageTime};
 pub use self::stalls::{Prefill, Stall, stalls_in};
-use crate::probe::Span;
+use crate::model::Span;
 use crate::time::Nanos;
 
 /// What the client saw of a request, on the spans' clock.

@@ -13,7 +13,7 @@ use super::ClientTimes;
 use super::hand_offs::Crossing;
 use super::index::{Request, Thread, Visit, thread_of};
 use super::intervals::{Interval, Shares, within};
-use crate::probe::{Mark, Work};
+use crate::model::{Mark, Work};
 use crate::time::Nanos;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -2,7 +2,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::probe::{Mark, Span, Work};
+use crate::model::{Mark, Span, Work};
 
 const HTTP: (u32, u32) = (1, 10);
 const ENGINE: (u32, u32) = (2, 20);

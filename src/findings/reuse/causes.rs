@@ -5,13 +5,10 @@ use std::collections::{BinaryHeap, HashMap, VecDeque};
 
 use super::Missed;
 use super::slots::Slots;
-use crate::engines::kind::Reuse;
 use crate::findings::footprint::{Ledger, reuse_of, whole_tokens};
 use crate::findings::path::Facts;
-use crate::plan::reuse::{Piece, Seen, paths};
-use crate::tables::{PassRow, RequestRow, Run, as_counted, prompt_pieces};
+use crate::model::{ContentId, PassRow, Piece, RequestRow, Reuse, Run, Seen, Tokens, as_counted, paths, prompt_pieces};
 use crate::time::Nanos;
-use crate::workload::{ContentId, Tokens};
 
 /// How many places a request may be moved back, to behind the one whose tokens it found.
 const MOST_PUT_OFF: usize = 64;

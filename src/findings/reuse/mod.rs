@@ -14,10 +14,8 @@ use super::gauges;
 use super::path::Facts;
 use super::results::Cell;
 use super::stats::{Basis, median};
-use crate::engines::kind::{Metric, Reuse};
-use crate::tables::{CachedSource, PassRow, RequestRow, ReuseRow, Run};
+use crate::model::{CachedSource, Metric, PassRow, RequestRow, Reuse, ReuseRow, Run, Tokens};
 use crate::time::Nanos;
-use crate::workload::Tokens;
 
 /// One engine at one level, in tokens summed over its completed requests.
 #[derive(Clone, Debug, Serialize)]

@@ -1,11 +1,9 @@
 //! What a computed prompt token adds to an engine's TTFT, from requests that had the engine to themselves.
 
-use crate::engines::EngineRecord;
 use crate::findings::footprint::Ledger;
 use crate::findings::stats::median;
-use crate::tables::{RequestRow, Run};
+use crate::model::{EngineRecord, RequestRow, Run, Tokens};
 use crate::time::Nanos;
-use crate::workload::Tokens;
 
 /// A hit or a miss is told from timing only when the two would differ by this factor.
 const LEAST_CONTRAST: f64 = 1.5;

@@ -4,10 +4,8 @@
 //! hit, or else the one that has been idle longest.
 
 use super::causes::{left_behind, lookup_time};
-use crate::plan::reuse::{Piece, paths};
-use crate::tables::{RequestRow, as_counted, prompt_pieces};
+use crate::model::{Piece, RequestRow, Tokens, as_counted, paths, prompt_pieces};
 use crate::time::Nanos;
-use crate::workload::Tokens;
 
 /// Where their number is not known, or is larger.
 const MOST_SLOTS: u32 = 256;

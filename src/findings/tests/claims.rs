@@ -6,9 +6,9 @@ use crate::findings::explanation::Explanation;
 use crate::findings::saturation::Saturation;
 use crate::findings::verdict::{Contest, Criterion, Latency};
 use crate::findings::{Doubt, Findings, Verdict};
+use crate::model::Outcome;
 use crate::text::figure;
 use crate::time::Nanos;
-use crate::wire::Outcome;
 
 fn roomy(name: &'static str) -> Engine {
     Engine { slots: 64, ..engine(name) }
@@ -154,7 +154,7 @@ fn a_request_is_set_against_the_median_of_all_repeats_of_its_level() {
 fn neither_gap_around_a_merged_read_counts() {
     let exact = Engine { noise: 0.0, tpot: 0.017, ..engine("a") };
     let mut tables = Plan { output_tokens: 50, ..plan(&[Load::Users(1)]) }.tables(&[exact]);
-    for answer in tables.tokens.chunks_mut(50) {
+    for answer in tables.tokens.values_mut() {
         answer[20].time_ns = answer[21].time_ns;
         answer[21].merged = true;
     }

@@ -12,7 +12,7 @@ use crate::findings::results::{self, Cell};
 use crate::findings::stats::NoInterval;
 use crate::findings::verdict::Contest;
 use crate::findings::{Distribution, LevelResult, Verdict};
-use crate::wire::Outcome;
+use crate::model::Outcome;
 
 const SEEDS: u64 = 200;
 const LOADS: [f64; 2] = [0.5, 0.8];

@@ -3,10 +3,8 @@
 use super::queue::{Engine, Load, Plan, engine, plan, slo};
 use crate::findings::compare::{Absence, Comparison, Conclusion, Measure, Obstacle, Side, Verdict};
 use crate::findings::{Doubt, Findings};
-use crate::tables::{RequestRow, Run};
+use crate::model::{Outcome, RequestRow, Run, Slo};
 use crate::time::{Nanos, Period};
-use crate::wire::Outcome;
-use crate::workload::Slo;
 
 fn compare(before: &Run, after: &Run) -> Comparison {
     let [old, new] = [before, after].map(|run| Findings::of(run).unwrap());

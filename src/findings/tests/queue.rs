@@ -1,16 +1,17 @@
 //! A first-come, first-served engine with a fixed number of slots, on a virtual clock. All times are in seconds.
 
+use std::collections::HashMap;
+
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::{Exp1, StandardNormal};
 
-use crate::engines::EngineRecord;
 use crate::findings::Findings;
-use crate::plan::Phase;
-use crate::tables::{About, CountSource, FORMAT, LevelRecord, Manifest, PassRow, RequestRow, Run, Status, TokenRow};
+use crate::model::{
+    About, CountSource, EngineRecord, FORMAT, Label, LevelRecord, Manifest, Outcome, PassRow, Phase, RequestRow, Run,
+    Slo, Status, TokenEvent, mix,
+};
 use crate::time::{Epoch, Nanos, Period};
-use crate::wire::Outcome;
-use crate::workload::{Slo, mix};
 
 #[derive(Clone)]
 pub struct Engine {
@@ -53,7 +54,7 @@ pub struct Tables {
     pub manifest: Manifest,
     pub passes: Vec<PassRow>,
     pub requests: Vec<RequestRow>,
-    pub tokens: Vec<TokenRow>,
+    pub tokens: HashMap<Label, Vec<TokenEvent>>,
 }
 
 /// A request of the default plan takes 0.1 s on it.
@@ -113,7 +114,7 @@ impl Plan {
             ..About::default()
         };
         let manifest = Manifest { format: FORMAT, status: Status::Complete, epoch: Epoch::now(), about };
-        let mut tables = Tables { manifest, passes: Vec::new(), requests: Vec::new(), tokens: Vec::new() };
+        let mut tables = Tables { manifest, passes: Vec::new(), requests: Vec::new(), tokens: HashMap::new() };
         for level in 0..self.loads.len() as u32 {
             for repeat in 0..self.repeats {
                 let start = tables.passes.iter().map(|pass| pass.end_ns).max().unwrap_or_default() + Nanos::secs(1);
@@ -223,10 +224,8 @@ impl Plan {
             outcome: if times.len() == self.output_tokens as usize { Outcome::Ok } else { Outcome::Cancelled },
             ..request
         };
-        for time_ns in times {
-            let (engine, request_id) = (request.engine.clone(), request.request_id.clone());
-            tables.tokens.push(TokenRow { engine, request_id, time_ns, tokens: 1, ..TokenRow::default() });
-        }
+        let events = times.into_iter().map(|time_ns| TokenEvent { time_ns, tokens: 1, ..TokenEvent::default() });
+        tables.tokens.insert(request.request_id.clone(), events.collect());
         tables.requests.push(request);
         end
     }
@@ -248,6 +247,6 @@ fn earliest(times: &[f64]) -> Option<usize> {
 
 impl Tables {
     pub fn into_run(self) -> Run {
-        Run::in_memory(self.manifest, self.passes, self.requests, self.tokens)
+        Run::new("memory".into(), self.manifest, self.passes, self.requests, Vec::new(), Box::new(self.tokens))
     }
 }

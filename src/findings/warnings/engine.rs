@@ -3,11 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{CLIENT_REMEDY, Doubt, LevelResult, Warning, client_delay_ms, outcome_name};
-use crate::engines::EngineRecord;
-use crate::tables::{CountSource, PassRow, RequestRow, Run, Status};
+use crate::model::{CountSource, EngineRecord, Outcome, PassRow, RequestRow, Run, Status};
 use crate::text::{clipped, count, counted, figure, listed, percent};
 use crate::time::Nanos;
-use crate::wire::Outcome;
 
 pub fn find(run: &Run, engine: &EngineRecord, results: &[LevelResult]) -> Vec<Warning> {
     let mut requests = Vec::new();
@@ -263,7 +261,7 @@ impl EngineCheck<'_> {
             .run
             .metrics
             .iter()
-            .any(|row| *row.engine == *name && row.name < Some(crate::engines::kind::Metric::CpuSeconds));
+            .any(|row| *row.engine == *name && row.name < Some(crate::model::Metric::CpuSeconds));
         let no_metrics = guide.enable_metrics.as_ref().filter(|_| !has_metrics && !self.requests.is_empty());
         let no_metrics = no_metrics
             .map(|remedy| Warning::new(Doubt::NoMetrics, "it gave no metrics, so its queue is unknown", remedy));

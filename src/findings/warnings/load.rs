@@ -4,7 +4,7 @@
 use super::{Doubt, Warning};
 use crate::findings::LevelResult;
 use crate::findings::drift::Drift;
-use crate::tables::Run;
+use crate::model::Run;
 use crate::text::{counted, figure, percent};
 use crate::time::Nanos;
 

@@ -8,8 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::drift::Drift;
 use super::results::LevelResult;
-use crate::tables::{Manifest, Run};
-use crate::wire::Outcome;
+use crate::model::{Manifest, Outcome, Run};
 
 /// A send lag matters from this long, and from these shares of the TTFT and of an SLO's limit.
 const MIN_LAG_MS: f64 = 5.0;

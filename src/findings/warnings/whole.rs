@@ -1,7 +1,7 @@
 //! Doubts about a run as a whole.
 
 use super::{Doubt, Warning};
-use crate::tables::{Manifest, Run, Status};
+use crate::model::{Manifest, Run, Status};
 use crate::text::listed;
 use crate::time::Nanos;
 

@@ -8,8 +8,8 @@ use std::collections::{HashMap, HashSet};
 
 use super::notes::Site;
 use super::ring::{Event, Id, Key, Name, Names};
-use super::span::{Mark, Work};
 use super::table::{Point, Relation};
+use crate::model::{Mark, Work};
 use crate::time::Nanos;
 
 /// An event and what has been learnt of it.

@@ -5,7 +5,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use super::*;
-use crate::probe::{Means, Observed, collect};
+use crate::model::Means;
+use crate::probe::{Observed, collect};
 use crate::time::Nanos;
 
 const POINTS: &str = "

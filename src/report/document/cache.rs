@@ -2,12 +2,11 @@
 
 use super::readings::{Levels, plain};
 use super::{Block, Source};
-use crate::engines::kind::Metric;
 use crate::findings::exhaustion::{self, Behaviour, Exhaustion, Mark};
 use crate::findings::sweep::Sweep;
 use crate::findings::{Basis, PassFlow, gauges, outcome_name};
+use crate::model::{Metric, PassRow};
 use crate::report::chart::{Axis, Chart, Request, Stall, Waterfall};
-use crate::tables::PassRow;
 use crate::text::{count, counted};
 use crate::time::Nanos;
 

@@ -17,7 +17,7 @@ use crate::findings::answers::{Answer, Question};
 use crate::findings::diagnosis::Symptom;
 use crate::findings::traced::is_trace;
 use crate::findings::{Findings, Warning};
-use crate::tables::{Mode, Run, Status};
+use crate::model::{Mode, Run, Status};
 use crate::text::{counted, listed};
 
 /// Past this many, a question's tables are folded away behind the first.

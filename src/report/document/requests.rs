@@ -6,7 +6,7 @@ use super::{Block, Case, Source};
 use crate::findings::explanation::{Evidence, Explanation};
 use crate::findings::path::{Boundary, Breakdown, Call, HandOff, Stage};
 use crate::findings::traced::{EnginePath, ProbedLevel, is_trace};
-use crate::probe::Work;
+use crate::model::Work;
 use crate::report::chart::{Axis, Bar, Bars, Chart, Group, Key, Lane, Lanes, Part, Reading, Step, Swatch};
 use crate::report::sheets::{NONE, Sheet};
 use crate::text::count;

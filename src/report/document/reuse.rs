@@ -3,8 +3,8 @@
 use super::readings::{Levels, median};
 use super::{Block, Source};
 use crate::findings::reuse::ReuseResult;
+use crate::model::CachedSource;
 use crate::report::chart::{Axis, Bar, Bars, Chart, Group, Ink, Key, Part, Reading, Swatch};
-use crate::tables::CachedSource;
 use crate::text::counted;
 
 /// For the causes of misses, in the order in which the findings name them.

@@ -8,7 +8,7 @@ pub use conditions::{disclosure, fairness};
 use super::grid::{Grid, aside};
 use crate::findings::answers::Question;
 use crate::findings::{Estimate, Findings};
-use crate::tables::Run;
+use crate::model::Run;
 use crate::text::figure;
 
 /// Stands where there is no figure.

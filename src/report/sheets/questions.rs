@@ -11,7 +11,7 @@ use crate::findings::scaling::{Pair, Scaling};
 use crate::findings::stats::Percentile;
 use crate::findings::verdict::{Criterion, Latency};
 use crate::findings::{Basis, Distribution, Findings, LevelResult, Verdict};
-use crate::tables::{CachedSource, Run};
+use crate::model::{CachedSource, Run};
 use crate::text::{count, figure, percent};
 
 fn label(run: &Run, level: u32) -> String {

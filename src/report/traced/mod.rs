@@ -11,7 +11,7 @@ use super::screen;
 use crate::findings::Findings;
 use crate::findings::explanation::{Evidence, Explanation};
 use crate::findings::traced::ProbedLevel;
-use crate::tables::{RequestRow, Run};
+use crate::model::{RequestRow, Run};
 use crate::text::{count, figure, percent};
 
 /// Each engine's path, and then the engines side by side.

@@ -4,10 +4,9 @@ use std::io::IsTerminal;
 
 use anstyle::Style;
 
-use crate::engines::EngineRecord;
 use crate::findings::explanation::Evidence;
 use crate::findings::path::{Boundary, Call, End, HandOff, RequestPath};
-use crate::probe::{Coverage, Means, Work};
+use crate::model::{Coverage, EngineRecord, Means, Work};
 use crate::report::grid::{BOLD, DIM, Grid, paragraph, styled};
 use crate::text::{count, counted, figure};
 use crate::time::Nanos;

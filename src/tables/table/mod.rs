@@ -13,10 +13,11 @@ use parquet::file::statistics::Statistics;
 use parquet::file::writer::{SerializedFileWriter, SerializedRowGroupWriter};
 use parquet::schema::parser::parse_message_type;
 
+use super::column;
 use super::folder::{Draft, Folder};
-use super::{Manifest, column};
 use crate::error::{Error, Result};
 use crate::input::contain_panic;
+use crate::model::Manifest;
 use crate::time::Nanos;
 
 /// A row group is closed once it has this many rows, and rows are read this many at a time.
@@ -40,17 +41,7 @@ pub trait Table: Clone + Default {
     ) -> Option<ParquetResult<column::Reader<Self>>>;
 }
 
-macro_rules! table {
-    ($(#[$about:meta])* $file:literal => $row:ident { $($(#[$doc:meta])* $name:ident: $type:ty,)* }) => {
-        $(#[$about])*
-        #[derive(Clone, Debug, Default, PartialEq)]
-        pub struct $row { $($(#[$doc])* pub $name: $type,)* }
-
-        $crate::tables::table::columns!($file => $row { $($name,)* });
-    };
-}
-
-/// Makes a table of a struct that an earlier stage defines.
+/// Makes a table of a struct, with a column for each of the fields named.
 macro_rules! columns {
     ($file:literal => $row:ident { $($name:ident,)* }) => {
         impl $crate::tables::Table for $row {
@@ -77,7 +68,7 @@ macro_rules! columns {
         }
     };
 }
-pub(super) use {columns, table};
+pub(super) use columns;
 
 pub struct Writer<T> {
     draft: Draft,

@@ -1,13 +1,14 @@
 use parquet::data_type::Int32Type;
 
 use super::*;
-use crate::probe::Span;
+use crate::model::Span;
 
-table! {
-    "levels.parquet" => LevelRow {
-        level: u32,
-    }
+#[derive(Clone, Debug, Default, PartialEq)]
+struct LevelRow {
+    level: u32,
 }
+
+columns!("levels.parquet" => LevelRow { level, });
 
 #[test]
 fn rows_that_are_too_many_for_one_group_are_split_and_read_back_together() {

@@ -5,9 +5,10 @@ use serde_json::Value;
 use super::cells::{Cell, Comma};
 use super::dates::Dates;
 use super::json::{Found, Object, field};
-use super::{Detail, Entries, Entry, Flaw, Format, KnownPrompt, Reading, Row, TimeUnit};
+use super::{Detail, Entries, Entry, Flaw, KnownPrompt, Row};
+use crate::model::{Format, Reading, TimeUnit, Tokens};
 use crate::time::Nanos;
-use crate::workload::{Role, Segment, Tokens, total_tokens};
+use crate::workload::{Role, Segment, total_tokens};
 
 /// The answer's length where a request sets no limit.
 pub const USUAL_OUTPUT: Tokens = 256;

@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use crate::workload::{ContentId, MOST_TOKENS, Tokens};
+use crate::model::{ContentId, Tokens};
+use crate::workload::MOST_TOKENS;
 
 #[derive(Clone, Copy)]
 pub enum Cell<'a> {

@@ -4,11 +4,12 @@ use std::collections::HashMap;
 
 use super::cells::{Cell, Comma};
 use super::dates::{Dates, open_order};
-use super::{Detail, Entry, Flaw, Format, KnownPrompt, Reading, Row, Settings, TimeUnit, bodies};
+use super::{Detail, Entry, Flaw, KnownPrompt, Row, Settings, bodies};
 use crate::error::{Error, Result};
+use crate::model::{Format, Reading, TimeUnit, Tokens};
 use crate::text::{closest, listed};
 use crate::time::Nanos;
-use crate::workload::{Role, Segment, Tokens, total_tokens};
+use crate::workload::{Role, Segment, total_tokens};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Field {

@@ -6,8 +6,9 @@ use csv::{ByteRecord, ReaderBuilder};
 
 use super::cells::{Cell, Comma};
 use super::columns::{self, Cells, Layout};
-use super::{Entries, Entry, Flaw, Reading, Settings, bytes};
+use super::{Entries, Entry, Flaw, Settings, bytes};
 use crate::error::{Error, Result};
+use crate::model::Reading;
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
 const MOST_TITLE_LINES: usize = 100;

@@ -7,8 +7,9 @@ use serde_json::{Map, Value};
 
 use super::cells::{Cell, Comma};
 use super::columns::{self, Cells, Layout, plain};
-use super::{Entries, Entry, Flaw, Format, Reading, Settings, bodies, bytes, weka};
+use super::{Entries, Entry, Flaw, Settings, bodies, bytes, weka};
 use crate::error::{Error, Result};
+use crate::model::{Format, Reading};
 
 const SAMPLE_ROWS: usize = 1000;
 const SAMPLE_BYTES: usize = 4 << 20;

@@ -11,15 +11,15 @@ mod order;
 mod parquet;
 mod weka;
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{ContentId, Role, Segment, Source, Tokens};
+use super::{Role, Segment, Source};
 use crate::error::{Error, Result};
+use crate::model::{ContentId, Format, Reading, Skipped, TimeUnit, Tokens};
 use crate::time::{Nanos, Period};
 
 /// Rows up to this many bytes are held in memory and sorted whole; a larger file is streamed.
@@ -80,73 +80,6 @@ pub struct ColumnNames {
     pub text: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Format {
-    Mooncake,
-    Azure,
-    Burstgpt,
-    Bailian,
-    Weka,
-    Vidur,
-    Sharegpt,
-    Openai,
-    /// An earlier run, or what `abreast record` wrote.
-    Abreast,
-    /// Any CSV, JSONL or Parquet, with `columns` named.
-    Columns,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum TimeUnit {
-    #[serde(alias = "seconds")]
-    S,
-    #[serde(alias = "milliseconds")]
-    Ms,
-    Us,
-    Ns,
-}
-
-/// How a file was understood, for the user to check.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Reading {
-    pub format: Format,
-    /// None where times are dates, or absent.
-    pub time_unit: Option<TimeUnit>,
-    pub block_tokens: Option<Tokens>,
-    pub has_times: bool,
-    /// Its prompts are messages with their text.
-    #[serde(default)]
-    pub has_messages: bool,
-}
-
-impl std::fmt::Display for Reading {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str(match self.format {
-            Format::Mooncake => "Mooncake",
-            Format::Azure => "Azure",
-            Format::Burstgpt => "BurstGPT",
-            Format::Bailian => "Bailian",
-            Format::Weka => "WEKA",
-            Format::Vidur => "Vidur",
-            Format::Sharegpt => "ShareGPT",
-            Format::Openai => "OpenAI requests",
-            Format::Abreast => "abreast's own",
-            Format::Columns => "named columns",
-        })?;
-        f.write_str(match self.time_unit {
-            _ if !self.has_times => ", without times",
-            Some(TimeUnit::S) => ", times in seconds",
-            Some(TimeUnit::Ms) => ", times in milliseconds",
-            Some(TimeUnit::Us) => ", times in microseconds",
-            Some(TimeUnit::Ns) => ", times in nanoseconds",
-            None => ", times as dates",
-        })?;
-        self.block_tokens.iter().try_for_each(|tokens| write!(f, ", hashes of {tokens}-token blocks"))
-    }
-}
-
 /// One recorded request.
 #[derive(Clone, Debug, Default)]
 pub struct Row {
@@ -199,16 +132,6 @@ pub enum Entry {
 
 pub type Entries = Box<dyn Iterator<Item = Entry> + Send>;
 
-/// Rows that cannot be sent, by reason.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Skipped(pub BTreeMap<String, SkippedLines>);
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct SkippedLines {
-    pub rows: u64,
-    pub first_lines: Vec<u64>,
-}
-
 impl Skipped {
     pub fn add(&mut self, flaw: Flaw) {
         let reason =
@@ -218,19 +141,6 @@ impl Skipped {
         if lines.first_lines.len() < 10 {
             lines.first_lines.push(flaw.line);
         }
-    }
-
-    pub fn rows(&self) -> u64 {
-        self.0.values().map(|lines| lines.rows).sum()
-    }
-
-    pub fn sentences(&self) -> impl Iterator<Item = String> {
-        self.0.iter().map(|(reason, SkippedLines { rows, first_lines })| {
-            let lines: Vec<String> = first_lines.iter().map(u64::to_string).collect();
-            let more = if *rows > lines.len() as u64 { ", …" } else { "" };
-            let noun = if *rows == 1 { "line" } else { "lines" };
-            format!("{} skipped ({noun} {}{more}): {reason}", crate::text::counted(*rows, "row"), lines.join(", "))
-        })
     }
 }
 

@@ -5,9 +5,10 @@ use parquet::record::{Field, Row};
 use serde_json::Value;
 
 use super::json::{self, Found, Object};
-use super::{Entries, Entry, Reading, Settings};
+use super::{Entries, Entry, Settings};
 use crate::error::{Error, Result};
 use crate::input::contain_panic;
+use crate::model::Reading;
 
 pub fn read(settings: &Settings) -> Result<(Reading, Entries)> {
     json::read_objects(settings, || {

@@ -4,10 +4,10 @@ use serde_json::Value;
 
 use super::cells::{Cell, Comma};
 use super::json::{self, Found, Object, field};
-use super::{Detail, Entries, Entry, Flaw, Format, KnownPrompt, Reading, Row, Settings, TimeUnit, bytes};
+use super::{Detail, Entries, Entry, Flaw, KnownPrompt, Row, Settings, bytes};
 use crate::error::{Error, Result};
+use crate::model::{Format, Reading, TimeUnit, Tokens, mix};
 use crate::time::Nanos;
-use crate::workload::{Tokens, mix};
 
 /// Every trace in the folder, each starting at time 0.
 pub fn read_folder(settings: &Settings) -> Result<(Reading, Entries)> {

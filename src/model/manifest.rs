@@ -3,13 +3,9 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::engines::{EngineRecord, Published};
-use crate::machine::{Hardware, WallClock};
-use crate::plan::Shard;
+use super::{EngineRecord, Hardware, Published, Reading, Shard, Skipped, Slo, Tokens, WallClock};
 use crate::text::counted;
 use crate::time::{Epoch, Nanos};
-use crate::workload::recording::{Reading, Skipped};
-use crate::workload::{Slo, Tokens};
 
 /// The layout of a run folder. Keys and columns may be added without a new one.
 pub const FORMAT: u32 = 1;

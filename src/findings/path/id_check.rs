@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::span::{Mark, Span, Work};
+use crate::model::{Mark, Span, Work};
 use crate::time::Nanos;
 
 /// An engine that schedules ahead may begin one more batch after a request's last token.

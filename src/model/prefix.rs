@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::workload::{ContentId, Tokens, mix};
+use super::{ContentId, RequestRow, Tokens, mix};
 
 /// A segment as far as sharing goes.
 pub type Piece = (ContentId, Tokens);
@@ -35,4 +35,17 @@ impl Seen {
         });
         shared.fold(0, Tokens::saturating_add)
     }
+}
+
+pub fn prompt_pieces(request: &RequestRow) -> impl Iterator<Item = Piece> + Clone {
+    request.prefix_ids.iter().copied().map(ContentId).zip(request.prefix_tokens.iter().copied())
+}
+
+/// The lengths of given text are estimates, which the server's count of the whole prompt corrects.
+pub fn as_counted(request: &RequestRow, leading: Tokens) -> Tokens {
+    let counted =
+        request.input_tokens.filter(|_| request.estimated_input_tokens.is_some() && request.answer_id.is_none());
+    let pieces = || request.prefix_tokens.iter().map(|tokens| f64::from(*tokens)).sum::<f64>().max(1.0);
+    let corrected = counted.map(|counted| (f64::from(leading) * f64::from(counted) / pieces()).round() as Tokens);
+    corrected.unwrap_or(leading).min(request.prompt_tokens())
 }

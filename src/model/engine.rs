@@ -1,0 +1,121 @@
+//! What a run keeps about each engine and each of its launches.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{BuildRecord, Coverage, Guide, Tokens};
+use crate::time::Nanos;
+
+/// What a run keeps about an engine.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct EngineRecord {
+    pub name: String,
+    pub kind: String,
+    pub simulated: bool,
+    pub url: String,
+    pub is_local: bool,
+    pub model: String,
+    pub cpus: Option<Vec<usize>>,
+    /// What the engine, its command or its files say of it, and what the user added. Like `capacity`, they are
+    /// those of its first launch: each launch has its own facts, and each pass its own capacity.
+    pub facts: BTreeMap<String, String>,
+    pub capacity: Capacity,
+    /// Of an attached engine. A launched one has it in each launch.
+    pub build: Option<BuildRecord>,
+    /// Whether prompts could be cut to exact lengths with its tokenizer.
+    pub exact_lengths: bool,
+    /// What a chat template adds to a single message.
+    pub template_tokens: Option<u32>,
+    /// Request options that it refused, and that were left out.
+    pub refused_options: Vec<String>,
+    pub guide: Guide,
+    /// Empty for an attached engine.
+    pub launches: Vec<LaunchRecord>,
+    /// The variables that its engine file calls settings. None in an older run, which stored the values of all.
+    pub env_settings: Option<Vec<String>>,
+    /// What an attached engine's first requests took. A router may load the model on the first.
+    pub first_requests: Vec<Trial>,
+    /// The end of its log, if it died during the run.
+    pub died: Option<String>,
+    /// What probes found and missed in it, in a run that has them.
+    pub probes: Option<Coverage>,
+}
+
+impl EngineRecord {
+    /// Without the note in brackets that says where it is from.
+    pub fn fact(&self, name: &str) -> Option<&str> {
+        self.facts.get(name)?.split(" (").next()
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LaunchRecord {
+    pub command: Vec<String>,
+    /// Only settings have their values here.
+    pub env: BTreeMap<String, String>,
+    /// From the start of the process until it answered as ready.
+    pub ready_after_ns: Nanos,
+    /// Unrelated requests, sent one by one and discarded.
+    pub first_requests: Vec<Trial>,
+    /// The levels that were sent to it. This and the rest are None in older runs.
+    pub levels: Option<Vec<u32>>,
+    pub port: Option<u16>,
+    pub facts: Option<BTreeMap<String, String>>,
+    pub build: Option<BuildRecord>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Capacity {
+    /// The longest request, prompt and answer together.
+    pub context_tokens: Option<Tokens>,
+    pub slots: Option<u32>,
+    pub block_tokens: Option<Tokens>,
+    /// The tokens that requests can hold in the KV cache at once.
+    pub kv_tokens: Option<u64>,
+    pub kv_pool: Option<KvPool>,
+}
+
+impl Capacity {
+    /// The longest request that can run at all.
+    pub fn longest_request(&self) -> Option<Tokens> {
+        self.context_tokens.into_iter().chain(self.kv_tokens.and_then(|tokens| tokens.try_into().ok())).min()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum KvPool {
+    /// Each slot has its own share.
+    #[default]
+    Split,
+    /// All requests draw on one pool.
+    Unified,
+}
+
+/// One request outside any level.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Trial {
+    pub input_tokens: Option<Tokens>,
+    pub output_tokens: Option<Tokens>,
+    pub ttft_ns: Option<Nanos>,
+    /// From the first token to the last.
+    pub decode_ns: Option<Nanos>,
+    /// As the engine reports it. The rest of the TTFT went to waiting, or to loading the model.
+    pub prefill_ns: Option<Nanos>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Published {
+    pub engine: String,
+    pub users: u32,
+    /// In total over all users.
+    pub output_tokens_per_s: f64,
+    pub source: String,
+}

@@ -1,0 +1,38 @@
+//! The run model: every type that a run holds. The stages that measure fill it in, `tables` stores it, and `findings`
+//! reads it. It does no I/O and imports none of them, so a run can be built in memory and sent between threads.
+
+mod build;
+mod content;
+mod coverage;
+mod engine;
+mod guide;
+mod hardware;
+mod manifest;
+mod metric;
+mod prefix;
+mod recording;
+mod rows;
+mod run;
+mod shard;
+mod slo;
+mod span;
+
+pub use build::{BuildRecord, GpuUse, HandicapRecord, Presence};
+pub use content::{ContentId, Tokens, mix};
+pub use coverage::{Coverage, FOLDER_VARIABLE, Found, Links, Means, Missed};
+pub use engine::{Capacity, EngineRecord, KvPool, LaunchRecord, Published, Trial};
+pub use guide::{Cache, ErrorKind, Guide, KnownError, Reuse};
+pub use hardware::{Gpu, Hardware, WallClock};
+pub use manifest::{
+    About, CALIBRATION, Caveat, FORMAT, LevelRecord, Manifest, Merged, Mode, RecordingRecord, Resume, Status,
+};
+pub use metric::Metric;
+pub use prefix::{Piece, Seen, as_counted, paths, prompt_pieces};
+pub use recording::{Format, Reading, Skipped, TimeUnit};
+pub use rows::{
+    CachedSource, CountSource, Label, MetricRow, Outcome, OutputKind, PassRow, Phase, RequestRow, ReuseRow, TokenEvent,
+};
+pub use run::{Run, Streams, sort_requests};
+pub use shard::Shard;
+pub use slo::Slo;
+pub use span::{Mark, Span, Work};

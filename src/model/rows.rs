@@ -1,0 +1,268 @@
+//! The rows of a run's tables, which analysis/columns.md defines for their readers. Unknown is null, never 0.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{KvPool, Metric, Tokens};
+use crate::time::Nanos;
+
+/// Text that many rows share.
+pub type Label = Arc<str>;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    Warmup,
+    #[default]
+    Measured,
+    Cooldown,
+    /// Part of a repeat that was interrupted, and that a resumed study ran again.
+    Abandoned,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Ok,
+    Truncated,
+    EngineError,
+    HttpError,
+    ProtocolError,
+    ConnectError,
+    Timeout,
+    Cancelled,
+    #[default]
+    NotSent,
+}
+
+impl Outcome {
+    /// Whether it is charged to the engine. What we cancelled, or could not send, is not.
+    pub fn is_failure(self) -> bool {
+        !matches!(self, Outcome::Ok | Outcome::Cancelled | Outcome::NotSent)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OutputKind {
+    #[default]
+    Content,
+    Reasoning,
+    ToolCall,
+    /// Tokens without text: part of a character, or a special token.
+    Empty,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CountSource {
+    Server,
+    Events,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CachedSource {
+    Server,
+    Probes,
+    /// Estimated by sharing out what the engine's counters rose by.
+    Counters,
+    /// Estimated from the time to the first token.
+    Timing,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RequestRow {
+    pub engine: Label,
+    pub experiment: Label,
+    pub level: u32,
+    pub users: Option<u32>,
+    pub rate: Option<f64>,
+    pub repeat: u32,
+    pub index: i64,
+    pub request_id: Label,
+    pub phase: Phase,
+    pub user: Option<u32>,
+    pub session: Option<u64>,
+    pub turn: Option<u32>,
+    pub due_ns: Nanos,
+    pub connected_ns: Option<Nanos>,
+    pub connect_ns: Option<Nanos>,
+    pub sent_ns: Option<Nanos>,
+    pub admitted_ns: Option<Nanos>,
+    pub first_event_ns: Option<Nanos>,
+    pub first_token_ns: Option<Nanos>,
+    pub last_token_ns: Option<Nanos>,
+    pub end_ns: Option<Nanos>,
+    pub planned_input_tokens: Option<Tokens>,
+    pub estimated_input_tokens: Option<Tokens>,
+    pub planned_output_tokens: Tokens,
+    pub planned_cancel_tokens: Option<Tokens>,
+    pub input_tokens: Option<Tokens>,
+    pub cached_tokens: Option<Tokens>,
+    pub output_tokens: Option<Tokens>,
+    pub output_tokens_source: Option<CountSource>,
+    pub ideal_cached_tokens: Tokens,
+    pub outcome: Outcome,
+    pub error: Option<Label>,
+    pub http_status: Option<u32>,
+    pub finish_reason: Option<Label>,
+    pub server_queue_ns: Option<Nanos>,
+    pub server_prefill_ns: Option<Nanos>,
+    pub server_decode_ns: Option<Nanos>,
+    pub model_load: bool,
+    pub prefix_ids: Vec<u64>,
+    pub prefix_tokens: Vec<Tokens>,
+    pub answer_id: Option<u64>,
+    pub prompt: Option<Label>,
+}
+
+/// An event with output, in one request's stream.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct TokenEvent {
+    pub time_ns: Nanos,
+    pub kind: OutputKind,
+    pub tokens: Tokens,
+    pub assumed: bool,
+    pub merged: bool,
+    pub text: Option<Label>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct MetricRow {
+    pub engine: Label,
+    pub time_ns: Nanos,
+    pub name: Option<Metric>,
+    pub source_name: Label,
+    pub labels: Label,
+    pub value: f64,
+    pub increase: Option<f64>,
+    pub rate: Option<f64>,
+}
+
+/// One engine's repeat of one level.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PassRow {
+    pub engine: Label,
+    pub level: u32,
+    pub repeat: u32,
+    pub start_ns: Nanos,
+    pub window_start_ns: Nanos,
+    pub window_end_ns: Nanos,
+    pub end_ns: Nanos,
+    pub complete: bool,
+    pub context_tokens: Option<Tokens>,
+    pub slots: Option<u32>,
+    pub block_tokens: Option<Tokens>,
+    pub kv_tokens: Option<u64>,
+    pub kv_pool: Option<KvPool>,
+    pub opening_ids: Vec<u64>,
+    pub opening_tokens: Vec<Tokens>,
+    pub lost_events: u64,
+    pub peak_backlog: u64,
+    pub clock_steps: u64,
+    pub unstamped_reads: u64,
+    pub longest_read_delay_ns: Nanos,
+}
+
+/// A completed request's prefix reuse. It is derived from the other tables.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ReuseRow {
+    pub engine: Label,
+    pub request_id: Label,
+    pub level: u32,
+    pub prompt_tokens: Tokens,
+    pub ideal_tokens: Tokens,
+    pub attainable_tokens: Tokens,
+    pub cached_tokens: Option<Tokens>,
+    pub cached_tokens_source: Option<CachedSource>,
+    pub missed_rounding: Tokens,
+    pub missed_in_flight: Option<Tokens>,
+    pub missed_evicted: Option<Tokens>,
+    pub missed_other_slot: Option<Tokens>,
+    pub missed_unexplained: Option<Tokens>,
+    pub ttft_saved_ns: Option<Nanos>,
+}
+
+impl RequestRow {
+    /// Where its latencies count from: in an open loop the time that it was due, in a closed one its write.
+    pub fn start(&self) -> Nanos {
+        self.sent_ns.filter(|_| self.users.is_some()).unwrap_or(self.due_ns)
+    }
+
+    pub fn ttft(&self) -> Option<Nanos> {
+        Some(self.first_token_ns? - self.start())
+    }
+
+    /// None for a single token, and for an answer that came in one piece.
+    pub fn tpot(&self) -> Option<Nanos> {
+        let (span, gaps) = (self.last_token_ns? - self.first_token_ns?, self.output_tokens?.checked_sub(1)?);
+        (span > Nanos::ZERO && gaps > 0).then(|| span.times(1.0 / f64::from(gaps)))
+    }
+
+    pub fn end_to_end(&self) -> Option<Nanos> {
+        Some(self.end_ns? - self.start())
+    }
+
+    /// When it left the engine's queue, as far as the engine tells; otherwise its first token.
+    pub fn began_computing(&self) -> Nanos {
+        let by_prefill = self.first_token_ns.zip(self.server_prefill_ns).map(|(first, prefill)| first - prefill);
+        self.admitted_ns
+            .or(by_prefill)
+            .or(self.first_token_ns)
+            .unwrap_or(self.last_seen())
+            .max(self.sent_ns.unwrap_or(self.due_ns))
+    }
+
+    /// Its end, or for a request that a crash left open, the last that was seen of it.
+    pub fn last_seen(&self) -> Nanos {
+        self.end_ns.or(self.last_token_ns).or(self.sent_ns).unwrap_or(self.due_ns)
+    }
+
+    /// As the server counted them, or else as planned.
+    pub fn prompt_tokens(&self) -> Tokens {
+        self.input_tokens.or(self.planned_input_tokens).or(self.estimated_input_tokens).unwrap_or(0)
+    }
+
+    pub fn is_measured(&self) -> bool {
+        self.phase == Phase::Measured
+    }
+
+    pub fn is_ok(&self) -> bool {
+        self.outcome == Outcome::Ok
+    }
+
+    /// The plan had its user hang up, and it got that far.
+    pub fn was_cancelled_as_planned(&self) -> bool {
+        let got_that_far = |planned: Tokens| self.output_tokens.is_some_and(|tokens| tokens >= planned);
+        self.outcome == Outcome::Cancelled && self.planned_cancel_tokens.is_some_and(got_that_far)
+    }
+
+    /// It was still open when its pass ended.
+    pub fn was_cut_off(&self) -> bool {
+        self.outcome == Outcome::Cancelled && !self.was_cancelled_as_planned()
+    }
+
+    pub fn is_short(&self) -> bool {
+        self.is_ok() && self.output_tokens.is_some_and(|tokens| tokens < self.planned_output_tokens)
+    }
+}
+
+impl PassRow {
+    pub fn window(&self) -> std::ops::RangeInclusive<Nanos> {
+        self.window_start_ns..=self.window_end_ns
+    }
+
+    /// Whether a request's fate counts for the window: it started there, or it began in the warm-up, was still open
+    /// when the window began, and never completed.
+    pub fn is_answerable_for(&self, request: &RequestRow) -> bool {
+        let was_lost = request.outcome.is_failure() || request.was_cut_off();
+        request.is_measured()
+            || (request.phase == Phase::Warmup && was_lost && request.last_seen() > self.window_start_ns)
+    }
+
+    pub fn window_seconds(&self) -> f64 {
+        (self.window_end_ns - self.window_start_ns).as_secs()
+    }
+}

@@ -1,0 +1,113 @@
+//! A run: its manifest and its smaller tables in memory, and its tokens and spans as streams.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use super::{Label, Manifest, MetricRow, PassRow, RequestRow, Span, TokenEvent};
+use crate::error::Result;
+
+pub struct Run {
+    /// The folder that it was read from, to name it by.
+    pub path: PathBuf,
+    pub manifest: Manifest,
+    pub passes: Vec<PassRow>,
+    /// In order of level, repeat, engine and time, without the abandoned ones.
+    pub requests: Vec<RequestRow>,
+    /// In order of time, and only the series that have a name of ours.
+    pub metrics: Vec<MetricRow>,
+    places: HashMap<Label, usize>,
+    streams: Box<dyn Streams>,
+}
+
+/// The source of the two tables that may not fit in memory.
+pub trait Streams: Send + Sync {
+    /// Visits each request that has events, or only those at `places`, with its place in the run's requests.
+    fn answers(&self, run: &Run, places: Option<&[usize]>, visit: &mut dyn FnMut(usize, &[TokenEvent])) -> Result<()>;
+
+    /// Visits each pass that probes saw.
+    fn spans(&self, run: &Run, visit: &mut dyn FnMut(&PassRow, &[Span])) -> Result<()>;
+}
+
+/// The token events of a run that was built in memory, by request id. Such a run has no spans.
+impl Streams for HashMap<Label, Vec<TokenEvent>> {
+    fn answers(&self, run: &Run, places: Option<&[usize]>, visit: &mut dyn FnMut(usize, &[TokenEvent])) -> Result<()> {
+        for (place, request) in run.requests.iter().enumerate() {
+            let events = self.get(&request.request_id).filter(|events| !events.is_empty());
+            if let Some(events) = events.filter(|_| places.is_none_or(|places| places.contains(&place))) {
+                visit(place, events);
+            }
+        }
+        Ok(())
+    }
+
+    fn spans(&self, _: &Run, _: &mut dyn FnMut(&PassRow, &[Span])) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// The order of [`Run::requests`].
+pub fn sort_requests(requests: &mut [RequestRow]) {
+    requests.sort_unstable_by(|a, b| {
+        (a.level, a.repeat, &a.engine, a.due_ns, a.index).cmp(&(b.level, b.repeat, &b.engine, b.due_ns, b.index))
+    });
+}
+
+impl Run {
+    pub fn new(
+        path: PathBuf,
+        manifest: Manifest,
+        passes: Vec<PassRow>,
+        mut requests: Vec<RequestRow>,
+        mut metrics: Vec<MetricRow>,
+        streams: Box<dyn Streams>,
+    ) -> Run {
+        sort_requests(&mut requests);
+        metrics.sort_by_key(|row| row.time_ns);
+        let places = requests.iter().enumerate().map(|(place, request)| (request.request_id.clone(), place)).collect();
+        Run { path, manifest, passes, requests, metrics, places, streams }
+    }
+
+    /// Visits each request that has events, with its place in `requests`. Its events are in order.
+    pub fn each_answer(&self, mut visit: impl FnMut(usize, &[TokenEvent])) -> Result<()> {
+        self.streams.answers(self, None, &mut visit)
+    }
+
+    /// The same for those at `places`, without reading all of a large run.
+    pub fn some_answers(
+        &self,
+        places: impl Iterator<Item = usize>,
+        mut visit: impl FnMut(usize, &[TokenEvent]),
+    ) -> Result<()> {
+        let places: Vec<usize> = places.filter(|place| *place < self.requests.len()).collect();
+        self.streams.answers(self, Some(&places), &mut visit)
+    }
+
+    /// Visits each pass that probes saw, with its spans. One pass at a time fits in memory, and a whole run may not.
+    pub fn spans(&self, mut visit: impl FnMut(&PassRow, &[Span])) -> Result<()> {
+        self.streams.spans(self, &mut visit)
+    }
+
+    pub fn place_of(&self, request_id: &str) -> Option<usize> {
+        self.places.get(request_id).copied()
+    }
+
+    /// The requests of the pass that `request` is in, itself included.
+    pub fn peers_of(&self, request: &RequestRow) -> &[RequestRow] {
+        let RequestRow { engine, level, repeat, .. } = request;
+        self.requests_of(&PassRow { engine: engine.clone(), level: *level, repeat: *repeat, ..PassRow::default() }).1
+    }
+
+    /// One engine's requests in one repeat of one level, with the place of the first.
+    pub fn requests_of(&self, pass: &PassRow) -> (usize, &[RequestRow]) {
+        let order = |request: &RequestRow| {
+            (request.level, request.repeat, &request.engine).cmp(&(pass.level, pass.repeat, &pass.engine))
+        };
+        let start = self.requests.partition_point(|request| order(request).is_lt());
+        (start, &self.requests[start..][..self.requests[start..].partition_point(|request| order(request).is_eq())])
+    }
+}
+
+const _: () = {
+    const fn can_be_shared_between_threads<T: Send + Sync>() {}
+    can_be_shared_between_threads::<Run>();
+};
