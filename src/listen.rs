@@ -18,7 +18,7 @@ use tokio::net::TcpSocket;
 use crate::error::{Error, Result};
 use crate::interrupt;
 
-const LARGEST_REQUEST: usize = 256 << 20;
+const MAX_REQUEST_BYTES: usize = 256 << 20;
 
 pub type Body = Pin<Box<dyn hyper::body::Body<Data = Bytes, Error = io::Error>>>;
 
@@ -39,7 +39,7 @@ pub fn streamed(
 
 /// None if it broke off, or is past the limit.
 pub async fn collect(body: Incoming) -> Option<Bytes> {
-    Some(Limited::new(body, LARGEST_REQUEST).collect().await.ok()?.to_bytes())
+    Some(Limited::new(body, MAX_REQUEST_BYTES).collect().await.ok()?.to_bytes())
 }
 
 /// `on_ready` gets the port, which matters when 0 was asked for.

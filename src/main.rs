@@ -8,10 +8,9 @@
 //! ```
 //!
 //! `model` holds the types of a run, which all of them share.
-//! `conduct` drives the stages through a run, and `cli` calls it.
+//! `runner` drives the stages through a run, and `cli` calls it.
 
 mod cli;
-mod conduct;
 mod doctor;
 mod engines;
 mod error;
@@ -28,6 +27,7 @@ mod probe;
 mod record;
 mod replay;
 mod report;
+mod runner;
 mod secrets;
 mod study;
 mod tables;

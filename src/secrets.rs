@@ -11,12 +11,12 @@ use crate::text::clipped;
 pub const HIDDEN: &str = "[redacted]";
 
 /// A shorter value is hidden only beside its name, since it would match inside ordinary words.
-pub const SHORTEST: usize = 6;
+pub const MIN_SECRET_LENGTH: usize = 6;
 
 static KNOWN: RwLock<Vec<String>> = RwLock::new(Vec::new());
 
 /// Redacting is slow, so only this much past the end of an excerpt is searched for a key that the cut would split.
-const LONGEST: usize = 4096;
+const MAX_SECRET_LENGTH: usize = 4096;
 
 /// Keys that nobody told us of: by what stands before them, by their issuer's prefix, or as a URL's credentials.
 static LABELLED: LazyLock<Regex> = LazyLock::new(|| {
@@ -54,7 +54,7 @@ pub fn remember(value: &str) {
     let mut known = KNOWN.write().unwrap_or_else(PoisonError::into_inner);
     for part in [value].into_iter().chain(value.split([' ', ','])) {
         let is_scheme = part.eq_ignore_ascii_case("bearer");
-        if part.len() >= SHORTEST && !is_scheme && !known.iter().any(|secret| secret == part) {
+        if part.len() >= MIN_SECRET_LENGTH && !is_scheme && !known.iter().any(|secret| secret == part) {
             known.push(part.to_owned());
         }
     }
@@ -65,7 +65,7 @@ pub fn remember(value: &str) {
 pub fn remember_environment() {
     for (name, value) in std::env::vars_os() {
         let value = value.to_string_lossy();
-        if is_secret_name(&name.to_string_lossy()) && value.len() >= 2 * SHORTEST && !value.starts_with('/') {
+        if is_secret_name(&name.to_string_lossy()) && value.len() >= 2 * MIN_SECRET_LENGTH && !value.starts_with('/') {
             remember(&value);
         }
     }
@@ -105,7 +105,7 @@ pub fn redact_command(words: &[String]) -> Vec<String> {
 
 /// At most `most` characters of foreign text. It is redacted before it is cut, since half a key is not recognized.
 pub fn excerpt(text: &str, most: usize) -> String {
-    clipped(&redact(&clipped(text, most + LONGEST)), most)
+    clipped(&redact(&clipped(text, most + MAX_SECRET_LENGTH)), most)
 }
 
 pub fn redact(text: &str) -> String {

@@ -15,8 +15,8 @@ pub fn count(value: impl TryInto<i128>) -> String {
     let value = value.try_into().unwrap_or(i128::MAX);
     let digits = value.unsigned_abs().to_string();
     let mut shown = String::from(if value < 0 { "-" } else { "" });
-    for (place, digit) in digits.chars().enumerate() {
-        if place > 0 && (digits.len() - place).is_multiple_of(3) {
+    for (position, digit) in digits.chars().enumerate() {
+        if position > 0 && (digits.len() - position).is_multiple_of(3) {
             shown.push(',');
         }
         shown.push(digit);

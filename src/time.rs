@@ -119,7 +119,7 @@ impl Epoch {
 #[schemars(with = "String")]
 pub struct Period(pub Nanos);
 
-const LONGEST_PERIOD: Nanos = Nanos::secs(366 * 86_400);
+const MAX_PERIOD: Nanos = Nanos::secs(366 * 86_400);
 
 impl FromStr for Period {
     type Err = String;
@@ -142,7 +142,7 @@ impl FromStr for Period {
             total = total + Nanos::from_secs(number * seconds_in(unit).ok_or_else(expected)?);
             rest = tail.trim_start();
         }
-        if total > LONGEST_PERIOD {
+        if total > MAX_PERIOD {
             return Err(format!("`{text}` is past the limit of a year"));
         }
         Ok(Period(total))

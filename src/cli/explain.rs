@@ -27,11 +27,11 @@ pub fn main(arguments: &Arguments) -> Result<Done> {
     let slowest = findings.slowest.first().map(|slowest| &*slowest.request_id);
     let id = arguments.request_id.as_deref().map(str::trim).or(slowest);
     let id = id.ok_or_else(|| Error::input("the run sent no measured request").help("name a request's id"))?;
-    let place = run.place_of(id).ok_or_else(|| unknown(&run, id))?;
-    Explanation::of(&run, place)?.iter().for_each(|explanation| print(&traced::explanation(&run, explanation)));
+    let position = run.position_of(id).ok_or_else(|| unknown(&run, id))?;
+    Explanation::of(&run, position)?.iter().for_each(|explanation| print(&traced::explanation(&run, explanation)));
     let folder = crate::tables::Folder::open(&run.path)?.locked(Access::Shared)?;
     let name = format!("timeline-{}.json", file_name(id));
-    folder.write(&name, |file| timeline::write(&run, &findings, &Selection::around(&run, place), file)).map_err(
+    folder.write(&name, |file| timeline::write(&run, &findings, &Selection::around(&run, position), file)).map_err(
         |error| error.help("for the timeline, copy the run to where you may write, with `abreast report --out`"),
     )?;
     let path = folder.path.join(name);

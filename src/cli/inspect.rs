@@ -2,9 +2,9 @@
 
 use super::run::NamedWorkload;
 use super::{Done, print};
-use crate::conduct::levels_of;
 use crate::error::{Error, Exit, Result};
 use crate::report::inspect::Inspection;
+use crate::runner::levels_of;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -23,7 +23,7 @@ use std::sync::OnceLock;
 use clap::{Parser, Subcommand};
 use tracing_subscriber::layer::SubscriberExt;
 
-use crate::engines::keeper;
+use crate::engines::supervisor;
 use crate::error::{Error, Exit, Result};
 use crate::{mock, secrets};
 
@@ -94,8 +94,8 @@ impl From<Exit> for Done {
 
 pub fn main() -> u8 {
     let words: Vec<String> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
-    if let Some(rest) = words.strip_prefix(&[keeper::NAME.to_owned()]) {
-        return keeper::main(rest);
+    if let Some(rest) = words.strip_prefix(&[supervisor::NAME.to_owned()]) {
+        return supervisor::main(rest);
     }
     secrets::redact_command(&words);
     let Arguments { command, self_trace } = match Arguments::try_parse() {

@@ -77,9 +77,9 @@ impl Site {
 
     fn timeline(&self, query: &str) -> Response<Body> {
         let wanted = url::form_urlencoded::parse(query.as_bytes()).find(|(name, _)| name == "request");
-        let selection = match wanted.map(|(_, id)| self.run.place_of(&id)) {
+        let selection = match wanted.map(|(_, id)| self.run.position_of(&id)) {
             None => Selection::within_budget(&self.run),
-            Some(Some(place)) => Selection::around(&self.run, place),
+            Some(Some(position)) => Selection::around(&self.run, position),
             Some(None) => return refusal(404, "This run has no such request."),
         };
         let mut json = Vec::new();

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use super::engines::{Engines, new_folder};
 use super::shard::Sharding;
 use super::{Done, print, show_error};
-use crate::conduct::{Concluded, Conductor, Options, Step};
 use crate::error::{Exit, Result};
 use crate::model::Mode;
 use crate::report::screen;
+use crate::runner::{Concluded, Options, Runner, Step};
 use crate::text::{counted, listed};
 use crate::time::Nanos;
 use crate::workload::Suite;
@@ -62,7 +62,7 @@ pub fn main(arguments: Arguments) -> Result<Done> {
     let (suite, lineup) = (workload.load()?, engines.lineup()?);
     let (steps, engine_count) = (Step::all(&suite)?, lineup.entries.len());
     let folder = new_folder(out.as_ref(), &suite.name)?;
-    let mut conductor = Conductor::new(Options {
+    let mut runner = Runner::new(Options {
         mode,
         restart,
         salt,
@@ -72,21 +72,21 @@ pub fn main(arguments: Arguments) -> Result<Done> {
         ..Options::new(&suite.name, lineup, folder)
     });
     let steps = steps.into_iter().map(|step| Step { probe, ..step }).collect();
-    let played = conductor.add(steps).and_then(|levels| {
-        announce(&conductor, levels.clone(), if mode == Some(Mode::Alternate) { engine_count } else { 1 });
-        conductor.play_and_search(levels)
+    let played = runner.add(steps).and_then(|levels| {
+        announce(&runner, levels.clone(), if mode == Some(Mode::Alternate) { engine_count } else { 1 });
+        runner.play_and_search(levels)
     });
-    Ok(show(conductor.conclude(played)?))
+    Ok(show(runner.conclude(played)?))
 }
 
 /// Says what will be sent and for how long, before it is.
-fn announce(conductor: &Conductor, levels: std::ops::Range<usize>, turns: usize) {
-    let steps: Vec<&Step> = levels.map(|level| conductor.step(level)).collect();
+fn announce(runner: &Runner, levels: std::ops::Range<usize>, turns: usize) {
+    let steps: Vec<&Step> = levels.map(|level| runner.step(level)).collect();
     if let Some(recorded) = steps.iter().find_map(|step| step.level.recorded.as_ref()) {
         let changes = recorded.changes();
         let changes = if changes.is_empty() { String::new() } else { format!(" Sending {}.", listed(changes)) };
-        conductor.say(&format!("Read as {}.{changes}", recorded.reading()));
-        recorded.leftovers().skipped.sentences().for_each(|sentence| conductor.say(&sentence));
+        runner.say(&format!("Read as {}.{changes}", recorded.reading()));
+        recorded.leftovers().skipped.sentences().for_each(|sentence| runner.say(&sentence));
     }
     let requests: Option<u64> =
         steps.iter().map(|step| step.demand.is_whole.then_some(step.demand.requests_in_all_repeats)).sum();
@@ -96,7 +96,7 @@ fn announce(conductor: &Conductor, levels: std::ops::Range<usize>, turns: usize)
     let duration = duration.map_or("as long as the engines take".into(), |duration| {
         format!("{}, and the wait for the last answers", duration.times(turns as f64))
     });
-    conductor.say(&format!("{}{requests}: {duration}. Ctrl-C keeps what was measured.", counted(steps.len(), "level")));
+    runner.say(&format!("{}{requests}: {duration}. Ctrl-C keeps what was measured.", counted(steps.len(), "level")));
 }
 
 pub fn show(Concluded { run, findings, error }: Concluded) -> Done {

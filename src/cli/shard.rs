@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 use crate::model::Shard;
 use crate::time::Nanos;
 
-const MOST_SHARDS: u32 = 4096;
+const MAX_SHARDS: u32 = 4096;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Shards")]
@@ -55,9 +55,9 @@ fn find(flag: Option<&str>, variable: impl Fn(&str) -> Option<String>) -> Result
         (None, None, None) => return Ok(None),
     };
     match (index.trim().parse(), count.trim().parse()) {
-        (Ok(index), Ok(count @ ..=MOST_SHARDS)) if index < count => Ok(Some(Shard { index, count })),
+        (Ok(index), Ok(count @ ..=MAX_SHARDS)) if index < count => Ok(Some(Shard { index, count })),
         _ => Err(Error::input(format!("there is no shard {index} of {count}"))
-            .help(format!("I counts from 0 to N − 1, and N is at most {MOST_SHARDS}"))),
+            .help(format!("I counts from 0 to N − 1, and N is at most {MAX_SHARDS}"))),
     }
 }
 

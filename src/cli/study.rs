@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 
 use super::engines::{Engines, new_folder};
 use super::{Done, run};
-use crate::conduct::{Conductor, Options};
 use crate::error::{Error, Result};
 use crate::model::{Mode, Status};
+use crate::runner::{Options, Runner};
 use crate::study::{self, Design, Experiment};
 use crate::tables::Folder;
 
@@ -48,13 +48,13 @@ pub fn main(arguments: Arguments) -> Result<Done> {
         can_resume: true,
         ..Options::new(design.title(), design.lineup.clone(), folder)
     };
-    let mut conductor = if resume { Conductor::resume(options)? } else { Conductor::new(options) };
-    let played = study::play(&design, &mut conductor);
-    Ok(run::show(conductor.conclude(played)?))
+    let mut runner = if resume { Runner::resume(options)? } else { Runner::new(options) };
+    let played = study::play(&design, &mut runner);
+    Ok(run::show(runner.conclude(played)?))
 }
 
 fn latest_interrupted(title: &str) -> Result<Folder> {
-    let folders = Path::new(Folder::USUAL_PARENT).read_dir().into_iter().flatten().flatten();
+    let folders = Path::new(Folder::DEFAULT_PARENT).read_dir().into_iter().flatten().flatten();
     let interrupted = folders.filter_map(|entry| {
         let folder = Folder::open(&entry.path()).ok().filter(Folder::has_journal)?;
         let manifest = folder.read_manifest().ok()?;

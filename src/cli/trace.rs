@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use super::engines::{Engines, new_folder};
 use super::{Done, run};
-use crate::conduct::{Conductor, Options, Step};
 use crate::error::{Error, Result};
 use crate::findings::traced::TRACE;
 use crate::model::Mode;
+use crate::runner::{Options, Runner, Step};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -28,7 +28,7 @@ pub fn main(Arguments { prompt, out, engines }: Arguments) -> Result<Done> {
     let (step, lineup) = (Step::trace(prompt.as_deref())?, engines.lineup()?);
     let options = Options::new(TRACE, lineup, new_folder(out.as_ref(), TRACE)?);
     // In turn, so that no engine's hand-offs wait for a core that the other has.
-    let mut conductor = Conductor::new(Options { mode: Some(Mode::Alternate), ..options });
-    let played = conductor.add(vec![step]).and_then(|levels| conductor.play(levels));
-    Ok(run::show(conductor.conclude(played)?))
+    let mut runner = Runner::new(Options { mode: Some(Mode::Alternate), ..options });
+    let played = runner.add(vec![step]).and_then(|levels| runner.play(levels));
+    Ok(run::show(runner.conclude(played)?))
 }

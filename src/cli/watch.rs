@@ -7,7 +7,7 @@ use crate::report::panel::Panel;
 use crate::time::{Nanos, Period, unix};
 use crate::watch::{Watch, card};
 
-const SHORTEST_INTERVAL: Nanos = Nanos::millis(100);
+const MIN_INTERVAL: Nanos = Nanos::millis(100);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -29,9 +29,9 @@ pub struct Arguments {
 
 pub fn main(arguments: Arguments) -> Result<Done> {
     let Arguments { engines, json, interval: Period(interval), count, access } = arguments;
-    if interval < SHORTEST_INTERVAL {
+    if interval < MIN_INTERVAL {
         let error = Error::input(format!("an --interval of {interval} would be a load of its own"));
-        return Err(error.help(format!("the shortest is {SHORTEST_INTERVAL}")));
+        return Err(error.help(format!("the shortest is {MIN_INTERVAL}")));
     }
     let lineup = access.attach(&engines)?;
     interrupt::catch();

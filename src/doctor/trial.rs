@@ -3,13 +3,13 @@
 use serde::Serialize;
 
 use super::{Check, beat};
-use crate::conduct::{Conductor, Options, Step};
 use crate::engines::Lineup;
 use crate::error::Result;
 use crate::findings::stats::Sample;
 use crate::findings::{Distribution, Findings};
 use crate::model::Run;
 use crate::probe::Temporary;
+use crate::runner::{Options, Runner, Step};
 use crate::tables::Folder;
 use crate::text::{count, figure};
 use crate::time::Nanos;
@@ -17,7 +17,7 @@ use crate::workload::Suite;
 
 const STREAMS: u32 = 100;
 const FIRST_RATE: u32 = 250;
-const MOST_RATE: u32 = 16_000;
+const MAX_RATE: u32 = 16_000;
 
 /// A rate holds while 99% of its requests go out within this.
 const ON_TIME_MS: f64 = 5.0;
@@ -35,12 +35,12 @@ pub struct Measured {
 pub fn measure() -> Result<Measured> {
     let lineup = Lineup::attach(&[format!("127.0.0.1:{}", beat::start()?)], None, None)?;
     let scratch = Temporary::create()?;
-    let mut conductor = Conductor::new(Options::new("doctor", lineup, Folder::create(scratch.path())?));
-    conductor.say("Measuring abreast itself against a server of its own, for about ten seconds.");
+    let mut runner = Runner::new(Options::new("doctor", lineup, Folder::create(scratch.path())?));
+    runner.say("Measuring abreast itself against a server of its own, for about ten seconds.");
     let mut play = |load: &str| {
         let workload = format!("lengths.input = 32\n{load}");
-        let levels = conductor.add(Step::all(&Suite::parse(&workload)?)?)?;
-        conductor.play(levels).and_then(|()| conductor.findings_so_far())
+        let levels = runner.add(Step::all(&Suite::parse(&workload)?)?)?;
+        runner.play(levels).and_then(|()| runner.findings_so_far())
     };
     let (run, _) = play(&format!(
         "keep_text = true\nlengths.output = 100\n\
@@ -50,7 +50,7 @@ pub fn measure() -> Result<Measured> {
     let mut measured =
         Measured { token_error_ms: token_error(&run)?, kernel_stamps, highest_rate: None, send_lag_ms: None };
     let mut misses = 0;
-    for rate in std::iter::successors(Some(FIRST_RATE), |rate| Some(rate * 2)).take_while(|rate| *rate <= MOST_RATE) {
+    for rate in std::iter::successors(Some(FIRST_RATE), |rate| Some(rate * 2)).take_while(|rate| *rate <= MAX_RATE) {
         let load = format!(
             "lengths.output = 1\narrival = {{ process = \"constant\", rate = {rate} }}\nwindow.duration = \"1s\""
         );

@@ -18,7 +18,7 @@ pub struct Started {
     pub command: Command,
     pub log: String,
     /// The process that all of the engine's descend from.
-    pub keeper_pid: u32,
+    pub supervisor_pid: u32,
 }
 
 pub struct Finder<'a> {

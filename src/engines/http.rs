@@ -14,11 +14,11 @@ use serde_json::Value;
 use super::Address;
 use crate::error::{Error, Result};
 
-const LARGEST_REPLY: u64 = 8 << 20;
+const MAX_REPLY_BYTES: u64 = 8 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// llama.cpp answers some paths only between two batches, and a long prefill is one batch.
-const USUAL_TIMEOUT: Duration = Duration::from_secs(30);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct Http {
@@ -98,7 +98,7 @@ impl Http {
     }
 
     pub fn get(&self, path: &str) -> std::result::Result<Reply, Unanswered> {
-        self.get_within(path, USUAL_TIMEOUT)
+        self.get_within(path, DEFAULT_TIMEOUT)
     }
 
     pub fn get_within(&self, path: &str, timeout: Duration) -> std::result::Result<Reply, Unanswered> {
@@ -130,9 +130,9 @@ pub fn path_for(path: &str, model: &str) -> String {
 
 pub fn read_reply(response: Response) -> std::result::Result<Reply, Unanswered> {
     let (status, headers, mut body) = (response.status().as_u16(), response.headers().clone(), Vec::new());
-    response.take(LARGEST_REPLY).read_to_end(&mut body).map_err(|error| root_cause(&error))?;
-    if body.len() as u64 == LARGEST_REPLY {
-        return Err(format!("its answer is past the limit of {} MiB", LARGEST_REPLY >> 20));
+    response.take(MAX_REPLY_BYTES).read_to_end(&mut body).map_err(|error| root_cause(&error))?;
+    if body.len() as u64 == MAX_REPLY_BYTES {
+        return Err(format!("its answer is past the limit of {} MiB", MAX_REPLY_BYTES >> 20));
     }
     Ok(Reply { status, headers, body: String::from_utf8_lossy(&body).into_owned() })
 }

@@ -188,8 +188,8 @@ impl Kind {
             name.clone_into(&mut kind.name);
         }
         for (fact, sources) in &kind.facts {
-            for (place, source) in sources.iter().enumerate() {
-                source.check().map_err(|why| document.error_at(&format!("facts.{fact}.{place}"), why))?;
+            for (position, source) in sources.iter().enumerate() {
+                source.check().map_err(|why| document.error_at(&format!("facts.{fact}.{position}"), why))?;
             }
         }
         if let Some((key, text)) = kind.paths().find(|(_, text)| !text.is_empty() && !text.starts_with('/')) {
@@ -216,9 +216,9 @@ impl Kind {
             paths.push((format!("tokenize.{name}.pointer"), call.as_ref().map(|call| &call.pointer)));
         }
         for (fact, sources) in &self.facts {
-            for (place, FactSource { path, pointer, model, .. }) in sources.iter().enumerate() {
+            for (position, FactSource { path, pointer, model, .. }) in sources.iter().enumerate() {
                 let named = [("path", path), ("pointer", pointer), ("model", model)];
-                paths.extend(named.map(|(key, text)| (format!("facts.{fact}.{place}.{key}"), text.as_ref())));
+                paths.extend(named.map(|(key, text)| (format!("facts.{fact}.{position}.{key}"), text.as_ref())));
             }
         }
         paths.into_iter().filter_map(|(key, text)| Some((key, text?)))
@@ -240,8 +240,10 @@ impl Kind {
 
 impl FactSource {
     fn check(&self) -> std::result::Result<(), String> {
-        let places = [&self.path, &self.model, &self.metric, &self.flag, &self.log, &self.package];
-        if places.iter().filter(|place| place.is_some()).count() != 1 || self.path.is_some() != self.pointer.is_some() {
+        let positions = [&self.path, &self.model, &self.metric, &self.flag, &self.log, &self.package];
+        if positions.iter().filter(|position| position.is_some()).count() != 1
+            || self.path.is_some() != self.pointer.is_some()
+        {
             return Err(
                 "give exactly one of `path` with `pointer`, `model`, `metric`, `flag`, `log` and `package`".into()
             );

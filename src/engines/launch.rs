@@ -13,13 +13,13 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, getpgid, kill_process_group};
 
 use super::variables::{HiddenValues, names_a_credential};
-use super::{Address, Command, Http, KnownSettings, given_variables, keeper};
+use super::{Address, Command, Http, KnownSettings, given_variables, supervisor};
 use crate::error::{Error, Result};
 use crate::time::{Nanos, monotonic};
 use crate::{interrupt, machine, secrets};
 
 const TAIL_LINES: usize = 15;
-const LONGEST_LINE: u64 = 1 << 16;
+const MAX_LINE_BYTES: u64 = 1 << 16;
 /// The start of the log, which facts are read from.
 const HEAD_BYTES: usize = 1 << 20;
 
@@ -30,7 +30,7 @@ pub struct Running {
     /// As it was started, with its port.
     pub command: Command,
     pub address: Address,
-    keeper: Child,
+    supervisor: Child,
     /// The engine's process group, once it is ready.
     group: Option<Pid>,
     log: Arc<Mutex<Log>>,
@@ -72,18 +72,18 @@ impl Running {
         writeln!(file, "$ {}", crate::text::shell_line(&settings.redact_command(&words))).map_err(failed)?;
         let (output, input) = std::io::pipe().map_err(failed)?;
         let cpus: Vec<String> = cpus.unwrap_or_default().iter().map(usize::to_string).collect();
-        // The loader's variables go through `env`, so that a preloaded probe stays out of the keeper.
+        // The loader's variables go through `env`, so that a preloaded probe stays out of the supervisor.
         let (loader, plain): (Vec<_>, Vec<_>) =
             command.env.iter().partition(|(name, _)| name.starts_with("LD_") || name.starts_with("DYLD_"));
         let through_env = loader.iter().map(|(name, value)| format!("{name}={value}"));
-        let mut keeper = std::process::Command::new(std::env::current_exe().map_err(failed)?);
-        keeper.arg0(keeper::NAME).args([keeper::NAME, &cpus.join(",")]).envs(plain);
-        keeper.args(loader.first().map(|_| "env")).args(through_env).args(words);
-        keeper.stdin(Stdio::piped()).stdout(input.try_clone().map_err(failed)?).stderr(input).process_group(0);
+        let mut supervisor = std::process::Command::new(std::env::current_exe().map_err(failed)?);
+        supervisor.arg0(supervisor::NAME).args([supervisor::NAME, &cpus.join(",")]).envs(plain);
+        supervisor.args(loader.first().map(|_| "env")).args(through_env).args(words);
+        supervisor.stdin(Stdio::piped()).stdout(input.try_clone().map_err(failed)?).stderr(input).process_group(0);
         let (log, started) = (Arc::<Mutex<Log>>::default(), monotonic());
         let running = Running {
             address: Address::loopback(port)?,
-            keeper: keeper.spawn().map_err(failed)?,
+            supervisor: supervisor.spawn().map_err(failed)?,
             group: None,
             command,
             log: log.clone(),
@@ -103,7 +103,8 @@ impl Running {
             let answered = interrupt::abandonable(move || http.get_within(&path, Duration::from_secs(2)))?;
             let waited = monotonic() - self.started;
             if answered.is_ok_and(|reply| reply.status == 200) {
-                let engine = machine::descendants(self.keeper.id()).first().and_then(|pid| Pid::from_raw(*pid as i32));
+                let engine =
+                    machine::descendants(self.supervisor.id()).first().and_then(|pid| Pid::from_raw(*pid as i32));
                 self.group = engine.and_then(|pid| getpgid(Some(pid)).ok());
                 return Ok(waited);
             }
@@ -118,7 +119,7 @@ impl Running {
 
     /// How it ended, if it has, with the end of its log.
     pub fn death(&mut self) -> Option<String> {
-        self.keeper.try_wait().ok()??;
+        self.supervisor.try_wait().ok()??;
         let code = self.exit_code();
         // The copying thread lets go of the log when it has read the last line.
         let deadline = monotonic() + Nanos::millis(500);
@@ -133,9 +134,9 @@ impl Running {
         Some(format!("it {how}. {}", self.log_tail()))
     }
 
-    /// Waits for the keeper. One that was itself killed has left the engine's children behind.
+    /// Waits for the supervisor. One that was itself killed has left the engine's children behind.
     fn exit_code(&mut self) -> i32 {
-        let code = self.keeper.wait().ok().and_then(|status| status.code());
+        let code = self.supervisor.wait().ok().and_then(|status| status.code());
         if let Some(group) = self.group.take().filter(|_| code.is_none()) {
             let _ = kill_process_group(group, Signal::KILL);
         }
@@ -173,13 +174,13 @@ impl Running {
     }
 
     /// The process that all of the engine's descend from.
-    pub fn keeper_pid(&self) -> u32 {
-        self.keeper.id()
+    pub fn supervisor_pid(&self) -> u32 {
+        self.supervisor.id()
     }
 
     /// Starts to end it without waiting, so that several engines can end side by side.
     pub fn dismiss(&mut self) {
-        drop(self.keeper.stdin.take());
+        drop(self.supervisor.stdin.take());
     }
 }
 
@@ -193,7 +194,7 @@ impl Drop for Running {
 /// Keeps reading even if the disk is full, since a blocked pipe would stall the engine.
 fn copy_log(output: PipeReader, mut file: File, log: &Mutex<Log>, hidden: &HiddenValues) {
     let (mut output, mut bytes) = (BufReader::new(output), Vec::new());
-    while output.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut bytes).is_ok_and(|read| read > 0) {
+    while output.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes).is_ok_and(|read| read > 0) {
         let line = secrets::redact(&String::from_utf8_lossy(&bytes));
         bytes.clear();
         // Facts are read from the head, and a hidden value may be an ordinary word there, such as `bfloat16`.

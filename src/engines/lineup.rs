@@ -19,7 +19,7 @@ use crate::time::{Nanos, Period};
 /// Holds the key for engines that name no other variable.
 pub const KEY_VARIABLE: &str = "ABREAST_API_KEY";
 
-const MOST_ENGINES: usize = 64;
+const MAX_ENGINES: usize = 64;
 
 /// Who takes part. The same kind may appear twice, with other settings, another model or another build.
 #[derive(Debug, Deserialize, JsonSchema)]
@@ -310,8 +310,8 @@ fn check_name(name: &str) -> std::result::Result<(), String> {
 }
 
 fn check_names(entries: &[Entry]) -> std::result::Result<(), (usize, String)> {
-    if !(1..=MOST_ENGINES).contains(&entries.len()) {
-        return Err((0, format!("a lineup has from 1 to {MOST_ENGINES} engines")));
+    if !(1..=MAX_ENGINES).contains(&entries.len()) {
+        return Err((0, format!("a lineup has from 1 to {MAX_ENGINES} engines")));
     }
     let twice = |place: &usize| {
         entries[*place].name.is_some() && entries[..*place].iter().any(|other| other.name == entries[*place].name)

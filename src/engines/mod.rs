@@ -2,17 +2,17 @@
 
 mod address;
 mod command;
-mod dialect;
+mod encoder;
 mod facts;
 mod handicaps;
 mod http;
 mod identity;
-pub mod keeper;
 pub mod kind;
 mod launch;
 mod lineup;
 mod preflight;
 mod sizing;
+pub mod supervisor;
 mod template;
 mod variables;
 mod vocabulary;
@@ -20,7 +20,7 @@ mod weights;
 
 pub use address::Address;
 pub use command::{Command, flag_value};
-pub use dialect::{Answers, Dialect};
+pub use encoder::{Answers, RequestEncoder};
 pub use facts::Started;
 pub use handicaps::inspect_build;
 pub use http::{Http, client_tls, path_for, root_cause, tls_config};

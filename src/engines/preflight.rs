@@ -4,19 +4,19 @@ use std::io::Read;
 
 use serde_json::{Map, Value, json};
 
-use super::dialect::Form;
+use super::encoder::Form;
 use super::http::{Reply, read_reply, root_cause};
 use super::kind::RequestFields;
 use super::template::Template;
 use super::vocabulary::Vocabulary;
-use super::{Answers, Dialect, Identity, key_help};
+use super::{Answers, Identity, RequestEncoder, key_help};
 use crate::error::{Error, Result};
 use crate::model::{ContentId, Outcome, Tokens, Trial};
 use crate::plan::Request;
 use crate::plan::survey::Demand;
 use crate::text::count;
 use crate::time::{Nanos, monotonic, unix};
-use crate::wire::{Answer, Ending, Verdict};
+use crate::wire::{Answer, Disposition, Ending};
 use crate::workload::{Endpoint, History, Role, Segment, Workload};
 
 /// The most that a preflight request asks for.
@@ -25,10 +25,10 @@ const TRIAL_WORDS: Tokens = 16;
 
 /// A model may be loaded, or kernels compiled, on the first request. So it gets twice the workload's
 /// `stall_timeout`, and at least this.
-const LEAST_PATIENCE: Nanos = Nanos::secs(10);
+const MIN_TIMEOUT: Nanos = Nanos::secs(10);
 
 /// With the HTTP status, if it was not 200.
-type Refusal = (Option<u16>, Verdict);
+type Refusal = (Option<u16>, Disposition);
 
 impl Identity {
     /// Finds the richest request that the engine accepts, and what its template adds. Gives what it refused, and
@@ -38,7 +38,7 @@ impl Identity {
         vocabulary: &Vocabulary,
         workload: &Workload,
         demand: &Demand,
-    ) -> Result<(Dialect, Vec<String>, Trial)> {
+    ) -> Result<(RequestEncoder, Vec<String>, Trial)> {
         let needs_text = demand.has_text || workload.history() == History::Live;
         let form = match workload.endpoint {
             Endpoint::Chat => Form::Chat,
@@ -49,13 +49,14 @@ impl Identity {
             .then(|| Template::from_tokenizer(self, vocabulary))
             .flatten()
             .unwrap_or_default();
-        let patience = workload.stall_timeout.0.times(2.0).max(LEAST_PATIENCE);
+        let patience = workload.stall_timeout.0.times(2.0).max(MIN_TIMEOUT);
         let attempt = |form, options: &[(String, Value)]| {
-            let dialect = Dialect::new(form, vocabulary.clone(), template, &self.fields(options, workload), patience);
-            self.trial(&dialect, &[Role::User]).map(|trial| (dialect, trial))
+            let encoder =
+                RequestEncoder::new(form, vocabulary.clone(), template, &self.fields(options, workload), patience);
+            self.trial(&encoder, &[Role::User]).map(|trial| (encoder, trial))
         };
         let (mut accepted, mut refused) = (Vec::new(), Vec::new());
-        let (mut dialect, mut trial) = match attempt(form, &self.options(workload)) {
+        let (mut encoder, mut trial) = match attempt(form, &self.options(workload)) {
             Ok(served) => served,
             Err(first) => {
                 let forms = [form].into_iter().chain((form == Form::Ids).then_some(Form::Text));
@@ -68,12 +69,12 @@ impl Identity {
         };
         // Each option is put back by itself, so that a server that refuses one still gets the others.
         refused.retain(|option| {
-            let served = attempt(dialect.form, &[&accepted[..], std::slice::from_ref(option)].concat());
+            let served = attempt(encoder.form, &[&accepted[..], std::slice::from_ref(option)].concat());
             accepted.extend(served.is_ok().then(|| option.clone()));
-            served.map(|served| (dialect, trial) = served).is_err()
+            served.map(|served| (encoder, trial) = served).is_err()
         });
-        self.calibrate(&mut dialect, &trial, demand)?;
-        Ok((dialect, refused.iter().map(option_name).collect(), trial))
+        self.calibrate(&mut encoder, &trial, demand)?;
+        Ok((encoder, refused.iter().map(option_name).collect(), trial))
     }
 
     /// The fields that abreast would like to add, and can do without.
@@ -101,21 +102,21 @@ impl Identity {
 
     /// Corrects the template by what the engine counted: a tokenizer's answer may leave out a start token, or there
     /// may be no tokenizer to ask.
-    fn calibrate(&self, dialect: &mut Dialect, single: &Trial, demand: &Demand) -> Result<()> {
+    fn calibrate(&self, encoder: &mut RequestEncoder, single: &Trial, demand: &Demand) -> Result<()> {
         let Some(counted) = single.input_tokens else { return Ok(()) };
         let corrected = |gap: Tokens, counted: Tokens, planned: Tokens| {
             gap.saturating_add(counted).saturating_sub(planned).min(100_000)
         };
-        let planned = planned_tokens(dialect, &[Role::User]);
-        dialect.template.before_user = corrected(dialect.template.before_user, counted, planned);
+        let planned = planned_tokens(encoder, &[Role::User]);
+        encoder.template.before_user = corrected(encoder.template.before_user, counted, planned);
         let shapes = [
             (demand.has_system_prompts, &[Role::System, Role::User][..]),
             (demand.has_conversations, &[Role::User, Role::Assistant, Role::User]),
         ];
         for (_, roles) in
-            shapes.into_iter().filter(|(needed, _)| *needed && dialect.form == Form::Chat).collect::<Vec<_>>()
+            shapes.into_iter().filter(|(needed, _)| *needed && encoder.form == Form::Chat).collect::<Vec<_>>()
         {
-            let trial = self.trial(dialect, roles).map_err(|(_, verdict)| {
+            let trial = self.trial(encoder, roles).map_err(|(_, verdict)| {
                 Error::engine(format!(
                     "it refused a chat with a {} message: {}",
                     roles[roles.len() - 2].name(),
@@ -123,11 +124,11 @@ impl Identity {
                 ))
                 .help("its chat template may not allow one; try endpoint = \"completions\"")
             })?;
-            let planned = planned_tokens(dialect, roles);
+            let planned = planned_tokens(encoder, roles);
             let gap = if roles[0] == Role::System {
-                &mut dialect.template.before_system
+                &mut encoder.template.before_system
             } else {
-                &mut dialect.template.assistant_to_user
+                &mut encoder.template.assistant_to_user
             };
             *gap = corrected(*gap, trial.input_tokens.unwrap_or(planned), planned);
         }
@@ -135,31 +136,31 @@ impl Identity {
     }
 
     /// Sends one request that resembles no other, and throws its answer away.
-    pub fn discard_request(&self, dialect: &Dialect) -> Result<Trial> {
-        self.trial(dialect, &[Role::User]).map_err(|(_, verdict)| {
+    pub fn discard_request(&self, encoder: &RequestEncoder) -> Result<Trial> {
+        self.trial(encoder, &[Role::User]).map_err(|(_, verdict)| {
             Error::engine(format!("a trial request failed: {}", verdict.error.unwrap_or_default()))
         })
     }
 
     /// Some builds fail an answer that happens not to be UTF-8, so an error inside a stream gets two more tries.
-    fn trial(&self, dialect: &Dialect, roles: &[Role]) -> std::result::Result<Trial, Refusal> {
-        let mut tries = (0..2).map(|_| self.send_trial(dialect, roles));
+    fn trial(&self, encoder: &RequestEncoder, roles: &[Role]) -> std::result::Result<Trial, Refusal> {
+        let mut tries = (0..2).map(|_| self.send_trial(encoder, roles));
         let settled = |outcome: &std::result::Result<Trial, Refusal>| match outcome {
             Err((status, verdict)) => verdict.outcome != Outcome::EngineError && *status != Some(500),
             Ok(_) => true,
         };
-        tries.find(settled).unwrap_or_else(|| self.send_trial(dialect, roles))
+        tries.find(settled).unwrap_or_else(|| self.send_trial(encoder, roles))
     }
 
-    fn send_trial(&self, dialect: &Dialect, roles: &[Role]) -> std::result::Result<Trial, Refusal> {
-        let body = dialect.render(&trial_request(dialect, roles), &Answers::new()).body;
+    fn send_trial(&self, encoder: &RequestEncoder, roles: &[Role]) -> std::result::Result<Trial, Refusal> {
+        let body = encoder.render(&trial_request(encoder, roles), &Answers::new()).body;
         let sent = monotonic();
-        let unanswered = |cause| (None, Verdict::new(Outcome::ConnectError, cause));
+        let unanswered = |cause| (None, Disposition::new(Outcome::ConnectError, cause));
         let mut response =
-            self.http.post(dialect.form.path(), body, dialect.patience.to_duration()).map_err(unanswered)?;
+            self.http.post(encoder.form.path(), body, encoder.patience.to_duration()).map_err(unanswered)?;
         if response.status() != 200 {
             let Reply { status, body, .. } = read_reply(response).map_err(unanswered)?;
-            return Err((Some(status), Verdict::refused(status, &body)));
+            return Err((Some(status), Disposition::refused(status, &body)));
         }
         let (mut answer, mut times, mut buffer, mut total) = (Answer::new(false), Vec::new(), vec![0; 1 << 14], 0);
         let ending = loop {
@@ -210,11 +211,11 @@ fn option_name((name, value): &(String, Value)) -> String {
 }
 
 /// Each message has the same few words, whatever the template is thought to add.
-fn trial_request(dialect: &Dialect, roles: &[Role]) -> Request {
-    let template = &dialect.template;
+fn trial_request(encoder: &RequestEncoder, roles: &[Role]) -> Request {
+    let template = &encoder.template;
     let unrelated = unix().0 as u64;
     let befores = [None].into_iter().chain(roles.iter().copied().map(Some));
-    let segment = |(place, (role, before)): (usize, (&Role, Option<Role>))| {
+    let segment = |(position, (role, before)): (usize, (&Role, Option<Role>))| {
         let around = match (before, role) {
             (_, Role::Assistant) => 0,
             (_, Role::System) => template.before_system,
@@ -223,20 +224,20 @@ fn trial_request(dialect: &Dialect, roles: &[Role]) -> Request {
             }
             (_, Role::User) => template.gap(before, Role::User) + template.close,
         };
-        Segment::words(ContentId::new(unrelated, unrelated + place as u64), TRIAL_WORDS + around, *role)
+        Segment::words(ContentId::new(unrelated, unrelated + position as u64), TRIAL_WORDS + around, *role)
     };
     Request::new(0, roles.iter().zip(befores).enumerate().map(segment).collect(), TRIAL_OUTPUT)
 }
 
-fn planned_tokens(dialect: &Dialect, roles: &[Role]) -> Tokens {
-    trial_request(dialect, roles).input_tokens()
+fn planned_tokens(encoder: &RequestEncoder, roles: &[Role]) -> Tokens {
+    trial_request(encoder, roles).input_tokens()
 }
 
 /// Refuses a request that cannot fit. A load that is merely too heavy is for the run to show.
 pub fn check_fit(
     identity: &Identity,
     limit: Option<Tokens>,
-    dialect: &Dialect,
+    encoder: &RequestEncoder,
     workload: &Workload,
     demand: &Demand,
 ) -> Result<()> {
@@ -256,15 +257,15 @@ pub fn check_fit(
         );
     }
     let longest_input = demand.input.iter().last().map_or(0, |(tokens, _)| tokens);
-    if dialect.vocabulary.is_exact
+    if encoder.vocabulary.is_exact
         && !demand.has_text
         && !demand.has_system_prompts
-        && longest_input <= dialect.overhead()
-        && dialect.form == Form::Chat
+        && longest_input <= encoder.overhead()
+        && encoder.form == Form::Chat
     {
         let message = format!(
             "its chat template alone takes {} tokens, and no prompt is longer than {longest_input}",
-            dialect.overhead()
+            encoder.overhead()
         );
         return Err(Error::input(message)
             .help("lengths include the template: raise lengths.input, or add --set endpoint=completions"));

@@ -9,7 +9,7 @@ const GRAIN: Tokens = 256;
 
 /// An open loop has no number of users to go by.
 const OPEN_LOOP_SLOTS: u32 = 16;
-const MOST_OPEN_LOOP_SLOTS: u32 = 64;
+const MAX_OPEN_LOOP_SLOTS: u32 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sizing {
@@ -40,7 +40,7 @@ impl Sizing {
             split.map(|(budget, multiple)| (budget / if overload { multiple.max(1) } else { context_tokens }).max(1));
         let slots = asked.slots.unwrap_or(match users {
             Some(users) => users.min(room.unwrap_or(users)),
-            None => room.map_or(OPEN_LOOP_SLOTS, |room| room.min(MOST_OPEN_LOOP_SLOTS)),
+            None => room.map_or(OPEN_LOOP_SLOTS, |room| room.min(MAX_OPEN_LOOP_SLOTS)),
         });
         let in_whole_slots = |(budget, multiple): (Tokens, Tokens)| {
             (budget / slots / multiple.max(1)).max(1).saturating_mul(multiple).saturating_mul(slots)

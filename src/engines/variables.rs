@@ -82,8 +82,8 @@ impl KnownSettings {
         for (name, value) in given_variables(env, words).filter(|(name, _)| !self.includes(name)) {
             // A short value would match inside ordinary words, and a log is hard to use without its paths.
             let is_path = value.starts_with('/') && Path::new(value).exists() && !names_a_credential(name);
-            if value.len() >= secrets::SHORTEST && !is_path && value != HIDDEN {
-                values.extend(value.lines().filter(|line| line.len() >= secrets::SHORTEST).map(str::to_owned));
+            if value.len() >= secrets::MIN_SECRET_LENGTH && !is_path && value != HIDDEN {
+                values.extend(value.lines().filter(|line| line.len() >= secrets::MIN_SECRET_LENGTH).map(str::to_owned));
             }
         }
         values.sort_by_key(|value| std::cmp::Reverse(value.len()));

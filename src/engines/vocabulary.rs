@@ -21,9 +21,9 @@ const SEPARATOR: &str = "the";
 const WORDS_IN_A_CALL: usize = 1200;
 
 /// With fewer, prompts would resemble each other by chance.
-const FEWEST_WORDS: usize = 100;
+const MIN_WORDS: usize = 100;
 
-const LARGEST_CORPUS: u64 = 16 << 20;
+const MAX_CORPUS_BYTES: u64 = 16 << 20;
 
 /// A router loads the model to answer its first call.
 const CALL_TIMEOUT: Duration = Duration::from_secs(600);
@@ -59,7 +59,7 @@ impl Vocabulary {
                 .map(|(text, ids)| (*text, Word::new(text, &ids)))
                 .collect::<Vec<_>>()
         });
-        match singles.filter(|words| words.len() >= FEWEST_WORDS) {
+        match singles.filter(|words| words.len() >= MIN_WORDS) {
             Some(words) => Vocabulary { words, corpus: None, is_exact: true },
             None => Vocabulary {
                 words: common.iter().map(|text| (*text, Word::new(text, &[0]))).collect(),
@@ -72,14 +72,14 @@ impl Vocabulary {
     /// Keeps the words that are one token for the other engine too, so that both get the same text.
     pub fn agree_with(&mut self, other: &Vocabulary) {
         let theirs: std::collections::HashSet<&str> = other.words.iter().map(|(text, _)| *text).collect();
-        if self.words.iter().filter(|(text, _)| theirs.contains(text)).count() >= FEWEST_WORDS {
+        if self.words.iter().filter(|(text, _)| theirs.contains(text)).count() >= MIN_WORDS {
             self.words.retain(|(text, _)| theirs.contains(text));
         }
     }
 
     pub fn read_corpus(path: &std::path::Path) -> Result<String> {
-        let text = crate::input::read_text(path, LARGEST_CORPUS)?;
-        if text.split_whitespace().filter(|word| word.len() <= 200).count() < FEWEST_WORDS || text.contains('\0') {
+        let text = crate::input::read_text(path, MAX_CORPUS_BYTES)?;
+        if text.split_whitespace().filter(|word| word.len() <= 200).count() < MIN_WORDS || text.contains('\0') {
             return Err(Error::file("use", path, "a corpus is text with at least 100 words, set apart by spaces"));
         }
         Ok(text)

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::flow::{RequestFlow, counts_for_latency};
-use super::results::Cell;
+use super::results::EngineLevel;
 use super::stats::{self, Basis};
 use crate::model::{RequestRow, Tokens};
 use crate::time::Nanos;
@@ -39,26 +39,27 @@ pub struct Spread {
     pub n: u64,
 }
 
-pub fn find(cells: &[Cell], flows: &[RequestFlow]) -> Vec<Depth> {
-    cells.iter().filter_map(|cell| depth(cell, flows)).collect()
+pub fn find(engine_levels: &[EngineLevel], flows: &[RequestFlow]) -> Vec<Depth> {
+    engine_levels.iter().filter_map(|engine_level| depth(engine_level, flows)).collect()
 }
 
-fn depth(cell: &Cell, flows: &[RequestFlow]) -> Option<Depth> {
-    let level = cell.run.manifest.level(cell.level)?;
-    let (depth_tokens, first) = (level.primed_tokens?, cell.measured().next()?);
-    let timed = cell.requests().filter(|(_, request)| counts_for_latency(request));
+fn depth(engine_level: &EngineLevel, flows: &[RequestFlow]) -> Option<Depth> {
+    let level = engine_level.run.manifest.level(engine_level.level)?;
+    let (depth_tokens, first) = (level.primed_tokens?, engine_level.measured().next()?);
+    let timed = engine_level.requests().filter(|(_, request)| counts_for_latency(request));
     let spread = |of: &dyn Fn(usize, &RequestRow) -> Option<f64>| {
-        let values = timed.clone().filter_map(|(place, request)| of(place, request)).filter(|value| value.is_finite());
+        let values =
+            timed.clone().filter_map(|(position, request)| of(position, request)).filter(|value| value.is_finite());
         stats::distribution(values).map(|all| Spread { mean: all.mean, sd: all.sd, n: all.n })
     };
     let computed =
         |request: &RequestRow| request.prompt_tokens().saturating_sub(request.cached_tokens.unwrap_or(depth_tokens));
-    let block = cell.passes.first().and_then(|(_, pass)| pass.block_tokens).unwrap_or(1);
+    let block = engine_level.passes.first().and_then(|(_, pass)| pass.block_tokens).unwrap_or(1);
     let hits = timed.clone().map(|(_, request)| Some(request.cached_tokens?.saturating_add(block) > depth_tokens));
     let is_reported = timed.clone().all(|(_, request)| request.server_prefill_ns.is_some());
     Some(Depth {
-        engine: cell.engine.to_string(),
-        level: cell.level,
+        engine: engine_level.engine.to_string(),
+        level: engine_level.level,
         users: level.users,
         depth_tokens,
         prompt_tokens: first.planned_input_tokens.unwrap_or(first.prompt_tokens()).saturating_sub(depth_tokens),
@@ -66,7 +67,7 @@ fn depth(cell: &Cell, flows: &[RequestFlow]) -> Option<Depth> {
         depth_was_cached: hits.collect::<Option<Vec<bool>>>().map(|hits| !hits.contains(&false)),
         prompt_tokens_per_s: spread(&|_, request| Some(f64::from(computed(request)) / processing(request)?.as_secs())),
         output_tokens_per_s: spread(&|_, request| Some(request.tpot()?.as_secs().recip())),
-        peak_output_tokens_per_s: spread(&|place, _| flows[place].peak_rate.map(f64::from)),
+        peak_output_tokens_per_s: spread(&|position, _| flows[position].peak_rate.map(f64::from)),
         first_response_ms: spread(&|_, request| Some((request.first_event_ns? - request.start()).as_millis())),
         prompt_processing_ms: spread(&|_, request| processing(request).map(Nanos::as_millis)),
         prompt_processing_basis: if is_reported { Basis::Measured } else { Basis::Estimated },

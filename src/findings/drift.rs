@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::flow::counts_for_latency;
-use super::results::Cell;
+use super::results::EngineLevel;
 use super::stats::{mean_and_error, median, t_95};
 use crate::model::{PassRow, RequestRow, Run};
 
@@ -25,21 +25,23 @@ pub struct Drift {
     pub tpot_ratio: f64,
 }
 
-pub fn find(run: &Run, cells: &[Cell]) -> Vec<Drift> {
+pub fn find(run: &Run, engine_levels: &[EngineLevel]) -> Vec<Drift> {
     let of_engine = |engine: &str| {
-        let own: Vec<&Cell> = cells.iter().filter(|cell| **cell.engine == *engine).collect();
+        let own: Vec<&EngineLevel> =
+            engine_levels.iter().filter(|engine_level| **engine_level.engine == *engine).collect();
         drift(engine, &own)
     };
     run.manifest.engines.iter().filter_map(|engine| of_engine(&engine.name)).collect()
 }
 
-fn drift(engine: &str, cells: &[&Cell]) -> Option<Drift> {
+fn drift(engine: &str, engine_levels: &[&EngineLevel]) -> Option<Drift> {
     // By repeat: the logarithm of the TPOT in each half of each pass, less its level's mean.
     let mut deviations: BTreeMap<u32, Vec<f64>> = BTreeMap::new();
     let mut levels = Vec::new();
-    for cell in cells {
-        let passes: Vec<&PassRow> = cell.passes.iter().map(|(_, pass)| *pass).filter(|pass| pass.complete).collect();
-        let logs: Vec<(u32, f64)> = passes.iter().flat_map(|pass| log_tpots(cell.run, pass)).collect();
+    for engine_level in engine_levels {
+        let passes: Vec<&PassRow> =
+            engine_level.passes.iter().map(|(_, pass)| *pass).filter(|pass| pass.complete).collect();
+        let logs: Vec<(u32, f64)> = passes.iter().flat_map(|pass| log_tpots(engine_level.run, pass)).collect();
         if logs.iter().all(|(repeat, _)| *repeat == logs[0].0) {
             continue;
         }
@@ -47,7 +49,7 @@ fn drift(engine: &str, cells: &[&Cell]) -> Option<Drift> {
         for (repeat, log) in logs {
             deviations.entry(repeat).or_default().push(log - level_mean);
         }
-        levels.push(cell.level);
+        levels.push(engine_level.level);
     }
     let mut means = Vec::new();
     let (mut squares, mut degrees) = (0.0, 0.0);

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::disclosure::{kv_precision, precision};
 use super::handicaps::{self, Handicap};
-use super::warnings::{Doubt, Warning};
+use super::warnings::{Warning, WarningKind};
 use crate::model::{EngineRecord, Metric, Mode, RequestRow, ReuseRow, Run};
 use crate::text::{count, counted, listed};
 
@@ -84,7 +84,7 @@ impl Check {
     /// Each handicap has a remedy of its own. One that all engines share fails no check, and is still warned of.
     pub fn warnings(&self) -> Vec<Warning> {
         if self.status == Standing::Unfair && self.handicaps.is_empty() {
-            return vec![Warning::new(Doubt::Unfair, &self.detail, self.check.remedy())];
+            return vec![Warning::new(WarningKind::Unfair, &self.detail, self.check.remedy())];
         }
         let mut warnings: Vec<Warning> = Vec::new();
         for warning in self.handicaps.iter().map(Handicap::warning) {
@@ -96,7 +96,7 @@ impl Check {
     }
 }
 
-type Outcome = (Standing, String);
+type CheckResult = (Standing, String);
 
 pub fn check(run: &Run, reuse: &[ReuseRow]) -> Vec<Check> {
     let mut checks = Vec::new();
@@ -132,7 +132,7 @@ fn twins(run: &Run) -> Vec<(&RequestRow, &RequestRow)> {
     twins
 }
 
-fn prompts(twins: &[(&RequestRow, &RequestRow)]) -> Outcome {
+fn prompts(twins: &[(&RequestRow, &RequestRow)]) -> CheckResult {
     let is_live = |request: &RequestRow| request.answer_id.is_some() && request.turn > Some(0);
     let planned = |request: &RequestRow| (request.planned_input_tokens, request.planned_output_tokens);
     let differing = twins.iter().filter(|(a, b)| is_live(a) || planned(a) != planned(b)).count();
@@ -152,7 +152,11 @@ fn output_length(run: &Run, request: &RequestRow) -> Option<u32> {
     request.output_tokens.filter(|_| request.is_ok() && !level.overload && (level.fixed_length || !level.unsalted))
 }
 
-fn same_count(twins: &[(&RequestRow, &RequestRow)], noun: &str, of: impl Fn(&RequestRow) -> Option<u32>) -> Outcome {
+fn same_count(
+    twins: &[(&RequestRow, &RequestRow)],
+    noun: &str,
+    of: impl Fn(&RequestRow) -> Option<u32>,
+) -> CheckResult {
     let known: Vec<_> = twins.iter().filter_map(|(a, b)| Some(((a, of(a)?), (b, of(b)?)))).collect();
     let differing: Vec<_> = known.iter().filter(|(a, b)| a.1 != b.1).collect();
     match differing.first() {
@@ -166,7 +170,7 @@ fn same_count(twins: &[(&RequestRow, &RequestRow)], noun: &str, of: impl Fn(&Req
     }
 }
 
-fn kv_size(run: &Run) -> Outcome {
+fn kv_size(run: &Run) -> CheckResult {
     let extra = run.manifest.engines.iter().filter_map(|engine| {
         let size = engine.fact("host_cache_mib").filter(|size| *size != "0")?;
         Some(format!("; {} also keeps up to {size} MiB of prompts in host memory", engine.name))
@@ -198,7 +202,7 @@ fn distinct<T: Ord>(items: impl IntoIterator<Item = T>) -> Vec<T> {
     std::collections::BTreeSet::from_iter(items).into_iter().collect()
 }
 
-fn weights(run: &Run) -> Outcome {
+fn weights(run: &Run) -> CheckResult {
     let engines = &run.manifest.engines;
     let each = |of: &dyn Fn(&EngineRecord) -> Option<String>| {
         listed(engines.iter().map(|engine| format!("{} on {}", of(engine).unwrap_or("unknown".into()), engine.name)))
@@ -225,10 +229,10 @@ fn weights(run: &Run) -> Outcome {
     (status, detail)
 }
 
-fn cache_hits(run: &Run, reuse: &[ReuseRow]) -> Outcome {
+fn cache_hits(run: &Run, reuse: &[ReuseRow]) -> CheckResult {
     let is_salted = |row: &&ReuseRow| run.manifest.level(row.level).is_some_and(|level| !level.unsalted);
     let is_exact = |row: &&ReuseRow| {
-        run.place_of(&row.request_id).is_some_and(|place| run.requests[place].planned_input_tokens.is_some())
+        run.position_of(&row.request_id).is_some_and(|position| run.requests[position].planned_input_tokens.is_some())
     };
     let reported = || {
         reuse
@@ -257,13 +261,14 @@ fn cache_hits(run: &Run, reuse: &[ReuseRow]) -> Outcome {
     }
 }
 
-fn device(run: &Run) -> Outcome {
+fn device(run: &Run) -> CheckResult {
     if run.manifest.mode == Mode::Alternate {
         return (Standing::Fair, "they ran in turn".into());
     }
     let engines = &run.manifest.engines;
-    let pairs = engines.iter().enumerate().flat_map(|(place, a)| engines[place + 1..].iter().map(move |b| (a, b)));
-    let outcomes: Vec<Outcome> = pairs.map(|(a, b)| shared(run, a, b)).collect();
+    let pairs =
+        engines.iter().enumerate().flat_map(|(position, a)| engines[position + 1..].iter().map(move |b| (a, b)));
+    let outcomes: Vec<CheckResult> = pairs.map(|(a, b)| shared(run, a, b)).collect();
     let worst = |standing| outcomes.iter().find(|(found, _)| *found == standing);
     worst(Standing::Unfair)
         .or(worst(Standing::Unknown))
@@ -272,7 +277,7 @@ fn device(run: &Run) -> Outcome {
         .unwrap_or((Standing::Fair, String::new()))
 }
 
-fn shared(run: &Run, a: &EngineRecord, b: &EngineRecord) -> Outcome {
+fn shared(run: &Run, a: &EngineRecord, b: &EngineRecord) -> CheckResult {
     let both = format!("{} and {}", a.name, b.name);
     let host = |engine: &EngineRecord| url::Url::parse(&engine.url).ok()?.host_str().map(str::to_owned);
     let gpus = |engine: &EngineRecord| {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::results::Cell;
+use super::results::EngineLevel;
 use super::sections::Sections;
 use super::stats::Sample;
 use crate::error::Result;
@@ -72,18 +72,18 @@ pub fn counts_for_latency(request: &RequestRow) -> bool {
 }
 
 impl Flows {
-    pub fn read(run: &Run, cells: &[Cell]) -> Result<Flows> {
+    pub fn read(run: &Run, engine_levels: &[EngineLevel]) -> Result<Flows> {
         let _span = tracing::info_span!("read tokens").entered();
         let mut flows = Flows { requests: vec![RequestFlow::default(); run.requests.len()], ..Flows::default() };
-        for cell in cells {
-            for (section, place) in cell.sectioned(Sections::of(cell)) {
-                flows.requests[place].section = section as u8;
+        for engine_level in engine_levels {
+            for (section, position) in engine_level.sectioned(Sections::of(engine_level)) {
+                flows.requests[position].section = section as u8;
             }
         }
         let mut pass_of = vec![None; run.requests.len()];
-        for (place, pass) in run.passes.iter().enumerate() {
+        for (position, pass) in run.passes.iter().enumerate() {
             let (first, requests) = run.requests_of(pass);
-            pass_of[first..][..requests.len()].fill(Some(place));
+            pass_of[first..][..requests.len()].fill(Some(position));
             let step = (pass.end_ns - pass.start_ns).times(1.0 / POINTS as f64) + Nanos(1);
             flows.passes.push(PassFlow {
                 step: step.max(Nanos(1)),
@@ -91,9 +91,9 @@ impl Flows {
                 held_tokens: vec![0.0; POINTS + 1],
             });
         }
-        run.each_answer(|place, events| {
-            if let Some(pass) = pass_of[place] {
-                flows.add(run, place, pass, events);
+        run.each_answer(|position, events| {
+            if let Some(pass) = pass_of[position] {
+                flows.add(run, position, pass, events);
             }
         })?;
         // An answer may have a count and no event, as when it ends at once. Its tokens are counted at its end.
@@ -111,15 +111,15 @@ impl Flows {
         Ok(flows)
     }
 
-    fn add(&mut self, run: &Run, place: usize, pass: usize, events: &[TokenEvent]) {
-        let (request, pass_flow, pass) = (&run.requests[place], &mut self.passes[pass], &run.passes[pass]);
+    fn add(&mut self, run: &Run, position: usize, pass: usize, events: &[TokenEvent]) {
+        let (request, pass_flow, pass) = (&run.requests[position], &mut self.passes[pass], &run.passes[pass]);
         let weight = assumed_weight(request, events);
         let tokens = |event: &TokenEvent| if event.assumed { weight } else { event.tokens.into() };
         pass_flow.add(pass, request, events.iter().map(|event| (event.time_ns, tokens(event))));
         let gaps = || events.windows(2).map(|pair| (pair[0].time_ns, pair[1].time_ns - pair[0].time_ns, &pair[1]));
         let is_depth_test = run.manifest.level(request.level).is_some_and(|level| level.primed_tokens.is_some());
-        let section = self.requests[place].section;
-        self.requests[place] = RequestFlow {
+        let section = self.requests[position].section;
+        self.requests[position] = RequestFlow {
             section,
             window_tokens: events.iter().filter(|event| pass.window().contains(&event.time_ns)).map(tokens).sum(),
             longest_gap: gaps().map(|(start, gap, _)| (start, gap)).max_by_key(|(_, gap)| *gap).unwrap_or_default(),
@@ -148,7 +148,7 @@ impl Flows {
             counts.uncounted += if hides_tokens { events.len() as u64 } else { 0 };
         }
         if let Some(text) = events.iter().map(|event| Some((event.text.clone()?, event.tokens))).collect() {
-            self.texts.insert(place, text);
+            self.texts.insert(position, text);
         }
     }
 }

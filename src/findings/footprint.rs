@@ -16,7 +16,7 @@ impl Ledger {
             entries.map(|(from, until, amount)| ((from, amount), (until.max(from), amount))).unzip();
         for side in [&mut taken, &mut returned] {
             side.sort_unstable();
-            (1..side.len()).for_each(|place| side[place].1 += side[place - 1].1);
+            (1..side.len()).for_each(|position| side[position].1 += side[position - 1].1);
         }
         Ledger { taken, returned }
     }

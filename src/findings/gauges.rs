@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-use super::results::Cell;
+use super::results::EngineLevel;
 use crate::model::{Metric, MetricRow, Run};
 use crate::time::Nanos;
 
@@ -68,15 +68,27 @@ pub fn increase(run: &Run, pass: &crate::model::PassRow, metric: Metric) -> Opti
     points.iter().take(inside + 1).filter_map(|point| point.increase).reduce(|a, b| a + b)
 }
 
-pub fn during(cell: &Cell) -> BTreeMap<Metric, Gauge> {
-    let present: std::collections::BTreeSet<Metric> =
-        cell.run.metrics.iter().filter(|row| row.engine == *cell.engine).filter_map(|row| row.name).collect();
+pub fn during(engine_level: &EngineLevel) -> BTreeMap<Metric, Gauge> {
+    let present: std::collections::BTreeSet<Metric> = engine_level
+        .run
+        .metrics
+        .iter()
+        .filter(|row| row.engine == *engine_level.engine)
+        .filter_map(|row| row.name)
+        .collect();
     let gauge = |metric: Metric| {
-        let increase = cell.passes.iter().filter_map(|(_, pass)| increase(cell.run, pass, metric)).reduce(|a, b| a + b);
-        let points = cell.passes.iter().flat_map(|(_, pass)| series(cell.run, cell.engine, metric, pass.window()));
+        let increase = engine_level
+            .passes
+            .iter()
+            .filter_map(|(_, pass)| increase(engine_level.run, pass, metric))
+            .reduce(|a, b| a + b);
+        let points = engine_level
+            .passes
+            .iter()
+            .flat_map(|(_, pass)| series(engine_level.run, engine_level.engine, metric, pass.window()));
         let values: Vec<f64> =
             points.filter_map(|point| if increase.is_some() { point.rate } else { Some(point.value) }).collect();
-        let seconds: f64 = cell.passes.iter().map(|(_, pass)| (pass.end_ns - pass.start_ns).as_secs()).sum();
+        let seconds: f64 = engine_level.passes.iter().map(|(_, pass)| (pass.end_ns - pass.start_ns).as_secs()).sum();
         let overall = increase.map(|increase| increase / seconds).filter(|rate| rate.is_finite());
         let mean = (!values.is_empty()).then(|| values.iter().sum::<f64>() / values.len() as f64).or(overall)?;
         Some((metric, Gauge { n: values.len(), mean, max: values.into_iter().fold(mean, f64::max), increase }))

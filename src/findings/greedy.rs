@@ -21,11 +21,11 @@ pub struct Agreement {
     pub differing: usize,
     /// Prompts that the two counted differently, so that their templates or tokenizers differ.
     pub differing_prompt_counts: usize,
-    pub earliest: Option<Parting>,
+    pub earliest: Option<Divergence>,
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Parting {
+pub struct Divergence {
     pub request_id: String,
     pub other_request_id: String,
     /// The first token that differs, from 1.
@@ -37,17 +37,17 @@ pub struct Parting {
 
 type Events = [(Label, u32)];
 
-/// By prompt, the place of the first request that had it.
+/// By prompt, the position of the first request that had it.
 type Answers<'a> = BTreeMap<&'a str, usize>;
 
 /// Only for answers that end by themselves: the engines carry on past the end token in different ways.
 pub fn find(run: &Run, texts: &HashMap<usize, Vec<(Label, u32)>>) -> Vec<Agreement> {
     let mut sets: BTreeMap<(u32, usize), Answers> = BTreeMap::new();
-    for (place, request) in run.requests.iter().enumerate().filter(|(place, _)| texts.contains_key(place)) {
+    for (position, request) in run.requests.iter().enumerate().filter(|(position, _)| texts.contains_key(position)) {
         let is_fit = run.manifest.level(request.level).is_some_and(|level| level.greedy && !level.fixed_length);
         let engine = run.manifest.engines.iter().position(|engine| *engine.name == *request.engine);
         if let (true, Some(engine), Some(prompt)) = (is_fit && request.is_ok(), engine, &request.prompt) {
-            sets.entry((request.level, engine)).or_default().entry(prompt).or_insert(place);
+            sets.entry((request.level, engine)).or_default().entry(prompt).or_insert(position);
         }
     }
     let mut agreements = Vec::new();
@@ -69,15 +69,15 @@ fn compare(
     theirs: &Answers,
 ) -> Option<Agreement> {
     let pairs: Vec<(usize, usize)> = ours.iter().filter_map(|(prompt, a)| Some((*a, *theirs.get(prompt)?))).collect();
-    let parting = |(a, b): &(usize, usize)| {
+    let divergence = |(a, b): &(usize, usize)| {
         let (request_id, other_request_id) = (&run.requests[*a].request_id, &run.requests[*b].request_id);
-        part(&texts[a], &texts[b]).map(|parting| Parting {
+        part(&texts[a], &texts[b]).map(|divergence| Divergence {
             request_id: request_id.to_string(),
             other_request_id: other_request_id.to_string(),
-            ..parting
+            ..divergence
         })
     };
-    let partings: Vec<Parting> = pairs.iter().filter_map(parting).collect();
+    let divergences: Vec<Divergence> = pairs.iter().filter_map(divergence).collect();
     let counts = pairs.iter().filter_map(|(a, b)| run.requests[*a].input_tokens.zip(run.requests[*b].input_tokens));
     let (a, b) = pairs.first().map(|(a, b)| (&run.requests[*a], &run.requests[*b]))?;
     Some(Agreement {
@@ -86,14 +86,14 @@ fn compare(
         other_engine: b.engine.to_string(),
         other_level: b.level,
         prompts: pairs.len(),
-        differing: partings.len(),
+        differing: divergences.len(),
         differing_prompt_counts: counts.filter(|(a, b)| a != b).count(),
-        earliest: partings.into_iter().min_by_key(|parting| parting.token),
+        earliest: divergences.into_iter().min_by_key(|divergence| divergence.token),
     })
 }
 
 /// Engines cut the same text into different events, so the texts are compared whole.
-fn part(ours: &Events, theirs: &Events) -> Option<Parting> {
+fn part(ours: &Events, theirs: &Events) -> Option<Divergence> {
     let whole = |events: &Events| events.iter().map(|(text, _)| &**text).collect::<String>();
     let (text, other) = (whole(ours), whole(theirs));
     let same: usize = text.chars().zip(other.chars()).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum();
@@ -109,7 +109,7 @@ fn part(ours: &Events, theirs: &Events) -> Option<Parting> {
         }
         (bytes, tokens) = (bytes + event.len(), tokens.saturating_add(*count));
     }
-    Some(Parting {
+    Some(Divergence {
         request_id: String::new(),
         other_request_id: String::new(),
         token: tokens.saturating_add(1),
@@ -135,8 +135,11 @@ mod tests {
     #[test]
     fn answers_part_at_the_token_that_holds_the_first_other_character() {
         let ours = events(&[("a", 1), ("🙂", 3), (" cat", 1)]);
-        let parting = part(&ours, &events(&[("a🙂 cow", 5)])).unwrap();
-        assert_eq!((parting.token, &*parting.before, &*parting.text, &*parting.other_text), (5, "a🙂", " cat", " cow"));
+        let divergence = part(&ours, &events(&[("a🙂 cow", 5)])).unwrap();
+        assert_eq!(
+            (divergence.token, &*divergence.before, &*divergence.text, &*divergence.other_text),
+            (5, "a🙂", " cat", " cow")
+        );
         assert_eq!(part(&ours, &events(&[("a", 1)])).unwrap().token, 2);
     }
 }

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::fairness::Standing;
 use super::launches;
-use super::warnings::{Doubt, Warning};
+use super::warnings::{Warning, WarningKind};
 use crate::model::{BuildRecord, EngineRecord, HandicapRecord, Manifest, Presence};
 use crate::text::listed;
 
@@ -188,9 +188,9 @@ impl Handicap {
     pub fn warning(&self) -> Warning {
         if self.shared {
             let message = format!("every engine {}, so all figures may be lower than the machine allows", self.phrase);
-            Warning::new(Doubt::SharedHandicap, message, &self.remedy)
+            Warning::new(WarningKind::SharedHandicap, message, &self.remedy)
         } else {
-            Warning::new(Doubt::Unfair, self.with_evidence(), &self.remedy)
+            Warning::new(WarningKind::Unfair, self.with_evidence(), &self.remedy)
         }
     }
 }

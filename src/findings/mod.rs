@@ -43,7 +43,7 @@ pub use flow::{PassFlow, RequestFlow};
 pub use results::{LevelResult, in_flight};
 pub use stats::{Basis, Distribution, Estimate};
 pub use verdict::Verdict;
-pub use warnings::{Doubt, Warning, outcome_name};
+pub use warnings::{Warning, WarningKind, outcome_name};
 
 use crate::error::Result;
 use crate::model::{FORMAT, Mode, ReuseRow, Run, Status};
@@ -87,15 +87,16 @@ pub struct Findings {
 
 impl Findings {
     pub fn of(run: &Run) -> Result<Findings> {
-        let cells = results::Cell::all(run);
-        let mut flows = flow::Flows::read(run, &cells)?;
+        let engine_levels = results::EngineLevel::all(run);
+        let mut flows = flow::Flows::read(run, &engine_levels)?;
         let _span = tracing::info_span!("find").entered();
-        let results: Vec<LevelResult> = cells.iter().map(|cell| cell.result(&mut flows)).collect();
-        let drift = drift::find(run, &cells);
+        let results: Vec<LevelResult> =
+            engine_levels.iter().map(|engine_level| engine_level.result(&mut flows)).collect();
+        let drift = drift::find(run, &engine_levels);
         let mut warnings = warnings::find(run, &results, &drift);
         let traced = traced::Traced::of(run)?;
         warnings.extend(traced.warnings);
-        let (reuse_rows, reuse) = reuse::find(run, &cells, &traced.observed);
+        let (reuse_rows, reuse) = reuse::find(run, &engine_levels, &traced.observed);
         let fairness = fairness::check(run, &reuse_rows);
         warnings.extend(fairness.iter().flat_map(fairness::Check::warnings));
         warnings.sort_by_key(|warning| warning.code);
@@ -111,8 +112,8 @@ impl Findings {
             scaling: scaling::find(run, &results),
             greedy: greedy::find(run, &flows.texts),
             reuse,
-            kv_exhaustion: exhaustion::find(&cells, &flows, &traced.observed),
-            depth: depth::find(&cells, &flows.requests),
+            kv_exhaustion: exhaustion::find(&engine_levels, &flows, &traced.observed),
+            depth: depth::find(&engine_levels, &flows.requests),
             cold_start: cold_start::find(run),
             ranking: ranking::find(run, &results),
             capacity: capacity::find(run, &results),

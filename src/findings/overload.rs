@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::results::Cell;
+use super::results::EngineLevel;
 use super::stats::{mean_and_error, median};
 use crate::model::{PassRow, RequestRow};
 use crate::time::Nanos;
@@ -62,8 +62,9 @@ struct Growth {
     tpot_ms: [Option<f64>; 4],
 }
 
-pub fn find(cell: &Cell) -> Option<Overload> {
-    let passes: Vec<Growth> = cell.counted_passes().into_iter().filter_map(|pass| growth(cell, pass)).collect();
+pub fn find(engine_level: &EngineLevel) -> Option<Overload> {
+    let passes: Vec<Growth> =
+        engine_level.counted_passes().into_iter().filter_map(|pass| growth(engine_level, pass)).collect();
     let mean = |of: &dyn Fn(&Growth) -> Option<f64>| {
         mean_and_error(&passes.iter().filter_map(of).collect::<Vec<_>>()).map(|(mean, _)| mean)
     };
@@ -89,25 +90,26 @@ pub fn find(cell: &Cell) -> Option<Overload> {
     let queued = found.ttft_ms.1 >= MIN_TTFT_GROWTH * found.ttft_ms.0;
     let is_short = mean(&|pass| Some(pass.decode_share))? >= SHORT_PASS_SHARE;
     // In a short pass, a queue is told from a batch that fills by waits that are long beside the decoding.
-    let decode_ms = found.tpot_ms.map_or(0.0, |(first, _)| first) * mean_output_tokens(cell);
+    let decode_ms = found.tpot_ms.map_or(0.0, |(first, _)| first) * mean_output_tokens(engine_level);
     let queued_long = queued && (!is_short || found.ttft_ms.1 - found.ttft_ms.0 >= decode_ms / 2.0);
     if queued_long || (found.slows_decode() && !is_short) {
         return Some(found);
     }
     // More requests in flight are no concern while each is served as fast as one alone.
     let slowest_tpot = found.tpot_ms.map(|(first, last)| first.max(last));
-    let is_slowed = unloaded_tpot_ms(cell).zip(slowest_tpot).is_some_and(|(alone, now)| now >= MIN_TPOT_GROWTH * alone);
+    let is_slowed =
+        unloaded_tpot_ms(engine_level).zip(slowest_tpot).is_some_and(|(alone, now)| now >= MIN_TPOT_GROWTH * alone);
     (is_short && (queued || is_slowed || found.slows_decode())).then_some(Overload { confirmed: false, ..found })
 }
 
-fn mean_output_tokens(cell: &Cell) -> f64 {
-    let lengths: Vec<f64> = cell.measured().map(|request| request.planned_output_tokens.into()).collect();
+fn mean_output_tokens(engine_level: &EngineLevel) -> f64 {
+    let lengths: Vec<f64> = engine_level.measured().map(|request| request.planned_output_tokens.into()).collect();
     mean_and_error(&lengths).map_or(0.0, |(mean, _)| mean)
 }
 
 /// From the requests that the engine got one by one before any level.
-fn unloaded_tpot_ms(cell: &Cell) -> Option<f64> {
-    let engine = cell.run.manifest.engine(cell.engine)?;
+fn unloaded_tpot_ms(engine_level: &EngineLevel) -> Option<f64> {
+    let engine = engine_level.run.manifest.engine(engine_level.engine)?;
     let trials = engine.launches.iter().flat_map(|launch| &launch.first_requests).chain(&engine.first_requests);
     median(trials.filter_map(|trial| {
         let gaps = trial.output_tokens?.checked_sub(1).filter(|gaps| *gaps > 0)?;
@@ -115,8 +117,8 @@ fn unloaded_tpot_ms(cell: &Cell) -> Option<f64> {
     }))
 }
 
-fn growth(cell: &Cell, pass: &PassRow) -> Option<Growth> {
-    let all = cell.run.requests_of(pass).1;
+fn growth(engine_level: &EngineLevel, pass: &PassRow) -> Option<Growth> {
+    let all = engine_level.run.requests_of(pass).1;
     let last_arrival = all.iter().rfind(|request| request.is_measured())?.due_ns;
     let is_load = |request: &&RequestRow| (pass.start_ns..=last_arrival).contains(&request.due_ns);
     let requests: Vec<&RequestRow> = all.iter().filter(is_load).collect();

@@ -138,13 +138,13 @@ pub struct Repeat {
 /// The figures of each engine at each level, without the other findings.
 #[cfg(test)]
 pub fn of(run: &Run) -> crate::error::Result<Vec<LevelResult>> {
-    let cells = Cell::all(run);
-    let mut flows = Flows::read(run, &cells)?;
-    Ok(cells.iter().map(|cell| cell.result(&mut flows)).collect())
+    let engine_levels = EngineLevel::all(run);
+    let mut flows = Flows::read(run, &engine_levels)?;
+    Ok(engine_levels.iter().map(|engine_level| engine_level.result(&mut flows)).collect())
 }
 
 /// One engine's passes at one level.
-pub struct Cell<'a> {
+pub struct EngineLevel<'a> {
     pub run: &'a Run,
     pub engine: &'a Label,
     pub level: u32,
@@ -152,20 +152,20 @@ pub struct Cell<'a> {
     pub passes: Vec<(usize, &'a PassRow)>,
 }
 
-impl<'a> Cell<'a> {
+impl<'a> EngineLevel<'a> {
     /// By level, and then in the lineup's order.
-    pub fn all(run: &'a Run) -> Vec<Cell<'a>> {
-        let mut cells = BTreeMap::new();
+    pub fn all(run: &'a Run) -> Vec<EngineLevel<'a>> {
+        let mut engine_levels = BTreeMap::new();
         for (place, pass) in run.passes.iter().enumerate() {
             let key =
                 (pass.level, run.manifest.engines.iter().position(|engine| *engine.name == *pass.engine), &pass.engine);
-            cells
+            engine_levels
                 .entry(key)
-                .or_insert_with(|| Cell { run, engine: &pass.engine, level: pass.level, passes: Vec::new() })
+                .or_insert_with(|| EngineLevel { run, engine: &pass.engine, level: pass.level, passes: Vec::new() })
                 .passes
                 .push((place, pass));
         }
-        cells.into_values().collect()
+        engine_levels.into_values().collect()
     }
 
     /// Of every phase, each with its place among the run's requests.

@@ -17,7 +17,7 @@ pub struct Scaling {
     pub engines: Vec<Curve>,
     /// Each later engine against the first.
     pub pairs: Vec<Pair>,
-    pub published: Vec<Beside>,
+    pub published: Vec<PublishedBaseline>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -53,7 +53,7 @@ pub struct Point {
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Beside {
+pub struct PublishedBaseline {
     pub engine: String,
     pub users: u32,
     pub source: String,
@@ -117,8 +117,8 @@ fn pair(sweep: &Sweep, engine: &str, baseline: &str) -> Pair {
     }
 }
 
-fn published(run: &Run, sweep: &Sweep) -> Vec<Beside> {
-    let beside = |figure: &crate::model::Published| Beside {
+fn published(run: &Run, sweep: &Sweep) -> Vec<PublishedBaseline> {
+    let beside = |figure: &crate::model::Published| PublishedBaseline {
         engine: figure.engine.clone(),
         users: figure.users,
         source: figure.source.clone(),

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::flow::Flows;
 use super::overload::Overload;
-use super::results::Cell;
+use super::results::EngineLevel;
 use super::stalls::Stalls;
 use super::stats::{mean_and_error, median};
 use crate::model::{CountSource, Outcome, PassRow, RequestRow, Run, Slo};
@@ -119,13 +119,13 @@ pub fn goodput(slo: &Slo, run: &Run, pass: &PassRow, flows: &Flows) -> Goodput {
 
 pub fn attainment(
     slo: &Slo,
-    cell: &Cell,
+    engine_level: &EngineLevel,
     flows: &Flows,
     overload: Option<&Overload>,
     stalls: Option<&Stalls>,
 ) -> Attainment {
-    let limits = Limit::all(slo, cell.run, cell.level);
-    let due = due_requests(cell);
+    let limits = Limit::all(slo, engine_level.run, engine_level.level);
+    let due = due_requests(engine_level);
     let judged: Vec<&RequestRow> = due.iter().copied().filter(|request| request.outcome != Outcome::NotSent).collect();
     let count = |applies: &dyn Fn(&RequestRow) -> bool| judged.iter().filter(|request| applies(request)).count() as f64;
     let allowed = 1.0 - slo.attainment;
@@ -134,7 +134,7 @@ pub fn attainment(
         misses.push("no request was measured".to_owned());
     }
     for limit in &limits {
-        let omitted = omitted_requests(cell, &[*limit]);
+        let omitted = omitted_requests(engine_level, &[*limit]);
         let met = count(&|request| limit.is_met_by(request)) / (judged.len() as f64 + omitted as f64);
         if met < slo.attainment {
             let (name, time) = limit.name_and_time();
@@ -150,7 +150,7 @@ pub fn attainment(
         }
     }
     let failed = count(&|request| request.outcome.is_failure());
-    let unfinished = count(&was_cut_short) + overdue_requests(cell, &judged);
+    let unfinished = count(&was_cut_short) + overdue_requests(engine_level, &judged);
     let lost = (failed + unfinished) / judged.len() as f64;
     if let Some(max) = slo.error_rate.filter(|max| lost > *max) {
         let fate = if unfinished > 0.0 { "failed, were cut short or were never answered" } else { "failed" };
@@ -160,7 +160,7 @@ pub fn attainment(
         misses.push(format!("it wrote no token for {} of the window, beyond what the limits allow", percent(share)));
     }
     // A rate that the engine cannot serve misses any time limit if it goes on. A recording at its own times does not.
-    let level = cell.run.manifest.level(cell.level);
+    let level = engine_level.run.manifest.level(engine_level.level);
     let has_rate = level.is_some_and(|level| level.rate.is_some() || level.recording.is_none());
     if let Some(overload) = overload.filter(|_| has_rate && !limits.is_empty()) {
         let (from, to) = (figure(overload.backlog.0), figure(overload.backlog.1));
@@ -175,13 +175,13 @@ pub fn attainment(
     if not_sent > allowed {
         misses.push(format!("{} of requests could not be sent, so this load was not tested", percent(not_sent)));
     }
-    if cell.passes.iter().any(|(_, pass)| pass.lost_events > 0) {
+    if engine_level.passes.iter().any(|(_, pass)| pass.lost_events > 0) {
         misses.push("abreast lost token events, so the times are not known".to_owned());
     }
     let goodputs: Vec<Goodput> =
-        cell.counted_passes().into_iter().map(|pass| goodput(slo, cell.run, pass, flows)).collect();
+        engine_level.counted_passes().into_iter().map(|pass| goodput(slo, engine_level.run, pass, flows)).collect();
     let mean = |of: fn(&Goodput) -> f64| Some(mean_and_error(&goodputs.iter().map(of).collect::<Vec<_>>())?.0);
-    let omitted_requests = omitted_requests(cell, &limits);
+    let omitted_requests = omitted_requests(engine_level, &limits);
     let good = count(&|request| is_good(&limits, request));
     Attainment {
         passed: misses.is_empty(),
@@ -194,10 +194,10 @@ pub fn attainment(
 }
 
 /// The requests that count for the windows, without those that their user cancelled or that an interrupt cut short.
-fn due_requests<'a>(cell: &Cell<'a>) -> Vec<&'a RequestRow> {
+fn due_requests<'a>(engine_level: &EngineLevel<'a>) -> Vec<&'a RequestRow> {
     let mut due = Vec::new();
-    for (_, pass) in &cell.passes {
-        for request in cell.run.requests_of(pass).1 {
+    for (_, pass) in &engine_level.passes {
+        for request in engine_level.run.requests_of(pass).1 {
             let was_interrupted = !pass.complete && (request.was_cut_off() || request.outcome == Outcome::NotSent);
             if pass.is_answerable_for(request) && !request.was_cancelled_as_planned() && !was_interrupted {
                 due.push(request);
@@ -208,8 +208,8 @@ fn due_requests<'a>(cell: &Cell<'a>) -> Vec<&'a RequestRow> {
 }
 
 /// Those that were cut off after twice the time of the slowest completed request. Younger ones may have been fine.
-fn overdue_requests(cell: &Cell, judged: &[&RequestRow]) -> f64 {
-    let slowest = cell.measured().filter(|request| request.is_ok()).filter_map(RequestRow::end_to_end).max();
+fn overdue_requests(engine_level: &EngineLevel, judged: &[&RequestRow]) -> f64 {
+    let slowest = engine_level.measured().filter(|request| request.is_ok()).filter_map(RequestRow::end_to_end).max();
     let is_overdue = |request: &&&RequestRow| {
         request.was_cut_off() && request.last_seen() - request.start() > slowest.unwrap_or_default().times(2.0)
     };
@@ -225,15 +225,16 @@ fn share_beyond_limits(slo: &Slo, stalls: &Stalls) -> f64 {
 
 /// Corrects for coordinated omission. A closed loop's user who waits sends nothing, so one slow request stands for all
 /// that the user would have sent meanwhile. A request that is larger than most is expected to take that much longer.
-fn omitted_requests(cell: &Cell, limits: &[Limit]) -> u64 {
-    let Some(usual_cycle) = usual_cycle(cell) else { return 0 };
+fn omitted_requests(engine_level: &EngineLevel, limits: &[Limit]) -> u64 {
+    let Some(usual_cycle) = usual_cycle(engine_level) else { return 0 };
     let input = |request: &RequestRow| f64::from(request.prompt_tokens().max(1));
     let output = |request: &RequestRow| f64::from(request.planned_output_tokens.max(1));
-    let usual_input = median(cell.measured().map(input)).unwrap_or(1.0);
-    let usual_output = median(cell.measured().map(output)).unwrap_or(1.0);
+    let usual_input = median(engine_level.measured().map(input)).unwrap_or(1.0);
+    let usual_output = median(engine_level.measured().map(output)).unwrap_or(1.0);
     let mut omitted = 0;
-    for (_, pass) in &cell.passes {
-        for request in cell.run.requests_of(pass).1.iter().filter(|request| !request.was_cancelled_as_planned()) {
+    for (_, pass) in &engine_level.passes {
+        for request in engine_level.run.requests_of(pass).1.iter().filter(|request| !request.was_cancelled_as_planned())
+        {
             let size = (input(request) / usual_input).max(output(request) / usual_output).max(1.0);
             let cycle = usual_cycle.times(size);
             let end = request.last_seen();
@@ -249,11 +250,11 @@ fn omitted_requests(cell: &Cell, limits: &[Limit]) -> u64 {
 }
 
 /// The median time from a user's completed request to that user's next. None in an open loop.
-fn usual_cycle(cell: &Cell) -> Option<Nanos> {
+fn usual_cycle(engine_level: &EngineLevel) -> Option<Nanos> {
     let mut cycles = Vec::new();
-    for (_, pass) in &cell.passes {
+    for (_, pass) in &engine_level.passes {
         let mut previous: HashMap<u32, &RequestRow> = HashMap::new();
-        for request in cell.run.requests_of(pass).1 {
+        for request in engine_level.run.requests_of(pass).1 {
             let earlier = request.user.and_then(|user| previous.insert(user, request));
             if let Some(earlier) = earlier.filter(|earlier| earlier.is_ok() && earlier.last_seen() <= request.due_ns) {
                 cycles.push((request.due_ns - earlier.due_ns).as_secs());

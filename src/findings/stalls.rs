@@ -7,7 +7,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::flow::{Flows, PassFlow};
-use super::results::{Cell, in_flight};
+use super::results::{EngineLevel, in_flight};
 use super::stats::{distribution, median};
 use crate::model::{PassRow, RequestRow};
 use crate::time::Nanos;
@@ -39,29 +39,29 @@ struct Usual {
     gap_s: f64,
 }
 
-pub fn find(cell: &Cell, flows: &Flows) -> Option<Stalls> {
-    let usual = Usual::of(cell, flows);
+pub fn find(engine_level: &EngineLevel, flows: &Flows) -> Option<Stalls> {
+    let usual = Usual::of(engine_level, flows);
     let mut seconds = Vec::new();
-    for (place, pass) in &cell.passes {
-        let requests = cell.run.requests_of(pass).1;
-        for silence in silences(pass, &flows.passes[*place], requests) {
+    for (position, pass) in &engine_level.passes {
+        let requests = engine_level.run.requests_of(pass).1;
+        for silence in silences(pass, &flows.passes[*position], requests) {
             let inside = silence.end.min(pass.window_end_ns) - silence.start.max(pass.window_start_ns);
             if inside > Nanos::ZERO && usual.is_stall(&silence, requests) {
                 seconds.push(inside.as_secs());
             }
         }
     }
-    let windows: f64 = cell.passes.iter().map(|(_, pass)| pass.window_seconds()).sum();
+    let windows: f64 = engine_level.passes.iter().map(|(_, pass)| pass.window_seconds()).sum();
     (!seconds.is_empty()).then(|| Stalls { share: seconds.iter().sum::<f64>() / windows, seconds })
 }
 
 impl Usual {
-    fn of(cell: &Cell, flows: &Flows) -> Usual {
-        let answered = || cell.requests().filter(|(_, request)| request.first_token_ns.is_some());
+    fn of(engine_level: &EngineLevel, flows: &Flows) -> Usual {
+        let answered = || engine_level.requests().filter(|(_, request)| request.first_token_ns.is_some());
         // A freeze can delay most requests, so the quickest tenth sets the standard.
         let p10 = |values: Vec<f64>| distribution(values).map(|all| all.curve[10]);
         let ttfts = answered().filter_map(|(_, request)| request.ttft()).map(Nanos::as_secs);
-        let gaps = answered().map(|(place, _)| flows.requests[place].longest_gap.1.as_secs());
+        let gaps = answered().map(|(position, _)| flows.requests[position].longest_gap.1.as_secs());
         Usual {
             prefill_s: p10(ttfts.collect()).unwrap_or(0.0),
             prefill_tokens: p10(answered().map(|(_, request)| computed_tokens(request)).collect()).unwrap_or(1.0),

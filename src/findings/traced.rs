@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::explanation::{Explanation, Subjects};
 use super::path::{Breakdown, ClientTimes, Facts, Index, RequestPath};
-use super::warnings::{Doubt, Warning};
+use super::warnings::{Warning, WarningKind};
 use crate::error::Result;
 use crate::model::{Coverage, Mark, PassRow, RequestRow, Run, Span};
 use crate::text::{count, counted, listed};
@@ -83,8 +83,9 @@ impl Traced {
                 None => traced.add(run, pass, &index),
             }
         })?;
-        traced.slowest = slowest.iter().filter_map(|place| subjects.explain(*place)).collect();
-        traced.paths = examples.iter().filter_map(|place| example(run, *place, subjects.path(*place)?)).collect();
+        traced.slowest = slowest.iter().filter_map(|position| subjects.explain(*position)).collect();
+        traced.paths =
+            examples.iter().filter_map(|position| example(run, *position, subjects.path(*position)?)).collect();
         for engine in &run.manifest.engines {
             let was_seen = traced.levels.iter().any(|level| level.engine == engine.name && level.requests > 0);
             let found =
@@ -137,18 +138,19 @@ impl ProbedLevel {
     }
 }
 
-/// The places of each engine's slowest measured requests, the slowest of all first.
+/// The positions of each engine's slowest measured requests, the slowest of all first.
 fn slowest(run: &Run) -> Vec<usize> {
     let mut all = Vec::new();
     for engine in &run.manifest.engines {
         let counts = |request: &RequestRow| *request.engine == engine.name && request.is_measured();
         let sent = run.requests.iter().enumerate().filter(|(_, request)| counts(request) && request.sent_ns.is_some());
-        let mut ranked: Vec<_> = sent.map(|(place, request)| (request.start() - request.last_seen(), place)).collect();
+        let mut ranked: Vec<_> =
+            sent.map(|(position, request)| (request.start() - request.last_seen(), position)).collect();
         ranked.sort_unstable();
         all.extend(ranked.into_iter().take(SLOWEST));
     }
     all.sort_unstable();
-    all.into_iter().map(|(_, place)| place).collect()
+    all.into_iter().map(|(_, position)| position).collect()
 }
 
 /// For each probed engine, the request of a trace, or else the last that it completed in its first pass. A full
@@ -158,13 +160,13 @@ fn examples(run: &Run) -> Vec<usize> {
     let example = |engine: &crate::model::EngineRecord| {
         let own = run.requests.iter().enumerate().filter(|(_, row)| *row.engine == engine.name && row.is_measured());
         let rank = |row: &RequestRow| (&*row.experiment != TRACE, !row.is_ok(), row.level, row.repeat, -row.index);
-        own.min_by_key(|(_, row)| rank(row)).map(|(place, _)| place)
+        own.min_by_key(|(_, row)| rank(row)).map(|(position, _)| position)
     };
     probed.filter_map(example).collect()
 }
 
-fn example(run: &Run, place: usize, path: &RequestPath) -> Option<EnginePath> {
-    let (request, mut path) = (&run.requests[place], path.clone());
+fn example(run: &Run, position: usize, path: &RequestPath) -> Option<EnginePath> {
+    let (request, mut path) = (&run.requests[position], path.clone());
     let links = run.manifest.engine(&request.engine)?.probes.as_ref()?.upstream.as_ref();
     for call in &mut path.calls {
         call.link = links.zip(call.file.as_deref()).and_then(|(links, file)| links.to(file, call.line));
@@ -182,7 +184,7 @@ fn check(run: &Run, pass: &PassRow, spans: &[Span]) -> Option<String> {
 }
 
 fn doubts(coverage: &Coverage, problem: Option<(String, Vec<u32>)>, was_seen: bool) -> Vec<Warning> {
-    let warn = |message: String, remedy: &str| Warning::new(Doubt::Probes, message, remedy);
+    let warn = |message: String, remedy: &str| Warning::new(WarningKind::Probes, message, remedy);
     let notes = coverage.notes.join("; ");
     if coverage.mechanism.is_none() {
         let remedy =

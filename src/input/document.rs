@@ -17,16 +17,16 @@ const VERBATIM: [&str; 4] = ["body", "headers", "env", "disclosure"];
 /// Keys whose value is one of a few words.
 const CHOICES: [&str; 8] = ["dist", "endpoint", "format", "history", "kv_pool", "popularity", "process", "time_unit"];
 
-const MOST_VARIANTS: usize = 100;
+const MAX_VARIANTS: usize = 100;
 
 #[derive(Clone)]
 pub struct Document {
     /// Their spans do not overlap: each source starts where the one before it ends.
-    sources: Vec<Rc<Source>>,
+    sources: Vec<Rc<TomlSource>>,
     table: DeTable<'static>,
 }
 
-struct Source {
+struct TomlSource {
     origin: String,
     folder: PathBuf,
     start: usize,
@@ -35,7 +35,7 @@ struct Source {
 
 impl Document {
     pub fn open(path: &Path) -> Result<Document> {
-        let text = super::read_text(path, super::LARGEST_SETTINGS)?;
+        let text = super::read_text(path, super::MAX_SETTINGS_BYTES)?;
         Document::parse(&path.display().to_string(), path.parent().unwrap_or(Path::new("")), text)
     }
 
@@ -53,7 +53,7 @@ impl Document {
         let start = self.sources.last().map_or(0, |last| last.start + last.text.len() + 1);
         // The parsed table borrows its text, and a process reads only a few such files.
         let padded = (" ".repeat(start) + &text).leak();
-        self.sources.push(Rc::new(Source { origin: origin.to_owned(), folder: folder.to_owned(), start, text }));
+        self.sources.push(Rc::new(TomlSource { origin: origin.to_owned(), folder: folder.to_owned(), start, text }));
         DeTable::parse(padded).map(Spanned::into_inner).map_err(|error| self.explain(&error))
     }
 
@@ -85,9 +85,9 @@ impl Document {
         let Some(list) = self.table.remove(key) else { return Ok(vec![self]) };
         let misshapen = || self.point(Error::input(format!("write each one as a [[{key}]] table")), list.span());
         let items = list.get_ref().as_array().filter(|items| !items.is_empty()).ok_or_else(misshapen)?;
-        if items.len() > MOST_VARIANTS {
-            let error = Error::input(format!("there are more [[{key}]] tables than the limit of {MOST_VARIANTS}"));
-            return Err(self.point(error, items[MOST_VARIANTS].span()));
+        if items.len() > MAX_VARIANTS {
+            let error = Error::input(format!("there are more [[{key}]] tables than the limit of {MAX_VARIANTS}"));
+            return Err(self.point(error, items[MAX_VARIANTS].span()));
         }
         let variant = |item: &Spanned<DeValue<'static>>| {
             let mut variant = self.clone();
@@ -129,7 +129,7 @@ impl Document {
         super::resolve_path(self.source_at(start).map_or(Path::new(""), |source| &source.folder), path)
     }
 
-    fn source_at(&self, offset: usize) -> Option<&Rc<Source>> {
+    fn source_at(&self, offset: usize) -> Option<&Rc<TomlSource>> {
         self.sources.iter().rfind(|source| source.start <= offset)
     }
 

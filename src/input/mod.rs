@@ -13,7 +13,7 @@ pub use document::Document;
 use crate::error::{Error, Result};
 
 /// The largest workload, lineup or engine file.
-const LARGEST_SETTINGS: u64 = 4 << 20;
+const MAX_SETTINGS_BYTES: u64 = 4 << 20;
 
 /// Reads a text file of at most `limit` bytes, with `\n` line ends. It is UTF-8 unless a byte-order mark says otherwise.
 pub fn read_text(path: &Path, limit: u64) -> Result<String> {

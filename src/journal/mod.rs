@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
-use crate::replay::{Event, Inbox};
+use crate::replay::{EventReceiver, JournalEvent};
 
 const MARK: &[u8; 8] = b"abreast1";
 const FRAME_HEADER: usize = 8;
@@ -22,11 +22,11 @@ const FRAME_HEADER: usize = 8;
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Room that is held from the start, so that a run which fills the disk can still be closed.
-const BALLAST: usize = 1 << 20;
+const RESERVED_BYTES: usize = 1 << 20;
 
 pub struct Journal {
     /// A file without a name, which not even a kill can leave behind.
-    ballast: Option<File>,
+    reserved_space: Option<File>,
     /// Raised when a write fails, so that the run stops.
     pub halt: Arc<AtomicBool>,
     failure: Arc<Mutex<Option<io::Error>>>,
@@ -34,18 +34,22 @@ pub struct Journal {
 
 impl Journal {
     /// Writes whatever comes to `inbox` on a thread of its own, and shows it to `observe`.
-    pub fn create(path: &Path, inbox: Inbox, mut observe: impl FnMut(&[Event]) + Send + 'static) -> Result<Journal> {
+    pub fn create(
+        path: &Path,
+        event_receiver: EventReceiver,
+        mut observe: impl FnMut(&[JournalEvent]) + Send + 'static,
+    ) -> Result<Journal> {
         let created = File::create_new(path).and_then(|mut file| file.write_all(MARK).map(|()| file));
         let mut file = created.map_err(|cause| Error::file("write", path, cause))?;
         let journal = Journal {
-            ballast: ballast(&path.with_extension("ballast")).ok(),
+            reserved_space: reserved_space(&path.with_extension("ballast")).ok(),
             halt: Arc::default(),
             failure: Arc::default(),
         };
         let (halt, failure) = (journal.halt.clone(), journal.failure.clone());
         std::thread::spawn(move || {
             let (mut frame, mut synced) = (Vec::new(), Instant::now());
-            for batch in inbox.iter().filter(|_| !halt.load(Ordering::Relaxed)) {
+            for batch in event_receiver.iter().filter(|_| !halt.load(Ordering::Relaxed)) {
                 let _span = tracing::info_span!("journal", events = batch.events.len()).entered();
                 encode_frame(&batch.events, &mut frame);
                 let mut written = file.write_all(&frame);
@@ -63,8 +67,8 @@ impl Journal {
         Ok(journal)
     }
 
-    pub fn drop_ballast(&mut self) {
-        self.ballast = None;
+    pub fn drop_reserved_space(&mut self) {
+        self.reserved_space = None;
     }
 
     pub fn failure(&self) -> Option<String> {
@@ -72,13 +76,13 @@ impl Journal {
     }
 }
 
-fn ballast(path: &Path) -> io::Result<File> {
+fn reserved_space(path: &Path) -> io::Result<File> {
     let mut file = File::create_new(path)?;
     std::fs::remove_file(path)?;
-    file.write_all(&vec![0; BALLAST]).map(|()| file)
+    file.write_all(&vec![0; RESERVED_BYTES]).map(|()| file)
 }
 
-fn encode_frame(events: &[Event], frame: &mut Vec<u8>) {
+fn encode_frame(events: &[JournalEvent], frame: &mut Vec<u8>) {
     frame.clear();
     frame.resize(FRAME_HEADER, 0);
     events.iter().for_each(|event| record::encode(event, frame));
@@ -88,14 +92,14 @@ fn encode_frame(events: &[Event], frame: &mut Vec<u8>) {
 }
 
 /// Gives every event up to the first damaged or unfinished frame, and then the count of bytes left unread.
-pub fn read(path: &Path, each: impl FnMut(Event) -> Result<()>) -> Result<u64> {
+pub fn read(path: &Path, each: impl FnMut(JournalEvent) -> Result<()>) -> Result<u64> {
     let failed = |cause| Error::file("read", path, cause);
     let file = File::open(path).map_err(failed)?;
     let length = file.metadata().map_err(failed)?.len();
     read_frames(BufReader::with_capacity(1 << 18, file), length, each)
 }
 
-fn read_frames(mut source: impl Read, mut left: u64, mut each: impl FnMut(Event) -> Result<()>) -> Result<u64> {
+fn read_frames(mut source: impl Read, mut left: u64, mut each: impl FnMut(JournalEvent) -> Result<()>) -> Result<u64> {
     let (mut header, mut records) = ([0; FRAME_HEADER], Vec::new());
     if source.read_exact(&mut header).is_err() || header != *MARK {
         return Ok(left);
@@ -130,7 +134,7 @@ mod tests {
     use crate::time::Nanos;
     use crate::wire::Output;
 
-    fn event() -> impl Strategy<Value = Event> {
+    fn event() -> impl Strategy<Value = JournalEvent> {
         let kinds = prop::sample::select(vec![
             OutputKind::Content,
             OutputKind::Reasoning,
@@ -140,21 +144,24 @@ mod tests {
         prop_oneof![
             (any::<(u64, i64, u32, bool, bool, Option<String>)>(), kinds).prop_map(
                 |((key, time, tokens, assumed, merged, text), kind)| {
-                    Event::Output { key, output: Output { time: Nanos(time), kind, tokens, assumed, merged, text } }
+                    JournalEvent::Output {
+                        key,
+                        output: Output { time: Nanos(time), kind, tokens, assumed, merged, text },
+                    }
                 }
             ),
-            any::<(u64, i64, i64)>().prop_map(|(key, connected, sent)| Event::Sent {
+            any::<(u64, i64, i64)>().prop_map(|(key, connected, sent)| JournalEvent::Sent {
                 key,
                 connecting: Nanos(1),
                 connected: Nanos(connected),
                 sent: Nanos(sent)
             }),
-            any::<(u64, String)>().prop_map(|(key, id)| Event::Released(Box::new(Released {
+            any::<(u64, String)>().prop_map(|(key, id)| JournalEvent::Released(Box::new(Released {
                 key,
                 id,
                 ..Released::default()
             }))),
-            any::<(u64, Option<String>)>().prop_map(|(key, error)| Event::Ended(Box::new(Ended {
+            any::<(u64, Option<String>)>().prop_map(|(key, error)| JournalEvent::Ended(Box::new(Ended {
                 key,
                 error,
                 ..Ended::default()
@@ -162,7 +169,7 @@ mod tests {
         ]
     }
 
-    fn events_in(bytes: &[u8]) -> Vec<Event> {
+    fn events_in(bytes: &[u8]) -> Vec<JournalEvent> {
         let mut events = Vec::new();
         read_frames(bytes, bytes.len() as u64, |event| {
             events.push(event);
@@ -178,7 +185,7 @@ mod tests {
         #[test]
         fn a_cut_or_a_flipped_bit_costs_only_the_frames_from_there_on(
             batches in prop::collection::vec(prop::collection::vec(event(), 0..4), 0..5),
-            place in any::<prop::sample::Index>(),
+            position in any::<prop::sample::Index>(),
         ) {
             let (mut bytes, mut frame, mut ends) = (MARK.to_vec(), Vec::new(), Vec::new());
             for batch in &batches {
@@ -187,10 +194,10 @@ mod tests {
                 ends.push(bytes.len());
             }
             prop_assert_eq!(events_in(&bytes), batches.concat());
-            let place = place.index(bytes.len());
-            let intact = batches[..ends.iter().filter(|end| **end <= place).count()].concat();
-            prop_assert_eq!(&events_in(&bytes[..place]), &intact);
-            bytes[place] ^= 0x10;
+            let position = position.index(bytes.len());
+            let intact = batches[..ends.iter().filter(|end| **end <= position).count()].concat();
+            prop_assert_eq!(&events_in(&bytes[..position]), &intact);
+            bytes[position] ^= 0x10;
             prop_assert_eq!(&events_in(&bytes), &intact);
         }
 

@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::model::OutputKind;
-use crate::replay::Event;
+use crate::replay::JournalEvent;
 use crate::time::Nanos;
 use crate::wire::Output;
 
@@ -22,16 +22,16 @@ const ASSUMED: u64 = 4;
 const MERGED: u64 = 8;
 const HAS_TEXT: u64 = 16;
 
-pub fn encode(event: &Event, bytes: &mut Vec<u8>) {
+pub fn encode(event: &JournalEvent, bytes: &mut Vec<u8>) {
     match event {
-        Event::Pass(pass) => put_json(PASS, pass, bytes),
-        Event::Released(released) => put_json(RELEASED, released, bytes),
-        Event::Ended(ended) => put_json(ENDED, ended, bytes),
-        Event::Scrape(scrape) => put_json(SCRAPE, scrape, bytes),
-        Event::Sent { key, connecting, connected, sent } => {
+        JournalEvent::Pass(pass) => put_json(PASS, pass, bytes),
+        JournalEvent::Released(released) => put_json(RELEASED, released, bytes),
+        JournalEvent::Ended(ended) => put_json(ENDED, ended, bytes),
+        JournalEvent::Scrape(scrape) => put_json(SCRAPE, scrape, bytes),
+        JournalEvent::Sent { key, connecting, connected, sent } => {
             put_numbers(SENT, &[*key, connecting.0 as u64, connected.0 as u64, sent.0 as u64], bytes)
         }
-        Event::Output { key, output: Output { time, kind, tokens, assumed, merged, text } } => {
+        JournalEvent::Output { key, output: Output { time, kind, tokens, assumed, merged, text } } => {
             let flags = *kind as u64
                 | (u64::from(*assumed) * ASSUMED)
                 | (u64::from(*merged) * MERGED)
@@ -42,13 +42,13 @@ pub fn encode(event: &Event, bytes: &mut Vec<u8>) {
     }
 }
 
-pub fn decode(bytes: &mut &[u8]) -> Option<Event> {
+pub fn decode(bytes: &mut &[u8]) -> Option<JournalEvent> {
     Some(match *bytes.split_off_first()? {
-        PASS => Event::Pass(take_json(bytes)?),
-        RELEASED => Event::Released(take_json(bytes)?),
-        ENDED => Event::Ended(take_json(bytes)?),
-        SCRAPE => Event::Scrape(take_json(bytes)?),
-        SENT => Event::Sent {
+        PASS => JournalEvent::Pass(take_json(bytes)?),
+        RELEASED => JournalEvent::Released(take_json(bytes)?),
+        ENDED => JournalEvent::Ended(take_json(bytes)?),
+        SCRAPE => JournalEvent::Scrape(take_json(bytes)?),
+        SENT => JournalEvent::Sent {
             key: take_number(bytes)?,
             connecting: take_time(bytes)?,
             connected: take_time(bytes)?,
@@ -69,7 +69,7 @@ pub fn decode(bytes: &mut &[u8]) -> Option<Event> {
                     None
                 },
             };
-            Event::Output { key, output }
+            JournalEvent::Output { key, output }
         }
         _ => return None,
     })

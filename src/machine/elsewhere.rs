@@ -9,7 +9,7 @@ pub fn allowed_cpus() -> Option<Vec<usize>> {
     None
 }
 
-pub fn become_keeper(_name: &str, _cpus: &[usize]) {}
+pub fn become_supervisor(_name: &str, _cpus: &[usize]) {}
 
 pub fn die_with_parent(_command: &mut Command) {}
 

@@ -7,7 +7,7 @@ use nvml_wrapper::{Device, Nvml};
 use crate::model::Gpu;
 
 /// `NVML_NVLINK_MAX_LINKS` in CUDA 13.
-const MOST_NVLINKS: u32 = 36;
+const MAX_NVLINKS: u32 = 36;
 
 pub struct Gpus(Nvml);
 
@@ -54,8 +54,7 @@ impl Gpus {
 
     fn topology(&self, index: u32, device: &Device) -> Option<String> {
         let mut text = format!("PCIe {} x{}", device.max_pcie_link_gen().ok()?, device.current_pcie_link_width().ok()?);
-        let links =
-            (0..MOST_NVLINKS).filter(|link| device.link_wrapper_for(*link).is_active().unwrap_or(false)).count();
+        let links = (0..MAX_NVLINKS).filter(|link| device.link_wrapper_for(*link).is_active().unwrap_or(false)).count();
         if links > 0 {
             text += &format!(", {links} NVLinks");
         }

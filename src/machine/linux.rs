@@ -18,7 +18,7 @@ pub fn allowed_cpus() -> Option<Vec<usize>> {
 }
 
 /// Takes a name, adopts the orphans below this process, and keeps them all on `cpus` unless that is empty.
-pub fn become_keeper(name: &str, cpus: &[usize]) {
+pub fn become_supervisor(name: &str, cpus: &[usize]) {
     let _ = std::fs::write("/proc/self/comm", name);
     let _ = set_child_subreaper(Some(getpid()));
     let mut set = CpuSet::new();

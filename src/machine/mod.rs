@@ -14,8 +14,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 pub use gpu::Gpus;
 pub use procfs::{Process, cpu_flags, listeners};
 pub use system::{
-    allowed_cpus, become_keeper, clock_source, descendants, die_with_parent, local_ports, prefer_prompt_wakeups, usage,
-    wall_clock,
+    allowed_cpus, become_supervisor, clock_source, descendants, die_with_parent, local_ports, prefer_prompt_wakeups,
+    usage, wall_clock,
 };
 
 use crate::model::Hardware;

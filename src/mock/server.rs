@@ -19,7 +19,7 @@ use crate::listen::{self, Body};
 use crate::model::Tokens;
 use crate::replay::Timer;
 use crate::time::monotonic;
-use crate::workload::MOST_TOKENS;
+use crate::workload::MAX_TOKENS;
 
 struct Server {
     settings: Settings,
@@ -118,7 +118,7 @@ impl Server {
             return refuse(400, &format!("the prompt of {input} tokens is longer than the context"));
         };
         let asked = body["max_completion_tokens"].as_u64().or(body["max_tokens"].as_u64()).unwrap_or(16);
-        let max_tokens = asked.clamp(1, room.min(MOST_TOKENS.into())) as Tokens;
+        let max_tokens = asked.clamp(1, room.min(MAX_TOKENS.into())) as Tokens;
         self.identified.update(|count| count + u64::from(has_id));
         let fault = self
             .settings

@@ -15,14 +15,19 @@ pub struct Run {
     pub requests: Vec<RequestRow>,
     /// In order of time, and only the series that have a name of ours.
     pub metrics: Vec<MetricRow>,
-    places: HashMap<Label, usize>,
+    positions: HashMap<Label, usize>,
     streams: Box<dyn Streams>,
 }
 
 /// The source of the two tables that may not fit in memory.
 pub trait Streams: Send + Sync {
-    /// Visits each request that has events, or only those at `places`, with its place in the run's requests.
-    fn answers(&self, run: &Run, places: Option<&[usize]>, visit: &mut dyn FnMut(usize, &[TokenEvent])) -> Result<()>;
+    /// Visits each request that has events, or only those at `positions`, with its position in the run's requests.
+    fn answers(
+        &self,
+        run: &Run,
+        positions: Option<&[usize]>,
+        visit: &mut dyn FnMut(usize, &[TokenEvent]),
+    ) -> Result<()>;
 
     /// Visits each pass that probes saw.
     fn spans(&self, run: &Run, visit: &mut dyn FnMut(&PassRow, &[Span])) -> Result<()>;
@@ -30,11 +35,16 @@ pub trait Streams: Send + Sync {
 
 /// The token events of a run that was built in memory, by request id. Such a run has no spans.
 impl Streams for HashMap<Label, Vec<TokenEvent>> {
-    fn answers(&self, run: &Run, places: Option<&[usize]>, visit: &mut dyn FnMut(usize, &[TokenEvent])) -> Result<()> {
-        for (place, request) in run.requests.iter().enumerate() {
+    fn answers(
+        &self,
+        run: &Run,
+        positions: Option<&[usize]>,
+        visit: &mut dyn FnMut(usize, &[TokenEvent]),
+    ) -> Result<()> {
+        for (position, request) in run.requests.iter().enumerate() {
             let events = self.get(&request.request_id).filter(|events| !events.is_empty());
-            if let Some(events) = events.filter(|_| places.is_none_or(|places| places.contains(&place))) {
-                visit(place, events);
+            if let Some(events) = events.filter(|_| positions.is_none_or(|positions| positions.contains(&position))) {
+                visit(position, events);
             }
         }
         Ok(())
@@ -63,23 +73,24 @@ impl Run {
     ) -> Run {
         sort_requests(&mut requests);
         metrics.sort_by_key(|row| row.time_ns);
-        let places = requests.iter().enumerate().map(|(place, request)| (request.request_id.clone(), place)).collect();
-        Run { path, manifest, passes, requests, metrics, places, streams }
+        let positions =
+            requests.iter().enumerate().map(|(position, request)| (request.request_id.clone(), position)).collect();
+        Run { path, manifest, passes, requests, metrics, positions, streams }
     }
 
-    /// Visits each request that has events, with its place in `requests`. Its events are in order.
+    /// Visits each request that has events, with its position in `requests`. Its events are in order.
     pub fn each_answer(&self, mut visit: impl FnMut(usize, &[TokenEvent])) -> Result<()> {
         self.streams.answers(self, None, &mut visit)
     }
 
-    /// The same for those at `places`, without reading all of a large run.
+    /// The same for those at `positions`, without reading all of a large run.
     pub fn some_answers(
         &self,
-        places: impl Iterator<Item = usize>,
+        positions: impl Iterator<Item = usize>,
         mut visit: impl FnMut(usize, &[TokenEvent]),
     ) -> Result<()> {
-        let places: Vec<usize> = places.filter(|place| *place < self.requests.len()).collect();
-        self.streams.answers(self, Some(&places), &mut visit)
+        let positions: Vec<usize> = positions.filter(|position| *position < self.requests.len()).collect();
+        self.streams.answers(self, Some(&positions), &mut visit)
     }
 
     /// Visits each pass that probes saw, with its spans. One pass at a time fits in memory, and a whole run may not.
@@ -87,8 +98,8 @@ impl Run {
         self.streams.spans(self, &mut visit)
     }
 
-    pub fn place_of(&self, request_id: &str) -> Option<usize> {
-        self.places.get(request_id).copied()
+    pub fn position_of(&self, request_id: &str) -> Option<usize> {
+        self.positions.get(request_id).copied()
     }
 
     /// The requests of the pass that `request` is in, itself included.
@@ -97,7 +108,7 @@ impl Run {
         self.requests_of(&PassRow { engine: engine.clone(), level: *level, repeat: *repeat, ..PassRow::default() }).1
     }
 
-    /// One engine's requests in one repeat of one level, with the place of the first.
+    /// One engine's requests in one repeat of one level, with the position of the first.
     pub fn requests_of(&self, pass: &PassRow) -> (usize, &[RequestRow]) {
         let order = |request: &RequestRow| {
             (request.level, request.repeat, &request.engine).cmp(&(pass.level, pass.repeat, &pass.engine))

@@ -50,7 +50,7 @@ pub fn length(length: &Length, random: &mut ChaCha8Rng) -> Tokens {
 }
 
 /// Adds what users do, whatever they send: think between requests, and now and then hang up.
-pub fn habits(workload: Arc<Workload>, seed: u64, sessions: Sessions) -> Sessions {
+pub fn with_user_behaviour(workload: Arc<Workload>, seed: u64, sessions: Sessions) -> Sessions {
     let think_time = workload.arrival.as_ref().and_then(|arrival| arrival.think_time);
     if think_time.is_none() && workload.cancel.share == 0.0 {
         return sessions;

@@ -7,7 +7,7 @@ use super::{Load, Request, Sessions};
 use crate::time::Nanos;
 
 /// Conversations stop being opened while this many of their requests are waiting.
-const MOST_WAITING: usize = 20_000;
+const MAX_WAITING: usize = 20_000;
 
 pub fn interleaved(sessions: Sessions, load: Load) -> Box<dyn Iterator<Item = Request>> {
     match load {
@@ -21,7 +21,7 @@ fn in_turn(sessions: Sessions, users: usize) -> impl Iterator<Item = Request> {
     let mut sessions = sessions.fuse().map(|session| session.requests.into_iter());
     let (mut open, mut waiting) = (VecDeque::new(), 0);
     std::iter::from_fn(move || {
-        let fresh = if open.len() < users && waiting < MOST_WAITING { sessions.next() } else { None };
+        let fresh = if open.len() < users && waiting < MAX_WAITING { sessions.next() } else { None };
         waiting += fresh.as_ref().map_or(0, ExactSizeIterator::len);
         let mut turns = fresh.or_else(|| open.pop_front())?;
         let request = turns.next()?;
@@ -35,7 +35,7 @@ fn by_release(sessions: Sessions) -> impl Iterator<Item = Request> {
     let (mut sessions, mut waiting) = (sessions.fuse().peekable(), BTreeMap::<(Nanos, i64), Request>::new());
     std::iter::from_fn(move || {
         let next = waiting.first_key_value().map_or(Nanos::NEVER, |((release, _), _)| *release);
-        let has_room = waiting.len() < MOST_WAITING;
+        let has_room = waiting.len() < MAX_WAITING;
         let starts =
             sessions.next_if(|session| has_room && session.requests.first().is_some_and(|first| first.at < next));
         let mut releases = HashMap::new();

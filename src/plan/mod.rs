@@ -20,7 +20,7 @@ use crate::text::{counted, figure};
 use crate::time::Nanos;
 use crate::workload::{Process, Role, Segment, Source, Workload, total_tokens};
 
-const USUAL_DURATION: Nanos = Nanos::secs(60);
+const DEFAULT_DURATION: Nanos = Nanos::secs(60);
 
 /// Keeps the seeds of repeats apart from those of phases, which are mixed with the phase's number.
 const REPEAT_STREAM: u64 = 100;
@@ -146,7 +146,7 @@ impl Level {
         let stages =
             arrival.iter().flat_map(|arrival| &arrival.stages).map(|stage| stage.duration.0).reduce(|a, b| a + b);
         let endless = window.requests.is_none() && self.recorded.is_none();
-        window.duration.map(|duration| duration.0).or(stages).or(endless.then_some(USUAL_DURATION))
+        window.duration.map(|duration| duration.0).or(stages).or(endless.then_some(DEFAULT_DURATION))
     }
 
     /// Whether its requests may all have been sent before its duration is over.
@@ -169,7 +169,7 @@ impl Level {
             Some(recorded) => recorded.sessions(&self.workload, self.load),
             None => synthetic::sessions(self.workload.clone(), seed),
         };
-        let mut sessions = draw::habits(self.workload.clone(), seed, sessions);
+        let mut sessions = draw::with_user_behaviour(self.workload.clone(), seed, sessions);
         if let (Some(arrival), Load::Rate(_) | Load::Stages) = (&self.workload.arrival, self.load) {
             debug_assert_ne!(arrival.process(), Process::Closed);
             sessions =

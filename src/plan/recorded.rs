@@ -308,9 +308,9 @@ fn scale_prompt(prompt: &mut Vec<Segment>, scale: f64) {
     }
     let (mut end, mut scaled_end): (Tokens, Tokens) = (0, 0);
     let last = prompt.len().saturating_sub(1);
-    for (place, segment) in prompt.iter_mut().enumerate() {
+    for (position, segment) in prompt.iter_mut().enumerate() {
         end = end.saturating_add(segment.tokens);
-        let least = Tokens::from(!segment.is_exact() || (place == last && scaled_end == 0));
+        let least = Tokens::from(!segment.is_exact() || (position == last && scaled_end == 0));
         segment.tokens = scaled(end, scale).saturating_sub(scaled_end).max(least);
         scaled_end = scaled_end.saturating_add(segment.tokens);
         if let Source::Text(text) = &mut segment.source {

@@ -10,7 +10,7 @@ use super::{Level, Load, Request};
 use crate::error::{Error, Result};
 use crate::model::{Phase, Seen, Tokens, mix};
 use crate::time::Nanos;
-use crate::workload::{History, MOST_TOKENS, Source};
+use crate::workload::{History, MAX_TOKENS, Source};
 
 /// A closed loop on a clock sends as many requests as the engine can take, so this many stand for them.
 const CLOSED_SAMPLE: u64 = 2000;
@@ -88,7 +88,7 @@ impl Demand {
 
     /// History and scaling can take lengths that are each within the limit past it.
     pub fn check(&self) -> Result<()> {
-        if self.longest.0.max(self.longest.1) > MOST_TOKENS {
+        if self.longest.0.max(self.longest.1) > MAX_TOKENS {
             let error = Error::input("a request grows past the limit of 10,000,000 tokens");
             return Err(error.help("lower the lengths, the turns or recording.length_scale"));
         }
@@ -289,7 +289,7 @@ impl Default for Arrivals {
 }
 
 impl Arrivals {
-    const MOST_BUCKETS: i64 = 64;
+    const MAX_BUCKETS: i64 = 64;
 
     fn add(&mut self, time: Nanos) {
         if self.first.is_some() {
@@ -297,7 +297,7 @@ impl Arrivals {
         }
         self.first.get_or_insert(time);
         self.last = time;
-        while time.0 / self.bucket.0 >= Self::MOST_BUCKETS {
+        while time.0 / self.bucket.0 >= Self::MAX_BUCKETS {
             self.bucket = self.bucket + self.bucket;
             self.counts = self.counts.chunks(2).map(|pair| pair.iter().sum()).collect();
         }

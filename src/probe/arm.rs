@@ -21,7 +21,7 @@ pub struct Armed {
 
 /// What the folder says of itself, so that reading it needs nothing else.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Manifest {
+pub(super) struct ProbeManifest {
     pub probes: Probes,
     pub source: Option<PathBuf>,
     pub obstacle: Option<String>,
@@ -29,8 +29,8 @@ pub(super) struct Manifest {
 
 const MANIFEST: &str = "probes.json";
 
-impl Manifest {
-    pub fn read(folder: &Path) -> Result<Manifest> {
+impl ProbeManifest {
+    pub fn read(folder: &Path) -> Result<ProbeManifest> {
         let path = folder.join(MANIFEST);
         let help = "a probe folder is made by `abreast probe`";
         let text = fs::read(&path).map_err(|error| Error::file("read", &path, error).help(help))?;
@@ -40,7 +40,7 @@ impl Manifest {
 
 /// Refuses a folder that [`arm`] did not prepare.
 pub fn check_folder(folder: &Path) -> Result<()> {
-    Manifest::read(folder).map(drop)
+    ProbeManifest::read(folder).map(drop)
 }
 
 /// The environment that an engine is about to get.
@@ -87,7 +87,7 @@ pub fn arm(
     if armed.obstacle.is_none() {
         armed.env.push((crate::model::FOLDER_VARIABLE.to_owned(), folder_name.to_owned()));
     }
-    let manifest = Manifest { probes: probes.clone(), source, obstacle: armed.obstacle.clone() };
+    let manifest = ProbeManifest { probes: probes.clone(), source, obstacle: armed.obstacle.clone() };
     let path = folder.join(MANIFEST);
     replace(&path, &serde_json::to_vec(&manifest).map_err(|error| Error::file("write", &path, error))?)?;
     Ok(armed)

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
-use super::arm::{Manifest, notes_files};
+use super::arm::{ProbeManifest, notes_files};
 use super::attribute::{Call, attribute};
 use super::notes::Notes;
 use super::ring::{self, Names, Ring};
@@ -28,7 +28,7 @@ pub struct Observed {
 
 /// The calls that ended after `since`, on CLOCK_MONOTONIC. The engine may be running or dead.
 pub fn collect(folder: &Path, since: Nanos) -> Result<Observed> {
-    let manifest = Manifest::read(folder)?;
+    let manifest = ProbeManifest::read(folder)?;
     let files = notes_files(folder).map_err(|error| Error::file("read", folder, error))?;
     std::thread::sleep(LAST_RETURNS);
     let notes: Vec<Notes> = files.iter().map(|path| Notes::parse(&fs::read(path).unwrap_or_default())).collect();

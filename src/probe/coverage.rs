@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::arm::Manifest;
+use super::arm::ProbeManifest;
 use super::attribute::Call;
 use super::notes::Notes;
 use super::table::{Mechanism, Upstream};
@@ -18,7 +18,7 @@ impl Links {
 }
 
 impl Coverage {
-    pub(super) fn of(manifest: &Manifest, processes: &[Notes]) -> Coverage {
+    pub(super) fn of(manifest: &ProbeManifest, processes: &[Notes]) -> Coverage {
         let mut coverage = Coverage::default();
         let probes = &manifest.probes;
         for (number, point) in probes.points.iter().enumerate() {
@@ -121,7 +121,7 @@ mod tests {
     fn coverage(notes: &str) -> Coverage {
         let mut probes = Probes::planted("python", "{ name = 'f', file = 'e/a.py' }, { name = 'g', file = 'e/b.py' }");
         probes.upstream = toml::from_str("url = 'https://host/{revision}/'\ntag = 'v{version}'\nwithin = 'e/'").ok();
-        Coverage::of(&Manifest { probes, source: None, obstacle: None }, &[Notes::parse(notes.as_bytes())])
+        Coverage::of(&ProbeManifest { probes, source: None, obstacle: None }, &[Notes::parse(notes.as_bytes())])
     }
 
     #[test]

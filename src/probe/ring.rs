@@ -21,11 +21,11 @@ use crate::time::Nanos;
 const MAGIC: [u8; 8] = *b"abreast1";
 const HEADER_BYTES: usize = 64;
 const RECORD_BYTES: usize = 56;
-const LONGEST_RECORD: u64 = 1 << 18;
+const MAX_RECORD_BYTES: u64 = 1 << 18;
 const STAMP: u64 = 0xAB5E_A57A_B5EA_57AB;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Event {
+pub struct ProbeEvent {
     pub site: u16,
     pub tid: u32,
     pub start: Nanos,
@@ -86,7 +86,7 @@ impl Names {
 #[derive(Debug, Default, PartialEq)]
 pub struct Ring {
     pub pid: u32,
-    pub events: Vec<Event>,
+    pub events: Vec<ProbeEvent>,
     /// The oldest events, which newer ones have replaced.
     pub overwritten: u64,
     /// Events among those read that were too long or never finished.
@@ -129,7 +129,7 @@ pub fn read(path: &Path, names: &mut Names) -> io::Result<Ring> {
     let mut file = File::open(path)?;
     let header = Header::read(&mut file)?;
     let mut bytes = Vec::new();
-    (&file).take(header.head.min(header.capacity.saturating_add(LONGEST_RECORD))).read_to_end(&mut bytes)?;
+    (&file).take(header.head.min(header.capacity.saturating_add(MAX_RECORD_BYTES))).read_to_end(&mut bytes)?;
     // What the writer reached during the copy may be torn.
     let oldest = Header::read(&mut file)?.head.saturating_sub(header.capacity);
     Ok(parse(&header, &bytes, oldest, names))
@@ -162,7 +162,7 @@ fn parse(header: &Header, bytes: &[u8], oldest: u64, names: &mut Names) -> Ring 
 }
 
 /// The event at the start of `bytes`, with its serial number and its length.
-fn record(bytes: &[u8], position: u64, names: &mut Names) -> Option<(Event, u64, u64)> {
+fn record(bytes: &[u8], position: u64, names: &mut Names) -> Option<(ProbeEvent, u64, u64)> {
     let mut fields = Fields(bytes);
     fields.take(u64::from_ne_bytes).filter(|stamp| *stamp == position ^ STAMP)?;
     let serial = fields.take(u64::from_ne_bytes)?;
@@ -173,7 +173,7 @@ fn record(bytes: &[u8], position: u64, names: &mut Names) -> Option<(Event, u64,
     let count = fields.take(u32::from_ne_bytes)?;
     let mut fields = Fields(bytes.get(RECORD_BYTES..length as usize)?);
     let keys = (0..count).map(|_| key(&mut fields, names)).collect::<Option<_>>()?;
-    let event = Event { site, tid, start, end, resumed: flags & 1 == 1, value, keys };
+    let event = ProbeEvent { site, tid, start, end, resumed: flags & 1 == 1, value, keys };
     (start <= end).then_some((event, serial, length.into()))
 }
 
@@ -242,7 +242,7 @@ mod tests {
             vec![Key { id: Id::Request(Some(names.name("r0000000"))), tokens: None, position: None, prefill: None }];
         assert_eq!(
             events,
-            [Event { site: 0, tid: 7, start: Nanos(0), end: Nanos(5), resumed: false, value: None, keys }]
+            [ProbeEvent { site: 0, tid: 7, start: Nanos(0), end: Nanos(5), resumed: false, value: None, keys }]
         );
     }
 

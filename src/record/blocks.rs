@@ -14,7 +14,7 @@ pub const BLOCK_TOKENS: Tokens = 16;
 const CHUNK_BYTES: usize = 32;
 
 /// About 100 MB. Past it, older text is forgotten and counted anew.
-const MOST_CHUNKS: usize = 4_000_000;
+const MAX_CHUNKS: usize = 4_000_000;
 
 pub struct Salt(hmac::Key);
 
@@ -56,15 +56,15 @@ pub struct Estimator {
 
 impl Estimator {
     pub fn blocks(&mut self, salt: &Salt, start: u64, text: &str, tokens: Tokens) -> Vec<u64> {
-        if self.ends.len() > MOST_CHUNKS {
+        if self.ends.len() > MAX_CHUNKS {
             self.ends.clear();
         }
         let chunks = salt.chain(start, text.as_bytes().chunks(CHUNK_BYTES));
         let known = |chunk: &u64| self.ends.get(chunk).copied().filter(|end| *end <= tokens);
         let mut ends: Vec<Tokens> = chunks.iter().map_while(known).collect();
         let (from, new) = (ends.last().copied().unwrap_or(0), &chunks[ends.len()..]);
-        for (place, chunk) in (1..).zip(new) {
-            let end = from + (u64::from(tokens - from) * place / new.len() as u64) as Tokens;
+        for (position, chunk) in (1..).zip(new) {
+            let end = from + (u64::from(tokens - from) * position / new.len() as u64) as Tokens;
             self.ends.entry(*chunk).or_insert(end);
             ends.push(end);
         }

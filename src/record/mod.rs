@@ -1,15 +1,15 @@
 //! A pass-through that makes a recording.
 //!
 //! The `relay` only moves bytes and keeps a copy. Whatever can be slow or go wrong, from parsing to the disk, happens
-//! afterwards on the `scribe`'s thread, so that the traffic never depends on it.
+//! afterwards on the `writer`'s thread, so that the traffic never depends on it.
 
 mod blocks;
 mod call;
 pub mod mooncake;
 mod relay;
-mod scribe;
 mod sessions;
 mod tokenizer;
+mod writer;
 
 use std::fs::File;
 use std::io::Write;
@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use self::relay::Relay;
-use self::scribe::{Scribe, Tally};
+use self::writer::{RecordingWriter, Tally};
 use crate::engines::Address;
 use crate::error::{Error, Result};
 use crate::{listen, secrets};
@@ -35,12 +35,12 @@ pub fn serve(options: &Options, on_ready: impl FnOnce(u16)) -> Result<Tally> {
     if options.upstream.is_loopback() && options.upstream.port() == options.port {
         return Err(Error::input("the upstream has the port to listen on").help("choose another --port"));
     }
-    let (post, exchanges) = relay::queue();
-    let relay = Rc::new(Relay::new(options.upstream.clone(), post)?);
-    let scribe = Scribe::new(create(&options.out, options.keep_text)?, options)?;
-    let scribe = std::thread::spawn(move || scribe.write_all(exchanges));
+    let (exchange_sender, exchanges) = relay::queue();
+    let relay = Rc::new(Relay::new(options.upstream.clone(), exchange_sender)?);
+    let writer = RecordingWriter::new(create(&options.out, options.keep_text)?, options)?;
+    let writer = std::thread::spawn(move || writer.write_all(exchanges));
     let served = listen::serve(options.port, on_ready, move |request| relay.clone().pass(request));
-    let tally = scribe.join().map_err(|_| Error::file("finish", &options.out, "an internal error stopped it"))?;
+    let tally = writer.join().map_err(|_| Error::file("finish", &options.out, "an internal error stopped it"))?;
     if tally.rows == 0 && options.out.is_file() {
         let _ = std::fs::remove_file(&options.out);
     }

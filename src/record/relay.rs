@@ -1,4 +1,4 @@
-//! Passes each request to the upstream and its answer back, chunk by chunk, and hands the scribe a copy of both.
+//! Passes each request to the upstream and its answer back, chunk by chunk, and hands the writer a copy of both.
 
 use std::io;
 use std::pin::Pin;
@@ -19,9 +19,9 @@ use crate::error::{Error, Result};
 use crate::listen::{self, Body};
 use crate::time::{Nanos, monotonic};
 
-/// The largest request or answer that is copied, and the most that may wait for the scribe.
-const LARGEST_COPY: usize = 32 << 20;
-const LARGEST_BACKLOG: usize = 512 << 20;
+/// The largest request or answer that is copied, and the most that may wait for the writer.
+const MAX_COPY_BYTES: usize = 32 << 20;
+const MAX_BACKLOG_BYTES: usize = 512 << 20;
 
 /// These describe one connection, and end with it.
 const HOP_HEADERS: [&str; 7] =
@@ -62,17 +62,20 @@ impl Exchange {
 }
 
 #[derive(Clone)]
-pub struct Post(Sender<Exchange>, Arc<AtomicUsize>);
+pub struct ExchangeSender(Sender<Exchange>, Arc<AtomicUsize>);
 
 /// A queue that is bounded in bytes and never blocks: past the bound, exchanges come without their copies.
-pub fn queue() -> (Post, impl Iterator<Item = Exchange> + Send) {
+pub fn queue() -> (ExchangeSender, impl Iterator<Item = Exchange> + Send) {
     let ((sender, receiver), backlog): ((_, Receiver<Exchange>), _) = (channel(), Arc::new(AtomicUsize::new(0)));
-    let post = Post(sender, backlog.clone());
-    (post, receiver.into_iter().inspect(move |exchange| _ = backlog.fetch_sub(exchange.bytes(), Ordering::Relaxed)))
+    let exchange_sender = ExchangeSender(sender, backlog.clone());
+    (
+        exchange_sender,
+        receiver.into_iter().inspect(move |exchange| _ = backlog.fetch_sub(exchange.bytes(), Ordering::Relaxed)),
+    )
 }
 
 /// An exchange under way, which is posted however it ends.
-struct Open(Mutex<Exchange>, Post);
+struct Open(Mutex<Exchange>, ExchangeSender);
 
 impl Open {
     fn exchange(&self) -> MutexGuard<'_, Exchange> {
@@ -82,9 +85,9 @@ impl Open {
 
 impl Drop for Open {
     fn drop(&mut self) {
-        let (mut exchange, Post(sender, backlog)) = (std::mem::take(&mut *self.exchange()), &self.1);
+        let (mut exchange, ExchangeSender(sender, backlog)) = (std::mem::take(&mut *self.exchange()), &self.1);
         exchange.end = monotonic();
-        if backlog.load(Ordering::Relaxed) > LARGEST_BACKLOG {
+        if backlog.load(Ordering::Relaxed) > MAX_BACKLOG_BYTES {
             exchange.give_up("the recording had fallen 512 MiB behind the traffic");
         }
         backlog.fetch_add(exchange.bytes(), Ordering::Relaxed);
@@ -95,16 +98,16 @@ impl Drop for Open {
 pub struct Relay {
     client: reqwest::Client,
     upstream: Address,
-    post: Post,
+    exchange_sender: ExchangeSender,
 }
 
 impl Relay {
-    pub fn new(upstream: Address, post: Post) -> Result<Relay> {
+    pub fn new(upstream: Address, exchange_sender: ExchangeSender) -> Result<Relay> {
         // llama.cpp closes a connection after each stream whatever it promised, so none is used twice.
         let builder = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
         let client = builder.pool_max_idle_per_host(0).tls_backend_preconfigured(client_tls(&upstream)?).build();
         let client = client.map_err(|cause| Error::engine(format!("cannot set up HTTP: {cause}")))?;
-        Ok(Relay { client, upstream, post })
+        Ok(Relay { client, upstream, exchange_sender })
     }
 
     /// When the client hangs up, this future or the body that it gave is dropped, and the upstream's connection too.
@@ -150,14 +153,14 @@ impl Relay {
         let secret = headers.iter().filter(|(name, _)| crate::secrets::is_secret_name(name.as_str()));
         let credentials = secret.map(|(name, value)| (name.clone(), value.clone())).collect();
         let exchange = Exchange { path: path.to_owned(), credentials, start: monotonic(), ..Exchange::default() };
-        Arc::new(Open(Mutex::new(exchange), self.post.clone()))
+        Arc::new(Open(Mutex::new(exchange), self.exchange_sender.clone()))
     }
 }
 
 /// Read whole if it is small enough to record, since an upstream that is down or refuses it would leave it unread.
 async fn request_body(tap: Tap<Incoming>) -> io::Result<reqwest::Body> {
     match hyper::body::Body::size_hint(&tap).exact() {
-        Some(bytes) if bytes <= LARGEST_COPY as u64 => Ok(tap.collect().await?.to_bytes().into()),
+        Some(bytes) if bytes <= MAX_COPY_BYTES as u64 => Ok(tap.collect().await?.to_bytes().into()),
         _ => Ok(reqwest::Body::wrap(tap)),
     }
 }
@@ -200,7 +203,7 @@ impl<B> Tap<B> {
         }
         let copy = if self.side == Side::Request { &mut exchange.request } else { &mut exchange.response };
         copy.extend_from_slice(chunk);
-        if copy.len() > LARGEST_COPY {
+        if copy.len() > MAX_COPY_BYTES {
             exchange.give_up("the request or its answer is past the limit of 32 MiB");
         }
     }

@@ -9,7 +9,7 @@ use super::call::said;
 use crate::time::Nanos;
 
 /// Past it, older turns are forgotten, and what continues them starts a new session.
-const MOST_TURNS: usize = 2_000_000;
+const MAX_TURNS: usize = 2_000_000;
 
 #[derive(Clone, Copy)]
 pub struct Turn {
@@ -37,12 +37,13 @@ impl Sessions {
     ) -> (u64, Option<Turn>) {
         let hashes = salt.chain(0, messages.iter().map(said));
         // Two users may ask the same, and their answers tell them apart. Clients also edit the answers they quote.
-        let continued = |place: usize| self.turns.get(&answered(hashes[place])).or(self.turns.get(&hashes[place - 1]));
-        let quoted = (1..messages.len()).rfind(|place| messages[*place]["role"] == "assistant");
+        let continued =
+            |position: usize| self.turns.get(&answered(hashes[position])).or(self.turns.get(&hashes[position - 1]));
+        let quoted = (1..messages.len()).rfind(|position| messages[*position]["role"] == "assistant");
         let parent = quoted.and_then(continued).copied();
         let session = parent.map_or(self.count, |parent| parent.session);
         self.count += u64::from(parent.is_none());
-        if self.turns.len() > MOST_TURNS {
+        if self.turns.len() > MAX_TURNS {
             self.turns.clear();
         }
         if let Some((asked, answer)) = hashes.last().zip(answer) {

@@ -10,7 +10,7 @@ use crate::engines::{Address, Http, Identity, tokenize, tokenize_chat};
 use crate::error::Result;
 
 /// An upstream that has failed this often, and never succeeded, is not sent each prompt a second time for nothing.
-const MOST_TRIES: u32 = 10;
+const MAX_TRIES: u32 = 10;
 
 pub struct Tokenizer {
     http: Http,
@@ -22,7 +22,7 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     pub fn new(upstream: &Address) -> Result<Tokenizer> {
-        Ok(Tokenizer { http: Http::new(upstream.clone(), None)?, found: None, tries_left: Some(MOST_TRIES) })
+        Ok(Tokenizer { http: Http::new(upstream.clone(), None)?, found: None, tries_left: Some(MAX_TRIES) })
     }
 
     /// None where the upstream has no tokenizer, or does not take this prompt.

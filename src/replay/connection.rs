@@ -14,15 +14,15 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use super::socket::{Clock, Socket, Stamps};
-use crate::engines::{Dialect, Http, tls_config};
+use crate::engines::{Http, RequestEncoder, tls_config};
 use crate::error::{Error, Result};
 use crate::time::{Nanos, monotonic};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Where one engine's requests go, and how they are worded.
-pub struct Target {
-    pub(super) dialect: Arc<Dialect>,
+pub struct Destination {
+    pub(super) encoder: Arc<RequestEncoder>,
     address: SocketAddr,
     tls: Option<(TlsConnector, ServerName<'static>)>,
     /// The request line, and the headers that all requests have.
@@ -31,9 +31,9 @@ pub struct Target {
     pub(super) connect_time: Nanos,
 }
 
-impl Target {
+impl Destination {
     /// Looks the host up once, and keeps the address that answers.
-    pub fn new(http: &Http, dialect: Arc<Dialect>) -> Result<Target> {
+    pub fn new(http: &Http, encoder: Arc<RequestEncoder>) -> Result<Destination> {
         let url = &http.address;
         let failed = |cause: &dyn std::fmt::Display| Error::engine(format!("cannot reach {url}: {cause}"));
         let addresses: Vec<SocketAddr> =
@@ -57,12 +57,12 @@ impl Target {
             (CONNECTION, HeaderValue::from_static("close")),
         ]);
         headers.extend(http.headers.clone());
-        let mut head = format!("POST {} HTTP/1.1\r\n", url.target(dialect.path())).into_bytes();
+        let mut head = format!("POST {} HTTP/1.1\r\n", url.target(encoder.path())).into_bytes();
         for (name, value) in &headers {
             head.extend([name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat());
         }
         let connect_time = if tls.is_some() { round_trip.times(3.0) + Nanos::millis(5) } else { round_trip };
-        Ok(Target { dialect, address, tls, head, connect_time })
+        Ok(Destination { encoder, address, tls, head, connect_time })
     }
 
     /// How long before its time a request is made ready. Much longer would tie up the server's threads.

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use super::exchange::{self, Finished, Job};
-use super::{Health, Stage, Worker};
+use super::{Health, LoadGenerator, Worker};
 use crate::engines::Answers;
 use crate::model::Phase;
 use crate::plan::{Load, Session, Sessions};
@@ -31,7 +31,7 @@ pub struct Played {
 }
 
 /// One phase's sessions. In a closed loop they are dealt to the users in turn, however fast each one is.
-struct Source {
+struct PhaseSessions {
     sessions: Peekable<Sessions>,
     dealt: HashMap<u32, VecDeque<Session>>,
     start: Nanos,
@@ -55,7 +55,7 @@ struct Open {
 
 struct Dispatcher<'a> {
     worker: &'a Rc<Worker>,
-    sources: [Source; 3],
+    sources: [PhaseSessions; 3],
     users: HashMap<u32, User>,
     open: HashMap<i64, Open>,
     /// When turns of recorded conversations ended, for later turns that the plan has not yet reached.
@@ -71,13 +71,13 @@ struct Dispatcher<'a> {
     played: Played,
 }
 
-pub async fn run(worker: &Rc<Worker>, stage: &Stage, meet: &dyn Fn() -> Nanos) -> Played {
+pub async fn run(worker: &Rc<Worker>, generator: &LoadGenerator, meet: &dyn Fn() -> Nanos) -> Played {
     let (pass, clock) = (&worker.pass, &worker.clock);
     for request in pass.primers() {
         let job = Job { request, phase: Phase::Warmup, user: None, answers: Rc::default() };
         tokio::select! {
             _ = exchange::run(worker, &job, clock.now(), false) => {}
-            () = async { while !stage.is_stopped() { tokio::time::sleep(TICK.to_duration()).await } } => break,
+            () = async { while !generator.is_stopped() { tokio::time::sleep(TICK.to_duration()).await } } => break,
         }
     }
     let window = &pass.level.workload.window;
@@ -97,7 +97,7 @@ pub async fn run(worker: &Rc<Worker>, stage: &Stage, meet: &dyn Fn() -> Nanos) -
             Some((job, due, finished)) = on_finished.recv() => dispatcher.on_finished(&job, due, &finished),
             () = tokio::task::yield_now(), if has_more => has_more = dispatcher.look_ahead(),
             _ = ticks.tick() => {
-                if stage.is_stopped() {
+                if generator.is_stopped() {
                     return dispatcher.played;
                 }
                 has_more = dispatcher.look_ahead();
@@ -123,7 +123,7 @@ impl<'a> Dispatcher<'a> {
         let mut spans = [(start, window_start), (window_start, window_end), (window_end, Nanos::NEVER)].into_iter();
         let sources = sessions.map(|sessions| {
             let (start, end) = spans.next().unwrap_or_default();
-            Source { sessions, dealt: HashMap::new(), start, end }
+            PhaseSessions { sessions, dealt: HashMap::new(), start, end }
         });
         let (users, open, ended, played) = Default::default();
         let mut dispatcher = Dispatcher {
@@ -146,7 +146,7 @@ impl<'a> Dispatcher<'a> {
         dispatcher
     }
 
-    fn source(&mut self, phase: Phase) -> &mut Source {
+    fn source(&mut self, phase: Phase) -> &mut PhaseSessions {
         &mut self.sources[phase as usize]
     }
 
@@ -171,7 +171,7 @@ impl<'a> Dispatcher<'a> {
             return false;
         }
         let now = self.worker.clock.now();
-        let horizon = now + self.worker.target.lead() + TICK;
+        let horizon = now + self.worker.destination.lead() + TICK;
         if self.source(Phase::Measured).sessions.peek().is_none() && self.source(Phase::Cooldown).start == Nanos::NEVER
         {
             self.source(Phase::Cooldown).start = self.last_release;
@@ -246,7 +246,7 @@ impl<'a> Dispatcher<'a> {
             if job.phase == Phase::Measured {
                 self.last_release = self.last_release.max(due);
             }
-            let lead = self.worker.target.lead();
+            let lead = self.worker.destination.lead();
             let next_turn = self.open.get(&job.request.index).and_then(|open| open.followers.first()?.0.request.after);
             let pause = next_turn
                 .map(|after| after.pause)

@@ -10,7 +10,7 @@ use crate::wire::{Output, Reported};
 
 /// `key` ties a request's events together.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Event {
+pub enum JournalEvent {
     /// Sent at the start, and again at the end.
     Pass(Box<PassRecord>),
     Released(Box<Released>),

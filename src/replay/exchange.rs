@@ -10,26 +10,26 @@ use std::task::{Poll, ready};
 use super::connection::{Connection, is_our_fault};
 use super::socket::Stamps;
 use super::transfer::Transfer;
-use super::{Ended, Event, Released, Worker};
+use super::{Ended, JournalEvent, Released, Worker};
 use crate::engines::{Answers, root_cause};
 use crate::model::{Outcome, Phase, Tokens};
 use crate::plan::Request;
 use crate::time::Nanos;
-use crate::wire::{Answer, Ending, Output, Response, Verdict};
+use crate::wire::{Answer, Disposition, Ending, Output, Response};
 use crate::workload::Segment;
 
 /// After the finish reason only counts can follow, so a server that stays silent is not waited for long.
 const AFTER_FINISH: Nanos = Nanos::secs(5);
-const LONGEST_ERROR_BODY: usize = 1 << 16;
+const MAX_ERROR_BODY_BYTES: usize = 1 << 16;
 
 /// A stream may run this far past its `max_tokens` before it is taken to be endless.
 const OVERRUN: Tokens = 16_384;
 
 /// Of an answer whose text is kept, for the tables or for its next turn.
-const LONGEST_TEXT: usize = 64 << 20;
+const MAX_TEXT_BYTES: usize = 64 << 20;
 
 /// Connections that a thread holds open for requests that will follow at once.
-pub const MOST_SPARES: usize = 64;
+pub const MAX_SPARES: usize = 64;
 
 static NEXT_KEY: AtomicU64 = AtomicU64::new(0);
 
@@ -74,13 +74,13 @@ enum State {
 }
 
 /// Why an exchange stopped: in the answer, or before there was one.
-type Stop = Result<Ending, Verdict>;
+type Stop = Result<Ending, Disposition>;
 
 /// `followed_at_once` says that another request will need a connection the moment that this one ends.
 pub async fn run(worker: &Rc<Worker>, job: &Job, due: Nanos, followed_at_once: bool) -> Finished {
     let (clock, rank) = (&worker.clock, job.request.index);
-    if due - worker.target.lead() > clock.now() {
-        worker.timer.until(clock.monotonic(due - worker.target.lead()), rank).await;
+    if due - worker.destination.lead() > clock.now() {
+        worker.timer.until(clock.monotonic(due - worker.destination.lead()), rank).await;
     }
     let (mut exchange, request) = Exchange::prepare(worker, job, due, followed_at_once);
     if worker.spares.borrow().is_empty() {
@@ -88,21 +88,21 @@ pub async fn run(worker: &Rc<Worker>, job: &Job, due: Nanos, followed_at_once: b
     }
     let spare = worker.spares.borrow_mut().pop();
     let early = match spare {
-        None if clock.now() < due => worker.target.connect(clock).await.ok(),
+        None if clock.now() < due => worker.destination.connect(clock).await.ok(),
         spare => spare,
     };
     worker.timer.until(clock.monotonic(due), rank).await;
     exchange.announce();
     let connection = match early.filter(|early| early.is_fresh(clock.now())) {
         Some(early) => Ok(early),
-        None => worker.target.connect(clock).await,
+        None => worker.destination.connect(clock).await,
     };
     let stop = match connection {
         Ok(connection) => exchange.converse(connection, request).await,
         Err(cause) if is_our_fault(&cause) => {
-            Err(Verdict::new(Outcome::NotSent, format!("this machine could not open a connection: {cause}")))
+            Err(Disposition::new(Outcome::NotSent, format!("this machine could not open a connection: {cause}")))
         }
-        Err(cause) => Err(Verdict::new(Outcome::ConnectError, cause.to_string())),
+        Err(cause) => Err(Disposition::new(Outcome::ConnectError, cause.to_string())),
     };
     exchange.record(stop)
 }
@@ -111,7 +111,7 @@ impl<'a> Exchange<'a> {
     fn prepare(worker: &'a Rc<Worker>, job: &'a Job, due: Nanos, needs_spare: bool) -> (Exchange<'a>, Vec<u8>) {
         let (request, pass, key) = (&job.request, &worker.pass, NEXT_KEY.fetch_add(1, Ordering::Relaxed));
         let keep_text = pass.level.workload.keep_text;
-        let rendered = worker.target.dialect.render(request, &job.answers.borrow());
+        let rendered = worker.destination.encoder.render(request, &job.answers.borrow());
         let number = if request.index < 0 { format!("w{}", -1 - request.index) } else { request.index.to_string() };
         let released = Box::new(Released {
             key,
@@ -132,7 +132,7 @@ impl<'a> Exchange<'a> {
             answer: request.answer,
             prompt: keep_text.then(|| String::from_utf8_lossy(&rendered.body[rendered.prompt]).into_owned()),
         });
-        let http = worker.target.request(&released.id, &rendered.body);
+        let http = worker.destination.request(&released.id, &rendered.body);
         let (answer, unannounced) = (Answer::new(keep_text || request.answer.is_some()), Some(released));
         (
             Exchange {
@@ -157,7 +157,7 @@ impl<'a> Exchange<'a> {
 
     fn announce(&mut self) {
         if let Some(released) = self.unannounced.take() {
-            self.worker.outbox.borrow_mut().push(Event::Released(released));
+            self.worker.outbox.borrow_mut().push(JournalEvent::Released(released));
         }
     }
 
@@ -165,7 +165,7 @@ impl<'a> Exchange<'a> {
         if let State::Sending { connecting, connected, stamps } = &self.state
             && let Some(sent) = stamps.first_write.get()
         {
-            self.worker.outbox.borrow_mut().push(Event::Sent {
+            self.worker.outbox.borrow_mut().push(JournalEvent::Sent {
                 key: self.key,
                 connecting: *connecting,
                 connected: *connected,
@@ -224,7 +224,7 @@ impl<'a> Exchange<'a> {
     }
 
     /// Takes one read, and says how the exchange ends if it does.
-    fn take(&mut self, mut bytes: &[u8], stamps: &Stamps) -> Result<Option<Ending>, Verdict> {
+    fn take(&mut self, mut bytes: &[u8], stamps: &Stamps) -> Result<Option<Ending>, Disposition> {
         let (time, read) = (stamps.last_read.get(), stamps.reads.get());
         loop {
             let piece = match self.response.piece(&mut bytes) {
@@ -232,13 +232,13 @@ impl<'a> Exchange<'a> {
                 Ok(None) => return Ok(self.response.is_over().then_some(Ending::Closed)),
                 Err(cause) if self.response.status().is_some() => return Ok(Some(Ending::Broken(cause))),
                 Err(cause) => {
-                    return Err(Verdict::new(Outcome::ProtocolError, format!("the answer is not HTTP: {cause}")));
+                    return Err(Disposition::new(Outcome::ProtocolError, format!("the answer is not HTTP: {cause}")));
                 }
             };
             let ending = if self.refusal().is_some() {
                 self.error_body.extend_from_slice(piece);
                 self.progress = *self.first_output.get_or_insert(time);
-                (self.error_body.len() >= LONGEST_ERROR_BODY).then_some(Ending::Closed)
+                (self.error_body.len() >= MAX_ERROR_BODY_BYTES).then_some(Ending::Closed)
             } else {
                 let is_same_read = std::mem::replace(&mut self.last_read, read) == read;
                 self.take_answer(time, is_same_read, piece)?
@@ -249,7 +249,7 @@ impl<'a> Exchange<'a> {
         }
     }
 
-    fn take_answer(&mut self, time: Nanos, is_same_read: bool, piece: &[u8]) -> Result<Option<Ending>, Verdict> {
+    fn take_answer(&mut self, time: Nanos, is_same_read: bool, piece: &[u8]) -> Result<Option<Ending>, Disposition> {
         let (worker, request, before) = (self.worker, &self.job.request, self.answer.tokens());
         let (key, text) = (self.key, &mut self.text);
         self.answer.feed(time, is_same_read, piece, |output| emit(worker, key, text, output));
@@ -262,7 +262,7 @@ impl<'a> Exchange<'a> {
             let pace = (time - *self.first_output.get_or_insert(time)).times(1.0 / f64::from(tokens));
             let left = request.cancel_after.unwrap_or(request.output_tokens).saturating_sub(tokens);
             let is_near_its_end =
-                left <= 1 || (pace > Nanos::ZERO && pace.times(left.into()) < worker.target.connect_time);
+                left <= 1 || (pace > Nanos::ZERO && pace.times(left.into()) < worker.destination.connect_time);
             if is_near_its_end && std::mem::take(&mut self.needs_spare) {
                 tokio::task::spawn_local(open_spare(worker.clone()));
             }
@@ -273,43 +273,44 @@ impl<'a> Exchange<'a> {
         self.check_limits().map(|()| None)
     }
 
-    fn check_limits(&self) -> Result<(), Verdict> {
+    fn check_limits(&self) -> Result<(), Disposition> {
         let excess = if self.answer.tokens() > self.job.request.output_tokens.saturating_add(OVERRUN) {
             format!("{OVERRUN} tokens past max_tokens")
-        } else if self.text.len() > LONGEST_TEXT {
-            format!("past the limit of {} MiB of text", LONGEST_TEXT >> 20)
+        } else if self.text.len() > MAX_TEXT_BYTES {
+            format!("past the limit of {} MiB of text", MAX_TEXT_BYTES >> 20)
         } else {
             return Ok(());
         };
-        Err(Verdict::new(Outcome::ProtocolError, format!("the stream ran {excess}, and was left")))
+        Err(Disposition::new(Outcome::ProtocolError, format!("the stream ran {excess}, and was left")))
     }
 
     fn record(&mut self, stop: Stop) -> Finished {
         self.announce();
         self.note_sent();
-        let refused = self.refusal().map(|status| Verdict::refused(status, &String::from_utf8_lossy(&self.error_body)));
+        let refused =
+            self.refusal().map(|status| Disposition::refused(status, &String::from_utf8_lossy(&self.error_body)));
         let stop = refused.map_or(stop, Err);
         let (worker, key, text, now) = (self.worker, self.key, &mut self.text, self.worker.clock.now());
         let was_sent = matches!(std::mem::replace(&mut self.state, State::Recorded), State::Sent);
         let (ending, overruling) = match stop {
             Ok(Ending::Broken(cause)) if !was_sent => {
-                (Ending::Closed, Some(Verdict::new(Outcome::ConnectError, cause)))
+                (Ending::Closed, Some(Disposition::new(Outcome::ConnectError, cause)))
             }
             Ok(_) if !was_sent => {
-                (Ending::Closed, Some(Verdict::new(Outcome::NotSent, "the run stopped before it was sent")))
+                (Ending::Closed, Some(Disposition::new(Outcome::NotSent, "the run stopped before it was sent")))
             }
             Ok(ending) => (ending, None),
             Err(verdict) => (Ending::Closed, Some(verdict)),
         };
         let (verdict, reported) = self.answer.finish(now, ending, |output| emit(worker, key, text, output));
-        let Verdict { outcome, error } = overruling.unwrap_or(verdict);
+        let Disposition { outcome, error } = overruling.unwrap_or(verdict);
         let said_its_end = matches!(outcome, Outcome::Ok | Outcome::EngineError);
         let end = self.answer.last_event().filter(|_| said_its_end).unwrap_or(now);
         self.job
             .answers
             .borrow_mut()
             .extend(self.job.request.answer.map(|answer| (answer, std::mem::take(&mut self.text))));
-        worker.outbox.borrow_mut().push(Event::Ended(Box::new(Ended {
+        worker.outbox.borrow_mut().push(JournalEvent::Ended(Box::new(Ended {
             key,
             end,
             outcome,
@@ -334,13 +335,13 @@ fn emit(worker: &Worker, key: u64, answer: &mut String, mut output: Output) {
         answer.push_str(text);
         output.text.take_if(|_| !worker.pass.level.workload.keep_text);
     }
-    worker.outbox.borrow_mut().push(Event::Output { key, output });
+    worker.outbox.borrow_mut().push(JournalEvent::Output { key, output });
 }
 
 async fn open_spare(worker: Rc<Worker>) {
     worker.give_way().await;
-    if worker.spares.borrow().len() < MOST_SPARES
-        && let Ok(spare) = worker.target.connect(&worker.clock).await
+    if worker.spares.borrow().len() < MAX_SPARES
+        && let Ok(spare) = worker.destination.connect(&worker.clock).await
     {
         worker.spares.borrow_mut().push(spare);
     }

@@ -20,10 +20,10 @@ use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Barrier, OnceLock};
 
-pub use connection::Target;
-pub use events::{Ended, Event, Health, PassRecord, Released, Scrape, Series};
-pub use exchange::MOST_SPARES;
-pub use outbox::{Inbox, Post, channel};
+pub use connection::Destination;
+pub use events::{Ended, Health, JournalEvent, PassRecord, Released, Scrape, Series};
+pub use exchange::MAX_SPARES;
+pub use outbox::{EventReceiver, EventSender, channel};
 pub use system::{CLOCK_NAME, Timer};
 
 use crate::error::{Error, Result};
@@ -31,16 +31,16 @@ use crate::plan::{Load, Pass};
 use crate::time::{Epoch, Nanos};
 
 /// One engine's part in a pass.
-pub struct Player {
-    pub target: Arc<Target>,
+pub struct Target {
+    pub destination: Arc<Destination>,
     /// Filled in as far as is known before the start.
     pub record: PassRecord,
 }
 
 /// What all passes of a run have in common.
-pub struct Stage {
+pub struct LoadGenerator {
     pub epoch: Epoch,
-    pub post: Post,
+    pub event_sender: EventSender,
     /// Raised when the journal can take no more.
     pub halt: Arc<AtomicBool>,
     _stamping: Option<std::net::UdpSocket>,
@@ -48,7 +48,7 @@ pub struct Stage {
 
 /// What the tasks of one thread share.
 struct Worker {
-    target: Arc<Target>,
+    destination: Arc<Destination>,
     pass: Pass,
     engine: u32,
     clock: Rc<socket::Clock>,
@@ -69,58 +69,62 @@ impl Worker {
     }
 }
 
-impl Stage {
-    pub fn new(epoch: Epoch, post: Post, halt: Arc<AtomicBool>) -> Stage {
-        Stage { epoch, post, halt, _stamping: system::keep_stamping_on() }
+impl LoadGenerator {
+    pub fn new(epoch: Epoch, event_sender: EventSender, halt: Arc<AtomicBool>) -> LoadGenerator {
+        LoadGenerator { epoch, event_sender, halt, _stamping: system::keep_stamping_on() }
     }
 
     pub fn is_stopped(&self) -> bool {
         crate::interrupt::requested() || self.halt.load(Ordering::Relaxed)
     }
 
-    /// Plays one pass on all `players` at once, each with `threads` threads, from `agreed_start` or else at once.
-    pub fn play(&self, pass: &Pass, players: &[Player], threads: u32, agreed_start: Option<Nanos>) -> Result<()> {
-        let (barrier, start) = (Barrier::new(players.len() * threads as usize), OnceLock::new());
+    /// Plays one pass on all `targets` at once, each with `threads` threads, from `agreed_start` or else at once.
+    pub fn play(&self, pass: &Pass, targets: &[Target], threads: u32, agreed_start: Option<Nanos>) -> Result<()> {
+        let (barrier, start) = (Barrier::new(targets.len() * threads as usize), OnceLock::new());
         let early_requests = match pass.level.load {
             Load::Users(users) => users as usize,
             Load::Rate(rate) => (rate / 10.0) as usize,
             Load::Stages | Load::Recorded => 0,
         };
-        let preparation = players.iter().map(|player| player.target.connect_time).max().unwrap_or_default().times(3.0)
-            + Nanos::millis(5)
-            + Nanos(150_000).times(early_requests.saturating_mul(players.len()).min(5000) as f64);
+        let preparation =
+            targets.iter().map(|target| target.destination.connect_time).max().unwrap_or_default().times(3.0)
+                + Nanos::millis(5)
+                + Nanos(150_000).times(early_requests.saturating_mul(targets.len()).min(5000) as f64);
         let meet = || {
             barrier.wait();
             *start.get_or_init(|| {
                 let start = agreed_start.unwrap_or(self.epoch.elapsed() + preparation);
-                self.post.send(
-                    players.iter().map(|player| Event::Pass(Box::new(player.record.started(pass, start)))).collect(),
+                self.event_sender.send(
+                    targets
+                        .iter()
+                        .map(|target| JournalEvent::Pass(Box::new(target.record.started(pass, start))))
+                        .collect(),
                 );
                 start
             })
         };
         let results: Vec<Vec<Result<dispatch::Played>>> = std::thread::scope(|scope| {
-            let spawn = |player, part| {
+            let spawn = |target, part| {
                 let (pass, meet) = (Pass { shard: pass.shard.split(part, threads), ..pass.clone() }, &meet);
-                scope.spawn(move || self.work(pass, player, meet))
+                scope.spawn(move || self.work(pass, target, meet))
             };
             let handles: Vec<Vec<_>> =
-                players.iter().map(|player| (0..threads).map(|part| spawn(player, part)).collect()).collect();
+                targets.iter().map(|target| (0..threads).map(|part| spawn(target, part)).collect()).collect();
             let join = |handle: std::thread::ScopedJoinHandle<_>| {
                 handle.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
             };
             handles.into_iter().map(|parts| parts.into_iter().map(join).collect()).collect()
         });
-        for (player, parts) in players.iter().zip(results) {
+        for (target, parts) in targets.iter().zip(results) {
             let parts = parts.into_iter().collect::<Result<Vec<_>>>()?;
-            let record = player.record.started(pass, start.get().copied().unwrap_or_default()).ended(pass, &parts);
-            self.post.send(vec![Event::Pass(Box::new(record))]);
+            let record = target.record.started(pass, start.get().copied().unwrap_or_default()).ended(pass, &parts);
+            self.event_sender.send(vec![JournalEvent::Pass(Box::new(record))]);
         }
         Ok(())
     }
 
-    fn work(&self, pass: Pass, player: &Player, meet: &dyn Fn() -> Nanos) -> Result<dispatch::Played> {
-        let _span = tracing::info_span!("replay", engine = player.record.engine, level = pass.ordinal).entered();
+    fn work(&self, pass: Pass, target: &Target, meet: &dyn Fn() -> Nanos) -> Result<dispatch::Played> {
+        let _span = tracing::info_span!("replay", engine = target.record.engine, level = pass.ordinal).entered();
         crate::machine::prefer_prompt_wakeups();
         let ready =
             tokio::runtime::Builder::new_current_thread().enable_all().on_thread_park(nap::take).build().and_then(
@@ -136,12 +140,12 @@ impl Stage {
                 .help("raise the limit on open files with ulimit -n")
         })?;
         let worker = Rc::new(Worker {
-            target: player.target.clone(),
+            destination: target.destination.clone(),
             pass,
-            engine: player.record.engine,
+            engine: target.record.engine,
             clock: Rc::new(socket::Clock::new(self.epoch)),
             timer,
-            outbox: RefCell::new(outbox::Outbox::new(self.post.clone())),
+            outbox: RefCell::new(outbox::Outbox::new(self.event_sender.clone())),
             spares: RefCell::default(),
             turnstile: Default::default(),
             buffer: RefCell::new(vec![0; 1 << 16]),

@@ -8,11 +8,11 @@ use std::cell::Cell;
 use crate::time::{Nanos, monotonic};
 
 /// Below this, a wake-up for each read costs little.
-const LEAST_READS_PER_S: f64 = 4000.0;
+const MIN_READS_PER_S: f64 = 4000.0;
 
 /// A nap lasts a twentieth of the mean gap, and a gap counts as at most 20 ms: 1 ms at most.
 const SHARE_OF_A_GAP: f64 = 0.05;
-const LONGEST_GAP: Nanos = Nanos::millis(20);
+const MAX_GAP: Nanos = Nanos::millis(20);
 
 /// An ordinary sleep may end this late, so it stops that far short of a send.
 const SLACK: Nanos = Nanos(150_000);
@@ -33,7 +33,7 @@ thread_local! {
 /// For each read that the kernel stamped, with the time since its socket's read before.
 pub fn note_read(gap: Nanos) {
     let pace = PACE.get();
-    PACE.set(Pace { reads: pace.reads.saturating_add(1), gaps: pace.gaps + gap.min(LONGEST_GAP), ..pace });
+    PACE.set(Pace { reads: pace.reads.saturating_add(1), gaps: pace.gaps + gap.min(MAX_GAP), ..pace });
 }
 
 #[cfg(target_os = "linux")]
@@ -48,7 +48,7 @@ pub fn adjust() {
 }
 
 fn length(reads: u32, gaps: Nanos, within: Nanos) -> Nanos {
-    let is_heavy = reads > 0 && f64::from(reads) >= LEAST_READS_PER_S * within.as_secs();
+    let is_heavy = reads > 0 && f64::from(reads) >= MIN_READS_PER_S * within.as_secs();
     if is_heavy { gaps.times(SHARE_OF_A_GAP / f64::from(reads)) } else { Nanos::ZERO }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use super::{Event, Post, Scrape, Series};
+use super::{EventSender, JournalEvent, Scrape, Series};
 use crate::engines::kind::Metrics;
 use crate::engines::{Http, Identity, path_for};
 use crate::machine::{self, Gpus};
@@ -18,7 +18,7 @@ use crate::wire::prometheus;
 const EDGE_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Beyond these, series that have no name of ours are left out.
-const MOST_SERIES: usize = 5000;
+const MAX_SERIES: usize = 5000;
 
 pub type Reading = Vec<(Series, f64)>;
 
@@ -37,25 +37,31 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    pub fn of_metrics(engine: u32, identity: &Identity, interval: Nanos, epoch: Epoch, post: Post) -> Sampler {
+    pub fn of_metrics(
+        engine: u32,
+        identity: &Identity,
+        interval: Nanos,
+        epoch: Epoch,
+        event_sender: EventSender,
+    ) -> Sampler {
         let Identity { http, kind, model, .. } = identity.clone();
-        Sampler::start(engine, interval, epoch, post, move || match scrape(&http, &kind.metrics, &model) {
+        Sampler::start(engine, interval, epoch, event_sender, move || match scrape(&http, &kind.metrics, &model) {
             Err(NoReading::Absent(_)) => None,
             other => Some(other.unwrap_or_default()),
         })
     }
 
-    /// Of all processes below `keeper`, and the GPUs that they use. Without one, of every GPU of this machine.
+    /// Of all processes below `supervisor`, and the GPUs that they use. Without one, of every GPU of this machine.
     pub fn of_processes(
         engine: u32,
-        keeper: Option<u32>,
+        supervisor: Option<u32>,
         gpus: Option<Arc<Gpus>>,
         interval: Nanos,
         epoch: Epoch,
-        post: Post,
+        event_sender: EventSender,
     ) -> Sampler {
-        Sampler::start(engine, interval, epoch, post, move || {
-            let pids = keeper.map(machine::descendants);
+        Sampler::start(engine, interval, epoch, event_sender, move || {
+            let pids = supervisor.map(machine::descendants);
             let mut reading = Reading::new();
             if let Some(usage) = pids.as_deref().and_then(machine::usage) {
                 reading.push((sampled(Metric::CpuSeconds, "proc:cpu_seconds", "{}"), usage.cpu_seconds));
@@ -71,7 +77,7 @@ impl Sampler {
         engine: u32,
         interval: Nanos,
         epoch: Epoch,
-        post: Post,
+        event_sender: EventSender,
         mut read: impl FnMut() -> Option<Reading> + Send + 'static,
     ) -> Sampler {
         let (pokes, poked) = mpsc::channel();
@@ -96,7 +102,7 @@ impl Sampler {
                     });
                     scrape.values.push((number, value));
                 }
-                post.send(vec![Event::Scrape(Box::new(scrape))]);
+                event_sender.send(vec![JournalEvent::Scrape(Box::new(scrape))]);
             }
         });
         Sampler { pokes, is_prompt: true }
@@ -176,7 +182,7 @@ pub fn scrape(http: &Http, metrics: &Metrics, model: &str) -> Result<Reading, No
     });
     Ok(series
         .enumerate()
-        .filter(|(place, (series, _))| *place < MOST_SERIES || series.name.is_some())
+        .filter(|(position, (series, _))| *position < MAX_SERIES || series.name.is_some())
         .map(|(_, value)| value)
         .collect())
 }

@@ -4,13 +4,15 @@ use anstyle::Style;
 
 use super::grid::{BOLD, DIM, GREEN, Grid, RED, YELLOW, paragraph, styled};
 use super::sheets::markdown_text as escaped;
-use crate::findings::compare::{Absence, Change, Comparison, Conclusion, Difference, Measure, Obstacle, Pair, Verdict};
+use crate::findings::compare::{
+    Absence, Change, ChangeVerdict, Comparison, Conclusion, Difference, Measure, Obstacle, Pair,
+};
 use crate::text::{clipped, counted, figure, percent, printable};
 
 const COLUMNS: [&str; 6] = ["", "before", "after", "change", "95% interval", ""];
 const SAME_SETUP: &str = "No difference in the set-up was seen.";
-const MOST_DIFFERENCES: usize = 30;
-const LONGEST_VALUE: usize = 200;
+const MAX_DIFFERENCES: usize = 30;
+const MAX_VALUE_CHARS: usize = 200;
 
 pub fn screen(comparison: &Comparison) -> String {
     let mut grid = Grid::new(1);
@@ -65,7 +67,7 @@ pub fn markdown(comparison: &Comparison) -> String {
     );
     text.extend(comparison.warnings.iter().map(|warning| format!("\n> **Warning:** {}\n", escaped(warning))));
     for pair in &comparison.results {
-        let is_worse = |change: &Change| change.verdict == Verdict::Worse;
+        let is_worse = |change: &Change| change.verdict == ChangeVerdict::Worse;
         let rows = pair.changes.iter().map(|change| {
             row(&cells(pair, change)
                 .map(|cell| if is_worse(change) && !cell.is_empty() { format!("**{cell}**") } else { cell }))
@@ -115,7 +117,7 @@ fn regression(comparison: &Comparison) -> String {
         sentences
             .push(format!("the second run planned and never measured {} at {}{others}.", first.engine, first.label));
     }
-    let worse: Vec<(&Pair, &Change)> = comparison.that_are(Verdict::Worse).collect();
+    let worse: Vec<(&Pair, &Change)> = comparison.that_are(ChangeVerdict::Worse).collect();
     sentences.extend(largest(&worse).map(|(pair, change)| went(pair, change) + "."));
     if worse.len() > 1 {
         sentences.push(format!("{} are worse in all.", counted(worse.len(), "figure")));
@@ -139,7 +141,7 @@ fn inconclusive(comparison: &Comparison) -> String {
     let open: Vec<(&Pair, &Change)> = comparison.changes().filter(|(_, change)| change.may_be_worse).collect();
     if let Some((pair, change)) = largest(&open) {
         let why = match (change.verdict, change.interval) {
-            (Verdict::TooFewSamples, _) => "with too few requests for an interval",
+            (ChangeVerdict::TooFewSamples, _) => "with too few requests for an interval",
             (_, None) => "with a growing queue that allows no interval",
             _ => &format!("with an interval of {}", cells(pair, change)[4]),
         };
@@ -152,7 +154,7 @@ fn inconclusive(comparison: &Comparison) -> String {
 
 fn no_regression(comparison: &Comparison) -> String {
     let mut text = format!("nothing is worse by more than {}.", percent(comparison.threshold));
-    let better = comparison.that_are(Verdict::Better).count();
+    let better = comparison.that_are(ChangeVerdict::Better).count();
     if better > 0 {
         text += &format!(" {} got better.", counted(better, "figure"));
     }
@@ -187,13 +189,13 @@ fn cells(pair: &Pair, change: &Change) -> [String; 6] {
     };
     let interval = change.interval.map(|(low, high)| format!("{} to {}{unit}", signed(low), signed(high)));
     let verdict = match change.verdict {
-        Verdict::Worse => "worse",
-        Verdict::Better => "better",
-        Verdict::Unclear => "unclear",
-        Verdict::Same | Verdict::TooFewSamples => "",
+        ChangeVerdict::Worse => "worse",
+        ChangeVerdict::Better => "better",
+        ChangeVerdict::Unclear => "unclear",
+        ChangeVerdict::Same | ChangeVerdict::TooFewSamples => "",
     };
     let no_interval = match change.verdict {
-        Verdict::TooFewSamples => "too few samples",
+        ChangeVerdict::TooFewSamples => "too few samples",
         _ if change.metric.is_share() => "",
         _ => "queue growing",
     };
@@ -208,19 +210,19 @@ fn cells(pair: &Pair, change: &Change) -> [String; 6] {
     ]
 }
 
-fn style(verdict: Verdict) -> Style {
+fn style(verdict: ChangeVerdict) -> Style {
     match verdict {
-        Verdict::Worse => RED,
-        Verdict::Better => GREEN,
-        Verdict::TooFewSamples => DIM,
-        Verdict::Same | Verdict::Unclear => Style::new(),
+        ChangeVerdict::Worse => RED,
+        ChangeVerdict::Better => GREEN,
+        ChangeVerdict::TooFewSamples => DIM,
+        ChangeVerdict::Same | ChangeVerdict::Unclear => Style::new(),
     }
 }
 
 fn differences(comparison: &Comparison) -> impl Iterator<Item = [String; 3]> {
-    let value = |value: &Option<String>| clipped(value.as_deref().unwrap_or("–"), LONGEST_VALUE);
-    let shown = comparison.differences.iter().take(MOST_DIFFERENCES);
-    let more = comparison.differences.len().checked_sub(MOST_DIFFERENCES).filter(|more| *more > 0);
+    let value = |value: &Option<String>| clipped(value.as_deref().unwrap_or("–"), MAX_VALUE_CHARS);
+    let shown = comparison.differences.iter().take(MAX_DIFFERENCES);
+    let more = comparison.differences.len().checked_sub(MAX_DIFFERENCES).filter(|more| *more > 0);
     shown
         .map(move |Difference { what, before, after }| [what.clone(), value(before), value(after)])
         .chain(more.map(|more| [format!("{more} more, which --json lists"), "…".into(), "…".into()]))

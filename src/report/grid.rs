@@ -94,8 +94,8 @@ pub fn paragraph(lead: &str, lead_style: Style, text: &str) -> String {
     let (mut wrapped, mut column) = (styled(lead_style, lead), indent);
     for (number, line) in printable_lines(text).lines().enumerate() {
         let words: Vec<&str> = if line.starts_with(' ') { vec![line] } else { line.split(' ').collect() };
-        for (place, word) in words.into_iter().enumerate() {
-            if (place == 0 && number > 0) || (column > indent && column + 1 + word.width() > limit) {
+        for (position, word) in words.into_iter().enumerate() {
+            if (position == 0 && number > 0) || (column > indent && column + 1 + word.width() > limit) {
                 let _ = write!(wrapped, "\n{:indent$}", "");
                 column = indent;
             }

@@ -105,10 +105,11 @@ pub fn figures(run: &Run, results: &[&LevelResult]) -> String {
 
 fn table(results: &[&LevelResult]) -> String {
     let mut grid = Grid::new(1);
-    let starts_level = |place: usize| place == 0 || results[place - 1].level != results[place].level;
+    let starts_level = |position: usize| position == 0 || results[position - 1].level != results[position].level;
     grid.heading(
-        [""].into_iter()
-            .chain((0..results.len()).map(|place| if starts_level(place) { &results[place].label } else { "" })),
+        [""].into_iter().chain(
+            (0..results.len()).map(|position| if starts_level(position) { &results[position].label } else { "" }),
+        ),
     );
     grid.heading([""].into_iter().chain(results.iter().map(|result| result.engine.as_str())));
     let mut row = |label: &str, cell: &dyn Fn(&LevelResult) -> Option<(Style, String)>| {

@@ -10,9 +10,9 @@ pub const FILE: &str = "results.csv";
 
 pub fn write(run: &Run, findings: &Findings, out: &mut dyn io::Write) -> io::Result<()> {
     let mut writer = csv::Writer::from_writer(out);
-    for (place, result) in findings.results.iter().enumerate() {
+    for (position, result) in findings.results.iter().enumerate() {
         let Row(cells) = Row::of(run, result);
-        if place == 0 {
+        if position == 0 {
             writer.write_record(cells.iter().map(|(name, _)| name))?;
         }
         writer.write_record(cells.iter().map(|(_, value)| value))?;

@@ -6,20 +6,20 @@ use clap::ValueEnum;
 
 use super::sizes::{self, Size};
 use super::speed::Speeds;
-use crate::conduct::Step;
 use crate::engines::{Entry, Lineup, Place, Sizing};
 use crate::error::{Error, Result};
 use crate::model::{Capacity, Caveat, EngineRecord, Tokens};
 use crate::plan::{Level, Load};
+use crate::runner::Step;
 use crate::text::{count, counted, listed};
 use crate::time::Nanos;
 use crate::workload::{Length, Suite, Workload};
 
 /// Each launched engine's cache, where the lineup gives no size.
-const USUAL_KV_TOKENS: Tokens = 32_768;
+const DEFAULT_KV_TOKENS: Tokens = 32_768;
 
 /// The longest that the full study spends on filling a running engine's cache.
-const MOST_FOR_EXHAUSTION: Nanos = Nanos::secs(1800);
+const MAX_EXHAUSTION_TIME: Nanos = Nanos::secs(1800);
 
 /// A quick repeat of a fast engine goes on for about this long.
 const QUICK_REPEAT: Nanos = Nanos::secs(3);
@@ -58,7 +58,7 @@ impl Experiment {
 impl Design {
     /// `settings` are `--set` values, each with its experiment's name in front. An empty `only` means all.
     pub fn new(mut lineup: Lineup, is_quick: bool, only: &[Experiment], settings: &[String]) -> Result<Design> {
-        lineup.kv_tokens.get_or_insert(USUAL_KV_TOKENS);
+        lineup.kv_tokens.get_or_insert(DEFAULT_KV_TOKENS);
         let chosen =
             Experiment::value_variants().iter().filter(|experiment| only.is_empty() || only.contains(experiment));
         let mut experiments: Vec<_> = chosen.map(|experiment| (*experiment, Vec::new())).collect();
@@ -143,7 +143,7 @@ impl Planner<'_> {
         let budget = if is_quick {
             sizes::quick_budget(experiment)
         } else if must_fill {
-            MOST_FOR_EXHAUSTION
+            MAX_EXHAUSTION_TIME
         } else {
             Nanos::NEVER
         };

@@ -7,43 +7,41 @@ mod speed;
 pub use design::{Design, Experiment};
 
 use self::speed::Speeds;
-use crate::conduct::{Conductor, Step};
 use crate::error::{Exit, Result};
 use crate::model::CALIBRATION;
+use crate::runner::{Runner, Step};
 use crate::text::{counted, listed};
 use crate::time::Nanos;
 use crate::workload::Suite;
 
 /// Measures the engines' speed, plans the experiments by it, and plays them.
-pub fn play(design: &Design, conductor: &mut Conductor) -> Result<()> {
+pub fn play(design: &Design, runner: &mut Runner) -> Result<()> {
     let unhurried = design.plan(&Speeds::default(), &[])?.steps;
-    conductor.say(&design.opening(&unhurried));
-    conductor.reserve(&unhurried);
+    runner.say(&design.opening(&unhurried));
+    runner.reserve(&unhurried);
     let calibration = Step::all(&Suite::built_in(CALIBRATION, &[])?)?;
-    let levels = conductor.add(calibration)?;
-    conductor.warm_up(levels.start)?;
-    conductor.play(levels)?;
-    let (run, findings) = conductor.findings_so_far()?;
+    let levels = runner.add(calibration)?;
+    runner.warm_up(levels.start)?;
+    runner.play(levels)?;
+    let (run, findings) = runner.findings_so_far()?;
     let speeds = Speeds::of(&run, &findings)?;
     let plan = design.plan(&speeds, &run.manifest.engines)?;
-    conductor.disclose(plan.caveats);
-    let levels = conductor.add(plan.steps).map_err(|error| match error.exit {
+    runner.disclose(plan.caveats);
+    let levels = runner.add(plan.steps).map_err(|error| match error.exit {
         Exit::BadInput => error.or_help("--only leaves out an experiment, and --set changes one"),
         _ => error,
     })?;
     let left = levels.clone().flat_map(|level| {
-        let (step, conductor) = (conductor.step(level), &*conductor);
-        (0..step.level.workload.window.repeats)
-            .filter(move |repeat| !conductor.is_done(level, *repeat))
-            .map(move |_| step)
+        let (step, runner) = (runner.step(level), &*runner);
+        (0..step.level.workload.window.repeats).filter(move |repeat| !runner.is_done(level, *repeat)).map(move |_| step)
     });
     let left: Vec<&Step> = left.collect();
     let mut experiments: Vec<&str> = left.iter().map(|step| &*step.experiment).collect();
     experiments.dedup();
     let launches = if design.restarts() { left.len() } else { usize::from(experiments.contains(&"exhaustion")) };
     let time = left.iter().fold(speeds.launch.times(launches as f64), |sum, step| sum + speeds.time_of(step));
-    conductor.say(&format!("About {} to go, for {}.", roughly(time), listed(experiments)));
-    conductor.play_and_search(levels)
+    runner.say(&format!("About {} to go, for {}.", roughly(time), listed(experiments)));
+    runner.play_and_search(levels)
 }
 
 fn roughly(time: Nanos) -> String {

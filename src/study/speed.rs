@@ -1,10 +1,10 @@
 //! How long a level will take, from the few requests with which a study begins.
 
-use crate::conduct::Step;
 use crate::error::{Error, Result};
 use crate::findings::{Findings, LevelResult};
 use crate::model::{CALIBRATION, Mode, Phase, Run, Shard};
 use crate::plan::{Load, Pass};
+use crate::runner::Step;
 use crate::time::Nanos;
 
 /// An endless plan is judged by its first requests.

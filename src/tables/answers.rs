@@ -13,40 +13,40 @@ impl Stored {
     pub(super) fn read_answers(
         &self,
         run: &Run,
-        places: Option<&[usize]>,
+        positions: Option<&[usize]>,
         visit: &mut dyn FnMut(usize, &[TokenEvent]),
     ) -> Result<()> {
-        let mut wanted = vec![places.is_none(); run.requests.len()];
+        let mut wanted = vec![positions.is_none(); run.requests.len()];
         let mut streams = Vec::new();
-        for place in places.into_iter().flatten() {
-            wanted[*place] = true;
-            streams.extend(run.requests[*place].first_token_ns.zip(run.requests[*place].last_token_ns));
+        for position in positions.into_iter().flatten() {
+            wanted[*position] = true;
+            streams.extend(run.requests[*position].first_token_ns.zip(run.requests[*position].last_token_ns));
         }
         let may_hold_wanted = |times: RangeInclusive<Nanos>| {
-            places.is_none() || streams.iter().any(|(first, last)| first <= times.end() && last >= times.start())
+            positions.is_none() || streams.iter().any(|(first, last)| first <= times.end() && last >= times.start())
         };
         let mut visited = vec![false; run.requests.len()];
         let mut events = Vec::new();
         let check_and_visit = |rows: &mut [TokenRow]| {
             let id = rows[0].request_id.clone();
-            let place = match run.place_of(&id) {
-                Some(place) if wanted[place] => place,
+            let position = match run.position_of(&id) {
+                Some(position) if wanted[position] => position,
                 None if !self.abandoned.contains(&*id) => return Err(self.mismatch(&id, "is not in requests.parquet")),
                 _ => return Ok(()),
             };
-            if visited[place] || !has_first_and_last(&run.requests[place], rows) {
+            if visited[position] || !has_first_and_last(&run.requests[position], rows) {
                 return Err(self.mismatch(&id, "has rows that are apart, or that do not match requests.parquet"));
             }
-            visited[place] = true;
+            visited[position] = true;
             restore_order(rows);
             events.clear();
             events.extend(rows.iter().map(TokenRow::event));
-            visit(place, &events);
+            visit(position, &events);
             Ok(())
         };
         read_chunks(&self.folder, may_hold_wanted, |a: &TokenRow, b| a.request_id == b.request_id, check_and_visit)?;
-        for (place, request) in run.requests.iter().enumerate() {
-            if wanted[place] && !visited[place] && request.first_token_ns.is_some() {
+        for (position, request) in run.requests.iter().enumerate() {
+            if wanted[position] && !visited[position] && request.first_token_ns.is_some() {
                 return Err(self.mismatch(&request.request_id, "has no rows, though it had tokens"));
             }
         }

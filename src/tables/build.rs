@@ -8,7 +8,7 @@ use super::{Folder, TokenRow, Writer, ideal};
 use crate::error::Result;
 use crate::journal;
 use crate::model::{CountSource, Label, Manifest, MetricRow, Outcome, PassRow, Phase, RequestRow};
-use crate::replay::{Ended, Event, PassRecord, Released, Scrape, Series};
+use crate::replay::{Ended, JournalEvent, PassRecord, Released, Scrape, Series};
 use crate::time::Nanos;
 use crate::wire::Output;
 
@@ -104,24 +104,24 @@ impl Builder<'_> {
             .position(|resume| time < resume.at_ns && resume.abandoned.contains(&(level, repeat)))
     }
 
-    fn take(&mut self, event: Event) -> Result<()> {
+    fn take(&mut self, event: JournalEvent) -> Result<()> {
         match event {
-            Event::Output { key, output } => {
+            JournalEvent::Output { key, output } => {
                 self.latest = self.latest.max(output.time);
                 if let Some((_, outputs)) = self.open.get_mut(&key) {
                     outputs.push(output);
                 }
             }
-            Event::Sent { key, connecting, connected, sent } => {
+            JournalEvent::Sent { key, connecting, connected, sent } => {
                 if let Some((row, _)) = self.open.get_mut(&key) {
                     (row.connected_ns, row.connect_ns, row.sent_ns) =
                         (Some(connected), Some(connected - connecting), Some(sent));
                 }
             }
-            Event::Released(released) => self.release(*released),
-            Event::Ended(ended) => return self.end(*ended),
-            Event::Pass(pass) => self.pass(&pass),
-            Event::Scrape(scrape) => return self.scrape(*scrape),
+            JournalEvent::Released(released) => self.release(*released),
+            JournalEvent::Ended(ended) => return self.end(*ended),
+            JournalEvent::Pass(pass) => self.pass(&pass),
+            JournalEvent::Scrape(scrape) => return self.scrape(*scrape),
         }
         Ok(())
     }

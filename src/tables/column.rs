@@ -152,7 +152,7 @@ pub fn write<'a, F: Field + 'a>(
             defined.extend(std::iter::repeat_n(i16::from(!values.is_empty()), values.len().max(1)));
         }
         if F::REPEATED {
-            repeated.extend((0..values.len().max(1)).map(|place| i16::from(place > 0)));
+            repeated.extend((0..values.len().max(1)).map(|position| i16::from(position > 0)));
         }
     }
     let (defined, repeated) = (F::NULLABLE.then_some(&defined[..]), F::REPEATED.then_some(&repeated[..]));
@@ -165,11 +165,11 @@ pub type Reader<Row> = Box<dyn FnMut(&mut [Row]) -> Result<()>>;
 
 pub fn reader<Row, F: Field + 'static>(
     group: &dyn RowGroupReader,
-    place: usize,
+    position: usize,
     field_of: impl Fn(&mut Row) -> &mut F + 'static,
 ) -> Result<Reader<Row>> {
-    let depth = group.metadata().column(place).column_descr().max_def_level();
-    let mut column = <F::Value as Value>::Physical::get_column_reader(group.get_column_reader(place)?)
+    let depth = group.metadata().column(position).column_descr().max_def_level();
+    let mut column = <F::Value as Value>::Physical::get_column_reader(group.get_column_reader(position)?)
         .ok_or(ParquetError::General("a column has the wrong type".into()))?;
     Ok(Box::new(move |rows| read(rows.iter_mut().map(&field_of), &mut column, depth)))
 }
@@ -191,11 +191,11 @@ fn read<'a, F: Field + 'a>(
             return Err(ParquetError::General("a column has fewer rows than its row group claims".into()));
         }
         let (mut stored, mut field, mut last) = (stored.iter(), None, None::<(&Stored<F::Value>, Option<F::Value>)>);
-        for place in 0..levels {
-            if repeated.get(place).is_none_or(|level| *level == 0) {
+        for position in 0..levels {
+            if repeated.get(position).is_none_or(|level| *level == 0) {
                 field = fields.next();
             }
-            if defined.get(place).is_none_or(|level| *level == depth)
+            if defined.get(position).is_none_or(|level| *level == depth)
                 && let (Some(field), Some(stored)) = (&mut field, stored.next())
             {
                 if last.as_ref().is_none_or(|(before, _)| *before != stored) {

@@ -13,7 +13,7 @@ use crate::model::{About, FORMAT, Manifest};
 
 const MANIFEST: &str = "manifest.json";
 const LOGS: &str = "logs";
-const LARGEST_MANIFEST: u64 = 64 << 20;
+const MAX_MANIFEST_BYTES: u64 = 64 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Folder {
@@ -29,7 +29,7 @@ pub struct Draft {
 }
 
 impl Folder {
-    pub const USUAL_PARENT: &str = "traces";
+    pub const DEFAULT_PARENT: &str = "traces";
 
     /// What a resumed study checks its engines' environment against. It goes when the journal does.
     pub const ENVIRONMENT: &str = "journal-environment.json";
@@ -51,7 +51,7 @@ impl Folder {
     /// `traces/<date>-<name>`, with a number after it if that is taken.
     pub fn create_dated(name: &str) -> Result<Folder> {
         let stem = format!("{}-{}", jiff::ZonedDateTime::now().strftime("%Y-%m-%d-%H%M%S"), file_name(name));
-        let parent = Path::new(Folder::USUAL_PARENT);
+        let parent = Path::new(Folder::DEFAULT_PARENT);
         fs::create_dir_all(parent)
             .map_err(|cause| Error::file("create", parent, cause).help("name another place with --out"))?;
         let mut paths =
@@ -136,7 +136,7 @@ impl Folder {
 
     pub fn read_manifest(&self) -> Result<Manifest> {
         let path = self.path.join(MANIFEST);
-        let text = crate::input::read_text(&path, LARGEST_MANIFEST)?;
+        let text = crate::input::read_text(&path, MAX_MANIFEST_BYTES)?;
         let json: serde_json::Value = serde_json::from_str(&text).map_err(|cause| Error::file("read", &path, cause))?;
         if let Some(format) = json["format"].as_u64().filter(|format| *format > FORMAT.into()) {
             let error = Error::input(format!(

@@ -16,8 +16,8 @@ impl Shards {
         let mut shards =
             sources.iter().map(|source| Ok((source.clone(), source.read_manifest()?))).collect::<Result<Vec<_>>>()?;
         shards.sort_by_key(|(_, manifest)| manifest.shard.map(|shard| shard.index));
-        for (place, (folder, manifest)) in shards.iter().enumerate() {
-            let (first, earlier) = (&shards[0], &shards[..place]);
+        for (position, (folder, manifest)) in shards.iter().enumerate() {
+            let (first, earlier) = (&shards[0], &shards[..position]);
             let names =
                 |manifest: &Manifest| manifest.engines.iter().map(|engine| engine.name.clone()).collect::<Vec<_>>();
             let why = match manifest.shard {
@@ -51,7 +51,7 @@ impl Shards {
         let (mut requests, mut passes) = (Vec::new(), BTreeMap::new());
         let mut tokens = Writer::<TokenRow>::of_run(out, &manifest)?;
         let mut metrics = Writer::<MetricRow>::of_run(out, &manifest)?;
-        for (place, (source, own)) in self.0.iter().enumerate() {
+        for (position, (source, own)) in self.0.iter().enumerate() {
             let rebuilt = source.has_journal().then(|| out.inner("rebuilt")).transpose()?;
             rebuilt.iter().try_for_each(|rebuilt| build(source, rebuilt, own).map(drop))?;
             let (tables, by) = (rebuilt.as_ref().unwrap_or(source), own.epoch.unix_ns - manifest.epoch.unix_ns);
@@ -59,7 +59,7 @@ impl Shards {
             requests.extend(read_all(tables)?.into_iter().map(|request| shifted(request, by)));
             read_all(tables)?.into_iter().for_each(|pass| add_pass(&mut passes, pass, by));
             copy(tables, &mut tokens, |row| row.time_ns = row.time_ns + by)?;
-            if place == 0 {
+            if position == 0 {
                 copy(tables, &mut metrics, |row| row.time_ns = row.time_ns + by)?;
             }
             rebuilt.iter().for_each(|rebuilt| _ = std::fs::remove_dir_all(&rebuilt.path));
@@ -103,7 +103,7 @@ impl Shards {
 
 /// Two clocks may be off in opposite directions. Shards on one machine have one clock.
 fn uncertainty(clocks: &[WallClock]) -> Option<Nanos> {
-    let pairs = clocks.iter().enumerate().flat_map(|(place, a)| clocks[place + 1..].iter().map(move |b| (a, b)));
+    let pairs = clocks.iter().enumerate().flat_map(|(position, a)| clocks[position + 1..].iter().map(move |b| (a, b)));
     let apart = |(a, b): (&WallClock, &WallClock)| match a.machine.is_some() && a.machine == b.machine {
         true => Some(Nanos::ZERO),
         false => Some(a.error_ns? + b.error_ns?),

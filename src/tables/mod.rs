@@ -38,8 +38,13 @@ struct Stored {
 }
 
 impl Streams for Stored {
-    fn answers(&self, run: &Run, places: Option<&[usize]>, visit: &mut dyn FnMut(usize, &[TokenEvent])) -> Result<()> {
-        self.read_answers(run, places, visit)
+    fn answers(
+        &self,
+        run: &Run,
+        positions: Option<&[usize]>,
+        visit: &mut dyn FnMut(usize, &[TokenEvent]),
+    ) -> Result<()> {
+        self.read_answers(run, positions, visit)
     }
 
     fn spans(&self, run: &Run, visit: &mut dyn FnMut(&PassRow, &[Span])) -> Result<()> {

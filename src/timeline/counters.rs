@@ -7,7 +7,7 @@ use crate::findings::{Findings, gauges, in_flight};
 use crate::model::{Metric, Run};
 use crate::time::Nanos;
 
-const MOST_POINTS: usize = 10_000;
+const MAX_POINTS: usize = 10_000;
 
 /// A rate over a shorter time than this shows single tokens, and not a speed.
 const RATE_STEP: Nanos = Nanos::millis(500);
@@ -38,9 +38,9 @@ pub fn write(
         let highest =
             |stretch: &[(Nanos, f64)]| (stretch[0].0, stretch.iter().map(|(_, value)| *value).fold(0.0, f64::max));
         let thinned = points
-            .chunks(points.len().div_ceil(MOST_POINTS).max(1))
+            .chunks(points.len().div_ceil(MAX_POINTS).max(1))
             .map(highest)
-            .chain(points.last().copied().filter(|_| points.len() > MOST_POINTS));
+            .chain(points.last().copied().filter(|_| points.len() > MAX_POINTS));
         thinned.into_iter().try_for_each(|(time, value)| trace.counter(pid, name, time, value))
     };
     let requests = run.requests.iter().filter(|request| *request.engine == *engine);
@@ -65,8 +65,8 @@ pub fn write(
     for (pass, flow) in run.passes.iter().zip(&findings.pass_flows).filter(|(pass, _)| *pass.engine == *engine) {
         let time = |point: usize| pass.start_ns + flow.step.times(point as f64);
         let steps = (RATE_STEP.0 / flow.step.0).clamp(1, 25) as usize;
-        let rate = |(place, stretch): (usize, &[f64])| {
-            (time(place * steps), stretch.iter().sum::<f64>() / flow.step.as_secs() / stretch.len() as f64)
+        let rate = |(position, stretch): (usize, &[f64])| {
+            (time(position * steps), stretch.iter().sum::<f64>() / flow.step.as_secs() / stretch.len() as f64)
         };
         rates.extend(flow.tokens.chunks(steps).enumerate().map(rate).chain([(pass.end_ns, 0.0)]));
         let held = flow

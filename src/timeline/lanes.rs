@@ -41,9 +41,9 @@ fn span(request: &RequestRow) -> (Nanos, Nanos) {
 pub fn write(run: &Run, selection: &Selection, trace: &mut Trace) -> io::Result<HashMap<usize, Track>> {
     let (mut in_order, mut lanes, mut tracks) =
         (selection.requests.clone(), HashMap::<u32, Lanes>::new(), HashMap::new());
-    in_order.sort_by_key(|place| run.requests[*place].start());
-    for place in in_order {
-        let request = &run.requests[place];
+    in_order.sort_by_key(|position| run.requests[*position].start());
+    for position in in_order {
+        let request = &run.requests[position];
         let pid = pid_of(run, &request.engine);
         let lanes = lanes.entry(pid).or_default();
         let (known, lane) = (lanes.count, lanes.take(span(request)));
@@ -51,13 +51,13 @@ pub fn write(run: &Run, selection: &Selection, trace: &mut Trace) -> io::Result<
         if lane == known {
             trace.name_thread(track, "lane")?;
         }
-        let is_detailed = selection.detailed.binary_search(&place).is_ok();
+        let is_detailed = selection.detailed.binary_search(&position).is_ok();
         write_request(request, is_detailed, track, trace)?;
-        tracks.extend(is_detailed.then_some((place, track)));
+        tracks.extend(is_detailed.then_some((position, track)));
     }
     let mut written = Ok(());
-    let read = run.some_answers(tracks.keys().copied(), |place, events| {
-        if let Some(track) = tracks.get(&place).filter(|_| written.is_ok()) {
+    let read = run.some_answers(tracks.keys().copied(), |position, events| {
+        if let Some(track) = tracks.get(&position).filter(|_| written.is_ok()) {
             written = write_tokens(events, *track, trace);
         }
     });

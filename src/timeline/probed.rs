@@ -17,8 +17,9 @@ pub fn write(run: &Run, selection: &Selection, lanes: &HashMap<usize, Track>, tr
     let (mut written, mut owners) = (Ok(()), HashMap::<u32, Label>::new());
     let read = run.spans(|pass, spans| {
         let (first, requests) = run.requests_of(pass);
-        let places = selection.probed.iter().filter(|place| (first..first + requests.len()).contains(place));
-        let chosen: Vec<_> = places.filter_map(|place| Some((&run.requests[*place], *lanes.get(place)?))).collect();
+        let positions = selection.probed.iter().filter(|position| (first..first + requests.len()).contains(position));
+        let chosen: Vec<_> =
+            positions.filter_map(|position| Some((&run.requests[*position], *lanes.get(position)?))).collect();
         if written.is_ok() && !chosen.is_empty() {
             let engine = engine_spans(run, pass, spans, &mut owners);
             written = write_pass(&engine, &chosen, selection.span, trace);

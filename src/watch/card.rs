@@ -14,7 +14,7 @@ const NARROWEST: usize = 13;
 const WIDEST: usize = 22;
 const LABELS: usize = 27;
 
-type Cell = (Style, String);
+type CardCell = (Style, String);
 
 pub fn render(views: &[View]) -> String {
     let room = grid::width() - LABELS;
@@ -33,7 +33,7 @@ pub fn render(views: &[View]) -> String {
 
 fn table(views: &[View], column: usize) -> String {
     let mut grid = Grid::new(2);
-    let mut row = |section: &str, label: &str, cell: &dyn Fn(&View) -> Cell| {
+    let mut row = |section: &str, label: &str, cell: &dyn Fn(&View) -> CardCell| {
         let cells = views.iter().map(cell).map(|(style, text)| (style, fitted(&text, column)));
         grid.styled_row([(BOLD, format!("{section:<9}")), (Style::new(), label.to_owned())].into_iter().chain(cells));
     };
@@ -78,7 +78,7 @@ fn fitted(text: &str, column: usize) -> String {
     format!("{:>column$}", if text.chars().count() > column { clipped(text, column - 1) } else { text.to_owned() })
 }
 
-fn cell<T>(figure: Figure<T>, show: impl Fn(T) -> String) -> Cell {
+fn cell<T>(figure: Figure<T>, show: impl Fn(T) -> String) -> CardCell {
     match figure {
         Figure::Value(value) => (Style::new(), show(value)),
         Figure::Measuring => (DIM, "measuring".into()),
@@ -87,7 +87,7 @@ fn cell<T>(figure: Figure<T>, show: impl Fn(T) -> String) -> Cell {
     }
 }
 
-fn state(view: &View) -> Cell {
+fn state(view: &View) -> CardCell {
     match view.state {
         State::Down => (RED, "down".into()),
         State::Silent => (YELLOW, "silent".into()),

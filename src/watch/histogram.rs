@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 /// Engines have a few dozen. Further bounds are passed over.
-const MOST_BUCKETS: usize = 1000;
+const MAX_BUCKETS: usize = 1000;
 
 /// Each bucket's upper bound, in order, with the count of all values up to it.
 #[derive(Clone, Default)]
@@ -20,8 +20,10 @@ impl Histogram {
     /// Buckets with the same bound, under other labels, add up.
     pub fn add(&mut self, bound: f64, count: f64) {
         match self.0.binary_search_by(|(known, _)| known.total_cmp(&bound)) {
-            Ok(place) => self.0[place].1 += count,
-            Err(place) if self.0.len() < MOST_BUCKETS || bound == f64::INFINITY => self.0.insert(place, (bound, count)),
+            Ok(position) => self.0[position].1 += count,
+            Err(position) if self.0.len() < MAX_BUCKETS || bound == f64::INFINITY => {
+                self.0.insert(position, (bound, count))
+            }
             Err(_) => {}
         }
     }
@@ -38,9 +40,9 @@ impl Histogram {
 
     pub fn percentile(&self, percent: f64) -> Option<Bucket> {
         let rank = Some((self.count() * percent / 100.0).ceil()).filter(|rank| *rank > 0.0)?;
-        let place = self.0.iter().position(|(_, count)| *count >= rank)?;
-        let above = place.checked_sub(1).map_or(0.0, |before| self.0[before].0);
-        Some(Bucket { above, up_to: Some(self.0[place].0).filter(|bound| bound.is_finite()) })
+        let position = self.0.iter().position(|(_, count)| *count >= rank)?;
+        let above = position.checked_sub(1).map_or(0.0, |before| self.0[before].0);
+        Some(Bucket { above, up_to: Some(self.0[position].0).filter(|bound| bound.is_finite()) })
     }
 }
 

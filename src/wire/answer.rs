@@ -11,10 +11,10 @@ use crate::model::{Outcome, OutputKind, Tokens};
 use crate::secrets::excerpt;
 use crate::time::Nanos;
 
-const LONGEST_MESSAGE: usize = 1000;
+const MAX_MESSAGE_CHARS: usize = 1000;
 
 /// A tree of JSON takes forty times the memory of its text, so none is made of more than this.
-const LARGEST_TREE: usize = 1 << 18;
+const MAX_JSON_TREE_BYTES: usize = 1 << 18;
 
 /// An event with output.
 #[derive(Clone, Debug, PartialEq)]
@@ -67,18 +67,18 @@ pub enum Ending {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Verdict {
+pub struct Disposition {
     pub outcome: Outcome,
     pub error: Option<String>,
 }
 
-impl Verdict {
-    pub fn new(outcome: Outcome, error: impl AsRef<str>) -> Verdict {
-        Verdict { outcome, error: Some(excerpt(error.as_ref(), LONGEST_MESSAGE)) }
+impl Disposition {
+    pub fn new(outcome: Outcome, error: impl AsRef<str>) -> Disposition {
+        Disposition { outcome, error: Some(excerpt(error.as_ref(), MAX_MESSAGE_CHARS)) }
     }
 
-    pub fn refused(status: u16, body: &str) -> Verdict {
-        Verdict::new(Outcome::HttpError, format!("HTTP {status}: {}", error_message(body)))
+    pub fn refused(status: u16, body: &str) -> Disposition {
+        Disposition::new(Outcome::HttpError, format!("HTTP {status}: {}", error_message(body)))
     }
 }
 
@@ -92,7 +92,7 @@ pub struct Answer {
 struct State {
     keep_text: bool,
     reported: Reported,
-    fault: Option<Verdict>,
+    fault: Option<Disposition>,
     done: bool,
     /// Events of the expected shape, and the time of the last.
     last_event: Option<Nanos>,
@@ -117,7 +117,7 @@ impl Answer {
         if self.parser.feed(bytes, &mut |event| state.take(time, &event, false, &mut each)).is_err() {
             state.fail(
                 Outcome::ProtocolError,
-                format!("an event is past the limit of {} MiB", sse::LONGEST_EVENT >> 20),
+                format!("an event is past the limit of {} MiB", sse::MAX_EVENT_BYTES >> 20),
             );
         }
     }
@@ -140,26 +140,26 @@ impl Answer {
         self.state.last_event
     }
 
-    pub fn finish(&mut self, time: Nanos, ending: Ending, mut each: impl FnMut(Output)) -> (Verdict, Reported) {
+    pub fn finish(&mut self, time: Nanos, ending: Ending, mut each: impl FnMut(Output)) -> (Disposition, Reported) {
         let state = &mut self.state;
         self.parser.finish(&mut |event| state.take(time, &event, true, &mut each));
         let stray = String::from_utf8_lossy(&self.parser.stray);
         let verdict = match (state.fault.take(), &state.reported.finish_reason, ending) {
             (Some(fault), ..) => fault,
             (_, Some(reason), _) => match reason.to_lowercase().as_str() {
-                "abort" | "aborted" | "error" => Verdict::new(
+                "abort" | "aborted" | "error" => Disposition::new(
                     Outcome::EngineError,
                     format!("the engine ended the answer with the finish reason `{reason}`"),
                 ),
-                _ => Verdict { outcome: Outcome::Ok, error: None },
+                _ => Disposition { outcome: Outcome::Ok, error: None },
             },
-            (.., Ending::Cancelled) => Verdict { outcome: Outcome::Cancelled, error: None },
+            (.., Ending::Cancelled) => Disposition { outcome: Outcome::Cancelled, error: None },
             _ if state.last_event.is_none() && !state.done && !stray.trim().is_empty() => not_a_stream(stray.trim()),
-            (.., Ending::Stalled(wait)) => Verdict::new(Outcome::Timeout, format!("no token came for {wait}")),
+            (.., Ending::Stalled(wait)) => Disposition::new(Outcome::Timeout, format!("no token came for {wait}")),
             (.., Ending::Broken(cause)) => {
-                Verdict::new(Outcome::Truncated, format!("the connection broke before the answer's end: {cause}"))
+                Disposition::new(Outcome::Truncated, format!("the connection broke before the answer's end: {cause}"))
             }
-            (.., Ending::Closed) => Verdict::new(Outcome::Truncated, "the stream ended without a finish reason"),
+            (.., Ending::Closed) => Disposition::new(Outcome::Truncated, "the stream ended without a finish reason"),
         };
         // A count from before the last events is no count of the whole answer.
         let mut reported = std::mem::take(&mut state.reported);
@@ -171,7 +171,7 @@ impl Answer {
 
 impl State {
     fn fail(&mut self, outcome: Outcome, message: String) {
-        self.fault.get_or_insert_with(|| Verdict::new(outcome, message));
+        self.fault.get_or_insert_with(|| Disposition::new(outcome, message));
     }
 
     fn take(&mut self, time: Nanos, event: &sse::Event, may_be_cut: bool, each: &mut impl FnMut(Output)) {
@@ -328,15 +328,18 @@ fn finish_reason(event: &Event) -> Option<String> {
 }
 
 fn tree(json: &str) -> Option<Value> {
-    (json.len() <= LARGEST_TREE).then(|| serde_json::from_str(json).ok()).flatten()
+    (json.len() <= MAX_JSON_TREE_BYTES).then(|| serde_json::from_str(json).ok()).flatten()
 }
 
-fn not_a_stream(body: &str) -> Verdict {
+fn not_a_stream(body: &str) -> Disposition {
     match tree(body) {
         Some(json) if !json["error"].is_null() || json["object"] == "error" => {
-            Verdict::new(Outcome::EngineError, error_message(body))
+            Disposition::new(Outcome::EngineError, error_message(body))
         }
-        _ => Verdict::new(Outcome::ProtocolError, format!("the answer is not an event stream: {}", excerpt(body, 200))),
+        _ => Disposition::new(
+            Outcome::ProtocolError,
+            format!("the answer is not an event stream: {}", excerpt(body, 200)),
+        ),
     }
 }
 

@@ -6,7 +6,7 @@ pub mod prometheus;
 mod response;
 mod sse;
 
-pub use answer::{Answer, Ending, Output, Reported, Verdict, error_message};
+pub use answer::{Answer, Disposition, Ending, Output, Reported, error_message};
 pub use response::Response;
 
 #[cfg(test)]

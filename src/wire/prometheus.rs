@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 /// vLLM has about 600 for each of its engines.
-const MOST_SAMPLES: usize = 100_000;
+const MAX_SAMPLES: usize = 100_000;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sample {
@@ -22,7 +22,7 @@ pub fn parse(page: &str) -> Vec<Sample> {
             if let (Some("TYPE"), Some(name), Some(kind)) = (words.next(), words.next(), words.next()) {
                 family = (name, kind);
             }
-        } else if samples.len() < MOST_SAMPLES
+        } else if samples.len() < MAX_SAMPLES
             && let Some(sample) = sample(line, family)
         {
             samples.push(sample);

@@ -1,8 +1,8 @@
 //! The framing of one HTTP/1.1 response (RFC 9112, sections 6 and 7). It borrows each read, and keeps only a line
 //! that a read ended in, so a thread's streams can share one buffer.
 
-const LONGEST_HEAD: usize = 1 << 16;
-const MOST_HEADERS: usize = 128;
+const MAX_HEAD_BYTES: usize = 1 << 16;
+const MAX_HEADERS: usize = 128;
 
 #[derive(Default)]
 pub struct Response {
@@ -63,9 +63,9 @@ impl Response {
 
     fn read_head(&mut self, bytes: &mut &[u8]) -> Result<(), String> {
         let earlier = self.unfinished.len();
-        let taken = bytes.len().min(LONGEST_HEAD - earlier);
+        let taken = bytes.len().min(MAX_HEAD_BYTES - earlier);
         self.unfinished.extend_from_slice(&bytes[..taken]);
-        let mut headers = [httparse::EMPTY_HEADER; MOST_HEADERS];
+        let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
         let mut head = httparse::Response::new(&mut headers);
         match head.parse(&self.unfinished).map_err(|cause| cause.to_string())? {
             httparse::Status::Complete(length) => {
@@ -73,8 +73,8 @@ impl Response {
                 self.status = head.code.filter(|_| self.next != Part::Head);
                 (*bytes, self.unfinished) = (&bytes[length - earlier..], Vec::new());
             }
-            _ if self.unfinished.len() == LONGEST_HEAD => {
-                return Err(format!("its head is past the limit of {} KiB", LONGEST_HEAD >> 10));
+            _ if self.unfinished.len() == MAX_HEAD_BYTES => {
+                return Err(format!("its head is past the limit of {} KiB", MAX_HEAD_BYTES >> 10));
             }
             _ => *bytes = &[],
         }
@@ -86,7 +86,7 @@ impl Response {
         let end = bytes.iter().position(|byte| *byte == b'\n');
         let (mut line, rest) = bytes.split_at(end.map_or(bytes.len(), |end| end + 1));
         *bytes = rest;
-        if self.unfinished.len() + line.len() > LONGEST_HEAD {
+        if self.unfinished.len() + line.len() > MAX_HEAD_BYTES {
             return Err(broken());
         }
         if end.is_none() || !self.unfinished.is_empty() {
@@ -161,7 +161,7 @@ mod tests {
             assert_eq!(read(bytes.as_bytes(), 1000), (Some(200), body.into(), end), "{rest}");
         }
         assert_eq!(read(b"SSH-2.0", 3), (None, vec![], Err("invalid HTTP version".into())));
-        let endless = format!("HTTP/1.1 200 OK\r\nA: {}", "b".repeat(LONGEST_HEAD));
+        let endless = format!("HTTP/1.1 200 OK\r\nA: {}", "b".repeat(MAX_HEAD_BYTES));
         assert_eq!(read(endless.as_bytes(), 5000).2, Err("its head is past the limit of 64 KiB".into()));
     }
 

@@ -1,7 +1,7 @@
 //! Server-sent events, by the WHATWG grammar. The reading is the same wherever the bytes are split.
 
 /// An engine may echo a whole prompt's ids in one event.
-pub const LONGEST_EVENT: usize = 16 << 20;
+pub const MAX_EVENT_BYTES: usize = 16 << 20;
 
 const STRAY_KEPT: usize = 2048;
 
@@ -35,7 +35,7 @@ impl Parser {
                 continue;
             }
             let end = memchr::memchr2(b'\n', b'\r', bytes);
-            if self.line.len() + self.data.len() + end.unwrap_or(bytes.len()) > LONGEST_EVENT {
+            if self.line.len() + self.data.len() + end.unwrap_or(bytes.len()) > MAX_EVENT_BYTES {
                 return Err(TooLong);
             }
             let Some(end) = end else {

@@ -14,7 +14,7 @@ fn fixtures(folder: &str) -> PathBuf {
 
 #[derive(Debug, PartialEq)]
 struct Reading {
-    verdict: Verdict,
+    verdict: Disposition,
     reported: Reported,
     outputs: Vec<Output>,
 }
@@ -131,7 +131,7 @@ fn errors_are_found_in_every_spelling() {
     ] {
         assert_eq!(
             read([(0, stream.as_bytes())], Ending::Closed).verdict,
-            Verdict::new(Outcome::EngineError, "full"),
+            Disposition::new(Outcome::EngineError, "full"),
             "{stream}"
         );
     }

@@ -5,16 +5,16 @@ use std::ops::RangeInclusive;
 
 use hyper::header::{HeaderName, HeaderValue};
 
-use super::{Arrival, MOST_TOKENS, Process, Workload};
+use super::{Arrival, MAX_TOKENS, Process, Workload};
 use crate::error::Result;
 use crate::input::Document;
 use crate::time::Nanos;
 
-const MOST_USERS: u32 = 100_000;
+const MAX_USERS: u32 = 100_000;
 const RATES: RangeInclusive<f64> = 1e-6..=1e6;
-const MOST_LEVELS: usize = 1000;
-const MOST_STAGES: usize = 1000;
-const MOST_TURNS: u32 = 1000;
+const MAX_LEVELS: usize = 1000;
+const MAX_STAGES: usize = 1000;
+const MAX_TURNS: u32 = 1000;
 const SHARE: RangeInclusive<f64> = 0.0..=1.0;
 
 /// Fields that the measurement itself depends on, with where to set them instead.
@@ -103,10 +103,11 @@ impl Checker<'_> {
         let users = arrival.users.as_ref().map_or(&[][..], |sweep| sweep.values());
         let rates = arrival.rate.as_ref().map_or(&[][..], |sweep| sweep.values());
         let (key, levels) = if closed { ("users", users.len()) } else { ("rate", rates.len()) };
-        let (place, help) = (format!("arrival.{key}"), format!("add `{key} = 4`, or a list like `{key} = [1, 4, 16]`"));
-        self.refuse_if(levels + arrival.stages.len() == 0, &place, &format!("{kind} loop needs `{key}`"), &help)?;
-        self.refuse_if(levels > MOST_LEVELS, &place, "the sweep has too many levels", "the limit is 1,000")?;
-        users.iter().try_for_each(|users| self.within("arrival.users", *users, 1..=MOST_USERS))?;
+        let (position, help) =
+            (format!("arrival.{key}"), format!("add `{key} = 4`, or a list like `{key} = [1, 4, 16]`"));
+        self.refuse_if(levels + arrival.stages.len() == 0, &position, &format!("{kind} loop needs `{key}`"), &help)?;
+        self.refuse_if(levels > MAX_LEVELS, &position, "the sweep has too many levels", "the limit is 1,000")?;
+        users.iter().try_for_each(|users| self.within("arrival.users", *users, 1..=MAX_USERS))?;
         rates.iter().try_for_each(|rate| self.within("arrival.rate", *rate, RATES))?;
         self.stages(arrival)?;
         let gamma = arrival.process() == Process::Gamma;
@@ -119,12 +120,12 @@ impl Checker<'_> {
     fn stages(&self, arrival: &Arrival) -> Result<()> {
         let both = arrival.rate.is_some() && !arrival.stages.is_empty();
         self.refuse_if(both, "arrival.rate", "`rate` and `stages` both give the rate", "remove one of them")?;
-        let too_many = arrival.stages.len() > MOST_STAGES;
+        let too_many = arrival.stages.len() > MAX_STAGES;
         self.refuse_if(too_many, "arrival.stages", "there are too many stages", "the limit is 1,000")?;
-        for (place, stage) in arrival.stages.iter().enumerate() {
-            self.within(&format!("arrival.stages.{place}.rate"), stage.rate, 0.0..=*RATES.end())?;
-            self.within(&format!("arrival.stages.{place}.to"), stage.to, 0.0..=*RATES.end())?;
-            let key = format!("arrival.stages.{place}.duration");
+        for (position, stage) in arrival.stages.iter().enumerate() {
+            self.within(&format!("arrival.stages.{position}.rate"), stage.rate, 0.0..=*RATES.end())?;
+            self.within(&format!("arrival.stages.{position}.to"), stage.to, 0.0..=*RATES.end())?;
+            let key = format!("arrival.stages.{position}.duration");
             self.refuse_if(stage.duration.0 == Nanos::ZERO, &key, "the stage takes no time", "remove it")?;
         }
         Ok(())
@@ -141,7 +142,7 @@ impl Checker<'_> {
         self.refuse_if(shares && input.is_none(), "prefix", "a shared prefix needs `lengths.input`", help)?;
         let both = prefix.ratio > 0.0 && prefix.tokens.is_some();
         self.refuse_if(both, "prefix.tokens", "`ratio` and `tokens` both size the prefix", "remove one of them")?;
-        let longest = input.map_or(MOST_TOKENS, |input| input.max);
+        let longest = input.map_or(MAX_TOKENS, |input| input.max);
         self.within("prefix.tokens", prefix.tokens, 0..=longest)?;
         self.within("prefix.unique_head", prefix.unique_head, 0..=longest)?;
         let unsized_prime = prefix.prime && prefix.tokens.is_none();
@@ -151,12 +152,12 @@ impl Checker<'_> {
 
     fn conversation(&self) -> Result<()> {
         let Some(conversation) = &self.workload.conversation else { return Ok(()) };
-        self.within("conversation.system", conversation.system, 0..=MOST_TOKENS)?;
+        self.within("conversation.system", conversation.system, 0..=MAX_TOKENS)?;
         self.within("conversation.subagents", conversation.subagents, 0..=100)?;
         let subagent_turns = conversation.subagents.saturating_mul(conversation.subagent_turns.max);
         let key = if conversation.turns.max > subagent_turns { "turns" } else { "subagent_turns" };
         self.refuse_if(
-            conversation.turns.max.saturating_add(subagent_turns) > MOST_TURNS,
+            conversation.turns.max.saturating_add(subagent_turns) > MAX_TURNS,
             &format!("conversation.{key}"),
             "a conversation may run past the limit of 1,000 turns, its sub-agents' included",
             &format!("lower `{key}`, or give it a `max`"),
@@ -179,7 +180,7 @@ impl Checker<'_> {
         self.within("recording.length_scale", recording.length_scale, 1e-6..=1000.0)?;
         self.within("recording.output_scale", recording.output_scale, 1e-6..=1000.0)?;
         self.within("recording.sample", recording.sample, 1e-9..=1.0)?;
-        self.within("recording.block_tokens", recording.block_tokens, 1..=MOST_TOKENS)?;
+        self.within("recording.block_tokens", recording.block_tokens, 1..=MAX_TOKENS)?;
         let both = recording.speed.is_some() && recording.rate.is_some();
         self.refuse_if(both, "recording.rate", "`speed` and `rate` both set the pace", "remove one of them")?;
         let paced = recording.speed.is_some() || recording.rate.is_some() || recording.max_idle.is_some();
@@ -203,7 +204,7 @@ impl Checker<'_> {
         self.within("scrape_interval", scrape_interval.0, Nanos::millis(10)..=Nanos::secs(86_400))?;
         self.within("cancel.share", cancel.share, SHARE)?;
         self.within("cache.kv_tokens", cache.kv_tokens, 256..=u32::MAX)?;
-        self.within("cache.slots", cache.slots, 1..=MOST_USERS)
+        self.within("cache.slots", cache.slots, 1..=MAX_USERS)
     }
 
     fn request(&self) -> Result<()> {

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::de::value::MapAccessDeserializer;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use super::MOST_TOKENS;
+use super::MAX_TOKENS;
 use crate::model::Tokens;
 use crate::text::{count, figure, listed};
 
@@ -93,8 +93,8 @@ impl Length {
     fn bounded(self) -> Result<Length, String> {
         match self {
             Length { min: 0, .. } | Length { max: 0, .. } => Err("a length is at least 1".into()),
-            Length { min, max, .. } if min.max(max) > MOST_TOKENS => {
-                Err(format!("{} is past the limit of {}", count(min.max(max)), count(MOST_TOKENS)))
+            Length { min, max, .. } if min.max(max) > MAX_TOKENS => {
+                Err(format!("{} is past the limit of {}", count(min.max(max)), count(MAX_TOKENS)))
             }
             Length { min, max, .. } if min > max => Err(format!("`min` ({min}) is above `max` ({max})")),
             length => Ok(length),
@@ -105,7 +105,7 @@ impl Length {
 impl Table {
     fn into_length(self) -> Result<Length, String> {
         self.check_keys()?;
-        let (mut min, mut max) = (self.min.unwrap_or(1), self.max.unwrap_or(MOST_TOKENS));
+        let (mut min, mut max) = (self.min.unwrap_or(1), self.max.unwrap_or(MAX_TOKENS));
         let shape = match self.dist {
             Dist::Fixed => {
                 min = self.value.ok_or("a fixed length needs a `value`")?;
@@ -190,8 +190,8 @@ impl Table {
 
 fn size(key: &str, value: Option<f64>, least: f64) -> Result<f64, String> {
     match value {
-        Some(value) if (least..=MOST_TOKENS.into()).contains(&value) => Ok(value),
-        Some(value) => Err(format!("`{key}` is {value}; it must be from {} to {}", figure(least), count(MOST_TOKENS))),
+        Some(value) if (least..=MAX_TOKENS.into()).contains(&value) => Ok(value),
+        Some(value) => Err(format!("`{key}` is {value}; it must be from {} to {}", figure(least), count(MAX_TOKENS))),
         None => Err(format!("this distribution needs `{key}`")),
     }
 }

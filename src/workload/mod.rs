@@ -22,7 +22,7 @@ use crate::model::{KvPool, Slo, Tokens};
 use crate::time::{Nanos, Period};
 
 /// The longest prompt or answer.
-pub const MOST_TOKENS: Tokens = 10_000_000;
+pub const MAX_TOKENS: Tokens = 10_000_000;
 
 /// What to send. Everything but `lengths` and `arrival`, or else a `recording`, has a default.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

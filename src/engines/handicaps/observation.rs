@@ -47,7 +47,7 @@ impl<'a> Observation<'a> {
         if let Some(started) = started {
             observation.log = Some(&started.log);
             observation.command = Some(started.command.words());
-            observation.environment = Process(started.keeper_pid).environment().unwrap_or_default();
+            observation.environment = Process(started.supervisor_pid).environment().unwrap_or_default();
             observation.environment.extend(started.command.env.clone());
         }
         let is_engine = |process: &Process| {
@@ -56,7 +56,7 @@ impl<'a> Observation<'a> {
         };
         let address = &identity.http.address;
         let candidates = match started {
-            Some(started) => machine::descendants(started.keeper_pid).into_iter().map(Process).collect(),
+            Some(started) => machine::descendants(started.supervisor_pid).into_iter().map(Process).collect(),
             None if address.is_loopback() && rules.process.is_some() => {
                 machine::listeners(address.host(), address.port())
             }
@@ -121,8 +121,8 @@ impl<'a> Observation<'a> {
 
     /// The value at the evidence's place, and a name for that place.
     fn read(&self, evidence: &Evidence) -> Option<(String, String)> {
-        let or_default = |found: Option<String>, place: &str| {
-            found.or_else(|| evidence.default.clone()).map(|value| (value, place.to_owned()))
+        let or_default = |found: Option<String>, position: &str| {
+            found.or_else(|| evidence.default.clone()).map(|value| (value, position.to_owned()))
         };
         if let (Some(path), Some(pointer)) = (&evidence.path, &evidence.pointer) {
             let page = self.page(path)?;

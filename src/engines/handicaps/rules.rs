@@ -130,8 +130,8 @@ impl BuildRules {
 impl Evidence {
     fn validate(&self, rules: &BuildRules, document: &Document, key: &str) -> Result<()> {
         let refuse = |cause: &str, help: &str| Err(document.error_at(key, cause).help(help));
-        let places = [&self.path, &self.flag, &self.command, &self.log, &self.mapped, &self.function, &self.text];
-        if places.into_iter().flatten().count() != 1 || self.path.is_some() != self.pointer.is_some() {
+        let positions = [&self.path, &self.flag, &self.command, &self.log, &self.mapped, &self.function, &self.text];
+        if positions.into_iter().flatten().count() != 1 || self.path.is_some() != self.pointer.is_some() {
             let help = "give one of `path` with `pointer`, `flag`, `command`, `log`, `mapped`, `function` and `text`";
             return refuse("evidence has exactly one place to look", help);
         }

@@ -12,11 +12,13 @@ pub fn write(writer: &mut Writer) {
         let ours = || writer.findings.kv_exhaustion.iter().filter(move |found| found.engine == engine);
         let cliffs: Vec<&Exhaustion> = ours().filter(|found| found.is_cliff).collect();
         // An engine without a choice of pool meets the same cliff in each case.
-        let is_new = |place: usize, cliff: &Exhaustion| {
-            cliffs[..place].iter().all(|other| (other.kv_pool, &other.behaviour) != (cliff.kv_pool, &cliff.behaviour))
+        let is_new = |position: usize, cliff: &Exhaustion| {
+            cliffs[..position]
+                .iter()
+                .all(|other| (other.kv_pool, &other.behaviour) != (cliff.kv_pool, &cliff.behaviour))
         };
         let has_choice = ours().any(|a| ours().any(|b| a.kv_pool != b.kv_pool));
-        for (_, cliff) in cliffs.iter().enumerate().filter(|(place, cliff)| is_new(*place, cliff)) {
+        for (_, cliff) in cliffs.iter().enumerate().filter(|(position, cliff)| is_new(*position, cliff)) {
             let pool = match cliff.kv_pool.filter(|_| has_choice) {
                 Some(KvPool::Split) => " in a split pool",
                 Some(KvPool::Unified) => " in a unified pool",

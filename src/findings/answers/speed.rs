@@ -198,22 +198,22 @@ pub fn greedy(writer: &mut Writer) {
     for (all, what) in [(&between, "Between engines"), (&within, "Between loads on one engine")] {
         let (pairs, differing) =
             (counted(total(all, |agreement| agreement.prompts), "pair"), total(all, |agreement| agreement.differing));
-        let partings = all.iter().filter_map(|agreement| Some((agreement, agreement.earliest.as_ref()?)));
-        match partings.min_by_key(|(_, parting)| parting.token) {
+        let divergences = all.iter().filter_map(|agreement| Some((agreement, agreement.earliest.as_ref()?)));
+        match divergences.min_by_key(|(_, divergence)| divergence.token) {
             None if all.is_empty() => {}
             None => writer.say(format!("{what}, the greedy answers are the same in all {pairs}.")),
-            Some((agreement, parting)) => {
+            Some((agreement, divergence)) => {
                 let who = |engine: &str, level| format!("{engine} at {}", writer.load(level));
                 writer.say(format!(
                     "{what}, the greedy answers differ in {} of {pairs}, first at token {}: \
                      after “{}”, {} writes “{}” and {} “{}”.",
                     count(differing),
-                    parting.token,
-                    parting.before,
+                    divergence.token,
+                    divergence.before,
                     who(&agreement.other_engine, agreement.other_level),
-                    parting.other_text,
+                    divergence.other_text,
                     who(&agreement.engine, agreement.level),
-                    parting.text,
+                    divergence.text,
                 ));
             }
         }

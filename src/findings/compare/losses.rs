@@ -1,6 +1,6 @@
 //! The change in what an engine did not serve: requests that failed or went unanswered, and time in stalls.
 
-use super::measure::{Change, Half, Measure, Verdict};
+use super::measure::{Change, ChangeVerdict, Half, Measure};
 use crate::findings::LevelResult;
 use crate::findings::sections::Sections;
 use crate::findings::stalls::NOTABLE_SHARE;
@@ -23,13 +23,13 @@ struct Losses {
 impl Losses {
     fn of(half: &Half, sections: Sections) -> Losses {
         let mut counts = vec![(0.0, 0.0); sections.count()];
-        let run = half.cell.run;
+        let run = half.engine_level.run;
         let is_complete = |request: &RequestRow| {
-            half.cell.passes.iter().any(|(_, pass)| pass.repeat == request.repeat && pass.complete)
+            half.engine_level.passes.iter().any(|(_, pass)| pass.repeat == request.repeat && pass.complete)
         };
         let (mut bursts, mut was_lost) = (0.0, false);
-        for (section, place) in half.cell.sectioned(sections) {
-            let request = &run.requests[place];
+        for (section, position) in half.engine_level.sectioned(sections) {
+            let request = &run.requests[position];
             let is_lost = request.outcome.is_failure() || (request.was_cut_off() && is_complete(request));
             bursts += f64::from(is_lost && !was_lost);
             was_lost = is_lost;
@@ -83,13 +83,13 @@ pub fn failed_share(before: &Half, after: &Half, sections: Sections, threshold: 
     let is_worse = low > 0.0 || is_new || (independent_low > 0.0 && change > threshold) || newly_hangs(before, after);
     let may_be_worse = !is_worse && change > 0.0 && (high > threshold || independent_low > 0.0);
     let verdict = if is_worse {
-        Verdict::Worse
+        ChangeVerdict::Worse
     } else if high < 0.0 {
-        Verdict::Better
+        ChangeVerdict::Better
     } else if may_be_worse || change.abs() > threshold || (old.lost == 0.0 && new.lost > 0.0) {
-        Verdict::Unclear
+        ChangeVerdict::Unclear
     } else {
-        Verdict::Same
+        ChangeVerdict::Same
     };
     let (before, after) = (old.share(), new.share());
     Change { metric: Measure::FailedShare, before, after, change, interval: Some((low, high)), verdict, may_be_worse }
@@ -103,9 +103,9 @@ fn newly_hangs(before: &Half, after: &Half) -> bool {
         let is_overdue = |request: &RequestRow| {
             request.was_cut_off() && (request.last_seen() - request.start()).as_millis() > limit_ms
         };
-        let mut complete = half.cell.passes.iter().map(|(_, pass)| *pass).filter(|pass| pass.complete);
+        let mut complete = half.engine_level.passes.iter().map(|(_, pass)| *pass).filter(|pass| pass.complete);
         complete.any(|pass| {
-            half.cell
+            half.engine_level
                 .run
                 .requests_of(pass)
                 .1
@@ -122,11 +122,11 @@ pub fn stalled_share(before: &LevelResult, after: &LevelResult, threshold: f64) 
     let change = after - before;
     let threshold = threshold.max(NOTABLE_SHARE);
     let verdict = if change > threshold {
-        Verdict::Worse
+        ChangeVerdict::Worse
     } else if change < -threshold {
-        Verdict::Better
+        ChangeVerdict::Better
     } else {
-        Verdict::Same
+        ChangeVerdict::Same
     };
     let metric = Measure::StalledShare;
     (before + after > 0.0).then_some(Change {

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::Side;
 use super::measure::Half;
-use crate::findings::results::Cell;
+use crate::findings::results::EngineLevel;
 use crate::model::{LevelRecord, Manifest};
 
 /// An engine at a level that was measured in only one run, or in neither.
@@ -35,13 +35,14 @@ pub struct Matching<'a> {
 }
 
 impl<'a> Matching<'a> {
-    pub fn of(before: (Side<'a>, &'a [Cell<'a>]), after: (Side<'a>, &'a [Cell<'a>])) -> Matching<'a> {
+    pub fn of(before: (Side<'a>, &'a [EngineLevel<'a>]), after: (Side<'a>, &'a [EngineLevel<'a>])) -> Matching<'a> {
         let (old, new) = (&before.0.run.manifest, &after.0.run.manifest);
         let engines = partners(&old.engines, &new.engines, |engine| engine.name.clone());
         let levels = matching_levels(old, new);
-        let measured = |(side, cells): (Side<'a>, &'a [Cell<'a>])| -> Vec<Half<'a>> {
-            let compared = cells.iter().filter(|cell| !side.run.manifest.is_calibration(cell.level));
-            compared.filter_map(|cell| Half::new(side, cell)).collect()
+        let measured = |(side, engine_levels): (Side<'a>, &'a [EngineLevel<'a>])| -> Vec<Half<'a>> {
+            let compared =
+                engine_levels.iter().filter(|engine_level| !side.run.manifest.is_calibration(engine_level.level));
+            compared.filter_map(|engine_level| Half::new(side, engine_level)).collect()
         };
         let (mut old_halves, mut new_halves) = (measured(before), measured(after));
         let (mut pairs, mut unmatched) = (Vec::new(), Vec::new());
@@ -67,7 +68,8 @@ impl<'a> Matching<'a> {
             }
         }
         for (halves, reason) in [(old_halves, Absence::OnlyBefore), (new_halves, Absence::OnlyAfter)] {
-            let alone = |half: Half| Unmatched { engine: half.result.engine.clone(), label: half.cell.label(), reason };
+            let alone =
+                |half: Half| Unmatched { engine: half.result.engine.clone(), label: half.engine_level.label(), reason };
             unmatched.extend(halves.into_iter().map(alone));
         }
         Matching { engines, levels, pairs, unmatched }
@@ -75,7 +77,9 @@ impl<'a> Matching<'a> {
 }
 
 fn take<'a>(halves: &mut Vec<Half<'a>>, engine: &str, level: usize) -> Option<Half<'a>> {
-    let position = halves.iter().position(|half| **half.cell.engine == *engine && half.cell.level as usize == level)?;
+    let position = halves
+        .iter()
+        .position(|half| **half.engine_level.engine == *engine && half.engine_level.level as usize == level)?;
     Some(halves.remove(position))
 }
 

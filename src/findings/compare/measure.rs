@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::Side;
 use super::losses;
 use crate::findings::flow::counts_for_latency;
-use crate::findings::results::Cell;
+use crate::findings::results::EngineLevel;
 use crate::findings::sections::Sections;
 use crate::findings::stats::{self, NoInterval, Percentile, sectioning_margin, tail_log_margin};
 use crate::findings::{Distribution, Estimate, LevelResult};
@@ -45,7 +45,7 @@ pub enum Measure {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Verdict {
+pub enum ChangeVerdict {
     /// The whole interval lies beyond the threshold.
     Worse,
     Better,
@@ -64,14 +64,14 @@ pub struct Change {
     /// After ÷ before − 1; for a share, after − before.
     pub change: f64,
     pub interval: Option<(f64, f64)>,
-    pub verdict: Verdict,
+    pub verdict: ChangeVerdict,
     /// It is not shown to be worse, and a regression in it cannot be ruled out either.
     pub may_be_worse: bool,
 }
 
 /// One run's part in a pair.
 pub struct Half<'a> {
-    pub cell: &'a Cell<'a>,
+    pub engine_level: &'a EngineLevel<'a>,
     pub result: &'a LevelResult,
 }
 
@@ -98,7 +98,7 @@ impl Measure {
 }
 
 /// The repeats, where both runs have as many and enough of them.
-pub fn sections(before: &Cell, after: &Cell) -> Sections {
+pub fn sections(before: &EngineLevel, after: &EngineLevel) -> Sections {
     if before.passes.len() == after.passes.len() {
         Sections::for_repeats(before.passes.len())
     } else {
@@ -107,7 +107,7 @@ pub fn sections(before: &Cell, after: &Cell) -> Sections {
 }
 
 pub fn changes(before: &Half, after: &Half, threshold: f64) -> Vec<Change> {
-    let sections = sections(before.cell, after.cell);
+    let sections = sections(before.engine_level, after.engine_level);
     let mut changes = Vec::new();
     for ((metric, old), (_, new)) in before.values(sections).into_iter().zip(after.values(sections)) {
         changes.extend(old.zip(new).and_then(|(old, new)| relative(metric, old, new, threshold)));
@@ -119,9 +119,12 @@ pub fn changes(before: &Half, after: &Half, threshold: f64) -> Vec<Change> {
 
 impl<'a> Half<'a> {
     /// None where no request started.
-    pub fn new(side: Side<'a>, cell: &'a Cell<'a>) -> Option<Half<'a>> {
-        let result = side.findings.result(cell.engine, cell.level).filter(|result| result.requests.started > 0)?;
-        Some(Half { cell, result })
+    pub fn new(side: Side<'a>, engine_level: &'a EngineLevel<'a>) -> Option<Half<'a>> {
+        let result = side
+            .findings
+            .result(engine_level.engine, engine_level.level)
+            .filter(|result| result.requests.started > 0)?;
+        Some(Half { engine_level, result })
     }
 
     fn values(&self, sections: Sections) -> [(Measure, Option<Value>); 9] {
@@ -148,13 +151,15 @@ impl<'a> Half<'a> {
     fn rate(&self, rate: &Option<Estimate>, amount: fn(&RequestRow) -> f64, sections: Sections) -> Option<Value> {
         const PARTS: usize = 4;
         let (mut amounts, mut seconds) = (vec![0.0; sections.count()], vec![0.0; sections.count()]);
-        for (position, (_, pass)) in self.cell.passes.iter().enumerate() {
+        for (position, (_, pass)) in self.engine_level.passes.iter().enumerate() {
             let length = (pass.window_end_ns - pass.window_start_ns).times(1.0 / PARTS as f64);
             for part in 0..PARTS {
-                let section = sections.index(position, self.cell.passes.len(), (part as f64 + 0.5) / PARTS as f64);
+                let section =
+                    sections.index(position, self.engine_level.passes.len(), (part as f64 + 0.5) / PARTS as f64);
                 let start = pass.window_start_ns + length.times(part as f64);
                 seconds[section] += length.as_secs();
-                for request in self.cell.run.requests_of(pass).1.iter().filter(|request| !request.outcome.is_failure())
+                for request in
+                    self.engine_level.run.requests_of(pass).1.iter().filter(|request| !request.outcome.is_failure())
                 {
                     let inside = request.last_seen().min(start + length) - request.start().max(start);
                     if inside > Nanos::ZERO {
@@ -183,8 +188,8 @@ impl<'a> Half<'a> {
         let distribution = distribution.as_ref()?;
         let whole = percentile(distribution);
         let mut times = vec![Vec::new(); sections.count()];
-        for (section, place) in self.cell.sectioned(sections) {
-            let request = &self.cell.run.requests[place];
+        for (section, place) in self.engine_level.sectioned(sections) {
+            let request = &self.engine_level.run.requests[place];
             times[section].extend(of(request).filter(|_| counts_for_latency(request)).map(Nanos::as_millis));
         }
         let in_section = |times: Vec<f64>| Some(percentile(&stats::distribution(times)?).value);
@@ -228,16 +233,16 @@ fn relative(metric: Measure, before: Value, after: Value, threshold: f64) -> Opt
     let harms = interval.map(|(low, high)| if metric.is_rate() { (-high, -low) } else { (low, high) });
     let is_growing = |value: &Value| value.sections == Err(NoInterval::QueueGrowing);
     let (verdict, may_be_worse) = match harms {
-        Some((least, _)) if least > threshold => (Verdict::Worse, false),
-        Some((_, most)) if most < -threshold => (Verdict::Better, false),
-        Some((_, most)) if most > threshold => (Verdict::Unclear, true),
-        Some(_) if harm < -threshold => (Verdict::Unclear, false),
-        Some(_) => (Verdict::Same, false),
+        Some((least, _)) if least > threshold => (ChangeVerdict::Worse, false),
+        Some((_, most)) if most < -threshold => (ChangeVerdict::Better, false),
+        Some((_, most)) if most > threshold => (ChangeVerdict::Unclear, true),
+        Some(_) if harm < -threshold => (ChangeVerdict::Unclear, false),
+        Some(_) => (ChangeVerdict::Same, false),
         None if is_growing(&after) && !is_growing(&before) && harm > MIN_OVERLOAD_RISE.max(threshold) => {
-            (Verdict::Worse, false)
+            (ChangeVerdict::Worse, false)
         }
-        None if is_growing(&after) || is_growing(&before) => (Verdict::Unclear, harm > threshold),
-        None => (Verdict::TooFewSamples, !metric.is_tail() || harm > MAX_UNJUDGED_RISE.max(threshold)),
+        None if is_growing(&after) || is_growing(&before) => (ChangeVerdict::Unclear, harm > threshold),
+        None => (ChangeVerdict::TooFewSamples, !metric.is_tail() || harm > MAX_UNJUDGED_RISE.max(threshold)),
     };
     Some(Change { metric, before: before.whole, after: after.whole, change, interval, verdict, may_be_worse })
 }

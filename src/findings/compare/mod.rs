@@ -11,31 +11,31 @@ use serde::Serialize;
 pub use matching::{Absence, Unmatched};
 #[cfg(test)]
 pub use measure::changes;
-pub use measure::{Change, Half, Measure, Verdict};
+pub use measure::{Change, ChangeVerdict, Half, Measure};
 pub use setup::Difference;
 
 use self::matching::Matching;
-use super::results::Cell;
+use super::results::EngineLevel;
 use super::sections::Sections;
-use super::{Doubt, Findings};
+use super::{Findings, WarningKind};
 use crate::error::{Error, Result};
 use crate::model::{Run, Status};
 use crate::text::listed;
 
 /// The doubts about one run that also make a comparison with it doubtful.
-const CARRIED_OVER: [Doubt; 12] = [
-    Doubt::ShortWindow,
-    Doubt::Stalled,
-    Doubt::Overloaded,
-    Doubt::Drift,
-    Doubt::Simulated,
-    Doubt::Partial,
-    Doubt::EngineDied,
-    Doubt::LostEvents,
-    Doubt::ClientLimit,
-    Doubt::Unfair,
-    Doubt::ShortAnswers,
-    Doubt::Unfinished,
+const CARRIED_OVER: [WarningKind; 12] = [
+    WarningKind::ShortWindow,
+    WarningKind::Stalled,
+    WarningKind::Overloaded,
+    WarningKind::Drift,
+    WarningKind::Simulated,
+    WarningKind::Partial,
+    WarningKind::EngineDied,
+    WarningKind::LostEvents,
+    WarningKind::ClientLimit,
+    WarningKind::Unfair,
+    WarningKind::ShortAnswers,
+    WarningKind::Unfinished,
 ];
 
 const NO_REPEATS: &str = "an engine can settle into another rhythm at each start, which these intervals leave out; \
@@ -95,22 +95,23 @@ pub struct Pair {
 
 impl Pair {
     pub fn is_worse(&self) -> bool {
-        self.changes.iter().any(|change| change.verdict == Verdict::Worse)
+        self.changes.iter().any(|change| change.verdict == ChangeVerdict::Worse)
     }
 }
 
 impl Comparison {
     pub fn of(before: Side, after: Side, threshold: f64) -> Result<Comparison> {
         let (old, new) = (&before.run.manifest, &after.run.manifest);
-        let (old_cells, new_cells) = (Cell::all(before.run), Cell::all(after.run));
-        let Matching { engines, levels, pairs, unmatched } = Matching::of((before, &old_cells), (after, &new_cells));
+        let (old_engine_levels, new_engine_levels) = (EngineLevel::all(before.run), EngineLevel::all(after.run));
+        let Matching { engines, levels, pairs, unmatched } =
+            Matching::of((before, &old_engine_levels), (after, &new_engine_levels));
         let has_lost_level = unmatched.iter().any(|missing| missing.reason == Absence::LostAfter);
         if pairs.is_empty() && !has_lost_level {
             return Err(nothing_in_common(before.run, after.run));
         }
         let compare = |(a, b): &(Half, Half)| Pair {
-            engine: either(a.cell.engine, b.cell.engine),
-            label: either(&a.cell.label(), &b.cell.label()),
+            engine: either(a.engine_level.engine, b.engine_level.engine),
+            label: either(&a.engine_level.label(), &b.engine_level.label()),
             changes: measure::changes(a, b, threshold),
             unanswered: (a.result.requests.unanswered, b.result.requests.unanswered),
         };
@@ -121,9 +122,10 @@ impl Comparison {
         let mut warnings = setup::doubts(old, new, &engines, &levels);
         warnings.extend(left_out(&unmatched));
         warnings.extend(carried_over(before, after));
-        let lacks_repeats = |(a, b): &(Half, Half)| measure::sections(a.cell, b.cell) == Sections::Quarters;
+        let lacks_repeats =
+            |(a, b): &(Half, Half)| measure::sections(a.engine_level, b.engine_level) == Sections::Quarters;
         let is_worse_by_interval = |pair: &Pair| {
-            pair.changes.iter().any(|change| change.verdict == Verdict::Worse && !change.metric.is_share())
+            pair.changes.iter().any(|change| change.verdict == ChangeVerdict::Worse && !change.metric.is_share())
         };
         if results.iter().zip(&pairs).any(|(result, pair)| is_worse_by_interval(result) && lacks_repeats(pair)) {
             warnings.push(NO_REPEATS.into());
@@ -164,7 +166,7 @@ impl Comparison {
     }
 
     /// The changes with that verdict.
-    pub fn that_are(&self, verdict: Verdict) -> impl Iterator<Item = (&Pair, &Change)> {
+    pub fn that_are(&self, verdict: ChangeVerdict) -> impl Iterator<Item = (&Pair, &Change)> {
         self.changes().filter(move |(_, change)| change.verdict == verdict)
     }
 }

@@ -236,7 +236,7 @@ fn leaves(key: &str, value: &Value) -> Vec<(String, String)> {
         Value::Null => Vec::new(),
         Value::Object(fields) => fields.iter().flat_map(|(name, value)| inner(name, value)).collect(),
         Value::Array(items) if items.iter().all(Value::is_object) => {
-            items.iter().enumerate().flat_map(|(place, value)| inner(&place.to_string(), value)).collect()
+            items.iter().enumerate().flat_map(|(position, value)| inner(&position.to_string(), value)).collect()
         }
         Value::String(text) => vec![(key.to_owned(), text.clone())],
         other => vec![(key.to_owned(), other.to_string())],

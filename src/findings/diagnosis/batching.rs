@@ -2,7 +2,7 @@
 
 use super::{BatchSpeed, MoreSlots};
 use crate::findings::flow::counts_for_latency;
-use crate::findings::results::Cell;
+use crate::findings::results::EngineLevel;
 use crate::findings::stats::median;
 use crate::findings::{Findings, LevelResult};
 use crate::model::RequestRow;
@@ -14,24 +14,32 @@ const PREFILL_BOUND_SHARE: f64 = 0.6;
 const FULL_SHARE: f64 = 0.75;
 
 /// `cells` are all of the run's, since lighter levels show the same engine at smaller batches.
-pub fn more_slots(cell: &Cell, cells: &[Cell], result: &LevelResult, findings: &Findings) -> MoreSlots {
+pub fn more_slots(
+    engine_level: &EngineLevel,
+    engine_levels: &[EngineLevel],
+    result: &LevelResult,
+    findings: &Findings,
+) -> MoreSlots {
     if result.slo.as_ref().is_some_and(|slo| slo.passed) {
         return MoreSlots::NotNeeded;
     }
-    let tpot_limit = cell.run.manifest.level(cell.level).and_then(|level| level.slo.as_ref()?.tpot);
+    let tpot_limit = engine_level.run.manifest.level(engine_level.level).and_then(|level| level.slo.as_ref()?.tpot);
     if tpot_limit.zip(result.tpot_ms.as_ref()).is_some_and(|(limit, tpot)| tpot.p50.value > limit.0.as_millis()) {
         return MoreSlots::WouldMissTpot;
     }
-    if let Some(share) = prefill_share(cell).filter(|share| *share >= PREFILL_BOUND_SHARE) {
+    if let Some(share) = prefill_share(engine_level).filter(|share| *share >= PREFILL_BOUND_SHARE) {
         return MoreSlots::PrefillBound(share);
     }
-    let here = batch_speeds(cell);
+    let here = batch_speeds(engine_level);
     let largest = here.iter().map(|speed| speed.requests).fold(0.0, f64::max);
     let Some(full) = typical(here.iter().filter(|speed| speed.requests >= FULL_SHARE * largest)) else {
         return MoreSlots::Unknown;
     };
-    let workload = |cell: &Cell| cell.run.manifest.level(cell.level).map(|level| level.workload);
-    let alike = cells.iter().filter(|other| other.engine == cell.engine && workload(other) == workload(cell));
+    let workload =
+        |engine_level: &EngineLevel| engine_level.run.manifest.level(engine_level.level).map(|level| level.workload);
+    let alike = engine_levels
+        .iter()
+        .filter(|other| other.engine == engine_level.engine && workload(other) == workload(engine_level));
     let mut smaller: Vec<BatchSpeed> = alike.flat_map(batch_speeds).collect();
     smaller.retain(|speed| speed.requests <= full.requests / 2.0 + 0.1);
     let nearest = smaller.iter().map(|speed| speed.requests).fold(0.0, f64::max);
@@ -52,9 +60,9 @@ fn typical<'a>(speeds: impl Iterator<Item = &'a BatchSpeed> + Clone) -> Option<B
 }
 
 /// Of the time that requests held a slot, where the engine says when their prefill began.
-fn prefill_share(cell: &Cell) -> Option<f64> {
+fn prefill_share(engine_level: &EngineLevel) -> Option<f64> {
     let (mut prefill, mut whole) = (Nanos::ZERO, Nanos::ZERO);
-    for request in cell.measured().filter(|request| counts_for_latency(request)) {
+    for request in engine_level.measured().filter(|request| counts_for_latency(request)) {
         if let Some(first_token) = request.first_token_ns {
             prefill = prefill + (first_token - request.began_computing());
             whole = whole + (request.last_seen() - request.began_computing());
@@ -64,10 +72,10 @@ fn prefill_share(cell: &Cell) -> Option<f64> {
 }
 
 /// For each request, the mean number of requests that were decoding while it did, and their total speed.
-fn batch_speeds(cell: &Cell) -> Vec<BatchSpeed> {
+fn batch_speeds(engine_level: &EngineLevel) -> Vec<BatchSpeed> {
     let mut speeds = Vec::new();
-    for (_, pass) in &cell.passes {
-        let requests = cell.run.requests_of(pass).1;
+    for (_, pass) in &engine_level.passes {
+        let requests = engine_level.run.requests_of(pass).1;
         let decode_seconds = DecodeSeconds::of(requests);
         for request in requests.iter().filter(|request| counts_for_latency(request)) {
             let Some(((first, last), tpot)) = request.first_token_ns.zip(request.last_token_ns).zip(request.tpot())

@@ -3,7 +3,7 @@
 use super::rules::{LONG_PROMPT, SLOW_TTFT};
 use super::{Diagnosis, Moment, MoreSlots, Pace, Reuse, Signs, Tail, batching};
 use crate::findings::flow::counts_for_latency;
-use crate::findings::results::Cell;
+use crate::findings::results::EngineLevel;
 use crate::findings::{Findings, LevelResult, PassFlow, gauges, in_flight, stats, warnings};
 use crate::model::{ErrorKind, Guide, KvPool, Metric, PassRow, RequestRow, Run};
 use crate::time::Nanos;
@@ -14,24 +14,26 @@ const OWN_READINGS: usize = 20;
 /// A symptom that recurs at several levels is told once. A level that is meant to overload has none.
 pub fn find(run: &Run, findings: &Findings) -> Vec<Diagnosis> {
     let mut found: Vec<Diagnosis> = Vec::new();
-    let cells = Cell::all(run);
-    let is_diagnosed = |cell: &&Cell| {
-        !run.manifest.is_calibration(cell.level) && run.manifest.level(cell.level).is_none_or(|level| !level.overload)
+    let engine_levels = EngineLevel::all(run);
+    let is_diagnosed = |engine_level: &&EngineLevel| {
+        !run.manifest.is_calibration(engine_level.level)
+            && run.manifest.level(engine_level.level).is_none_or(|level| !level.overload)
     };
-    for cell in cells.iter().filter(is_diagnosed) {
-        let known = run.manifest.engine(cell.engine).zip(findings.result(cell.engine, cell.level));
+    for engine_level in engine_levels.iter().filter(is_diagnosed) {
+        let known =
+            run.manifest.engine(engine_level.engine).zip(findings.result(engine_level.engine, engine_level.level));
         let Some((engine, result)) = known else { continue };
-        let mut signs = signs(cell, result, &engine.guide, findings);
+        let mut signs = signs(engine_level, result, &engine.guide, findings);
         if signs.moments.iter().any(|moment| moment.waiting > Some(0.0)) {
-            signs.more_slots = batching::more_slots(cell, &cells, result, findings);
+            signs.more_slots = batching::more_slots(engine_level, &engine_levels, result, findings);
         }
         for mut diagnosis in signs.diagnose(&engine.name, &engine.guide.advice) {
             let earlier = found.iter().position(|other| (other.code, &other.engine) == (diagnosis.code, &engine.name));
             if let Some(earlier) = earlier {
                 diagnosis.levels = found.remove(earlier).levels;
-                diagnosis.evidence = format!("at {}: {}", cell.label(), diagnosis.evidence);
+                diagnosis.evidence = format!("at {}: {}", engine_level.label(), diagnosis.evidence);
             }
-            diagnosis.levels.push(cell.level);
+            diagnosis.levels.push(engine_level.level);
             found.push(diagnosis);
         }
     }
@@ -39,20 +41,21 @@ pub fn find(run: &Run, findings: &Findings) -> Vec<Diagnosis> {
     found
 }
 
-fn signs(cell: &Cell, result: &LevelResult, guide: &Guide, findings: &Findings) -> Signs {
-    let timed: Vec<&RequestRow> = cell.measured().filter(|request| counts_for_latency(request)).collect();
+fn signs(engine_level: &EngineLevel, result: &LevelResult, guide: &Guide, findings: &Findings) -> Signs {
+    let timed: Vec<&RequestRow> = engine_level.measured().filter(|request| counts_for_latency(request)).collect();
     let cause = |request: &RequestRow| Some(guide.explain(request.error.as_deref()?)?.kind);
-    let moments = |(place, pass): &(usize, &PassRow)| moments(cell.run, pass, &findings.pass_flows[*place]);
+    let moments =
+        |(position, pass): &(usize, &PassRow)| moments(engine_level.run, pass, &findings.pass_flows[*position]);
     Signs {
-        slots: cell.passes.iter().find_map(|(_, pass)| pass.slots),
-        moments: cell.passes.iter().flat_map(moments).collect(),
+        slots: engine_level.passes.iter().find_map(|(_, pass)| pass.slots),
+        moments: engine_level.passes.iter().flat_map(moments).collect(),
         kv_is_estimated: !result.gauges.contains_key(&Metric::KvUsage),
         preemptions: result.gauges.get(&Metric::Preemptions).and_then(|gauge| gauge.increase).unwrap_or(0.0),
-        kv_failures: cell.measured().filter(|request| cause(request) == Some(ErrorKind::KvExhausted)).count(),
+        kv_failures: engine_level.measured().filter(|request| cause(request) == Some(ErrorKind::KvExhausted)).count(),
         reuse: reuse(&timed, result),
         tail: tail(&timed),
-        paces: cell.passes.iter().map(|(_, pass)| paces(cell.run.requests_of(pass).1)).collect(),
-        client_delay: warnings::client_delay_ms(cell.run, result).map(|lag| Nanos::from_secs(lag / 1e3)),
+        paces: engine_level.passes.iter().map(|(_, pass)| paces(engine_level.run.requests_of(pass).1)).collect(),
+        client_delay: warnings::client_delay_ms(engine_level.run, result).map(|lag| Nanos::from_secs(lag / 1e3)),
         has_stalled: result.has_stalled(),
         more_slots: MoreSlots::Unknown,
     }

@@ -8,8 +8,8 @@ use crate::findings::warnings::CLIENT_REMEDY;
 use crate::text::{count, counted, figure, listed, percent};
 
 /// A gauge's state counts once it has held in this many readings, and in a quarter of them all.
-const FEWEST_READINGS: usize = 3;
-const FEWEST_REQUESTS: f64 = 5.0;
+const MIN_READINGS: usize = 3;
+const MIN_REQUESTS: f64 = 5.0;
 
 const KV_FULL: f64 = 0.9;
 const LONG_PROMPT_TOKENS: f64 = 512.0;
@@ -17,12 +17,12 @@ const LONG_PROMPT_TOKENS: f64 = 512.0;
 /// In multiples of the median.
 pub const SLOW_TTFT: f64 = 3.0;
 pub const LONG_PROMPT: f64 = 4.0;
-const FEWEST_FOR_A_TAIL: f64 = 20.0;
+const MIN_TAIL_REQUESTS: f64 = 20.0;
 
 const IDLE_GPU: f64 = 0.3;
 const LOW_TOKENS_PER_S: f64 = 50.0;
 
-const FEWEST_PACES: usize = 15;
+const MIN_PACES: usize = 15;
 const SLOWED_TO: f64 = 0.8;
 const STEADY_WITHIN: f64 = 0.15;
 
@@ -75,7 +75,7 @@ impl Signs {
     fn often(&self, of: impl Fn(&Moment) -> Option<f64>) -> Option<(f64, String)> {
         let values: Vec<f64> = self.moments.iter().filter_map(of).collect();
         let readings = format!("in {} of {}", count(values.len()), counted(self.moments.len(), "reading"));
-        (values.len() >= FEWEST_READINGS.max(self.moments.len().div_ceil(4)))
+        (values.len() >= MIN_READINGS.max(self.moments.len().div_ceil(4)))
             .then(|| (values.into_iter().fold(0.0, f64::max), readings))
     }
 
@@ -153,14 +153,14 @@ impl Signs {
     /// Histograms cannot tell a long prompt's wait from a queue's, so with a queue their tail proves nothing.
     fn tail_of_its_own(&self) -> Option<&Tail> {
         let queued = self.moments.iter().filter(|moment| moment.waiting > Some(0.0)).count();
-        self.tail.as_ref().filter(|tail| tail.explained.is_some() || queued < FEWEST_READINGS)
+        self.tail.as_ref().filter(|tail| tail.explained.is_some() || queued < MIN_READINGS)
     }
 
     fn idle_gpu(&self) -> Option<Seen> {
         let working = self.moments.iter().filter(|moment| moment.running > Some(0.0));
         let usages: Vec<f64> = working.filter_map(|moment| moment.gpu_usage).collect();
         // A GPU's use is an average over time, so pauses between requests would pass for idleness.
-        let is_loaded = usages.len() >= FEWEST_READINGS && usages.len() * 5 >= self.moments.len() * 4;
+        let is_loaded = usages.len() >= MIN_READINGS && usages.len() * 5 >= self.moments.len() * 4;
         let (usage, speed) = (median(usages)?, median(self.paces.iter().flatten().map(|pace| pace.tokens_per_s))?);
         (is_loaded && usage < IDLE_GPU && speed < LOW_TOKENS_PER_S).then(|| Seen {
             symptom: "it is slow on an idle GPU",
@@ -210,7 +210,7 @@ fn lacks_room(moment: &Moment) -> bool {
 fn no_reuse(reuse: &Reuse) -> Option<Seen> {
     let (length, cached) = (reuse.prompt_tokens / reuse.requests, reuse.cached_tokens / reuse.prompt_tokens);
     let ideal = reuse.ideal_tokens.map(|tokens| tokens / reuse.prompt_tokens);
-    let is_long = reuse.requests >= FEWEST_REQUESTS && length >= LONG_PROMPT_TOKENS;
+    let is_long = reuse.requests >= MIN_REQUESTS && length >= LONG_PROMPT_TOKENS;
     (is_long && cached < 0.1 && ideal.is_none_or(|ideal| ideal >= 0.2)).then(|| Seen {
         symptom: "long prompts are computed afresh",
         evidence: format!(
@@ -225,7 +225,7 @@ fn no_reuse(reuse: &Reuse) -> Option<Seen> {
 
 fn long_prompts(tail: &Tail) -> Option<Seen> {
     let long = tail.prompt_p50 * LONG_PROMPT;
-    let has_tail = tail.requests >= FEWEST_FOR_A_TAIL && tail.ttft_p99 >= tail.ttft_p50.times(SLOW_TTFT);
+    let has_tail = tail.requests >= MIN_TAIL_REQUESTS && tail.ttft_p99 >= tail.ttft_p50.times(SLOW_TTFT);
     let few_are_long = tail.prompt_p80 < long && tail.prompt_p99 >= long;
     (has_tail && few_are_long && tail.explained.is_none_or(|share| share >= 0.5)).then(|| {
         let explained =
@@ -247,7 +247,7 @@ fn long_prompts(tail: &Tail) -> Option<Seen> {
 
 /// The typical pace of a stretch's first and last third, if the speed fell beyond its noise and the load did not move.
 fn fall(paces: &[Pace]) -> Option<(Pace, Pace)> {
-    let third = Some(paces.len() / 3).filter(|_| paces.len() >= FEWEST_PACES)?;
+    let third = Some(paces.len() / 3).filter(|_| paces.len() >= MIN_PACES)?;
     let typical = |paces: &[Pace]| {
         let slownesses: Vec<f64> = paces.iter().map(|pace| -pace.tokens_per_s.max(1e-3).ln()).collect();
         let pace = Pace {

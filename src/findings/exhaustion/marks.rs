@@ -13,12 +13,12 @@ use crate::time::Nanos;
 
 /// A pause this many times an answer's other gaps is a stall, if it is this long too.
 const STALL_FACTOR: f64 = 5.0;
-const SHORTEST_STALL: Nanos = Nanos::millis(100);
+const MIN_STALL: Nanos = Nanos::millis(100);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Mark {
     /// Among the run's requests.
-    pub place: usize,
+    pub position: usize,
     pub behaviour: Behaviour,
     /// The wait or the stall. For the others, both are the request's end.
     pub from: Nanos,
@@ -36,23 +36,28 @@ pub struct Found {
 pub fn find(run: &Run, pass: &PassRow, flows: &[RequestFlow], observed: &[Option<Facts>], is_meant: bool) -> Found {
     let (first, requests) = run.requests_of(pass);
     let placed = || (first..).zip(requests);
-    let ended = placed().filter_map(|(place, request)| {
+    let ended = placed().filter_map(|(position, request)| {
         let (behaviour, end) = (ending(run, request, is_meant)?, request.last_seen());
-        Some(Mark { place, behaviour, from: end, until: end, basis: Basis::Measured })
+        Some(Mark { position, behaviour, from: end, until: end, basis: Basis::Measured })
     });
     let mut marks: Vec<Mark> = ended.chain(queued(run, pass, observed, is_meant)).collect();
-    let mut stalls: Vec<Mark> = placed().filter_map(|(place, request)| stall(place, request, &flows[place])).collect();
-    if placed().all(|(place, request)| observed[place].is_some() || request.first_token_ns.is_none())
-        && placed().any(|(place, _)| observed[place].is_some())
+    let mut stalls: Vec<Mark> =
+        placed().filter_map(|(position, request)| stall(position, request, &flows[position])).collect();
+    if placed().all(|(position, request)| observed[position].is_some() || request.first_token_ns.is_none())
+        && placed().any(|(position, _)| observed[position].is_some())
     {
-        let times = |place: usize| observed[place].as_ref().map_or(0, |facts| facts.preemptions as u64);
+        let times = |position: usize| observed[position].as_ref().map_or(0, |facts| facts.preemptions as u64);
         marks.extend(
             placed()
-                .filter(|(place, _)| times(*place) > 0)
-                .map(|(place, request)| preempted(place, request, &flows[place])),
+                .filter(|(position, _)| times(*position) > 0)
+                .map(|(position, request)| preempted(position, request, &flows[position])),
         );
-        let unexplained_stalls = stalls.iter().filter(|stall| times(stall.place) == 0).count();
-        return Found { marks, preemptions: Some(placed().map(|(place, _)| times(place)).sum()), unexplained_stalls };
+        let unexplained_stalls = stalls.iter().filter(|stall| times(stall.position) == 0).count();
+        return Found {
+            marks,
+            preemptions: Some(placed().map(|(position, _)| times(position)).sum()),
+            unexplained_stalls,
+        };
     }
     stalls.sort_by_key(|stall| Reverse(stall.until - stall.from));
     // A neighbour's prefill stalls a stream just as a preemption does, so only the engine's word makes it one.
@@ -96,17 +101,18 @@ fn queued<'a>(
     let (tokens, running) = (ledger(&|request| own_tokens(run, pass, request)), ledger(&|_| 1));
     // Where the pool is split, a slot is a share of the cache. Elsewhere a wait for a slot is no wait for room.
     let slots = pass.slots.filter(|_| is_meant && pass.kv_pool != Some(KvPool::Unified));
-    (first..).zip(requests).filter_map(move |(place, request)| {
+    (first..).zip(requests).filter_map(move |(position, request)| {
         let (sent, began) = (request.sent_ns?, request.first_token_ns.map(|_| request.began_computing())?);
         let freed = running.next_return(sent).filter(|freed| *freed < began)?;
-        if let Some(facts) = &observed[place] {
+        if let Some(facts) = &observed[position] {
             let lacked_room = facts.kv_failures > facts.preemptions;
-            let mark = Mark { place, behaviour: Behaviour::Queued, from: sent, until: began, basis: Basis::Measured };
+            let mark =
+                Mark { position, behaviour: Behaviour::Queued, from: sent, until: began, basis: Basis::Measured };
             return (lacked_room || (facts.deferrals > 0 && slots.is_some())).then_some(mark);
         }
         let lacked_room = pass.kv_tokens.is_some_and(|room| tokens.at(freed) + own_tokens(run, pass, request) > room);
         let lacked_slot = slots.is_some_and(|slots| running.at(freed) >= slots.into());
-        let mark = Mark { place, behaviour: Behaviour::Queued, from: sent, until: began, basis: Basis::Derived };
+        let mark = Mark { position, behaviour: Behaviour::Queued, from: sent, until: began, basis: Basis::Derived };
         (lacked_room || lacked_slot).then_some(mark)
     })
 }
@@ -117,16 +123,16 @@ fn last_step(request: &RequestRow) -> Nanos {
 }
 
 /// One that was set aside in its prefill has no gap to show for it.
-fn preempted(place: usize, request: &RequestRow, flow: &RequestFlow) -> Mark {
+fn preempted(position: usize, request: &RequestRow, flow: &RequestFlow) -> Mark {
     let (from, gap) =
         Some(flow.longest_gap).filter(|(_, gap)| *gap > Nanos::ZERO).unwrap_or((request.start(), Nanos::ZERO));
-    Mark { place, behaviour: Behaviour::Preempted, from, until: from + gap, basis: Basis::Measured }
+    Mark { position, behaviour: Behaviour::Preempted, from, until: from + gap, basis: Basis::Measured }
 }
 
-pub fn stall(place: usize, request: &RequestRow, flow: &RequestFlow) -> Option<Mark> {
+pub fn stall(position: usize, request: &RequestRow, flow: &RequestFlow) -> Option<Mark> {
     let (from, gap) = flow.longest_gap;
     let others = request.output_tokens?.checked_sub(2).filter(|others| *others > 0)?;
     let usual = (request.last_token_ns? - request.first_token_ns? - gap).times(f64::from(others).recip());
-    let mark = Mark { place, behaviour: Behaviour::Preempted, from, until: from + gap, basis: Basis::Estimated };
-    (gap > usual.times(STALL_FACTOR).max(SHORTEST_STALL)).then_some(mark)
+    let mark = Mark { position, behaviour: Behaviour::Preempted, from, until: from + gap, basis: Basis::Estimated };
+    (gap > usual.times(STALL_FACTOR).max(MIN_STALL)).then_some(mark)
 }

@@ -9,7 +9,7 @@ use super::flow::{Flows, RequestFlow};
 use super::footprint::{Ledger, own_tokens};
 use super::gauges;
 use super::path::Facts;
-use super::results::Cell;
+use super::results::EngineLevel;
 use super::stats::Basis;
 use crate::model::{KvPool, Metric, RequestRow};
 use crate::time::Nanos;
@@ -18,7 +18,7 @@ use crate::time::Nanos;
 const ONE_MOMENT: Nanos = Nanos::millis(100);
 
 /// `summary.json` lists the first so many events of a level, and so many requests of each.
-const MOST_LISTED: usize = 100;
+const MAX_LISTED_EVENTS: usize = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -68,13 +68,13 @@ pub struct Exhaustion {
     /// Whether it wrote a whole answer after its last refusal or failure. None if it had no cause or no chance.
     pub recovered: Option<bool>,
     pub event_count: usize,
-    pub events: Vec<Event>,
+    pub events: Vec<ExhaustionEvent>,
     #[serde(skip)]
     pub marks: Vec<Mark>,
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Event {
+pub struct ExhaustionEvent {
     pub behaviour: Behaviour,
     pub repeat: u32,
     pub time_ns: Nanos,
@@ -98,28 +98,34 @@ impl Behaviour {
     }
 }
 
-pub fn find(cells: &[Cell], flows: &Flows, observed: &[Option<Facts>]) -> Vec<Exhaustion> {
-    let mut found: Vec<(&Cell, Exhaustion)> =
-        cells.iter().filter_map(|cell| Some((cell, exhaustion(cell, flows, observed)?))).collect();
-    let sweep =
-        |cell: &Cell| cell.run.manifest.level(cell.level).map(|level| (level.experiment.clone(), level.case.clone()));
+pub fn find(engine_levels: &[EngineLevel], flows: &Flows, observed: &[Option<Facts>]) -> Vec<Exhaustion> {
+    let mut found: Vec<(&EngineLevel, Exhaustion)> = engine_levels
+        .iter()
+        .filter_map(|engine_level| Some((engine_level, exhaustion(engine_level, flows, observed)?)))
+        .collect();
+    let sweep = |engine_level: &EngineLevel| {
+        engine_level.run.manifest.level(engine_level.level).map(|level| (level.experiment.clone(), level.case.clone()))
+    };
     found.sort_by_key(|(_, exhaustion)| exhaustion.demand_tokens);
     let mut fallen = Vec::new();
-    for (cell, exhaustion) in found.iter_mut().filter(|(_, exhaustion)| !exhaustion.behaviour.is_empty()) {
-        let key = (cell.engine, sweep(cell));
+    for (engine_level, exhaustion) in found.iter_mut().filter(|(_, exhaustion)| !exhaustion.behaviour.is_empty()) {
+        let key = (engine_level.engine, sweep(engine_level));
         exhaustion.is_cliff = !fallen.contains(&key);
         fallen.push(key);
     }
-    found.sort_by_key(|(cell, _)| {
-        (cell.level, cell.run.manifest.engines.iter().position(|engine| *engine.name == **cell.engine))
+    found.sort_by_key(|(engine_level, _)| {
+        (
+            engine_level.level,
+            engine_level.run.manifest.engines.iter().position(|engine| *engine.name == **engine_level.engine),
+        )
     });
     found.into_iter().map(|(_, exhaustion)| exhaustion).collect()
 }
 
-fn exhaustion(cell: &Cell, flows: &Flows, observed: &[Option<Facts>]) -> Option<Exhaustion> {
+fn exhaustion(engine_level: &EngineLevel, flows: &Flows, observed: &[Option<Facts>]) -> Option<Exhaustion> {
     let (pass_flows, flows) = (&flows.passes, &flows.requests[..]);
-    let (run, passes) = (cell.run, || cell.passes.iter().map(|(_, pass)| *pass));
-    let is_meant = run.manifest.level(cell.level)?.overload;
+    let (run, passes) = (engine_level.run, || engine_level.passes.iter().map(|(_, pass)| *pass));
+    let is_meant = run.manifest.level(engine_level.level)?.overload;
     let found: Vec<marks::Found> = passes().map(|pass| marks::find(run, pass, flows, observed, is_meant)).collect();
     let marks: Vec<Mark> = found.iter().flat_map(|found| found.marks.iter().copied()).collect();
     let preemptions = found.iter().filter_map(|found| found.preemptions).reduce(u64::saturating_add);
@@ -132,36 +138,39 @@ fn exhaustion(cell: &Cell, flows: &Flows, observed: &[Option<Facts>]) -> Option<
     }
     let of = |behaviour: Behaviour| marks.iter().filter(move |mark| mark.behaviour == behaviour);
     let seconds = |behaviour| of(behaviour).map(|mark| (mark.until - mark.from).as_secs());
-    let affected =
-        |behaviour: &Behaviour| of(*behaviour).map(|mark| mark.place).collect::<std::collections::BTreeSet<_>>().len();
-    let lost =
-        marks.iter().filter(|mark| mark.behaviour >= Behaviour::Cut).map(|mark| lost_tokens(&run.requests[mark.place]));
-    let held = cell
+    let affected = |behaviour: &Behaviour| {
+        of(*behaviour).map(|mark| mark.position).collect::<std::collections::BTreeSet<_>>().len()
+    };
+    let lost = marks
+        .iter()
+        .filter(|mark| mark.behaviour >= Behaviour::Cut)
+        .map(|mark| lost_tokens(&run.requests[mark.position]));
+    let held = engine_level
         .passes
         .iter()
-        .flat_map(|(place, _)| &pass_flows[*place].held_tokens)
+        .flat_map(|(position, _)| &pass_flows[*position].held_tokens)
         .fold(0.0, |most, held| held.max(most));
     let capacity_tokens = passes().find_map(|pass| pass.kv_tokens);
-    let gauge =
-        passes().flat_map(|pass| gauges::series(run, cell.engine, Metric::KvUsage, pass.start_ns..=pass.end_ns));
+    let gauge = passes()
+        .flat_map(|pass| gauges::series(run, engine_level.engine, Metric::KvUsage, pass.start_ns..=pass.end_ns));
     let gauge = gauge.map(|point| point.value).reduce(f64::max);
     // Blocks that requests share count once in a gauge, and once for each of them here.
-    let shares_nothing = cell.requests().all(|(_, request)| request.ideal_cached_tokens == 0);
+    let shares_nothing = engine_level.requests().all(|(_, request)| request.ideal_cached_tokens == 0);
     let derived = capacity_tokens.map(|capacity| (held / capacity as f64).min(1.0));
     let derived = derived.filter(|derived| gauge.is_none_or(|gauge| shares_nothing && *derived > gauge + 0.05));
-    let events = events(cell, &marks);
+    let events = events(engine_level, &marks);
     Some(Exhaustion {
-        engine: cell.engine.to_string(),
-        level: cell.level,
+        engine: engine_level.engine.to_string(),
+        level: engine_level.level,
         is_cliff: false,
         kv_pool: passes().find_map(|pass| pass.kv_pool),
         capacity_tokens,
-        demand_tokens: demand(cell),
+        demand_tokens: demand(engine_level),
         peak_held_tokens: held.round() as u64,
         peak_kv_usage: derived.or(gauge),
         has_kv_gauge: gauge.is_some(),
         peak_kv_usage_basis: if gauge.is_some() && derived.is_none() { Basis::Measured } else { Basis::Derived },
-        requests: cell.requests().count(),
+        requests: engine_level.requests().count(),
         affected: behaviour.iter().map(affected).collect(),
         behaviour,
         preemptions,
@@ -170,10 +179,10 @@ fn exhaustion(cell: &Cell, flows: &Flows, observed: &[Option<Facts>]) -> Option<
         stalled_s: seconds(Behaviour::Preempted).fold(0.0, |sum, stall| sum + stall),
         longest_stall_s: seconds(Behaviour::Preempted).fold(0.0, f64::max),
         lost_tokens: lost.sum(),
-        goodput_tokens_per_s: goodput(cell, flows),
-        recovered: recovered(cell, &marks),
+        goodput_tokens_per_s: goodput(engine_level, flows),
+        recovered: recovered(engine_level, &marks),
         event_count: events.len(),
-        events: events.into_iter().take(MOST_LISTED).collect(),
+        events: events.into_iter().take(MAX_LISTED_EVENTS).collect(),
         marks,
     })
 }
@@ -188,45 +197,47 @@ fn lost_tokens(request: &RequestRow) -> u64 {
 }
 
 /// Users who start together ask for their room at once, even if some are refused before the others are sent.
-fn demand(cell: &Cell) -> u64 {
+fn demand(engine_level: &EngineLevel) -> u64 {
     let peak = |(_, pass): &(usize, &crate::model::PassRow)| {
-        let wanted =
-            |request: &RequestRow| Some((request.sent_ns?, request.last_seen(), own_tokens(cell.run, pass, request)));
-        let peak = Ledger::new(cell.run.requests_of(pass).1.iter().filter_map(wanted)).peak();
-        let first_of_each_user = cell.run.requests_of(pass).1.iter().filter(|request| request.due_ns == pass.start_ns);
-        peak.max(first_of_each_user.map(|request| own_tokens(cell.run, pass, request)).sum())
+        let wanted = |request: &RequestRow| {
+            Some((request.sent_ns?, request.last_seen(), own_tokens(engine_level.run, pass, request)))
+        };
+        let peak = Ledger::new(engine_level.run.requests_of(pass).1.iter().filter_map(wanted)).peak();
+        let first_of_each_user =
+            engine_level.run.requests_of(pass).1.iter().filter(|request| request.due_ns == pass.start_ns);
+        peak.max(first_of_each_user.map(|request| own_tokens(engine_level.run, pass, request)).sum())
     };
-    cell.passes.iter().map(peak).max().unwrap_or(0)
+    engine_level.passes.iter().map(peak).max().unwrap_or(0)
 }
 
-fn goodput(cell: &Cell, flows: &[RequestFlow]) -> Option<f64> {
-    let whole = cell.requests().filter(|(_, request)| is_whole(request));
-    let tokens = whole.fold(0.0, |sum, (place, _)| sum + flows[place].window_tokens);
-    let seconds: f64 = cell.passes.iter().map(|(_, pass)| pass.window_seconds()).sum();
+fn goodput(engine_level: &EngineLevel, flows: &[RequestFlow]) -> Option<f64> {
+    let whole = engine_level.requests().filter(|(_, request)| is_whole(request));
+    let tokens = whole.fold(0.0, |sum, (position, _)| sum + flows[position].window_tokens);
+    let seconds: f64 = engine_level.passes.iter().map(|(_, pass)| pass.window_seconds()).sum();
     (seconds > 0.0).then(|| tokens / seconds)
 }
 
-fn recovered(cell: &Cell, marks: &[Mark]) -> Option<bool> {
+fn recovered(engine_level: &EngineLevel, marks: &[Mark]) -> Option<bool> {
     let last = marks.iter().filter(|mark| mark.behaviour >= Behaviour::Rejected).max_by_key(|mark| mark.until)?;
-    if cell.requests().any(|(_, request)| is_whole(request) && request.last_token_ns > Some(last.until)) {
+    if engine_level.requests().any(|(_, request)| is_whole(request) && request.last_token_ns > Some(last.until)) {
         return Some(true);
     }
     let is_down = matches!(
-        cell.run.requests[last.place].outcome,
+        engine_level.run.requests[last.position].outcome,
         crate::model::Outcome::ConnectError | crate::model::Outcome::Timeout
     );
     is_down.then_some(false)
 }
 
-fn events(cell: &Cell, marks: &[Mark]) -> Vec<Event> {
+fn events(engine_level: &EngineLevel, marks: &[Mark]) -> Vec<ExhaustionEvent> {
     let mut marks = marks.to_vec();
     marks.sort_by_key(|mark| (mark.behaviour, mark.from));
-    let mut events: Vec<Event> = Vec::new();
+    let mut events: Vec<ExhaustionEvent> = Vec::new();
     for mark in marks {
-        let request = &cell.run.requests[mark.place];
+        let request = &engine_level.run.requests[mark.position];
         if events.last().is_none_or(|last| last.behaviour != mark.behaviour || mark.from - last.time_ns > ONE_MOMENT) {
-            let pass = cell.passes.iter().find(|(_, pass)| pass.repeat == request.repeat);
-            events.push(Event {
+            let pass = engine_level.passes.iter().find(|(_, pass)| pass.repeat == request.repeat);
+            events.push(ExhaustionEvent {
                 behaviour: mark.behaviour,
                 repeat: request.repeat,
                 time_ns: mark.from,
@@ -238,7 +249,7 @@ fn events(cell: &Cell, marks: &[Mark]) -> Vec<Event> {
         }
         if let Some(event) = events.last_mut() {
             event.requests += 1;
-            event.request_ids.extend((event.requests <= MOST_LISTED).then(|| request.request_id.to_string()));
+            event.request_ids.extend((event.requests <= MAX_LISTED_EVENTS).then(|| request.request_id.to_string()));
         }
     }
     events.sort_by_key(|event| event.time_ns);

@@ -41,19 +41,19 @@ pub enum Evidence {
 }
 
 impl Explanation {
-    /// Of the request at this place in the run's.
-    pub fn of(run: &Run, place: usize) -> Result<Option<Explanation>> {
-        let mut subjects = Subjects::read(run, [place].into_iter())?;
+    /// Of the request at this position in the run's.
+    pub fn of(run: &Run, position: usize) -> Result<Option<Explanation>> {
+        let mut subjects = Subjects::read(run, [position].into_iter())?;
         run.spans(|pass, spans| {
             if subjects.any_in(pass) {
                 subjects.follow(pass, &Index::new(spans));
             }
         })?;
-        Ok(subjects.explain(place))
+        Ok(subjects.explain(position))
     }
 }
 
-/// The few requests that are looked at closely, by their places in the run's.
+/// The few requests that are looked at closely, by their positions in the run's.
 pub(super) struct Subjects<'a> {
     run: &'a Run,
     chosen: HashMap<usize, Subject>,
@@ -75,11 +75,12 @@ impl Subject {
 }
 
 impl<'a> Subjects<'a> {
-    pub fn read(run: &'a Run, places: impl Iterator<Item = usize>) -> Result<Subjects<'a>> {
-        let places: Vec<usize> = places.collect();
-        let mut chosen: HashMap<usize, Subject> = places.iter().map(|place| (*place, Subject::default())).collect();
-        run.some_answers(places.into_iter(), |place, events| {
-            let Some(Subject { times, tokens, .. }) = chosen.get_mut(&place) else { return };
+    pub fn read(run: &'a Run, positions: impl Iterator<Item = usize>) -> Result<Subjects<'a>> {
+        let positions: Vec<usize> = positions.collect();
+        let mut chosen: HashMap<usize, Subject> =
+            positions.iter().map(|position| (*position, Subject::default())).collect();
+        run.some_answers(positions.into_iter(), |position, events| {
+            let Some(Subject { times, tokens, .. }) = chosen.get_mut(&position) else { return };
             for event in events {
                 times.push(event.time_ns);
                 tokens.push(tokens.last().unwrap_or(&0) + u64::from(event.tokens));
@@ -90,25 +91,25 @@ impl<'a> Subjects<'a> {
 
     fn any_in(&self, pass: &PassRow) -> bool {
         let (first, requests) = self.run.requests_of(pass);
-        self.chosen.keys().any(|place| (first..first + requests.len()).contains(place))
+        self.chosen.keys().any(|position| (first..first + requests.len()).contains(position))
     }
 
     /// Finds the paths of those that ran in `pass`.
     pub fn follow(&mut self, pass: &PassRow, index: &Index) {
         let (first, requests) = self.run.requests_of(pass);
-        for (place, subject) in &mut self.chosen {
-            if let Some(request) = place.checked_sub(first).and_then(|at| requests.get(at)) {
+        for (position, subject) in &mut self.chosen {
+            if let Some(request) = position.checked_sub(first).and_then(|at| requests.get(at)) {
                 subject.path = index.path(&request.request_id, subject.client_times(request));
             }
         }
     }
 
-    pub fn path(&self, place: usize) -> Option<&RequestPath> {
-        self.chosen.get(&place)?.path.as_ref()
+    pub fn path(&self, position: usize) -> Option<&RequestPath> {
+        self.chosen.get(&position)?.path.as_ref()
     }
 
-    pub fn explain(&self, place: usize) -> Option<Explanation> {
-        let (request, subject) = (self.run.requests.get(place)?, self.chosen.get(&place)?);
+    pub fn explain(&self, position: usize) -> Option<Explanation> {
+        let (request, subject) = (self.run.requests.get(position)?, self.chosen.get(&position)?);
         let peers = self.run.peers_of(request);
         let is_whole = |path: &&RequestPath| {
             path.facts.is_some() && path.stages.accounted().is_some_and(|share| share >= ENOUGH_ACCOUNTED)

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use super::{Evidence, Explanation};
 use crate::findings::flow::counts_for_latency;
 use crate::findings::outcome_name;
-use crate::findings::path::{Facts, Stage, Stall};
+use crate::findings::path::{Facts, RequestStage, Stall};
 use crate::model::{RequestRow, Run};
 use crate::text::{clipped, count, counted, figure, listed, percent};
 use crate::time::Nanos;
@@ -47,7 +47,10 @@ fn cause(request: &RequestRow) -> String {
     clipped(request.error.as_deref().unwrap_or("the client stopped reading").trim_end_matches('.'), 240)
 }
 
-fn largest(stages: impl Iterator<Item = (Stage, Nanos)>, total: Nanos) -> impl Iterator<Item = (Stage, Nanos)> {
+fn largest(
+    stages: impl Iterator<Item = (RequestStage, Nanos)>,
+    total: Nanos,
+) -> impl Iterator<Item = (RequestStage, Nanos)> {
     let mut stages: Vec<_> = stages.filter(|(_, time)| *time > total.times(NOTABLE)).collect();
     stages.sort_by_key(|(_, time)| Reverse(*time));
     stages.into_iter().take(3)
@@ -103,7 +106,7 @@ fn waited(stall: &Stall, evidence: Evidence, tokens: &[u64]) -> Option<String> {
     let is_observed = evidence == Evidence::Probes;
     let others = others(stall);
     let Some(before) = stall.after_events.checked_sub(1) else {
-        let is_own = parts.first().is_some_and(|(stage, _)| *stage == Stage::Prefill);
+        let is_own = parts.first().is_some_and(|(stage, _)| *stage == RequestStage::Prefill);
         let behind = others.map(|others| match (is_observed, is_own) {
             (true, true) => format!(", sharing the engine with {others}"),
             (true, false) => format!(", behind {others}"),
@@ -114,7 +117,7 @@ fn waited(stall: &Stall, evidence: Evidence, tokens: &[u64]) -> Option<String> {
         return (!is_plain)
             .then(|| format!("It waited {length} for a first token{}{told}.", behind.unwrap_or_default()));
     };
-    let was_preempted = parts.first().is_some_and(|(stage, _)| *stage == Stage::Preempted);
+    let was_preempted = parts.first().is_some_and(|(stage, _)| *stage == RequestStage::Preempted);
     let why = match others {
         Some(others) if is_observed && !was_preempted => format!(" behind {others}"),
         _ if is_observed => format!(": {told}"),
@@ -139,12 +142,12 @@ fn decisions(facts: &Facts, explanation: &Explanation) -> Vec<String> {
     let spent = |stage| explanation.stages.time_in(stage);
     let said = [
         (
-            spent(Stage::HandOff) > explanation.stages.total_ns.times(0.2),
+            spent(RequestStage::HandOff) > explanation.stages.total_ns.times(0.2),
             "Hand-offs include any wait for a core, so see whether the engine has enough.".to_owned(),
         ),
         (
             facts.deferrals > 0,
-            format!("Every slot was taken, so it was deferred, and queued for {}.", spent(Stage::Queue)),
+            format!("Every slot was taken, so it was deferred, and queued for {}.", spent(RequestStage::Queue)),
         ),
         (facts.kv_failures > 0, format!("The KV cache had no room for it {}.", times(facts.kv_failures))),
         (
@@ -152,7 +155,7 @@ fn decisions(facts: &Facts, explanation: &Explanation) -> Vec<String> {
             format!(
                 "It was preempted {}, for {} in all, and {} were prefilled in the end.",
                 times(facts.preemptions),
-                spent(Stage::Preempted),
+                spent(RequestStage::Preempted),
                 counted(facts.prefill_tokens, "token")
             ),
         ),
@@ -182,7 +185,7 @@ mod tests {
     use crate::findings::path::Prefill;
 
     /// Two seconds, of which request 31's prefill took `prefill_ms`.
-    fn stall(after_events: usize, stages: &[(Stage, i64)], prefill_ms: i64) -> Stall {
+    fn stall(after_events: usize, stages: &[(RequestStage, i64)], prefill_ms: i64) -> Stall {
         let time_ns = Nanos::millis(prefill_ms);
         Stall {
             after_events,
@@ -197,7 +200,7 @@ mod tests {
 
     #[test]
     fn a_stall_is_laid_to_a_prefill_that_fills_it_and_hedged_unless_observed() {
-        let stall = stall(2, &[(Stage::BehindPrefill, 1900)], 1900);
+        let stall = stall(2, &[(RequestStage::BehindPrefill, 1900)], 1900);
         let [observed, inferred] =
             [Evidence::Probes, Evidence::Reported].map(|by| waited(&stall, by, &[1, 5]).unwrap());
         assert_eq!(observed, "After token 5 it stalled 2 s behind the 4,000-token prefill of request 31.");
@@ -207,8 +210,11 @@ mod tests {
     #[test]
     fn a_wait_for_a_slot_or_for_kv_room_is_not_laid_to_a_prefill_that_merely_ran_then() {
         let said = |stall: Stall| waited(&stall, Evidence::Probes, &[1]).unwrap();
-        let queued = stall(0, &[(Stage::Queue, 1800), (Stage::Prefill, 200)], 300);
+        let queued = stall(0, &[(RequestStage::Queue, 1800), (RequestStage::Prefill, 200)], 300);
         assert_eq!(said(queued), "It waited 2 s for a first token: queue (1.8 s) and prefill (200 ms).");
-        assert_eq!(said(stall(1, &[(Stage::Preempted, 2000)], 1900)), "After token 1 it stalled 2 s: preempted (2 s).");
+        assert_eq!(
+            said(stall(1, &[(RequestStage::Preempted, 2000)], 1900)),
+            "After token 1 it stalled 2 s: preempted (2 s)."
+        );
     }
 }

@@ -2,7 +2,7 @@
 //! requests beside it got their first tokens.
 
 use super::Evidence;
-use crate::findings::path::{Breakdown, ClientTimes, Interval, Prefill, Shares, Stage, Stall, stalls_in};
+use crate::findings::path::{Breakdown, ClientTimes, Interval, Prefill, RequestStage, Shares, Stall, stalls_in};
 use crate::model::RequestRow;
 use crate::time::Nanos;
 
@@ -10,20 +10,20 @@ pub fn account(request: &RequestRow, peers: &[RequestRow], times: ClientTimes) -
     let between = |start, end| Interval { start, end };
     let first_token = request.first_token_ns.unwrap_or(times.end);
     let mut shares = Shares::of(between(times.sent, times.end));
-    shares.claim(request.last_token_ns.map(|last| (between(first_token, last), Stage::Decode)));
+    shares.claim(request.last_token_ns.map(|last| (between(first_token, last), RequestStage::Decode)));
     let is_reported = request.admitted_ns.or(request.server_prefill_ns).is_some();
     if is_reported {
         // The engine gives lengths and no times, so its phases are laid end to end, back from the first token.
         let began = request.server_prefill_ns.map_or(request.began_computing(), |prefill| first_token - prefill);
-        shares.claim([(between(began, first_token), Stage::Prefill)]);
-        shares.claim(request.server_queue_ns.map(|queue| (between(began - queue, began), Stage::Queue)));
+        shares.claim([(between(began, first_token), RequestStage::Prefill)]);
+        shares.claim(request.server_queue_ns.map(|queue| (between(began - queue, began), RequestStage::Queue)));
         if request.server_queue_ns.is_none() {
-            shares.claim([(between(times.sent, began), Stage::BeforePrefill)]);
+            shares.claim([(between(times.sent, began), RequestStage::BeforePrefill)]);
         }
     } else {
-        shares.claim([(between(times.sent, first_token), Stage::BeforeFirstToken)]);
+        shares.claim([(between(times.sent, first_token), RequestStage::BeforeFirstToken)]);
     }
-    let timeline = shares.finish(Stage::Unaccounted);
+    let timeline = shares.finish(RequestStage::Unaccounted);
     let stalls = stalls_in(&timeline, times, |gap| prefills_during(request, peers, gap));
     (if is_reported { Evidence::Reported } else { Evidence::Client }, Breakdown::of(&timeline), stalls)
 }

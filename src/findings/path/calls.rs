@@ -42,20 +42,20 @@ pub(super) fn folded(request: &Request, sent: Nanos) -> Vec<Call> {
         let span = &index.spans[at];
         (thread_of(span), &*span.name, span.file.as_deref(), span.line)
     };
-    let mut places: HashMap<_, usize> = HashMap::new();
+    let mut positions: HashMap<_, usize> = HashMap::new();
     let mut calls: Vec<Call> = Vec::new();
     for visit in request.visits() {
         let span = visit.span;
-        let place = places.get(&key(visit.at)).copied().unwrap_or_else(|| {
+        let position = positions.get(&key(visit.at)).copied().unwrap_or_else(|| {
             let mut around = std::iter::successors(index.links[visit.at].parent, |at| index.links[*at].parent);
-            let depth = around.find_map(|at| places.get(&key(at))).map_or(0, |parent| calls[*parent].depth + 1);
+            let depth = around.find_map(|at| positions.get(&key(at))).map_or(0, |parent| calls[*parent].depth + 1);
             let blocks = index.only_blocks(visit.at);
             let reached = if blocks { span.end_ns } else { span.start_ns };
             calls.push(first_call(span, blocks, depth, reached - sent));
-            places.insert(key(visit.at), calls.len() - 1);
+            positions.insert(key(visit.at), calls.len() - 1);
             calls.len() - 1
         });
-        let call = &mut calls[place];
+        let call = &mut calls[position];
         call.calls += u64::from(!span.resumed || call.calls == 0);
         call.total_ns = call.total_ns + span.duration();
         if call.calls == 1 {

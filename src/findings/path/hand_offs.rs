@@ -126,7 +126,7 @@ pub(super) fn summarised(request: &Request, crossings: &[Crossing], sent: Nanos)
     let decoding = decoding.map_or(Nanos::NEVER, |visit| visit.span.start_ns);
     let mut hand_offs = HandOffs::default();
     let mut seen = HashSet::new();
-    let mut places = HashMap::new();
+    let mut positions = HashMap::new();
     let mut steady: Vec<(&Span, &Span, Nanos, Vec<Nanos>)> = Vec::new();
     for crossing in crossings {
         let (from, to, time) = (&spans[crossing.from], &spans[crossing.to], crossing.received - crossing.sent);
@@ -135,9 +135,9 @@ pub(super) fn summarised(request: &Request, crossings: &[Crossing], sent: Nanos)
         if seen.insert(route) || crossing.sent < decoding {
             hand_offs.first_token.push(hand_off(from, to, crossing.sent - sent, vec![time]));
         } else {
-            let place = *places.entry(route).or_insert(steady.len());
-            steady.extend((place == steady.len()).then(|| (from, to, crossing.sent - sent, Vec::new())));
-            steady[place].3.push(time);
+            let position = *positions.entry(route).or_insert(steady.len());
+            steady.extend((position == steady.len()).then(|| (from, to, crossing.sent - sent, Vec::new())));
+            steady[position].3.push(time);
         }
     }
     hand_offs.steady = steady.into_iter().map(|(from, to, at, times)| hand_off(from, to, at, times)).collect();

@@ -8,7 +8,7 @@ use crate::model::{Mark, Span, Work};
 use crate::time::Nanos;
 
 /// How many batches a scheduler may be ahead of the model.
-const MOST_BATCHES_IN_FLIGHT: usize = 4;
+const MAX_BATCHES_IN_FLIGHT: usize = 4;
 
 pub(super) type Thread = (u32, u32);
 
@@ -134,7 +134,7 @@ impl<'a> Index<'a> {
                 continue;
             }
             let fits = |number: &usize| same_ids(&spans[batches[*number]].request_ids, &span.request_ids);
-            let recent = batches.len().saturating_sub(MOST_BATCHES_IN_FLIGHT)..batches.len();
+            let recent = batches.len().saturating_sub(MAX_BATCHES_IN_FLIGHT)..batches.len();
             let taken = taken.entry(thread_of(span)).or_default();
             let new = recent.clone().filter(|number| number >= taken).find(fits);
             let Some(number) = new.or_else(|| recent.clone().rfind(fits)) else { continue };

@@ -19,7 +19,7 @@ pub use self::hand_offs::{Boundary, Crossing, End, HandOff, HandOffs};
 pub use self::id_check::check_ids;
 pub use self::index::Index;
 pub use self::intervals::{Interval, Shares};
-pub use self::stages::{Breakdown, Stage, StageTime};
+pub use self::stages::{Breakdown, RequestStage, StageTime};
 pub use self::stalls::{Prefill, Stall, stalls_in};
 use crate::model::Span;
 use crate::time::Nanos;

@@ -18,7 +18,7 @@ use crate::time::Nanos;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Stage {
+pub enum RequestStage {
     /// From the client's write until the server first takes the request up.
     Arrival,
     Http,
@@ -49,29 +49,29 @@ pub enum Stage {
     Unaccounted,
 }
 
-impl fmt::Display for Stage {
+impl fmt::Display for RequestStage {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.pad(match self {
-            Stage::Arrival => "reaching the server",
-            Stage::Http => "HTTP",
-            Stage::Template => "template",
-            Stage::Tokenize => "tokenize",
-            Stage::Queue => "queue",
-            Stage::BeforePrefill => "wait before prefill",
-            Stage::BeforeFirstToken => "wait for a first token",
-            Stage::CacheLookup => "cache lookup",
-            Stage::Schedule => "schedule",
-            Stage::Prefill => "prefill",
-            Stage::Decode => "decode",
-            Stage::Sample => "sample",
-            Stage::Detokenize => "detokenize",
-            Stage::Write => "write",
-            Stage::HandOff => "hand-offs",
-            Stage::BehindPrefill => "batched with others' prefill",
-            Stage::BehindOthers => "behind other requests",
-            Stage::Preempted => "preempted",
-            Stage::Delivery => "reaching the client",
-            Stage::Unaccounted => "unaccounted",
+            RequestStage::Arrival => "reaching the server",
+            RequestStage::Http => "HTTP",
+            RequestStage::Template => "template",
+            RequestStage::Tokenize => "tokenize",
+            RequestStage::Queue => "queue",
+            RequestStage::BeforePrefill => "wait before prefill",
+            RequestStage::BeforeFirstToken => "wait for a first token",
+            RequestStage::CacheLookup => "cache lookup",
+            RequestStage::Schedule => "schedule",
+            RequestStage::Prefill => "prefill",
+            RequestStage::Decode => "decode",
+            RequestStage::Sample => "sample",
+            RequestStage::Detokenize => "detokenize",
+            RequestStage::Write => "write",
+            RequestStage::HandOff => "hand-offs",
+            RequestStage::BehindPrefill => "batched with others' prefill",
+            RequestStage::BehindOthers => "behind other requests",
+            RequestStage::Preempted => "preempted",
+            RequestStage::Delivery => "reaching the client",
+            RequestStage::Unaccounted => "unaccounted",
         })
     }
 }
@@ -80,13 +80,13 @@ impl fmt::Display for Stage {
 pub struct Breakdown {
     /// From sent to end.
     pub total_ns: Nanos,
-    /// Those that it met, in the order of [`Stage`].
+    /// Those that it met, in the order of [`RequestStage`].
     pub stages: Vec<StageTime>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StageTime {
-    pub stage: Stage,
+    pub stage: RequestStage,
     /// Its share of the total. These add up to it.
     pub time_ns: Nanos,
     /// The time that its functions ran, including what overlapped other stages.
@@ -108,7 +108,7 @@ impl Breakdown {
         other.stages.iter().for_each(|time| self.count(time.stage, time.time_ns, time.busy_ns));
     }
 
-    fn count(&mut self, stage: Stage, time_ns: Nanos, busy_ns: Nanos) {
+    fn count(&mut self, stage: RequestStage, time_ns: Nanos, busy_ns: Nanos) {
         match self.stages.binary_search_by_key(&stage, |known| known.stage) {
             Ok(at) => {
                 let known = &mut self.stages[at];
@@ -118,27 +118,31 @@ impl Breakdown {
         }
     }
 
-    pub fn time_in(&self, stage: Stage) -> Nanos {
+    pub fn time_in(&self, stage: RequestStage) -> Nanos {
         self.stages.iter().find(|time| time.stage == stage).map_or(Nanos::ZERO, |time| time.time_ns)
     }
 
     /// The share of the total that falls into named stages and waits.
     pub fn accounted(&self) -> Option<f64> {
         (self.total_ns > Nanos::ZERO)
-            .then(|| 1.0 - self.time_in(Stage::Unaccounted).as_secs() / self.total_ns.as_secs())
+            .then(|| 1.0 - self.time_in(RequestStage::Unaccounted).as_secs() / self.total_ns.as_secs())
     }
 }
 
 /// Every moment from sent to end, in order, with its stage.
-pub type Timeline = Vec<(Interval, Stage)>;
+pub type Timeline = Vec<(Interval, RequestStage)>;
 
 pub(super) fn timeline(request: &Request, crossings: &[Crossing], times: ClientTimes) -> Timeline {
     let mut shares = Shares::of(Interval { start: times.sent, end: times.end });
-    let (model, other): (Vec<_>, Vec<_>) = work(request)
-        .partition(|(_, stage)| matches!(stage, Stage::Prefill | Stage::Decode | Stage::BehindPrefill | Stage::Sample));
+    let (model, other): (Vec<_>, Vec<_>) = work(request).partition(|(_, stage)| {
+        matches!(
+            stage,
+            RequestStage::Prefill | RequestStage::Decode | RequestStage::BehindPrefill | RequestStage::Sample
+        )
+    });
     shares.claim(model);
     // A sender is often still in its call, off its core, while the receiver is at work.
-    let (passing, other): (Vec<_>, Vec<_>) = other.into_iter().partition(|(_, stage)| *stage == Stage::HandOff);
+    let (passing, other): (Vec<_>, Vec<_>) = other.into_iter().partition(|(_, stage)| *stage == RequestStage::HandOff);
     shares.claim(other);
     shares.claim(passing);
     shares.claim(out_of_batches(request));
@@ -146,10 +150,12 @@ pub(super) fn timeline(request: &Request, crossings: &[Crossing], times: ClientT
         claim_for_others(&mut shares, request, thread, window);
     }
     shares.claim(
-        crossings.iter().map(|crossing| (Interval { start: crossing.sent, end: crossing.received }, Stage::HandOff)),
+        crossings
+            .iter()
+            .map(|crossing| (Interval { start: crossing.sent, end: crossing.received }, RequestStage::HandOff)),
     );
     shares.claim(on_the_wire(request, times));
-    shares.finish(Stage::Unaccounted)
+    shares.finish(RequestStage::Unaccounted)
 }
 
 pub(super) fn breakdown(request: &Request, timeline: &Timeline, times: ClientTimes) -> Breakdown {
@@ -160,7 +166,10 @@ pub(super) fn breakdown(request: &Request, timeline: &Timeline, times: ClientTim
     breakdown
 }
 
-pub(super) fn totals(parts: impl Iterator<Item = (Interval, Stage)>, window: Interval) -> BTreeMap<Stage, Nanos> {
+pub(super) fn totals(
+    parts: impl Iterator<Item = (Interval, RequestStage)>,
+    window: Interval,
+) -> BTreeMap<RequestStage, Nanos> {
     let mut totals = BTreeMap::new();
     for (part, stage) in parts.filter_map(|(part, stage)| Some((part.overlap(window)?, stage))) {
         let total: &mut Nanos = totals.entry(stage).or_default();
@@ -170,45 +179,47 @@ pub(super) fn totals(parts: impl Iterator<Item = (Interval, Stage)>, window: Int
 }
 
 /// When a function was running for the request.
-fn work<'a>(request: &'a Request) -> impl Iterator<Item = (Interval, Stage)> + 'a {
+fn work<'a>(request: &'a Request) -> impl Iterator<Item = (Interval, RequestStage)> + 'a {
     let staged = request.visits().filter_map(|visit| Some((visit.at, stage_of(request, visit)?)));
     staged.flat_map(|(at, stage)| request.index.links[at].own_time.iter().map(move |time| (*time, stage)))
 }
 
-fn stage_of(request: &Request, visit: Visit) -> Option<Stage> {
+fn stage_of(request: &Request, visit: Visit) -> Option<RequestStage> {
     Some(match visit.span.stage {
         Work::Wait => return None,
-        Work::Http => Stage::Http,
-        Work::Template => Stage::Template,
-        Work::Tokenize => Stage::Tokenize,
-        Work::Queue => Stage::Queue,
-        Work::CacheLookup => Stage::CacheLookup,
-        Work::Schedule => Stage::Schedule,
-        Work::Sample => Stage::Sample,
-        Work::Detokenize => Stage::Detokenize,
-        Work::Write => Stage::Write,
-        Work::HandOff => Stage::HandOff,
+        Work::Http => RequestStage::Http,
+        Work::Template => RequestStage::Template,
+        Work::Tokenize => RequestStage::Tokenize,
+        Work::Queue => RequestStage::Queue,
+        Work::CacheLookup => RequestStage::CacheLookup,
+        Work::Schedule => RequestStage::Schedule,
+        Work::Sample => RequestStage::Sample,
+        Work::Detokenize => RequestStage::Detokenize,
+        Work::Write => RequestStage::Write,
+        Work::HandOff => RequestStage::HandOff,
         Work::Forward => {
             let batch = &request.index.spans[request.index.links[visit.at].batch?];
             let prefilled = batch.request_ids.iter().zip(&batch.prefill_tokens).filter(|(_, tokens)| **tokens > 0);
             match prefilled.map(|(id, _)| id == request.id).max() {
-                Some(true) => Stage::Prefill,
-                Some(false) => Stage::BehindPrefill,
-                None => Stage::Decode,
+                Some(true) => RequestStage::Prefill,
+                Some(false) => RequestStage::BehindPrefill,
+                None => RequestStage::Decode,
             }
         }
     })
 }
 
 /// From joining the queue, and from each preemption, until the next batch, or until the engine gave the request up.
-fn out_of_batches(request: &Request) -> Vec<(Interval, Stage)> {
+fn out_of_batches(request: &Request) -> Vec<(Interval, RequestStage)> {
     let mut waits = Vec::new();
-    let mut since =
-        request.visits().find(|visit| visit.span.stage == Work::Queue).map(|visit| (visit.span.start_ns, Stage::Queue));
+    let mut since = request
+        .visits()
+        .find(|visit| visit.span.stage == Work::Queue)
+        .map(|visit| (visit.span.start_ns, RequestStage::Queue));
     let mut last_refusal = None;
     for Visit { span, .. } in request.visits() {
         match span.mark {
-            Some(Mark::Preempted) => since = Some((span.start_ns, Stage::Preempted)),
+            Some(Mark::Preempted) => since = Some((span.start_ns, RequestStage::Preempted)),
             Some(Mark::Batch | Mark::Failed) => {
                 waits.extend(since.take().map(|(start, stage)| (Interval { start, end: span.start_ns }, stage)));
             }
@@ -246,21 +257,21 @@ fn needed_threads(request: &Request, crossings: &[Crossing], times: ClientTimes)
 }
 
 /// The request's own work has been claimed, so whatever else the thread did was for others.
-fn claim_for_others(shares: &mut Shares<Stage>, request: &Request, thread: Thread, window: Interval) {
+fn claim_for_others(shares: &mut Shares<RequestStage>, request: &Request, thread: Thread, window: Interval) {
     let busy = request.index.busy.get(&thread).map_or(&[][..], Vec::as_slice);
     let claims: Vec<_> = within(&shares.free, window).flat_map(|gap| within(busy, gap)).collect();
     if !claims.is_empty() {
-        shares.claim(claims.into_iter().map(|time| (time, Stage::BehindOthers)));
+        shares.claim(claims.into_iter().map(|time| (time, RequestStage::BehindOthers)));
     }
 }
 
 /// Named only when the probes saw the request's very first and last steps: otherwise they would hide what was missed.
-fn on_the_wire(request: &Request, times: ClientTimes) -> impl Iterator<Item = (Interval, Stage)> {
+fn on_the_wire(request: &Request, times: ClientTimes) -> impl Iterator<Item = (Interval, RequestStage)> {
     let working = || request.visits().map(|visit| visit.span).filter(|span| span.stage != Work::Wait);
     let first = working().find(|span| span.end_ns >= times.sent).filter(|span| span.stage == Work::Http);
     let written = working().filter(|span| span.stage == Work::Write).map(|span| span.end_ns).max();
     let computed = working().rfind(|span| span.stage == Work::Forward).map(|span| span.start_ns);
     let written = written.filter(|written| computed.is_none_or(|computed| computed < *written));
-    let arrival = first.map(|span| (Interval { start: times.sent, end: span.start_ns }, Stage::Arrival));
-    arrival.into_iter().chain(written.map(|start| (Interval { start, end: times.end }, Stage::Delivery)))
+    let arrival = first.map(|span| (Interval { start: times.sent, end: span.start_ns }, RequestStage::Arrival));
+    arrival.into_iter().chain(written.map(|start| (Interval { start, end: times.end }, RequestStage::Delivery)))
 }

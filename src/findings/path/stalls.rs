@@ -8,11 +8,11 @@ use serde::{Deserialize, Serialize};
 use super::ClientTimes;
 use super::index::{Request, interval_of};
 use super::intervals::Interval;
-use super::stages::{Stage, Timeline, totals};
+use super::stages::{RequestStage, Timeline, totals};
 use crate::time::Nanos;
 
-const MOST_STALLS: usize = 3;
-const MOST_PREFILLS: usize = 5;
+const MAX_STALLS: usize = 3;
+const MAX_PREFILLS: usize = 5;
 /// A wait is a stall when it is this many times the usual gap between the request's events.
 const UNUSUAL: f64 = 3.0;
 
@@ -24,7 +24,7 @@ pub struct Stall {
     pub at_ns: Nanos,
     pub length_ns: Nanos,
     /// What the time went to, the largest first.
-    pub stages: Vec<(Stage, Nanos)>,
+    pub stages: Vec<(RequestStage, Nanos)>,
     /// Other requests that were prefilled meanwhile, the largest first.
     pub prefills: Vec<Prefill>,
     /// How many there were in all.
@@ -54,14 +54,14 @@ pub fn stalls_in(
     gaps.sort_by_key(|(_, gap)| Reverse(gap.length()));
     let between: Vec<_> = gaps.iter().filter(|(events, _)| (1..times.tokens.len()).contains(events)).collect();
     let usual = between.get(between.len() / 2).map_or(Nanos::ZERO, |(_, gap)| gap.length());
-    let stalls = gaps.iter().take(MOST_STALLS).filter(|(_, gap)| gap.length() > usual.times(UNUSUAL));
+    let stalls = gaps.iter().take(MAX_STALLS).filter(|(_, gap)| gap.length() > usual.times(UNUSUAL));
     let explain = |&(after_events, gap): &(usize, Interval)| {
         let mut stages = Vec::from_iter(totals(timeline.iter().copied(), gap));
         stages.sort_by_key(|(_, time)| Reverse(*time));
         let (mut prefills, others_prefill_ns) = prefills(gap);
         prefills.sort_by_key(|prefill| Reverse((prefill.time_ns, prefill.tokens)));
         let prefilled_requests = prefills.len();
-        prefills.truncate(MOST_PREFILLS);
+        prefills.truncate(MAX_PREFILLS);
         Stall {
             after_events,
             at_ns: gap.start - times.sent,

@@ -76,22 +76,22 @@ fn every_moment_goes_to_one_stage() {
     let stages = path_of_a(&story()).stages;
     let times: Vec<_> = stages.stages.iter().map(|time| (time.stage, time.time_ns.0)).collect();
     let expected = [
-        (Stage::Arrival, 5),
-        (Stage::Http, 7),
-        (Stage::Tokenize, 8),
-        (Stage::Queue, 27),
-        (Stage::Schedule, 3),
-        (Stage::Prefill, 100),
-        (Stage::Decode, 49),
-        (Stage::Write, 4),
-        (Stage::HandOff, 9),
-        (Stage::BehindPrefill, 300),
-        (Stage::BehindOthers, 490),
-        (Stage::Delivery, 4),
-        (Stage::Unaccounted, 4),
+        (RequestStage::Arrival, 5),
+        (RequestStage::Http, 7),
+        (RequestStage::Tokenize, 8),
+        (RequestStage::Queue, 27),
+        (RequestStage::Schedule, 3),
+        (RequestStage::Prefill, 100),
+        (RequestStage::Decode, 49),
+        (RequestStage::Write, 4),
+        (RequestStage::HandOff, 9),
+        (RequestStage::BehindPrefill, 300),
+        (RequestStage::BehindOthers, 490),
+        (RequestStage::Delivery, 4),
+        (RequestStage::Unaccounted, 4),
     ];
     assert_eq!(times, expected);
-    let write = stages.stages.iter().find(|time| time.stage == Stage::Write).unwrap();
+    let write = stages.stages.iter().find(|time| time.stage == RequestStage::Write).unwrap();
     assert_eq!(write.busy_ns, Nanos(6), "one write overlapped the next decode");
 }
 
@@ -99,7 +99,7 @@ fn every_moment_goes_to_one_stage() {
 fn time_that_no_probe_saw_stays_unaccounted() {
     let mut spans = story();
     spans.retain(|span| span.request_ids != ["b"]);
-    assert_eq!(path_of_a(&spans).stages.time_in(Stage::Unaccounted), Nanos(494));
+    assert_eq!(path_of_a(&spans).stages.time_in(RequestStage::Unaccounted), Nanos(494));
 }
 
 #[test]
@@ -141,7 +141,7 @@ fn a_stall_names_the_prefill_that_caused_it() {
     let stalls = path_of_a(&story()).stalls;
     assert_eq!((stalls[0].after_events, stalls[0].length_ns), (2, Nanos(800)));
     assert_eq!(stalls[0].prefills, [Prefill { request_id: "b".into(), tokens: 4000, time_ns: Nanos(790) }]);
-    assert_eq!(stalls[0].stages[0], (Stage::BehindOthers, Nanos(490)));
+    assert_eq!(stalls[0].stages[0], (RequestStage::BehindOthers, Nanos(490)));
 }
 
 #[test]
@@ -149,7 +149,7 @@ fn a_preemption_lasts_until_the_next_batch() {
     let mut spans = story();
     spans.push(Span { mark: Some(Mark::Preempted), ..span("preempt", ENGINE, [207, 208], Work::Schedule, "a") });
     let path = path_of_a(&spans);
-    assert_eq!(path.stages.time_in(Stage::Preempted), Nanos(492));
+    assert_eq!(path.stages.time_in(RequestStage::Preempted), Nanos(492));
     let counts =
         Facts { preemptions: 1, batches: 3, batch_seats: 4, largest_batch: 2, companions: 1, ..Facts::default() };
     assert_eq!(path.facts, Some(Facts { cached_tokens: Some(64), prefill_tokens: 30, ..counts }));
@@ -160,7 +160,7 @@ fn a_worker_behind_its_scheduler_runs_the_older_batch() {
     let scheduled = |time, prefill| Span { stage: Work::Schedule, ..batch(time, "a", &[prefill]) };
     let run = |time| span("run", (3, 30), time, Work::Forward, "a");
     let stages = path_of_a(&[scheduled([0, 1], 30), scheduled([2, 3], 0), run([10, 110]), run([110, 130])]).stages;
-    assert_eq!([Stage::Prefill, Stage::Decode].map(|stage| stages.time_in(stage).0), [100, 20]);
+    assert_eq!([RequestStage::Prefill, RequestStage::Decode].map(|stage| stages.time_in(stage).0), [100, 20]);
 }
 
 proptest! {

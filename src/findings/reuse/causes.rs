@@ -11,7 +11,7 @@ use crate::model::{ContentId, PassRow, Piece, RequestRow, Reuse, Run, Seen, Toke
 use crate::time::Nanos;
 
 /// How many places a request may be moved back, to behind the one whose tokens it found.
-const MOST_PUT_OFF: usize = 64;
+const MAX_DEFERRED: usize = 64;
 
 pub struct Lookup<'a> {
     pub request: &'a RequestRow,
@@ -81,42 +81,42 @@ impl<'a> Replay<'a> {
     /// taken later than it seems, and is put off until one of its contemporaries explains its hit.
     pub fn play(mut self, cached: &dyn Fn(&Lookup) -> Option<Tokens>) -> Vec<(Lookup<'a>, Missed)> {
         let requests = self.requests;
-        let served = |place: &usize| requests[*place].first_token_ns.is_some() || requests[*place].is_ok();
+        let served = |position: &usize| requests[*position].first_token_ns.is_some() || requests[*position].is_ok();
         let mut order: Vec<usize> = (0..requests.len()).filter(served).collect();
-        order.sort_by_key(|place| lookup_time(&requests[*place]));
+        order.sort_by_key(|position| lookup_time(&requests[*position]));
         let (mut found, mut put_off) = (Vec::new(), VecDeque::new());
-        for place in order {
-            let sent = requests[place].sent_ns;
+        for position in order {
+            let sent = requests[position].sent_ns;
             let is_past = |other: &mut usize| requests[*other].first_token_ns < sent;
             while let Some(other) = put_off.pop_front_if(is_past) {
                 found.push(self.take(other, cached));
             }
-            if self.is_early(place) && put_off.len() < MOST_PUT_OFF {
-                put_off.push_back(place);
+            if self.is_early(position) && put_off.len() < MAX_DEFERRED {
+                put_off.push_back(position);
                 continue;
             }
-            found.push(self.take(place, cached));
+            found.push(self.take(position, cached));
             while let Some(other) =
                 put_off.iter().position(|other| !self.is_early(*other)).and_then(|at| put_off.remove(at))
             {
                 found.push(self.take(other, cached));
             }
         }
-        found.extend(put_off.into_iter().map(|place| self.take(place, cached)));
+        found.extend(put_off.into_iter().map(|position| self.take(position, cached)));
         found
     }
 
-    fn known_hit(&self, place: usize) -> Option<Tokens> {
-        self.requests[place].cached_tokens.or_else(|| self.observed[place].as_ref()?.cached_tokens)
+    fn known_hit(&self, position: usize) -> Option<Tokens> {
+        self.requests[position].cached_tokens.or_else(|| self.observed[position].as_ref()?.cached_tokens)
     }
 
-    fn is_early(&self, place: usize) -> bool {
-        let request = &self.requests[place];
-        self.known_hit(place) > Some(as_counted(request, self.offered.find(prompt_pieces(request))))
+    fn is_early(&self, position: usize) -> bool {
+        let request = &self.requests[position];
+        self.known_hit(position) > Some(as_counted(request, self.offered.find(prompt_pieces(request))))
     }
 
-    fn take(&mut self, place: usize, cached: &dyn Fn(&Lookup) -> Option<Tokens>) -> (Lookup<'a>, Missed) {
-        let (request, block) = (&self.requests[place], self.block_tokens);
+    fn take(&mut self, position: usize, cached: &dyn Fn(&Lookup) -> Option<Tokens>) -> (Lookup<'a>, Missed) {
+        let (request, block) = (&self.requests[position], self.block_tokens);
         let now = lookup_time(request);
         while let Some(Reverse((_, done))) = self.computing.peek().copied().filter(|Reverse((time, _))| *time <= now) {
             self.computed.add(left_behind(&self.requests[done], 1));
@@ -126,13 +126,13 @@ impl<'a> Replay<'a> {
             |shared: Tokens| as_counted(request, shared).min(request.prompt_tokens().saturating_sub(1)) / block * block;
         let find = |seen: &Seen| seen.find(prompt_pieces(request));
         let (ideal, attainable) = (as_counted(request, find(&self.offered)), usable(find(&self.cacheable)));
-        let mut lookup = Lookup { request, ideal, attainable, cached: self.known_hit(place) };
+        let mut lookup = Lookup { request, ideal, attainable, cached: self.known_hit(position) };
         lookup.cached = cached(&lookup);
         let hit = lookup.cached.unwrap_or(attainable);
         let ready = usable(find(&self.computed)).max(hit).min(attainable.max(hit));
         let (in_a_slot, was_lost) = match &mut self.slots {
             Some(slots) => (
-                usable(slots.take(request, hit, self.observed[place].as_ref().and_then(|facts| facts.slot)))
+                usable(slots.take(request, hit, self.observed[position].as_ref().and_then(|facts| facts.slot)))
                     .clamp(hit, ready),
                 true,
             ),
@@ -145,7 +145,7 @@ impl<'a> Replay<'a> {
             evicted: if was_lost { (ready - in_a_slot).into() } else { 0 },
             unexplained: if was_lost { 0 } else { (ready - in_a_slot).into() },
         };
-        self.leave(place);
+        self.leave(position);
         (lookup, missed)
     }
 
@@ -162,11 +162,11 @@ impl<'a> Replay<'a> {
         self.pass.kv_tokens.is_some_and(|capacity| passed_through > capacity)
     }
 
-    fn leave(&mut self, place: usize) {
-        let request = &self.requests[place];
+    fn leave(&mut self, position: usize) {
+        let request = &self.requests[position];
         self.offered.add(left_behind(request, 0));
         self.cacheable.add(left_behind(request, 1));
-        self.computing.push(Reverse((request.first_token_ns.unwrap_or(request.last_seen()), place)));
+        self.computing.push(Reverse((request.first_token_ns.unwrap_or(request.last_seen()), position)));
         for (path, _) in paths(left_behind(request, 1)) {
             let released = self.released.entry(path).or_default();
             *released = request.last_seen().max(*released);

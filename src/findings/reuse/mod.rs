@@ -12,7 +12,7 @@ use super::flow::counts_for_latency;
 use super::footprint::reuse_of;
 use super::gauges;
 use super::path::Facts;
-use super::results::Cell;
+use super::results::EngineLevel;
 use super::stats::{Basis, median};
 use crate::model::{CachedSource, Metric, PassRow, RequestRow, Reuse, ReuseRow, Run, Tokens};
 use crate::time::Nanos;
@@ -70,18 +70,23 @@ impl Missed {
 }
 
 /// A row for every completed request, and a result for each level of the experiments that plan any reuse.
-pub fn find(run: &Run, cells: &[Cell], observed: &[Option<Facts>]) -> (Vec<ReuseRow>, Vec<ReuseResult>) {
+pub fn find(run: &Run, engine_levels: &[EngineLevel], observed: &[Option<Facts>]) -> (Vec<ReuseRow>, Vec<ReuseResult>) {
     let (mut rows, mut results) = (Vec::new(), Vec::new());
-    let experiment = |cell: &Cell| run.manifest.level(cell.level).map(|level| level.experiment.as_str());
-    let planned: Vec<_> = cells.iter().filter(|cell| plans_reuse(cell)).map(experiment).collect();
+    let experiment =
+        |engine_level: &EngineLevel| run.manifest.level(engine_level.level).map(|level| level.experiment.as_str());
+    let planned: Vec<_> =
+        engine_levels.iter().filter(|engine_level| plans_reuse(engine_level)).map(experiment).collect();
     for engine in &run.manifest.engines {
         let granularity = granularity(run, &engine.name);
         let cost = PrefillCost::fit(run, engine);
-        for cell in cells.iter().filter(|cell| **cell.engine == engine.name) {
+        for engine_level in engine_levels.iter().filter(|engine_level| **engine_level.engine == engine.name) {
             let first = rows.len();
-            cell.passes.iter().for_each(|(_, pass)| rows.extend(rows_of(run, pass, observed, granularity, cost)));
-            if planned.contains(&experiment(cell)) {
-                results.extend(result(cell, &rows[first..], granularity));
+            engine_level
+                .passes
+                .iter()
+                .for_each(|(_, pass)| rows.extend(rows_of(run, pass, observed, granularity, cost)));
+            if planned.contains(&experiment(engine_level)) {
+                results.extend(result(engine_level, &rows[first..], granularity));
             }
         }
     }
@@ -90,13 +95,16 @@ pub fn find(run: &Run, cells: &[Cell], observed: &[Option<Facts>]) -> (Vec<Reuse
 }
 
 /// More than a hundredth of the prompts, and more than the opening of a chat template.
-fn plans_reuse(cell: &Cell) -> bool {
-    let opening = cell.passes.iter().flat_map(|(_, pass)| &pass.opening_tokens).max().copied().unwrap_or(0);
+fn plans_reuse(engine_level: &EngineLevel) -> bool {
+    let opening = engine_level.passes.iter().flat_map(|(_, pass)| &pass.opening_tokens).max().copied().unwrap_or(0);
     let beyond = |request: &RequestRow| u64::from(request.ideal_cached_tokens.saturating_sub(opening));
-    let prompts: u64 = cell.measured().map(|request| u64::from(request.prompt_tokens())).sum();
-    let is_other_test =
-        cell.run.manifest.level(cell.level).is_none_or(|level| level.unsalted || level.primed_tokens.is_some());
-    !is_other_test && cell.measured().map(beyond).sum::<u64>() * 100 > prompts
+    let prompts: u64 = engine_level.measured().map(|request| u64::from(request.prompt_tokens())).sum();
+    let is_other_test = engine_level
+        .run
+        .manifest
+        .level(engine_level.level)
+        .is_none_or(|level| level.unsalted || level.primed_tokens.is_some());
+    !is_other_test && engine_level.measured().map(beyond).sum::<u64>() * 100 > prompts
 }
 
 fn granularity(run: &Run, engine: &str) -> Granularity {
@@ -172,14 +180,14 @@ fn counted_hits(run: &Run, pass: &PassRow) -> Option<f64> {
     })
 }
 
-fn result(cell: &Cell, rows: &[ReuseRow], granularity: Granularity) -> Option<ReuseResult> {
+fn result(engine_level: &EngineLevel, rows: &[ReuseRow], granularity: Granularity) -> Option<ReuseResult> {
     let sum = |of: fn(&ReuseRow) -> Option<Tokens>| rows.iter().filter_map(of).map(u64::from).sum::<u64>();
     let source = rows.iter().find_map(|row| row.cached_tokens_source);
     let saved: Vec<f64> = rows.iter().filter_map(|row| row.ttft_saved_ns).map(Nanos::as_millis).collect();
-    let timed = cell.measured().filter(|request| counts_for_latency(request));
+    let timed = engine_level.measured().filter(|request| counts_for_latency(request));
     (!rows.is_empty()).then(|| ReuseResult {
-        engine: cell.engine.to_string(),
-        level: cell.level,
+        engine: engine_level.engine.to_string(),
+        level: engine_level.level,
         requests: rows.len(),
         prompt_tokens: sum(|row| Some(row.prompt_tokens)),
         ideal_tokens: sum(|row| Some(row.ideal_tokens)),

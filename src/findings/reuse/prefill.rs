@@ -6,7 +6,7 @@ use crate::model::{EngineRecord, RequestRow, Run, Tokens};
 use crate::time::Nanos;
 
 /// A hit or a miss is told from timing only when the two would differ by this factor.
-const LEAST_CONTRAST: f64 = 1.5;
+const MIN_CONTRAST: f64 = 1.5;
 
 /// TTFT as a straight line over the tokens computed.
 #[derive(Clone, Copy)]
@@ -50,7 +50,7 @@ impl PrefillCost {
         let ttft = |cached: Tokens| {
             self.fixed_s + self.per_token_s * f64::from(request.prompt_tokens().saturating_sub(cached))
         };
-        if attainable > 0 && ttft(0) < LEAST_CONTRAST * ttft(attainable) {
+        if attainable > 0 && ttft(0) < MIN_CONTRAST * ttft(attainable) {
             return None;
         }
         let saved_s = ttft(0) - (request.first_token_ns? - request.sent_ns?).as_secs();

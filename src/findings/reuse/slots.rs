@@ -8,7 +8,7 @@ use crate::model::{Piece, RequestRow, Tokens, as_counted, paths, prompt_pieces};
 use crate::time::Nanos;
 
 /// Where their number is not known, or is larger.
-const MOST_SLOTS: u32 = 256;
+const MAX_SLOTS: u32 = 256;
 
 /// A stream may end this long after its slot was given to the next request.
 const HANDOVER: Nanos = Nanos::millis(20);
@@ -31,7 +31,7 @@ impl Slot {
 impl Slots {
     /// The preflight has left each of the template's `openings` in some slot.
     pub fn new(count: Option<u32>, openings: impl Iterator<Item = Piece>) -> Slots {
-        let mut slots = vec![Slot::default(); count.unwrap_or(MOST_SLOTS).clamp(1, MOST_SLOTS) as usize];
+        let mut slots = vec![Slot::default(); count.unwrap_or(MAX_SLOTS).clamp(1, MAX_SLOTS) as usize];
         slots.iter_mut().rev().zip(openings).for_each(|(slot, opening)| slot.held = paths([opening]).collect());
         Slots(slots)
     }

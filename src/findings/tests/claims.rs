@@ -5,7 +5,7 @@ use crate::findings::diagnosis::Symptom;
 use crate::findings::explanation::Explanation;
 use crate::findings::saturation::Saturation;
 use crate::findings::verdict::{Contest, Criterion, Latency};
-use crate::findings::{Doubt, Findings, Verdict};
+use crate::findings::{Findings, Verdict, WarningKind};
 use crate::model::Outcome;
 use crate::text::figure;
 use crate::time::Nanos;
@@ -26,7 +26,7 @@ fn contest(findings: &Findings) -> &Contest {
     &findings.scaling[0].pairs[0].points[0].contest
 }
 
-fn warned(findings: &Findings, code: Doubt) -> Vec<&str> {
+fn warned(findings: &Findings, code: WarningKind) -> Vec<&str> {
     let warnings = findings.warnings.iter().filter(|warning| warning.code == code);
     warnings.map(|warning| warning.engine.as_deref().unwrap()).collect()
 }
@@ -52,7 +52,7 @@ fn a_rate_that_an_engine_cannot_serve_is_named_as_overload() {
     let findings = repeated(&[Load::Rate(4.0), Load::Rate(16.0)]).findings(&[engine("small"), roomy("large")]);
     let curves = &findings.scaling[0].engines;
     assert_eq!((curves[0].saturation, curves[1].saturation), (Saturation::Overloaded { level: 1 }, Saturation::KeptUp));
-    assert_eq!(warned(&findings, Doubt::Overloaded), ["small"]);
+    assert_eq!(warned(&findings, WarningKind::Overloaded), ["small"]);
     let contest = &findings.scaling[0].pairs[0].points[1].contest;
     assert_eq!((contest.verdict, contest.decided_by), (Verdict::Ahead, Criterion::Overload));
     assert_eq!(contest.ttft_ratio.as_ref().unwrap().interval, None);
@@ -134,7 +134,7 @@ fn goodput_is_a_part_of_throughput() {
 fn drift_is_found_in_the_engine_that_had_it() {
     let drifting = Engine { slowdown: |repeat| [1.0, 1.1, 1.3][repeat as usize], ..roomy("drifting") };
     let findings = repeated(&[Load::Users(1), Load::Users(4)]).findings(&[roomy("steady"), drifting]);
-    assert_eq!(warned(&findings, Doubt::Drift), ["drifting"]);
+    assert_eq!(warned(&findings, WarningKind::Drift), ["drifting"]);
     let drift = &findings.drift[0];
     assert!(
         (drift.fastest_repeat, drift.slowest_repeat) == (0, 2) && (drift.tpot_ratio - 1.3).abs() < 0.01,
@@ -162,14 +162,14 @@ fn neither_gap_around_a_merged_read_counts() {
     let result = &findings.results[0];
     assert_eq!(figure(result.token_gap_ms.as_ref().unwrap().max), "17");
     assert_eq!(result.events.unseen_gaps, 3 * result.requests.completed);
-    assert_eq!(warned(&findings, Doubt::MergedEvents), ["a"]);
+    assert_eq!(warned(&findings, WarningKind::MergedEvents), ["a"]);
 }
 
 #[test]
 fn send_lag_is_a_warning_only_where_it_could_change_the_conclusion() {
     let lagging = |send_lag, slo| {
         let findings = Plan { slo, ..plan(&[Load::Rate(5.0)]) }.findings(&[Engine { send_lag, ..roomy("a") }]);
-        !warned(&findings, Doubt::ClientLimit).is_empty()
+        !warned(&findings, WarningKind::ClientLimit).is_empty()
     };
     let half_a_second = || slo(Some(0.5), None);
     assert_eq!(
@@ -211,7 +211,10 @@ fn users_in_step_do_not_make_the_slower_engine_the_faster() {
     let ratio = contest(&findings).throughput_ratio.clone().unwrap();
     let (low, high) = ratio.interval.unwrap();
     assert!(ratio.value > 1.05 && (low..high).contains(&(1.19 / 1.25)), "{ratio:?}");
-    assert_eq!((contest(&findings).verdict, warned(&findings, Doubt::ShortWindow)), (Verdict::Unclear, vec!["slow"]));
+    assert_eq!(
+        (contest(&findings).verdict, warned(&findings, WarningKind::ShortWindow)),
+        (Verdict::Unclear, vec!["fast", "slow"])
+    );
     let (low, high) = findings.results[1].requests_per_s.as_ref().unwrap().interval.unwrap();
     assert!((low - 1e-6..high).contains(&(4.0 / 1.25)), "{low} to {high}");
 }

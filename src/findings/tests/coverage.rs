@@ -8,7 +8,7 @@ use rand_distr::{Exp1, StandardNormal};
 
 use super::queue::{Engine, Load, Plan, engine, plan};
 use crate::findings::compare::{Half, Measure, changes};
-use crate::findings::results::{self, Cell};
+use crate::findings::results::{self, EngineLevel};
 use crate::findings::stats::NoInterval;
 use crate::findings::verdict::Contest;
 use crate::findings::{Distribution, LevelResult, Verdict};
@@ -127,7 +127,7 @@ fn percentiles_rates_ratios_and_changes_of_three_repeats() {
         let mut tally = Tally::default();
         for seed in 0..SEEDS {
             let run = queue_plan(load, 100.0, 3, seed).run(&engines());
-            let (cells, results) = (Cell::all(&run), results::of(&run).unwrap());
+            let (engine_levels, results) = (EngineLevel::all(&run), results::of(&run).unwrap());
             let (usual, faster) = (&results[0], &results[1]);
             tally.add_latencies(usual, &truth, &[50, 90, 95]);
             let rate = load / service_time();
@@ -140,7 +140,7 @@ fn percentiles_rates_ratios_and_changes_of_three_repeats() {
             tally.add("TTFT ratio", contest.ttft_ratio.unwrap().interval, ratio(|truth| &truth.ttft));
             tally.add("TPOT ratio", contest.tpot_ratio.unwrap().interval, FASTER);
             tally.add("end-to-end ratio", contest.end_to_end_ratio.unwrap().interval, ratio(|truth| &truth.end_to_end));
-            add_changes(&mut tally, &cells, &results, &truth, &faster_truth);
+            add_changes(&mut tally, &engine_levels, &results, &truth, &faster_truth);
         }
         tally.assert_covers(&format!("load {load}"));
     }
@@ -153,15 +153,21 @@ fn changes_between_single_repeats() {
         let mut tally = Tally::default();
         for seed in 0..SEEDS {
             let run = queue_plan(load, 300.0, 1, seed).run(&engines());
-            add_changes(&mut tally, &Cell::all(&run), &results::of(&run).unwrap(), &truth, &faster_truth);
+            add_changes(&mut tally, &EngineLevel::all(&run), &results::of(&run).unwrap(), &truth, &faster_truth);
         }
         tally.assert_covers(&format!("load {load}"));
     }
 }
 
 /// `compare` from the first engine to the second.
-fn add_changes(tally: &mut Tally, cells: &[Cell], results: &[LevelResult], before: &Truth, after: &Truth) {
-    let half = |engine: usize| Half { cell: &cells[engine], result: &results[engine] };
+fn add_changes(
+    tally: &mut Tally,
+    engine_levels: &[EngineLevel],
+    results: &[LevelResult],
+    before: &Truth,
+    after: &Truth,
+) {
+    let half = |engine: usize| Half { engine_level: &engine_levels[engine], result: &results[engine] };
     for change in changes(&half(0), &half(1), 0.05) {
         let ratio = |of: fn(&Truth) -> &Vec<f64>, percent| at(of(after), percent) / at(of(before), percent);
         let true_ratio = match change.metric {
@@ -195,8 +201,8 @@ fn changes_in_the_failed_share() {
                 request.outcome = Outcome::Timeout;
             }
             let run = tables.into_run();
-            let (cells, results) = (Cell::all(&run), results::of(&run).unwrap());
-            let half = |engine: usize| Half { cell: &cells[engine], result: &results[engine] };
+            let (engine_levels, results) = (EngineLevel::all(&run), results::of(&run).unwrap());
+            let half = |engine: usize| Half { engine_level: &engine_levels[engine], result: &results[engine] };
             let all = changes(&half(0), &half(1), 0.05);
             let failed = all.iter().find(|change| change.metric == Measure::FailedShare).unwrap();
             tally.add("change in the failed share", failed.interval, true_change);
@@ -229,7 +235,7 @@ fn equal_engines_rarely_get_a_gap_or_a_drift() {
             let run = queue_plan(load, 60.0, 3, seed).run(&[Engine { name: "twin", ..usual.clone() }, usual]);
             let results = results::of(&run).unwrap();
             gaps += u32::from(Verdict::is_gap(Contest::of(&[&results[0]], &[&results[1]]).verdict));
-            drifts += crate::findings::drift::find(&run, &Cell::all(&run)).len();
+            drifts += crate::findings::drift::find(&run, &EngineLevel::all(&run)).len();
         }
         assert!(gaps <= 10 && drifts <= 10, "at load {load}: {gaps} gaps in 100 runs, {drifts} drifts in 200");
     }

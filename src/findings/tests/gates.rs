@@ -1,8 +1,8 @@
 //! A gate passes only what was shown to be good.
 
 use super::queue::{Engine, Load, Plan, engine, plan, slo};
-use crate::findings::compare::{Absence, Comparison, Conclusion, Measure, Obstacle, Side, Verdict};
-use crate::findings::{Doubt, Findings};
+use crate::findings::compare::{Absence, ChangeVerdict, Comparison, Conclusion, Measure, Obstacle, Side};
+use crate::findings::{Findings, WarningKind};
 use crate::model::{Outcome, RequestRow, Run, Slo};
 use crate::time::{Nanos, Period};
 
@@ -12,7 +12,7 @@ fn compare(before: &Run, after: &Run) -> Comparison {
 }
 
 fn worse(comparison: &Comparison) -> Vec<Measure> {
-    comparison.that_are(Verdict::Worse).map(|(_, change)| change.metric).collect()
+    comparison.that_are(ChangeVerdict::Worse).map(|(_, change)| change.metric).collect()
 }
 
 fn roomy() -> Engine {
@@ -57,7 +57,7 @@ fn an_engine_that_freezes_is_a_regression_whether_or_not_it_recovers() {
         assert!(worse(&for_good).contains(&Measure::FailedShare), "{:?}", worse(&for_good));
         let for_a_while = compare(&before, &plan.run(&[frozen(2.0, 5.0)]));
         let (_, stalled) = for_a_while.changes().find(|(_, change)| change.metric == Measure::StalledShare).unwrap();
-        assert!(stalled.verdict == Verdict::Worse && (stalled.after - 0.3).abs() < 0.02, "{stalled:?}");
+        assert!(stalled.verdict == ChangeVerdict::Worse && (stalled.after - 0.3).abs() < 0.02, "{stalled:?}");
     }
 }
 
@@ -101,7 +101,7 @@ fn a_closed_loop_misses_any_slo_on_an_engine_that_froze_for_most_of_the_window()
         for (from, until) in [(4.05, 11.05), (1.05, 9.0), (5.05, 1e5)] {
             assert!(misses_slo(&plan, frozen(from, until)), "{:?} from {from}", plan.slo);
             let warnings = plan.findings(&[frozen(from, until)]).warnings;
-            assert!(warnings.iter().any(|warning| warning.code == Doubt::Stalled));
+            assert!(warnings.iter().any(|warning| warning.code == WarningKind::Stalled));
         }
     }
 }
@@ -172,6 +172,8 @@ fn a_request_that_hangs_from_the_warmup_on_counts_against_the_window() {
     tables.requests.retain(|request| request.user != Some(0) || request.index == 0);
     let run = tables.into_run();
     let findings = Findings::of(&run).unwrap();
-    assert!(findings.misses_slo(&run) && findings.warnings.iter().any(|warning| warning.code == Doubt::Unfinished));
+    assert!(
+        findings.misses_slo(&run) && findings.warnings.iter().any(|warning| warning.code == WarningKind::Unfinished)
+    );
     assert!(worse(&compare(&plan.run(&[roomy()]), &run)).contains(&Measure::FailedShare));
 }

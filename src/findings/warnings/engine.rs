@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{CLIENT_REMEDY, Doubt, LevelResult, Warning, client_delay_ms, outcome_name};
+use super::{CLIENT_REMEDY, LevelResult, Warning, WarningKind, client_delay_ms, outcome_name};
 use crate::model::{CountSource, EngineRecord, Outcome, PassRow, RequestRow, Run, Status};
 use crate::text::{clipped, count, counted, figure, listed, percent};
 use crate::time::Nanos;
@@ -29,7 +29,7 @@ impl EngineCheck<'_> {
     /// A warning about the requests that `applies` to, if there are any. `say` gets "3 of 40 requests" and the first.
     fn about(
         &self,
-        code: Doubt,
+        code: WarningKind,
         applies: impl Fn(&RequestRow) -> bool,
         say: impl FnOnce(String, &RequestRow) -> (String, String),
     ) -> Option<Warning> {
@@ -46,7 +46,7 @@ impl EngineCheck<'_> {
     fn outcomes(&self) -> Vec<Warning> {
         let died = self.engine.died.iter().map(|death| {
             Warning::new(
-                Doubt::EngineDied,
+                WarningKind::EngineDied,
                 format!("during the run {death}"),
                 "its whole log is in the run's logs folder",
             )
@@ -59,7 +59,7 @@ impl EngineCheck<'_> {
         let groups: BTreeMap<_, ()> = failures.map(|request| ((request.outcome, known(request)), ())).collect();
         let failed = groups.into_keys().filter_map(|(outcome, remedy)| {
             self.about(
-                Doubt::Failures,
+                WarningKind::Failures,
                 |request| (request.outcome, known(request)) == (outcome, remedy) && !self.is_expected(request),
                 |some, first| {
                     let message = format!(
@@ -73,7 +73,7 @@ impl EngineCheck<'_> {
         });
         let is_whole = self.run.manifest.status == Status::Complete;
         let not_sent = self.about(
-            Doubt::NotSent,
+            WarningKind::NotSent,
             |request| request.outcome == Outcome::NotSent && is_whole,
             |some, first| {
                 (
@@ -83,7 +83,7 @@ impl EngineCheck<'_> {
             },
         );
         let is_cut_off = |request: &RequestRow| request.was_cut_off() && is_whole;
-        let unfinished = self.about(Doubt::Unfinished, is_cut_off, |some, _| {
+        let unfinished = self.about(WarningKind::Unfinished, is_cut_off, |some, _| {
             (
                 format!("{some} were still open when the drain ended, so latencies leave out the slowest"),
                 "raise window.drain if they were only slow; if they hung, see its log".into(),
@@ -110,7 +110,7 @@ impl EngineCheck<'_> {
         let message =
             format!("only {begun} of {planned} users had begun a tenth into the window, so the load was lighter");
         let remedy = "make window.warmup as long as arrival.stagger, and plan at least one request for each user";
-        Some(Warning::new(Doubt::FewerUsers, message, remedy).at(short.iter().map(|(level, ..)| *level)))
+        Some(Warning::new(WarningKind::FewerUsers, message, remedy).at(short.iter().map(|(level, ..)| *level)))
     }
 
     fn lengths(&self) -> Vec<Warning> {
@@ -118,7 +118,7 @@ impl EngineCheck<'_> {
             self.run.manifest.level(request.level).is_some_and(|level| level.fixed_length && !level.overload)
         };
         let short = self.about(
-            Doubt::ShortAnswers,
+            WarningKind::ShortAnswers,
             |request| request.is_short() && is_fixed(request),
             |some, first| {
                 let remedy = match first.finish_reason.as_deref() {
@@ -140,7 +140,7 @@ impl EngineCheck<'_> {
         let differs = |request: &RequestRow| {
             request.input_tokens.zip(request.planned_input_tokens).is_some_and(|(counted, planned)| counted != planned)
         };
-        let inexact = self.about(Doubt::InputLengths, differs, |some, first| {
+        let inexact = self.about(WarningKind::InputLengths, differs, |some, first| {
             let (counted, planned) = (first.input_tokens.unwrap_or(0), first.planned_input_tokens.unwrap_or(0));
             let remedy = match self.engine.template_tokens.filter(|template| planned <= *template && counted > planned)
             {
@@ -153,7 +153,7 @@ impl EngineCheck<'_> {
         });
         let approximate = (!self.engine.exact_lengths).then(|| {
             Warning::new(
-                Doubt::ApproximateLengths,
+                WarningKind::ApproximateLengths,
                 "it has no /tokenize, so prompt lengths are approximate",
                 "name its tokenizer's path in an engine file, if it has one",
             )
@@ -170,14 +170,14 @@ impl EngineCheck<'_> {
         let lost: u64 = passes().map(|pass| pass.lost_events).fold(0, u64::saturating_add);
         let levels = passes().filter(|pass| pass.lost_events > 0).map(|pass| pass.level).collect();
         add(
-            Doubt::LostEvents,
+            WarningKind::LostEvents,
             levels,
             format!("{} were lost because the disk fell behind, so the level is invalid", counted(lost, "token event")),
             "write the run to a faster disk",
         );
         let levels = passes().filter(|pass| pass.clock_steps > 0).map(|pass| pass.level).collect();
         add(
-            Doubt::ClockStep,
+            WarningKind::ClockStep,
             levels,
             "the system clock was stepped, and token times within 20 ms of that may be off".into(),
             "let NTP slew the clock, and run again",
@@ -187,7 +187,7 @@ impl EngineCheck<'_> {
         let worst = Nanos::from_secs(late.iter().map(|(_, lag)| lag / 1e3).fold(0.0, f64::max));
         let message =
             format!("requests went out up to {worst} late (p99), through abreast itself or through connecting");
-        add(Doubt::ClientLimit, late.iter().map(|(level, _)| *level).collect(), message, CLIENT_REMEDY);
+        add(WarningKind::ClientLimit, late.iter().map(|(level, _)| *level).collect(), message, CLIENT_REMEDY);
         // From a hundredth on, the gaps that were left out could have been the 99th percentile.
         let merged: Vec<&&LevelResult> = self.results.iter().filter(|result| unseen_share(result) >= 0.01).collect();
         let share = merged.iter().map(|result| unseen_share(result)).fold(0.0, f64::max);
@@ -200,9 +200,9 @@ impl EngineCheck<'_> {
         let remedy = format!(
             "abreast read at most {delay} late; if that is below a token's gap, the server or a proxy buffers the stream"
         );
-        add(Doubt::MergedEvents, merged.iter().map(|result| result.level).collect(), message, &remedy);
+        add(WarningKind::MergedEvents, merged.iter().map(|result| result.level).collect(), message, &remedy);
         warnings.extend(self.about(
-            Doubt::ModelLoad,
+            WarningKind::ModelLoad,
             |request| request.model_load,
             |some, _| {
                 (
@@ -218,7 +218,7 @@ impl EngineCheck<'_> {
         let (EngineRecord { guide, refused_options, name, .. }, completed) =
             (self.engine, || self.requests.iter().filter(|request| request.is_ok()));
         let uncounted = self.about(
-            Doubt::UncountedTokens,
+            WarningKind::UncountedTokens,
             |request| request.is_ok() && request.output_tokens_source == Some(CountSource::Events),
             |some, _| {
                 (
@@ -239,11 +239,11 @@ impl EngineCheck<'_> {
                      so only gaps between events are known",
                     figure(events.tokens as f64 / events.events as f64)
                 );
-                Warning::new(Doubt::UncountedTokens, message, "compare by TPOT")
+                Warning::new(WarningKind::UncountedTokens, message, "compare by TPOT")
             });
         let refused = (!refused_options.is_empty()).then(|| {
             Warning::new(
-                Doubt::RefusedOptions,
+                WarningKind::RefusedOptions,
                 format!("it refused {}, so requests went without", listed(refused_options)),
                 "an engine file can give its own spelling",
             )
@@ -255,7 +255,11 @@ impl EngineCheck<'_> {
                 .advice
                 .get("cached_tokens")
                 .map_or("let it send usage.prompt_tokens_details.cached_tokens", String::as_str);
-            Warning::new(Doubt::NoCachedTokens, "it reports no cached tokens, so its reuse is only estimated", remedy)
+            Warning::new(
+                WarningKind::NoCachedTokens,
+                "it reports no cached tokens, so its reuse is only estimated",
+                remedy,
+            )
         });
         let has_metrics = self
             .run
@@ -264,7 +268,7 @@ impl EngineCheck<'_> {
             .any(|row| *row.engine == *name && row.name < Some(crate::model::Metric::CpuSeconds));
         let no_metrics = guide.enable_metrics.as_ref().filter(|_| !has_metrics && !self.requests.is_empty());
         let no_metrics = no_metrics
-            .map(|remedy| Warning::new(Doubt::NoMetrics, "it gave no metrics, so its queue is unknown", remedy));
+            .map(|remedy| Warning::new(WarningKind::NoMetrics, "it gave no metrics, so its queue is unknown", remedy));
         [uncounted, bundled, refused, silent, no_metrics].into_iter().flatten().collect()
     }
 }

@@ -1,7 +1,7 @@
 //! Warnings that an engine was not in a steady state: it was overloaded, it stalled, its speed drifted, or the window
 //! was too short.
 
-use super::{Doubt, Warning};
+use super::{Warning, WarningKind};
 use crate::findings::LevelResult;
 use crate::findings::drift::Drift;
 use crate::model::Run;
@@ -45,7 +45,7 @@ fn stalled(results: &[&LevelResult]) -> Option<Warning> {
     );
     let remedy =
         "see its log for that time; the latency percentiles show little of a stall, since few requests were in it";
-    Some(Warning::new(Doubt::Stalled, message, remedy).at(stalled.iter().map(|result| result.level)))
+    Some(Warning::new(WarningKind::Stalled, message, remedy).at(stalled.iter().map(|result| result.level)))
 }
 
 /// A queue that grew behind a stall says nothing of the engine's capacity.
@@ -65,7 +65,7 @@ fn overloaded(results: &[&LevelResult]) -> Option<Warning> {
         figure(overload.backlog.1),
     );
     let remedy = "offer a lower rate or add capacity; `abreast run capacity` finds the highest load that meets an SLO";
-    Some(Warning::new(Doubt::Overloaded, message, remedy).at(overloaded.iter().map(|result| result.level)))
+    Some(Warning::new(WarningKind::Overloaded, message, remedy).at(overloaded.iter().map(|result| result.level)))
 }
 
 fn unsettled(results: &[&LevelResult]) -> Option<Warning> {
@@ -75,7 +75,7 @@ fn unsettled(results: &[&LevelResult]) -> Option<Warning> {
     let message = "the requests in flight were still rising when the window ended, so it is too short to show whether \
                    the engine can sustain this load";
     let remedy = "make window.warmup and window.duration each several times as long as a request";
-    (!levels.is_empty()).then(|| Warning::new(Doubt::ShortWindow, message, remedy).at(levels))
+    (!levels.is_empty()).then(|| Warning::new(WarningKind::ShortWindow, message, remedy).at(levels))
 }
 
 /// In a closed loop, throughput is the result. In an open one it follows the arrivals.
@@ -93,7 +93,7 @@ fn cut_rounds(results: &[&LevelResult]) -> Option<Warning> {
         figure(worst.spread_output_tokens_per_s?),
     );
     let remedy = "lengthen window.duration, or set arrival.stagger so that users are not in step";
-    Some(Warning::new(Doubt::ShortWindow, message, remedy).at(cut.iter().map(|result| result.level)))
+    Some(Warning::new(WarningKind::ShortWindow, message, remedy).at(cut.iter().map(|result| result.level)))
 }
 
 fn drifted(drift: &Drift) -> Warning {
@@ -105,5 +105,5 @@ fn drifted(drift: &Drift) -> Warning {
     );
     let remedy = "look for other work on the machine, heat or a shared host; the intervals include this change, \
                   but another run may differ by more";
-    Warning::new(Doubt::Drift, message, remedy)
+    Warning::new(WarningKind::Drift, message, remedy)
 }

@@ -19,7 +19,7 @@ pub const CLIENT_REMEDY: &str = "give abreast a free core or more --threads; `ab
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Doubt {
+pub enum WarningKind {
     Simulated,
     Partial,
     EngineDied,
@@ -53,7 +53,7 @@ pub enum Doubt {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Warning {
-    pub code: Doubt,
+    pub code: WarningKind,
     pub engine: Option<String>,
     /// The levels that it is about; none where it is about all.
     pub levels: Vec<u32>,
@@ -62,7 +62,7 @@ pub struct Warning {
 }
 
 impl Warning {
-    pub fn new(code: Doubt, message: impl Into<String>, remedy: impl Into<String>) -> Warning {
+    pub fn new(code: WarningKind, message: impl Into<String>, remedy: impl Into<String>) -> Warning {
         Warning { code, engine: None, levels: Vec::new(), message: message.into(), remedy: remedy.into() }
     }
 

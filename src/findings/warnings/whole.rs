@@ -1,6 +1,6 @@
 //! Doubts about a run as a whole.
 
-use super::{Doubt, Warning};
+use super::{Warning, WarningKind};
 use crate::model::{Manifest, Run, Status};
 use crate::text::listed;
 use crate::time::Nanos;
@@ -11,7 +11,7 @@ pub fn find(run: &Run) -> Vec<Warning> {
         manifest.engines.iter().filter(|engine| engine.simulated).map(|engine| &*engine.name).collect();
     if !simulated.is_empty() {
         warnings.push(Warning::new(
-            Doubt::Simulated,
+            WarningKind::Simulated,
             format!("the figures of {} are simulated", listed(simulated)),
             "measure a real engine before drawing conclusions",
         ));
@@ -19,14 +19,14 @@ pub fn find(run: &Run) -> Vec<Warning> {
     if manifest.status == Status::Partial {
         let why = manifest.notes.last().map_or("it was killed, or is still going", String::as_str);
         warnings.push(Warning::new(
-            Doubt::Partial,
+            WarningKind::Partial,
             format!("the run is partial: {why}"),
             "what was measured stands; run it again for the rest",
         ));
     }
     warnings.extend(about_shards(manifest));
     let caveats = manifest.caveats.iter();
-    warnings.extend(caveats.map(|caveat| Warning::new(Doubt::Uncontrolled, &caveat.message, &caveat.remedy)));
+    warnings.extend(caveats.map(|caveat| Warning::new(WarningKind::Uncontrolled, &caveat.message, &caveat.remedy)));
     let skipped = manifest
         .levels
         .iter()
@@ -36,13 +36,13 @@ pub fn find(run: &Run) -> Vec<Warning> {
     warnings.extend(
         std::collections::BTreeSet::from_iter(skipped)
             .into_iter()
-            .map(|sentence| Warning::new(Doubt::SkippedRows, sentence, remedy)),
+            .map(|sentence| Warning::new(WarningKind::SkippedRows, sentence, remedy)),
     );
     warnings
 }
 
 fn about_shards(manifest: &Manifest) -> Vec<Warning> {
-    let warn = |message: String, remedy: &str| Warning::new(Doubt::Shards, message, remedy);
+    let warn = |message: String, remedy: &str| Warning::new(WarningKind::Shards, message, remedy);
     let part = manifest.shard.map(|shard| {
         warn(
             format!("this is shard {} of {}, with its part of the load", shard.index, shard.count),

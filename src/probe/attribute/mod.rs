@@ -7,14 +7,14 @@ use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 
 use super::notes::Site;
-use super::ring::{Event, Id, Key, Name, Names};
+use super::ring::{Id, Key, Name, Names, ProbeEvent};
 use super::table::{Point, Relation};
 use crate::model::{Mark, Work};
 use crate::time::Nanos;
 
 /// An event and what has been learnt of it.
 pub struct Call<'a> {
-    pub event: Event,
+    pub event: ProbeEvent,
     /// Which of the folder's processes made it. A pid could come round again.
     pub process: usize,
     pub site: &'a Site,
@@ -180,7 +180,7 @@ impl Lives {
         Lives { opened: opened.collect() }
     }
 
-    fn only_one_during(&self, event: &Event) -> Option<Name> {
+    fn only_one_during(&self, event: &ProbeEvent) -> Option<Name> {
         let begun = self.opened.partition_point(|(first, _)| *first <= event.start);
         let open = self.opened.get(begun.checked_sub(1)?)?.1.map(|life| life.filter(|(last, _)| *last >= event.start));
         if let ([Some((_, request)), None], 1) = (open, event.keys.len()) { Some(request) } else { None }
@@ -224,20 +224,20 @@ fn borrow_from_later(calls: &mut [Call], parents: &[Option<usize>]) {
     let mut next: HashMap<_, usize> = HashMap::new();
     let mut inside: HashMap<usize, Vec<Name>> = HashMap::new();
     for (at, &parent) in parents.iter().enumerate().rev() {
-        let place = (calls[at].thread(), parent);
+        let position = (calls[at].thread(), parent);
         if let Some(mut requests) = inside.remove(&at) {
             requests.sort_unstable();
             requests.dedup();
             calls[at].requests = requests;
         } else if let Some(&lender) =
-            next.get(&place).filter(|_| parent.is_some() && calls[at].borrows_from(Relation::Next))
+            next.get(&position).filter(|_| parent.is_some() && calls[at].borrows_from(Relation::Next))
         {
             calls[at].requests = calls[lender].requests.clone();
         }
         if calls[at].requests.is_empty() {
             continue;
         }
-        next.insert(place, at);
+        next.insert(position, at);
         if let Some(parent) = parent.filter(|parent| calls[*parent].borrows_from(Relation::Children)) {
             inside.entry(parent).or_default().extend(&calls[at].requests);
         }

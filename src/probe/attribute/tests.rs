@@ -30,7 +30,8 @@ fn attributed(planted: &[(&str, u32, i64, i64, &[Read])]) -> Vec<String> {
     };
     let call = |&(name, tid, start, end, reads): &(&str, u32, i64, i64, &[Read])| {
         let keys = reads.iter().map(&mut key).collect();
-        let event = Event { site: 0, tid, start: Nanos(start), end: Nanos(end), resumed: false, value: None, keys };
+        let event =
+            ProbeEvent { site: 0, tid, start: Nanos(start), end: Nanos(end), resumed: false, value: None, keys };
         let point = probes.points.iter().find(|point| point.name == name).unwrap();
         Call { event, process: 0, site: &site, point, requests: Vec::new() }
     };

@@ -20,7 +20,7 @@ use std::process::ExitCode;
 use object::{Object, ObjectSection};
 
 pub use self::operand::Operand;
-use super::arm::{Armed, Environment, Manifest, replace};
+use super::arm::{Armed, Environment, ProbeManifest, replace};
 use super::table::Probes;
 use crate::error::Result;
 
@@ -82,7 +82,7 @@ pub fn answer_preloaded_library() -> Option<ExitCode> {
     arguments.next().filter(|first| first == "--plan-probes")?;
     let folder = PathBuf::from(arguments.next()?);
     let modules: Vec<PathBuf> = arguments.map(PathBuf::from).collect();
-    let plan = Manifest::read(&folder).ok().and_then(|manifest| plan::make(&manifest, &modules));
+    let plan = ProbeManifest::read(&folder).ok().and_then(|manifest| plan::make(&manifest, &modules));
     let printed = plan.is_some_and(|plan| std::io::stdout().write_all(plan.as_bytes()).is_ok());
     Some(if printed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

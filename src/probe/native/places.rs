@@ -7,20 +7,20 @@ use std::path::{Path, PathBuf};
 use super::debug_info::{self, Declaration};
 use super::plan::Target;
 use super::revision;
-use super::source::Source;
+use super::source::SourceTree;
 use super::symbols::{Function, Module};
-use crate::probe::arm::Manifest;
+use crate::probe::arm::ProbeManifest;
 use crate::probe::notes::Note;
 
 pub struct Places {
     declared: BTreeMap<(usize, u64), Declaration>,
     /// The folder that the debug info's paths start with.
     built_in: Option<PathBuf>,
-    source: Option<Source>,
+    source: Option<SourceTree>,
 }
 
 impl Places {
-    pub fn new(manifest: &Manifest, modules: &[Module], targets: &[Target]) -> Places {
+    pub fn new(manifest: &ProbeManifest, modules: &[Module], targets: &[Target]) -> Places {
         let defined = || targets.iter().flat_map(|target| target.functions.iter().map(move |found| (target, found)));
         let defined = || defined().filter(|(_, (_, function))| function.code.is_some());
         let mut declared = BTreeMap::new();
@@ -38,8 +38,8 @@ impl Places {
         let source = manifest
             .source
             .clone()
-            .map(Source::named)
-            .or_else(|| Source::beside(&modules.iter().map(|module| module.path).collect::<Vec<_>>(), &files));
+            .map(SourceTree::named)
+            .or_else(|| SourceTree::beside(&modules.iter().map(|module| module.path).collect::<Vec<_>>(), &files));
         Places { declared, built_in, source }
     }
 
@@ -52,7 +52,7 @@ impl Places {
         (file.map(str::to_owned), line)
     }
 
-    pub fn notes(&self, manifest: &Manifest, modules: &[Module]) -> Vec<Note> {
+    pub fn notes(&self, manifest: &ProbeManifest, modules: &[Module]) -> Vec<Note> {
         let remarks = [
             (
                 !modules.iter().all(Module::can_be_hooked),

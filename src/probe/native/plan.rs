@@ -16,12 +16,12 @@ use super::operand::Operand;
 use super::places::Places;
 use super::prologue;
 use super::symbols::{Function, Module};
-use crate::probe::arm::Manifest;
+use crate::probe::arm::ProbeManifest;
 use crate::probe::notes::{Note, Site};
 use crate::probe::table::Point;
 
 /// As in preload.h.
-const MOST_SITES: usize = 96;
+const MAX_SITES: usize = 96;
 
 /// One function, and every way to reach it.
 pub struct Target<'a> {
@@ -33,7 +33,7 @@ pub struct Target<'a> {
 }
 
 /// The plan for a process made of the files at `paths`, or `None` if that is not the engine.
-pub fn make(manifest: &Manifest, paths: &[PathBuf]) -> Option<String> {
+pub fn make(manifest: &ProbeManifest, paths: &[PathBuf]) -> Option<String> {
     let contents: Vec<Vec<u8>> = paths.iter().map(|path| fs::read(path).unwrap_or_default()).collect();
     let parsed = paths
         .iter()
@@ -107,7 +107,7 @@ impl Plan {
         let site = self.sites;
         let mut reason = "the table has more points than the library has room for";
         let mut ways = Vec::new();
-        for (at, function) in target.functions.iter().filter(|_| site < MOST_SITES) {
+        for (at, function) in target.functions.iter().filter(|_| site < MAX_SITES) {
             match way_in(function, &modules[*at], point) {
                 Ok((verb, detail)) => ways.push(format!("{verb} {site} {at} {:x} {detail}", function.address)),
                 Err(problem) => reason = problem,

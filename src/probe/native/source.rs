@@ -8,18 +8,18 @@ use regex_lite::{Regex, escape};
 
 use super::symbols::without_parameters;
 
-pub struct Source {
+pub struct SourceTree {
     root: PathBuf,
 }
 
-impl Source {
+impl SourceTree {
     /// The user vouches that this is what the engine was built from.
-    pub fn named(root: PathBuf) -> Source {
-        Source { root }
+    pub fn named(root: PathBuf) -> SourceTree {
+        SourceTree { root }
     }
 
     /// The tree that a program, the first of `modules`, was built in, unless one of `files` has changed since.
-    pub fn beside(modules: &[&Path], files: &[&str]) -> Option<Source> {
+    pub fn beside(modules: &[&Path], files: &[&str]) -> Option<SourceTree> {
         let cache = modules
             .first()?
             .ancestors()
@@ -28,7 +28,7 @@ impl Source {
         let root = PathBuf::from(cache.lines().find_map(|line| line.strip_prefix("CMAKE_HOME_DIRECTORY:INTERNAL="))?);
         let built = modules.iter().filter_map(|path| modified(path)).max()?;
         let edited = files.iter().filter_map(|file| modified(&root.join(file))).max()?;
-        (edited <= built).then_some(Source { root })
+        (edited <= built).then_some(SourceTree { root })
     }
 
     pub fn root(&self) -> &Path {
@@ -172,8 +172,8 @@ Server::route(Request &request) {
         };
         touch(&program, 200);
         touch(&file, 100);
-        assert!(Source::beside(&[&program], &["a.cpp"]).is_some());
+        assert!(SourceTree::beside(&[&program], &["a.cpp"]).is_some());
         touch(&file, 300);
-        assert!(Source::beside(&[&program], &["a.cpp"]).is_none());
+        assert!(SourceTree::beside(&[&program], &["a.cpp"]).is_none());
     }
 }

@@ -25,7 +25,7 @@ fn probed(flags: &[&str]) -> Observed {
         crate::probe::arm(&Probes::planted("native", POINTS), &command, &BTreeMap::new(), &folder, None).unwrap();
 
     // The test program cannot answer as the planner, so a script gives its answer.
-    let plan = plan::make(&Manifest::read(&folder).unwrap(), std::slice::from_ref(&program)).unwrap_or_default();
+    let plan = plan::make(&ProbeManifest::read(&folder).unwrap(), std::slice::from_ref(&program)).unwrap_or_default();
     let (draft, planner) = (scratch.path().join("draft"), scratch.path().join("planner"));
     fs::write(&draft, format!("#!/bin/sh\ncat <<'END'\n{plan}END\n")).unwrap();
     fs::set_permissions(&draft, fs::Permissions::from_mode(0o755)).unwrap();

@@ -6,7 +6,7 @@ use super::marks::{across, tenth, text_width};
 use crate::text::figure;
 
 /// As many labels as a phone has room for.
-const MOST_TICKS: usize = 6;
+const MAX_TICKS: usize = 6;
 
 /// The width of a chart there, with its margins.
 const PHONE: f64 = 320.0;
@@ -97,8 +97,8 @@ impl Axis {
             let all = decades.flat_map(|power| ladder.iter().map(move |rung| rung * 10_f64.powi(power)));
             all.filter(|rung| (range.0..=range.1).contains(rung)).collect()
         };
-        let ticks = ladders.into_iter().map(rungs).find(|ticks| ticks.len() <= MOST_TICKS).unwrap_or(rungs(&[1.0]));
-        let ticks = ticks.iter().copied().step_by(ticks.len().div_ceil(MOST_TICKS).max(1)).collect();
+        let ticks = ladders.into_iter().map(rungs).find(|ticks| ticks.len() <= MAX_TICKS).unwrap_or(rungs(&[1.0]));
+        let ticks = ticks.iter().copied().step_by(ticks.len().div_ceil(MAX_TICKS).max(1)).collect();
         Axis { name: name.into(), unit: unit.into(), is_log: true, range, ticks }
     }
 
@@ -143,10 +143,10 @@ impl Axis {
             |pair: &[f64]| (self.at(pair[1]) - self.at(pair[0])).abs() * (PHONE - margins) < self.margin() - 6.0;
         let is_crowded = self.ticks.windows(2).any(is_tight);
         html! {
-            @for (place, tick) in self.ticks.iter().enumerate() {
+            @for (position, tick) in self.ticks.iter().enumerate() {
                 @let x = across(self.at(*tick));
                 line.grid x1=(x) x2=(x) y1=(tenth(top)) y2=(tenth(foot + 4.0)) {}
-                text.middle.spare[is_crowded && place % 2 == 1] x=(x) y=(tenth(foot + 18.0)) { (figure(*tick)) }
+                text.middle.spare[is_crowded && position % 2 == 1] x=(x) y=(tenth(foot + 18.0)) { (figure(*tick)) }
             }
             text.middle x="50%" y=(tenth(foot + 36.0)) { (self.label()) }
         }
@@ -177,7 +177,7 @@ fn bounds(values: impl IntoIterator<Item = f64>) -> Option<(f64, f64)> {
 }
 
 fn round_step(high: f64) -> f64 {
-    let least = high / (MOST_TICKS - 1) as f64;
+    let least = high / (MAX_TICKS - 1) as f64;
     let power = 10_f64.powf(least.log10().floor());
     [1.0, 2.0, 2.5, 5.0].into_iter().map(|step| step * power).find(|step| *step >= least).unwrap_or(10.0 * power)
 }
@@ -215,7 +215,7 @@ mod tests {
         #[test]
         fn an_axis_holds_its_values_with_few_ticks(values in prop::collection::vec((-4.0..12.0).prop_map(|power: f64| 10_f64.powf(power)), 1..6)) {
             for axis in [Axis::fitting("", "", values.clone()), Axis::ratio("", values.clone())] {
-                prop_assert!((2..=MOST_TICKS).contains(&axis.ticks.len()), "{axis:?}");
+                prop_assert!((2..=MAX_TICKS).contains(&axis.ticks.len()), "{axis:?}");
                 prop_assert!(values.iter().all(|value| axis.holds(value / 1.000_01)));
             }
         }

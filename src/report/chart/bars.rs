@@ -12,10 +12,10 @@ const ROW: f64 = 22.0;
 const HEADING: f64 = 24.0;
 
 /// A longer name stands above its bar, since a phone has no room beside it.
-const LONGEST_BESIDE: f64 = 100.0;
+const MAX_SIDE_LABEL_WIDTH: f64 = 100.0;
 
 /// The characters that fit across a phone.
-const LONGEST_NAME: usize = 36;
+const MAX_NAME_CHARS: usize = 36;
 
 pub struct Bars {
     pub axis: Axis,
@@ -58,18 +58,18 @@ impl Bar {
 impl Bars {
     pub fn draw(self) -> Drawing {
         let widest = self.bars().map(|(_, bar)| text_width(&bar.name)).fold(0.0, f64::max);
-        let left = if widest > LONGEST_BESIDE { 4.0 } else { widest + 12.0 };
+        let left = if widest > MAX_SIDE_LABEL_WIDTH { 4.0 } else { widest + 12.0 };
         let (mut y, mut rows) = (0.0, Vec::new());
         for group in &self.groups {
             if !group.name.is_empty() {
                 rows.push(
-                    html! { text.strong.bold.halo x=(-left) y=(y + 16.0) { (clipped(&group.name, LONGEST_NAME)) } },
+                    html! { text.strong.bold.halo x=(-left) y=(y + 16.0) { (clipped(&group.name, MAX_NAME_CHARS)) } },
                 );
                 y += HEADING;
             }
             for bar in &group.bars {
-                if widest > LONGEST_BESIDE {
-                    rows.push(html! { text.strong.halo y=(y + 13.0) { (clipped(&bar.name, LONGEST_NAME)) } });
+                if widest > MAX_SIDE_LABEL_WIDTH {
+                    rows.push(html! { text.strong.halo y=(y + 13.0) { (clipped(&bar.name, MAX_NAME_CHARS)) } });
                     y += 15.0;
                 } else {
                     rows.push(html! { text.strong.end x="-8" y=(y + 15.0) { (bar.name) } });

@@ -12,13 +12,13 @@ const HEAD: f64 = 50.0;
 const ROW: f64 = 20.0;
 const TIMES: f64 = 72.0;
 const INDENT: f64 = 9.0;
-const LONGEST_NAME: usize = 52;
+const MAX_NAME_CHARS: usize = 52;
 
 pub struct Lanes {
     pub ink: Ink,
     /// Those of one process stand together.
     pub lanes: Vec<Lane>,
-    pub steps: Vec<Step>,
+    pub steps: Vec<LaneStep>,
 }
 
 pub struct Lane {
@@ -27,7 +27,7 @@ pub struct Lane {
     pub thread: String,
 }
 
-pub enum Step {
+pub enum LaneStep {
     Call {
         lane: usize,
         depth: usize,
@@ -72,7 +72,7 @@ impl Lanes {
                     rect.target width="100%" height=(ROW) { title { (self.cells(step).join("\n").trim().replace("\n\n", "\n")) } }
                     @let place = html! { text.code x=(took_end + 16.0) y="14" { (step.place()) } };
                     @match step {
-                        Step::Call { link: Some(link), .. } => a href=(link) rel="noreferrer" { (place) },
+                        LaneStep::Call { link: Some(link), .. } => a href=(link) rel="noreferrer" { (place) },
                         _ => (place),
                     }
                 }
@@ -97,18 +97,18 @@ impl Lanes {
     }
 
     /// Each row has one step, so its label may run across the lanes to its right.
-    fn label(&self, step: &Step) -> (f64, String) {
+    fn label(&self, step: &LaneStep) -> (f64, String) {
         match step {
-            Step::Call { lane, depth, name, .. } => {
-                (self.rail(*lane) + 10.0 + INDENT * *depth.min(&6) as f64, clipped(name, LONGEST_NAME))
+            LaneStep::Call { lane, depth, name, .. } => {
+                (self.rail(*lane) + 10.0 + INDENT * *depth.min(&6) as f64, clipped(name, MAX_NAME_CHARS))
             }
-            Step::HandOff { from, to, through, .. } => {
-                (self.rail(*from.max(to)) + 10.0, clipped(through, LONGEST_NAME))
+            LaneStep::HandOff { from, to, through, .. } => {
+                (self.rail(*from.max(to)) + 10.0, clipped(through, MAX_NAME_CHARS))
             }
         }
     }
 
-    fn label_end(&self, step: &Step) -> f64 {
+    fn label_end(&self, step: &LaneStep) -> f64 {
         let (x, label) = self.label(step);
         x + text_width(&label)
     }
@@ -116,7 +116,7 @@ impl Lanes {
     /// It leaves out the rows whose labels cross it.
     fn rail_path(&self, lane: usize) -> String {
         let x = self.rail(lane);
-        let is_free = |step: &Step| !(self.label(step).0 - 4.0..self.label_end(step)).contains(&x);
+        let is_free = |step: &LaneStep| !(self.label(step).0 - 4.0..self.label_end(step)).contains(&x);
         let rows = self.steps.iter().zip(0..).filter(|(step, _)| is_free(step));
         rows.map(|(_, row)| format!("M{x} {}v{ROW}", HEAD + ROW * f64::from(row))).collect()
     }
@@ -142,16 +142,16 @@ impl Lanes {
         }
     }
 
-    fn step(&self, step: &Step) -> Markup {
+    fn step(&self, step: &LaneStep) -> Markup {
         let (x, label) = self.label(step);
         html! {
             @match step {
-                Step::Call { lane, at, waits, .. } => {
+                LaneStep::Call { lane, at, waits, .. } => {
                     text.end x=(TIMES - 12.0) y="14" { (at) }
                     rect class={(self.ink.class()) @if *waits { " light" } @else { " solid" }} x=(self.rail(*lane) - 4.0) y="1" width="8" height=(ROW - 2.0) rx="2" {}
                     text.code.strong[!waits] x=(x) y="14" { (label) }
                 }
-                Step::HandOff { from, to, .. } => {
+                LaneStep::HandOff { from, to, .. } => {
                     @let back = if to > from { -7 } else { 7 };
                     g class=(self.ink.class()) {
                         path.line d={"M" (self.rail(*from)) " 1v9H" (self.rail(*to) + f64::from(back))} {}
@@ -163,30 +163,30 @@ impl Lanes {
         }
     }
 
-    fn cells(&self, step: &Step) -> [String; 5] {
+    fn cells(&self, step: &LaneStep) -> [String; 5] {
         let named = |lane: &usize| self.lanes.get(*lane).map_or(String::new(), Lane::name);
         match step {
-            Step::Call { lane, at, name, place, took, .. } => {
+            LaneStep::Call { lane, at, name, place, took, .. } => {
                 [named(lane), name.clone(), place.clone(), at.clone(), took.clone()]
             }
-            Step::HandOff { from, to, through, took } => {
+            LaneStep::HandOff { from, to, through, took } => {
                 [named(from), format!("to {}, {through}", named(to)), String::new(), String::new(), took.clone()]
             }
         }
     }
 }
 
-impl Step {
+impl LaneStep {
     fn took(&self) -> &str {
-        let (Step::Call { took, .. } | Step::HandOff { took, .. }) = self;
+        let (LaneStep::Call { took, .. } | LaneStep::HandOff { took, .. }) = self;
         took
     }
 
     /// Without its folders, which the hover has.
     fn place(&self) -> String {
         match self {
-            Step::Call { place, .. } => clipped(place.rsplit('/').next().unwrap_or(place), 40),
-            Step::HandOff { .. } => String::new(),
+            LaneStep::Call { place, .. } => clipped(place.rsplit('/').next().unwrap_or(place), 40),
+            LaneStep::HandOff { .. } => String::new(),
         }
     }
 }

@@ -24,7 +24,7 @@ const SHAPES: [&str; 6] = [
 /// Colour means an engine, and nothing else does.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Ink {
-    /// By its place in the lineup.
+    /// By its position in the lineup.
     Engine(usize),
     Plain,
 }
@@ -57,7 +57,7 @@ pub struct Key {
 impl Ink {
     pub fn class(self) -> String {
         match self {
-            Ink::Engine(place) => format!("e{}", place % SHAPES.len()),
+            Ink::Engine(position) => format!("e{}", position % SHAPES.len()),
             Ink::Plain => "plain".into(),
         }
     }
@@ -65,7 +65,7 @@ impl Ink {
     /// Past the sixth engine, colours come again with other shapes.
     fn shape(self) -> &'static str {
         match self {
-            Ink::Engine(place) => SHAPES[(place + place / SHAPES.len()) % SHAPES.len()],
+            Ink::Engine(position) => SHAPES[(position + position / SHAPES.len()) % SHAPES.len()],
             Ink::Plain => SHAPES[0],
         }
     }

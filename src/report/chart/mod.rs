@@ -14,7 +14,7 @@ use maud::{Markup, PreEscaped, html};
 
 pub use self::axis::Axis;
 pub use self::bars::{Bar, Bars, Group, Part};
-pub use self::lanes::{Lane, Lanes, Step};
+pub use self::lanes::{Lane, LaneStep, Lanes};
 pub use self::lines::{Lines, Point, Series};
 pub use self::marks::{Ink, Key, Swatch};
 use self::marks::{WIDTH, tenth, text_width};
@@ -123,8 +123,8 @@ impl Chart {
                 text.title x=(PADDING) y=(PADDING + 12.0) { (clipped(&self.title, (inner / 8.5) as usize)) }
                 (legend)
                 svg x=(PADDING + left) y=(plot_top) width=(plot) height=(tenth(*height)) overflow="visible" { (body) }
-                @for (place, line) in notes.iter().enumerate() {
-                    text x=(PADDING) y=(tenth(notes_top + place as f64 * LINE)) { (line) }
+                @for (position, line) in notes.iter().enumerate() {
+                    text x=(PADDING) y=(tenth(notes_top + position as f64 * LINE)) { (line) }
                 }
             }
         };

@@ -1,7 +1,7 @@
 //! The KV cache over time, above the requests that filled it.
 
 use super::readings::{Levels, plain};
-use super::{Block, Source};
+use super::{Block, ReportInput};
 use crate::findings::exhaustion::{self, Behaviour, Exhaustion, Mark};
 use crate::findings::sweep::Sweep;
 use crate::findings::{Basis, PassFlow, gauges, outcome_name};
@@ -10,18 +10,18 @@ use crate::report::chart::{Axis, Chart, Request, Stall, Waterfall};
 use crate::text::{count, counted};
 use crate::time::Nanos;
 
-const MOST_CASES: usize = 3;
-const MOST_REQUESTS: usize = 80;
-const MOST_READINGS: usize = 200;
+const MAX_CASES: usize = 3;
+const MAX_REQUESTS: usize = 80;
+const MAX_READINGS: usize = 200;
 
 /// With fewer readings of its own gauge in a pass, an engine's KV use is derived.
-const FEWEST_READINGS: usize = 4;
+const MIN_READINGS: usize = 4;
 
 /// A reader would not notice a shorter one.
-const SHORTEST_STALL: Nanos = Nanos::millis(100);
+const MIN_STALL: Nanos = Nanos::millis(100);
 
 /// For a run in which everything fitted.
-pub fn at_heaviest_load(source: Source) -> Vec<Block> {
+pub fn at_heaviest_load(source: ReportInput) -> Vec<Block> {
     let results = Levels::of(source, source.speed_levels()).results;
     let heaviest = results.into_iter().max_by_key(|result| result.peak_in_flight);
     Vec::from_iter(heaviest.and_then(|result| Block::charts(waterfalls(source, result.level))))
@@ -29,7 +29,7 @@ pub fn at_heaviest_load(source: Source) -> Vec<Block> {
 
 /// The sweeps that set out to fill the cache, or else those that happened to: of each, the heaviest level that ran
 /// out, over time, and then what all its levels delivered.
-pub fn exhaustion(source: Source) -> Vec<Block> {
+pub fn exhaustion(source: ReportInput) -> Vec<Block> {
     let at = |level: u32| source.findings.kv_exhaustion.iter().filter(move |found| found.level == level);
     let (mut blocks, mut cliffs) = (Vec::new(), Vec::new());
     let mut sweeps = Sweep::all(source.run, &source.findings.results);
@@ -40,7 +40,7 @@ pub fn exhaustion(source: Source) -> Vec<Block> {
         let weight = |level: &u32| at(*level).map(|found| !found.behaviour.is_empty()).max();
         Some((sweep, sweep.levels.iter().copied().filter(|level| weight(level).is_some()).max_by_key(weight)?))
     });
-    for (sweep, level) in shown.take(MOST_CASES) {
+    for (sweep, level) in shown.take(MAX_CASES) {
         blocks.extend(Block::charts(waterfalls(source, level)));
         let levels = Levels::of(source, sweep.levels.iter().copied());
         let goodput = levels.draw("Whole answers", "tokens/s", |result| {
@@ -55,12 +55,12 @@ pub fn exhaustion(source: Source) -> Vec<Block> {
     blocks
 }
 
-fn found<'a>(source: Source<'a>, engine: &str, level: u32) -> Option<&'a Exhaustion> {
+fn found<'a>(source: ReportInput<'a>, engine: &str, level: u32) -> Option<&'a Exhaustion> {
     source.findings.kv_exhaustion.iter().find(|found| found.engine == engine && found.level == level)
 }
 
 /// One for each engine, all of the same repeat and on the same time axis: the first in which any ran out.
-fn waterfalls(source: Source, level: u32) -> Vec<Chart> {
+fn waterfalls(source: ReportInput, level: u32) -> Vec<Chart> {
     let here = source.findings.kv_exhaustion.iter().filter(|found| found.level == level);
     let repeat = here.flat_map(|found| &found.events).map(|event| event.repeat).min().unwrap_or(0);
     let pass = |engine: &str| {
@@ -74,13 +74,14 @@ fn waterfalls(source: Source, level: u32) -> Vec<Chart> {
     passes.into_iter().filter_map(|(pass, flow)| waterfall(source, pass, flow, longest)).collect()
 }
 
-fn waterfall(source: Source, pass: &PassRow, flow: &PassFlow, seconds: f64) -> Option<Chart> {
+fn waterfall(source: ReportInput, pass: &PassRow, flow: &PassFlow, seconds: f64) -> Option<Chart> {
     let (first, rows) = source.run.requests_of(pass);
     let mut marks: Vec<Vec<&Mark>> = vec![Vec::new(); rows.len()];
     for mark in found(source, &pass.engine, pass.level).into_iter().flat_map(|found| &found.marks) {
-        mark.place.checked_sub(first).and_then(|row| marks.get_mut(row)).into_iter().for_each(|own| own.push(mark));
+        mark.position.checked_sub(first).and_then(|row| marks.get_mut(row)).into_iter().for_each(|own| own.push(mark));
     }
-    let requests = chosen((first..).zip(&marks).map(|(place, marks)| request(source, pass, place, marks)).collect());
+    let requests =
+        chosen((first..).zip(&marks).map(|(position, marks)| request(source, pass, position, marks)).collect());
     let (gauge, readings, capacity, basis) = gauge(source, pass, flow);
     let mut caption = basis.to_owned();
     if capacity.is_some_and(|full| readings.iter().any(|(_, value)| *value > full)) {
@@ -104,19 +105,19 @@ fn waterfall(source: Source, pass: &PassRow, flow: &PassFlow, seconds: f64) -> O
 }
 
 /// The engine's own gauge where it has one, and otherwise what its open requests must hold.
-fn gauge(source: Source, pass: &PassRow, flow: &PassFlow) -> (Axis, Vec<(f64, f64)>, Option<f64>, &'static str) {
+fn gauge(source: ReportInput, pass: &PassRow, flow: &PassFlow) -> (Axis, Vec<(f64, f64)>, Option<f64>, &'static str) {
     let percent = |name: &str, readings: &[(f64, f64)]| {
         Axis::until(name, "%", readings.iter().map(|(_, share)| *share).fold(100.0, f64::max))
     };
     let scraped = gauges::series(source.run, &pass.engine, Metric::KvUsage, pass.start_ns..=pass.end_ns);
-    if scraped.len() >= FEWEST_READINGS {
+    if scraped.len() >= MIN_READINGS {
         let highest = |points: &[gauges::Point]| {
             (
                 (points[0].time - pass.start_ns).as_secs(),
                 points.iter().map(|point| 100.0 * point.value).fold(0.0, f64::max),
             )
         };
-        let readings: Vec<_> = scraped.chunks(scraped.len().div_ceil(MOST_READINGS)).map(highest).collect();
+        let readings: Vec<_> = scraped.chunks(scraped.len().div_ceil(MAX_READINGS)).map(highest).collect();
         return (percent("KV use", &readings), readings, Some(100.0), "KV use is the engine's own gauge.");
     }
     let held =
@@ -133,11 +134,11 @@ fn gauge(source: Source, pass: &PassRow, flow: &PassFlow) -> (Axis, Vec<(f64, f6
     }
 }
 
-fn request(source: Source, pass: &PassRow, place: usize, marks: &[&Mark]) -> Request {
-    let (row, since) = (&source.run.requests[place], |time: Nanos| (time - pass.start_ns).as_secs());
+fn request(source: ReportInput, pass: &PassRow, position: usize, marks: &[&Mark]) -> Request {
+    let (row, since) = (&source.run.requests[position], |time: Nanos| (time - pass.start_ns).as_secs());
     let span = |mark: &Mark, is_preemption| Stall { from: since(mark.from), to: since(mark.until), is_preemption };
     let preemption = marks.iter().find(|mark| mark.behaviour == Behaviour::Preempted).map(|mark| span(mark, true));
-    let stall = exhaustion::stall(place, row, &source.findings.request_flows[place]);
+    let stall = exhaustion::stall(position, row, &source.findings.request_flows[position]);
     let was_cut = marks.iter().any(|mark| mark.behaviour == Behaviour::Cut);
     let outcome = (!was_cut).then(|| outcome_name(row.outcome).replace('_', " "));
     Request {
@@ -145,8 +146,7 @@ fn request(source: Source, pass: &PassRow, place: usize, marks: &[&Mark]) -> Req
         start: since(row.start()),
         first_token: row.first_token_ns.map(since),
         end: since(row.last_seen()),
-        stall: preemption
-            .or(stall.filter(|mark| mark.until - mark.from > SHORTEST_STALL).map(|mark| span(&mark, false))),
+        stall: preemption.or(stall.filter(|mark| mark.until - mark.from > MIN_STALL).map(|mark| span(&mark, false))),
         failed: row.outcome.is_failure() || was_cut,
         ending: marks.iter().map(|mark| mark.behaviour.name().to_owned()).chain(outcome).collect::<Vec<_>>().join(", "),
     }
@@ -157,13 +157,13 @@ fn request(source: Source, pass: &PassRow, place: usize, marks: &[&Mark]) -> Req
 fn chosen(all: Vec<Request>) -> Vec<Request> {
     let (troubled, fine): (Vec<_>, Vec<_>) =
         all.into_iter().partition(|request| request.failed || request.stall.is_some());
-    let room = troubled.len().min(MOST_REQUESTS - fine.len().min(MOST_REQUESTS / 2));
+    let room = troubled.len().min(MAX_REQUESTS - fine.len().min(MAX_REQUESTS / 2));
     let evenly = |requests: Vec<Request>, most: usize| {
         let all = requests.len();
-        let is_taken = move |place: usize| place * most % all < most;
-        requests.into_iter().enumerate().filter_map(move |(place, request)| is_taken(place).then_some(request))
+        let is_taken = move |position: usize| position * most % all < most;
+        requests.into_iter().enumerate().filter_map(move |(position, request)| is_taken(position).then_some(request))
     };
-    let mut shown: Vec<Request> = evenly(troubled, room).chain(evenly(fine, MOST_REQUESTS - room)).collect();
+    let mut shown: Vec<Request> = evenly(troubled, room).chain(evenly(fine, MAX_REQUESTS - room)).collect();
     shown.sort_by(|a, b| a.start.total_cmp(&b.start));
     shown
 }
@@ -175,13 +175,13 @@ mod tests {
     #[test]
     fn a_waterfall_keeps_rare_failures_and_spans_the_whole_pass() {
         for (every, failures) in [(500, 2), (2, 40), (1, 80)] {
-            let request = |place: u32| Request {
+            let request = |position: u32| Request {
                 id: String::new(),
-                start: place.into(),
+                start: position.into(),
                 first_token: None,
-                end: place.into(),
+                end: position.into(),
                 stall: None,
-                failed: place % every == every - 1,
+                failed: position % every == every - 1,
                 ending: String::new(),
             };
             let shown = chosen((0..1000).map(request).collect());

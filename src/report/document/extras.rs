@@ -1,7 +1,7 @@
 //! The charts of what only some runs measure: depth, cold start, settings and capacity.
 
 use super::readings::{Levels, of_estimate, plain};
-use super::{Block, Source};
+use super::{Block, ReportInput};
 use crate::findings::cold_start::{ColdStart, Split};
 use crate::findings::depth::{Depth, Spread};
 use crate::findings::ranking::Ranking;
@@ -11,7 +11,7 @@ use crate::report::chart::{Axis, Bar, Bars, Chart, Group, Key, Lines, Part, Poin
 use crate::text::{count, counted, figure};
 
 /// Of the first prompt length, answer length and number of users. The table has the others.
-pub fn depth(source: Source) -> Vec<Block> {
+pub fn depth(source: ReportInput) -> Vec<Block> {
     let Some(first) = source.findings.depth.first() else { return Vec::new() };
     let shape = |depth: &Depth| (depth.users, depth.prompt_tokens, depth.output_tokens);
     let mut depths: Vec<&Depth> = source.findings.depth.iter().filter(|depth| shape(depth) == shape(first)).collect();
@@ -54,7 +54,7 @@ fn bars(name: &str, unit: &str, mut groups: Vec<Group>) -> Option<Bars> {
     (!groups.is_empty()).then_some(Bars { axis, groups })
 }
 
-pub fn cold_start(source: Source) -> Vec<Block> {
+pub fn cold_start(source: ReportInput) -> Vec<Block> {
     let starts = &source.findings.cold_start;
     let group = |name: &str, bar: &dyn Fn(&ColdStart) -> Option<Bar>| Group {
         name: name.into(),
@@ -97,10 +97,10 @@ pub fn cold_start(source: Source) -> Vec<Block> {
     Vec::from_iter(Block::charts(charts.into_iter().flatten()))
 }
 
-pub fn ranking(source: Source) -> Vec<Block> {
+pub fn ranking(source: ReportInput) -> Vec<Block> {
     let group = |ranking: &Ranking| {
-        let bars = ranking.entries.iter().enumerate().filter_map(|(place, entry)| {
-            let reading = if place == 0 { plain(1.0) } else { of_estimate(entry.relative_speed.as_ref()?) };
+        let bars = ranking.entries.iter().enumerate().filter_map(|(position, entry)| {
+            let reading = if position == 0 { plain(1.0) } else { of_estimate(entry.relative_speed.as_ref()?) };
             let label = format!("{}×, rank {}", figure(reading.value), entry.rank);
             Some(Bar { label, ..Bar::new(&entry.engine, source.ink(&entry.engine), reading) })
         });
@@ -113,7 +113,7 @@ pub fn ranking(source: Source) -> Vec<Block> {
     ))
 }
 
-pub fn capacity(source: Source) -> Vec<Block> {
+pub fn capacity(source: ReportInput) -> Vec<Block> {
     let sweeps = Sweep::all(source.run, &source.findings.results);
     let charts = sweeps.iter().filter(|sweep| sweep.first.slo.is_some()).flat_map(|sweep| {
         let levels = Levels::of(source, sweep.levels.iter().copied());

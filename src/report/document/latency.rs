@@ -1,12 +1,12 @@
 //! The whole distribution of each latency, of which a percentile is one point.
 
 use super::readings::{Levels, of_percentile};
-use super::{Block, Source};
+use super::{Block, ReportInput};
 use crate::findings::{Distribution, LevelResult};
 use crate::report::chart::{Axis, Chart, Lines, Point, Reading, Series};
 
 /// Besides the last, which is always shown.
-const MOST_LEVELS: usize = 6;
+const MAX_LEVELS: usize = 6;
 
 type Latency = (&'static str, &'static str, &'static str, fn(&LevelResult) -> Option<&Distribution>);
 
@@ -17,7 +17,7 @@ const LATENCIES: [Latency; 4] = [
     ("end-to-end", "End to end", "Whole request", |result| result.end_to_end_ms.as_ref()),
 ];
 
-pub fn blocks(source: Source) -> Vec<Block> {
+pub fn blocks(source: ReportInput) -> Vec<Block> {
     let mut results = Levels::of(source, source.speed_levels()).results;
     results.retain(|result| result.ttft_ms.is_some());
     let levels: Vec<&[&LevelResult]> = results.chunk_by(|a, b| a.level == b.level).collect();
@@ -32,14 +32,14 @@ pub fn blocks(source: Source) -> Vec<Block> {
                 .into(),
         ));
         blocks.push(charts(last));
-        let others = others.iter().step_by(others.len().div_ceil(MOST_LEVELS).max(1));
+        let others = others.iter().step_by(others.len().div_ceil(MAX_LEVELS).max(1));
         blocks
             .extend(others.map(|level| Block::Folded(format!("The same at {}", level[0].label), vec![charts(level)])));
     }
     blocks
 }
 
-fn chart(source: Source, level: &[&LevelResult], (name, short, title, of): &Latency) -> Option<Chart> {
+fn chart(source: ReportInput, level: &[&LevelResult], (name, short, title, of): &Latency) -> Option<Chart> {
     let series = |result: &&LevelResult| {
         let distribution = of(result)?;
         let marked = [(50.0, distribution.p50), (90.0, distribution.p90), (99.0, distribution.p99)];

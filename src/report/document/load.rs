@@ -1,14 +1,14 @@
 //! Throughput and latency as the load grows.
 
 use super::readings::{self, Levels, median, of_estimate, of_percentile};
-use super::{Block, Source};
+use super::{Block, ReportInput};
 use crate::findings::LevelResult;
 use crate::findings::scaling::{Pair, Scaling};
 use crate::report::chart::{Axis, Chart, Key, Lines, Point, Reading, Swatch};
 use crate::text::{clipped, figure};
 
 /// Each sweep has its charts. Workloads of a single level share theirs.
-pub fn blocks(source: Source) -> Vec<Block> {
+pub fn blocks(source: ReportInput) -> Vec<Block> {
     let (sweeps, singles): (Vec<&Scaling>, Vec<_>) =
         source.findings.scaling.iter().partition(|scaling| scaling.levels.len() > 1);
     let singles =
@@ -16,13 +16,13 @@ pub fn blocks(source: Source) -> Vec<Block> {
     let sets: Vec<(Option<&Scaling>, Vec<u32>)> =
         sweeps.into_iter().map(|sweep| (Some(sweep), sweep.levels.clone())).chain(singles).collect();
     let mut blocks = Vec::new();
-    for (place, (sweep, levels)) in sets.iter().enumerate() {
+    for (position, (sweep, levels)) in sets.iter().enumerate() {
         let mut charts = charts(&Levels::of(source, levels.iter().copied()), sweep.map_or(&[], |sweep| &sweep.pairs));
         if let Some(sweep) = sweep.filter(|_| sets.len() > 1) {
             blocks.push(Block::Heading(sweep.name.clone()));
             charts.iter_mut().for_each(|chart| chart.title += &format!(": {}", sweep.name));
         }
-        charts.iter_mut().filter(|_| place > 0).for_each(|chart| chart.name += &format!("-{}", place + 1));
+        charts.iter_mut().filter(|_| position > 0).for_each(|chart| chart.name += &format!("-{}", position + 1));
         blocks.extend(Block::charts(charts));
     }
     blocks

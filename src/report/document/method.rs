@@ -1,6 +1,6 @@
 //! What a reader needs to trust the figures, or to measure them again.
 
-use super::{Block, Source};
+use super::{Block, ReportInput};
 use crate::report::sheets;
 use crate::text::shell_line;
 
@@ -9,7 +9,7 @@ const TERMS: &str = "TTFT runs from a request's sending, or in an open loop from
     requests, and failures are counted beside them. A whisker is a 95% interval: over the repeats for a throughput \
     or a ratio, and over the samples for a percentile.";
 
-pub fn blocks(Source { run, findings }: Source) -> Vec<Block> {
+pub fn blocks(ReportInput { run, findings }: ReportInput) -> Vec<Block> {
     let manifest = &run.manifest;
     let sheets = [sheets::fairness(findings), sheets::disclosure(findings)];
     let mut blocks = vec![Block::Text(TERMS.into())];
@@ -27,9 +27,9 @@ pub fn blocks(Source { run, findings }: Source) -> Vec<Block> {
 
 /// Without the run's own folder, which a second run would refuse.
 fn repeatable(command: &[String]) -> Vec<String> {
-    let is_folder = |place: usize| {
-        let word = command[place].as_str();
-        word == "--out" || word.starts_with("--out=") || (place > 0 && command[place - 1] == "--out")
+    let is_folder = |position: usize| {
+        let word = command[position].as_str();
+        word == "--out" || word.starts_with("--out=") || (position > 0 && command[position - 1] == "--out")
     };
-    (0..command.len()).filter(|place| !is_folder(*place)).map(|place| command[place].clone()).collect()
+    (0..command.len()).filter(|position| !is_folder(*position)).map(|position| command[position].clone()).collect()
 }

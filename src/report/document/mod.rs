@@ -21,10 +21,10 @@ use crate::model::{Mode, Run, Status};
 use crate::text::{counted, listed};
 
 /// Past this many, a question's tables are folded away behind the first.
-const MOST_OPEN_TABLES: usize = 2;
+const MAX_OPEN_TABLES: usize = 2;
 
 /// Of one kind. Further ones say the same of other engines.
-const MOST_OPEN_WARNINGS: usize = 2;
+const MAX_OPEN_WARNINGS: usize = 2;
 
 pub struct Document<'a> {
     pub title: String,
@@ -84,14 +84,14 @@ pub struct Note {
 
 /// What every section draws on.
 #[derive(Clone, Copy)]
-struct Source<'a> {
+struct ReportInput<'a> {
     run: &'a Run,
     findings: &'a Findings,
 }
 
 impl<'a> Document<'a> {
     pub fn of(run: &'a Run, findings: &'a Findings) -> Document<'a> {
-        let source = Source { run, findings };
+        let source = ReportInput { run, findings };
         let entrants = run.manifest.engines.iter().map(|engine| {
             let version = engine.facts.get("version").map(String::as_str);
             let about =
@@ -136,7 +136,7 @@ impl Block {
     }
 }
 
-impl<'a> Source<'a> {
+impl<'a> ReportInput<'a> {
     fn label(self, level: u32) -> &'a str {
         self.run.manifest.level(level).map_or("", |level| &level.label)
     }
@@ -160,13 +160,12 @@ impl<'a> Source<'a> {
 }
 
 /// Those that the run has data for.
-fn sections(source: Source<'_>) -> Vec<Section<'_>> {
+fn sections(source: ReportInput<'_>) -> Vec<Section<'_>> {
     let plain = |id, topic, title, blocks| Section { id, topic, title, answer: None, blocks };
     let asked = |id, topic, question: Question, mut blocks: Vec<Block>| {
         let mut tables: Vec<Block> =
             sheets::of(question, source.run, source.findings).into_iter().map(Block::Table).collect();
-        let folded =
-            (tables.len() > MOST_OPEN_TABLES).then(|| Block::Folded("More tables".into(), tables.split_off(1)));
+        let folded = (tables.len() > MAX_OPEN_TABLES).then(|| Block::Folded("More tables".into(), tables.split_off(1)));
         blocks.extend(tables.into_iter().chain(folded));
         let answer = source.answer(question);
         Section { id, topic, title: answer.map_or(question.title(), |answer| answer.title), answer, blocks }
@@ -198,7 +197,7 @@ fn sections(source: Source<'_>) -> Vec<Section<'_>> {
     sections
 }
 
-fn byline(Source { run, findings }: Source) -> Vec<String> {
+fn byline(ReportInput { run, findings }: ReportInput) -> Vec<String> {
     let manifest = &run.manifest;
     let date = jiff::Timestamp::from_nanosecond(manifest.epoch.unix_ns.0.into()).ok();
     let hardware = &manifest.hardware;
@@ -218,20 +217,20 @@ fn byline(Source { run, findings }: Source) -> Vec<String> {
     parts.into_iter().flatten().collect()
 }
 
-fn warnings(Source { run, findings }: Source) -> Vec<Block> {
+fn warnings(ReportInput { run, findings }: ReportInput) -> Vec<Block> {
     let note = |warning: &Warning| Note { text: warning.sentence(&run.manifest), remedy: Some(warning.remedy.clone()) };
     let kinds = || findings.warnings.chunk_by(|a, b| a.code == b.code);
-    let more: Vec<Note> = kinds().flat_map(|kind| kind.iter().skip(MOST_OPEN_WARNINGS)).map(note).collect();
+    let more: Vec<Note> = kinds().flat_map(|kind| kind.iter().skip(MAX_OPEN_WARNINGS)).map(note).collect();
     let name = format!("{} more of these kinds", more.len());
     let folded = Block::notes(more).map(|more| Block::Folded(name, vec![more]));
-    Block::notes(kinds().flat_map(|kind| kind.iter().take(MOST_OPEN_WARNINGS)).map(note))
+    Block::notes(kinds().flat_map(|kind| kind.iter().take(MAX_OPEN_WARNINGS)).map(note))
         .into_iter()
         .chain(folded)
         .collect()
 }
 
 /// That the client was the limit is among the warnings.
-fn diagnoses(Source { run, findings }: Source) -> Vec<Block> {
+fn diagnoses(ReportInput { run, findings }: ReportInput) -> Vec<Block> {
     let notes = findings
         .diagnoses
         .iter()

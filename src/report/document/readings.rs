@@ -1,6 +1,6 @@
 //! A figure of each engine at each level, as a chart: lines where the levels are a sweep of load, and otherwise bars.
 
-use super::Source;
+use super::ReportInput;
 use crate::findings::stats::{NoInterval, Percentile};
 use crate::findings::{Distribution, Estimate, LevelResult};
 use crate::report::chart::{Axis, Bar, Bars, Drawing, Group, Lines, Point, Reading, Series};
@@ -31,7 +31,7 @@ pub fn median(distribution: Option<&Distribution>) -> Option<Reading> {
 
 /// Results that belong in one chart, by level and then by engine.
 pub struct Levels<'a> {
-    pub source: Source<'a>,
+    pub source: ReportInput<'a>,
     pub results: Vec<&'a LevelResult>,
 }
 
@@ -41,7 +41,7 @@ pub fn load(result: &LevelResult) -> Option<f64> {
 }
 
 impl<'a> Levels<'a> {
-    pub fn of(source: Source<'a>, levels: impl IntoIterator<Item = u32>) -> Levels<'a> {
+    pub fn of(source: ReportInput<'a>, levels: impl IntoIterator<Item = u32>) -> Levels<'a> {
         let at = |level: u32| source.findings.results.iter().filter(move |result| result.level == level);
         Levels { source, results: levels.into_iter().flat_map(at).collect() }
     }

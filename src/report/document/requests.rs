@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use super::{Block, Case, Source};
+use super::{Block, Case, ReportInput};
 use crate::findings::explanation::{Evidence, Explanation};
-use crate::findings::path::{Boundary, Breakdown, Call, HandOff, Stage};
+use crate::findings::path::{Boundary, Breakdown, Call, HandOff, RequestStage};
 use crate::findings::traced::{EnginePath, ProbedLevel, is_trace};
 use crate::model::Work;
-use crate::report::chart::{Axis, Bar, Bars, Chart, Group, Key, Lane, Lanes, Part, Reading, Step, Swatch};
+use crate::report::chart::{Axis, Bar, Bars, Chart, Group, Key, Lane, LaneStep, Lanes, Part, Reading, Swatch};
 use crate::report::sheets::{NONE, Sheet};
 use crate::text::count;
 use crate::time::Nanos;
@@ -23,19 +23,19 @@ const KINDS: [(&str, Swatch); 7] = [
     ("unaccounted", Swatch::Outline),
 ];
 
-fn kind_of(stage: Stage) -> usize {
+fn kind_of(stage: RequestStage) -> usize {
     match stage {
-        Stage::Queue | Stage::BeforePrefill => 0,
-        Stage::BeforeFirstToken => 1,
-        Stage::Prefill => 2,
-        Stage::Decode => 3,
-        Stage::BehindPrefill | Stage::BehindOthers | Stage::Preempted => 4,
-        Stage::Unaccounted => 6,
+        RequestStage::Queue | RequestStage::BeforePrefill => 0,
+        RequestStage::BeforeFirstToken => 1,
+        RequestStage::Prefill => 2,
+        RequestStage::Decode => 3,
+        RequestStage::BehindPrefill | RequestStage::BehindOthers | RequestStage::Preempted => 4,
+        RequestStage::Unaccounted => 6,
         _ => 5,
     }
 }
 
-pub fn paths(source: Source) -> Vec<Block> {
+pub fn paths(source: ReportInput) -> Vec<Block> {
     let mut blocks = Vec::from_iter(Block::charts(side_by_side(source)));
     for traced in &source.findings.paths {
         blocks.extend(Block::charts(swim_lanes(source, traced)));
@@ -45,7 +45,7 @@ pub fn paths(source: Source) -> Vec<Block> {
     blocks
 }
 
-fn side_by_side(source: Source) -> Option<Chart> {
+fn side_by_side(source: ReportInput) -> Option<Chart> {
     let columns: Vec<_> = source.findings.paths.iter().map(|traced| (&*traced.engine, &traced.path.stages)).collect();
     let bars: Vec<Bar> = columns.iter().map(|(engine, stages)| stacked(source, engine, stages, 1)).collect();
     let groups = Some(vec![Group { name: String::new(), bars }]).filter(|_| !columns.is_empty())?;
@@ -55,7 +55,7 @@ fn side_by_side(source: Source) -> Option<Chart> {
     Some(chart)
 }
 
-pub fn slowest(source: Source) -> Vec<Block> {
+pub fn slowest(source: ReportInput) -> Vec<Block> {
     let slowest = &source.findings.slowest;
     // A trace has one request, and its path says all that there is to say.
     let is_told = is_trace(source.run) && source.findings.paths.len() == slowest.len();
@@ -96,7 +96,7 @@ pub fn slowest(source: Source) -> Vec<Block> {
 }
 
 /// `stages` is the sum over `requests`.
-fn stacked(source: Source, engine: &str, stages: &Breakdown, requests: u64) -> Bar {
+fn stacked(source: ReportInput, engine: &str, stages: &Breakdown, requests: u64) -> Bar {
     let (ink, millis) = (source.ink(engine), |time: Nanos| time.as_millis() / requests.max(1) as f64);
     let part = |(kind, (label, swatch)): (usize, (&str, Swatch))| Part {
         key: Key::new(ink, swatch, label),
@@ -111,7 +111,7 @@ fn time_chart(name: &str, title: &str, caption: &str, groups: Vec<Group>) -> Cha
     Chart::new(name, title, caption, Bars { axis, groups }.draw())
 }
 
-fn under_load(source: Source) -> Option<Chart> {
+fn under_load(source: ReportInput) -> Option<Chart> {
     let mut levels: Vec<&ProbedLevel> = source.findings.probed.iter().filter(|level| level.requests > 1).collect();
     levels.sort_by_key(|level| (level.level, source.place(&level.engine)));
     let group = |engines: &[&ProbedLevel]| Group {
@@ -130,7 +130,7 @@ fn under_load(source: Source) -> Option<Chart> {
 }
 
 fn stage_table(columns: &[(&str, &Breakdown)]) -> Sheet {
-    let met: BTreeSet<Stage> = columns.iter().flat_map(|(_, all)| &all.stages).map(|time| time.stage).collect();
+    let met: BTreeSet<RequestStage> = columns.iter().flat_map(|(_, all)| &all.stages).map(|time| time.stage).collect();
     let row = |name: String, time: &dyn Fn(&Breakdown) -> Option<Nanos>| {
         let cells =
             columns.iter().map(|(_, all)| time(all).map_or(NONE.into(), |time| format!("{:.3}", time.as_millis())));
@@ -151,7 +151,7 @@ fn lane(pid: u32, tid: u32, process: &Option<String>, thread: &Option<String>) -
     }
 }
 
-fn swim_lanes(source: Source, EnginePath { engine, level, path }: &EnginePath) -> Option<Chart> {
+fn swim_lanes(source: ReportInput, EnginePath { engine, level, path }: &EnginePath) -> Option<Chart> {
     let hand_offs = &path.hand_offs.first_token;
     let ends = hand_offs.iter().flat_map(|hand_off| [&hand_off.from, &hand_off.to]);
     let seen = path.calls.iter().map(|call| (call.pid, call.tid, &call.process, &call.thread));
@@ -168,7 +168,7 @@ fn swim_lanes(source: Source, EnginePath { engine, level, path }: &EnginePath) -
     let crossings = hand_offs.iter().map(|hand_off @ HandOff { from, to, .. }| {
         (hand_off.at_ns, crossing(hand_off, lane_of(from.pid, from.tid), lane_of(to.pid, to.tid)))
     });
-    let mut steps: Vec<(Nanos, Step)> = calls.chain(crossings).collect();
+    let mut steps: Vec<(Nanos, LaneStep)> = calls.chain(crossings).collect();
     steps.sort_by_key(|(at, _)| *at);
     let steps = steps.into_iter().map(|(_, step)| step).collect();
     let lanes = Lanes { ink: source.ink(engine), lanes: threads.into_iter().map(|(_, lane)| lane).collect(), steps };
@@ -181,9 +181,9 @@ fn swim_lanes(source: Source, EnginePath { engine, level, path }: &EnginePath) -
     Some(Chart::new(&format!("path-{}", source.place(engine)?), format!("Through {engine}"), caption, lanes.draw()))
 }
 
-fn crossing(hand_off: &HandOff, from: usize, to: usize) -> Step {
+fn crossing(hand_off: &HandOff, from: usize, to: usize) -> LaneStep {
     let crosses = if hand_off.crosses == Boundary::Process { "process" } else { "thread" };
-    Step::HandOff {
+    LaneStep::HandOff {
         from,
         to,
         through: format!("to another {crosses}: {}", hand_off.through),
@@ -191,9 +191,9 @@ fn crossing(hand_off: &HandOff, from: usize, to: usize) -> Step {
     }
 }
 
-fn step(call: &Call, lane: usize) -> Step {
+fn step(call: &Call, lane: usize) -> LaneStep {
     let file = call.file.clone().unwrap_or_default();
-    Step::Call {
+    LaneStep::Call {
         lane,
         depth: call.depth,
         at: call.at_ns.to_string(),

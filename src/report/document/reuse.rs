@@ -1,7 +1,7 @@
 //! Prefix reuse: what each engine took from its cache, what it could have, and why it did not.
 
 use super::readings::{Levels, median};
-use super::{Block, Source};
+use super::{Block, ReportInput};
 use crate::findings::reuse::ReuseResult;
 use crate::model::CachedSource;
 use crate::report::chart::{Axis, Bar, Bars, Chart, Group, Ink, Key, Part, Reading, Swatch};
@@ -10,7 +10,7 @@ use crate::text::counted;
 /// For the causes of misses, in the order in which the findings name them.
 const CAUSES: [Swatch; 5] = [Swatch::Faint, Swatch::Striped, Swatch::Medium, Swatch::Dotted, Swatch::Outline];
 
-pub fn blocks(source: Source) -> Vec<Block> {
+pub fn blocks(source: ReportInput) -> Vec<Block> {
     let mut cases: Vec<&[ReuseResult]> = source.findings.reuse.chunk_by(|a, b| a.level == b.level).collect();
     cases.retain(|case| case.iter().any(|result| result.cached_tokens.is_some()));
     if cases.is_empty() {
@@ -35,7 +35,7 @@ pub fn blocks(source: Source) -> Vec<Block> {
     Vec::from_iter(Block::charts([shares].into_iter().chain(ttft)))
 }
 
-fn bar(source: Source, result: &ReuseResult) -> Option<Bar> {
+fn bar(source: ReportInput, result: &ReuseResult) -> Option<Bar> {
     let (ink, share) =
         (source.ink(&result.engine), |tokens: u64| 100.0 * tokens as f64 / result.prompt_tokens.max(1) as f64);
     let part = |ink, swatch, label: &str, tokens| Part { key: Key::new(ink, swatch, label), value: share(tokens) };

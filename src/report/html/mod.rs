@@ -151,7 +151,7 @@ fn note(note: &Note) -> Markup {
 
 /// Advice names commands and keys between backticks.
 fn with_code(text: &str) -> Markup {
-    html! { @for (place, part) in text.split('`').enumerate() { @if place % 2 == 1 { code { (part) } } @else { (part) } } }
+    html! { @for (position, part) in text.split('`').enumerate() { @if position % 2 == 1 { code { (part) } } @else { (part) } } }
 }
 
 fn sample(key: &Key) -> Markup {
@@ -198,12 +198,12 @@ fn table(sheet: &Sheet) -> Markup {
                 thead { tr { @for (name, is_text) in sheet.columns.iter().zip(&sheet.is_text) { th class=[class(*is_text, "")] { (name) } } } }
                 @for group in sheet.rows.chunk_by(|a, b| a.first() == b.first()) {
                     tbody {
-                        @for (place, row) in group.iter().enumerate() {
+                        @for (position, row) in group.iter().enumerate() {
                             tr {
                                 @let span = shared(row);
                                 @for (column, (cell, is_text)) in row.iter().zip(&sheet.is_text).enumerate().take(if span.is_some() { 2 } else { row.len() }) {
                                     td class=[class(*is_text, cell)] colspan=[span.filter(|_| column == 1)] {
-                                        @if column == 1 && span.is_some() { i { "each: " } } @if column > 0 || place == 0 { (cell) } }
+                                        @if column == 1 && span.is_some() { i { "each: " } } @if column > 0 || position == 0 { (cell) } }
                                 }
                             }
                         }

@@ -36,10 +36,10 @@ pub fn disclosure(findings: &Findings) -> Sheet {
 }
 
 fn title(item: &str) -> String {
-    let word = |(place, word): (usize, &str)| match word {
+    let word = |(position, word): (usize, &str)| match word {
         "cpu" | "gpu" | "kv" | "cuda" => word.to_uppercase(),
         "cpus" => "CPUs".into(),
-        _ if place == 0 => word.chars().take(1).flat_map(char::to_uppercase).chain(word.chars().skip(1)).collect(),
+        _ if position == 0 => word.chars().take(1).flat_map(char::to_uppercase).chain(word.chars().skip(1)).collect(),
         _ => word.to_owned(),
     };
     item.split('_').enumerate().map(word).collect::<Vec<_>>().join(" ")

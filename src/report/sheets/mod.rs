@@ -84,8 +84,8 @@ impl Sheet {
             .iter()
             .filter(|line| line.iter().any(|word| !word.is_empty()))
             .for_each(|line| grid.heading(line));
-        for (place, row) in self.rows.iter().enumerate() {
-            let is_repeat = place > 0 && self.rows[place - 1][0] == row[0];
+        for (position, row) in self.rows.iter().enumerate() {
+            let is_repeat = position > 0 && self.rows[position - 1][0] == row[0];
             grid.row(row.iter().enumerate().map(|(column, cell)| if column == 0 && is_repeat { "" } else { cell }));
         }
         let table: String = grid.render().lines().map(|line| format!("  {line}\n")).collect();

@@ -108,7 +108,7 @@ pub fn greedy(run: &Run, findings: &Findings) -> Sheet {
             format!("{}, {}", agreement.other_engine, load(run, agreement.other_level)),
             count(agreement.prompts),
             count(agreement.differing),
-            or_none(agreement.earliest.as_ref().map(|parting| count(parting.token))),
+            or_none(agreement.earliest.as_ref().map(|divergence| count(divergence.token))),
         ]
     });
     Sheet::new("Greedy answers", ["<Answers of", "<Against", "Prompts", "Differing", "First at token"]).with_rows(rows)
@@ -222,8 +222,8 @@ pub fn cold_start(findings: &Findings) -> Sheet {
 }
 
 pub fn ranking(ranking: &Ranking) -> Sheet {
-    let rows = ranking.entries.iter().enumerate().map(|(place, entry)| {
-        let speed = if place == 0 { "1×".into() } else { or_none(entry.relative_speed.as_ref().map(times)) };
+    let rows = ranking.entries.iter().enumerate().map(|(position, entry)| {
+        let speed = if position == 0 { "1×".into() } else { or_none(entry.relative_speed.as_ref().map(times)) };
         let latency =
             |latency| or_none(entry.against_first.as_ref().and_then(|contest| contest.ratio_of(latency)).map(times));
         let behind_by = or_none((entry.verdict == Verdict::Behind).then(|| criterion(entry.decided_by).into()));

@@ -22,7 +22,9 @@ pub fn trace(run: &Run, findings: &Findings) -> String {
         let Some(explanation) = findings.slowest.iter().find(|explanation| explanation.engine == engine.name) else {
             continue;
         };
-        let Some(request) = run.place_of(&explanation.request_id).map(|place| &run.requests[place]) else { continue };
+        let Some(request) = run.position_of(&explanation.request_id).map(|position| &run.requests[position]) else {
+            continue;
+        };
         let traced = findings.paths.iter().find(|traced| traced.engine == engine.name);
         screen += &path::render(engine, traced.map(|traced| &traced.path), explanation.evidence);
         columns.push(Column {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anstyle::Style;
 
-use crate::findings::path::{Breakdown, Stage, StageTime};
+use crate::findings::path::{Breakdown, RequestStage, StageTime};
 use crate::report::grid::{BOLD, DIM, Grid, styled};
 use crate::text::{figure, percent};
 use crate::time::Nanos;
@@ -31,7 +31,7 @@ impl Column<'_> {
         }
     }
 
-    fn cells(&self, stage: Stage) -> Cells {
+    fn cells(&self, stage: RequestStage) -> Cells {
         let Some(time) = self.stages.stages.iter().find(|time| time.stage == stage) else { return alone(DIM, NONE) };
         let share = time.time_ns.as_secs() / self.stages.total_ns.max(Nanos(1)).as_secs();
         let style = if share >= 0.2 { BOLD } else { Style::new() };
@@ -65,13 +65,14 @@ pub fn table(columns: &[Column]) -> String {
         row((plain, ""), &|column| alone(BOLD, column.heading));
     }
     row((DIM, "Stage"), &|_| ["ms", "share", "busy"].map(|unit| (DIM, unit.to_owned())));
-    let met: BTreeSet<Stage> = columns.iter().flat_map(|column| &column.stages.stages).map(|time| time.stage).collect();
+    let met: BTreeSet<RequestStage> =
+        columns.iter().flat_map(|column| &column.stages.stages).map(|time| time.stage).collect();
     for stage in met {
         row((plain, &format!("  {stage}")), &|column| column.cells(stage));
     }
     row((BOLD, "End to end"), &|column| alone(BOLD, &column.millis(column.stages.total_ns)));
-    for (place, (label, _)) in columns.first().iter().flat_map(|column| &column.figures).enumerate() {
-        let figure = |column: &Column| column.figures.get(place).and_then(|(_, figure)| figure.clone());
+    for (position, (label, _)) in columns.first().iter().flat_map(|column| &column.figures).enumerate() {
+        let figure = |column: &Column| column.figures.get(position).and_then(|(_, figure)| figure.clone());
         row((plain, label), &|column| figure(column).map_or(alone(DIM, NONE), |figure| alone(plain, &figure)));
     }
     grid.render()

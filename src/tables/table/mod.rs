@@ -37,7 +37,7 @@ pub trait Table: Clone + Default {
     fn column_reader(
         name: &str,
         group: &dyn RowGroupReader,
-        place: usize,
+        position: usize,
     ) -> Option<ParquetResult<column::Reader<Self>>>;
 }
 
@@ -59,9 +59,9 @@ macro_rules! columns {
                 Ok(())
             }
 
-            fn column_reader(name: &str, group: &dyn parquet::file::reader::RowGroupReader, place: usize) -> Option<parquet::errors::Result<$crate::tables::column::Reader<Self>>> {
+            fn column_reader(name: &str, group: &dyn parquet::file::reader::RowGroupReader, position: usize) -> Option<parquet::errors::Result<$crate::tables::column::Reader<Self>>> {
                 match name {
-                    $(stringify!($name) => Some($crate::tables::column::reader(group, place, |row: &mut Self| &mut row.$name)),)*
+                    $(stringify!($name) => Some($crate::tables::column::reader(group, position, |row: &mut Self| &mut row.$name)),)*
                     _ => None,
                 }
             }
@@ -199,9 +199,9 @@ fn read_some_batches<T: Table>(
 
 fn column_readers<T: Table>(group: &dyn RowGroupReader) -> ParquetResult<Vec<column::Reader<T>>> {
     let mut readers = Vec::new();
-    for (place, column) in group.metadata().columns().iter().enumerate() {
+    for (position, column) in group.metadata().columns().iter().enumerate() {
         let name = column.column_path().parts().first().map_or("", String::as_str);
-        readers.extend(T::column_reader(name, group, place).transpose()?);
+        readers.extend(T::column_reader(name, group, position).transpose()?);
     }
     if readers.is_empty() {
         return Err(ParquetError::General("it has none of this table's columns".into()));

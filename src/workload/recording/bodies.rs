@@ -11,15 +11,15 @@ use crate::time::Nanos;
 use crate::workload::{Role, Segment, total_tokens};
 
 /// The answer's length where a request sets no limit.
-pub const USUAL_OUTPUT: Tokens = 256;
+pub const DEFAULT_OUTPUT: Tokens = 256;
 
 /// Each turn repeats all before it, so the cost of a conversation grows with the square of this.
-const MOST_MESSAGES: usize = 2000;
+const MAX_MESSAGES: usize = 2000;
 
 /// A list of OpenAI or ShareGPT messages, without the empty ones. Tool calls and results become plain text.
 pub fn messages(list: &Value) -> Result<Vec<Segment>, String> {
     let list = list.as_array().ok_or("the messages are not a list")?;
-    if list.len() > MOST_MESSAGES {
+    if list.len() > MAX_MESSAGES {
         return Err("it is past the limit of 2,000 messages".into());
     }
     let mut segments = Vec::new();
@@ -89,9 +89,9 @@ fn turns(line: u64, session: u64, object: &Object) -> Result<Vec<Row>, String> {
         asked || message.role == Role::System
     });
     let mut rows = Vec::new();
-    for place in 1..said.len() {
-        if (said[place - 1].role, said[place].role) == (Role::User, Role::Assistant) {
-            let (prompt, answer) = (said[..place].to_vec(), &said[place]);
+    for position in 1..said.len() {
+        if (said[position - 1].role, said[position].role) == (Role::User, Role::Assistant) {
+            let (prompt, answer) = (said[..position].to_vec(), &said[position]);
             let input = total_tokens(&prompt);
             let detail = Detail { prompt: KnownPrompt::Segments(prompt), session: Some(session), ..Detail::default() };
             rows.push(Row { line, time: Nanos::ZERO, input, output: answer.tokens, detail: Some(Box::new(detail)) });
@@ -146,7 +146,7 @@ fn request(line: u64, object: &Object, has_times: bool) -> Result<Row, String> {
     let length = used("completion_tokens")
         .or_else(|| field(body, "max_completion_tokens"))
         .or_else(|| field(body, "max_tokens"));
-    let output = length.and_then(Cell::from_json).map_or(Ok(USUAL_OUTPUT), |cell| cell.tokens(Comma::Unknown));
+    let output = length.and_then(Cell::from_json).map_or(Ok(DEFAULT_OUTPUT), |cell| cell.tokens(Comma::Unknown));
     let output = output.map_err(|why| format!("the answer's length {why}"))?;
     let time = if has_times { logged_time(object).ok_or("its time is missing")? } else { Nanos::ZERO };
     Ok(Row {

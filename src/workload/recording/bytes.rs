@@ -12,10 +12,10 @@ use flate2::bufread::MultiGzDecoder;
 use crate::error::{Error, Result};
 
 /// The longest line, CSV row or JSON object, with any blank lines before it.
-const LONGEST_RECORD: u64 = 64 << 20;
+const MAX_RECORD_BYTES: u64 = 64 << 20;
 
 /// Real traces shrink less than 50-fold.
-const MOST_EXPANSION: u64 = 250;
+const MAX_EXPANSION: u64 = 250;
 
 /// Up to this size a file may have shrunk by any amount.
 const HARMLESS: u64 = 16 << 20;
@@ -42,8 +42,8 @@ struct Limited {
 impl Read for Limited {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let read = self.inner.read(buffer)?;
-        if self.record.0.fetch_add(read as u64, Ordering::Relaxed) > LONGEST_RECORD {
-            return Err(io::Error::other(format!("a record is past the limit of {} MiB", LONGEST_RECORD >> 20)));
+        if self.record.0.fetch_add(read as u64, Ordering::Relaxed) > MAX_RECORD_BYTES {
+            return Err(io::Error::other(format!("a record is past the limit of {} MiB", MAX_RECORD_BYTES >> 20)));
         }
         if self.bare_returns {
             buffer[..read].iter_mut().filter(|byte| **byte == b'\r').for_each(|byte| *byte = b'\n');
@@ -62,9 +62,9 @@ impl Read for Unzipped {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let read = self.decoder.read(buffer)?;
         self.produced += read as u64;
-        if self.produced > HARMLESS && self.produced / MOST_EXPANSION > self.decoder.get_mut().stream_position()? {
+        if self.produced > HARMLESS && self.produced / MAX_EXPANSION > self.decoder.get_mut().stream_position()? {
             let cause =
-                format!("it unzips to more than {MOST_EXPANSION} times its size; if that is right, unzip it first");
+                format!("it unzips to more than {MAX_EXPANSION} times its size; if that is right, unzip it first");
             return Err(io::Error::other(cause));
         }
         Ok(read)

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::model::{ContentId, Tokens};
-use crate::workload::MOST_TOKENS;
+use crate::workload::MAX_TOKENS;
 
 #[derive(Clone, Copy)]
 pub enum Cell<'a> {
@@ -62,7 +62,7 @@ impl<'a> Cell<'a> {
             None => Err("is not a number"),
             Some(number) if number < 0.0 => Err("is negative"),
             Some(number) if number.fract() != 0.0 => Err("is not a whole number"),
-            Some(number) if number > MOST_TOKENS.into() => Err("is past the limit of 10,000,000 tokens"),
+            Some(number) if number > MAX_TOKENS.into() => Err("is past the limit of 10,000,000 tokens"),
             Some(number) => Ok(number as Tokens),
         }
     }

@@ -63,7 +63,7 @@ pub fn plain(name: &str) -> String {
     name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
 }
 
-/// A row's cells by their place in the header.
+/// A row's cells by their position in the header.
 pub trait Cells {
     fn cell(&self, column: usize) -> Option<Cell<'_>>;
 }
@@ -82,20 +82,20 @@ pub struct Layout {
 impl Layout {
     pub fn find(settings: &Settings, header: &[String], comma: Comma) -> Option<Layout> {
         let plain_header: Vec<String> = header.iter().map(|name| plain(name)).collect();
-        let place = |name: &str| plain_header.iter().position(|column| *column == plain(name));
+        let position = |name: &str| plain_header.iter().position(|column| *column == plain(name));
         let named = named_columns(settings);
         let fits = |known: &&Known| match settings.format {
             Some(format) => known.format == format,
-            None if known.format == Format::Mooncake && place("textinput").is_some() => true,
-            None => known.names[..known.telling].iter().all(|(_, name)| place(name).is_some()),
+            None if known.format == Format::Mooncake && position("textinput").is_some() => true,
+            None => known.names[..known.telling].iter().all(|(_, name)| position(name).is_some()),
         };
         let known = KNOWN.iter().find(fits);
         let mut columns = [None; FIELDS];
         for (field, name) in known.map_or(&[][..], |known| known.names) {
-            columns[*field as usize] = place(name);
+            columns[*field as usize] = position(name);
         }
         for (field, name) in named {
-            columns[field as usize] = Some(place(name)?);
+            columns[field as usize] = Some(position(name)?);
         }
         let has = |field: Field| columns[field as usize].is_some();
         let reading = Reading {
@@ -226,7 +226,7 @@ impl Layout {
             _ => None,
         });
         let input = text_tokens.or(input).ok_or_else(|| missing(Input))?;
-        let output = output.or(text_tokens.map(|_| bodies::USUAL_OUTPUT)).ok_or_else(|| missing(Output))?;
+        let output = output.or(text_tokens.map(|_| bodies::DEFAULT_OUTPUT)).ok_or_else(|| missing(Output))?;
         let stated = self.cell(cells, Time).filter(|_| self.reading.has_times);
         let stated = stated
             .map(|time| self.time(time).ok_or_else(|| format!("`{}` is not a time", self.name(Time))))

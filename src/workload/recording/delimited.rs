@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::model::Reading;
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
-const MOST_TITLE_LINES: usize = 100;
+const MAX_TITLE_LINES: usize = 100;
 const SAMPLE_ROWS: usize = 1000;
 
 impl Cells for ByteRecord {
@@ -100,14 +100,14 @@ pub fn read(settings: &Settings, head: &[u8]) -> Result<(Reading, Entries)> {
 fn find_header(settings: &Settings, head: &[u8]) -> Result<(Layout, Header)> {
     let text = String::from_utf8_lossy(head);
     let mut widest = Vec::new();
-    for (place, line) in text.split('\n').enumerate().take(MOST_TITLE_LINES) {
+    for (position, line) in text.split('\n').enumerate().take(MAX_TITLE_LINES) {
         for separator in SEPARATORS {
             let mut reader = ReaderBuilder::new().delimiter(separator).has_headers(false).from_reader(line.as_bytes());
             let Some(Ok(record)) = reader.records().next() else { continue };
             let names: Vec<String> = record.iter().map(|name| name.trim().to_owned()).collect();
             let comma = if separator == b';' { Comma::Decimal } else { Comma::Unknown };
             if let Some(layout) = Layout::find(settings, &names, comma) {
-                return Ok((layout, Header { line: place + 1, separator, columns: names.len() }));
+                return Ok((layout, Header { line: position + 1, separator, columns: names.len() }));
             }
             if names.iter().filter(|name| !name.is_empty()).count() > widest.len() {
                 widest = names;

@@ -26,7 +26,7 @@ use crate::time::{Nanos, Period};
 const HELD_BYTES: usize = 48 << 20;
 
 /// A larger file that is far from sorted, as a folder of sessions is, is held too, up to this.
-const MOST_UNSORTED_BYTES: usize = 2 << 30;
+const MAX_UNSORTED_BYTES: usize = 2 << 30;
 
 /// The `[recording]` table.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -233,7 +233,7 @@ impl Recording {
         if !is_whole && order::is_nearly_sorted(&held.rows) {
             return Ok(Recording { reading, settings: settings.clone(), held: None });
         }
-        if !is_whole && !held.fill(&mut entries, MOST_UNSORTED_BYTES)? {
+        if !is_whole && !held.fill(&mut entries, MAX_UNSORTED_BYTES)? {
             let cause = "it is not in order of time, and past the limit of 2 GiB of rows that are sorted in memory";
             return Err(Error::file("read", &settings.path, cause).help("sort it by time, or take a part of it"));
         }
@@ -259,7 +259,7 @@ impl Recording {
             };
         };
         let flaws = held.flaws.clone().into_iter().map(Entry::Flaw);
-        Box::new(flaws.chain((0..held.rows.len()).map(move |place| Entry::Row(held.rows[place].clone()))))
+        Box::new(flaws.chain((0..held.rows.len()).map(move |position| Entry::Row(held.rows[position].clone()))))
     }
 }
 

@@ -45,14 +45,14 @@ impl Iterator for InOrder {
                 }
                 Some(Entry::Row(row)) => {
                     let in_order = self.window.back().is_none_or(|(last, _)| last.time <= row.time);
-                    let place = if in_order {
+                    let position = if in_order {
                         self.window.len()
                     } else {
                         self.window.partition_point(|(other, _)| other.time <= row.time)
                     };
                     let bytes = row.bytes();
                     self.bytes += bytes;
-                    self.window.insert(place, (row, bytes));
+                    self.window.insert(position, (row, bytes));
                 }
                 Some(other) => return Some(other),
                 None => break,

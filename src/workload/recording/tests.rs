@@ -58,8 +58,8 @@ proptest! {
         cut_zip in prop::option::weighted(0.1, any::<Index>()),
     ) {
         let mut bytes = sample.as_bytes().to_vec();
-        for (place, removed, splinter) in edits {
-            let start = place.index(bytes.len() + 1);
+        for (position, removed, splinter) in edits {
+            let start = position.index(bytes.len() + 1);
             bytes.splice(start..(start + removed).min(bytes.len()), splinter.bytes());
         }
         if let Some(cut) = cut_zip {

@@ -58,12 +58,12 @@ fn block_tokens(given: Option<Tokens>, trace: &Object) -> Tokens {
     given.or(stated.filter(|size| *size > 0)).unwrap_or(64)
 }
 
-/// `file` is its place in a folder, which keeps its sessions and ids apart from the others'.
+/// `file` is its position in a folder, which keeps its sessions and ids apart from the others'.
 pub fn entries(settings: &Settings, file: u64, found: impl Iterator<Item = Found> + Send + 'static) -> Entries {
     let (given, unit) = (settings.block_tokens, settings.time_unit.unwrap_or(TimeUnit::S));
-    Box::new(found.zip(0..).flat_map(move |(found, place)| match found {
+    Box::new(found.zip(0..).flat_map(move |(found, position)| match found {
         Ok((line, object)) => {
-            let (session, block_tokens) = (mix(file, place), block_tokens(given, &object));
+            let (session, block_tokens) = (mix(file, position), block_tokens(given, &object));
             let shared_ids = field(&object, "hash_id_scope").is_some_and(|scope| scope == "global");
             let scope = if shared_ids { 0 } else { session };
             let mut trace = Trace { line, session, scope, unit, block_tokens, entries: Vec::new() };

@@ -5,17 +5,17 @@ pub mod environment;
 
 use std::collections::BTreeSet;
 
-use super::{Conductor, Options, unanswered};
+use super::{Options, Runner, unanswered};
 use crate::error::{Error, Result};
 use crate::model::{CALIBRATION, Resume, Run, Status};
 use crate::tables::{self, Access};
 use crate::text::{listed, shell_line};
 use crate::time::{Epoch, Nanos};
 
-impl Conductor {
+impl Runner {
     /// The levels must be added again as they were. The repeats that every engine finished are then passed over,
     /// except those since an engine stopped answering.
-    pub fn resume(mut options: Options) -> Result<Conductor> {
+    pub fn resume(mut options: Options) -> Result<Runner> {
         options.folder = options.folder.locked(Access::Exclusive)?;
         let folder = options.folder.clone();
         if folder.read_manifest()?.status == Status::Complete || !folder.has_journal() {
@@ -23,11 +23,11 @@ impl Conductor {
             return Err(error.help("leave out --resume, and choose another --out"));
         }
         let run = tables::open(&tables::gather(&folder, None)?)?;
-        let mut conductor = Conductor::on_clock(options, carried_on(&run));
-        let (old, new) = (&run.manifest, &conductor.manifest);
-        let is_same = |(member, record): (&super::Member, &crate::model::EngineRecord)| member.could_be(record);
+        let mut runner = Runner::on_clock(options, carried_on(&run));
+        let (old, new) = (&run.manifest, &runner.manifest);
+        let is_same = |(handle, record): (&super::EngineHandle, &crate::model::EngineRecord)| handle.could_be(record);
         let has_same_engines =
-            conductor.members.len() == old.engines.len() && conductor.members.iter().zip(&old.engines).all(is_same);
+            runner.handles.len() == old.engines.len() && runner.handles.iter().zip(&old.engines).all(is_same);
         if (&old.title, old.mode) != (&new.title, new.mode) || !has_same_engines {
             let engines = listed(old.engines.iter().map(|engine| &engine.name));
             return Err(differs(&format!("it is a {} of {engines}", old.title), &old.command));
@@ -36,7 +36,7 @@ impl Conductor {
             let changed = changes::of_hardware(&old.hardware, &new.hardware);
             changes::refuse(&changed).map_err(|error| error.about("this machine"))?;
         }
-        environment::check(&folder, &conductor.lineup, old)?;
+        environment::check(&folder, &runner.lineup, old)?;
         let lost = old.engines.iter().flat_map(|engine| unanswered::last_passes(&run, &engine.name));
         let lost: BTreeSet<(u32, u32)> = lost.map(|pass| (pass.level, pass.repeat)).collect();
         let is_done = |(level, repeat): &(u32, u32)| {
@@ -46,20 +46,20 @@ impl Conductor {
         };
         let begun: BTreeSet<(u32, u32)> = run.passes.iter().map(|pass| (pass.level, pass.repeat)).collect();
         let (done, abandoned): (Vec<_>, Vec<_>) = begun.into_iter().partition(is_done);
-        conductor.members.iter_mut().zip(&old.engines).for_each(|(member, record)| member.resume(record));
-        conductor.done = done;
-        conductor.manifest.about = run.manifest.about.clone();
-        conductor.manifest.notes.clear();
+        runner.handles.iter_mut().zip(&old.engines).for_each(|(handle, record)| handle.resume(record));
+        runner.done = done;
+        runner.manifest.about = run.manifest.about.clone();
+        runner.manifest.notes.clear();
         // The other levels were sized by the calibration, so they are planned anew if part of it is measured again.
         let calibration_levels = old.levels.iter().take_while(|level| level.experiment == CALIBRATION).count();
         let is_calibration = |(level, _): &(u32, u32)| (*level as usize) < calibration_levels;
-        if abandoned.iter().any(is_calibration) && conductor.done.iter().all(is_calibration) {
-            conductor.manifest.levels.truncate(calibration_levels);
-            let workloads = conductor.manifest.levels.last().map_or(0, |level| level.workload.saturating_add(1));
-            conductor.manifest.workloads.truncate(workloads);
+        if abandoned.iter().any(is_calibration) && runner.done.iter().all(is_calibration) {
+            runner.manifest.levels.truncate(calibration_levels);
+            let workloads = runner.manifest.levels.last().map_or(0, |level| level.workload.saturating_add(1));
+            runner.manifest.workloads.truncate(workloads);
         }
-        conductor.manifest.resumes.push(Resume { at_ns: conductor.around.epoch.elapsed(), abandoned });
-        Ok(conductor)
+        runner.manifest.resumes.push(Resume { at_ns: runner.context.epoch.elapsed(), abandoned });
+        Ok(runner)
     }
 
     pub fn is_done(&self, level: usize, repeat: u32) -> bool {

@@ -1,20 +1,20 @@
-//! A member's engine is launched or reached, sampled, and ended.
+//! A handle's engine is launched or reached, sampled, and ended.
 
-use super::{Member, Probing, Progress, Step, Surroundings};
-use crate::conduct::resume::changes;
+use super::{EngineHandle, Probing, Progress, RunContext, Step};
 use crate::engines::{self, Command, HEALTH_TIMEOUT, Http, Identity, KnownSettings, Place, Recipe, Running, Started};
 use crate::error::{Error, Result};
 use crate::interrupt::abandonable;
 use crate::model::{EngineRecord, LaunchRecord};
 use crate::replay::sampler::Sampler;
+use crate::runner::resume::changes;
 
-impl Member {
-    pub(super) fn bring_up(&mut self, step: &Step, around: &Surroundings, progress: &Progress) -> Result<Identity> {
+impl EngineHandle {
+    pub(super) fn bring_up(&mut self, step: &Step, context: &RunContext, progress: &Progress) -> Result<Identity> {
         self.stop_if(true);
         let headers = &step.level.workload.request.headers;
         let (address, started) = match (self.wanted_command(step)?, self.entry.place.clone()) {
             (Some(command), Place::Launched(recipe)) => self
-                .launch(command, &recipe, step.probe, around, progress)
+                .launch(command, &recipe, step.probe, context, progress)
                 .map(|(address, started)| (address, Some(started)))?,
             (_, Place::Attached(address)) => (address, None),
             (None, Place::Launched(_)) => return Err(Error::input("its engine file does not say how to launch it")),
@@ -35,16 +35,17 @@ impl Member {
         }
         let (engine, interval, is_local) =
             (self.number as u32, step.level.workload.scrape_interval.0, http.address.is_loopback());
-        self.samplers = vec![Sampler::of_metrics(engine, &identity, interval, around.epoch, around.post.clone())];
-        let keeper = self.running.as_ref().map(|(_, running)| running.keeper_pid());
-        if keeper.is_some() || (is_local && around.gpus.is_some()) {
+        self.samplers =
+            vec![Sampler::of_metrics(engine, &identity, interval, context.epoch, context.event_sender.clone())];
+        let supervisor = self.running.as_ref().map(|(_, running)| running.supervisor_pid());
+        if supervisor.is_some() || (is_local && context.gpus.is_some()) {
             self.samplers.push(Sampler::of_processes(
                 engine,
-                keeper,
-                around.gpus.clone(),
+                supervisor,
+                context.gpus.clone(),
                 interval,
-                around.epoch,
-                around.post.clone(),
+                context.epoch,
+                context.event_sender.clone(),
             ));
         }
         let Identity { kind, model, facts, capacity, .. } = identity.clone();
@@ -75,13 +76,13 @@ impl Member {
         command: Command,
         recipe: &Recipe,
         probe: bool,
-        around: &Surroundings,
+        context: &RunContext,
         progress: &Progress,
     ) -> Result<(engines::Address, Started)> {
         command.find_program()?;
         let kind = self.entry.kind.clone().unwrap_or_default();
         let settings = KnownSettings::of(&kind);
-        let log = around.folder.log_path(self.number, &self.record.name)?;
+        let log = context.folder.log_path(self.number, &self.record.name)?;
         progress.say(&format!("Starting {} (its log is {})", self.record.name, log.display()));
         let mut tried = command.clone();
         self.probing = if probe { Probing::arm(&self.entry, &mut tried)? } else { Probing::Off };
@@ -108,8 +109,8 @@ impl Member {
             ..LaunchRecord::default()
         });
         self.record.env_settings = Some(settings.patterns);
-        let keeper_pid = running.keeper_pid();
-        let started = Started { command: running.command.clone(), log: running.log_head(), keeper_pid };
+        let supervisor_pid = running.supervisor_pid();
+        let started = Started { command: running.command.clone(), log: running.log_head(), supervisor_pid };
         let started = (running.address.clone(), started);
         (self.running, self.has_played) = (Some((command, running)), false);
         Ok(started)
@@ -149,7 +150,7 @@ impl Member {
     }
 
     /// The end of a launched engine's log, unless a warning quotes it already.
-    pub fn last_words(&self) -> String {
+    pub fn log_tail(&self) -> String {
         self.running.as_ref().map(|(_, running)| running.log_tail()).unwrap_or_default()
     }
 

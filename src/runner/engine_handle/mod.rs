@@ -1,43 +1,43 @@
 //! One engine through a run: checked, made ready for each level, and restarted when it must be.
 
-mod company;
+mod engine_set;
 mod process;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-pub use company::{agree, choose_mode, for_each, share_a_router};
+pub use engine_set::{agree, choose_mode, for_each, share_a_router};
 
 use super::Step;
 use super::probing::Probing;
 use super::progress::Progress;
-use crate::engines::{self, Command, Dialect, Entry, Identity, Lineup, Place, Recipe, Running, Vocabulary};
+use crate::engines::{self, Command, Entry, Identity, Lineup, Place, Recipe, RequestEncoder, Running, Vocabulary};
 use crate::error::{Error, Exit, Result};
 use crate::interrupt::abandonable;
 use crate::machine::Gpus;
 use crate::model::{EngineRecord, Trial};
 use crate::replay::sampler::Sampler;
-use crate::replay::{PassRecord, Player, Post, Target};
+use crate::replay::{Destination, EventSender, PassRecord, Target};
 use crate::tables::Folder;
 use crate::time::Epoch;
 
 /// Unrelated requests that a launched engine gets before any level.
 const DISCARDED: usize = 4;
 
-pub struct Surroundings {
+pub struct RunContext {
     pub folder: Folder,
     pub epoch: Epoch,
-    pub post: Post,
+    pub event_sender: EventSender,
     pub gpus: Option<Arc<Gpus>>,
 }
 
-pub struct Member {
+pub struct EngineHandle {
     pub number: usize,
     entry: Entry,
     pub record: EngineRecord,
     pub samplers: Vec<Sampler>,
     /// Why it has dropped out of the run.
-    pub trouble: Option<Error>,
+    pub failure: Option<Error>,
     /// With the command that it was started from, before its port was filled in.
     running: Option<(Command, Running)>,
     pub probing: Probing,
@@ -48,19 +48,19 @@ pub struct Member {
     may_be_busy: bool,
     identity: Option<Identity>,
     vocabulary: Option<Vocabulary>,
-    dialects: HashMap<String, Arc<Dialect>>,
+    encoders: HashMap<String, Arc<RequestEncoder>>,
 }
 
 /// Everything about a step that decides how its requests are worded.
-fn dialect_key(step: &Step) -> String {
+fn encoder_key(step: &Step) -> String {
     let (workload, demand) = (&step.level.workload, &step.demand);
     let shapes = (demand.has_text, demand.has_system_prompts, demand.has_conversations);
     format!("{:?}", (workload.endpoint, &workload.request, &workload.prompts.corpus, workload.history(), shapes))
 }
 
-impl Member {
-    pub fn all(lineup: &Lineup) -> Vec<Member> {
-        let member = |(number, entry): (usize, &Entry)| {
+impl EngineHandle {
+    pub fn all(lineup: &Lineup) -> Vec<EngineHandle> {
+        let handle = |(number, entry): (usize, &Entry)| {
             let (provisional, cpus) = match &entry.place {
                 Place::Attached(address) => (address.authority().to_owned(), None),
                 Place::Launched(recipe) => {
@@ -69,13 +69,13 @@ impl Member {
             };
             let record =
                 EngineRecord { name: entry.name.clone().unwrap_or(provisional), cpus, ..EngineRecord::default() };
-            let (samplers, trouble, running, identity, vocabulary, dialects) = Default::default();
-            Member {
+            let (samplers, failure, running, identity, vocabulary, encoders) = Default::default();
+            EngineHandle {
                 number,
                 entry: entry.clone(),
                 record,
                 samplers,
-                trouble,
+                failure,
                 running,
                 probing: Probing::Off,
                 has_played: false,
@@ -83,36 +83,36 @@ impl Member {
                 may_be_busy: false,
                 identity,
                 vocabulary,
-                dialects,
+                encoders,
             }
         };
-        lineup.entries.iter().enumerate().map(member).collect()
+        lineup.entries.iter().enumerate().map(handle).collect()
     }
 
     /// Learns how to word every kind of request among `steps`.
-    pub fn preflight(&mut self, steps: &[Step], around: &Surroundings, progress: &Progress) -> Result<()> {
+    pub fn preflight(&mut self, steps: &[Step], context: &RunContext, progress: &Progress) -> Result<()> {
         for step in steps {
-            if self.dialects.contains_key(&dialect_key(step)) || self.trouble.is_some() {
+            if self.encoders.contains_key(&encoder_key(step)) || self.failure.is_some() {
                 continue;
             }
             let corpus = step.level.workload.prompts.corpus.as_deref().map(Vocabulary::read_corpus).transpose()?;
             let identity = match self.identity.clone().filter(|_| self.is_up()) {
                 Some(identity) => identity,
-                None => self.bring_up(step, around, progress)?,
+                None => self.bring_up(step, context, progress)?,
             };
             let (known, workload, demand) = (self.vocabulary.clone(), step.level.workload.clone(), step.demand.clone());
-            let (vocabulary, (dialect, refused, trial)) = abandonable(move || {
+            let (vocabulary, (encoder, refused, trial)) = abandonable(move || {
                 let identity = Identity { http: identity.http.with_headers(&workload.request.headers), ..identity };
                 let vocabulary = known.unwrap_or_else(|| Vocabulary::learn(&identity));
                 let words = corpus.map_or(Ok(vocabulary.clone()), |text| vocabulary.with_corpus(&identity, &text))?;
                 identity.negotiate(&words, &workload, &demand).map(|negotiated| (vocabulary, negotiated))
             })??;
             self.record.exact_lengths = vocabulary.is_exact;
-            self.record.template_tokens = self.record.template_tokens.or(dialect.template_tokens());
+            self.record.template_tokens = self.record.template_tokens.or(encoder.template_tokens());
             self.record.refused_options = refused;
             self.vocabulary = Some(vocabulary);
             self.first_requests().push(trial);
-            self.dialects.insert(dialect_key(step), Arc::new(dialect));
+            self.encoders.insert(encoder_key(step), Arc::new(encoder));
             if self.recipe().is_some() {
                 self.settle(step)?;
             }
@@ -123,7 +123,7 @@ impl Member {
         // A recording is fitted to the engines as they will be launched for it.
         match steps.iter().find(|step| step.level.workload.recording.as_ref().is_some_and(|recording| recording.fit)) {
             Some(step) if self.wanted_command(step)?.is_some_and(|wanted| !self.runs(&wanted)) => {
-                self.bring_up(step, around, progress).map(drop)
+                self.bring_up(step, context, progress).map(drop)
             }
             _ => Ok(()),
         }
@@ -135,9 +135,9 @@ impl Member {
 
     /// A step for which it will be launched anew is checked against the size that it will be given.
     pub fn check_fit(&self, steps: &[Step]) -> Result<()> {
-        for (step, (identity, dialect)) in steps
+        for (step, (identity, encoder)) in steps
             .iter()
-            .filter_map(|step| Some((step, self.identity.as_ref().zip(self.dialects.get(&dialect_key(step)))?)))
+            .filter_map(|step| Some((step, self.identity.as_ref().zip(self.encoders.get(&encoder_key(step)))?)))
         {
             let is_relaunched = self.wanted_command(step)?.is_some_and(|wanted| !self.runs(&wanted));
             let limit = if is_relaunched {
@@ -145,7 +145,7 @@ impl Member {
             } else {
                 identity.capacity.longest_request()
             };
-            engines::check_fit(identity, limit, dialect, &step.level.workload, &step.demand)
+            engines::check_fit(identity, limit, encoder, &step.level.workload, &step.demand)
                 .map_err(|error| error.about(&self.record.name))?;
         }
         Ok(())
@@ -177,7 +177,7 @@ impl Member {
         step: &Step,
         restart: bool,
         in_turn: bool,
-        around: &Surroundings,
+        context: &RunContext,
         progress: &Progress,
     ) -> Result<()> {
         let mut ready = || match self.wanted_command(step)? {
@@ -186,7 +186,7 @@ impl Member {
                     || !self.probing.suits(&self.entry, step.probe)
                     || (restart && self.has_played) =>
             {
-                self.bring_up(step, around, progress).and_then(|_| self.settle(step))
+                self.bring_up(step, context, progress).and_then(|_| self.settle(step))
             }
             // A router may have put another model in this one's place. An engine that is down fails its level instead.
             None if in_turn => self
@@ -200,7 +200,7 @@ impl Member {
         match ready().and_then(|()| self.find_probes(step)) {
             Err(error) if error.exit == Exit::Engine => {
                 progress.say(&format!("{} drops out: {error}", self.record.name));
-                self.trouble = Some(error.about(&self.record.name));
+                self.failure = Some(error.about(&self.record.name));
                 self.stop_if(true);
                 Ok(())
             }
@@ -236,10 +236,10 @@ impl Member {
     }
 
     fn discard(&self, step: &Step) -> Result<Trial> {
-        let known = self.identity.clone().zip(self.dialects.get(&dialect_key(step)).cloned());
-        let (identity, dialect) = known.ok_or_else(|| Error::engine("it has not passed its preflight"))?;
+        let known = self.identity.clone().zip(self.encoders.get(&encoder_key(step)).cloned());
+        let (identity, encoder) = known.ok_or_else(|| Error::engine("it has not passed its preflight"))?;
         let identity = Identity { http: identity.http.with_headers(&step.level.workload.request.headers), ..identity };
-        abandonable(move || identity.discard_request(&dialect))?
+        abandonable(move || identity.discard_request(&encoder))?
     }
 
     pub fn settle(&mut self, step: &Step) -> Result<()> {
@@ -250,21 +250,21 @@ impl Member {
         Ok(())
     }
 
-    pub fn player(&mut self, step: &Step) -> Option<Player> {
-        let (identity, dialect) =
-            self.identity.as_ref().zip(self.dialects.get(&dialect_key(step))).filter(|_| self.trouble.is_none())?;
+    pub fn target(&mut self, step: &Step) -> Option<Target> {
+        let (identity, encoder) =
+            self.identity.as_ref().zip(self.encoders.get(&encoder_key(step))).filter(|_| self.failure.is_none())?;
         let record = PassRecord {
             engine: self.number as u32,
             capacity: identity.capacity,
-            openings: dialect.openings(),
+            openings: encoder.openings(),
             ..PassRecord::default()
         };
         let window = &step.level.workload.window;
         (self.has_played, self.may_be_busy) = (true, window.cooldown || window.drain.is_some());
-        match Target::new(&identity.http.with_headers(&step.level.workload.request.headers), dialect.clone()) {
-            Ok(target) => Some(Player { target: Arc::new(target), record }),
+        match Destination::new(&identity.http.with_headers(&step.level.workload.request.headers), encoder.clone()) {
+            Ok(destination) => Some(Target { destination: Arc::new(destination), record }),
             Err(error) => {
-                self.trouble = Some(error.about(&self.record.name));
+                self.failure = Some(error.about(&self.record.name));
                 None
             }
         }

@@ -18,7 +18,7 @@ use crate::error::Result;
 use crate::model::{Outcome, Tokens};
 use crate::text::{count, counted};
 use crate::time::{Nanos, monotonic};
-use crate::workload::MOST_TOKENS;
+use crate::workload::MAX_TOKENS;
 
 #[derive(Serialize)]
 struct Line {
@@ -57,7 +57,7 @@ pub struct Tally {
     pub fault: Option<String>,
 }
 
-pub struct Scribe {
+pub struct RecordingWriter {
     file: File,
     /// The file's length up to its last whole line.
     written: u64,
@@ -70,12 +70,12 @@ pub struct Scribe {
     tally: Tally,
 }
 
-impl Scribe {
-    pub fn new(file: File, options: &Options) -> Result<Scribe> {
+impl RecordingWriter {
+    pub fn new(file: File, options: &Options) -> Result<RecordingWriter> {
         let (salt, tokenizer) = (Salt::new()?, Tokenizer::new(&options.upstream)?);
         let (written, estimator, sessions, tally) = Default::default();
         let (keep_text, start) = (options.keep_text, monotonic());
-        Ok(Scribe { file, written, keep_text, start, salt, tokenizer, estimator, sessions, tally })
+        Ok(RecordingWriter { file, written, keep_text, start, salt, tokenizer, estimator, sessions, tally })
     }
 
     pub fn write_all(mut self, exchanges: impl Iterator<Item = Exchange>) -> Tally {
@@ -142,7 +142,7 @@ impl Scribe {
 
     /// The tokenizer is believed where it agrees with the answer's own count, which an image, say, would prevent.
     fn input(&mut self, exchange: &Exchange, call: &Call, estimated: &mut Vec<&str>) -> (Tokens, Vec<u64>) {
-        let counted = call.reported.input_tokens.map(|tokens| tokens.min(MOST_TOKENS));
+        let counted = call.reported.input_tokens.map(|tokens| tokens.min(MAX_TOKENS));
         let agrees = |ids: &Vec<u64>| {
             !ids.is_empty() && counted.is_none_or(|tokens| ids.len().abs_diff(tokens as usize) < BLOCK_TOKENS as usize)
         };
@@ -173,7 +173,7 @@ impl Scribe {
                 estimated.push("output_tokens");
                 let ids = self.tokenizer.ids(&exchange.credentials, &call.model, &Prompt::Text(call.answer.clone()));
                 let tokens = call.reported.event_tokens.max(ids.map_or(0, |ids| ids.len() as Tokens));
-                tokens.min(call.limit.unwrap_or(MOST_TOKENS))
+                tokens.min(call.limit.unwrap_or(MAX_TOKENS))
             }
         }
     }

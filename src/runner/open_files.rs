@@ -1,26 +1,26 @@
 //! Whether the limit on open files leaves a socket for every request that will be open at once.
 
 use super::Step;
-use super::member::Member;
+use super::engine_handle::EngineHandle;
 use crate::error::{Error, Result};
 use crate::machine;
 use crate::model::{Manifest, Mode};
 use crate::plan::Load;
-use crate::replay::MOST_SPARES;
+use crate::replay::MAX_SPARES;
 use crate::text::count;
 
 /// For each engine, and once more for the run: logs, timers, scrapes and tables.
 const OTHER_FILES: u64 = 16;
 
-pub fn check(steps: &[Step], members: &[Member], manifest: &Manifest) -> Result<()> {
-    let sockets = |member: &Member| {
-        let at_once = steps.iter().map(|step| open_at_once(step, member)).max().unwrap_or(0);
+pub fn check(steps: &[Step], handles: &[EngineHandle], manifest: &Manifest) -> Result<()> {
+    let sockets = |handle: &EngineHandle| {
+        let at_once = steps.iter().map(|step| open_at_once(step, handle)).max().unwrap_or(0);
         let at_once = at_once.div_ceil(manifest.shard.map_or(1, |shard| shard.count).into());
-        at_once + at_once.min(MOST_SPARES as u64)
+        at_once + at_once.min(MAX_SPARES as u64)
     };
-    let sockets = members.iter().map(sockets);
+    let sockets = handles.iter().map(sockets);
     let sockets = if manifest.mode == Mode::Together { sockets.sum() } else { sockets.max().unwrap_or(0) };
-    let (needed, limit) = (sockets + OTHER_FILES * (members.len() as u64 + 1), machine::raise_file_limit());
+    let (needed, limit) = (sockets + OTHER_FILES * (handles.len() as u64 + 1), machine::raise_file_limit());
     if needed <= limit {
         return Ok(());
     }
@@ -30,8 +30,8 @@ pub fn check(steps: &[Step], members: &[Member], manifest: &Manifest) -> Result<
 }
 
 /// In an open loop, by Little's law from the engine's best pace when idle, so that it is never too many.
-fn open_at_once(step: &Step, member: &Member) -> u64 {
-    let (demand, record) = (&step.demand, &member.record);
+fn open_at_once(step: &Step, handle: &EngineHandle) -> u64 {
+    let (demand, record) = (&step.demand, &handle.record);
     let rate = match step.level.load {
         Load::Users(users) => return users.into(),
         Load::Rate(rate) => rate,

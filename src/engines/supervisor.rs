@@ -1,6 +1,6 @@
 //! The small process between abreast and a launched engine, which makes sure that no part of it outlives abreast.
 //!
-//! vLLM's children survive a kill of their parent, and abreast cannot clean up after its own `kill -9`. The keeper
+//! vLLM's children survive a kill of their parent, and abreast cannot clean up after its own `kill -9`. The supervisor
 //! adopts every orphan below it, and ends them all when its standard input closes, for whatever reason.
 
 use std::io::Read;
@@ -13,7 +13,7 @@ use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group
 
 use crate::machine;
 
-/// The first argument that makes this program a keeper, and its process name, which `pkill abreast` does not match.
+/// The first argument that makes this program a supervisor, and its process name, which `pkill abreast` does not match.
 pub const NAME: &str = "engine-keeper";
 
 const GRACE: Duration = Duration::from_secs(3);
@@ -23,7 +23,7 @@ const POLL: Duration = Duration::from_millis(20);
 pub fn main(args: &[String]) -> u8 {
     let [cpus, program, args @ ..] = args else { return 2 };
     crate::interrupt::catch();
-    machine::become_keeper(NAME, &cpus.split(',').filter_map(|cpu| cpu.parse().ok()).collect::<Vec<usize>>());
+    machine::become_supervisor(NAME, &cpus.split(',').filter_map(|cpu| cpu.parse().ok()).collect::<Vec<usize>>());
     let mut command = Command::new(program);
     command.args(args).stdin(Stdio::null()).process_group(0);
     machine::die_with_parent(&mut command);

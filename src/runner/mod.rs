@@ -1,6 +1,6 @@
 //! Conducts a run: brings the engines up, plays each level on them, and leaves a whole run folder however it ends.
 
-mod member;
+mod engine_handle;
 mod open_files;
 mod order;
 mod probing;
@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 pub use steps::{Step, levels_of};
 
-use self::member::{Member, Surroundings};
+use self::engine_handle::{EngineHandle, RunContext};
 use self::progress::Progress;
 use self::timetable::Timetable;
 use crate::engines::Lineup;
@@ -26,7 +26,7 @@ use crate::machine::Gpus;
 use crate::model::{About, Caveat, FORMAT, Hardware, Manifest, Mode, Run, Shard, Status, Tokens, mix};
 use crate::plan::{Load, Pass};
 use crate::replay::sampler::Sampler;
-use crate::replay::{self, Stage};
+use crate::replay::{self, LoadGenerator};
 use crate::tables::{self, Folder};
 use crate::time::{Epoch, Nanos};
 use crate::{interrupt, report, secrets};
@@ -68,9 +68,9 @@ impl Options {
     }
 }
 
-pub struct Conductor {
+pub struct Runner {
     lineup: Lineup,
-    members: Vec<Member>,
+    handles: Vec<EngineHandle>,
     steps: Vec<Step>,
     /// The longest request of any level so far, or yet to come.
     longest: Tokens,
@@ -80,10 +80,10 @@ pub struct Conductor {
     timetable: Option<Timetable>,
     manifest: Manifest,
     threads: Option<u32>,
-    around: Surroundings,
-    stage: Stage,
+    context: RunContext,
+    generator: LoadGenerator,
     /// Until the first load is sent, the queue that the journal will read.
-    inbox: Option<replay::Inbox>,
+    event_receiver: Option<replay::EventReceiver>,
     journal: Option<Journal>,
     progress: Progress,
 }
@@ -96,16 +96,16 @@ pub struct Concluded {
     pub error: Option<Error>,
 }
 
-impl Conductor {
-    pub fn new(options: Options) -> Conductor {
-        Conductor::on_clock(options, Epoch::now())
+impl Runner {
+    pub fn new(options: Options) -> Runner {
+        Runner::on_clock(options, Epoch::now())
     }
 
-    fn on_clock(options: Options, epoch: Epoch) -> Conductor {
+    fn on_clock(options: Options, epoch: Epoch) -> Runner {
         crate::machine::make_room_for_files();
         interrupt::catch();
         let Options { title, lineup, folder, mode, restart, salt, threads, shard, start, can_resume } = options;
-        let (gpus, (post, inbox)) = (Gpus::open().map(Arc::new), replay::channel());
+        let (gpus, (event_sender, event_receiver)) = (Gpus::open().map(Arc::new), replay::channel());
         let about = About {
             title,
             abreast_version: env!("CARGO_PKG_VERSION").into(),
@@ -116,7 +116,7 @@ impl Conductor {
             salt: salt.unwrap_or_else(|| {
                 mix(start.unwrap_or(epoch.unix_ns).0 as u64, start.map_or(std::process::id().into(), |_| 0)) >> 16
             }),
-            mode: member::choose_mode(&lineup, mode),
+            mode: engine_handle::choose_mode(&lineup, mode),
             restarts: restart,
             clock: replay::CLOCK_NAME.into(),
             hardware: Hardware::read(gpus.as_deref()),
@@ -127,8 +127,8 @@ impl Conductor {
             wall_clock: start.map(|_| crate::machine::wall_clock()),
             ..About::default()
         };
-        Conductor {
-            members: Member::all(&lineup),
+        Runner {
+            handles: EngineHandle::all(&lineup),
             lineup,
             steps: Vec::new(),
             longest: 0,
@@ -137,9 +137,9 @@ impl Conductor {
             timetable: start.map(|start| Timetable::new(start, epoch)),
             manifest: Manifest { format: FORMAT, status: Status::Partial, epoch, about },
             threads,
-            around: Surroundings { folder, epoch, post: post.clone(), gpus },
-            stage: Stage::new(epoch, post, Arc::default()),
-            inbox: Some(inbox),
+            context: RunContext { folder, epoch, event_sender: event_sender.clone(), gpus },
+            generator: LoadGenerator::new(epoch, event_sender, Arc::default()),
+            event_receiver: Some(event_receiver),
             journal: None,
             progress: Progress::default(),
         }
@@ -162,7 +162,7 @@ impl Conductor {
     /// Gives running engines the discarded requests that launched ones always get.
     pub fn warm_up(&mut self, level: usize) -> Result<()> {
         let step = &self.steps[level];
-        member::for_each(&mut self.members, self.manifest.mode == Mode::Together, |member| member.settle(step))
+        engine_handle::for_each(&mut self.handles, self.manifest.mode == Mode::Together, |handle| handle.settle(step))
     }
 
     pub fn disclose(&mut self, caveats: Vec<Caveat>) {
@@ -174,23 +174,27 @@ impl Conductor {
         let _span = tracing::info_span!("preflight").entered();
         if self.timetable.is_some() {
             self.manifest.shard.iter().try_for_each(|_| timetable::check_attached(&self.lineup))?;
-            Timetable::prepare(&mut steps, if self.manifest.mode == Mode::Alternate { self.members.len() } else { 1 })?;
+            Timetable::prepare(&mut steps, if self.manifest.mode == Mode::Alternate { self.handles.len() } else { 1 })?;
         }
         self.reserve(&steps);
         steps::size(&mut steps, &self.lineup, self.manifest.restarts, self.longest);
-        open_files::check(&steps, &self.members, &self.manifest)?;
-        let (is_exclusive, around, progress) = (self.is_exclusive(), &self.around, &self.progress);
-        let check = |member: &mut Member| {
-            member.preflight(&steps, around, progress)?;
-            member.stop_if(is_exclusive);
+        open_files::check(&steps, &self.handles, &self.manifest)?;
+        let (is_exclusive, context, progress) = (self.is_exclusive(), &self.context, &self.progress);
+        let check = |handle: &mut EngineHandle| {
+            handle.preflight(&steps, context, progress)?;
+            handle.stop_if(is_exclusive);
             Ok(())
         };
-        member::for_each(&mut self.members, !is_exclusive && !member::share_a_router(&self.lineup), check)?;
-        member::agree(&mut self.members);
-        steps::fit(&mut steps, self.members.iter().filter_map(Member::longest_request).min());
-        self.members.iter().try_for_each(|member| member.check_fit(&steps))?;
+        engine_handle::for_each(
+            &mut self.handles,
+            !is_exclusive && !engine_handle::share_a_router(&self.lineup),
+            check,
+        )?;
+        engine_handle::agree(&mut self.handles);
+        steps::fit(&mut steps, self.handles.iter().filter_map(EngineHandle::longest_request).min());
+        self.handles.iter().try_for_each(|handle| handle.check_fit(&steps))?;
         // The engines' speeds are known now, which decide how many requests an open loop has at once.
-        open_files::check(&steps, &self.members, &self.manifest)?;
+        open_files::check(&steps, &self.handles, &self.manifest)?;
         let numbers = self.steps.len()..self.steps.len() + steps.len();
         for step in steps {
             match self.manifest.levels.get(self.steps.len()) {
@@ -224,9 +228,10 @@ impl Conductor {
         if self.is_done(level, repeat) {
             return Ok(());
         }
-        let takes_part =
-            |member: &&Member| self.steps[level].only.as_ref().is_none_or(|only| only.contains(&member.record.name));
-        let numbers = self.members.iter().filter(takes_part).map(|member| member.number);
+        let takes_part = |handle: &&EngineHandle| {
+            self.steps[level].only.as_ref().is_none_or(|only| only.contains(&handle.record.name))
+        };
+        let numbers = self.handles.iter().filter(takes_part).map(|handle| handle.number);
         let mut turns: Vec<Vec<usize>> = match self.manifest.mode {
             Mode::Together => vec![numbers.collect()],
             Mode::Alternate => numbers.map(|number| vec![number]).collect(),
@@ -248,40 +253,42 @@ impl Conductor {
 
     fn play_turn(&mut self, pass: &Pass, turn: &[usize]) -> Result<()> {
         interrupt::check()?;
-        let (step, around, progress, is_exclusive) =
-            (&self.steps[pass.ordinal as usize], &self.around, &self.progress, self.is_exclusive());
+        let (step, context, progress, is_exclusive) =
+            (&self.steps[pass.ordinal as usize], &self.context, &self.progress, self.is_exclusive());
         let (restart, in_turn) = (self.manifest.restarts, self.manifest.mode == Mode::Alternate);
-        let mut playing: Vec<&mut Member> = self
-            .members
+        let mut playing: Vec<&mut EngineHandle> = self
+            .handles
             .iter_mut()
-            .filter(|member| turn.contains(&member.number) && member.trouble.is_none())
+            .filter(|handle| turn.contains(&handle.number) && handle.failure.is_none())
             .collect();
-        member::for_each(&mut playing, true, |member| member.get_ready(step, restart, in_turn, around, progress))?;
-        let players: Vec<_> = playing.iter_mut().filter_map(|member| member.player(step)).collect();
+        engine_handle::for_each(&mut playing, true, |handle| {
+            handle.get_ready(step, restart, in_turn, context, progress)
+        })?;
+        let targets: Vec<_> = playing.iter_mut().filter_map(|handle| handle.target(step)).collect();
         let agreed_start =
-            self.timetable.as_mut().map(|timetable| timetable.wait_for(step, around.epoch)).transpose()?;
-        if players.is_empty() {
+            self.timetable.as_mut().map(|timetable| timetable.wait_for(step, context.epoch)).transpose()?;
+        if targets.is_empty() {
             return Ok(());
         }
-        playing.iter_mut().for_each(|member| member.note_level(pass.ordinal));
+        playing.iter_mut().for_each(|handle| handle.note_level(pass.ordinal));
         self.write_manifest()?;
         self.read_gauges(turn);
         let heading = self.progress.heading(pass, self.manifest.levels.len());
-        self.progress.begin(heading, pass, &self.manifest.engines, turn, self.around.epoch);
-        let began = self.around.epoch.elapsed();
-        let mut played = self.stage.play(pass, &players, self.threads_for(pass, players.len()), agreed_start);
+        self.progress.begin(heading, pass, &self.manifest.engines, turn, self.context.epoch);
+        let began = self.context.epoch.elapsed();
+        let mut played = self.generator.play(pass, &targets, self.threads_for(pass, targets.len()), agreed_start);
         self.read_gauges(turn);
-        self.stage.post.settle();
+        self.generator.event_sender.settle();
         self.progress.end();
-        for member in self.members.iter_mut().filter(|member| turn.contains(&member.number)) {
-            played = played.and(member.probing.keep(&mut member.record, pass, began, &self.around));
-            member.after_pass(&self.progress);
-            member.stop_if(is_exclusive);
+        for handle in self.handles.iter_mut().filter(|handle| turn.contains(&handle.number)) {
+            played = played.and(handle.probing.keep(&mut handle.record, pass, began, &self.context));
+            handle.after_pass(&self.progress);
+            handle.stop_if(is_exclusive);
         }
         played?;
         interrupt::check()?;
         match self.journal.as_ref().and_then(Journal::failure) {
-            Some(cause) => Err(Error::file("write to", &self.around.folder.path, cause)
+            Some(cause) => Err(Error::file("write to", &self.context.folder.path, cause)
                 .help("free some space; `abreast report` rebuilds what was measured")),
             None => Ok(()),
         }
@@ -289,20 +296,20 @@ impl Conductor {
 
     fn read_gauges(&mut self, turn: &[usize]) {
         Sampler::read_now(
-            self.members
+            self.handles
                 .iter_mut()
-                .filter(|member| turn.contains(&member.number))
-                .flat_map(|member| &mut member.samplers),
+                .filter(|handle| turn.contains(&handle.number))
+                .flat_map(|handle| &mut handle.samplers),
         );
     }
 
-    fn threads_for(&self, pass: &Pass, players: usize) -> u32 {
+    fn threads_for(&self, pass: &Pass, targets: usize) -> u32 {
         let load = match pass.level.load {
             Load::Users(users) => users.into(),
             Load::Rate(rate) => rate,
             Load::Stages | Load::Recorded => 0.0,
         };
-        let cores = (self.manifest.hardware.cpu_count.unwrap_or(1) / 2 / players).max(1);
+        let cores = (self.manifest.hardware.cpu_count.unwrap_or(1) / 2 / targets).max(1);
         self.threads.unwrap_or(
             ((load / f64::from(pass.shard.count) / STREAMS_ON_A_THREAD).ceil() as u32).clamp(1, cores as u32),
         )
@@ -310,17 +317,20 @@ impl Conductor {
 
     /// The first call opens the journal, and so claims the folder.
     fn write_manifest(&mut self) -> Result<()> {
-        let folder = &self.around.folder;
-        if let Some(inbox) = self.inbox.take() {
-            let journal =
-                Journal::create(&folder.journal_path(self.manifest.resumes.len()), inbox, self.progress.observer())?;
-            self.stage.halt = journal.halt.clone();
+        let folder = &self.context.folder;
+        if let Some(event_receiver) = self.event_receiver.take() {
+            let journal = Journal::create(
+                &folder.journal_path(self.manifest.resumes.len()),
+                event_receiver,
+                self.progress.observer(),
+            )?;
+            self.generator.halt = journal.halt.clone();
             self.journal = Some(journal);
             if self.can_resume && self.manifest.resumes.is_empty() {
                 resume::environment::store(folder, &self.lineup, self.manifest.salt)?;
             }
         }
-        self.manifest.engines = self.members.iter().map(|member| member.record.clone()).collect();
+        self.manifest.engines = self.handles.iter().map(|handle| handle.record.clone()).collect();
         for (record, step) in self.manifest.levels.iter_mut().zip(&self.steps) {
             record.recording = step.recording_record();
         }
@@ -330,26 +340,26 @@ impl Conductor {
     /// What has been measured up to now, for a run that decides its next levels by it.
     pub fn findings_so_far(&mut self) -> Result<(Run, Findings)> {
         self.write_manifest()?;
-        tables::build(&self.around.folder, &self.around.folder, &self.manifest)?;
-        let run = tables::open(&self.around.folder)?;
+        tables::build(&self.context.folder, &self.context.folder, &self.manifest)?;
+        let run = tables::open(&self.context.folder)?;
         Findings::of(&run).map(|findings| (run, findings))
     }
 
     /// Ends the engines and derives everything.
     pub fn conclude(mut self, played: Result<()>) -> Result<Concluded> {
-        let folder = self.around.folder.clone();
-        self.members.iter_mut().for_each(Member::dismiss);
+        let folder = self.context.folder.clone();
+        self.handles.iter_mut().for_each(EngineHandle::dismiss);
         if self.journal.is_none() {
             drop(self);
             folder.remove_if_empty();
             return Err(played.err().unwrap_or_else(|| Error::engine("no engine was left to send to")));
         }
-        self.journal.iter_mut().for_each(Journal::drop_ballast);
+        self.journal.iter_mut().for_each(Journal::drop_reserved_space);
         let unread =
             self.steps.iter().find_map(|step| step.level.recorded.as_ref()?.leftovers().broken).map(Error::input);
         let mut error =
-            played.err().or(unread).or_else(|| self.members.iter_mut().find_map(|member| member.trouble.take()));
-        self.stage.post.settle();
+            played.err().or(unread).or_else(|| self.handles.iter_mut().find_map(|handle| handle.failure.take()));
+        self.generator.event_sender.settle();
         let keep = |error: Error| {
             error.help(format!(
                 "what was measured is safe in the journal; free some space or mend the file, and run `abreast report {}`",
@@ -373,7 +383,7 @@ impl Conductor {
         if error.is_none() || !self.can_resume {
             folder.remove_journals(&self.manifest);
         }
-        let error = error.or_else(|| silent_engine(&run, &self.members));
+        let error = error.or_else(|| silent_engine(&run, &self.handles));
         Ok(Concluded { run, findings, error })
     }
 
@@ -388,7 +398,7 @@ impl Conductor {
 }
 
 /// An engine that completed nothing, unless overloading it was the experiment.
-fn silent_engine(run: &Run, members: &[Member]) -> Option<Error> {
+fn silent_engine(run: &Run, handles: &[EngineHandle]) -> Option<Error> {
     use crate::model::Outcome;
     let silent =
         run.manifest.engines.iter().filter(|_| run.manifest.levels.iter().any(|level| !level.overload)).find_map(
@@ -404,7 +414,7 @@ fn silent_engine(run: &Run, members: &[Member]) -> Option<Error> {
                         .find_map(|request| request.error.clone())
                         .unwrap_or("each was still open at the end".into())
                 };
-                let log = members.iter().find(|member| member.record.name == engine.name).map(Member::last_words);
+                let log = handles.iter().find(|handle| handle.record.name == engine.name).map(EngineHandle::log_tail);
                 (!requests.is_empty() && !requests.iter().any(served))
                     .then(|| format!("{} completed no request: {}\n{}", engine.name, cause(), log.unwrap_or_default()))
             },

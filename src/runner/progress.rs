@@ -12,7 +12,7 @@ use anstyle::Style;
 use crate::findings::stats::median;
 use crate::model::{EngineRecord, Metric, Phase};
 use crate::plan::{Load, Pass};
-use crate::replay::{Event, Scrape};
+use crate::replay::{JournalEvent, Scrape};
 use crate::report::grid::{self, BOLD, DIM, Grid, RED, paragraph, styled};
 use crate::report::panel::Panel;
 use crate::text::{count, figure, percent, printable_lines};
@@ -140,7 +140,7 @@ impl Progress {
         }
     }
 
-    pub fn observer(&self) -> impl FnMut(&[Event]) + Send + use<> {
+    pub fn observer(&self) -> impl FnMut(&[JournalEvent]) + Send + use<> {
         let state = self.state.clone();
         move |events| {
             let mut state = lock(&state);
@@ -167,8 +167,8 @@ fn keep_drawing(state: &Weak<Mutex<State>>) {
 }
 
 impl State {
-    fn take(&mut self, event: &Event) {
-        if let Event::Scrape(scrape) = event {
+    fn take(&mut self, event: &JournalEvent) {
+        if let JournalEvent::Scrape(scrape) = event {
             let Scrape { engine, new_series, values, .. } = &**scrape;
             self.kv_series.extend(
                 new_series
@@ -190,13 +190,13 @@ impl State {
 }
 
 impl View {
-    fn take(&mut self, event: &Event) -> Option<()> {
+    fn take(&mut self, event: &JournalEvent) -> Option<()> {
         match event {
-            Event::Pass(pass) => {
+            JournalEvent::Pass(pass) => {
                 self.times = Some((pass.start, pass.window_start, pass.window_end));
                 self.engines.iter_mut().find(|tally| tally.number == pass.engine)?.kv_tokens = pass.capacity.kv_tokens;
             }
-            Event::Released(released) => {
+            JournalEvent::Released(released) => {
                 let tally = self.engines.iter().position(|tally| tally.number == released.engine)?;
                 self.engines[tally].in_flight += 1;
                 let (is_measured, input_tokens) =
@@ -206,12 +206,12 @@ impl View {
                     Open { tally, is_measured, start: released.due, input_tokens, held_tokens: None },
                 );
             }
-            Event::Sent { key, sent, .. } if self.is_closed_loop => self.open.get_mut(key)?.start = *sent,
-            Event::Output { key, output } => {
+            JournalEvent::Sent { key, sent, .. } if self.is_closed_loop => self.open.get_mut(key)?.start = *sent,
+            JournalEvent::Output { key, output } => {
                 let open = self.open.get_mut(key)?;
                 self.engines[open.tally].add_tokens(open, output.time, output.tokens.into());
             }
-            Event::Ended(ended) => {
+            JournalEvent::Ended(ended) => {
                 let open = self.open.remove(&ended.key)?;
                 let tally = &mut self.engines[open.tally];
                 tally.in_flight -= 1;
@@ -220,7 +220,7 @@ impl View {
                 let failed = if open.is_measured { &mut tally.failed } else { &mut tally.failed_in_warmup };
                 *failed += u64::from(ended.outcome.is_failure());
             }
-            Event::Sent { .. } | Event::Scrape(_) => {}
+            JournalEvent::Sent { .. } | JournalEvent::Scrape(_) => {}
         }
         Some(())
     }

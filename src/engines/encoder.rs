@@ -28,7 +28,7 @@ impl Form {
 }
 
 #[derive(Clone)]
-pub struct Dialect {
+pub struct RequestEncoder {
     pub(super) form: Form,
     pub(super) vocabulary: Vocabulary,
     pub(super) template: Template,
@@ -51,17 +51,17 @@ const OPENING: u64 = 100;
 const BETWEEN: u64 = 101;
 const CLOSE: u64 = 102;
 
-impl Dialect {
+impl RequestEncoder {
     pub(super) fn new(
         form: Form,
         vocabulary: Vocabulary,
         template: Template,
         fields: &Map<String, Value>,
         patience: Nanos,
-    ) -> Dialect {
+    ) -> RequestEncoder {
         let mut fields = Value::from(fields.clone()).to_string();
         fields.pop();
-        Dialect { form, vocabulary, template, patience, fields }
+        RequestEncoder { form, vocabulary, template, patience, fields }
     }
 
     pub fn agree_with(&mut self, other: &Vocabulary) {
@@ -158,17 +158,17 @@ impl Dialect {
             return lengths;
         }
         // What only this prompt has keeps a word, or it would no longer differ from the others.
-        let spare = |place: usize, tokens: Tokens| match message[place].source {
+        let spare = |position: usize, tokens: Tokens| match message[position].source {
             Source::Answer => 0,
             Source::Lone => tokens.saturating_sub(1),
             _ => tokens,
         };
-        for (place, tokens) in lengths.iter_mut().enumerate() {
-            let paid = at_start.min(spare(place, *tokens));
+        for (position, tokens) in lengths.iter_mut().enumerate() {
+            let paid = at_start.min(spare(position, *tokens));
             (*tokens, at_start) = (*tokens - paid, at_start - paid);
         }
-        for (place, tokens) in lengths.iter_mut().enumerate().rev() {
-            let paid = at_end.min(spare(place, *tokens));
+        for (position, tokens) in lengths.iter_mut().enumerate().rev() {
+            let paid = at_end.min(spare(position, *tokens));
             (*tokens, at_end) = (*tokens - paid, at_end - paid);
         }
         if let (true, Some(last)) =
@@ -184,9 +184,9 @@ impl Dialect {
             body.push_str(&format!("{{\"role\":\"{}\",\"content\":\"", role.name()));
             body.push_str(if message[0].is_exact() { LEAD } else { "" });
         }
-        for (place, (segment, tokens)) in message.iter().zip(lengths).enumerate() {
+        for (position, (segment, tokens)) in message.iter().zip(lengths).enumerate() {
             match (&segment.source, self.form) {
-                (Source::Text(text), _) => body.extend([if place > 0 { "\\n" } else { "" }, &escaped(text)]),
+                (Source::Text(text), _) => body.extend([if position > 0 { "\\n" } else { "" }, &escaped(text)]),
                 (Source::Answer, _) => {
                     body.push_str(&escaped(answers.get(&segment.content).map_or("", String::as_str)))
                 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Conductor, Step};
+use super::{Runner, Step};
 use crate::error::Result;
 use crate::findings::capacity::Capacity;
 use crate::model::Caveat;
@@ -14,7 +14,7 @@ const CLOSE_ENOUGH: f64 = 1.1;
 /// How far from its first loads it goes, up and down.
 const REACH: (f64, f64) = (1024.0, 16.0);
 
-impl Conductor {
+impl Runner {
     /// Plays `levels`, and for each sweep among them that asks for a search, as many more as that takes.
     pub fn play_and_search(&mut self, levels: Range<usize>) -> Result<()> {
         self.play(levels.clone())?;

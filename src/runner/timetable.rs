@@ -10,7 +10,7 @@ use crate::time::{Epoch, Nanos, Period};
 use crate::workload::Workload;
 
 /// How long open requests may go on after a window that another pass follows, unless the workload says.
-const USUAL_DRAIN: Nanos = Nanos::secs(30);
+const DEFAULT_DRAIN: Nanos = Nanos::secs(30);
 
 /// Between two passes, for closing the one and connecting for the other.
 const GAP: Nanos = Nanos::secs(3);
@@ -43,7 +43,7 @@ impl Timetable {
                 return Err(error.help("set window.duration, or run a single level and repeat"));
             }
             let mut workload = Workload::clone(&step.level.workload);
-            workload.window.drain.get_or_insert(Period(USUAL_DRAIN));
+            workload.window.drain.get_or_insert(Period(DEFAULT_DRAIN));
             step.level.workload = Arc::new(workload);
         }
         Ok(())

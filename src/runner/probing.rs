@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::member::Surroundings;
+use super::engine_handle::RunContext;
 use crate::engines::{Command, Entry, Identity, Place};
 use crate::error::Result;
 use crate::model::{Coverage, EngineRecord, Span};
@@ -63,8 +63,8 @@ impl Probing {
     }
 
     /// Stores the calls since `since`, on the run's clock, as those of `pass`. Probes that fail never fail a run.
-    pub fn keep(&self, record: &mut EngineRecord, pass: &Pass, since: Nanos, around: &Surroundings) -> Result<()> {
-        let epoch = around.epoch.monotonic_ns;
+    pub fn keep(&self, record: &mut EngineRecord, pass: &Pass, since: Nanos, context: &RunContext) -> Result<()> {
+        let epoch = context.epoch.monotonic_ns;
         let collect = |folder| probe::collect(folder, epoch + since).map_err(|error| error.to_string());
         let observed = match self {
             Probing::Off => return Ok(()),
@@ -86,6 +86,6 @@ impl Probing {
             end_ns: span.end_ns - epoch,
             ..span
         };
-        tables::keep_spans(&around.folder, spans.into_iter().map(place).collect())
+        tables::keep_spans(&context.folder, spans.into_iter().map(place).collect())
     }
 }
