@@ -18,7 +18,7 @@ fn session_ids_that_differ_only_in_invalid_bytes_stay_different() {
 fn a_prompt_with_an_invalid_byte_is_sent_and_its_line_is_named_once() {
     let scratch = Scratch::new();
     scratch.write("t.csv", b"when,prompt,out\n1,plain words,5\n2,caf\xe9 au lait,5\n3,th\xe9,5\n");
-    let columns = "--set recording.columns={time=\"when\",text=\"prompt\",output=\"out\"}";
+    let columns = "--set recording.time_unit=s --set recording.columns={time=\"when\",text=\"prompt\",output=\"out\"}";
     let inspected = scratch.ok(&format!("inspect t.csv --json {columns}")).says("t.csv:3: bytes that are not UTF-8");
     assert_eq!((&inspected.json()["requests"], inspected.stderr.lines().count()), (&3.into(), 1));
 }
