@@ -11,7 +11,7 @@ from messages import SetupError
 
 PROJECT = Path(__file__).resolve().parents[2]
 
-CPU_MINUTES = 10
+CPU_MINUTES = 14
 # The last crate takes this long however many cores there are.
 MIN_MINUTES = 2
 

@@ -21,7 +21,7 @@ SOURCE = "vendor/llama.cpp"
 GIT_FOLDER = f".git/modules/{SOURCE}"
 PROGRAM = f"{SOURCE}/build/bin/llama-server"
 
-CPU_MINUTES = 10
+CPU_MINUTES = 11
 # The largest group of files takes this long however many cores there are.
 MIN_MINUTES = 2
 BYTES_PER_COMPILER = 2 << 30

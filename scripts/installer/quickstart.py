@@ -23,7 +23,7 @@ FLAGS_THAT_NEED_NO_LINEUP = {"--lineup", "--engine", "--help", "-h"}
 QUICK_STUDY = ["study", "--quick"]
 
 DOWNLOAD_MINUTES = 2
-STUDY_MINUTES = 11
+STUDY_MINUTES = 10
 
 NO_COMPILER_NOTICE = f"""\
 Note: {{cause}}, so llama.cpp will be conda-forge's prebuilt b{engines.LLAMA_BUILD}.
