@@ -77,7 +77,7 @@ impl Check {
     pub fn failures(&self) -> Vec<&str> {
         match self.status {
             Standing::Unfair if self.handicaps.is_empty() => vec![&self.detail],
-            _ => self.handicaps.iter().filter(|found| !found.shared).map(|found| found.summary.as_str()).collect(),
+            _ => self.handicaps.iter().filter(|found| found.is_unfair()).map(|found| found.summary.as_str()).collect(),
         }
     }
 

@@ -1,5 +1,7 @@
 //! The fairness check `build`: which engines had a known handicap, by what the manifest recorded of each.
 
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 
 use super::fairness::Standing;
@@ -21,9 +23,14 @@ pub struct Handicap {
     pub remedy: String,
     /// Every engine has it alike, so it lowers the figures without favouring one.
     pub shared: bool,
+    /// Every other engine either has it alike or could not be checked for it, so it may favour none.
+    pub may_be_shared: bool,
     /// The summary without the engine's name.
     #[serde(skip)]
     phrase: String,
+    /// Where it had it, if not in every launch.
+    #[serde(skip)]
+    levels: BTreeSet<u32>,
 }
 
 pub struct BuildCheck {
@@ -49,11 +56,18 @@ pub fn check(manifest: &Manifest) -> BuildCheck {
     // The same handicap can cost two kinds of engine different amounts. A contest on the CPU alone is even.
     let is_one_kind = manifest.engines.windows(2).all(|pair| pair[0].kind == pair[1].kind);
     for handicap in &mut handicaps {
-        let has_it = |engine: &EngineBuild| engine.handicaps.iter().any(|other| other.phrase == handicap.phrase);
-        let costs_alike = is_one_kind || handicap.name == UNUSED_GPU;
-        handicap.shared = engines.len() > 1 && costs_alike && engines.iter().all(has_it);
+        let is_same = |other: &Handicap| other.phrase == handicap.phrase && other.levels == handicap.levels;
+        let has_it = |engine: &EngineBuild| engine.handicaps.iter().any(is_same);
+        let is_unknown = |engine: &EngineBuild| {
+            engine.not_checked.is_some() || engine.not_seen.iter().any(|(_, names)| names.contains(&handicap.name))
+        };
+        let costs_alike = engines.len() > 1 && (is_one_kind || handicap.name == UNUSED_GPU);
+        let shared = costs_alike && engines.iter().all(has_it);
+        let may_be_shared = costs_alike && !shared && engines.iter().all(|engine| has_it(engine) || is_unknown(engine));
+        handicap.shared = shared;
+        handicap.may_be_shared = may_be_shared;
     }
-    let status = if handicaps.iter().any(|handicap| !handicap.shared) {
+    let status = if handicaps.iter().any(Handicap::is_unfair) {
         Standing::Unfair
     } else if engines.iter().any(|engine| engine.not_checked.is_some() || !engine.not_seen.is_empty()) {
         Standing::Unknown
@@ -75,8 +89,9 @@ fn of_engine(manifest: &Manifest, engine: &EngineRecord) -> EngineBuild {
     if engine.simulated {
         return build;
     }
-    let records: Vec<Option<&BuildRecord>> = match launches::measured(manifest, engine) {
-        launches if launches.is_empty() => vec![engine.build.as_ref()],
+    let launches = launches::measured(manifest, engine);
+    let records: Vec<Option<&BuildRecord>> = match &launches[..] {
+        [] => vec![engine.build.as_ref()],
         launches => launches.iter().map(|launch| launch.build.as_ref()).collect(),
     };
     let has_gpu = machine_has_gpu(manifest);
@@ -96,6 +111,12 @@ fn of_engine(manifest: &Manifest, engine: &EngineRecord) -> EngineBuild {
                 let launches_with_it = same_name().filter(|other| is_alike(&other.presence, presence)).count();
                 let phrase =
                     if launches_with_it < each.len() { format!("{phrase} at some levels") } else { phrase.clone() };
+                let mut levels = BTreeSet::new();
+                for (launch, found) in launches.iter().zip(&each).filter(|_| launches_with_it < each.len()) {
+                    if found.iter().any(|other| other.name == *name && is_alike(&other.presence, presence)) {
+                        levels.extend(launch.levels.iter().flatten());
+                    }
+                }
                 build.handicaps.push(Handicap {
                     engine: engine.name.clone(),
                     name: name.clone(),
@@ -103,6 +124,8 @@ fn of_engine(manifest: &Manifest, engine: &EngineRecord) -> EngineBuild {
                     seen_in: seen_in.clone(),
                     remedy: remedy.clone(),
                     shared: false,
+                    may_be_shared: false,
+                    levels,
                     phrase,
                 });
             }
@@ -181,6 +204,10 @@ impl EngineBuild {
 }
 
 impl Handicap {
+    pub fn is_unfair(&self) -> bool {
+        !self.shared && !self.may_be_shared
+    }
+
     fn with_evidence(&self) -> String {
         format!("{} (seen in {})", self.summary, self.seen_in)
     }
@@ -189,8 +216,49 @@ impl Handicap {
         if self.shared {
             let message = format!("every engine {}, so all figures may be lower than the machine allows", self.phrase);
             Warning::new(WarningKind::SharedHandicap, message, &self.remedy)
+        } else if self.may_be_shared {
+            let message =
+                format!("{}, and it is not known whether every other engine is alike in that", self.with_evidence());
+            Warning::new(WarningKind::SharedHandicap, message, &self.remedy)
         } else {
             Warning::new(WarningKind::Unfair, self.with_evidence(), &self.remedy)
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{About, FORMAT, LaunchRecord, LevelRecord, Status};
+    use crate::time::Epoch;
+
+    /// Two engines of one kind, each launched once for each of two levels.
+    fn status(presences: [[&Presence; 2]; 2]) -> Standing {
+        let launch = |(presence, level): (&Presence, u32)| {
+            let handicaps = vec![HandicapRecord { name: "a debug build".into(), presence: presence.clone() }];
+            let build = Some(BuildRecord { handicaps, ..BuildRecord::default() });
+            LaunchRecord { levels: Some(vec![level]), build, ..LaunchRecord::default() }
+        };
+        let engine = |by_level: [&Presence; 2]| EngineRecord {
+            launches: by_level.into_iter().zip(0..).map(launch).collect(),
+            ..EngineRecord::default()
+        };
+        let about = About {
+            engines: presences.map(engine).into(),
+            levels: vec![LevelRecord::default(); 2],
+            ..About::default()
+        };
+        check(&Manifest { format: FORMAT, status: Status::Complete, epoch: Epoch::now(), about }).status
+    }
+
+    #[test]
+    fn a_handicap_is_shared_only_level_by_level_and_an_unseen_opponent_leaves_it_unknown() {
+        let yes =
+            &Presence::Present { phrase: "is a debug build".into(), seen_in: String::new(), remedy: String::new() };
+        let (no, unseen) = (&Presence::Absent, &Presence::Unknown { reason: "it is remote".into() });
+        assert_eq!(status([[yes, no], [yes, no]]), Standing::Fair);
+        assert_eq!(status([[yes, no], [no, yes]]), Standing::Unfair);
+        assert_eq!(status([[yes, yes], [no, no]]), Standing::Unfair);
+        assert_eq!(status([[yes, yes], [unseen, unseen]]), Standing::Unknown);
     }
 }

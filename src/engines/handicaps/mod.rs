@@ -17,7 +17,8 @@ use crate::model::{BuildRecord, GpuUse, HandicapRecord, Presence};
 use crate::text::listed;
 
 const REMOTE: &str = "it runs on another machine";
-const NO_PROCESS: &str = "its process was not found on this machine, as with a proxy, a container or another user";
+const NO_PROCESS: &str =
+    "its process was not found on this machine, as with a proxy, a container, another user or a renamed program";
 
 /// Empty for an engine whose file has no `[build]` table.
 pub fn inspect_build(identity: &Identity, started: Option<&Started>) -> BuildRecord {
