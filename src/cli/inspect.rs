@@ -22,7 +22,7 @@ pub fn main(arguments: &Arguments) -> Result<Done> {
     let suite = arguments.workload.load()?;
     let levels = levels_of(&suite)?;
     let inspection = Inspection::new(&suite.name, &levels, arguments.cache_tokens)?;
-    if let Some(broken) = levels.iter().find_map(|level| level.recorded.as_ref()?.leftovers().broken) {
+    if let Some(broken) = levels.iter().find_map(|level| level.recorded.as_ref()?.read_problems().broken) {
         return Err(Error::input(broken));
     }
     print(&if arguments.json { format!("{:#}\n", serde_json::json!(inspection)) } else { inspection.render() });

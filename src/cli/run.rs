@@ -86,7 +86,7 @@ fn announce(runner: &Runner, levels: std::ops::Range<usize>, turns: usize) {
         let changes = recorded.changes();
         let changes = if changes.is_empty() { String::new() } else { format!(" Sending {}.", listed(changes)) };
         runner.say(&format!("Read as {}.{changes}", recorded.reading()));
-        recorded.leftovers().skipped.sentences().for_each(|sentence| runner.say(&sentence));
+        recorded.read_problems().skipped.sentences().for_each(|sentence| runner.say(&sentence));
     }
     let requests: Option<u64> =
         steps.iter().map(|step| step.demand.is_whole.then_some(step.demand.requests_in_all_repeats)).sum();

@@ -9,7 +9,7 @@ use super::vocabulary::{Vocabulary, escaped};
 use crate::model::{ContentId, Piece, Tokens};
 use crate::plan::Request;
 use crate::time::Nanos;
-use crate::workload::{Role, Segment, Source};
+use crate::workload::{Role, Segment, TextSource};
 
 /// The engine's own earlier answers in a conversation.
 pub type Answers = HashMap<ContentId, String>;
@@ -108,9 +108,9 @@ impl RequestEncoder {
             if let (true, Some(last)) = (after_own_answer && self.form == Form::Chat, lengths.last_mut()) {
                 *last += 1;
             }
-            after_own_answer = message[0].source == Source::Answer;
-            let mut share = |piece: Piece, source: &Source| {
-                shareable &= *source != Source::Lone || piece.1 == 0;
+            after_own_answer = message[0].source == TextSource::LiveAnswer;
+            let mut share = |piece: Piece, source: &TextSource| {
+                shareable &= *source != TextSource::UniqueWords || piece.1 == 0;
                 pieces.extend(Some(piece).filter(|(_, tokens)| shareable && *tokens > 0));
             };
             let gap = self.template.gap(before, role).saturating_sub(if before == Some(Role::User) {
@@ -118,10 +118,10 @@ impl RequestEncoder {
             } else {
                 0
             });
-            if message[0].source != Source::Answer {
+            if message[0].source != TextSource::LiveAnswer {
                 share(
                     (ContentId::new(if before.is_none() { OPENING } else { BETWEEN }, role as u64), gap),
-                    &Source::Words,
+                    &TextSource::Words,
                 );
             }
             message
@@ -129,7 +129,7 @@ impl RequestEncoder {
                 .zip(&lengths)
                 .for_each(|(segment, tokens)| share((segment.content, *tokens), &segment.source));
             if role == Role::User {
-                share((ContentId::new(CLOSE, 0), self.template.close), &Source::Words);
+                share((ContentId::new(CLOSE, 0), self.template.close), &TextSource::Words);
             }
             self.write_message(&mut body, role, message, &lengths, answers);
             before = Some(role);
@@ -154,13 +154,13 @@ impl RequestEncoder {
             (_, Role::User) => (self.template.gap(before, role), close),
         };
         let mut lengths: Vec<Tokens> = message.iter().map(|segment| segment.tokens).collect();
-        if message.iter().any(|segment| matches!(segment.source, Source::Text(_))) {
+        if message.iter().any(|segment| matches!(segment.source, TextSource::Text(_))) {
             return lengths;
         }
         // What only this prompt has keeps a word, or it would no longer differ from the others.
         let spare = |position: usize, tokens: Tokens| match message[position].source {
-            Source::Answer => 0,
-            Source::Lone => tokens.saturating_sub(1),
+            TextSource::LiveAnswer => 0,
+            TextSource::UniqueWords => tokens.saturating_sub(1),
             _ => tokens,
         };
         for (position, tokens) in lengths.iter_mut().enumerate() {
@@ -186,8 +186,8 @@ impl RequestEncoder {
         }
         for (position, (segment, tokens)) in message.iter().zip(lengths).enumerate() {
             match (&segment.source, self.form) {
-                (Source::Text(text), _) => body.extend([if position > 0 { "\\n" } else { "" }, &escaped(text)]),
-                (Source::Answer, _) => {
+                (TextSource::Text(text), _) => body.extend([if position > 0 { "\\n" } else { "" }, &escaped(text)]),
+                (TextSource::LiveAnswer, _) => {
                     body.push_str(&escaped(answers.get(&segment.content).map_or("", String::as_str)))
                 }
                 (_, Form::Ids) => self.vocabulary.write(segment.content, *tokens, |word| body.push_str(&word.ids)),

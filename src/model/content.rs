@@ -4,19 +4,19 @@ use serde::{Deserialize, Serialize};
 
 pub type Tokens = u32;
 
-const LEAD_BITS: u64 = (1 << 20) - 1;
+const FIRST_WORD_BITS: u64 = (1 << 20) - 1;
 
-/// Names an endless stream of words, of which a segment takes the first so many.
+/// Identifies an endless sequence of words. A segment of N tokens has the first N of them.
 ///
-/// The low bits choose the first word and count up from one sibling to the next. Prompts thereby part at exactly the
-/// planned token, where two random words would now and then agree.
+/// The low bits choose the first word, and count up with the index. So two prompts differ at exactly the planned token,
+/// whereas two random words would sometimes be equal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct ContentId(pub u64);
 
 impl ContentId {
-    pub fn new(family: u64, sibling: u64) -> ContentId {
-        ContentId(mix(family, sibling) & !LEAD_BITS | sibling & LEAD_BITS)
+    pub fn new(family: u64, index: u64) -> ContentId {
+        ContentId(mix(family, index) & !FIRST_WORD_BITS | index & FIRST_WORD_BITS)
     }
 
     pub fn of_text(text: &str) -> ContentId {
@@ -27,15 +27,15 @@ impl ContentId {
         ContentId(bytes.iter().fold(bytes.len() as u64, |hash, byte| mix(hash, (*byte).into())))
     }
 
-    /// Other words under each salt, with the same things shared.
+    /// The id under a salt: its words change, and equal ids stay equal.
     pub fn salted(self, salt: u64) -> ContentId {
-        ContentId(mix(salt, self.0) & !LEAD_BITS | self.0.wrapping_add(salt) & LEAD_BITS)
+        ContentId(mix(salt, self.0) & !FIRST_WORD_BITS | self.0.wrapping_add(salt) & FIRST_WORD_BITS)
     }
 
-    /// Which of `choices` words stands at `position`.
+    /// The index, below `choices`, of the word at `position`.
     pub fn word(self, position: Tokens, choices: usize) -> usize {
-        let drawn = if position == 0 { self.0 & LEAD_BITS } else { mix(self.0, position.into()) };
-        (drawn % choices.max(1) as u64) as usize
+        let random = if position == 0 { self.0 & FIRST_WORD_BITS } else { mix(self.0, position.into()) };
+        (random % choices.max(1) as u64) as usize
     }
 }
 

@@ -14,6 +14,7 @@ mod recording;
 mod rows;
 mod run;
 mod shard;
+mod shared_list;
 mod slo;
 mod span;
 
@@ -27,12 +28,13 @@ pub use manifest::{
     About, CALIBRATION, Caveat, FORMAT, LevelRecord, Manifest, Merged, Mode, RecordingRecord, Resume, Status,
 };
 pub use metric::Metric;
-pub use prefix::{Piece, Seen, as_counted, paths, prompt_pieces};
+pub use prefix::{Piece, PrefixIndex, PrefixMap, prefix_hashes, prompt_pieces, scale_to_server_count};
 pub use recording::{Format, Reading, Skipped, TimeUnit};
 pub use rows::{
     CachedSource, CountSource, Label, MetricRow, Outcome, OutputKind, PassRow, Phase, RequestRow, ReuseRow, TokenEvent,
 };
 pub use run::{Run, Streams, sort_requests};
 pub use shard::Shard;
+pub use shared_list::{ListPool, SharedList};
 pub use slo::Slo;
 pub use span::{Mark, Span, Work};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{KvPool, Metric, Tokens};
+use super::{KvPool, Metric, SharedList, Tokens};
 use crate::time::Nanos;
 
 /// Text that many rows share.
@@ -112,8 +112,8 @@ pub struct RequestRow {
     pub server_prefill_ns: Option<Nanos>,
     pub server_decode_ns: Option<Nanos>,
     pub model_load: bool,
-    pub prefix_ids: Vec<u64>,
-    pub prefix_tokens: Vec<Tokens>,
+    pub prefix_ids: SharedList<u64>,
+    pub prefix_tokens: SharedList<Tokens>,
     pub answer_id: Option<u64>,
     pub prompt: Option<Label>,
 }

@@ -1,68 +1,89 @@
-//! Live history for recorded conversations: where a turn repeats an earlier prompt and then its answer, the engine's
-//! own answer takes that place.
+//! Live history for recorded conversations: where a turn repeats an earlier prompt and its answer, the recorded answer
+//! is replaced by the engine's own.
 
 use std::collections::{HashMap, VecDeque};
 
 use super::Request;
-use crate::model::{ContentId, Tokens};
-use crate::workload::{Role, Segment, Source, total_tokens};
+use crate::model::ContentId;
+use crate::workload::{Prompt, Role, Segment, TextSource, total_tokens};
 
 const ANSWER: u64 = 7;
 
-/// How far back in its conversation a turn's history is looked for. Sub-agents' turns lie in between.
+/// How many earlier turns are searched for the one that a turn continues. Sub-agents' turns may lie in between.
 const REMEMBERED_TURNS: usize = 64;
 
-struct Earlier {
+struct EarlierTurn {
     index: i64,
-    recorded: Vec<Segment>,
-    /// Its prompt as it is sent, followed by its answer.
-    history: Vec<Segment>,
-    output: Tokens,
+    recorded: Prompt,
+    /// The prompt with live answers in it.
+    sent: Prompt,
+    answer: Segment,
 }
 
 #[derive(Default)]
-pub struct LiveHistory(HashMap<u64, VecDeque<Earlier>>);
+pub struct LiveHistory(HashMap<u64, VecDeque<EarlierTurn>>);
 
 impl LiveHistory {
     pub fn rewrite(&mut self, request: &mut Request) {
         let Some((conversation, _)) = request.turn.filter(|_| request.is_sendable()) else { return };
         let turns = self.0.entry(conversation).or_default();
-        let lone = request.prompt.iter_mut().filter(|segment| segment.source == Source::Lone);
-        lone.for_each(|segment| segment.source = Source::Words);
-        let recorded = request.prompt.clone();
-        if let Some(after) = request.after {
+        let recorded = as_repeatable(std::mem::take(&mut request.prompt));
+        let live = request.after.and_then(|after| {
             let awaited = turns.iter().filter(|earlier| earlier.index == after.index);
-            let live = awaited
-                .chain(turns.iter())
-                .find_map(|earlier| Some([&earlier.history[..], &earlier.followup(&recorded)?].concat()));
-            request.prompt = live.unwrap_or(recorded.clone());
-        }
-        let (content, output) = (ContentId::new(ANSWER, request.index as u64), request.output_tokens);
-        let answer = Segment { content, tokens: output, role: Role::Assistant, source: Source::Answer };
-        let history = [&request.prompt[..], &[answer]].concat();
+            awaited.chain(turns.iter()).find_map(|earlier| earlier.continued_by(&recorded))
+        });
+        request.prompt = live.unwrap_or_else(|| recorded.clone());
+        let content = ContentId::new(ANSWER, request.index as u64);
+        let answer =
+            Segment { content, tokens: request.output_tokens, role: Role::Assistant, source: TextSource::LiveAnswer };
         request.answer = Some(content);
         turns.truncate(REMEMBERED_TURNS - 1);
-        turns.push_front(Earlier { index: request.index, recorded, history, output });
+        turns.push_front(EarlierTurn { index: request.index, recorded, sent: request.prompt.clone(), answer });
     }
 }
 
-impl Earlier {
+/// Later turns repeat this prompt, so none of its words are unique.
+fn as_repeatable(prompt: Prompt) -> Prompt {
+    let is_unique = |segment: &Segment| segment.source == TextSource::UniqueWords;
+    if prompt.shared_history().is_some() && !prompt.iter().any(is_unique) {
+        return prompt;
+    }
+    let mut segments = prompt.into_vec();
+    for segment in segments.iter_mut().filter(|segment| is_unique(segment)) {
+        segment.source = TextSource::Words;
+    }
+    Prompt::shared(segments)
+}
+
+impl EarlierTurn {
+    /// What to send for the recorded `prompt`, if it continues this turn.
+    fn continued_by(&self, prompt: &[Segment]) -> Option<Prompt> {
+        let followup = self.followup(prompt)?;
+        Some(Prompt::shared([&self.sent[..], std::slice::from_ref(&self.answer), &followup].concat()))
+    }
+
     /// What `prompt` has after this turn's prompt and answer, if it continues them.
     fn followup(&self, prompt: &[Segment]) -> Option<Vec<Segment>> {
         if self.recorded.iter().any(|segment| !segment.is_exact()) {
             let (repeated, rest) = prompt.split_at_checked(self.recorded.len())?;
-            repeated.iter().zip(&self.recorded).all(|(ours, theirs)| ours.content == theirs.content).then_some(())?;
+            let is_repeat = repeated.iter().zip(self.recorded.iter()).all(|(a, b)| a.content == b.content);
             let (answer, rest) = rest.split_first()?;
-            return (answer.role == Role::Assistant && !rest.is_empty()).then(|| rest.to_vec());
+            return (is_repeat && answer.role == Role::Assistant && !rest.is_empty()).then(|| rest.to_vec());
         }
         // The last block was not full, so it has another hash once the answer has filled it.
-        prompt.starts_with(self.recorded.split_last()?.1).then_some(())?;
-        let mut quoted = total_tokens(&self.recorded).saturating_add(self.output);
-        let unquoted = |segment: &Segment| {
-            let cut = segment.tokens.min(quoted);
-            quoted -= cut;
-            (cut < segment.tokens).then(|| Segment { tokens: segment.tokens - cut, ..segment.clone() })
-        };
-        Some(prompt.iter().filter_map(unquoted).collect::<Vec<_>>()).filter(|rest| !rest.is_empty())
+        let (_, full_blocks) = self.recorded.split_last()?;
+        if !prompt.starts_with(full_blocks) {
+            return None;
+        }
+        let mut to_skip = total_tokens(&self.recorded).saturating_add(self.answer.tokens);
+        let mut rest = Vec::new();
+        for segment in prompt {
+            let skipped = segment.tokens.min(to_skip);
+            to_skip -= skipped;
+            if skipped < segment.tokens {
+                rest.push(Segment { tokens: segment.tokens - skipped, ..segment.clone() });
+            }
+        }
+        (!rest.is_empty()).then_some(rest)
     }
 }

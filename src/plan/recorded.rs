@@ -5,33 +5,33 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use rand::RngExt;
 
-use super::draw::{Purpose, stream};
 use super::history::LiveHistory;
+use super::random::{Purpose, generator};
 use super::{After, Load, Request, Session, Sessions};
 use crate::error::{Error, Result};
 use crate::model::{ContentId, Reading, Skipped, Tokens, mix};
 use crate::text::{figure, percent};
 use crate::time::Nanos;
 use crate::workload::recording::{Detail, Entries, Entry, Recording, Row, Settings};
-use crate::workload::{History, Segment, Source, Workload, total_tokens};
+use crate::workload::{History, Prompt, Segment, TextSource, Workload, total_tokens};
 
 const TAIL: u64 = 6;
 
-/// A recording with the shape that a workload gives it.
+/// A recording, with the workload's slice, sample, pace and scale applied.
 #[derive(Clone)]
 pub struct Recorded {
     recording: Arc<Recording>,
     settings: Settings,
     seed: u64,
     speed: f64,
-    /// What fitting to the engines adds to the workload's own scales.
+    /// The factor by which `recording.fit` scales lengths, on top of the configured scales.
     fit_scale: f64,
-    /// From whichever reading of the file went furthest.
-    leftovers: Arc<Mutex<Leftovers>>,
+    /// Shared by all passes over the file. It holds the problems of the one that read furthest.
+    read_problems: Arc<Mutex<ReadProblems>>,
 }
 
 #[derive(Clone, Default)]
-pub struct Leftovers {
+pub struct ReadProblems {
     pub skipped: Skipped,
     /// Why the file could not be read to its end.
     pub broken: Option<String>,
@@ -39,23 +39,22 @@ pub struct Leftovers {
 
 impl Recorded {
     pub fn new(recording: Recording, settings: &Settings, seed: u64) -> Result<Recorded> {
-        let (speed, leftovers) = (settings.speed.unwrap_or(1.0), Arc::default());
         let mut recorded = Recorded {
             recording: Arc::new(recording),
             settings: settings.clone(),
             seed,
-            speed,
+            speed: settings.speed.unwrap_or(1.0),
             fit_scale: 1.0,
-            leftovers,
+            read_problems: Arc::default(),
         };
-        let timed = settings.from.0 > Nanos::ZERO || settings.until.is_some() || settings.max_idle.is_some();
-        if !recorded.reading().has_times && (timed || settings.speed.is_some() || settings.rate.is_some()) {
+        let is_sliced = settings.from.0 > Nanos::ZERO || settings.until.is_some() || settings.max_idle.is_some();
+        if !recorded.reading().has_times && (is_sliced || settings.speed.is_some() || settings.rate.is_some()) {
             let error = Error::input(format!("{} has no times to slice or to speed up", settings.path.display()));
             return Err(error.help("set its pace with arrival.rate, and its size with window.requests"));
         }
         let first = recorded.requests().find(Request::is_sendable);
         let Some(first) = first else {
-            let Leftovers { skipped, broken } = recorded.leftovers();
+            let ReadProblems { skipped, broken } = recorded.read_problems();
             if let Some(cause) = broken.or(skipped.sentences().next()) {
                 return Err(Error::input(format!("no request of {} can be sent: {cause}", settings.path.display())));
             }
@@ -63,12 +62,8 @@ impl Recorded {
             return Err(error.help("widen recording.from and recording.until, or raise recording.sample"));
         };
         if let Some(rate) = settings.rate {
-            let (gaps, last) = recorded
-                .requests()
-                .filter(Request::is_sendable)
-                .enumerate()
-                .last()
-                .map_or((0, first.at), |(gaps, last)| (gaps, last.at));
+            let sendable = recorded.requests().filter(Request::is_sendable);
+            let (gaps, last) = sendable.enumerate().last().map_or((0, first.at), |(gaps, last)| (gaps, last.at));
             if last == first.at {
                 let error = Error::input("all recorded requests arrive at one moment, so no speed gives them a rate");
                 return Err(error.help("use arrival.rate in place of recording.rate"));
@@ -86,8 +81,8 @@ impl Recorded {
         self.recording.is_streamed()
     }
 
-    pub fn leftovers(&self) -> Leftovers {
-        self.leftovers.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    pub fn read_problems(&self) -> ReadProblems {
+        self.read_problems.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     pub fn length_scale(&self) -> f64 {
@@ -121,8 +116,8 @@ impl Recorded {
         changes.into_iter().flatten().collect()
     }
 
-    fn requests(&self) -> Shaper {
-        Shaper { entries: self.recording.entries(), recorded: self.clone(), state: State::default() }
+    fn requests(&self) -> RecordedRequests {
+        RecordedRequests { entries: self.recording.entries(), recorded: self.clone(), state: ReadState::default() }
     }
 
     /// The requests, with the workload's think time and kind of history.
@@ -130,35 +125,41 @@ impl Recorded {
         let mut live = (workload.history() == History::Live).then(LiveHistory::default);
         self.requests().map(move |mut request| {
             if let (Some(after), Some(conversation)) = (&mut request.after, &workload.conversation) {
-                let quantile = stream(workload.seed, Purpose::TurnPause, request.index as u64).random();
-                let drawn = conversation.think_time.at(quantile);
+                let quantile = generator(workload.seed, Purpose::TurnPause, request.index as u64).random();
+                let drawn = conversation.think_time.quantile(quantile);
                 after.pause = if drawn > Nanos::ZERO { drawn } else { after.pause };
             }
-            live.iter_mut().for_each(|live| live.rewrite(&mut request));
+            if let Some(live) = &mut live {
+                live.rewrite(&mut request);
+            }
             request
         })
     }
 
     pub(super) fn sessions(&self, workload: &Arc<Workload>, load: Load) -> Sessions {
-        let alone = |(request, number)| Session { number, requests: vec![request], think_time: Nanos::ZERO };
+        let as_session = |(request, number)| Session { number, requests: vec![request], think_time: Nanos::ZERO };
         let requests = self.turns(workload.clone());
         if load == Load::Recorded {
-            return Box::new(requests.zip(0..).map(alone));
+            return Box::new(requests.zip(0..).map(as_session));
         }
-        // Under an arrival process a conversation is handed out whole. A streamed file must have its turns together.
+        // Under an arrival process, a session is a whole conversation. A streamed file is not regrouped, so each
+        // conversation's turns must be adjacent in it.
         let requests = requests.map(|request| Request { at: Nanos::ZERO, ..request });
         let requests: Box<dyn Iterator<Item = Request> + Send> = if self.is_streamed() {
             Box::new(requests)
         } else {
-            let (mut all, mut firsts): (Vec<Request>, _) = (requests.collect(), HashMap::new());
+            let mut all: Vec<Request> = requests.collect();
+            let mut first_indexes = HashMap::new();
             all.sort_by_cached_key(|request| {
-                request.turn.map_or(request.index, |(session, _)| *firsts.entry(session).or_insert(request.index))
+                request
+                    .turn
+                    .map_or(request.index, |(session, _)| *first_indexes.entry(session).or_insert(request.index))
             });
             Box::new(all.into_iter())
         };
         let mut requests = requests.peekable();
         Box::new((0..).map_while(move |number| {
-            // Rows that cannot be sent go along to be counted, and take no arrival of their own.
+            // Rows that cannot be sent join a session so that they are counted. They get no arrival time of their own.
             let mut taken: Vec<Request> = std::iter::from_fn(|| requests.next_if(|next| !next.is_sendable())).collect();
             let first = requests.next()?;
             let conversation = first.turn.map(|(conversation, _)| conversation);
@@ -171,35 +172,35 @@ impl Recorded {
     }
 }
 
-struct Shaper {
+struct RecordedRequests {
     entries: Entries,
     recorded: Recorded,
-    state: State,
+    state: ReadState,
 }
 
 #[derive(Default)]
-struct State {
+struct ReadState {
     origin: Option<Nanos>,
     rows: u64,
     next_index: i64,
     /// The last kept row's time in the slice, as recorded and with idle gaps cut.
     last_times: (Nanos, Nanos),
-    /// By a row's id, and by a session's: where a later row attaches.
-    by_id: HashMap<u64, Link>,
-    by_session: HashMap<u64, Link>,
+    /// The latest turn for each row id, and for each session id.
+    by_id: HashMap<u64, TurnLink>,
+    by_session: HashMap<u64, TurnLink>,
     conversations: u64,
-    leftovers: Leftovers,
+    read_problems: ReadProblems,
 }
 
 #[derive(Clone, Copy)]
-struct Link {
+struct TurnLink {
     conversation: u64,
     /// None where that row was not kept.
     index: Option<i64>,
     turns: u32,
 }
 
-impl Iterator for Shaper {
+impl Iterator for RecordedRequests {
     type Item = Request;
 
     fn next(&mut self) -> Option<Request> {
@@ -207,11 +208,11 @@ impl Iterator for Shaper {
             let row = match self.entries.next()? {
                 Entry::Row(row) => row,
                 Entry::Flaw(flaw) => {
-                    self.state.leftovers.skipped.add(flaw);
+                    self.state.read_problems.skipped.add(flaw);
                     continue;
                 }
                 Entry::Broken(error) => {
-                    self.state.leftovers.broken = Some(error.to_string());
+                    self.state.read_problems.broken = Some(error.to_string());
                     return None;
                 }
             };
@@ -222,12 +223,13 @@ impl Iterator for Shaper {
             }
             self.state.rows += 1;
             let link = row.detail.as_deref().and_then(|detail| self.state.earlier(detail));
-            let lot = link.map_or(!self.state.rows, |link| link.conversation);
-            let sampled = sample.is_none_or(|share| (mix(self.recorded.seed, lot) as f64) < share * u64::MAX as f64);
+            let sampling_key = link.map_or(!self.state.rows, |link| link.conversation);
+            let sampled =
+                sample.is_none_or(|share| (mix(self.recorded.seed, sampling_key) as f64) < share * u64::MAX as f64);
             let kept = time >= from.0 && sampled;
             if let Some((detail, link)) = row.detail.as_deref().zip(link) {
                 let index = (kept && row.unsendable().is_none()).then_some(self.state.next_index).or(link.index);
-                self.state.remember(detail, Link { index, turns: link.turns + u32::from(kept), ..link });
+                self.state.remember(detail, TurnLink { index, turns: link.turns + u32::from(kept), ..link });
             }
             if kept {
                 return Some(self.request(row, time - from.0, link));
@@ -236,63 +238,77 @@ impl Iterator for Shaper {
     }
 }
 
-impl State {
-    /// What a row continues, if its format has conversations at all.
-    fn earlier(&mut self, detail: &Detail) -> Option<Link> {
+impl ReadState {
+    /// The turn that a row continues, or a new conversation. None if the row has neither an id nor a session.
+    fn earlier(&mut self, detail: &Detail) -> Option<TurnLink> {
         detail.id.or(detail.session)?;
         let parent = detail.parent.and_then(|parent| self.by_id.get(&parent)).copied();
         let session = detail.session.and_then(|session| self.by_session.get(&session)).copied();
         Some(match (session, parent) {
             (Some(session), parent) if detail.id.is_some() => {
-                Link { index: parent.and_then(|parent| parent.index), ..session }
+                TurnLink { index: parent.and_then(|parent| parent.index), ..session }
             }
             (Some(link), _) | (None, Some(link)) => link,
             (None, None) => {
                 self.conversations += 1;
-                Link { conversation: self.conversations - 1, index: None, turns: 0 }
+                TurnLink { conversation: self.conversations - 1, index: None, turns: 0 }
             }
         })
     }
 
-    fn remember(&mut self, detail: &Detail, link: Link) {
+    fn remember(&mut self, detail: &Detail, link: TurnLink) {
         self.by_id.extend(detail.id.map(|id| (id, link)));
         self.by_session.extend(detail.session.map(|session| (session, link)));
     }
 }
 
-impl Shaper {
-    fn request(&mut self, row: Row, time: Nanos, link: Option<Link>) -> Request {
-        let (Shaper { recorded, state, .. }, input, output) = (self, row.input, row.output);
-        let capped = |gap: Nanos| recorded.settings.max_idle.map_or(gap, |most| gap.min(most.0));
+impl RecordedRequests {
+    fn request(&mut self, row: Row, time: Nanos, link: Option<TurnLink>) -> Request {
+        let RecordedRequests { recorded, state, .. } = self;
+        let capped = |gap: Nanos| recorded.settings.max_idle.map_or(gap, |max_idle| gap.min(max_idle.0));
         let paced = |time: Nanos| if recorded.speed == 1.0 { time } else { time.times(1.0 / recorded.speed) };
         state.last_times = (time, state.last_times.1 + capped(time - state.last_times.0));
-        row.unsendable().into_iter().for_each(|flaw| state.leftovers.skipped.add(flaw));
-        let (mut prompt, pause) = (row.segments(), row.detail.and_then(|detail| detail.pause));
-        let rest = input.saturating_sub(total_tokens(&prompt));
-        if rest > 0 {
-            prompt.push(Segment::lone(ContentId::new(TAIL, state.next_index as u64), rest));
+        if let Some(flaw) = row.unsendable() {
+            state.read_problems.skipped.add(flaw);
         }
-        scale_prompt(&mut prompt, recorded.length_scale());
+        let index = state.next_index;
         state.next_index += 1;
+        let prompt = full_prompt(&row, index, recorded.length_scale());
+        let output = scaled(row.output, recorded.output_scale()).max(row.output.min(1));
+        let pause = row.detail.and_then(|detail| detail.pause).unwrap_or_default();
+        let awaited = link.and_then(|link| link.index);
         Request {
             turn: link.map(|link| (link.conversation, link.turns)),
             at: paced(state.last_times.1),
-            after: link
-                .and_then(|link| link.index)
-                .map(|index| After { index, pause: paced(capped(pause.unwrap_or_default())) }),
-            ..Request::new(state.next_index - 1, prompt, scaled(output, recorded.output_scale()).max(output.min(1)))
+            after: awaited.map(|index| After { index, pause: paced(capped(pause)) }),
+            ..Request::new(index, prompt, output)
         }
     }
 }
 
-impl Drop for Shaper {
+/// What the recording tells of a row's prompt, filled up to its length with unique words, and scaled.
+fn full_prompt(row: &Row, index: i64, scale: f64) -> Prompt {
+    let known = row.segments();
+    let unknown_tokens = row.input.saturating_sub(total_tokens(&known));
+    if unknown_tokens == 0 && scale == 1.0 {
+        return known;
+    }
+    let mut segments = known.into_vec();
+    if unknown_tokens > 0 {
+        segments.push(Segment::unique_words(ContentId::new(TAIL, index as u64), unknown_tokens));
+    }
+    scale_prompt(&mut segments, scale);
+    segments.into()
+}
+
+impl Drop for RecordedRequests {
     fn drop(&mut self) {
-        let mut furthest = self.recorded.leftovers.lock().unwrap_or_else(PoisonError::into_inner);
-        let ours = std::mem::take(&mut self.state.leftovers);
-        if ours.skipped.rows() > furthest.skipped.rows() {
-            furthest.skipped = ours.skipped;
+        let mut shared = self.recorded.read_problems.lock().unwrap_or_else(PoisonError::into_inner);
+        let found = std::mem::take(&mut self.state.read_problems);
+        if found.skipped.rows() > shared.skipped.rows() {
+            shared.skipped = found.skipped;
         }
-        furthest.broken = ours.broken.or(furthest.broken.take());
+        shared.broken = found.broken.or(shared.broken.take());
     }
 }
 
@@ -300,20 +316,21 @@ fn scaled(tokens: Tokens, scale: f64) -> Tokens {
     (f64::from(tokens) * scale).round() as Tokens
 }
 
-/// Scales where segments end, not how long they are, so that rounding neither adds up nor differs between two
-/// prompts with the same start. Text can only be cut, and an empty message would vanish, so each keeps a token.
+/// Scales each segment's end offset and not its length, so that rounding errors do not accumulate and shared prefixes
+/// stay shared. Literal text can only be shortened, and keeps at least one token so that no message disappears.
 fn scale_prompt(prompt: &mut Vec<Segment>, scale: f64) {
     if scale == 1.0 {
         return;
     }
-    let (mut end, mut scaled_end): (Tokens, Tokens) = (0, 0);
+    let mut end: Tokens = 0;
+    let mut scaled_end: Tokens = 0;
     let last = prompt.len().saturating_sub(1);
     for (position, segment) in prompt.iter_mut().enumerate() {
         end = end.saturating_add(segment.tokens);
-        let least = Tokens::from(!segment.is_exact() || (position == last && scaled_end == 0));
-        segment.tokens = scaled(end, scale).saturating_sub(scaled_end).max(least);
+        let min_tokens = Tokens::from(!segment.is_exact() || (position == last && scaled_end == 0));
+        segment.tokens = scaled(end, scale).saturating_sub(scaled_end).max(min_tokens);
         scaled_end = scaled_end.saturating_add(segment.tokens);
-        if let Source::Text(text) = &mut segment.source {
+        if let TextSource::Text(text) = &mut segment.source {
             let kept = text.ceil_char_boundary((text.len() as f64 * scale).ceil() as usize);
             *text = Arc::new(text[..kept].to_owned());
         }

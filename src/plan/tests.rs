@@ -1,6 +1,8 @@
 //! Seeded statistical tests. Each bound is the test's 0.1% critical value, so a right generator passes nearly any seed.
 
 use super::*;
+use crate::model::{Phase, Shard, Tokens};
+use crate::time::Nanos;
 use crate::workload::Suite;
 
 const DRAWS: usize = 20_000;
@@ -147,6 +149,20 @@ fn a_turn_repeats_the_history_and_waits_for_the_turn_before() {
 }
 
 #[test]
+fn the_turns_of_a_conversation_and_of_each_subagent_share_one_copy_of_their_history() {
+    let planned = pass(
+        "lengths = { input = 9, output = 2 }\narrival.users = 1\n\
+         conversation = { turns = 500, subagents = 2, subagent_turns = 100 }",
+    );
+    let session = planned.sessions(Phase::Measured).next().unwrap();
+    let mut histories: Vec<_> = session.requests.iter().map(|turn| turn.prompt.shared_history().unwrap()).collect();
+    histories.dedup_by(|a, b| std::sync::Arc::ptr_eq(a, b));
+    // The main conversation's first turn comes before the sub-agents, and the rest after them.
+    assert_eq!(histories.iter().map(|history| history.len()).collect::<Vec<_>>(), [1000, 200, 200, 1000]);
+    assert_eq!(session.requests[699].input_tokens(), 500 * 9 + 499 * 2);
+}
+
+#[test]
 fn the_planned_share_of_users_hang_up_inside_their_answers() {
     let cancels: Vec<_> = requests("8", "arrival.users = 1\ncancel.share = 0.25")
         .iter()
@@ -187,7 +203,7 @@ fn each_repeat_draws_its_own_arrivals_and_lengths_and_the_demand_covers_them_all
     assert_eq!(sent(1, 1), sent(1, 2));
     assert!(sent(0, 1).iter().zip(sent(1, 1)).all(|(first, second)| first.0 != second.0 && first.1 != second.1));
     let all: Vec<(Nanos, Tokens)> = (0..8).flat_map(|repeat| sent(repeat, 1)).collect();
-    let demand = survey::Demand::of(&level);
+    let demand = Demand::of(&level);
     assert_eq!(demand.requests_in_all_repeats, all.len() as u64);
     assert_eq!(Some(demand.longest.0), all.iter().map(|(_, input)| *input).max());
 }

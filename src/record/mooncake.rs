@@ -49,7 +49,7 @@ pub fn export(from: &Path, to: &Path) -> Result<(u64, Skipped)> {
 
 /// Names each block by all that the prompt holds up to its end. What is not known of a prompt is this row's `own`.
 fn blocks(row: &Row, own: u64) -> impl Iterator<Item = u64> {
-    let mut segments = row.segments().into_iter();
+    let mut segments = row.segments().into_vec().into_iter();
     let (mut path, mut covered): (u64, Tokens) = (0, 0);
     (1..=row.input.div_ceil(BLOCK_TOKENS)).map(move |number| {
         let end = number.saturating_mul(BLOCK_TOKENS).min(row.input);

@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::grid::{BOLD, DIM, Grid, YELLOW, paragraph, sparkline, styled};
 use crate::error::Result;
 use crate::model::{Reading, Skipped};
-use crate::plan::survey::{Counts, LengthFigures, Survey, distinct_repeats};
+use crate::plan::{LengthCounts, LengthFigures, PlanStatistics, distinct_repeats};
 use crate::plan::{Level, Load};
 use crate::text::{count, counted, figure, listed, percent};
 use crate::time::Nanos;
@@ -29,7 +29,7 @@ pub struct Inspection {
     skipped: Skipped,
     levels: Vec<LevelInspection>,
     #[serde(skip)]
-    shapes: [Counts; 2],
+    shapes: [LengthCounts; 2],
 }
 
 #[derive(Serialize)]
@@ -59,43 +59,46 @@ struct ArrivalFigures {
 
 impl Inspection {
     pub fn new(workload: &str, levels: &[Level], cache_tokens: Option<u64>) -> Result<Inspection> {
-        let mut surveys: Vec<(Survey, u64)> = Vec::new();
+        let mut all_statistics: Vec<(PlanStatistics, u64)> = Vec::new();
         let mut inspected: Vec<LevelInspection> = Vec::new();
         let (mut requests, mut duration_s) = (Some(0), Some(0.0));
         for level in levels {
             for (position, (repeat, copies)) in distinct_repeats(level).enumerate() {
-                let survey = Survey::of(&repeat, cache_tokens);
-                survey.demand.check()?;
+                let statistics = PlanStatistics::of(&repeat, cache_tokens);
+                statistics.demand.check()?;
                 // Where the figures come from a sample, the first repeat's sample stands for all repeats.
-                let stands_for_all = position == 0 && !survey.demand.is_whole;
+                let stands_for_all = position == 0 && !statistics.demand.is_whole;
                 let copies = if stands_for_all { level.workload.window.repeats.into() } else { copies };
-                let figures = LevelInspection::new(level, &survey);
+                let figures = LevelInspection::new(level, &statistics);
                 requests = requests.zip(figures.requests).map(|(sum, requests)| sum + requests * copies);
                 duration_s = duration_s.zip(figures.duration_s).map(|(sum, seconds)| sum + seconds * copies as f64);
                 if position == 0 {
                     inspected.push(figures);
                 }
-                surveys.push((survey, copies));
+                all_statistics.push((statistics, copies));
                 if stands_for_all {
                     break;
                 }
             }
         }
-        let total =
-            |of: &dyn Fn(&Survey) -> u64| surveys.iter().map(|(survey, copies)| copies * of(survey)).sum::<u64>();
-        let (mut input, mut output) = (Counts::default(), Counts::default());
-        for (survey, copies) in &surveys {
-            input.merge(&survey.demand.input, *copies);
-            output.merge(&survey.output, *copies);
+        let total = |of: &dyn Fn(&PlanStatistics) -> u64| {
+            all_statistics.iter().map(|(statistics, copies)| copies * of(statistics)).sum::<u64>()
+        };
+        let (mut input, mut output) = (LengthCounts::default(), LengthCounts::default());
+        for (statistics, copies) in &all_statistics {
+            input.merge(&statistics.demand.input, *copies);
+            output.merge(&statistics.output, *copies);
         }
-        let is_whole = surveys.iter().all(|(survey, _)| survey.demand.is_whole);
+        let is_whole = all_statistics.iter().all(|(statistics, _)| statistics.demand.is_whole);
         let hits = |size: u64| {
-            total(&|survey| survey.cache_hits.iter().find(|(known, _)| *known == size).map_or(0, |(_, hits)| *hits))
+            total(&|statistics| {
+                statistics.cache_hits.iter().find(|(known, _)| *known == size).map_or(0, |(_, hits)| *hits)
+            })
         };
         let recorded = levels.iter().find_map(|level| level.recorded.as_ref());
         let (ideal, skipped) = (
-            total(&|survey| survey.ideal_cached_tokens),
-            recorded.map(|recorded| recorded.leftovers().skipped).unwrap_or_default(),
+            total(&|statistics| statistics.ideal_cached_tokens),
+            recorded.map(|recorded| recorded.read_problems().skipped).unwrap_or_default(),
         );
         let is_fitted = |level: &Level| level.workload.recording.as_ref().is_some_and(|recording| recording.fit);
         let mut changes = recorded.map(|recorded| recorded.changes()).unwrap_or_default();
@@ -259,8 +262,8 @@ impl Inspection {
 }
 
 impl LevelInspection {
-    fn new(level: &Level, survey: &Survey) -> LevelInspection {
-        let (Survey { demand, arrivals, turns, .. }, window) = (survey, &level.workload.window);
+    fn new(level: &Level, statistics: &PlanStatistics) -> LevelInspection {
+        let (PlanStatistics { demand, arrivals, turns, .. }, window) = (statistics, &level.workload.window);
         let is_untimed = level.load == Load::Recorded
             && level.recorded.as_ref().is_some_and(|recorded| !recorded.reading().has_times);
         let is_open = !matches!(level.load, Load::Users(_)) && !is_untimed;
@@ -287,7 +290,7 @@ impl LevelInspection {
             arrivals: arrival_figures,
             sessions: Some(turns.count()).filter(|sessions| *sessions > 0),
             turns: (turns.count() > 0).then(|| turns.figures(demand.is_whole)),
-            cache_curve: survey
+            cache_curve: statistics
                 .cache_hits
                 .iter()
                 .map(|(size, hits)| (*size, *hits as f64 / demand.input.sum().max(1) as f64))

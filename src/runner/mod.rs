@@ -356,7 +356,7 @@ impl Runner {
         }
         self.journal.iter_mut().for_each(Journal::drop_reserved_space);
         let unread =
-            self.steps.iter().find_map(|step| step.level.recorded.as_ref()?.leftovers().broken).map(Error::input);
+            self.steps.iter().find_map(|step| step.level.recorded.as_ref()?.read_problems().broken).map(Error::input);
         let mut error =
             played.err().or(unread).or_else(|| self.handles.iter_mut().find_map(|handle| handle.failure.take()));
         self.generator.event_sender.settle();

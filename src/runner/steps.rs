@@ -6,7 +6,7 @@ use crate::engines::{Lineup, Sizing, Vocabulary};
 use crate::error::{Error, Result};
 use crate::findings::traced::TRACE;
 use crate::model::{LevelRecord, Manifest, RecordingRecord, Tokens, mix};
-use crate::plan::survey::Demand;
+use crate::plan::Demand;
 use crate::plan::{Level, Load, Recorded};
 use crate::tables::{self, Folder};
 use crate::text::{count, figure};
@@ -70,7 +70,7 @@ impl Step {
             return Err(error.help("add --set arrival.users=8, or --set arrival.rate=2"));
         }
         let demand = Demand::of(&level);
-        if let Some(broken) = level.recorded.as_ref().and_then(|recorded| recorded.leftovers().broken) {
+        if let Some(broken) = level.recorded.as_ref().and_then(|recorded| recorded.read_problems().broken) {
             return Err(Error::input(broken));
         }
         if demand.requests == 0 {
@@ -131,7 +131,7 @@ impl Step {
         Some(RecordingRecord {
             reading: recorded.reading(),
             changes: recorded.changes(),
-            skipped: recorded.leftovers().skipped,
+            skipped: recorded.read_problems().skipped,
         })
     }
 

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use super::{Folder, TokenRow, Writer, ideal};
 use crate::error::Result;
 use crate::journal;
-use crate::model::{CountSource, Label, Manifest, MetricRow, Outcome, PassRow, Phase, RequestRow};
+use crate::model::{CountSource, Label, ListPool, Manifest, MetricRow, Outcome, PassRow, Phase, RequestRow, Tokens};
 use crate::replay::{Ended, JournalEvent, PassRecord, Released, Scrape, Series};
 use crate::time::Nanos;
 use crate::wire::Output;
@@ -18,6 +18,8 @@ pub fn build(source: &Folder, out: &Folder, manifest: &Manifest) -> Result<u64> 
     let mut builder = Builder {
         manifest,
         labels: HashSet::new(),
+        prefix_ids: ListPool::default(),
+        prefix_tokens: ListPool::default(),
         open: HashMap::default(),
         requests: Vec::new(),
         passes: BTreeMap::new(),
@@ -73,6 +75,8 @@ struct Latest {
 struct Builder<'a> {
     manifest: &'a Manifest,
     labels: HashSet<Label>,
+    prefix_ids: ListPool<u64>,
+    prefix_tokens: ListPool<Tokens>,
     open: HashMap<u64, (RequestRow, Vec<Output>), BuildHasherDefault<KeyHasher>>,
     requests: Vec<RequestRow>,
     /// By level, repeat and engine, each with whether its end was recorded.
@@ -129,6 +133,8 @@ impl Builder<'_> {
     fn release(&mut self, released: Released) {
         let level = self.manifest.level(released.level);
         let abandoned = self.abandoned_by(released.level, released.repeat, released.due);
+        let (ids, lengths): (Vec<_>, Vec<_>) =
+            released.pieces.iter().map(|(content, tokens)| (content.0, *tokens)).unzip();
         let row = RequestRow {
             engine: self.engine(released.engine),
             experiment: self.label(level.map_or("", |level| &level.experiment)),
@@ -147,8 +153,8 @@ impl Builder<'_> {
             estimated_input_tokens: released.input_tokens.is_none().then_some(released.estimated_input_tokens),
             planned_output_tokens: released.output_tokens,
             planned_cancel_tokens: released.cancel_after,
-            prefix_ids: released.pieces.iter().map(|(content, _)| content.0).collect(),
-            prefix_tokens: released.pieces.iter().map(|(_, tokens)| *tokens).collect(),
+            prefix_ids: self.prefix_ids.list(&ids),
+            prefix_tokens: self.prefix_tokens.list(&lengths),
             answer_id: released.answer.map(|answer| answer.0),
             prompt: released.prompt.map(Label::from),
             ..RequestRow::default()

@@ -1,16 +1,21 @@
 //! How Rust values become Parquet columns and back: plain, optional, or lists.
 
+use std::hash::Hash;
+
 use parquet::column::reader::ColumnReaderImpl;
 use parquet::data_type::{BoolType, ByteArray, ByteArrayType, DataType, DoubleType, Int32Type, Int64Type};
 use parquet::errors::{ParquetError, Result};
 use parquet::file::reader::RowGroupReader;
 use parquet::file::writer::SerializedColumnWriter;
 
-use crate::model::{Label, Mark, Work};
+use crate::model::{Label, ListPool, Mark, SharedList, Work};
 use crate::time::Nanos;
 
 /// Few enough to stay in the CPU's cache between being decoded and being used.
 const BATCH_ROWS: usize = 1024;
+
+/// Long lists are written and read in batches of about this many values, so that no column is ever in memory whole.
+const BATCH_VALUES: usize = 1 << 16;
 
 type Stored<V> = <<V as Value>::Physical as DataType>::T;
 
@@ -84,8 +89,13 @@ pub trait Field: Default {
     type Value: Value;
     const NULLABLE: bool;
     const REPEATED: bool;
-    fn values(&self) -> &[Self::Value];
-    fn add(&mut self, value: Self::Value);
+    /// What is kept from one row to the next while a column is read.
+    type Pool: Default;
+    fn values(&self) -> impl Iterator<Item = &Self::Value>;
+    fn add(&mut self, value: Self::Value, pool: &mut Self::Pool);
+
+    /// Follows the last `add` to a field.
+    fn finish(&mut self, _: &mut Self::Pool) {}
 
     fn schema(&self, name: &str) -> String {
         let (physical, logical) = Self::Value::TYPE;
@@ -103,10 +113,11 @@ impl<V: Value + Default> Field for V {
     type Value = V;
     const NULLABLE: bool = false;
     const REPEATED: bool = false;
-    fn values(&self) -> &[V] {
-        std::slice::from_ref(self)
+    type Pool = ();
+    fn values(&self) -> impl Iterator<Item = &V> {
+        std::iter::once(self)
     }
-    fn add(&mut self, value: V) {
+    fn add(&mut self, value: V, (): &mut ()) {
         *self = value;
     }
 }
@@ -115,10 +126,11 @@ impl<V: Value> Field for Option<V> {
     type Value = V;
     const NULLABLE: bool = true;
     const REPEATED: bool = false;
-    fn values(&self) -> &[V] {
-        self.as_slice()
+    type Pool = ();
+    fn values(&self) -> impl Iterator<Item = &V> {
+        self.iter()
     }
-    fn add(&mut self, value: V) {
+    fn add(&mut self, value: V, (): &mut ()) {
         *self = Some(value);
     }
 }
@@ -127,36 +139,61 @@ impl<V: Value> Field for Vec<V> {
     type Value = V;
     const NULLABLE: bool = true;
     const REPEATED: bool = true;
-    fn values(&self) -> &[V] {
-        self
+    type Pool = ();
+    fn values(&self) -> impl Iterator<Item = &V> {
+        self.iter()
     }
-    fn add(&mut self, value: V) {
+    fn add(&mut self, value: V, (): &mut ()) {
         self.push(value);
+    }
+}
+
+impl<V: Value + Copy + Eq + Hash> Field for SharedList<V> {
+    type Value = V;
+    const NULLABLE: bool = true;
+    const REPEATED: bool = true;
+    /// With the values so far of the list that is being read.
+    type Pool = (ListPool<V>, Vec<V>);
+    fn values(&self) -> impl Iterator<Item = &V> {
+        self.iter()
+    }
+    fn add(&mut self, value: V, (_, values): &mut Self::Pool) {
+        values.push(value);
+    }
+    fn finish(&mut self, (pool, values): &mut Self::Pool) {
+        *self = pool.list(values);
+        values.clear();
     }
 }
 
 /// Most columns repeat their value from one row to the next, so a conversion is reused while they do.
 pub fn write<'a, F: Field + 'a>(
-    fields: impl ExactSizeIterator<Item = &'a F>,
+    mut fields: impl ExactSizeIterator<Item = &'a F>,
     mut column: SerializedColumnWriter,
 ) -> Result<()> {
-    let mut stored: Vec<Stored<F::Value>> = Vec::with_capacity(fields.len());
-    let (mut defined, mut repeated, mut last) = (Vec::new(), Vec::new(), None);
-    for values in fields.map(F::values) {
-        for value in values {
-            let again = stored.last().filter(|_| last == Some(value)).cloned();
-            stored.push(again.unwrap_or_else(|| value.store()));
-            last = Some(value);
+    while fields.len() > 0 {
+        let mut stored: Vec<Stored<F::Value>> = Vec::with_capacity(fields.len().min(BATCH_VALUES));
+        let (mut defined, mut repeated, mut last) = (Vec::new(), Vec::new(), None);
+        while stored.len() < BATCH_VALUES
+            && let Some(field) = fields.next()
+        {
+            let start = stored.len();
+            for value in field.values() {
+                let again = stored.last().filter(|_| last == Some(value)).cloned();
+                stored.push(again.unwrap_or_else(|| value.store()));
+                last = Some(value);
+            }
+            let count = stored.len() - start;
+            if F::NULLABLE {
+                defined.extend(std::iter::repeat_n(i16::from(count > 0), count.max(1)));
+            }
+            if F::REPEATED {
+                repeated.extend((0..count.max(1)).map(|position| i16::from(position > 0)));
+            }
         }
-        if F::NULLABLE {
-            defined.extend(std::iter::repeat_n(i16::from(!values.is_empty()), values.len().max(1)));
-        }
-        if F::REPEATED {
-            repeated.extend((0..values.len().max(1)).map(|position| i16::from(position > 0)));
-        }
+        let (defined, repeated) = (F::NULLABLE.then_some(&defined[..]), F::REPEATED.then_some(&repeated[..]));
+        column.typed::<<F::Value as Value>::Physical>().write_batch(&stored, defined, repeated)?;
     }
-    let (defined, repeated) = (F::NULLABLE.then_some(&defined[..]), F::REPEATED.then_some(&repeated[..]));
-    column.typed::<<F::Value as Value>::Physical>().write_batch(&stored, defined, repeated)?;
     column.close()
 }
 
@@ -171,7 +208,10 @@ pub fn reader<Row, F: Field + 'static>(
     let depth = group.metadata().column(position).column_descr().max_def_level();
     let mut column = <F::Value as Value>::Physical::get_column_reader(group.get_column_reader(position)?)
         .ok_or(ParquetError::General("a column has the wrong type".into()))?;
-    Ok(Box::new(move |rows| read(rows.iter_mut().map(&field_of), &mut column, depth)))
+    let values_per_row = group.metadata().column(position).num_values().checked_div(group.metadata().num_rows());
+    let batch_rows = (BATCH_VALUES / values_per_row.unwrap_or(1).max(1) as usize).clamp(1, BATCH_ROWS);
+    let mut pool = F::Pool::default();
+    Ok(Box::new(move |rows| read(rows.iter_mut().map(&field_of), &mut column, depth, batch_rows, &mut pool)))
 }
 
 /// `depth` is the definition level of a value that is there, which depends on who wrote the file.
@@ -179,6 +219,8 @@ fn read<'a, F: Field + 'a>(
     mut fields: impl ExactSizeIterator<Item = &'a mut F>,
     column: &mut ColumnReaderImpl<<F::Value as Value>::Physical>,
     depth: i16,
+    batch_rows: usize,
+    pool: &mut F::Pool,
 ) -> Result<()> {
     let (mut stored, mut defined, mut repeated) = (Vec::new(), Vec::new(), Vec::new());
     while fields.len() > 0 {
@@ -186,7 +228,7 @@ fn read<'a, F: Field + 'a>(
         defined.clear();
         repeated.clear();
         let (rows, _, levels) =
-            column.read_records(fields.len().min(BATCH_ROWS), Some(&mut defined), Some(&mut repeated), &mut stored)?;
+            column.read_records(fields.len().min(batch_rows), Some(&mut defined), Some(&mut repeated), &mut stored)?;
         if rows == 0 {
             return Err(ParquetError::General("a column has fewer rows than its row group claims".into()));
         }
@@ -202,8 +244,14 @@ fn read<'a, F: Field + 'a>(
                     last = Some((stored, F::Value::load(stored)));
                 }
                 if let Some((_, Some(value))) = &last {
-                    field.add(value.clone());
+                    field.add(value.clone(), pool);
                 }
+            }
+            if F::REPEATED
+                && repeated.get(position + 1).is_none_or(|level| *level == 0)
+                && let Some(field) = &mut field
+            {
+                field.finish(pool);
             }
         }
     }

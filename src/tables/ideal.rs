@@ -1,27 +1,35 @@
-//! Puts requests in their order, and finds what each could have reused.
+//! Sorts requests, and computes each one's ideal reuse.
 
-use crate::model::{ContentId, PassRow, Phase, RequestRow, Seen, as_counted, prompt_pieces, sort_requests};
+use crate::model::{
+    ContentId, PassRow, Phase, PrefixIndex, RequestRow, prompt_pieces, scale_to_server_count, sort_requests,
+};
 
-/// A request can reuse whatever was due before it on its engine, and the template's opening, which the preflight left.
+/// A request can reuse every prompt that was due before it in its pass, and the start of the chat template, which the
+/// preflight left in the cache.
 pub fn sort_and_fill(requests: &mut [RequestRow], passes: &[PassRow]) {
     sort_requests(requests);
-    let group = |request: &RequestRow| {
-        (request.level, request.repeat, request.engine.clone(), request.phase == Phase::Abandoned)
-    };
-    for requests in requests.chunk_by_mut(|a, b| group(a) == group(b)) {
-        let (mut seen, (level, repeat, engine, _)) = (Seen::default(), group(&requests[0]));
-        for pass in passes.iter().filter(|pass| (pass.level, pass.repeat, &pass.engine) == (level, repeat, &engine)) {
-            pass.opening_ids
-                .iter()
-                .zip(&pass.opening_tokens)
-                .for_each(|(id, tokens)| _ = seen.add([(ContentId(*id), *tokens)]));
+    for requests in requests.chunk_by_mut(share_a_cache) {
+        let mut index = PrefixIndex::default();
+        for pass in passes.iter().filter(|pass| is_pass_of(pass, &requests[0])) {
+            for (id, tokens) in pass.opening_ids.iter().zip(&pass.opening_tokens) {
+                index.add([(ContentId(*id), *tokens)]);
+            }
         }
         for request in requests {
-            let shared = seen.add(prompt_pieces(request));
+            let shared = index.add(prompt_pieces(request));
             if let Some(answer) = request.answer_id.map(ContentId).zip(request.output_tokens) {
-                seen.add(prompt_pieces(request).chain([answer]));
+                index.add(prompt_pieces(request).chain([answer]));
             }
-            request.ideal_cached_tokens = as_counted(request, shared);
+            request.ideal_cached_tokens = scale_to_server_count(request, shared);
         }
     }
+}
+
+fn share_a_cache(a: &RequestRow, b: &RequestRow) -> bool {
+    let is_same_pass = (a.level, a.repeat, &a.engine) == (b.level, b.repeat, &b.engine);
+    is_same_pass && (a.phase == Phase::Abandoned) == (b.phase == Phase::Abandoned)
+}
+
+fn is_pass_of(pass: &PassRow, request: &RequestRow) -> bool {
+    (pass.level, pass.repeat, &pass.engine) == (request.level, request.repeat, &request.engine)
 }

@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::model::{Format, Reading, TimeUnit, mix, prompt_pieces};
 use crate::time::Nanos;
 use crate::workload::recording::{Detail, KnownPrompt, Recording, Row, Settings};
-use crate::workload::{Role, Segment};
+use crate::workload::{Prompt, Role, Segment};
 
 /// Takes the first engine's requests. Levels and repeats follow each other without the time between them.
 pub fn as_recording(settings: &Settings) -> Result<Recording> {
@@ -17,11 +17,26 @@ pub fn as_recording(settings: &Settings) -> Result<Recording> {
     let (mut rows, mut offset) = (Vec::new(), Nanos::ZERO);
     for (pass, number) in run.passes.iter().filter(|pass| *pass.engine == *engine).zip(0..) {
         let mut last_ends = HashMap::new();
-        for request in run.requests_of(pass).1.iter().filter(|request| request.is_measured()) {
+        let requests = run.requests_of(pass).1;
+        let last_turns: HashMap<u64, _> = requests
+            .iter()
+            .filter(|request| request.is_measured())
+            .filter_map(|request| Some((request.session?, request)))
+            .collect();
+        let histories: HashMap<u64, Prompt> = last_turns
+            .into_iter()
+            .map(|(session, request)| (session, Prompt::shared(prompt_pieces(request).map(words).collect())))
+            .collect();
+        for request in requests.iter().filter(|request| request.is_measured()) {
             let session = request.session.map(|session| mix(number, session));
             let last_end = session.and_then(|session| last_ends.insert(session, request.last_seen()));
+            let segments: Vec<Segment> = prompt_pieces(request).map(words).collect();
+            let prompt = match request.session.and_then(|session| histories.get(&session)) {
+                Some(history) if history.starts_with(&segments) => history.first_segments(segments.len()),
+                _ => segments.into(),
+            };
             let detail = Detail {
-                prompt: KnownPrompt::Segments(prompt_pieces(request).map(words).collect()),
+                prompt: KnownPrompt::Segments(prompt),
                 session,
                 pause: last_end.map(|end| (request.due_ns - end).max(Nanos::ZERO)),
                 ..Detail::default()

@@ -18,7 +18,7 @@ pub struct Arrival {
     /// Requests a second, or conversations a second. A list is a sweep.
     pub rate: Option<Sweep<f64>>,
     /// Rates that follow each other within one level, in place of `rate`.
-    pub stages: Vec<Stage>,
+    pub stages: Vec<RateStage>,
     /// For `gamma`: the gaps' standard deviation over their mean. 1 is Poisson, and more is burstier.
     pub cv: Option<f64>,
     /// Users who each wait for their answer before they ask again. A list is a sweep.
@@ -46,7 +46,8 @@ impl Arrival {
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Stage {
+#[schemars(rename = "Stage")]
+pub struct RateStage {
     pub duration: Period,
     pub rate: f64,
     /// The rate at the stage's end, which makes it a ramp.
@@ -118,7 +119,7 @@ impl Default for Pause {
 
 impl Pause {
     /// The pause below which a share `quantile` of all pauses lie.
-    pub fn at(self, quantile: f64) -> crate::time::Nanos {
+    pub fn quantile(self, quantile: f64) -> crate::time::Nanos {
         match self {
             Pause::Fixed(pause) => pause.0,
             Pause::Random(RandomPause::Exponential { mean }) => mean.0.times(-(1.0 - quantile).ln()),

@@ -17,14 +17,14 @@ const Z_95: f64 = 1.644_853_626_951_472;
 #[derive(Clone, Debug, JsonSchema)]
 #[schemars(with = "Written")]
 pub struct Length {
-    pub shape: Shape,
+    pub distribution: Distribution,
     pub min: Tokens,
     pub max: Tokens,
     written: Written,
 }
 
 #[derive(Clone, Debug)]
-pub enum Shape {
+pub enum Distribution {
     /// Every whole number from `min` to `max` alike; a fixed length is one such.
     Uniform,
     Normal {
@@ -87,7 +87,7 @@ impl Length {
     }
 
     fn between(min: Tokens, max: Tokens) -> Length {
-        Length { shape: Shape::Uniform, min, max, written: Written::Number(min) }
+        Length { distribution: Distribution::Uniform, min, max, written: Written::Number(min) }
     }
 
     fn bounded(self) -> Result<Length, String> {
@@ -106,20 +106,20 @@ impl Table {
     fn into_length(self) -> Result<Length, String> {
         self.check_keys()?;
         let (mut min, mut max) = (self.min.unwrap_or(1), self.max.unwrap_or(MAX_TOKENS));
-        let shape = match self.dist {
+        let distribution = match self.dist {
             Dist::Fixed => {
                 min = self.value.ok_or("a fixed length needs a `value`")?;
                 max = min;
-                Shape::Uniform
+                Distribution::Uniform
             }
-            Dist::Uniform if self.min.is_some() && self.max.is_some() => Shape::Uniform,
+            Dist::Uniform if self.min.is_some() && self.max.is_some() => Distribution::Uniform,
             Dist::Uniform => return Err("a uniform length needs `min` and `max`".into()),
-            Dist::Normal => Shape::Normal { mean: size("mean", self.mean, 1.0)?, sd: size("sd", self.sd, 0.0)? },
+            Dist::Normal => Distribution::Normal { mean: size("mean", self.mean, 1.0)?, sd: size("sd", self.sd, 0.0)? },
             Dist::Lognormal => self.lognormal()?,
             Dist::Histogram => self.weighted(self.bins()?)?,
             Dist::Mixture => self.weighted(self.parts.clone().ok_or("a mixture needs `parts` and `weights`")?)?,
         };
-        Length { shape, min, max, written: Written::Table(Box::new(self)) }.bounded()
+        Length { distribution, min, max, written: Written::Table(Box::new(self)) }.bounded()
     }
 
     /// A key of another distribution would otherwise be ignored in silence.
@@ -144,20 +144,20 @@ impl Table {
         fields
     }
 
-    fn lognormal(&self) -> Result<Shape, String> {
+    fn lognormal(&self) -> Result<Distribution, String> {
         match (self.median, self.p95, self.sigma, self.mean, self.sd) {
             (Some(_), Some(_), None, None, None) => {
                 let median = size("median", self.median, 1.0)?;
-                Ok(Shape::LogNormal { median, sigma: (size("p95", self.p95, median)? / median).ln() / Z_95 })
+                Ok(Distribution::LogNormal { median, sigma: (size("p95", self.p95, median)? / median).ln() / Z_95 })
             }
-            (Some(_), None, Some(_), None, None) => Ok(Shape::LogNormal {
+            (Some(_), None, Some(_), None, None) => Ok(Distribution::LogNormal {
                 median: size("median", self.median, 1.0)?,
                 sigma: size("sigma", self.sigma, 0.0)?,
             }),
             (None, None, None, Some(_), Some(_)) => {
                 let mean = size("mean", self.mean, 1.0)?;
                 let spread = 1.0 + (size("sd", self.sd, 0.0)? / mean).powi(2);
-                Ok(Shape::LogNormal { median: mean / spread.sqrt(), sigma: spread.ln().sqrt() })
+                Ok(Distribution::LogNormal { median: mean / spread.sqrt(), sigma: spread.ln().sqrt() })
             }
             _ => Err("a lognormal length needs `median` and `p95`, `median` and `sigma`, or `mean` and `sd`".into()),
         }
@@ -175,7 +175,7 @@ impl Table {
         }
     }
 
-    fn weighted(&self, parts: Vec<Length>) -> Result<Shape, String> {
+    fn weighted(&self, parts: Vec<Length>) -> Result<Distribution, String> {
         let weights = self.weights.clone().unwrap_or_else(|| vec![1.0; parts.len()]);
         if weights.len() != parts.len() {
             return Err(format!("there are {} weights for {} choices; give one for each", weights.len(), parts.len()));
@@ -184,7 +184,7 @@ impl Table {
         if weights.iter().any(|weight| *weight < 0.0) || !total.is_normal() {
             return Err("weights are 0 or more, and at least one is above 0".into());
         }
-        Ok(Shape::Mixture(weights.iter().map(|weight| weight / total).zip(parts).collect()))
+        Ok(Distribution::Mixture(weights.iter().map(|weight| weight / total).zip(parts).collect()))
     }
 }
 

@@ -13,10 +13,10 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use arrival::{Arrival, Pause, Process, Stage};
-pub use length::{Length, Shape};
+pub use arrival::{Arrival, Pause, Process, RateStage};
+pub use length::{Distribution, Length};
 pub use load::{Suite, built_in_names};
-pub use prompt::{Role, Segment, Source, total_tokens};
+pub use prompt::{Prompt, Role, Segment, TextSource, total_tokens};
 
 use crate::model::{KvPool, Slo, Tokens};
 use crate::time::{Nanos, Period};

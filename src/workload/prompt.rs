@@ -1,5 +1,6 @@
 //! A prompt as a list of segments. Shared prefixes, chat history and recorded block hashes all reduce to that.
 
+use std::ops::Deref;
 use std::sync::Arc;
 
 use crate::model::{ContentId, Tokens};
@@ -21,18 +22,19 @@ impl Role {
     }
 }
 
+/// Where a segment's text comes from.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Source {
-    /// Words made up from the content id.
+pub enum TextSource {
+    /// Words generated from the content id.
     Words,
-    /// The same, where no other prompt has them.
-    Lone,
-    /// The same, standing for one hashed block of a recording.
+    /// Generated words that no other prompt has.
+    UniqueWords,
+    /// Generated words in place of one hashed block of a recording.
     Block,
-    /// Given text, whose count of tokens is an estimate.
+    /// Literal text, whose number of tokens is an estimate.
     Text(Arc<String>),
-    /// Whatever this engine answered to the request whose answer has this content id.
-    Answer,
+    /// The engine's own answer to the earlier request that has this content id as its `answer`.
+    LiveAnswer,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -40,30 +42,110 @@ pub struct Segment {
     pub content: ContentId,
     pub tokens: Tokens,
     pub role: Role,
-    pub source: Source,
+    pub source: TextSource,
 }
 
 impl Segment {
     pub fn words(content: ContentId, tokens: Tokens, role: Role) -> Segment {
-        Segment { content, tokens, role, source: Source::Words }
+        Segment { content, tokens, role, source: TextSource::Words }
     }
 
-    pub fn lone(content: ContentId, tokens: Tokens) -> Segment {
-        Segment { content, tokens, role: Role::User, source: Source::Lone }
+    pub fn unique_words(content: ContentId, tokens: Tokens) -> Segment {
+        Segment { content, tokens, role: Role::User, source: TextSource::UniqueWords }
     }
 
     /// Counts a token for every four bytes, the usual figure for English.
     pub fn text(text: String, role: Role) -> Segment {
         let tokens = Tokens::try_from(text.len().div_ceil(4)).unwrap_or(Tokens::MAX);
-        Segment { content: ContentId::of_text(&text), tokens, role, source: Source::Text(Arc::new(text)) }
+        Segment { content: ContentId::of_text(&text), tokens, role, source: TextSource::Text(Arc::new(text)) }
     }
 
     /// Whether its length is known before an engine has counted it.
     pub fn is_exact(&self) -> bool {
-        matches!(self.source, Source::Words | Source::Lone | Source::Block)
+        matches!(self.source, TextSource::Words | TextSource::UniqueWords | TextSource::Block)
     }
 }
 
 pub fn total_tokens(prompt: &[Segment]) -> Tokens {
     prompt.iter().fold(0, |sum: Tokens, segment| sum.saturating_add(segment.tokens))
+}
+
+/// A list of segments. The turns of a conversation can share one copy of its history.
+#[derive(Clone, Debug)]
+pub struct Prompt(Storage);
+
+#[derive(Clone, Debug)]
+enum Storage {
+    Owned(Vec<Segment>),
+    /// The first `length` segments of `history`.
+    Shared {
+        history: Arc<[Segment]>,
+        length: usize,
+    },
+}
+
+impl Prompt {
+    /// A prompt that is not copied by `clone` or by [`first_segments`](Prompt::first_segments).
+    pub fn shared(segments: Vec<Segment>) -> Prompt {
+        Prompt(Storage::Shared { length: segments.len(), history: segments.into() })
+    }
+
+    pub fn first_segments(&self, count: usize) -> Prompt {
+        let segments = &self[..count];
+        match &self.0 {
+            Storage::Owned(_) => segments.to_vec().into(),
+            Storage::Shared { history, .. } => Prompt(Storage::Shared { history: history.clone(), length: count }),
+        }
+    }
+
+    /// The whole history that this prompt is the start of, if it shares one.
+    pub fn shared_history(&self) -> Option<&Arc<[Segment]>> {
+        match &self.0 {
+            Storage::Owned(_) => None,
+            Storage::Shared { history, .. } => Some(history),
+        }
+    }
+
+    /// Copies the segments if they are shared.
+    pub fn into_vec(self) -> Vec<Segment> {
+        match self.0 {
+            Storage::Owned(segments) => segments,
+            Storage::Shared { history, length } => history[..length].to_vec(),
+        }
+    }
+}
+
+impl Default for Prompt {
+    fn default() -> Prompt {
+        Vec::new().into()
+    }
+}
+
+impl From<Vec<Segment>> for Prompt {
+    fn from(segments: Vec<Segment>) -> Prompt {
+        Prompt(Storage::Owned(segments))
+    }
+}
+
+impl FromIterator<Segment> for Prompt {
+    fn from_iter<I: IntoIterator<Item = Segment>>(segments: I) -> Prompt {
+        Vec::from_iter(segments).into()
+    }
+}
+
+impl Deref for Prompt {
+    type Target = [Segment];
+
+    fn deref(&self) -> &[Segment] {
+        match &self.0 {
+            Storage::Owned(segments) => segments,
+            Storage::Shared { history, length } => &history[..*length],
+        }
+    }
+}
+
+impl PartialEq for Prompt {
+    fn eq(&self, other: &Prompt) -> bool {
+        **self == **other
+    }
 }

@@ -7,7 +7,10 @@ use super::Missed;
 use super::slots::Slots;
 use crate::findings::footprint::{Ledger, reuse_of, whole_tokens};
 use crate::findings::path::Facts;
-use crate::model::{ContentId, PassRow, Piece, RequestRow, Reuse, Run, Seen, Tokens, as_counted, paths, prompt_pieces};
+use crate::model::{
+    ContentId, PassRow, Piece, PrefixIndex, RequestRow, Reuse, Run, Tokens, prefix_hashes, prompt_pieces,
+    scale_to_server_count,
+};
 use crate::time::Nanos;
 
 /// How many places a request may be moved back, to behind the one whose tokens it found.
@@ -27,11 +30,11 @@ pub struct Replay<'a> {
     observed: &'a [Option<Facts>],
     block_tokens: Tokens,
     /// Every earlier prompt and live answer.
-    offered: Seen,
+    offered: PrefixIndex,
     /// The same without each answer's last token, which is never fed back and so never cached.
-    cacheable: Seen,
+    cacheable: PrefixIndex,
     /// Of those, what had been computed by now.
-    computed: Seen,
+    computed: PrefixIndex,
     computing: BinaryHeap<Reverse<(Nanos, usize)>>,
     /// When each piece was last let go of.
     released: HashMap<u64, Nanos>,
@@ -56,7 +59,7 @@ impl<'a> Replay<'a> {
         let requests = run.requests_of(pass).1;
         let openings = || pass.opening_ids.iter().copied().map(ContentId).zip(pass.opening_tokens.iter().copied());
         let opened = || {
-            let mut seen = Seen::default();
+            let mut seen = PrefixIndex::default();
             openings().for_each(|opening| _ = seen.add([opening]));
             seen
         };
@@ -112,7 +115,7 @@ impl<'a> Replay<'a> {
 
     fn is_early(&self, position: usize) -> bool {
         let request = &self.requests[position];
-        self.known_hit(position) > Some(as_counted(request, self.offered.find(prompt_pieces(request))))
+        self.known_hit(position) > Some(scale_to_server_count(request, self.offered.find(prompt_pieces(request))))
     }
 
     fn take(&mut self, position: usize, cached: &dyn Fn(&Lookup) -> Option<Tokens>) -> (Lookup<'a>, Missed) {
@@ -122,10 +125,11 @@ impl<'a> Replay<'a> {
             self.computed.add(left_behind(&self.requests[done], 1));
             self.computing.pop();
         }
-        let usable =
-            |shared: Tokens| as_counted(request, shared).min(request.prompt_tokens().saturating_sub(1)) / block * block;
-        let find = |seen: &Seen| seen.find(prompt_pieces(request));
-        let (ideal, attainable) = (as_counted(request, find(&self.offered)), usable(find(&self.cacheable)));
+        let usable = |shared: Tokens| {
+            scale_to_server_count(request, shared).min(request.prompt_tokens().saturating_sub(1)) / block * block
+        };
+        let find = |seen: &PrefixIndex| seen.find(prompt_pieces(request));
+        let (ideal, attainable) = (scale_to_server_count(request, find(&self.offered)), usable(find(&self.cacheable)));
         let mut lookup = Lookup { request, ideal, attainable, cached: self.known_hit(position) };
         lookup.cached = cached(&lookup);
         let hit = lookup.cached.unwrap_or(attainable);
@@ -152,9 +156,9 @@ impl<'a> Replay<'a> {
     /// Whether enough has gone through the cache, since the first missed block was last used, to push that out.
     fn could_be_evicted(&self, request: &RequestRow, hit: Tokens, now: Nanos) -> bool {
         let mut before = 0_u32;
-        let first_missed = paths(prompt_pieces(request)).find(|(_, tokens)| {
+        let first_missed = prefix_hashes(prompt_pieces(request)).find(|(_, tokens)| {
             before = before.saturating_add(*tokens);
-            as_counted(request, before) >= hit.saturating_add(self.block_tokens)
+            scale_to_server_count(request, before) >= hit.saturating_add(self.block_tokens)
         });
         let since = first_missed.and_then(|(path, _)| self.released.get(&path)).copied().unwrap_or(self.pass.start_ns);
         let passed_through =
@@ -167,7 +171,7 @@ impl<'a> Replay<'a> {
         self.offered.add(left_behind(request, 0));
         self.cacheable.add(left_behind(request, 1));
         self.computing.push(Reverse((request.first_token_ns.unwrap_or(request.last_seen()), position)));
-        for (path, _) in paths(left_behind(request, 1)) {
+        for (path, _) in prefix_hashes(left_behind(request, 1)) {
             let released = self.released.entry(path).or_default();
             *released = request.last_seen().max(*released);
         }

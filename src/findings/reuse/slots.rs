@@ -4,7 +4,7 @@
 //! hit, or else the one that has been idle longest.
 
 use super::causes::{left_behind, lookup_time};
-use crate::model::{Piece, RequestRow, Tokens, as_counted, paths, prompt_pieces};
+use crate::model::{Piece, RequestRow, Tokens, prefix_hashes, prompt_pieces, scale_to_server_count};
 use crate::time::Nanos;
 
 /// Where their number is not known, or is larger.
@@ -32,22 +32,23 @@ impl Slots {
     /// The preflight has left each of the template's `openings` in some slot.
     pub fn new(count: Option<u32>, openings: impl Iterator<Item = Piece>) -> Slots {
         let mut slots = vec![Slot::default(); count.unwrap_or(MAX_SLOTS).clamp(1, MAX_SLOTS) as usize];
-        slots.iter_mut().rev().zip(openings).for_each(|(slot, opening)| slot.held = paths([opening]).collect());
+        slots.iter_mut().rev().zip(openings).for_each(|(slot, opening)| slot.held = prefix_hashes([opening]).collect());
         Slots(slots)
     }
 
     /// Puts the request into a slot, and gives the most of its prompt that any slot held.
     pub fn take(&mut self, request: &RequestRow, hit: Tokens, observed: Option<i64>) -> Tokens {
-        let (prompt, now): (Vec<_>, _) = (paths(prompt_pieces(request)).collect(), lookup_time(request));
+        let (prompt, now): (Vec<_>, _) = (prefix_hashes(prompt_pieces(request)).collect(), lookup_time(request));
         let best = self.0.iter().map(|slot| slot.shares(&prompt)).max().unwrap_or(0);
         let gives_the_hit = |slot: &Slot| {
-            let shared = as_counted(request, slot.shares(&prompt)).min(request.prompt_tokens().saturating_sub(1));
+            let shared =
+                scale_to_server_count(request, slot.shares(&prompt)).min(request.prompt_tokens().saturating_sub(1));
             slot.busy_until <= now + HANDOVER && shared == hit
         };
         let rank =
             |(slot, number): &(&mut Slot, i64)| (Some(*number) != observed, !gives_the_hit(slot), slot.busy_until);
         if let Some((slot, _)) = self.0.iter_mut().zip(0..).min_by_key(rank) {
-            *slot = Slot { held: paths(left_behind(request, 1)).collect(), busy_until: request.last_seen() };
+            *slot = Slot { held: prefix_hashes(left_behind(request, 1)).collect(), busy_until: request.last_seen() };
         }
         best
     }

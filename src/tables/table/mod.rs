@@ -91,6 +91,9 @@ impl<T: Table> Writer<T> {
                 .set_column_encoding(times.into(), Encoding::DELTA_BINARY_PACKED)
                 .set_column_statistics_enabled(times.into(), EnabledStatistics::Chunk);
         }
+        // A page's values are buffered at 8 bytes each, and a list's lengths encode to as little as one bit each.
+        let lengths = ["prefix_tokens", "list", "element"].map(String::from).to_vec();
+        properties = properties.set_column_data_page_size_limit(lengths.into(), 1 << 15);
         let file = SerializedFileWriter::new(file, Arc::new(schema), Arc::new(properties.build()))
             .map_err(|cause| draft.failed(cause))?;
         Ok(Writer { draft, file, rows: Vec::new() })

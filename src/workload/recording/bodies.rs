@@ -8,7 +8,7 @@ use super::json::{Found, Object, field};
 use super::{Detail, Entries, Entry, Flaw, KnownPrompt, Row};
 use crate::model::{Format, Reading, TimeUnit, Tokens};
 use crate::time::Nanos;
-use crate::workload::{Role, Segment, total_tokens};
+use crate::workload::{Prompt, Role, Segment, total_tokens};
 
 /// The answer's length where a request sets no limit.
 pub const DEFAULT_OUTPUT: Tokens = 256;
@@ -88,10 +88,11 @@ fn turns(line: u64, session: u64, object: &Object) -> Result<Vec<Row>, String> {
         asked |= message.role == Role::User;
         asked || message.role == Role::System
     });
+    let said = Prompt::shared(said);
     let mut rows = Vec::new();
     for position in 1..said.len() {
         if (said[position - 1].role, said[position].role) == (Role::User, Role::Assistant) {
-            let (prompt, answer) = (said[..position].to_vec(), &said[position]);
+            let (prompt, answer) = (said.first_segments(position), &said[position]);
             let input = total_tokens(&prompt);
             let detail = Detail { prompt: KnownPrompt::Segments(prompt), session: Some(session), ..Detail::default() };
             rows.push(Row { line, time: Nanos::ZERO, input, output: answer.tokens, detail: Some(Box::new(detail)) });
@@ -154,6 +155,6 @@ fn request(line: u64, object: &Object, has_times: bool) -> Result<Row, String> {
         time,
         input: total_tokens(&prompt),
         output,
-        detail: Some(Box::new(Detail { prompt: KnownPrompt::Segments(prompt), ..Detail::default() })),
+        detail: Some(Box::new(Detail { prompt: KnownPrompt::Segments(prompt.into()), ..Detail::default() })),
     })
 }

@@ -257,7 +257,7 @@ impl Layout {
         }
         let counted = |mut text: Vec<Segment>| {
             input.into_iter().for_each(|tokens| bodies::count_as(&mut text, tokens));
-            KnownPrompt::Segments(text)
+            KnownPrompt::Segments(text.into())
         };
         let prompt = match (self.cell(cells, Messages), self.cell(cells, Text), self.cell(cells, Hashes)) {
             (Some(Cell::Json(messages)), ..) => counted(bodies::messages(messages)?),

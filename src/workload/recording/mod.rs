@@ -17,7 +17,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Role, Segment, Source};
+use super::{Prompt, Role, Segment, TextSource};
 use crate::error::{Error, Result};
 use crate::model::{ContentId, Format, Reading, Skipped, TimeUnit, Tokens};
 use crate::time::{Nanos, Period};
@@ -107,7 +107,7 @@ pub struct Detail {
 pub enum KnownPrompt {
     #[default]
     Nothing,
-    Segments(Vec<Segment>),
+    Segments(Prompt),
     /// Ids mean the same only within a `scope`. They stay ids until they are sent, in a quarter of the memory.
     Hashes {
         scope: u64,
@@ -156,16 +156,16 @@ impl Row {
     }
 
     /// What is known of its prompt. An id may hash only its own block, so a segment is named by the path up to it.
-    pub fn segments(&self) -> Vec<Segment> {
+    pub fn segments(&self) -> Prompt {
         match self.detail.as_ref().map_or(&KnownPrompt::Nothing, |detail| &detail.prompt) {
-            KnownPrompt::Nothing => Vec::new(),
+            KnownPrompt::Nothing => Prompt::default(),
             KnownPrompt::Segments(segments) => segments.clone(),
             KnownPrompt::Hashes { scope, ids, block_tokens } => {
                 let mut content = ContentId(*scope);
                 let segment = |(id, start): (&u64, Tokens)| {
                     content = ContentId::new(content.0, *id);
                     let tokens = (self.input - start).min(*block_tokens);
-                    Segment { content, tokens, role: Role::User, source: Source::Block }
+                    Segment { content, tokens, role: Role::User, source: TextSource::Block }
                 };
                 ids.iter().zip((0..self.input).step_by((*block_tokens).max(1) as usize)).map(segment).collect()
             }
@@ -174,12 +174,15 @@ impl Row {
 
     fn bytes(&self) -> usize {
         let segment = |segment: &Segment| match &segment.source {
-            Source::Text(text) => size_of::<Segment>() + text.len() / Arc::strong_count(text),
+            TextSource::Text(text) => size_of::<Segment>() + text.len() / Arc::strong_count(text),
             _ => size_of::<Segment>(),
         };
         let prompt = |detail: &Detail| match &detail.prompt {
             KnownPrompt::Nothing => 0,
-            KnownPrompt::Segments(segments) => segments.iter().map(segment).sum(),
+            KnownPrompt::Segments(segments) => match segments.shared_history() {
+                Some(history) => history.iter().map(segment).sum::<usize>() / Arc::strong_count(history),
+                None => segments.iter().map(segment).sum(),
+            },
             KnownPrompt::Hashes { ids, .. } => size_of_val(&**ids),
         };
         size_of::<Row>() + self.detail.as_deref().map_or(0, |detail| size_of::<Detail>() + prompt(detail))
