@@ -5,15 +5,15 @@ use std::time::Duration;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::harness::{Output, Scratch, is_alive, signal};
+use crate::harness::{Scratch, assert_names, is_alive, signal};
 
 fn found<'a>(summary: &'a Value, code: &str) -> Vec<&'a Value> {
     summary["diagnoses"].as_array().unwrap().iter().filter(|diagnosis| diagnosis["code"] == code).collect()
 }
 
-/// Runs `workload` on both mocks. Gives the screen, once `code` is found in the first and not in the second.
+/// Runs `workload` on both mocks. Returns the diagnosis `code`, which the first must have and the second must not.
 #[track_caller]
-fn only_in_the_first(code: &str, workload: &str, flags: [&str; 2]) -> Output {
+fn only_in_the_first(code: &str, workload: &str, flags: [&str; 2]) -> Value {
     let scratch = Scratch::new();
     scratch.write("load.toml", workload);
     let [ill, well] = flags.map(|flags| scratch.mock(flags));
@@ -21,7 +21,9 @@ fn only_in_the_first(code: &str, workload: &str, flags: [&str; 2]) -> Output {
     let summary = scratch.json("run/summary.json");
     let engines: Vec<&Value> = found(&summary, code).into_iter().map(|diagnosis| &diagnosis["engine"]).collect();
     assert_eq!(engines, ["ill"], "{}", output.stdout);
-    output
+    let diagnosis = found(&summary, code)[0].clone();
+    output.shows(&diagnosis["evidence"]).shows(&diagnosis["advice"]);
+    diagnosis
 }
 
 fn closed(users: u32, input: u32, output: u32, rest: &str) -> String {
@@ -34,8 +36,9 @@ fn closed(users: u32, input: u32, output: u32, rest: &str) -> String {
 #[test]
 fn requests_wait_with_all_slots_busy_whether_or_not_the_engine_has_metrics() {
     for flags in ["--slots 2", "--slots 2 --hide metrics"] {
-        let screen = only_in_the_first("slots_busy", &closed(6, 32, 30, "window.requests = 12"), [flags, "--slots 6"]);
-        screen.says("ill: requests wait with all slots busy (2 ran").says("up to 4 waited").says("→ raise --slots");
+        let found = only_in_the_first("slots_busy", &closed(6, 32, 30, "window.requests = 12"), [flags, "--slots 6"]);
+        assert_names(&found["evidence"], &["2 ", "4 "]);
+        assert_names(&found["advice"], &["--slots"]);
     }
 }
 
@@ -43,22 +46,25 @@ fn requests_wait_with_all_slots_busy_whether_or_not_the_engine_has_metrics() {
 fn the_kv_cache_is_above_nine_tenths() {
     // Four requests of 256 tokens each take all of 1,024, and a quarter of 4,096.
     let workload = closed(4, 226, 30, "window.requests = 16");
-    let screen = only_in_the_first("kv_full", &workload, ["--kv-tokens 1024", "--kv-tokens 4096"]);
-    screen.says("its use was above 90%").says("→ raise --kv-tokens");
+    let found = only_in_the_first("kv_full", &workload, ["--kv-tokens 1024", "--kv-tokens 4096"]);
+    assert_names(&found["evidence"], &["90%"]);
+    assert_names(&found["advice"], &["--kv-tokens"]);
 }
 
 #[test]
 fn a_full_kv_cache_shows_in_preemptions_too() {
     let flags = ["--kv-tokens 256 --when-full preempt", "--when-full preempt"];
-    only_in_the_first("kv_full", &closed(4, 32, 60, "window.requests = 4"), flags).says("preemption");
+    let found = only_in_the_first("kv_full", &closed(4, 32, 60, "window.requests = 4"), flags);
+    assert_names(&found["evidence"], &["preempt"]);
 }
 
 #[test]
 fn long_prompts_that_share_their_start_are_not_reused() {
     let workload = closed(1, 1000, 2, "prefix = { ratio = 0.8, groups = 1 }\nwindow.requests = 10");
     // Nine of the ten prompts could have had 800 of their 1,000 tokens from the cache.
-    let screen = only_in_the_first("no_reuse", &workload, ["--no-prefix-cache", ""]);
-    screen.says("0% came from the cache where 72% could have").says("→ remove --no-prefix-cache");
+    let found = only_in_the_first("no_reuse", &workload, ["--no-prefix-cache", ""]);
+    assert_names(&found["evidence"], &["0%", "72%"]);
+    assert_names(&found["advice"], &["--no-prefix-cache"]);
 }
 
 #[test]
@@ -75,13 +81,14 @@ fn a_few_long_prompts_make_the_tail() {
     let workload = "lengths = { input = { dist = 'histogram', values = [50, 2000], weights = [9, 1] }, output = 2 }\n\
                     arrival = { process = 'closed', users = 8 }\nwindow.requests = 64";
     let flags = ["--ttft 200ms --prefill-per-token 1ms", "--ttft 400ms"];
-    only_in_the_first("long_prompts", workload, flags).says("prompts from 50 to 2,000 tokens");
+    assert_names(&only_in_the_first("long_prompts", workload, flags)["evidence"], &["50", "2,000"]);
 }
 
 #[test]
 fn speed_falls_under_steady_load() {
     let flags = ["--tpot 10ms --slowdown 20ms", "--tpot 20ms"];
-    only_in_the_first("slowing", &closed(8, 32, 20, "window.requests = 64"), flags).says("→ remove --slowdown");
+    let found = only_in_the_first("slowing", &closed(8, 32, 20, "window.requests = 64"), flags);
+    assert_names(&found["advice"], &["--slowdown"]);
 }
 
 /// There is no GPU to idle, so an engine file passes the mock's nearly empty KV cache off as one.
@@ -94,9 +101,10 @@ fn speed_is_low_on_an_idle_gpu() {
     let (slow, fast) = (scratch.mock("--tpot 100ms"), scratch.mock("--tpot 2ms"));
     let entry = |name, url| format!("[[engine]]\nname = '{name}'\nurl = '{url}'\nkind = 'kind.toml'\n");
     scratch.write("lineup.toml", entry("slow", &slow.url) + &entry("fast", &fast.url));
-    let screen = scratch.ok("run load.toml --lineup lineup.toml --out run");
-    screen.says("slow: it is slow on an idle GPU").says("→ offload");
-    assert_eq!(found(&scratch.json("run/summary.json"), "idle_gpu").len(), 1);
+    scratch.ok("run load.toml --lineup lineup.toml --out run");
+    let summary = scratch.json("run/summary.json");
+    let idle: Vec<_> = found(&summary, "idle_gpu").iter().map(|found| [&found["engine"], &found["advice"]]).collect();
+    assert_eq!(idle, [["slow", "offload"]]);
 }
 
 #[test]

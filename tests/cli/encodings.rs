@@ -19,7 +19,7 @@ fn a_prompt_with_an_invalid_byte_is_sent_and_its_line_is_named_once() {
     let scratch = Scratch::new();
     scratch.write("t.csv", b"when,prompt,out\n1,plain words,5\n2,caf\xe9 au lait,5\n3,th\xe9,5\n");
     let columns = "--set recording.time_unit=s --set recording.columns={time=\"when\",text=\"prompt\",output=\"out\"}";
-    let inspected = scratch.ok(&format!("inspect t.csv --json {columns}")).says("t.csv:3: bytes that are not UTF-8");
+    let inspected = scratch.ok(&format!("inspect t.csv --json {columns}")).says("t.csv:3").says("UTF-8");
     assert_eq!((&inspected.json()["requests"], inspected.stderr.lines().count()), (&3.into(), 1));
 }
 
@@ -28,6 +28,6 @@ fn one_invalid_byte_leaves_the_rest_of_a_file_as_it_is() {
     let scratch = Scratch::new();
     let workload = "lengths = { input = 8, output = 2 }\narrival.users = 1\n[[case]]\nname = \"größe\"\n";
     scratch.write("w.toml", [workload.as_bytes(), b"# caf\xe9\n"].concat());
-    let inspected = scratch.ok("inspect w.toml --json").says("w.toml:5: bytes that are not UTF-8");
+    let inspected = scratch.ok("inspect w.toml --json").says("w.toml:5").says("UTF-8");
     assert_eq!(inspected.json()["levels"][0]["label"], "größe, 1 user");
 }

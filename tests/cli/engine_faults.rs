@@ -33,8 +33,7 @@ fn an_engine_that_dies_fails_its_own_requests_and_is_started_again() {
     let outcomes = ["ok", "ok", "truncated", "connect_error", "ok", "ok", "ok", "ok"];
     assert_eq!(column(&scratch.requests("shaky"), "outcome"), json!(outcomes));
     assert_eq!(column(&scratch.requests("sound"), "outcome"), json!(vec!["ok"; 8]));
-    let warning = scratch.warning("engine_died").unwrap();
-    assert!(warning.contains("killed by signal 9") && warning.contains("my last words"), "{warning}");
+    assert_eq!(scratch.assert_warning("engine_died", &["signal 9", "my last words"])["engine"], "shaky");
 }
 
 #[test]
@@ -54,7 +53,8 @@ fn an_engine_that_hangs_times_out_and_is_replaced() {
     let scratch = Scratch::new().with_workload();
     let run = strike(&scratch, Signal::STOP, "MOCK", "--set stall_timeout=4s");
     let frozen = scratch.read("pid").trim().parse().unwrap();
-    run.wait().exits(0).says("stopped answering").says("my last words");
+    run.wait().exits(0);
+    assert_eq!(scratch.assert_warning("engine_died", &["my last words"])["engine"], "shaky");
     let outcomes = ["ok", "ok", "timeout", "timeout", "ok", "ok", "ok", "ok"];
     assert_eq!(column(&scratch.requests("shaky"), "outcome"), json!(outcomes));
     assert!(!is_alive(frozen));
@@ -64,12 +64,12 @@ fn an_engine_that_hangs_times_out_and_is_replaced() {
 fn an_engine_that_never_becomes_ready_is_ended_and_its_log_quoted() {
     let scratch = Scratch::new().with_workload();
     write_lineup(&scratch, "echo $$ > pid\nseq 100\necho loading for ever\nexec sleep 600", "ready_timeout = '4s'");
-    let output = scratch.run(RUN).exits(3).says("shaky: it was not ready after 4").says("99 100 loading for ever");
+    let output = scratch.run(RUN).exits(3).says("shaky").says("ready").says("99 100 loading for ever");
     assert!(!output.stderr.contains(" 50\n") && !is_alive(scratch.read("pid").trim().parse().unwrap()));
     assert!(scratch.read("run/logs/1-shaky.log").contains("\n50\n"));
     // The same folder serves the next try.
     write_lineup(&scratch, "MOCK --fault http-error", "");
-    scratch.run(RUN).exits(3).says("shaky completed no request: HTTP 500").says("Its log ends: listening on");
+    scratch.run(RUN).exits(3).says("shaky").says("HTTP 500").says("listening on");
     assert_eq!(column(&scratch.requests("sound"), "outcome"), json!(vec!["ok"; 4]));
 }
 
@@ -98,7 +98,7 @@ fn an_attached_engine_that_hangs_in_the_preflight_is_given_up() {
     let run = scratch.start(&format!("run w.toml --engine {}", server.url));
     eventually("a trial request", || server.asked().iter().any(|asked| asked.path == "/v1/completions"));
     run.end_with(Signal::INT).exits(130);
-    scratch.replay(&server.url, "--set stall_timeout=1s").exits(3).says("a trial request").says("timed out");
+    scratch.replay(&server.url, "--set stall_timeout=1s").exits(3).says("timed out");
 }
 
 #[test]

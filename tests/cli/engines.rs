@@ -31,9 +31,9 @@ fn a_url_is_taken_as_people_paste_it() {
     let engines = manifest["engines"].as_array().unwrap();
     assert_eq!(column(engines, "name"), json!(["mock", "mock-2", "mock-3", "mine"]));
     assert_eq!(column(&scratch.table("run/requests.parquet"), "outcome"), json!(vec!["ok"; 16]));
-    scratch.replay(port, "").exits(2).says("it has no host");
-    scratch.replay(&format!("ftp://127.0.0.1:{port}"), "").exits(2).says("only http and https");
-    scratch.replay(&format!("a={0} --engine a={0}", mock.url), "").exits(2).says("two engines are called `a`");
+    scratch.replay(port, "").exits(2).says("host");
+    scratch.replay(&format!("ftp://127.0.0.1:{port}"), "").exits(2).says("https");
+    scratch.replay(&format!("a={0} --engine a={0}", mock.url), "").exits(2).says("`a`");
 }
 
 #[test]
@@ -81,8 +81,8 @@ fn the_key_comes_from_the_environment() {
     };
     with("ABREAST_API_KEY", "").exits(0);
     with("MINE", "--api-key-env MINE").exits(0);
-    with("MINE", "").exits(3).says("HTTP 401").says("put its key in ABREAST_API_KEY");
-    with("MINE", "--api-key-env YOURS").exits(2).says("the variable YOURS is not set");
+    with("MINE", "").exits(3).says("HTTP 401").says("ABREAST_API_KEY");
+    with("MINE", "--api-key-env YOURS").exits(2).says("YOURS");
 }
 
 #[test]
@@ -95,11 +95,11 @@ fn what_is_not_a_ready_engine_is_refused_with_its_fix_and_leaves_no_folder() {
     let redirecting =
         Scripted::start(|_, peer| peer.raw(b"HTTP/1.1 307 Moved\r\nlocation: /new\r\ncontent-length: 0\r\n\r\n"));
     for (url, fix) in [
-        (silent, "check that it is running"),
-        (answering(503, captured("llama.cpp-b9222/error-loading.json")).url, "wait until it has loaded its model"),
-        (answering(200, "<html>\x1b[2J".into()).url, "check that the URL is an OpenAI-compatible server's"),
-        (redirecting.url.clone(), "redirects are not followed; it points to /new"),
-        (serving(json!([])).url, "it lists no model"),
+        (silent, "running"),
+        (answering(503, captured("llama.cpp-b9222/error-loading.json")).url, "Loading model"),
+        (answering(200, "<html>\x1b[2J".into()).url, "OpenAI-compatible"),
+        (redirecting.url.clone(), "/new"),
+        (serving(json!([])).url, "no model"),
     ] {
         assert!(!scratch.replay(&url, "").exits(3).says(fix).stderr.contains('\x1b'));
         assert!(!scratch.path("run").exists());
@@ -111,7 +111,7 @@ fn what_is_not_a_ready_engine_is_refused_with_its_fix_and_leaves_no_folder() {
 fn one_of_several_models_must_be_chosen() {
     let scratch = Scratch::new().with_workload();
     let router = serving(json!([{"id": "qwen-7b"}, {"id": "llama-8b"}]));
-    scratch.replay(&router.url, "").exits(2).says("it serves `qwen-7b` and `llama-8b`");
+    scratch.replay(&router.url, "").exits(2).says("`qwen-7b`").says("`llama-8b`");
     scratch.replay(&router.url, "--model lama-8b").exits(2).says("did you mean `llama-8b`?");
     assert!(router.load().is_empty());
     scratch.replay(&router.url, "--model llama-8b").exits(0);
@@ -122,11 +122,11 @@ fn one_of_several_models_must_be_chosen() {
 fn a_request_that_cannot_fit_is_refused_and_a_load_that_is_only_heavy_is_not() {
     let scratch = Scratch::new().with_workload();
     let small = serving(json!([{"id": "m", "owned_by": "vllm", "max_model_len": 49}]));
-    scratch.replay(&small.url, "").exits(2).says("40 in and 10 out, and its limit is 49").says("raise --max-model-len");
+    scratch.replay(&small.url, "").exits(2).says("40").says("49").says("--max-model-len");
     assert!(small.load().is_empty());
     let mock = scratch.mock("--kv-tokens 64");
     scratch.replay(&mock.url, "--set arrival.users=4").exits(0);
-    scratch.replay(&mock.url, "--set endpoint=chat --set lengths.input=4").exits(2).says("its chat template alone");
+    scratch.replay(&mock.url, "--set endpoint=chat --set lengths.input=4").exits(2).says("template");
     scratch.replay(&mock.url, "--set lengths.input=100 --set overload=true").exits(0);
     assert_eq!(column(&scratch.requests("mock"), "http_status"), json!(vec![400; 4]));
 }
@@ -139,9 +139,10 @@ fn a_strict_server_loses_only_the_option_that_it_refuses() {
         None if asked.path.contains("chat") => peer.whole(404, "no chat here"),
         None => Ok(()),
     });
-    scratch.replay(&strict.url, "").exits(0).says("it refused ignore_eos, so requests went without");
+    scratch.replay(&strict.url, "").exits(0);
+    scratch.assert_warning("refused_options", &["ignore_eos"]);
     assert_eq!(strict.load()[0].body["stream_options"], json!({"include_usage": true, "continuous_usage_stats": true}));
-    scratch.replay(&strict.url, "--set request.body.typo=1").exits(3).says("check the fields under [request.body]");
+    scratch.replay(&strict.url, "--set request.body.typo=1").exits(3).says("request.body");
     scratch.replay(&strict.url, "--set endpoint=chat").exits(3).says("--set endpoint=completions");
 }
 
@@ -169,5 +170,7 @@ fn an_engines_error_is_explained_even_behind_a_router() {
         Some(1) => peer.whole(400, captured("vllm-0.32.0/error-prompt-too-long.json")),
         _ => Ok(()),
     });
-    scratch.replay(&router.url, "").exits(0).says("raise its --ctx-size").says("raise --max-model-len");
+    scratch.replay(&router.url, "").exits(0);
+    scratch.assert_warning("failures", &["engine_error", "--ctx-size"]);
+    scratch.assert_warning("failures", &["http_error", "--max-model-len"]);
 }

@@ -4,7 +4,7 @@ use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::harness::{BINARY, Scratch, Server, column, eventually, installed, project_path};
+use crate::harness::{BINARY, Scratch, Server, assert_names, column, eventually, installed, project_path};
 
 /// The mock as a real engine, whose device and handicap are planted in its variables.
 const ACME: &str = r#"
@@ -54,14 +54,12 @@ fn run_acmes(scratch: &Scratch, engines: &[(&str, &str)], flags: &str) {
     scratch.ok(&format!("run w.toml --out run --lineup lineup.toml --mode alternate {flags}"));
 }
 
-fn check(scratch: &Scratch, name: &str) -> Value {
-    scratch.found("fairness").into_iter().find(|check| check["check"] == name).unwrap()
-}
-
-/// The status of the check `build`, and each handicap's summary.
+/// The status of the check `build`, and the engine and the name of each handicap.
 fn build(scratch: &Scratch) -> Value {
-    let check = check(scratch, "build");
-    json!([check["status"], column(check["handicaps"].as_array().map_or(&[], Vec::as_slice), "summary")])
+    let check = scratch.check("build");
+    let handicaps = check["handicaps"].as_array().into_iter().flatten();
+    let handicaps: Value = handicaps.map(|handicap| json!([handicap["engine"], handicap["name"]])).collect();
+    json!([check["status"], handicaps])
 }
 
 #[test]
@@ -72,19 +70,19 @@ fn a_handicap_of_one_engine_is_unfair_and_one_that_both_have_is_only_warned_of()
     assert_eq!(build(&scratch), json!(["fair", []]));
 
     run_acmes(&scratch, &[("a", "ACME_EAGER = '1'"), ("b", "")], "");
-    assert_eq!(build(&scratch), json!(["unfair", ["a runs in eager mode"]]));
-    assert_eq!(scratch.warning("unfair").unwrap(), "a runs in eager mode (seen in `ACME_EAGER=1`) unset ACME_EAGER");
+    assert_eq!(build(&scratch), json!(["unfair", [["a", "eager mode"]]]));
+    scratch.assert_warning("unfair", &["runs in eager mode", "ACME_EAGER=1", "unset ACME_EAGER"]);
     // The manifest has all that the check needs.
-    let before = check(&scratch, "build");
+    let before = scratch.check("build");
     std::fs::remove_file(scratch.path("acme.toml")).unwrap();
     std::fs::remove_file(scratch.path("run/summary.json")).unwrap();
     scratch.ok("report run");
-    assert_eq!(check(&scratch, "build"), before);
+    assert_eq!(scratch.check("build"), before);
 
     scratch.write("acme.toml", ACME);
     run_acmes(&scratch, &[("a", "ACME_EAGER = '1'"), ("b", "ACME_EAGER = '1'")], "");
-    assert_eq!(build(&scratch), json!(["fair", ["a runs in eager mode", "b runs in eager mode"]]));
-    assert!(scratch.warning("shared_handicap").unwrap().starts_with("every engine runs in eager mode"));
+    assert_eq!(build(&scratch), json!(["fair", [["a", "eager mode"], ["b", "eager mode"]]]));
+    scratch.assert_warning("shared_handicap", &["runs in eager mode"]);
     assert_eq!(scratch.warning("unfair"), None);
 }
 
@@ -93,9 +91,10 @@ fn a_handicap_of_one_engine_is_unfair_and_one_that_both_have_is_only_warned_of()
 fn an_engine_on_the_cpu_is_handicapped_beside_one_on_a_gpu() {
     let scratch = acme();
     run_acmes(&scratch, &[("a", "ACME_DEVICE = 'cpu'"), ("b", "")], "");
-    assert_eq!(build(&scratch), json!(["unfair", ["a runs on the CPU although the machine has a GPU"]]));
+    assert_eq!(build(&scratch), json!(["unfair", [["a", "an unused GPU"]]]));
+    scratch.assert_warning("unfair", &["CPU", "unset ACME_DEVICE"]);
     run_acmes(&scratch, &[("a", "ACME_DEVICE = 'cpu'"), ("b", "ACME_DEVICE = 'cpu'")], "");
-    assert_eq!(check(&scratch, "build")["status"], "fair");
+    assert_eq!(scratch.check("build")["status"], "fair");
 }
 
 #[test]
@@ -106,7 +105,8 @@ fn a_single_attached_engine_is_read_through_its_port_unless_the_listener_is_anot
     let mut command = Command::new(BINARY);
     let server = serve(command.args(["mock", "--tpot", "1ms"]).env("ACME_EAGER", "1"), port);
     scratch.write("lineup.toml", format!("[[engine]]\nname = 'a'\nkind = 'acme.toml'\nurl = '{}'\n", server.url));
-    scratch.ok("run w.toml --out run --lineup lineup.toml").says("a runs in eager mode").says("unset ACME_EAGER");
+    scratch.ok("run w.toml --out run --lineup lineup.toml").says("unset ACME_EAGER");
+    assert_eq!(build(&scratch), json!(["unfair", [["a", "eager mode"]]]));
 
     scratch.write("acme.toml", ACME.replace("^abreast mock", "^acme-serve"));
     std::fs::remove_dir_all(scratch.path("run")).unwrap();
@@ -118,7 +118,8 @@ fn a_single_attached_engine_is_read_through_its_port_unless_the_listener_is_anot
 fn a_handicap_of_a_later_launch_is_found() {
     let scratch = acme();
     run_acmes(&scratch, &[("a", "")], "--restart --set arrival.users=[1,3]");
-    assert_eq!(build(&scratch), json!(["unfair", ["a has three slots at some levels"]]));
+    assert_eq!(build(&scratch), json!(["unfair", [["a", "three slots"]]]));
+    scratch.assert_warning("unfair", &["has three slots", "some levels"]);
 }
 
 #[test]
@@ -135,7 +136,7 @@ fn an_older_run_and_an_engine_file_without_handicaps_give_unknown() {
     scratch.write("run/manifest.json", manifest);
     scratch.ok("report run");
     assert_eq!(build(&scratch), json!(["unknown", []]));
-    assert!(check(&scratch, "build")["detail"].as_str().unwrap().contains("did not record"));
+    assert_names(&scratch.check("build")["detail"], &["record"]);
 }
 
 #[test]
@@ -143,10 +144,10 @@ fn a_mistake_in_the_build_table_is_refused_with_its_place() {
     let scratch = acme();
     scratch.write("lineup.toml", "[[engine]]\nkind = 'acme.toml'\n");
     let cases = [
-        (r#"yes = "1", no = "0""#, r#"yes = "(""#, "not a regular expression"),
-        (r#", yes = "1", no = "0""#, "", "can give no answer"),
-        (r#"flag = "ACME_EAGER""#, r#"log = "eager""#, "`log` has no group"),
-        (r#"flag = "ACME_EAGER""#, r#"text = "eager""#, "add `code` to [build]"),
+        (r#"yes = "1", no = "0""#, r#"yes = "(""#, "regular expression"),
+        (r#", yes = "1", no = "0""#, "", "`yes`"),
+        (r#"flag = "ACME_EAGER""#, r#"log = "eager""#, "`log`"),
+        (r#"flag = "ACME_EAGER""#, r#"text = "eager""#, "`code`"),
     ];
     for (right, wrong, message) in cases {
         scratch.write("acme.toml", ACME.replace(right, wrong));
@@ -158,9 +159,9 @@ fn a_mistake_in_the_build_table_is_refused_with_its_place() {
 fn a_differing_kv_cache_precision_is_disclosed_and_does_not_fail_the_weights() {
     let scratch = acme();
     run_acmes(&scratch, &[("a", "ACME_WEIGHTS = 'f32', ACME_K = 'f16', ACME_V = 'q8_0'"), ("b", "")], "");
-    let precision = check(&scratch, "precision");
-    let detail = "f32 on each; the KV cache's precision differs: K f16, V q8_0 on a and f32 on b";
-    assert_eq!(json!([precision["status"], precision["detail"]]), json!(["fair", detail]));
+    let precision = scratch.check("precision");
+    assert_eq!(precision["status"], "fair");
+    assert_names(&precision["detail"], &["f32", "f16", "q8_0"]);
     assert_eq!(column(&scratch.found("disclosure"), "kv_precision"), json!(["K f16, V q8_0", "float32"]));
 }
 
@@ -196,8 +197,8 @@ fn kv_sizes_that_change_with_the_level_are_given_with_their_level() {
     let engine = ACME.replace("[facts]", sized).replace("env = {", "env = { ACME_SLOTS = '{slots}000',");
     scratch.write("acme.toml", engine);
     run_acmes(&scratch, &[("a", "ACME_KV = '1000'"), ("b", "")], "--restart --set arrival.users=[1,2]");
-    let detail = "the KV caches differ, such as at 2 users, in tokens: 1,000 on a and 2,000 on b";
-    assert_eq!(check(&scratch, "kv_size")["detail"], detail);
+    assert_eq!(scratch.check("kv_size")["status"], "unfair");
+    assert_names(&scratch.check("kv_size")["detail"], &["2 users", "1,000", "2,000"]);
 }
 
 #[test]
@@ -248,12 +249,8 @@ fn serve(command: &mut Command, port: u16) -> Server {
 #[ignore = "needs llama.cpp; run scripts/test"]
 fn conda_forges_llama_cpp_lacks_the_vector_instructions_of_this_cpu_whether_launched_or_attached() {
     let cpu = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let missing = match (cpu.contains(" avx2"), cpu.contains(" avx512f")) {
-        (true, true) => "AVX2 and AVX-512",
-        (true, false) => "AVX2",
-        _ => return,
-    };
-    let expected = json!(["unfair", [format!("llama.cpp is built without {missing}")]]);
+    assert!(cpu.contains(" avx2"), "the test engines need a CPU with AVX2");
+    let missing: &[&str] = if cpu.contains(" avx512f") { &["AVX2", "AVX-512"] } else { &["AVX2"] };
     let lineup: toml::Table = std::fs::read_to_string(installed("ABREAST_TEST_LINEUP")).unwrap().parse().unwrap();
     let entry = &lineup["engine"][0];
     let (program, model) = (entry["command"][0].as_str().unwrap(), entry["model"].as_str().unwrap());
@@ -263,17 +260,18 @@ fn conda_forges_llama_cpp_lacks_the_vector_instructions_of_this_cpu_whether_laun
     let args = "['-t', '1', '-lv', '1', '--device', 'none']";
     let entry = format!("[[engine]]\nkind = 'llama.cpp'\ncommand = [{program:?}]\nmodel = {model:?}\nargs = {args}");
     scratch.write("lineup.toml", entry);
-    scratch.ok("run w.toml --out run --lineup lineup.toml").says("-DGGML_NATIVE=ON");
-    let on_gpu_machine = scratch.json("run/manifest.json")["hardware"]["gpus"] != json!([]);
-    let found = || {
+    scratch.ok("run w.toml --out run --lineup lineup.toml");
+    let assert_lacks_vector_instructions = || {
         let mut found = build(&scratch);
-        found[1].as_array_mut().unwrap().retain(|summary| !(on_gpu_machine && summary.to_string().contains("GPU")));
-        found
+        // On a machine with a GPU, `--device none` is a handicap too.
+        found[1].as_array_mut().unwrap().retain(|handicap| handicap[1] != "an unused GPU");
+        assert_eq!(found, json!(["unfair", [["llama.cpp", "missing vector instructions"]]]));
+        scratch.assert_warning("unfair", &[missing, &["-DGGML_NATIVE=ON"]].concat());
     };
-    assert_eq!(found(), expected);
-    assert!(check(&scratch, "build")["detail"].as_str().unwrap().ends_with("ruled out for llama.cpp: a debug build"));
+    assert_lacks_vector_instructions();
+    assert_names(&scratch.check("build")["detail"], &["ruled out", "debug build"]);
 
     let server = serve(Command::new(program).args(["-m", model, "-t", "1", "--device", "none"]), free_port());
     scratch.replay(&server.url, "").exits(0);
-    assert_eq!(found(), expected);
+    assert_lacks_vector_instructions();
 }

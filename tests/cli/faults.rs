@@ -25,7 +25,8 @@ fn completed(scratch: &Scratch, run: &str) -> Vec<Value> {
 fn report_recovers_a_killed_run_and_a_journal_cut_anywhere() {
     let scratch = Scratch::new().with_workload();
     killed_run(&scratch);
-    scratch.ok("report run").says("the run is partial: it was killed");
+    scratch.ok("report run");
+    scratch.assert_warning("partial", &["killed"]);
     let (rows, whole) = (scratch.requests("mock"), completed(&scratch, "run"));
     assert_eq!(column(&whole, "output_tokens"), json!(vec![10; 6]));
     assert!(rows.len() == 7 && rows[6]["end_ns"].is_null(), "{rows:?}");
@@ -48,7 +49,8 @@ fn damage_inside_a_journal_is_reported() {
     let mut journal = std::fs::read(scratch.path("run/journal.bin")).unwrap();
     journal[20] ^= 1;
     scratch.write("run/journal.bin", &journal);
-    scratch.ok("report run").says("bytes of its journal are damaged");
+    scratch.ok("report run");
+    scratch.assert_warning("partial", &["journal", "damaged"]);
 }
 
 #[test]
@@ -58,7 +60,8 @@ fn a_full_disk_stops_the_run_and_keeps_what_was_measured() {
     // A limit on the size of files fails a write in its middle, as a full disk does. It counts blocks of 512 bytes.
     let line = format!("run w.toml --out run --engine {} --set window.duration=1h", mock.url);
     scratch.run_limited("-f 200", &line).exits(2).says("abreast report");
-    scratch.ok("report run").says("the run is partial");
+    scratch.ok("report run");
+    assert_eq!(scratch.json("run/summary.json")["status"], "partial");
     let rows = completed(&scratch, "run");
     assert!(rows.len() > 20 && rows.iter().all(|row| row["output_tokens"] == 10), "{}", rows.len());
     assert!(scratch.table("run/tokens.parquet").len() >= 10 * rows.len());
@@ -71,11 +74,11 @@ fn nothing_is_overwritten_and_nothing_is_sent_without_a_place_to_write() {
     scratch.replay(&server.url, "").exits(0);
     let (manifest, asked) = (scratch.read("run/manifest.json"), server.asked().len());
     let into = |out: &str| scratch.run(&format!("run w.toml --engine {} --out {out}", server.url)).exits(2);
-    into("run").says("already holds a run");
-    into(".").says("is not empty");
-    into("w.toml/run").says("cannot create");
+    into("run").says("already");
+    into(".").says("not empty");
+    into("w.toml/run").says("w.toml/run");
     scratch.ok("report run --out copy");
-    scratch.run("report copy --out run").exits(2).says("already holds a run");
+    scratch.run("report copy --out run").exits(2).says("already");
     assert_eq!((scratch.read("run/manifest.json"), server.asked().len()), (manifest, asked));
 }
 
@@ -99,7 +102,8 @@ fn running_out_of_file_descriptors_anyway_is_not_charged_to_the_engine() {
     let scratch = Scratch::new().with_workload();
     let mock = scratch.mock("--ttft 2s");
     let flags = "--set arrival.rate=500 --set window.requests=100 --set lengths.output=1";
-    scratch.run_limited("-n 64", &format!("run w.toml --out run --engine {} {flags}", mock.url)).says("were not sent");
+    scratch.run_limited("-n 64", &format!("run w.toml --out run --engine {} {flags}", mock.url));
+    scratch.assert_warning("not_sent", &[]);
     let counts = &scratch.json("run/summary.json")["results"][0]["requests"];
     assert_eq!((int(&counts["failed"]), int(&counts["completed"]) + int(&counts["outcomes"]["not_sent"])), (0, 100));
 }
@@ -133,12 +137,12 @@ fn a_damaged_or_newer_folder_gets_a_clear_message() {
     scratch.replay(&Scripted::plain().url, "").exits(0);
     let table = std::fs::read(scratch.path("run/tokens.parquet")).unwrap();
     scratch.write("run/tokens.parquet", &table[..table.len() / 2]);
-    scratch.run("report run").exits(2).says("cannot read run/tokens.parquet");
+    scratch.run("report run").exits(2).says("run/tokens.parquet");
     scratch.write("run/manifest.json", "[".repeat(1_000_000));
-    scratch.run("report run").exits(2).says("cannot read run/manifest.json");
+    scratch.run("report run").exits(2).says("run/manifest.json");
     scratch.write("run/manifest.json", "{\"format\": 2}");
-    scratch.run("report run").exits(2).says("is in format 2").says("upgrade abreast");
-    scratch.run("report .").exits(2).says("is not a run folder");
+    scratch.run("report run").exits(2).says("format 2").says("upgrade");
+    scratch.run("report .").exits(2).says("run folder");
 }
 
 /// Never write these fixtures again: they stand for the folders that users already have.

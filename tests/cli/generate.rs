@@ -56,6 +56,7 @@ fn every_file_in_the_engines_folder_is_a_kind() {
     for file in std::fs::read_dir(project_path("engines")).unwrap().flatten().map(|entry| entry.path()) {
         let kind = file.file_stem().unwrap().to_str().unwrap();
         scratch.write("lineup.toml", format!("engine = [{{ kind = '{kind}', url = '{}' }}]", mock.url));
-        scratch.ok(&format!("run w.toml --lineup lineup.toml --out {kind}")).says(&format!("w on {kind}"));
+        scratch.ok(&format!("run w.toml --lineup lineup.toml --out {kind}"));
+        assert_eq!(scratch.json(&format!("{kind}/manifest.json"))["engines"][0]["kind"], kind);
     }
 }

@@ -88,6 +88,25 @@ pub fn column(rows: &[Value], name: &str) -> Value {
     rows.iter().map(|row| row[name].clone()).collect()
 }
 
+/// A number from a table's row, or from JSON.
+#[track_caller]
+pub fn float(value: &Value) -> f64 {
+    value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
+}
+
+/// For two figures that are computed from the same rows, and may differ only by rounding.
+#[track_caller]
+pub fn assert_same_figure(found: &Value, expected: f64) {
+    assert!((float(found) / expected - 1.0).abs() < 1e-3, "{found} is not {expected}");
+}
+
+/// Asserts that a message names each of `parts`, such as a place, a value or a flag, in whatever words.
+#[track_caller]
+pub fn assert_names(message: &Value, parts: &[&str]) {
+    let text = message.as_str().map_or_else(|| message.to_string(), str::to_owned);
+    assert!(parts.iter().all(|part| text.contains(part)), "not all of {parts:?} are in: {text}");
+}
+
 impl Scratch {
     pub fn new() -> Scratch {
         Scratch::with(Share::Part { _guard: MACHINE.read().unwrap_or_else(PoisonError::into_inner) })
@@ -148,6 +167,35 @@ impl Scratch {
         let summary = self.json("run/summary.json");
         let found = summary["warnings"].as_array()?.iter().find(|warning| warning["code"] == code)?;
         Some(format!("{} {}", found["message"].as_str()?, found["remedy"].as_str()?))
+    }
+
+    /// Asserts that `run/summary.json` has a warning with this code that names each of `parts`, and returns it.
+    #[track_caller]
+    pub fn assert_warning(&self, code: &str, parts: &[&str]) -> Value {
+        self.assert_warning_in("run", code, parts)
+    }
+
+    #[track_caller]
+    pub fn assert_warning_in(&self, run: &str, code: &str, parts: &[&str]) -> Value {
+        let warnings = self.json(&format!("{run}/summary.json"))["warnings"].take();
+        let matches = |warning: &&Value| {
+            let text = format!("{} {}", warning["message"], warning["remedy"]);
+            warning["code"] == code && parts.iter().all(|part| text.contains(part))
+        };
+        match warnings.as_array().unwrap().iter().find(matches) {
+            Some(warning) => warning.clone(),
+            None => panic!("no warning `{code}` names {parts:?}: {warnings:#}"),
+        }
+    }
+
+    /// The fairness check of this name in `run/summary.json`.
+    pub fn check(&self, name: &str) -> Value {
+        self.found("fairness").into_iter().find(|check| check["check"] == name).unwrap()
+    }
+
+    /// The answer to this question in `run/summary.json`.
+    pub fn answer(&self, question: &str) -> Value {
+        self.found("answers").into_iter().find(|answer| answer["question"] == question).unwrap()
     }
 
     pub fn read(&self, name: &str) -> String {
@@ -257,12 +305,19 @@ impl Output {
         self
     }
 
-    /// Asserts that stdout or stderr holds `text`, however it is wrapped.
+    /// Asserts that stdout or stderr contains `text`, however it is wrapped. Use it for a place, a value or a flag;
+    /// findings are asserted on `summary.json` or `--json`, so that a sentence can be reworded.
     #[track_caller]
     pub fn says(self, text: &str) -> Output {
         let unwrapped = format!("{} {}", self.stdout, self.stderr).split_whitespace().collect::<Vec<_>>().join(" ");
         assert!(unwrapped.contains(text), "no `{text}` in:\n{}\n{}", self.stdout, self.stderr);
         self
+    }
+
+    /// Asserts that the screen has a sentence from `summary.json` or `--json`, whatever its wording.
+    #[track_caller]
+    pub fn shows(self, sentence: &Value) -> Output {
+        self.says(sentence.as_str().unwrap())
     }
 
     pub fn json(&self) -> Value {

@@ -52,7 +52,8 @@ fn a_new_kind_takes_a_file_and_no_rust() {
     "#;
     scratch.write("kinds/sapling.toml", kind.replace("PROGRAM", BINARY));
     scratch.write("lineup.toml", "[[engine]]\nkind = 'kinds/sapling.toml'\nargs = ['--fault', 'http-error:4']");
-    scratch.ok(RUN).says("water it less");
+    scratch.ok(RUN);
+    scratch.assert_warning("failures", &["water it less"]);
     let engine = &scratch.json("run/manifest.json")["engines"][0];
     assert_eq!(engine["facts"], json!({"greeting": "listening", "inherited": "abreast", "slots": "2"}));
     assert_eq!((&engine["name"], &engine["exact_lengths"]), (&json!("sapling"), &json!(true)));
@@ -79,20 +80,20 @@ fn a_mistake_in_a_lineup_is_pointed_at_with_its_fix() {
     for (second_line, said) in [
         ("kind = 'lama.cpp'", "did you mean `llama.cpp`?"),
         ("knid = 'mock'", "did you mean `kind`?"),
-        ("model = 'gone.gguf'\nkind = 'llama.cpp'", "gone.gguf does not exist"),
-        ("cpus = '3-1'\nkind = 'mock'", "write CPUs like"),
-        ("args = ['-t', 1]\nurl = '127.0.0.1:1'", "`args` is for launching, and `url` attaches"),
-        ("kind = 'openai'", "no `kind` that can be launched"),
-        ("command = []\nkind = 'mock'", "the command is empty"),
+        ("model = 'gone.gguf'\nkind = 'llama.cpp'", "gone.gguf"),
+        ("cpus = '3-1'\nkind = 'mock'", "CPUs"),
+        ("args = ['-t', 1]\nurl = '127.0.0.1:1'", "`url`"),
+        ("kind = 'openai'", "`kind`"),
+        ("command = []\nkind = 'mock'", "empty"),
     ] {
         scratch.write("lineup.toml", format!("[[engine]]\n{second_line}"));
         scratch.run(RUN).exits(2).says("lineup.toml:2:").says(said);
     }
     scratch.write("lineup.toml", format!("a = {}", "[".repeat(100_000)));
     scratch.run(RUN).exits(2).says("lineup.toml:1:");
-    scratch.run("run w.toml --lineup /dev/zero").exits(2).says("past the limit of 4 MiB");
+    scratch.run("run w.toml --lineup /dev/zero").exits(2).says("4 MiB");
     scratch.write("lineup.toml", "[[engine]]\nkind = 'mock'\ncommand = ['no-such-engine']");
-    scratch.run(RUN).exits(3).says("the program `no-such-engine` was not found");
+    scratch.run(RUN).exits(3).says("`no-such-engine`");
     assert!(!scratch.path("run").exists());
 }
 
@@ -101,12 +102,12 @@ fn a_mistake_in_an_engine_file_is_pointed_at_with_its_fix() {
     let scratch = Scratch::new().with_workload();
     scratch.write("lineup.toml", "[[engine]]\nkind = 'mine.toml'");
     for (line, said) in [
-        ("launch.args = [['--port', '{prot}']]", "unknown placeholder `{prot}`"),
-        ("launch.command = ['{home}/serve']", "unknown placeholder `{home}`"),
+        ("launch.args = [['--port', '{prot}']]", "`{prot}`"),
+        ("launch.command = ['{home}/serve']", "`{home}`"),
         ("metrics.names.runing = ['x']", "did you mean `running`?"),
-        ("facts.slots = [{ path = '/props', pointer = 'slots' }]", "write \"/slots\""),
-        ("facts.slots = [{ path = '/props' }]", "give exactly one of"),
-        ("facts.slots = [{ log = '(' }]", "not a regular expression"),
+        ("facts.slots = [{ path = '/props', pointer = 'slots' }]", "\"/slots\""),
+        ("facts.slots = [{ path = '/props' }]", "exactly one"),
+        ("facts.slots = [{ log = '(' }]", "regular expression"),
     ] {
         scratch.write("mine.toml", format!("\n{line}"));
         scratch.run(RUN).exits(2).says("mine.toml:2:").says(said);

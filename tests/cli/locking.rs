@@ -24,7 +24,7 @@ fn no_command_writes_into_a_live_study_and_a_kill_releases_the_lock() {
     let before = files(&scratch);
     let run = format!("run w.toml --engine {} --out run", mock.url);
     for refused in [&format!("{line} --resume"), &line, &run, "report run", "report run --out run", "explain run"] {
-        scratch.run(refused).exits(2).says("run is in use");
+        scratch.run(refused).exits(2).says("in use");
     }
     scratch.ok("report run --out copy");
     assert!(files(&scratch) == before);
@@ -38,5 +38,5 @@ fn a_folder_is_locked_while_its_engines_start() {
     scratch.write("slow.toml", "[[engine]]\nkind = 'mock'\ncommand = ['sh', '-c', 'exec sleep 600']");
     let _first = scratch.start("run w.toml --lineup slow.toml --out run");
     eventually("the engine's log", || scratch.path("run/logs/0-mock.log").exists());
-    scratch.run("run w.toml --lineup mocks.toml --out run").exits(2).says("run is in use");
+    scratch.run("run w.toml --lineup mocks.toml --out run").exits(2).says("in use");
 }

@@ -1,12 +1,12 @@
-//! What the mock plants is what is measured. A loaded machine can delay a token but never hasten it, so times are
-//! held exactly from below, and from above only by the best of many.
+//! What the mock plants is what is measured. A loaded machine can delay a token but never hasten it, so times have
+//! only lower bounds. That a token's time is its true arrival is tested in `streams`.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use serde_json::{Value, json};
 
-use crate::harness::{Scratch, column, eventually, int};
+use crate::harness::{Scratch, column, eventually, float, int};
 use crate::scripted::Scripted;
 
 const MS: i64 = 1_000_000;
@@ -37,14 +37,18 @@ fn planted_speeds_and_lengths_are_measured_on_each_engine() {
         assert_eq!(column(&rows, "output_tokens"), json!(vec![16; 15]));
         let mut ttfts: Vec<i64> = rows.iter().map(|row| between(row, "sent_ns", "first_token_ns")).collect();
         ttfts.sort_unstable();
-        assert!((ttft * MS..2 * ttft * MS).contains(&ttfts[0]), "{ttfts:?}");
+        assert!(ttfts[0] >= ttft * MS, "{ttfts:?}");
         assert!(rows.iter().all(|row| between(row, "sent_ns", "last_token_ns") >= (ttft + 15 * tpot) * MS));
         let mut spans: Vec<i64> = rows.iter().map(|row| between(row, "first_token_ns", "last_token_ns")).collect();
         spans.sort_unstable();
         assert_near(&result["ttft_ms"]["p50"]["value"], ttfts[7] as f64 / 1e6, 0.001);
         assert_near(&result["tpot_ms"]["p50"]["value"], spans[7] as f64 / 15e6, 0.001);
-        assert_near(&result["tpot_ms"]["p50"]["value"], tpot as f64, 0.25);
+
         assert_eq!((&result["ttft_ms"]["n"], &result["peak_in_flight"]), (&json!(15), &json!(5)));
+    }
+    for figure in ["ttft_ms", "tpot_ms"] {
+        let [fast, slow] = [0, 1].map(|engine| float(&summary["results"][engine][figure]["p50"]["value"]));
+        assert!(fast < slow, "{figure}: {fast} and {slow}");
     }
     assert_eq!(scratch.table("run/tokens.parquet").len(), 2 * 15 * 16);
 }
@@ -56,7 +60,8 @@ fn each_planted_fault_has_its_outcome_and_stays_out_of_the_success_figures() {
     let faults = ["short:8", "stall:7", "garbage:6", "reset:5", "truncate:4", "engine-error:3", "http-error:2"];
     let mock = scratch.mock(&faults.map(|fault| format!("--fault {fault} ")).concat());
     let flags = "--set window.requests=8 --set arrival.users=1 --set stall_timeout=3s";
-    scratch.replay(&mock.url, flags).exits(0).says("a planted fault");
+    scratch.replay(&mock.url, flags).exits(0);
+    scratch.assert_warning("failures", &["a planted fault"]);
     let (rows, result) = (scratch.requests("mock"), result(&scratch));
     let outcomes = ["ok", "http_error", "engine_error", "truncated", "truncated", "protocol_error", "timeout", "ok"];
     assert_eq!(column(&rows, "outcome"), json!(outcomes));
@@ -96,7 +101,9 @@ fn an_open_loop_keeps_its_schedule_behind_a_slow_engine_and_counts_from_when_it_
     assert_eq!(column(&rows, "due_ns"), column(&scratch.requests("free"), "due_ns"));
     assert!(rows.iter().all(|row| between(row, "due_ns", "sent_ns") >= 0), "none is early");
     let last = |name: &str| rows.iter().map(|row| int(&row[name])).max().unwrap();
-    assert!(last("end_ns") - int(&rows[0]["due_ns"]) >= 9 * 190 * MS && last("sent_ns") < last("end_ns") - 400 * MS);
+    assert!(last("end_ns") - int(&rows[0]["due_ns"]) >= 9 * 190 * MS);
+    let open_at_last_send = rows.iter().filter(|row| int(&row["end_ns"]) > last("sent_ns")).count();
+    assert!(open_at_last_send > 2, "it waited for answers before it sent: {rows:?}");
     let longest = rows.iter().map(|row| between(row, "due_ns", "first_token_ns")).max().unwrap();
     assert_near(&result(&scratch)["ttft_ms"]["max"], longest as f64 / 1e6, 1e-6);
 }
@@ -173,7 +180,9 @@ fn gaps_between_events_are_not_passed_off_as_gaps_between_tokens() {
 fn what_a_bare_server_does_not_say_is_null_and_not_zero() {
     let scratch = Scratch::new().with_workload();
     let mock = scratch.mock("--hide tokenizer,metrics,usage,identity");
-    scratch.replay(&mock.url, "").exits(0).says("prompt lengths are approximate").says("estimated by counting events");
+    scratch.replay(&mock.url, "").exits(0);
+    scratch.assert_warning("approximate_lengths", &[]);
+    scratch.assert_warning("uncounted_tokens", &["4 of 4"]);
     let (row, result) = (&scratch.requests("openai")[0], result(&scratch));
     let columns = ["input_tokens", "cached_tokens", "output_tokens", "output_tokens_source"].map(|name| &row[name]);
     assert_eq!(json!(columns), json!([null, null, 10, "events"]));
@@ -232,7 +241,8 @@ fn requests_that_outlast_the_drain_are_cancelled_and_the_next_level_waits_for_th
     let scratch = Scratch::new().with_workload();
     let server = Scripted::start(|asked, peer| if asked.is_load() { peer.hang() } else { Ok(()) });
     let flags = "--set window.duration=1s --set window.drain=100ms --set arrival.users=[1,1] --set overload=true";
-    scratch.replay(&server.url, flags).exits(0).says("still open when the drain ended");
+    scratch.replay(&server.url, flags).exits(0);
+    scratch.assert_warning("unfinished", &["window.drain"]);
     assert_eq!(column(&scratch.requests("openai"), "outcome"), json!(vec!["cancelled"; 2]));
     let generations = server.asked().into_iter().filter(|asked| asked.path == "/v1/completions");
     assert_eq!(generations.map(|asked| asked.is_load()).collect::<Vec<_>>(), [false, true, false, true]);

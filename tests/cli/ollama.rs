@@ -29,7 +29,7 @@ fn ollama_is_detected_and_launched_and_never_measured_with_another_model_than_wa
     eventually("Ollama's start", || TcpStream::connect(&server.url).is_ok());
     Output::of(ollama(&scratch, &server.url).args(["create", "tiny"])).exits(0);
     let card = scratch.ok(&format!("watch {} --count 1", server.url));
-    card.says("Model tiny:latest").says("ollama: it exposes no metrics");
+    card.says("tiny:latest").says("ollama").says("no metrics");
     signal(server.child.id(), Signal::TERM);
     server.child.wait().unwrap();
 
@@ -42,8 +42,9 @@ fn ollama_is_detected_and_launched_and_never_measured_with_another_model_than_wa
         );
         scratch.run(&format!("run w.toml --lineup lineup.toml --out {folder}"))
     };
-    launch("huge", "refused").exits(2).says("it has no model `huge`");
-    launch("tiny", "run").exits(0).says("prompt lengths are approximate");
+    launch("huge", "refused").exits(2).says("`huge`");
+    launch("tiny", "run").exits(0);
+    scratch.assert_warning("approximate_lengths", &[]);
     let (rows, engine) = (scratch.requests("ollama"), &scratch.json("run/manifest.json")["engines"][0]);
     assert_eq!(
         [column(&rows, "outcome"), column(&rows, "output_tokens_source")],

@@ -31,7 +31,7 @@ fn ctrl_c_leaves_a_whole_partial_run() {
     let run = scratch
         .start(&format!("run w.toml --out run --engine {} --set window.duration=1h --set arrival.users=1", mock.url));
     scratch.await_journal("run", ".l0.r0.4\"", 1);
-    run.end_with(Signal::INT).exits(130).says("the run is partial: it was interrupted");
+    run.end_with(Signal::INT).exits(130).shows(&scratch.assert_warning("partial", &["interrupted"])["message"]);
     let rows = scratch.requests("mock");
     assert!(rows.len() == 5 && rows[..4].iter().all(|row| row["outcome"] == "ok"));
     assert!(rows[4]["outcome"] == "cancelled" && rows[4]["end_ns"].is_i64(), "{}", rows[4]);

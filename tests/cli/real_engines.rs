@@ -95,7 +95,8 @@ fn a_killed_engine_is_restarted_and_a_killed_abreast_leaves_its_run_and_no_proce
     run.end_with(Signal::KILL);
     eventually("the end of every process", || !processes.iter().any(|(pid, _)| is_alive(*pid)));
 
-    scratch.ok("report run").says("killed by signal 9. Its log ends:");
+    scratch.ok("report run");
+    assert_eq!(scratch.assert_warning("engine_died", &["signal 9"])["engine"], "llama.cpp");
     let count = |engine: &str, level: i64, outcome: &str| {
         scratch.requests(engine).iter().filter(|row| row["level"] == level && row["outcome"] == outcome).count()
     };

@@ -49,7 +49,8 @@ fn inspect_gives_the_figures_that_a_separate_script_computed() {
     for file in std::fs::read_dir(&folder).unwrap().flatten() {
         let name = file.file_name().into_string().unwrap();
         if name.contains('_') && expected.get(&name).is_none() {
-            scratch.ok(&format!("inspect '{}'", file.path().display())).says("Read as");
+            let found = scratch.ok(&format!("inspect '{}' --json", file.path().display())).json();
+            assert!(found["recording"]["format"].is_string() && found["requests"] != 0, "{name}");
         }
     }
 }
@@ -130,9 +131,10 @@ fn the_openai_client_recorded_and_replayed_gives_the_same_lengths_and_reuse() {
     let engine = llama_server(&scratch);
     let recorder = recorder(&scratch, &engine.url, "");
     scratch.python(&CLIENT.replace("URL", &format!("{:?}", recorder.url)));
-    assert!(stop(recorder).1.contains("Recorded 7 requests in 3 sessions: 0 failed"));
+    assert_eq!(stop(recorder).0, Some(0));
     scratch.ok(&format!("run rec.jsonl --engine {} --set arrival.users=1 --out run", engine.url));
     let (recorded, replayed) = (lines(&scratch, "rec.jsonl"), scratch.table("run/requests.parquet"));
+    assert_eq!(numbers(&recorded, "session"), [0, 0, 0, 1, 1, 1, 2]);
     assert!(recorded.iter().all(|row| row["estimated"].is_null()), "{recorded:?}");
     for column in ["input_tokens", "output_tokens"] {
         assert_eq!(numbers(&replayed, column), numbers(&recorded, column));

@@ -65,7 +65,8 @@ fn reuse_and_exhaustion_agree_with_the_engines_own_counts() {
     assert_ne!(build[0]["status"], "unknown", "{build:?}");
 
     let page = scratch.browse("run/report.html", &[])["text"].take();
-    for shown in ["So which one?", "unified pool, 4 users", "preempted", "Through vllm", "scheduler.py:"] {
+    let choice = scratch.answer("choice");
+    for shown in [choice["title"].as_str().unwrap(), "unified pool, 4 users", "preempted", "scheduler.py:"] {
         assert!(page.as_str().unwrap().contains(shown), "the report lacks `{shown}`");
     }
 }

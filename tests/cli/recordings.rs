@@ -4,7 +4,7 @@ use std::io::Write;
 
 use serde_json::{Value, json};
 
-use crate::harness::Scratch;
+use crate::harness::{Scratch, assert_names, int};
 use crate::record::numbers;
 
 const FAST: &str = "--ttft 0s --tpot 0s";
@@ -26,6 +26,14 @@ fn totals(scratch: &Scratch, arguments: &str) -> Value {
     let found = scratch.ok(&format!("inspect {arguments} --json")).json();
     let sums = ["input_tokens", "output_tokens"].map(|side| &found[side]["sum"]);
     json!([found["requests"], found["duration_s"], sums[0], sums[1], found["ideal_cached_tokens"]])
+}
+
+/// The lines that `inspect --json` lists as skipped, for any reason.
+pub fn skipped_lines(inspected: &Value) -> Vec<i64> {
+    let reasons = inspected["skipped"].as_object().unwrap().values();
+    let mut lines: Vec<i64> = reasons.flat_map(|reason| reason["first_lines"].as_array().unwrap()).map(int).collect();
+    lines.sort_unstable();
+    lines
 }
 
 /// The rows of a run on a mock, in the plan's order.
@@ -85,20 +93,25 @@ fn every_format_is_detected_plain_or_gzipped() {
                "response": {"usage": {"prompt_tokens": 90, "completion_tokens": 4}}})
     }));
     for (text, read_as, expected) in [
-        (mooncake(), "Mooncake, times in milliseconds, hashes of 512-token", json!([3, 0.6, 3000, 60, 1024])),
-        (azure.into(), "Azure, times as dates", json!([2, 1.5, 150, 3, 0])),
-        (burstgpt.into(), "BurstGPT, times in seconds", json!([2, 40.0, 572, 20, 0])),
-        (bailian(), "Bailian, times in seconds, hashes of 16-token", json!([3, 0.25, 168, 90, 32])),
-        (weka(), "WEKA, times in seconds, hashes of 64-token", json!([4, 0.5, 540, 26, 192])),
-        (format!("{VIDUR}0.5,10,1\n2.5,20,2\n"), "Vidur", json!([2, 2.0, 30, 3, 0])),
-        (sharegpt(), "ShareGPT, without times", json!([2, null, 45, 23, 10])),
-        (jsonl([json!({"text_input": "12345678"})]), "Mooncake, without times", json!([1, null, 2, 256, 0])),
-        (batch, "OpenAI requests, without times", json!([1, null, 100, 7, 0])),
-        (logged, "OpenAI requests, times as dates", json!([2, 3.0, 180, 8, 90])),
+        (mooncake(), json!(["mooncake", true, "ms", 512]), json!([3, 0.6, 3000, 60, 1024])),
+        (azure.into(), json!(["azure", true, null, null]), json!([2, 1.5, 150, 3, 0])),
+        (burstgpt.into(), json!(["burstgpt", true, "s", null]), json!([2, 40.0, 572, 20, 0])),
+        (bailian(), json!(["bailian", true, "s", 16]), json!([3, 0.25, 168, 90, 32])),
+        (weka(), json!(["weka", true, "s", 64]), json!([4, 0.5, 540, 26, 192])),
+        (format!("{VIDUR}0.5,10,1\n2.5,20,2\n"), json!(["vidur", true, "s", null]), json!([2, 2.0, 30, 3, 0])),
+        (sharegpt(), json!(["sharegpt", false, null, null]), json!([2, null, 45, 23, 10])),
+        (
+            jsonl([json!({"text_input": "12345678"})]),
+            json!(["mooncake", false, null, null]),
+            json!([1, null, 2, 256, 0]),
+        ),
+        (batch, json!(["openai", false, null, null]), json!([1, null, 100, 7, 0])),
+        (logged, json!(["openai", true, null, null]), json!([2, 3.0, 180, 8, 90])),
     ] {
         scratch.write("plain", &text);
         scratch.write("zipped", gzipped(text.as_bytes()));
-        scratch.ok("inspect plain").says(read_as);
+        let found = scratch.ok("inspect plain --json").json()["recording"].take();
+        assert_eq!(json!([found["format"], found["has_times"], found["time_unit"], found["block_tokens"]]), read_as);
         assert_eq!((totals(&scratch, "plain"), totals(&scratch, "zipped")), (expected.clone(), expected), "{read_as}");
     }
 }
@@ -111,7 +124,8 @@ fn the_traces_of_a_weka_folder_share_nothing_and_a_stray_file_is_named() {
     scratch.write("weka/b.json.gz", gzipped(weka().as_bytes()));
     scratch.write("weka/notes.json", "{}");
     assert_eq!(totals(&scratch, "weka"), json!([8, 0.5, 1080, 52, 384]));
-    scratch.ok("inspect weka").says("Sessions 2").says("in notes.json, it has no list of `requests`");
+    assert_eq!(scratch.ok("inspect weka --json").json()["levels"][0]["sessions"], 2);
+    scratch.ok("inspect weka").says("notes.json").says("`requests`");
 }
 
 #[test]
@@ -122,7 +136,7 @@ fn columns_can_be_named_and_the_error_suggests_how() {
     let named = "--set 'recording.columns.input=Prompt size' --set recording.columns.output=completion \
                  --set recording.columns.time=start";
     scratch.run("inspect log.csv").exits(2).says(named);
-    scratch.run(&format!("inspect log.csv {named}")).exits(2).says("`start` could be in seconds or in milliseconds");
+    scratch.run(&format!("inspect log.csv {named}")).exits(2).says("`start`").says("recording.time_unit");
     assert_eq!(totals(&scratch, &format!("log.csv {named} --set recording.time_unit=s")), json!([2, 2.0, 300, 11, 0]));
     let nested = r#"--set 'recording.columns={time="at_ms",input="usage.in",output="usage.out"}'"#;
     assert_eq!(totals(&scratch, &format!("log.jsonl {nested}")), json!([2, 2.0, 300, 6, 0]));
@@ -150,7 +164,7 @@ fn a_real_ambiguity_is_an_error_that_names_it() {
     assert_eq!(totals(&scratch, "dates.csv --set recording.day_first=true")[1], 86_400.0);
     assert_eq!(totals(&scratch, "dates.csv --set recording.day_first=false")[1], 31.0 * 86_400.0);
     scratch.write("guidellm.jsonl", mooncake().replace(":300,", ":0.5,"));
-    scratch.run("inspect guidellm.jsonl").exits(2).says("guidellm seconds").says("recording.time_unit");
+    scratch.run("inspect guidellm.jsonl").exits(2).says("recording.time_unit");
     assert_eq!(totals(&scratch, "guidellm.jsonl --set recording.time_unit=s")[1], 600.0);
     scratch.write("moon.jsonl", mooncake());
     assert_eq!(totals(&scratch, "moon.jsonl --set recording.block_tokens=100")[4], 200);
@@ -160,9 +174,9 @@ fn a_real_ambiguity_is_an_error_that_names_it() {
 fn rows_that_cannot_be_sent_are_counted_by_line_and_skipped() {
     let scratch = Scratch::new();
     scratch.write("holes.csv", format!("{VIDUR}0,10,1\n0,11,0\n\n0,many,1\n0,12,2\n0,-4,1\n0,13,3\n"));
-    let shown = scratch.ok("inspect holes.csv").says("(line 3): it has no output tokens");
-    shown.says("(line 5): `num_prefill_tokens` is not a number").says("(line 7): `num_prefill_tokens` is negative");
+    scratch.ok("inspect holes.csv").says("line 3").says("line 5").says("line 7").says("`num_prefill_tokens`");
     let found = scratch.ok("inspect holes.csv --json").json();
+    assert_eq!(skipped_lines(&found), [3, 5, 7]);
     assert_eq!(json!([found["requests"], found["skipped_rows"]]), json!([4, 3]));
     for pace in ["", "--set arrival.users=1", "--set arrival.rate=100"] {
         assert_eq!(numbers(&replayed(&scratch, &format!("holes.csv {pace}"), FAST), "input_tokens"), [10, 12, 13]);
@@ -197,13 +211,13 @@ fn input_past_a_limit_is_refused_by_name() {
         ("line.csv.gz", "times its size"),
         ("line.jsonl.gz", "times its size"),
         ("rows.csv.gz", "times its size"),
-        ("deep.jsonl", "limit of 128 levels"),
-        ("huge.csv", "limit of 10,000,000 tokens"),
+        ("deep.jsonl", "128"),
+        ("huge.csv", "10,000,000"),
     ] {
         scratch.run(&format!("inspect {file}")).exits(2).says(file).says(limit);
     }
     scratch.write("line.jsonl", format!("{{\"a\":\"{}", "x".repeat(65 << 20)));
-    scratch.run("inspect line.jsonl").exits(2).says("limit of 64 MiB");
+    scratch.run("inspect line.jsonl").exits(2).says("64 MiB");
 }
 
 #[test]
@@ -211,19 +225,21 @@ fn slices_speeds_and_idle_caps_change_the_times_and_say_so() {
     let scratch = Scratch::new();
     let rows: String = [100, 101, 102, 110, 200].iter().map(|time| format!("{time},10,2\n")).collect();
     scratch.write("t.csv", VIDUR.to_owned() + &rows);
-    for (settings, requests, seconds, said) in [
-        ("speed=4", 5, 25.0, "4× speed"),
-        ("rate=2", 5, 2.0, "50× speed"),
-        ("from=1s --set recording.until=10s", 2, 1.0, "the slice from 1 s to 10 s"),
-        ("max_idle=5s", 5, 12.0, "idle gaps cut to 5 s"),
+    for (settings, requests, seconds, figures) in [
+        ("speed=4", 5, 25.0, &["4×"][..]),
+        ("rate=2", 5, 2.0, &["50×"]),
+        ("from=1s --set recording.until=10s", 2, 1.0, &["1 s", "10 s"]),
+        ("max_idle=5s", 5, 12.0, &["5 s"]),
     ] {
         let arguments = format!("t.csv --set recording.{settings}");
         assert_eq!(totals(&scratch, &arguments), json!([requests, seconds, requests * 10, requests * 2, 0]));
-        scratch.ok(&format!("inspect {arguments}")).says(said);
+        let change = scratch.ok(&format!("inspect {arguments} --json")).json()["changes"][0].take();
+        assert_names(&change, figures);
+        scratch.ok(&format!("inspect {arguments}")).shows(&change);
     }
     let mock = scratch.mock(FAST);
     let run = scratch.ok(&format!("run t.csv --set recording.speed=200 --engine {} --out run", mock.url));
-    run.says("200× speed").says("5 requests for each engine: 500 ms");
+    run.says("200×").says("5 requests").says("500 ms");
     let due = numbers(&scratch.table("run/requests.parquet"), "due_ns");
     assert_eq!(due.iter().map(|time| (time - due[0]) / 1_000_000).collect::<Vec<_>>(), [0, 5, 10, 50, 500]);
     scratch.run("inspect t.csv --set recording.from=1h").exits(2).says("no request");
@@ -267,7 +283,8 @@ fn the_cache_curve_says_how_much_the_traffic_needs() {
             hits
         );
     }
-    scratch.ok("inspect m.jsonl").says("34.1% of prompt tokens").says("A cache of 2,048 tokens").says("burstiness 0 ");
+    scratch.ok("inspect m.jsonl").says("34.1%").says("2,048 tokens");
+    assert_eq!(scratch.ok("inspect m.jsonl --json").json()["levels"][0]["arrivals"]["burstiness"], 0.0);
 }
 
 #[test]

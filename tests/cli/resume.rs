@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::{Output, Scratch, Server, column};
+use crate::harness::{Output, Scratch, Server, assert_names, column};
 use crate::scripted::Scripted;
 
 /// Two levels of two repeats, which follow the two levels of the calibration.
@@ -35,16 +35,16 @@ fn a_launched_engine_that_has_changed_is_refused_and_the_change_is_named() {
     let (manifest, resume) = (scratch.read("run/manifest.json"), format!("{line} --resume"));
     assert!(!scratch.read("run/journal-environment.json").contains("first-value"));
     for (from, to, named) in [
-        ("1ms", "2ms", "its command had `--tpot 1ms` and now has `--tpot 2ms`"),
-        ("small", "large", "its model was `small` and is now `large`"),
-        ("THREADS = 1", "THREADS = 2", "its variable OMP_NUM_THREADS was `1` and is now `2`"),
-        ("first-value", "other-value", "its variable TUNING has another value"),
+        ("1ms", "2ms", &["--tpot 1ms", "--tpot 2ms"][..]),
+        ("small", "large", &["`small`", "`large`"]),
+        ("THREADS = 1", "THREADS = 2", &["OMP_NUM_THREADS", "`1`", "`2`"]),
+        ("first-value", "other-value", &["TUNING"]),
     ] {
         scratch.write("lineup.toml", lineup.replace(from, to));
-        scratch.run(&resume).exits(2).says("mock: it has changed since the study began").says(named);
+        assert_names(&scratch.run(&resume).exits(2).stderr.into(), named);
     }
     scratch.write("lineup.toml", lineup.replace("old-token", "new-token"));
-    Output::of(scratch.command(&resume).env("KMP_BLOCKTIME", "7")).exits(2).says("its variable KMP_BLOCKTIME");
+    Output::of(scratch.command(&resume).env("KMP_BLOCKTIME", "7")).exits(2).says("KMP_BLOCKTIME");
     assert_eq!(scratch.read("run/manifest.json"), manifest);
     scratch.ok(&resume);
     assert!(!scratch.path("run/journal-environment.json").exists());
@@ -57,10 +57,10 @@ fn an_attached_engine_that_has_changed_is_refused_and_the_change_is_named() {
     let url = first.url.clone();
     interrupt_after_the_calibration(&scratch, &format!("{STUDY} --engine {url}"));
     let resume = |url: &str| scratch.run(&format!("{STUDY} --engine {url} --resume"));
-    resume(&elsewhere.url).exits(2).says(&format!("its URL was `{url}"));
+    resume(&elsewhere.url).exits(2).says(&url);
     drop(first);
     let _changed = mock_at(&scratch, &url, "--slots 2");
-    resume(&url).exits(2).says("its fact slots was `4` and is now `2`");
+    resume(&url).exits(2).says("slots").says("`4`").says("`2`");
 }
 
 #[test]
@@ -101,7 +101,7 @@ fn a_run_whose_engine_dies_behind_a_proxy_is_partial() {
         let needs_the_engine = asked.path == "/v1/completions";
         if needs_the_engine && is_dead.load(Ordering::Relaxed) { peer.whole(502, "bad gateway") } else { Ok(()) }
     });
-    scratch.replay(&proxy.url, "--set arrival.users=1").exits(3).says("stopped answering during “1 user”, repeat 1");
+    scratch.replay(&proxy.url, "--set arrival.users=1").exits(3).says("1 user").says("repeat 1");
     assert_eq!(scratch.json("run/manifest.json")["status"], "partial");
     assert_eq!(column(&scratch.requests("openai"), "outcome"), json!(["ok", "ok", "http_error", "http_error"]));
 }

@@ -11,7 +11,7 @@ fn a_load_that_cannot_be_planned_fails_the_run_and_keeps_the_levels_before_it() 
     let arrival = "arrival = { process = 'constant', rate = 4 }\nwindow.duration = '450ms'";
     let recording = "recording = { path = 'rows.csv', length_scale = 2, columns = { input = 'in', output = 'out' } }";
     scratch.write("w.toml", format!("{arrival}\n{recording}\nslo = {{ ttft = '1h', search = true }}"));
-    scratch.replay(&mock.url, "").exits(2).says("the search could not plan 8").says("10,000,000 tokens");
+    scratch.replay(&mock.url, "").exits(2).says("8 req/s").says("10,000,000");
     assert_eq!(scratch.json("run/manifest.json")["status"], "partial");
     assert_eq!(scratch.requests("mock").len(), 2);
 }
@@ -23,6 +23,5 @@ fn a_rate_that_leaves_the_window_empty_is_named_as_the_end_of_the_search() {
     let load = "lengths = { input = 16, output = 2 }\narrival.rate = 4\nwindow.duration = '100ms'";
     scratch.write("w.toml", format!("{load}\nslo = {{ ttft = '1ms', search = true }}"));
     scratch.replay(&mock.url, "").exits(1);
-    let warning = scratch.warning("uncontrolled").unwrap();
-    assert!(warning.contains("no request falls inside the window"), "{warning}");
+    scratch.assert_warning("uncontrolled", &["search", "window"]);
 }

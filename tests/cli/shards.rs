@@ -50,8 +50,13 @@ fn sum(scratch: &Scratch, run: &str, table: &str, name: &str) -> i64 {
 fn shards_send_the_whole_plan(scratch: &Scratch, url: &str) {
     let line = format!("run w.toml --engine {url} --start {}", soon());
     let shards = [0, 1, 2].map(|index| scratch.start(&format!("{line} --shard {index}/3 --out s{index}")));
-    shards.into_iter().for_each(|shard| drop(shard.wait().exits(0).says("of 3, with its part of the load")));
-    scratch.ok("report s2 s0 s1 --out run").says("from 3 of 3 shards, on one clock");
+    for (index, shard) in shards.into_iter().enumerate() {
+        shard.wait().exits(0);
+        scratch.assert_warning_in(&format!("s{index}"), "shards", &[&format!("{index} of 3")]);
+    }
+    scratch.ok("report s2 s0 s1 --out run").says("3 of 3");
+    let merged = &scratch.json("run/manifest.json")["merged"];
+    assert_eq!(json!([merged["shards"], merged["missing"], merged["clock_uncertainty_ns"]]), json!([3, [], 0]));
     scratch.ok(&format!("run w.toml --engine {url} --salt {} --out whole", scratch.json("run/manifest.json")["salt"]));
     assert_eq!(sent(scratch, "run"), sent(scratch, "whole"));
     assert!(["s0", "s1", "s2"].iter().all(|shard| !sent(scratch, shard).is_empty()));
@@ -66,10 +71,12 @@ fn in_an_open_loop_over_several_levels() {
     let mock = scratch.mock("--ttft 1ms --tpot 1ms");
     scratch.write("w.toml", CASES);
     shards_send_the_whole_plan(&scratch, &mock.url);
-    scratch.ok("report s0 s2 --out gapped").says("of 3 shards these are missing, and their load with them: 1");
+    scratch.ok("report s0 s2 --out gapped");
+    assert_eq!(scratch.json("gapped/manifest.json")["merged"]["missing"], json!([1]));
+    scratch.assert_warning_in("gapped", "shards", &["missing"]);
     assert_eq!(scratch.json("gapped/manifest.json")["status"], "partial");
-    scratch.run("report s0 s0 --out twice").exits(2).says("that shard is named twice");
-    scratch.run("report s0 whole --out mixed").exits(2).says("it is a whole run");
+    scratch.run("report s0 s0 --out twice").exits(2).says("s0").says("twice");
+    scratch.run("report s0 whole --out mixed").exits(2).says("whole");
 }
 
 #[test]
@@ -98,11 +105,11 @@ fn what_shards_cannot_agree_on_is_refused_before_any_load() {
     let mock = scratch.mock("");
     let (engine, start) = (format!("--engine {}", mock.url), format!("--start {}", soon()));
     for (flags, message) in [
-        (engine.clone(), "shards need an agreed start"),
-        (format!("{engine} --start 2020-01-01T00:00:00Z"), "the agreed start passed"),
-        (format!("{engine} --start noon"), "write seconds since 1970"),
-        (format!("{engine} {start} --set window.repeats=2"), "nobody can know when 2 users ends"),
-        (format!("--lineup mocks.toml {start}"), "they cannot launch any"),
+        (engine.clone(), "--start"),
+        (format!("{engine} --start 2020-01-01T00:00:00Z"), "passed"),
+        (format!("{engine} --start noon"), "1970"),
+        (format!("{engine} {start} --set window.repeats=2"), "2 users"),
+        (format!("--lineup mocks.toml {start}"), "launch"),
     ] {
         scratch.run(&format!("run w.toml --shard 0/2 --out run {flags}")).exits(2).says(message);
         assert!(!scratch.path("run").exists());

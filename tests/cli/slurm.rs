@@ -58,7 +58,9 @@ fn three_tasks_send_one_plan_and_the_job_merges_them() {
     );
     let ended = Output::of(&mut command(&job));
     let log = scratch.read("slurm-1.out");
-    assert!(ended.code == 0 && log.contains("from 3 of 3 shards, on one clock"), "{log}");
+    assert_eq!(ended.code, 0, "{log}");
+    let merged = &scratch.json("traces/slurm-1/merged/manifest.json")["merged"];
+    assert_eq!(json!([merged["shards"], merged["missing"], merged["clock_uncertainty_ns"]]), json!([3, [], 0]));
     let mut requests = scratch.table("traces/slurm-1/merged/requests.parquet");
     requests.sort_by_key(|request| request["index"].as_i64());
     assert_eq!(column(&requests, "index"), json!(Vec::from_iter(0..12)));

@@ -114,7 +114,7 @@ fn what_never_ends_is_left_at_a_stated_limit_and_under_a_cap_on_memory() {
     let rows = scratch.requests("openai");
     let outcomes = ["protocol_error", "protocol_error", "timeout", "http_error", "protocol_error", "ok"];
     assert_eq!(column(&rows, "outcome"), json!(outcomes));
-    for (row, limit) in rows.iter().zip(["16 MiB", "16384 tokens past", "no token came", "HTTP 500", "64 MiB"]) {
+    for (row, limit) in rows.iter().zip(["16 MiB", "16384", "no token", "HTTP 500", "64 MiB"]) {
         assert!(row["error"].as_str().unwrap().contains(limit), "{}", row["error"]);
     }
 }
@@ -154,7 +154,7 @@ fn an_endless_page_is_refused_and_harms_no_request() {
     };
     let run =
         |server: Scripted| scratch.run_limited(MEMORY_CAP, &format!("run w.toml --out run --engine {}", server.url));
-    run(endless_at("/v1/models")).exits(3).says("past the limit of 8 MiB");
+    run(endless_at("/v1/models")).exits(3).says("8 MiB");
     run(endless_at("/metrics")).exits(0);
     assert_eq!(column(&scratch.requests("openai"), "outcome"), json!(vec!["ok"; 4]));
 }

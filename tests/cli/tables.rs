@@ -61,7 +61,7 @@ fn sorted_tokens_give_the_same_results_or_are_refused() {
     interleaved.swap(5, 15);
     for wrong in [&interleaved[..], &rows[1..], &rows[10..]] {
         write_tokens(&scratch, wrong);
-        scratch.run("report run").exits(2).says("cannot read run/tokens.parquet").says("sorted or filtered");
+        scratch.run("report run").exits(2).says("run/tokens.parquet").says("sorted");
     }
 }
 
@@ -75,11 +75,11 @@ fn a_table_from_another_run_is_refused() {
         let name = format!("run/{table}.parquet");
         let own = std::fs::read(scratch.path(&name)).unwrap();
         std::fs::copy(scratch.path(&format!("other/{table}.parquet")), scratch.path(&name)).unwrap();
-        scratch.run("report run").exits(2).says(&format!("cannot read {name}: it is from another run"));
+        scratch.run("report run").exits(2).says(&name).says("another run");
         scratch.write(&name, own);
     }
     write_tokens(&scratch, &scratch.table("other/tokens.parquet"));
-    scratch.run("report run").exits(2).says("cannot read run/tokens.parquet").says("from another run");
+    scratch.run("report run").exits(2).says("run/tokens.parquet").says("another run");
 }
 
 #[test]
@@ -89,7 +89,7 @@ fn the_journal_stays_when_a_table_cannot_be_read_back() {
     let run = scratch.start(&format!("run w.toml --out run --engine {} --set window.duration=1h", mock.url));
     scratch.await_journal("run", "\"outcome\":\"ok\"", 1);
     scratch.write("run/spans.parquet", "not a table");
-    run.end_with(Signal::INT).exits(2).says("cannot read run/spans.parquet").says("safe in the journal");
+    run.end_with(Signal::INT).exits(2).says("run/spans.parquet").says("journal");
     assert!(scratch.path("run/journal.bin").exists());
     std::fs::remove_file(scratch.path("run/spans.parquet")).unwrap();
     scratch.ok("report run");

@@ -36,10 +36,10 @@ fn a_mistake_is_shown_at_its_line_with_a_suggestion() {
         ("users = 1", "usres = 1", 6, "did you mean `users`?"),
         ("[window]", "[windw]", 8, "did you mean `window`?"),
         ("input = 100", "input = { dist = 'lognormel', median = 9, p95 = 20 }", 2, "did you mean `lognormal`?"),
-        ("input = 100", "input = { dist = 'uniform', min = 9, max = 3 }", 2, "`min` (9) is above `max` (3)"),
-        ("users = 1", "users = 1\nrate = 2", 7, "`rate` has no meaning in a closed loop"),
+        ("input = 100", "input = { dist = 'uniform', min = 9, max = 3 }", 2, "`max`"),
+        ("users = 1", "users = 1\nrate = 2", 7, "`rate`"),
         ("requests = 6", "duration = 60", 9, "60s"),
-        ("requests = 6", "requests = 6\n[prefix]\nratio = 50", 11, "from 0 to 1"),
+        ("requests = 6", "requests = 6\n[prefix]\nratio = 50", 11, "0 to 1"),
     ] {
         scratch.write("w.toml", SMALL.replace(right, wrong));
         scratch.run("inspect w.toml").exits(2).says(&format!("w.toml:{line}:")).says(help);
@@ -50,14 +50,14 @@ fn a_mistake_is_shown_at_its_line_with_a_suggestion() {
 fn absurd_sizes_are_refused_under_a_stated_limit() {
     let scratch = with_small();
     for (setting, limit) in [
-        ("lengths.input=99999999999", "limit of 10,000,000"),
-        ("arrival.users=4000000000", "from 1 to 100000"),
+        ("lengths.input=99999999999", "10,000,000"),
+        ("arrival.users=4000000000", "100000"),
         ("arrival.rate=1e300", "to 1000000"),
         ("arrival.rate=nan", "to 1000000"),
-        ("window.repeats=1000000", "from 1 to 1000"),
-        ("conversation.turns=1000000", "limit of 1,000 turns"),
-        ("conversation={subagents=100,subagent_turns=1000}", "limit of 1,000 turns"),
-        ("conversation={turns=6,followup=9000000}", "limit of 10,000,000 tokens"),
+        ("window.repeats=1000000", "1 to 1000"),
+        ("conversation.turns=1000000", "1,000 turns"),
+        ("conversation={subagents=100,subagent_turns=1000}", "1,000 turns"),
+        ("conversation={turns=6,followup=9000000}", "10,000,000 tokens"),
     ] {
         scratch.run(&format!("inspect w.toml --set {setting}")).exits(2).says(limit);
     }

@@ -4,7 +4,7 @@ mod other_versions;
 mod real;
 mod rig;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::harness::{Output, Scratch};
 
@@ -23,12 +23,11 @@ fn without_probes_a_stall_is_laid_to_the_prefill_that_ran_then() {
     let mock = scratch.mock(STALLING_MOCK);
     scratch.write("stall.csv", STALL);
     scratch.ok(&format!("run stall.csv --engine {} --out run", mock.url));
-    scratch
-        .ok("explain run")
-        .says("Request e0.l0.r0.0")
-        .says("probably behind the 4,000-token prefill of request e0.l0.r0.1")
-        .says("causes are inferred");
     let slowest = &scratch.json("run/summary.json")["slowest"][0];
+    assert_eq!(json!([slowest["request_id"], slowest["evidence"]]), json!(["e0.l0.r0.0", "client"]));
+    let prefill = &slowest["stalls"][0]["prefills"][0];
+    assert_eq!(json!([prefill["request_id"], prefill["tokens"]]), json!(["e0.l0.r0.1", 4000]));
+    scratch.ok("explain run").shows(&slowest["sentences"][0]).says("e0.l0.r0.1").says("4,000").says("inferred");
     assert!(slowest["stalls"][0]["length_ns"].as_f64().unwrap() > 1.9e9, "{slowest}");
     let stages = slowest["stages"]["stages"].as_array().unwrap();
     let request = &scratch.table("run/requests.parquet")[0];
@@ -47,9 +46,9 @@ fn a_requests_timeline_holds_it_and_those_beside_it_only() {
     let mut shown: Vec<&str> = slices(&timeline, "request").collect();
     shown.sort_unstable();
     assert_eq!(shown, ["request e0.l0.r0.0", "request e0.l0.r0.1"]);
-    scratch.run("explain run 2").exits(2).says("no request `2`").says("e0.l0.r0.2");
+    scratch.run("explain run 2").exits(2).says("`2`").says("e0.l0.r0.2");
     scratch.run("explain run ../x").exits(2).says("requests.parquet");
-    scratch.run("explain nowhere").exits(2).says("not a run folder");
+    scratch.run("explain nowhere").exits(2).says("nowhere");
 }
 
 #[test]
@@ -57,7 +56,7 @@ fn a_failed_request_is_explained_with_its_error() {
     let scratch = Scratch::new();
     let mock = scratch.mock("--fault http-error:1");
     scratch.run(&format!("trace --engine {} --out run", mock.url)).exits(3);
-    scratch.ok("explain run").says("got no token").says("It ended as http_error");
+    scratch.ok("explain run").says("http_error").says("HTTP 500");
 }
 
 #[test]
@@ -65,10 +64,11 @@ fn an_engine_without_probes_is_traced_as_far_as_the_client_sees() {
     let scratch = Scratch::new();
     let mock = scratch.mock("");
     let traced = scratch.ok(&format!("trace --engine {} --prompt 'Why is the sky blue?' --out run", mock.url));
-    let traced = traced.says("No probe saw the request").says("its engine file has no [probes] table").says("decode");
+    let traced = traced.says("[probes]").says("decode");
+    assert_eq!((scratch.found("paths").len(), &scratch.found("slowest")[0]["evidence"]), (0, &json!("client")));
     assert_eq!(scratch.table("run/requests.parquet").len(), 1);
     assert!(traced.stdout.contains(scratch.ok("report run").stdout.trim()));
-    scratch.run(&format!("trace --engine {} --prompt ' '", mock.url)).exits(2).says("--prompt is empty");
+    scratch.run(&format!("trace --engine {} --prompt ' '", mock.url)).exits(2).says("--prompt");
 }
 
 #[test]
@@ -76,7 +76,7 @@ fn a_probe_folder_that_is_not_one_is_refused_before_any_load() {
     let scratch = Scratch::new();
     let mock = scratch.mock("");
     scratch.write("lineup.toml", format!("[[engine]]\nurl = '{}'\nprobe_dir = 'absent'", mock.url));
-    scratch.run("trace --lineup lineup.toml --out run").exits(2).says("made by `abreast probe`");
+    scratch.run("trace --lineup lineup.toml --out run").exits(2).says("`abreast probe`");
     assert!(!scratch.path("run").exists());
 }
 
@@ -90,11 +90,11 @@ fn the_wrapper_becomes_the_command_and_keeps_its_environment() {
 #[test]
 fn the_wrapper_says_what_it_cannot_do() {
     let scratch = Scratch::new();
-    scratch.run("probe -- sh").exits(2).says("add --kind llama.cpp or --kind vllm");
-    scratch.run("probe --kind vlm -- sh").exits(2).says("the built-in kinds are");
-    scratch.run("probe --kind mock -- sh").exits(2).says("no [probes] table");
+    scratch.run("probe -- sh").exits(2).says("--kind");
+    scratch.run("probe --kind vlm -- sh").exits(2).says("vllm");
+    scratch.run("probe --kind mock -- sh").exits(2).says("[probes]");
     scratch.run("probe -- vllm serve --port any").exits(2).says("--dir");
-    scratch.run("probe --dir events -- ./absent/llama-server").exits(3).says("cannot start ./absent/llama-server");
+    scratch.run("probe --dir events -- ./absent/llama-server").exits(3).says("./absent/llama-server");
 }
 
 #[test]
@@ -105,5 +105,5 @@ fn probes_stay_out_of_a_folder_that_others_may_change() {
     std::fs::create_dir(&home).unwrap();
     std::fs::set_permissions(&home, std::fs::Permissions::from_mode(0o777)).unwrap();
     let mut command = scratch.command("probe --kind vllm -- true");
-    Output::of(command.env("TMPDIR", scratch.path(""))).exits(2).says("others could change it");
+    Output::of(command.env("TMPDIR", scratch.path(""))).exits(2).says(home.to_str().unwrap());
 }

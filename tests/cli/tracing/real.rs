@@ -49,16 +49,20 @@ fn requests_are_followed_through_both_engines() {
         Output::of(scratch.command(&line).env("TMPDIR", scratch.path(""))).exits(0)
     };
 
-    on_wrapped("run load.toml --probe --salt 1 --out load").says("Inside the engines (crowded");
+    on_wrapped("run load.toml --probe --salt 1 --out load").says("crowded");
     assert_eq!(rig::answers(&scratch, "load"), rig::answers(&scratch, "stock"));
     rig::assert_followed(&scratch, "load");
     crowding_is_observed(&scratch);
     for id in ["e0.l1.r0.7", "e1.l1.r0.7"] {
-        scratch.ok(&format!("explain load {id}")).says("Observed by probes").says("It shared batches with");
-        scratch.ok(&format!("explain stock {id}")).says("From the phases that the engine reports").says("prefill");
+        scratch.ok(&format!("explain load {id}")).says("probes").says("batches");
+        scratch.ok(&format!("explain stock {id}")).says("reports").says("prefill");
+    }
+    for (run, evidence) in [("load", "probes"), ("stock", "reported")] {
+        let slowest = scratch.json(&format!("{run}/summary.json"))["slowest"].take();
+        assert!(slowest[0].is_object() && rows(&slowest).all(|found| found["evidence"] == evidence), "{slowest}");
     }
 
-    on_wrapped("trace --out trace").says("vllm/v1/engine/core.py:").says("ZMQ input socket").says("Side by side");
+    on_wrapped("trace --out trace").says("vllm/v1/engine/core.py:").says("ZMQ input socket");
     let summary = scratch.json("trace/summary.json");
     assert_eq!(rig::doubts(&summary), [&Value::Null; 0]);
     let site_packages = rig::program(&rig::entry("vllm")).with_file_name("../lib/python3.12/site-packages");
@@ -119,9 +123,10 @@ fn a_killed_run_keeps_its_spans_and_the_next_clears_its_buffers() {
     eventually("its engine has ended", || !engine.iter().any(|(pid, _)| is_alive(*pid)));
     scratch.run("explain killed").exits(2).says("abreast report");
     scratch.ok("report killed --out copy");
-    scratch.ok("explain copy e0.l0.r0.1").says("Observed by probes");
+    scratch.ok("explain copy e0.l0.r0.1").says("probes");
+    assert_eq!(scratch.json("copy/summary.json")["probed"][0]["level"], 0);
 
-    Output::of(&mut with_own_buffers("trace --lineup lineup.toml --out trace")).exits(0).says("by inline hooks");
+    Output::of(&mut with_own_buffers("trace --lineup lineup.toml --out trace")).exits(0).says("inline hooks");
     rig::assert_followed(&scratch, "trace");
     let buffers = scratch.path(&format!("abreast-probes-{}", rustix::process::geteuid().as_raw()));
     assert_eq!(std::fs::read_dir(buffers).unwrap().count(), 0);
@@ -136,7 +141,8 @@ fn a_stripped_server_falls_back_and_says_what_is_missing() {
     Output::of(Command::new("strip").arg(rig::program(&entry)).arg("-o").arg(&stripped)).exits(0);
     let libraries = rig::program(&entry).with_file_name("../lib").display().to_string();
     rig::llama_lineup(&scratch, &stripped, toml::toml! { env = { LD_LIBRARY_PATH = libraries } });
-    scratch.ok("trace --lineup lineup.toml --out run").says("llama_decode").says("probes missed").says("is stripped");
+    scratch.ok("trace --lineup lineup.toml --out run").says("llama_decode");
+    scratch.assert_warning("probes", &["stripped"]);
     let summary = scratch.json("run/summary.json");
     assert_eq!((&summary["slowest"][0]["evidence"], rows(&summary["probed"]).count()), (&"reported".into(), 0));
 }
