@@ -24,6 +24,7 @@ mod mock;
 mod model;
 mod plan;
 mod probe;
+mod protocol;
 mod record;
 mod replay;
 mod report;

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Done, print};
+use super::output::{Done, print};
 use crate::error::{Exit, Result};
 use crate::findings::Findings;
 use crate::findings::compare::{Comparison, Conclusion, Side};

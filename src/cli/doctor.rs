@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{Done, print};
+use super::output::{Done, print};
 use crate::doctor::{self, Check};
 use crate::engines::Lineup;
 use crate::error::{Exit, Result};

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{Done, print};
+use super::output::{Done, print};
 use crate::error::{Error, Exit, Result};
 use crate::findings::Findings;
 use crate::findings::explanation::Explanation;

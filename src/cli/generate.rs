@@ -5,7 +5,7 @@ use clap_complete::Shell;
 use clap_mangen::Man;
 use schemars::JsonSchema;
 
-use super::{Done, print};
+use super::output::{Done, print};
 use crate::engines::LineupFile;
 use crate::engines::kind::Kind;
 use crate::error::{Error, Exit, Result};

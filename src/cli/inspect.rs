@@ -1,7 +1,7 @@
 //! `abreast inspect`.
 
+use super::output::{Done, print};
 use super::run::NamedWorkload;
-use super::{Done, print};
 use crate::error::{Error, Exit, Result};
 use crate::report::inspect::Inspection;
 use crate::runner::levels_of;

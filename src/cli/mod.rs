@@ -7,24 +7,25 @@ mod explain;
 mod generate;
 mod inspect;
 mod open;
+mod output;
 mod probe;
 mod record;
 mod report;
 mod run;
+mod self_trace;
 mod shard;
 mod study;
 mod trace;
 mod watch;
 
-use std::io::{ErrorKind, Write};
+use std::io::Write;
 use std::path::PathBuf;
-use std::sync::OnceLock;
 
 use clap::{Parser, Subcommand};
-use tracing_subscriber::layer::SubscriberExt;
 
+use self::output::{Done, print, show_error, stdout_error};
 use crate::engines::supervisor;
-use crate::error::{Error, Exit, Result};
+use crate::error::{Exit, Result};
 use crate::{mock, secrets};
 
 const AFTER_HELP: &str = "\
@@ -32,9 +33,6 @@ A first try:  abreast run chat --engine localhost:8080 --engine localhost:8000
 
 Exit codes: 0 done; 1 a gate failed; 2 bad usage or input; 3 an engine could not be reached or started, stopped
 answering, or completed no request; 130 interrupted. Whatever was measured is written in every case.";
-
-/// Why results could not be printed, such as a full disk. The command goes on, since it may be measuring.
-static LOST_OUTPUT: OnceLock<String> = OnceLock::new();
 
 /// Replays one workload on several LLM engines at once, and records every token
 #[derive(Parser)]
@@ -79,19 +77,6 @@ enum Command {
     Generate(generate::Arguments),
 }
 
-/// How a command ended.
-struct Done {
-    exit: Exit,
-    /// The run folder that it wrote.
-    folder: Option<PathBuf>,
-}
-
-impl From<Exit> for Done {
-    fn from(exit: Exit) -> Done {
-        Done { exit, folder: None }
-    }
-}
-
 pub fn main() -> u8 {
     let words: Vec<String> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
     if let Some(rest) = words.strip_prefix(&[supervisor::NAME.to_owned()]) {
@@ -107,15 +92,15 @@ pub fn main() -> u8 {
         Err(help) => return help.print().map_or(0, |()| 0),
     };
     let done = match self_trace {
-        Some(path) => profiled(path, || dispatch(command)),
-        None => dispatch(command),
+        Some(path) => self_trace::profiled(path, || execute(command)),
+        None => execute(command),
     };
     let exit = done.map_or_else(|error| show_error(&error), |done| done.exit);
-    let lost = LOST_OUTPUT.get().map(|cause| show_error(&Error::input(format!("cannot write to stdout: {cause}"))));
-    lost.filter(|_| exit == Exit::Done).unwrap_or(exit) as u8
+    let stdout_exit = stdout_error().map(|error| show_error(&error));
+    stdout_exit.filter(|_| exit == Exit::Done).unwrap_or(exit) as u8
 }
 
-fn dispatch(command: Command) -> Result<Done> {
+fn execute(command: Command) -> Result<Done> {
     match command {
         Command::Run(arguments) => run::main(arguments),
         Command::Study(arguments) => study::main(arguments),
@@ -135,46 +120,4 @@ fn dispatch(command: Command) -> Result<Done> {
                 .map(|()| Exit::Done.into())
         }
     }
-}
-
-/// Results go to stdout. A reader that has closed the pipe has had all that it wants.
-fn print(text: &str) {
-    try_print(text);
-}
-
-/// False once there is no use in printing more.
-fn try_print(text: &str) -> bool {
-    let mut out = anstream::stdout().lock();
-    let written = out.write_all(secrets::redact(text).as_bytes()).and_then(|()| out.flush());
-    if let Some(cause) = written.as_ref().err().filter(|cause| cause.kind() != ErrorKind::BrokenPipe) {
-        LOST_OUTPUT.get_or_init(|| cause.to_string());
-    }
-    written.is_ok()
-}
-
-fn show_error(error: &Error) -> Exit {
-    if error.exit != Exit::Interrupted {
-        let _ = writeln!(anstream::stderr(), "{}", secrets::redact(&error.render()));
-    }
-    error.exit
-}
-
-/// The profile is held in memory until the run folder is known.
-fn profiled(path: Option<PathBuf>, work: impl FnOnce() -> Result<Done>) -> Result<Done> {
-    let failed = |cause: std::io::Error| Error::input(format!("cannot write the profile: {cause}"));
-    let (mut reader, writer) = std::io::pipe().map_err(failed)?;
-    let collector = std::thread::spawn(move || std::io::read_to_string(&mut reader));
-    let (layer, flush) =
-        tracing_chrome::ChromeLayerBuilder::new().writer(writer).include_args(true).include_locations(false).build();
-    let ours = tracing_subscriber::filter::filter_fn(|metadata| metadata.target().starts_with("abreast"));
-    let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layer).with(ours));
-    // tracing-chrome numbers threads from 0, and Perfetto takes 0 and 1 for one thread. So 0 goes to one that ends at once.
-    let _ = std::thread::spawn(|| tracing::info_span!("start").in_scope(|| ())).join();
-    let done = tracing::info_span!("abreast").in_scope(work);
-    drop(flush);
-    let profile = collector.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map_err(failed)?;
-    let done = done?;
-    let path = path.unwrap_or_else(|| done.folder.clone().unwrap_or_default().join("self-trace.json"));
-    std::fs::write(&path, profile).map_err(|cause| Error::file("write", &path, cause))?;
-    Ok(done)
 }

@@ -11,7 +11,7 @@ use hyper::header::{CACHE_CONTROL, HOST, HeaderValue, X_CONTENT_TYPE_OPTIONS};
 use hyper::{Method, Request, Response};
 use url::Url;
 
-use super::{Done, print};
+use super::output::{Done, print};
 use crate::error::{Exit, Result};
 use crate::findings::Findings;
 use crate::listen::{self, Body};

@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::Done;
+use super::output::Done;
 use crate::engines::flag_value;
 use crate::engines::kind::Kind;
 use crate::error::{Error, Result};

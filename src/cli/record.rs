@@ -2,10 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Done, print};
+use super::output::{Done, print};
 use crate::engines::Address;
 use crate::error::{Error, Exit, Result};
-use crate::record::{self, Options, mooncake};
+use crate::record::{self, RecordOptions, mooncake};
 use crate::text::{counted, printable, shell_line};
 
 #[derive(clap::Args)]
@@ -40,7 +40,7 @@ pub fn main(arguments: Arguments) -> Result<Done> {
         Some(upstream) => {
             let dated = || jiff::ZonedDateTime::now().strftime("recording-%Y-%m-%d-%H%M%S.jsonl").to_string().into();
             let out = out.unwrap_or_else(dated);
-            capture(Options { upstream: Address::parse(&upstream)?, port, out, keep_text })?
+            capture(RecordOptions { upstream: Address::parse(&upstream)?, port, out, keep_text })?
         }
         None => from,
     };
@@ -53,20 +53,20 @@ pub fn main(arguments: Arguments) -> Result<Done> {
 }
 
 /// Gives the recording, unless no request came.
-fn capture(options: Options) -> Result<Option<PathBuf>> {
+fn capture(options: RecordOptions) -> Result<Option<PathBuf>> {
     let out = shown(&options.out);
-    let tally = record::serve(&options, |port| {
+    let summary = record::serve(&options, |port| {
         print(&format!("listening on http://127.0.0.1:{port}/v1 for {}\n", options.upstream));
         record::say(&format!("Give clients that base URL. Recording to {out} until Ctrl-C."));
     })?;
-    print(&tally.to_string());
-    if let Some(cause) = tally.fault {
+    print(&summary.to_string());
+    if let Some(cause) = summary.write_error {
         return Err(Error::file("write all of", &options.out, cause).help("the rows that it holds can be replayed"));
     }
-    if tally.rows > 0 {
+    if summary.rows > 0 {
         print(&format!("Next: abreast inspect {out}, or abreast run {out} --engine {}\n", options.upstream));
     }
-    Ok((tally.rows > 0).then_some(options.out))
+    Ok((summary.rows > 0).then_some(options.out))
 }
 
 fn shown(path: &Path) -> String {

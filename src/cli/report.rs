@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::engines::new_folder;
-use super::{Done, print};
+use super::output::{Done, print};
 use crate::error::{Exit, Result};
 use crate::report::{self, screen};
 use crate::tables::{self, Folder, Shards};

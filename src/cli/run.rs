@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use super::engines::{Engines, new_folder};
+use super::output::{Done, print, show_error};
 use super::shard::Sharding;
-use super::{Done, print, show_error};
 use crate::error::{Exit, Result};
 use crate::model::Mode;
 use crate::report::screen;

@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use super::engines::{Engines, new_folder};
-use super::{Done, run};
+use super::output::Done;
+use super::run;
 use crate::error::{Error, Result};
 use crate::model::{Mode, Status};
 use crate::runner::{Options, Runner};

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use super::engines::{Engines, new_folder};
-use super::{Done, run};
+use super::output::Done;
+use super::run;
 use crate::error::{Error, Result};
 use crate::findings::traced::TRACE;
 use crate::model::Mode;

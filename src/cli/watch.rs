@@ -1,6 +1,6 @@
 //! `abreast watch`.
 
-use super::{Done, print, try_print};
+use super::output::{Done, print, try_print};
 use crate::error::{Error, Exit, Result};
 use crate::interrupt;
 use crate::report::panel::Panel;

@@ -8,37 +8,34 @@ use super::template::{LEAD, Template};
 use super::vocabulary::{Vocabulary, escaped};
 use crate::model::{ContentId, Piece, Tokens};
 use crate::plan::Request;
+use crate::protocol::{OutgoingRequest, Replayable};
 use crate::time::Nanos;
 use crate::workload::{Role, Segment, TextSource};
 
 /// The engine's own earlier answers in a conversation.
 pub type Answers = HashMap<ContentId, String>;
 
+/// How a prompt is sent.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Form {
+pub enum PromptForm {
     Ids,
     Text,
     Chat,
 }
 
-impl Form {
-    pub fn path(self) -> &'static str {
-        if self == Form::Chat { "/v1/chat/completions" } else { "/v1/completions" }
-    }
-}
-
 #[derive(Clone)]
 pub struct RequestEncoder {
-    pub(super) form: Form,
+    pub protocol: &'static dyn Replayable,
+    pub(super) form: PromptForm,
     pub(super) vocabulary: Vocabulary,
     pub(super) template: Template,
     /// The longest wait for a trial request.
-    pub(super) patience: Nanos,
-    /// Every field but the prompt and its limit, as the start of a JSON object.
+    pub(super) trial_timeout: Nanos,
+    /// Every field but the prompt and the token limit, as an unclosed JSON object.
     fields: String,
 }
 
-pub struct Rendered {
+pub struct EncodedRequest {
     pub body: Vec<u8>,
     /// Where in the body the prompt's JSON is.
     pub prompt: std::ops::Range<usize>,
@@ -46,22 +43,32 @@ pub struct Rendered {
     pub pieces: Vec<Piece>,
 }
 
-/// Stand for the template's tokens. They are not salted, since every prompt has them.
+/// Consecutive segments with one role. A prompt that is not a chat is a single message.
+struct Message<'a> {
+    role: Role,
+    previous_role: Option<Role>,
+    segments: &'a [Segment],
+    /// How many tokens to write for each segment.
+    lengths: Vec<Tokens>,
+}
+
+/// The content ids of the template's tokens. They are not salted, since every prompt has them.
 const OPENING: u64 = 100;
 const BETWEEN: u64 = 101;
 const CLOSE: u64 = 102;
 
 impl RequestEncoder {
     pub(super) fn new(
-        form: Form,
+        protocol: &'static dyn Replayable,
+        form: PromptForm,
         vocabulary: Vocabulary,
         template: Template,
         fields: &Map<String, Value>,
-        patience: Nanos,
+        trial_timeout: Nanos,
     ) -> RequestEncoder {
         let mut fields = Value::from(fields.clone()).to_string();
         fields.pop();
-        RequestEncoder { form, vocabulary, template, patience, fields }
+        RequestEncoder { protocol, form, vocabulary, template, trial_timeout, fields }
     }
 
     pub fn agree_with(&mut self, other: &Vocabulary) {
@@ -70,11 +77,7 @@ impl RequestEncoder {
 
     /// What a chat template adds to a single message.
     pub fn template_tokens(&self) -> Option<Tokens> {
-        (self.form == Form::Chat).then(|| self.overhead())
-    }
-
-    pub fn path(&self) -> &'static str {
-        self.form.path()
+        (self.form == PromptForm::Chat).then(|| self.overhead())
     }
 
     /// What the engine adds to a prompt of one message.
@@ -89,113 +92,119 @@ impl RequestEncoder {
             .into()
     }
 
-    pub fn render(&self, request: &Request, answers: &Answers) -> Rendered {
+    pub fn encode(&self, request: &Request, answers: &Answers) -> EncodedRequest {
+        let messages = self.messages(&request.prompt);
+        let roles: Vec<Role> = messages.iter().map(|message| message.role).collect();
+        let outgoing = OutgoingRequest {
+            max_tokens: request.output_tokens,
+            roles: &roles,
+            write_content: &|position, body| self.write_content(&messages[position], answers, body),
+            has_token_ids: self.form == PromptForm::Ids,
+        };
         let mut body = String::with_capacity(self.fields.len() + 64 + request.input_tokens() as usize * 8);
         body.push_str(&self.fields);
-        body.push_str(&format!(",\"max_tokens\":{},", request.output_tokens));
-        body.push_str(match self.form {
-            Form::Ids => "\"prompt\":[",
-            Form::Text => "\"prompt\":\"",
-            Form::Chat => "\"messages\":[",
-        });
-        let prompt_start = body.len() - 1;
-        let (mut pieces, mut before, mut shareable) = (Vec::new(), None, true);
-        let mut after_own_answer = false;
-        for message in request.prompt.chunk_by(|a, b| self.form != Form::Chat || a.role == b.role) {
-            let role = if self.form == Form::Chat { message[0].role } else { Role::User };
-            let mut lengths = self.lengths(message, before, role);
-            // The engine's own answer had no leading word, though the template's count has one.
-            if let (true, Some(last)) = (after_own_answer && self.form == Form::Chat, lengths.last_mut()) {
-                *last += 1;
-            }
-            after_own_answer = message[0].source == TextSource::LiveAnswer;
-            let mut share = |piece: Piece, source: &TextSource| {
-                shareable &= *source != TextSource::UniqueWords || piece.1 == 0;
-                pieces.extend(Some(piece).filter(|(_, tokens)| shareable && *tokens > 0));
-            };
-            let gap = self.template.gap(before, role).saturating_sub(if before == Some(Role::User) {
-                self.template.close
-            } else {
-                0
-            });
-            if message[0].source != TextSource::LiveAnswer {
-                share(
-                    (ContentId::new(if before.is_none() { OPENING } else { BETWEEN }, role as u64), gap),
-                    &TextSource::Words,
-                );
-            }
-            message
-                .iter()
-                .zip(&lengths)
-                .for_each(|(segment, tokens)| share((segment.content, *tokens), &segment.source));
-            if role == Role::User {
-                share((ContentId::new(CLOSE, 0), self.template.close), &TextSource::Words);
-            }
-            self.write_message(&mut body, role, message, &lengths, answers);
-            before = Some(role);
-        }
-        if self.form != Form::Text && body.ends_with(',') {
-            body.pop();
-        }
-        body.push_str(if self.form == Form::Text { "\"}" } else { "]}" });
-        Rendered { prompt: prompt_start..body.len() - 1, body: body.into_bytes(), pieces }
+        let prompt = self.protocol.encode_request(&outgoing, &mut body);
+        EncodedRequest { body: body.into_bytes(), prompt, pieces: self.shareable_pieces(&messages) }
     }
 
-    /// The words to write for each segment of a message, once the template's tokens are paid for. A user's message
-    /// pays for all around it, the same whether or not an answer follows, so that history stays a prefix.
-    fn lengths(&self, message: &[Segment], before: Option<Role>, role: Role) -> Vec<Tokens> {
-        let Template { user_to_assistant, close, .. } = self.template;
-        let (mut at_start, mut at_end) = match (before, role) {
-            (_, Role::Assistant) => (0, 0),
-            (_, Role::System) => (self.template.gap(before, role), 0),
-            (Some(Role::Assistant), Role::User) => {
-                ((self.template.gap(before, role) + user_to_assistant).saturating_sub(close), close)
+    fn messages<'a>(&self, prompt: &'a [Segment]) -> Vec<Message<'a>> {
+        let is_chat = self.form == PromptForm::Chat;
+        let mut messages: Vec<Message> = Vec::new();
+        for segments in prompt.chunk_by(|a, b| !is_chat || a.role == b.role) {
+            let previous = messages.last();
+            let role = if is_chat { segments[0].role } else { Role::User };
+            let previous_role = previous.map(|previous| previous.role);
+            let mut lengths = self.lengths(segments, previous_role, role);
+            // The template's count includes `LEAD` for every message, but the engine's own answer is sent without it.
+            if previous.is_some_and(|previous| previous.segments[0].source == TextSource::LiveAnswer)
+                && let Some(last) = lengths.last_mut()
+            {
+                *last += 1;
             }
-            (_, Role::User) => (self.template.gap(before, role), close),
-        };
-        let mut lengths: Vec<Tokens> = message.iter().map(|segment| segment.tokens).collect();
-        if message.iter().any(|segment| matches!(segment.source, TextSource::Text(_))) {
+            messages.push(Message { role, previous_role, segments, lengths });
+        }
+        messages
+    }
+
+    /// The pieces up to the first words that no other prompt has.
+    fn shareable_pieces(&self, messages: &[Message]) -> Vec<Piece> {
+        let mut pieces = Vec::new();
+        'messages: for &Message { role, previous_role, segments, ref lengths } in messages {
+            if segments[0].source != TextSource::LiveAnswer {
+                let family = if previous_role.is_none() { OPENING } else { BETWEEN };
+                let already_counted = if previous_role == Some(Role::User) { self.template.close } else { 0 };
+                let tokens = self.template.gap(previous_role, role).saturating_sub(already_counted);
+                pieces.push((ContentId::new(family, role as u64), tokens));
+            }
+            for (segment, tokens) in segments.iter().zip(lengths) {
+                if segment.source == TextSource::UniqueWords && *tokens > 0 {
+                    break 'messages;
+                }
+                pieces.push((segment.content, *tokens));
+            }
+            if role == Role::User {
+                pieces.push((ContentId::new(CLOSE, 0), self.template.close));
+            }
+        }
+        pieces.retain(|(_, tokens)| *tokens > 0);
+        pieces
+    }
+
+    /// The length of each segment of a message, less the template's tokens, which count towards the planned length.
+    /// The template's tokens on both sides of a user message are taken from that message, whether or not an answer
+    /// follows. So the message is the same in later turns, and the history stays a prefix.
+    fn lengths(&self, segments: &[Segment], previous_role: Option<Role>, role: Role) -> Vec<Tokens> {
+        let mut lengths: Vec<Tokens> = segments.iter().map(|segment| segment.tokens).collect();
+        if segments.iter().any(|segment| matches!(segment.source, TextSource::Text(_))) {
             return lengths;
         }
-        // What only this prompt has keeps a word, or it would no longer differ from the others.
-        let spare = |position: usize, tokens: Tokens| match message[position].source {
-            TextSource::LiveAnswer => 0,
-            TextSource::UniqueWords => tokens.saturating_sub(1),
-            _ => tokens,
+        let Template { user_to_assistant, close, .. } = self.template;
+        let gap = self.template.gap(previous_role, role);
+        let (from_start, from_end) = match (previous_role, role) {
+            (_, Role::Assistant) => (0, 0),
+            (_, Role::System) => (gap, 0),
+            (Some(Role::Assistant), Role::User) => ((gap + user_to_assistant).saturating_sub(close), close),
+            (_, Role::User) => (gap, close),
         };
-        for (position, tokens) in lengths.iter_mut().enumerate() {
-            let paid = at_start.min(spare(position, *tokens));
-            (*tokens, at_start) = (*tokens - paid, at_start - paid);
-        }
-        for (position, tokens) in lengths.iter_mut().enumerate().rev() {
-            let paid = at_end.min(spare(position, *tokens));
-            (*tokens, at_end) = (*tokens - paid, at_end - paid);
-        }
-        if let (true, Some(last)) =
-            (self.form != Form::Chat && lengths.iter().all(|tokens| *tokens == 0), lengths.last_mut())
-        {
+        shorten(segments.iter().zip(&mut lengths), from_start);
+        shorten(segments.iter().zip(&mut lengths).rev(), from_end);
+        let is_empty_prompt = self.form != PromptForm::Chat && lengths.iter().all(|tokens| *tokens == 0);
+        if is_empty_prompt && let Some(last) = lengths.last_mut() {
             *last = 1;
         }
         lengths
     }
 
-    fn write_message(&self, body: &mut String, role: Role, message: &[Segment], lengths: &[Tokens], answers: &Answers) {
-        if self.form == Form::Chat {
-            body.push_str(&format!("{{\"role\":\"{}\",\"content\":\"", role.name()));
-            body.push_str(if message[0].is_exact() { LEAD } else { "" });
+    fn write_content(&self, message: &Message, answers: &Answers, body: &mut String) {
+        if self.form == PromptForm::Chat && message.segments[0].is_exact() {
+            body.push_str(LEAD);
         }
-        for (position, (segment, tokens)) in message.iter().zip(lengths).enumerate() {
+        for (position, (segment, tokens)) in message.segments.iter().zip(&message.lengths).enumerate() {
             match (&segment.source, self.form) {
                 (TextSource::Text(text), _) => body.extend([if position > 0 { "\\n" } else { "" }, &escaped(text)]),
                 (TextSource::LiveAnswer, _) => {
                     body.push_str(&escaped(answers.get(&segment.content).map_or("", String::as_str)))
                 }
-                (_, Form::Ids) => self.vocabulary.write(segment.content, *tokens, |word| body.push_str(&word.ids)),
+                (_, PromptForm::Ids) => {
+                    self.vocabulary.write(segment.content, *tokens, |word| body.push_str(&word.ids))
+                }
                 _ => self.vocabulary.write(segment.content, *tokens, |word| body.push_str(&word.json)),
             }
         }
-        if self.form == Form::Chat {
-            body.push_str("\"},");
-        }
+    }
+}
+
+/// Takes up to `tokens` off the segments' lengths, in the order given.
+fn shorten<'a>(segments: impl Iterator<Item = (&'a Segment, &'a mut Tokens)>, mut tokens: Tokens) {
+    for (segment, length) in segments {
+        let removable = match segment.source {
+            TextSource::LiveAnswer => 0,
+            // One word must stay, or the prompt would no longer differ from the others.
+            TextSource::UniqueWords => length.saturating_sub(1),
+            _ => *length,
+        };
+        let removed = tokens.min(removable);
+        *length -= removed;
+        tokens -= removed;
     }
 }

@@ -12,8 +12,8 @@ use super::lineup::KEY_VARIABLE;
 use super::{Entry, Http};
 use crate::error::{Error, Result};
 use crate::model::Capacity;
+use crate::protocol::error_message;
 use crate::text::{closest, listed};
-use crate::wire::error_message;
 
 #[derive(Clone)]
 pub struct Identity {

@@ -2,9 +2,9 @@
 
 use std::io::Read;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
-use super::encoder::Form;
+use super::encoder::PromptForm;
 use super::http::{Reply, read_reply, root_cause};
 use super::kind::RequestFields;
 use super::template::Template;
@@ -14,10 +14,10 @@ use crate::error::{Error, Result};
 use crate::model::{ContentId, Outcome, Tokens, Trial};
 use crate::plan::Demand;
 use crate::plan::Request;
+use crate::protocol::{self, RequestStatus, ResponseDecoder, StreamEnd};
 use crate::text::count;
 use crate::time::{Nanos, monotonic, unix};
-use crate::wire::{Answer, Disposition, Ending};
-use crate::workload::{Endpoint, History, Role, Segment, Workload};
+use crate::workload::{History, Role, Segment, Workload};
 
 /// The most that a preflight request asks for.
 const TRIAL_OUTPUT: Tokens = 8;
@@ -28,7 +28,7 @@ const TRIAL_WORDS: Tokens = 16;
 const MIN_TIMEOUT: Nanos = Nanos::secs(10);
 
 /// With the HTTP status, if it was not 200.
-type Refusal = (Option<u16>, Disposition);
+type Refusal = (Option<u16>, RequestStatus);
 
 impl Identity {
     /// Finds the richest request that the engine accepts, and what its template adds. Gives what it refused, and
@@ -40,26 +40,35 @@ impl Identity {
         demand: &Demand,
     ) -> Result<(RequestEncoder, Vec<String>, Trial)> {
         let needs_text = demand.has_text || workload.history() == History::Live;
-        let form = match workload.endpoint {
-            Endpoint::Chat => Form::Chat,
-            Endpoint::Completions if self.kind.request.token_ids && vocabulary.is_exact && !needs_text => Form::Ids,
-            Endpoint::Completions => Form::Text,
+        let protocol = protocol::for_endpoint(workload.endpoint);
+        let form = if protocol.takes_messages() {
+            PromptForm::Chat
+        } else if self.kind.request.token_ids && vocabulary.is_exact && !needs_text {
+            PromptForm::Ids
+        } else {
+            PromptForm::Text
         };
-        let template = (form == Form::Chat && vocabulary.is_exact)
+        let template = (form == PromptForm::Chat && vocabulary.is_exact)
             .then(|| Template::from_tokenizer(self, vocabulary))
             .flatten()
             .unwrap_or_default();
         let patience = workload.stall_timeout.0.times(2.0).max(MIN_TIMEOUT);
         let attempt = |form, options: &[(String, Value)]| {
-            let encoder =
-                RequestEncoder::new(form, vocabulary.clone(), template, &self.fields(options, workload), patience);
+            let encoder = RequestEncoder::new(
+                protocol,
+                form,
+                vocabulary.clone(),
+                template,
+                &self.fields(options, workload),
+                patience,
+            );
             self.trial(&encoder, &[Role::User]).map(|trial| (encoder, trial))
         };
         let (mut accepted, mut refused) = (Vec::new(), Vec::new());
         let (mut encoder, mut trial) = match attempt(form, &self.options(workload)) {
             Ok(served) => served,
             Err(first) => {
-                let forms = [form].into_iter().chain((form == Form::Ids).then_some(Form::Text));
+                let forms = [form].into_iter().chain((form == PromptForm::Ids).then_some(PromptForm::Text));
                 let is_about_the_body =
                     matches!(first.0, Some(400 | 422 | 500)) || first.1.outcome == Outcome::EngineError;
                 let plain = forms.filter(|_| is_about_the_body).find_map(|form| attempt(form, &[]).ok());
@@ -80,9 +89,9 @@ impl Identity {
     /// The fields that abreast would like to add, and can do without.
     fn options(&self, workload: &Workload) -> Vec<(String, Value)> {
         let RequestFields { fixed_length, reporting, .. } = self.kind.request.clone();
-        let usage = ("stream_options".to_owned(), json!({"include_usage": true}));
+        let usage = protocol::for_endpoint(workload.endpoint).usage_field();
         let fixed_length = fixed_length.into_iter().filter(|_| workload.request.fixed_length);
-        [usage].into_iter().chain(fixed_length).chain(reporting).collect()
+        usage.into_iter().chain(fixed_length).chain(reporting).collect()
     }
 
     fn fields(&self, options: &[(String, Value)], workload: &Workload) -> Map<String, Value> {
@@ -114,7 +123,7 @@ impl Identity {
             (demand.has_conversations, &[Role::User, Role::Assistant, Role::User]),
         ];
         for (_, roles) in
-            shapes.into_iter().filter(|(needed, _)| *needed && encoder.form == Form::Chat).collect::<Vec<_>>()
+            shapes.into_iter().filter(|(needed, _)| *needed && encoder.form == PromptForm::Chat).collect::<Vec<_>>()
         {
             let trial = self.trial(encoder, roles).map_err(|(_, verdict)| {
                 Error::engine(format!(
@@ -153,27 +162,28 @@ impl Identity {
     }
 
     fn send_trial(&self, encoder: &RequestEncoder, roles: &[Role]) -> std::result::Result<Trial, Refusal> {
-        let body = encoder.render(&trial_request(encoder, roles), &Answers::new()).body;
+        let body = encoder.encode(&trial_request(encoder, roles), &Answers::new()).body;
         let sent = monotonic();
-        let unanswered = |cause| (None, Disposition::new(Outcome::ConnectError, cause));
+        let unanswered = |cause| (None, RequestStatus::new(Outcome::ConnectError, cause));
         let mut response =
-            self.http.post(encoder.form.path(), body, encoder.patience.to_duration()).map_err(unanswered)?;
+            self.http.post(encoder.protocol.path(), body, encoder.trial_timeout.to_duration()).map_err(unanswered)?;
         if response.status() != 200 {
             let Reply { status, body, .. } = read_reply(response).map_err(unanswered)?;
-            return Err((Some(status), Disposition::refused(status, &body)));
+            return Err((Some(status), RequestStatus::http_error(status, &body)));
         }
-        let (mut answer, mut times, mut buffer, mut total) = (Answer::new(false), Vec::new(), vec![0; 1 << 14], 0);
+        let (mut answer, mut times, mut buffer, mut total) =
+            (ResponseDecoder::new(encoder.protocol, false), Vec::new(), vec![0; 1 << 14], 0);
         let ending = loop {
             match response.read(&mut buffer) {
                 Ok(read @ 1..) if total < 64 << 20 && times.len() < 10_000 => {
                     answer.feed(monotonic(), false, &buffer[..read], |output| times.push(output.time));
                     total += read;
                 }
-                Ok(_) => break Ending::Closed,
-                Err(cause) => break Ending::Broken(root_cause(&cause)),
+                Ok(_) => break StreamEnd::Closed,
+                Err(cause) => break StreamEnd::Broken(root_cause(&cause)),
             }
             if answer.is_over() {
-                break Ending::Closed;
+                break StreamEnd::Closed;
             }
         };
         let (verdict, reported) = answer.finish(monotonic(), ending, |output| times.push(output.time));
@@ -190,18 +200,19 @@ impl Identity {
         })
     }
 
-    fn trial_failed(&self, form: Form, (status, verdict): Refusal, workload: &Workload) -> Error {
+    fn trial_failed(&self, form: PromptForm, (status, verdict): Refusal, workload: &Workload) -> Error {
         let cause = verdict.error.unwrap_or_default();
+        let path = protocol::for_endpoint(workload.endpoint).path();
         let help = match status {
             Some(401 | 403) => key_help(),
             Some(400 | 422) if !workload.request.body.is_empty() => "check the fields under [request.body]".into(),
-            Some(400 | 404 | 405 | 422 | 501) if form == Form::Chat => {
+            Some(400 | 404 | 405 | 422 | 501) if form == PromptForm::Chat => {
                 "if it has no chat endpoint or template, add --set endpoint=completions".into()
             }
             Some(400 | 404 | 405 | 422 | 501) => "if it has only a chat endpoint, add --set endpoint=chat".into(),
             _ => self.kind.guide().explain(&cause).map_or("its log may say more".into(), |known| known.remedy.clone()),
         };
-        Error::engine(format!("a trial request to {}{} failed: {cause}", self.http.address, form.path())).help(help)
+        Error::engine(format!("a trial request to {}{} failed: {cause}", self.http.address, path)).help(help)
     }
 }
 
@@ -261,7 +272,7 @@ pub fn check_fit(
         && !demand.has_text
         && !demand.has_system_prompts
         && longest_input <= encoder.overhead()
-        && encoder.form == Form::Chat
+        && encoder.form == PromptForm::Chat
     {
         let message = format!(
             "its chat template alone takes {} tokens, and no prompt is longer than {longest_input}",

@@ -61,7 +61,7 @@ impl Journal {
                     *failure.lock().unwrap_or_else(PoisonError::into_inner) = Some(cause);
                     halt.store(true, Ordering::Relaxed);
                 }
-                drop(batch.receipt);
+                drop(batch.written);
             }
         });
         Ok(journal)
@@ -130,9 +130,9 @@ mod tests {
 
     use super::*;
     use crate::model::OutputKind;
+    use crate::protocol::Output;
     use crate::replay::{Ended, Released};
     use crate::time::Nanos;
-    use crate::wire::Output;
 
     fn event() -> impl Strategy<Value = JournalEvent> {
         let kinds = prop::sample::select(vec![

@@ -5,9 +5,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::model::OutputKind;
+use crate::protocol::Output;
 use crate::replay::JournalEvent;
 use crate::time::Nanos;
-use crate::wire::Output;
 
 const PASS: u8 = 1;
 const RELEASED: u8 = 2;

@@ -24,7 +24,7 @@ impl Salt {
         key.map(Salt).map_err(|_| Error::input("the system gave no random numbers for a salt"))
     }
 
-    /// Small enough to survive a JSON reader that has only floats.
+    /// It has 53 bits, so that a JSON reader that has only floats reads it exactly.
     pub fn hash(&self, before: u64, bytes: &[u8]) -> u64 {
         let mut context = hmac::Context::with_key(&self.0);
         context.update(&before.to_le_bytes());
@@ -50,11 +50,12 @@ impl Salt {
 /// Blocks for prompts that cannot be tokenized. Text that has been seen keeps the tokens that it was given then, and
 /// new text shares the rest of its prompt's count evenly.
 #[derive(Default)]
-pub struct Estimator {
+pub struct BlockEstimator {
+    /// For the hash of each chunk of text, the token position at which it ends.
     ends: HashMap<u64, Tokens>,
 }
 
-impl Estimator {
+impl BlockEstimator {
     pub fn blocks(&mut self, salt: &Salt, start: u64, text: &str, tokens: Tokens) -> Vec<u64> {
         if self.ends.len() > MAX_CHUNKS {
             self.ends.clear();
@@ -62,7 +63,8 @@ impl Estimator {
         let chunks = salt.chain(start, text.as_bytes().chunks(CHUNK_BYTES));
         let known = |chunk: &u64| self.ends.get(chunk).copied().filter(|end| *end <= tokens);
         let mut ends: Vec<Tokens> = chunks.iter().map_while(known).collect();
-        let (from, new) = (ends.last().copied().unwrap_or(0), &chunks[ends.len()..]);
+        let from = ends.last().copied().unwrap_or(0);
+        let new = &chunks[ends.len()..];
         for (position, chunk) in (1..).zip(new) {
             let end = from + (u64::from(tokens - from) * position / new.len() as u64) as Tokens;
             self.ends.entry(*chunk).or_insert(end);

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use serde_json::json;
 
+use super::output::create_file;
 use crate::error::{Error, Result};
 use crate::model::{Skipped, Tokens, mix};
 use crate::workload::recording::{Entry, Recording, Row, Settings};
@@ -15,8 +16,12 @@ const BLOCK_TOKENS: Tokens = 512;
 /// Gives the number of rows written, and those left out.
 pub fn export(from: &Path, to: &Path) -> Result<(u64, Skipped)> {
     let recording = Recording::open(&Settings { path: from.to_owned(), ..Settings::default() })?;
-    let (mut file, failed) = (BufWriter::new(super::create(to, false)?), |cause| Error::file("write", to, cause));
-    let (mut rows, mut skipped, mut origin, mut numbers) = (0, Skipped::default(), None, HashMap::new());
+    let mut file = BufWriter::new(create_file(to, false)?);
+    let failed = |cause| Error::file("write", to, cause);
+    let mut rows = 0;
+    let mut skipped = Skipped::default();
+    let mut origin = None;
+    let mut numbers = HashMap::new();
     for entry in recording.entries() {
         let row = match entry {
             Entry::Row(row) => row,
@@ -47,16 +52,19 @@ pub fn export(from: &Path, to: &Path) -> Result<(u64, Skipped)> {
     Ok((rows, skipped))
 }
 
-/// Names each block by all that the prompt holds up to its end. What is not known of a prompt is this row's `own`.
-fn blocks(row: &Row, own: u64) -> impl Iterator<Item = u64> {
+/// A hash for each block, of the prompt up to the block's end. A part whose content is unknown gets `unique_content`.
+fn blocks(row: &Row, unique_content: u64) -> impl Iterator<Item = u64> {
     let mut segments = row.segments().into_vec().into_iter();
-    let (mut path, mut covered): (u64, Tokens) = (0, 0);
+    let mut prefix_hash = 0;
+    let mut covered: Tokens = 0;
     (1..=row.input.div_ceil(BLOCK_TOKENS)).map(move |number| {
         let end = number.saturating_mul(BLOCK_TOKENS).min(row.input);
         while covered < end {
-            let (content, tokens) = segments.next().map_or((own, row.input), |next| (next.content.0, next.tokens));
-            (path, covered) = (mix(path, content), covered.saturating_add(tokens));
+            let (content, tokens) =
+                segments.next().map_or((unique_content, row.input), |next| (next.content.0, next.tokens));
+            prefix_hash = mix(prefix_hash, content);
+            covered = covered.saturating_add(tokens);
         }
-        mix(path, number.into())
+        mix(prefix_hash, number.into())
     })
 }

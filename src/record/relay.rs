@@ -4,7 +4,7 @@ use std::io;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, ready};
 
@@ -23,15 +23,15 @@ use crate::time::{Nanos, monotonic};
 const MAX_COPY_BYTES: usize = 32 << 20;
 const MAX_BACKLOG_BYTES: usize = 512 << 20;
 
-/// These describe one connection, and end with it.
+/// Hop-by-hop headers, which a proxy must not forward.
 const HOP_HEADERS: [&str; 7] =
     ["connection", "keep-alive", "proxy-authorization", "proxy-connection", "te", "transfer-encoding", "upgrade"];
 
 /// One POST, as far as it got.
 #[derive(Default)]
-pub struct Exchange {
+pub struct CopiedExchange {
     pub path: String,
-    /// The client's, without which the upstream may not tokenize.
+    /// The client's, which the upstream's tokenizer may require.
     pub credentials: HeaderMap,
     pub start: Nanos,
     pub end: Nanos,
@@ -39,58 +39,65 @@ pub struct Exchange {
     pub status: Option<u16>,
     pub response: Vec<u8>,
     pub upstream_end: Option<UpstreamEnd>,
-    /// Why the copies were given up.
-    pub lost: Option<&'static str>,
+    /// Why the copies of the request and the response were discarded.
+    pub discard_reason: Option<&'static str>,
 }
 
-/// Where there is none, the client left first.
+/// How the upstream's response ended. An exchange has none if the client disconnected first.
 #[derive(Clone, Copy)]
 pub enum UpstreamEnd {
-    Whole,
+    Complete,
     Broken,
     Unreachable,
 }
 
-impl Exchange {
+impl CopiedExchange {
     fn bytes(&self) -> usize {
         self.request.len() + self.response.len()
     }
 
-    fn give_up(&mut self, why: &'static str) {
-        (self.request, self.response, self.lost) = (Vec::new(), Vec::new(), Some(why));
+    fn discard_copies(&mut self, reason: &'static str) {
+        self.request = Vec::new();
+        self.response = Vec::new();
+        self.discard_reason = Some(reason);
     }
 }
 
 #[derive(Clone)]
-pub struct ExchangeSender(Sender<Exchange>, Arc<AtomicUsize>);
-
-/// A queue that is bounded in bytes and never blocks: past the bound, exchanges come without their copies.
-pub fn queue() -> (ExchangeSender, impl Iterator<Item = Exchange> + Send) {
-    let ((sender, receiver), backlog): ((_, Receiver<Exchange>), _) = (channel(), Arc::new(AtomicUsize::new(0)));
-    let exchange_sender = ExchangeSender(sender, backlog.clone());
-    (
-        exchange_sender,
-        receiver.into_iter().inspect(move |exchange| _ = backlog.fetch_sub(exchange.bytes(), Ordering::Relaxed)),
-    )
+pub struct ExchangeSender {
+    sender: Sender<CopiedExchange>,
+    backlog_bytes: Arc<AtomicUsize>,
 }
 
-/// An exchange under way, which is posted however it ends.
-struct Open(Mutex<Exchange>, ExchangeSender);
+/// A queue that is bounded in bytes and never blocks: past the bound, exchanges come without their copies.
+pub fn queue() -> (ExchangeSender, impl Iterator<Item = CopiedExchange> + Send) {
+    let (sender, receiver) = channel();
+    let backlog_bytes = Arc::new(AtomicUsize::new(0));
+    let exchange_sender = ExchangeSender { sender, backlog_bytes: backlog_bytes.clone() };
+    let exchanges = receiver.into_iter().inspect(move |exchange| {
+        backlog_bytes.fetch_sub(exchange.bytes(), Ordering::Relaxed);
+    });
+    (exchange_sender, exchanges)
+}
 
-impl Open {
-    fn exchange(&self) -> MutexGuard<'_, Exchange> {
+/// An exchange under way, which is sent to the writer when it is dropped.
+struct OpenExchange(Mutex<CopiedExchange>, ExchangeSender);
+
+impl OpenExchange {
+    fn exchange(&self) -> MutexGuard<'_, CopiedExchange> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Drop for Open {
+impl Drop for OpenExchange {
     fn drop(&mut self) {
-        let (mut exchange, ExchangeSender(sender, backlog)) = (std::mem::take(&mut *self.exchange()), &self.1);
+        let mut exchange = std::mem::take(&mut *self.exchange());
+        let ExchangeSender { sender, backlog_bytes } = &self.1;
         exchange.end = monotonic();
-        if backlog.load(Ordering::Relaxed) > MAX_BACKLOG_BYTES {
-            exchange.give_up("the recording had fallen 512 MiB behind the traffic");
+        if backlog_bytes.load(Ordering::Relaxed) > MAX_BACKLOG_BYTES {
+            exchange.discard_copies("the recording had fallen 512 MiB behind the traffic");
         }
-        backlog.fetch_add(exchange.bytes(), Ordering::Relaxed);
+        backlog_bytes.fetch_add(exchange.bytes(), Ordering::Relaxed);
         let _ = sender.send(exchange);
     }
 }
@@ -111,25 +118,29 @@ impl Relay {
     }
 
     /// When the client hangs up, this future or the body that it gave is dropped, and the upstream's connection too.
-    pub async fn pass(self: Rc<Self>, request: Request<Incoming>) -> Response<Body> {
+    pub async fn forward(self: Rc<Self>, request: Request<Incoming>) -> Response<Body> {
         let (head, body) = request.into_parts();
         let headers = self.request_headers(head.headers);
         let open = (head.method == Method::POST).then(|| self.open(head.uri.path(), &headers));
         let mut url = self.upstream.url(head.uri.path());
         let query = url.query().into_iter().chain(head.uri.query()).collect::<Vec<_>>().join("&");
         url.set_query(Some(query.as_str()).filter(|query| !query.is_empty()));
-        let Ok(body) = request_body(Tap::new(body, open.clone(), Side::Request)).await else {
+        let Ok(body) = request_body(CopyingBody::new(body, open.clone(), Side::Request)).await else {
             return listen::whole(400, "text/plain", "the request broke off");
         };
         match self.client.request(head.method, url).headers(headers).body(body).send().await {
             Ok(response) => {
                 let (mut head, body) = Response::<reqwest::Body>::from(response).into_parts();
                 drop_hop_headers(&mut head.headers);
-                open.iter().for_each(|open| open.exchange().status = Some(head.status.as_u16()));
-                Response::from_parts(head, Box::pin(Tap::new(body, open, Side::Response)))
+                if let Some(open) = &open {
+                    open.exchange().status = Some(head.status.as_u16());
+                }
+                Response::from_parts(head, Box::pin(CopyingBody::new(body, open, Side::Response)))
             }
             Err(cause) => {
-                open.iter().for_each(|open| open.exchange().upstream_end = Some(UpstreamEnd::Unreachable));
+                if let Some(open) = &open {
+                    open.exchange().upstream_end = Some(UpstreamEnd::Unreachable);
+                }
                 let cause = root_cause(&cause.without_url());
                 let message = format!("abreast record got no answer from {}: {cause}", self.upstream);
                 listen::whole(502, "application/json", serde_json::json!({"error": {"message": message}}).to_string())
@@ -149,19 +160,20 @@ impl Relay {
         headers
     }
 
-    fn open(&self, path: &str, headers: &HeaderMap) -> Arc<Open> {
+    fn open(&self, path: &str, headers: &HeaderMap) -> Arc<OpenExchange> {
         let secret = headers.iter().filter(|(name, _)| crate::secrets::is_secret_name(name.as_str()));
         let credentials = secret.map(|(name, value)| (name.clone(), value.clone())).collect();
-        let exchange = Exchange { path: path.to_owned(), credentials, start: monotonic(), ..Exchange::default() };
-        Arc::new(Open(Mutex::new(exchange), self.exchange_sender.clone()))
+        let exchange =
+            CopiedExchange { path: path.to_owned(), credentials, start: monotonic(), ..CopiedExchange::default() };
+        Arc::new(OpenExchange(Mutex::new(exchange), self.exchange_sender.clone()))
     }
 }
 
 /// Read whole if it is small enough to record, since an upstream that is down or refuses it would leave it unread.
-async fn request_body(tap: Tap<Incoming>) -> io::Result<reqwest::Body> {
-    match hyper::body::Body::size_hint(&tap).exact() {
-        Some(bytes) if bytes <= MAX_COPY_BYTES as u64 => Ok(tap.collect().await?.to_bytes().into()),
-        _ => Ok(reqwest::Body::wrap(tap)),
+async fn request_body(body: CopyingBody<Incoming>) -> io::Result<reqwest::Body> {
+    match hyper::body::Body::size_hint(&body).exact() {
+        Some(bytes) if bytes <= MAX_COPY_BYTES as u64 => Ok(body.collect().await?.to_bytes().into()),
+        _ => Ok(reqwest::Body::wrap(body)),
     }
 }
 
@@ -180,36 +192,36 @@ enum Side {
 }
 
 /// A body that copies what passes through it.
-struct Tap<B> {
+struct CopyingBody<B> {
     body: B,
-    open: Option<Arc<Open>>,
+    open: Option<Arc<OpenExchange>>,
     side: Side,
     /// Held back for one poll, in which the chunks before it are flushed.
     error: Option<io::Error>,
 }
 
-impl<B> Tap<B> {
-    fn new(body: B, open: Option<Arc<Open>>, side: Side) -> Tap<B> {
-        Tap { body, open, side, error: None }
+impl<B> CopyingBody<B> {
+    fn new(body: B, open: Option<Arc<OpenExchange>>, side: Side) -> CopyingBody<B> {
+        CopyingBody { body, open, side, error: None }
     }
 
-    fn note(&self, chunk: &[u8], end: Option<UpstreamEnd>) {
-        let Some(mut exchange) = self.open.as_deref().map(Open::exchange) else { return };
+    fn copy(&self, chunk: &[u8], end: Option<UpstreamEnd>) {
+        let Some(mut exchange) = self.open.as_deref().map(OpenExchange::exchange) else { return };
         if self.side == Side::Response {
             exchange.upstream_end = end;
         }
-        if exchange.lost.is_some() {
+        if exchange.discard_reason.is_some() {
             return;
         }
         let copy = if self.side == Side::Request { &mut exchange.request } else { &mut exchange.response };
         copy.extend_from_slice(chunk);
         if copy.len() > MAX_COPY_BYTES {
-            exchange.give_up("the request or its answer is past the limit of 32 MiB");
+            exchange.discard_copies("the request or its answer is past the limit of 32 MiB");
         }
     }
 }
 
-impl<B> hyper::body::Body for Tap<B>
+impl<B> hyper::body::Body for CopyingBody<B>
 where
     B: hyper::body::Body<Data = Bytes, Error: std::error::Error + Send + Sync + 'static> + Unpin,
 {
@@ -223,17 +235,17 @@ where
         match ready!(Pin::new(&mut self.body).poll_frame(context)) {
             Some(Ok(frame)) => {
                 let chunk = frame.data_ref().map_or(&[][..], |chunk| chunk);
-                self.note(chunk, self.body.is_end_stream().then_some(UpstreamEnd::Whole));
+                self.copy(chunk, self.body.is_end_stream().then_some(UpstreamEnd::Complete));
                 Poll::Ready(Some(Ok(frame)))
             }
             Some(Err(cause)) => {
-                self.note(&[], Some(UpstreamEnd::Broken));
+                self.copy(&[], Some(UpstreamEnd::Broken));
                 self.error = Some(io::Error::other(cause));
                 context.waker().wake_by_ref();
                 Poll::Pending
             }
             None => {
-                self.note(&[], Some(UpstreamEnd::Whole));
+                self.copy(&[], Some(UpstreamEnd::Complete));
                 Poll::Ready(None)
             }
         }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde_json::{Value, json};
 
 use super::blocks::Salt;
-use super::call::said;
+use super::messages::message_text;
 use crate::time::Nanos;
 
 /// Past it, older turns are forgotten, and what continues them starts a new session.
@@ -19,15 +19,15 @@ pub struct Turn {
 }
 
 #[derive(Default)]
-pub struct Sessions {
+pub struct SessionTracker {
     /// By the hash of a request's messages, and by that of its messages with its answer.
     turns: HashMap<u64, Turn>,
     pub count: u64,
 }
 
-impl Sessions {
+impl SessionTracker {
     /// Gives a request's session, and the turn that it continues. `answer` is None if it failed.
-    pub fn place(
+    pub fn assign(
         &mut self,
         salt: &Salt,
         messages: &[Value],
@@ -35,10 +35,11 @@ impl Sessions {
         id: u64,
         end: Nanos,
     ) -> (u64, Option<Turn>) {
-        let hashes = salt.chain(0, messages.iter().map(said));
-        // Two users may ask the same, and their answers tell them apart. Clients also edit the answers they quote.
+        let hashes = salt.chain(0, messages.iter().map(message_text));
+        // The quoted answer tells apart two users who asked the same. A client may edit the answer, so the messages
+        // before it are the fallback.
         let continued =
-            |position: usize| self.turns.get(&answered(hashes[position])).or(self.turns.get(&hashes[position - 1]));
+            |position: usize| self.turns.get(&answer_key(hashes[position])).or(self.turns.get(&hashes[position - 1]));
         let quoted = (1..messages.len()).rfind(|position| messages[*position]["role"] == "assistant");
         let parent = quoted.and_then(continued).copied();
         let session = parent.map_or(self.count, |parent| parent.session);
@@ -47,14 +48,17 @@ impl Sessions {
             self.turns.clear();
         }
         if let Some((asked, answer)) = hashes.last().zip(answer) {
-            let with_answer = salt.hash(*asked, said(&json!({"role": "assistant", "content": answer})).as_bytes());
-            self.turns.extend([*asked, answered(with_answer)].map(|key| (key, Turn { id, session, end })));
+            let with_answer =
+                salt.hash(*asked, message_text(&json!({"role": "assistant", "content": answer})).as_bytes());
+            let turn = Turn { id, session, end };
+            self.turns.insert(*asked, turn);
+            self.turns.insert(answer_key(with_answer), turn);
         }
         (session, parent)
     }
 }
 
-/// Apart from the key of a request that ends in the same assistant's message.
-fn answered(hash: u64) -> u64 {
+/// Differs from the key of a request whose last message is the same assistant message.
+fn answer_key(hash: u64) -> u64 {
     !hash
 }

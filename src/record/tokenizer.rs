@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use hyper::HeaderMap;
 
-use super::call::Prompt;
 use crate::engines::kind::Kind;
 use crate::engines::{Address, Http, Identity, tokenize, tokenize_chat};
 use crate::error::Result;
+use crate::protocol::ClientPrompt;
 
-/// An upstream that has failed this often, and never succeeded, is not sent each prompt a second time for nothing.
+/// After this many failures without any success, the tokenizer is no longer asked.
 const MAX_TRIES: u32 = 10;
 
 pub struct Tokenizer {
@@ -26,17 +26,19 @@ impl Tokenizer {
     }
 
     /// None where the upstream has no tokenizer, or does not take this prompt.
-    pub fn ids(&mut self, credentials: &HeaderMap, model: &str, prompt: &Prompt) -> Option<Vec<u64>> {
+    pub fn ids(&mut self, credentials: &HeaderMap, model: &str, prompt: &ClientPrompt) -> Option<Vec<u64>> {
         let ids = match prompt {
-            Prompt::Ids(ids) => return Some(ids.clone()),
+            ClientPrompt::Ids(ids) => return Some(ids.clone()),
             _ if self.tries_left == Some(0) => return None,
-            Prompt::Text(text) => tokenize(&self.identity(credentials, model)?, text),
-            Prompt::Chat { messages, template_fields } => {
+            ClientPrompt::Text(text) => tokenize(&self.identity(credentials, model)?, text),
+            ClientPrompt::Chat { messages, template_fields } => {
                 let mut identity = self.identity(credentials, model)?;
                 if !template_fields.is_empty() {
                     let calls = &mut Arc::make_mut(&mut identity.kind).tokenize;
                     let chats = calls.chat.iter_mut().chain(&mut calls.render_chat);
-                    chats.for_each(|call| call.body.extend(template_fields.clone()));
+                    for call in chats {
+                        call.body.extend(template_fields.clone());
+                    }
                 }
                 tokenize_chat(&identity, messages.clone().into())
             }

@@ -13,21 +13,21 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use super::socket::{Clock, Socket, Stamps};
+use super::socket::{Clock, Socket, Timestamps};
 use crate::engines::{Http, RequestEncoder, tls_config};
 use crate::error::{Error, Result};
 use crate::time::{Nanos, monotonic};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Where one engine's requests go, and how they are worded.
+/// Where one engine's requests go, and how they are encoded.
 pub struct Destination {
     pub(super) encoder: Arc<RequestEncoder>,
     address: SocketAddr,
     tls: Option<(TlsConnector, ServerName<'static>)>,
     /// The request line, and the headers that all requests have.
     head: Vec<u8>,
-    /// What opening a connection takes.
+    /// How long opening a connection takes.
     pub(super) connect_time: Nanos,
 }
 
@@ -38,15 +38,15 @@ impl Destination {
         let failed = |cause: &dyn std::fmt::Display| Error::engine(format!("cannot reach {url}: {cause}"));
         let addresses: Vec<SocketAddr> =
             (url.host(), url.port()).to_socket_addrs().map_err(|cause| failed(&cause))?.collect();
-        let answering = |address: &SocketAddr| {
+        let try_connect = |address: &SocketAddr| {
             let before = monotonic();
             std::net::TcpStream::connect_timeout(address, Duration::from_secs(5))
                 .ok()
                 .map(|_| (*address, monotonic() - before))
         };
-        let unanswered = addresses.first().map(|address| (*address, Nanos::ZERO));
+        let first_address = addresses.first().map(|address| (*address, Nanos::ZERO));
         let (address, round_trip) =
-            addresses.iter().find_map(answering).or(unanswered).ok_or_else(|| failed(&"it has no address"))?;
+            addresses.iter().find_map(try_connect).or(first_address).ok_or_else(|| failed(&"it has no address"))?;
         let name = || ServerName::try_from(url.host().to_owned()).map_err(|cause| failed(&cause));
         let tls = if url.is_tls() { Some((TlsConnector::from(tls_config()?), name()?)) } else { None };
         let mut headers = HeaderMap::from_iter([
@@ -57,7 +57,7 @@ impl Destination {
             (CONNECTION, HeaderValue::from_static("close")),
         ]);
         headers.extend(http.headers.clone());
-        let mut head = format!("POST {} HTTP/1.1\r\n", url.target(encoder.path())).into_bytes();
+        let mut head = format!("POST {} HTTP/1.1\r\n", url.target(encoder.protocol.path())).into_bytes();
         for (name, value) in &headers {
             head.extend([name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat());
         }
@@ -65,21 +65,22 @@ impl Destination {
         Ok(Destination { encoder, address, tls, head, connect_time })
     }
 
-    /// How long before its time a request is made ready. Much longer would tie up the server's threads.
-    pub(super) fn lead(&self) -> Nanos {
+    /// How long before it is due a request is encoded and connected. A much longer time would tie up the server's threads.
+    pub(super) fn lead_time(&self) -> Nanos {
         self.connect_time.times(3.0).clamp(Nanos::millis(50), Nanos::secs(2))
     }
 
-    pub(super) fn request(&self, id: &str, body: &[u8]) -> Vec<u8> {
-        let own = format!("x-request-id: {id}\r\ncontent-length: {}\r\n\r\n", body.len());
-        [&self.head, own.as_bytes(), body].concat()
+    pub(super) fn http_request(&self, id: &str, body: &[u8]) -> Vec<u8> {
+        let own_headers = format!("x-request-id: {id}\r\ncontent-length: {}\r\n\r\n", body.len());
+        [&self.head, own_headers.as_bytes(), body].concat()
     }
 
     pub(super) async fn connect(&self, clock: &Rc<Clock>) -> io::Result<Connection> {
-        let (stamps, connecting) = (Rc::<Stamps>::default(), clock.now());
+        let timestamps = Rc::<Timestamps>::default();
+        let connecting = clock.now();
         let open = async {
             let socket =
-                Socket::new(tokio::net::TcpStream::connect(self.address).await?, clock.clone(), stamps.clone())?;
+                Socket::new(tokio::net::TcpStream::connect(self.address).await?, clock.clone(), timestamps.clone())?;
             io::Result::<Box<dyn Transport>>::Ok(match &self.tls {
                 Some((connector, name)) => Box::new(Box::pin(connector.connect(name.clone(), socket)).await?),
                 None => Box::new(socket),
@@ -88,22 +89,22 @@ impl Destination {
         let transport = tokio::time::timeout(CONNECT_TIMEOUT, open)
             .await
             .map_err(|_| io::Error::from(io::ErrorKind::TimedOut))??;
-        stamps.first_write.set(None);
-        Ok(Connection { transport, stamps, connecting, opened: clock.now() })
+        timestamps.first_write.set(None);
+        Ok(Connection { transport, timestamps, connecting, connected: clock.now() })
     }
 }
 
 pub struct Connection {
     pub transport: Box<dyn Transport>,
-    pub stamps: Rc<Stamps>,
+    pub timestamps: Rc<Timestamps>,
     pub connecting: Nanos,
-    pub opened: Nanos,
+    pub connected: Nanos,
 }
 
 impl Connection {
-    /// Both engines close an idle connection after 5 s, so one near that age is not trusted either.
-    pub fn is_fresh(&self, now: Nanos) -> bool {
-        now - self.opened < Nanos::secs(3) && !self.transport.socket().is_stale()
+    /// Both engines close an idle connection after 5 s, so one that is older than 3 s is not used.
+    pub fn is_usable(&self, now: Nanos) -> bool {
+        now - self.connected < Nanos::secs(3) && !self.transport.socket().is_stale()
     }
 }
 
@@ -123,8 +124,8 @@ impl Transport for TlsStream<Socket> {
     }
 }
 
-/// Whether this machine ran out of files, ports or memory, which is not the engine's doing.
-pub fn is_our_fault(error: &io::Error) -> bool {
+/// Whether this machine ran out of files, ports or memory, which is not the engine's fault.
+pub fn is_local_resource_error(error: &io::Error) -> bool {
     matches!(
         error.raw_os_error(),
         Some(libc::EMFILE | libc::ENFILE | libc::EADDRNOTAVAIL | libc::ENOBUFS | libc::ENOMEM)

@@ -1,12 +1,12 @@
-//! What a replay reports. All times count from the run's epoch.
+//! The events that a replay writes to the journal. All times count from the run's epoch.
+//!
+//! The journal stores the fields of these types by name, so renaming one changes its format.
 
 use serde::{Deserialize, Serialize};
 
-use super::dispatch::Played;
 use crate::model::{Capacity, ContentId, Metric, Outcome, Phase, Piece, Tokens};
-use crate::plan::Pass;
+use crate::protocol::{Output, Reported};
 use crate::time::Nanos;
-use crate::wire::{Output, Reported};
 
 /// `key` ties a request's events together.
 #[derive(Clone, Debug, PartialEq)]
@@ -40,7 +40,7 @@ pub struct PassRecord {
     pub openings: Vec<Piece>,
     pub start: Nanos,
     pub window_start: Nanos,
-    /// At the start, None where the last request decides it.
+    /// At the start, None for a window that ends with its last request.
     pub window_end: Option<Nanos>,
     pub end: Option<Nanos>,
     /// It ran to its planned end.
@@ -56,16 +56,16 @@ pub struct Health {
     pub lost_events: u64,
     /// The most events that waited for the journal at once.
     pub peak_backlog: u64,
-    /// Jumps of the wall clock, from which the kernel's stamps are converted.
+    /// Jumps of the wall clock, from which the kernel's timestamps are converted.
     pub clock_steps: u64,
-    /// Reads without a kernel stamp, which were timed when they were read.
+    /// Reads without a kernel timestamp, which were timed when they were read.
     pub unstamped_reads: u64,
     /// The longest that received bytes waited to be read.
     pub longest_read_delay: Nanos,
 }
 
 impl Health {
-    pub fn join(self, other: Health) -> Health {
+    pub fn combined_with(self, other: Health) -> Health {
         Health {
             lost_events: self.lost_events + other.lost_events,
             peak_backlog: self.peak_backlog.max(other.peak_backlog),
@@ -76,26 +76,7 @@ impl Health {
     }
 }
 
-impl PassRecord {
-    pub(super) fn started(&self, pass: &Pass, start: Nanos) -> PassRecord {
-        let window_start = start + pass.level.workload.window.warmup.0;
-        let window_end = pass.level.duration().map(|duration| window_start + duration);
-        PassRecord { level: pass.ordinal, repeat: pass.repeat, start, window_start, window_end, ..self.clone() }
-    }
-
-    pub(super) fn ended(self, pass: &Pass, parts: &[Played]) -> PassRecord {
-        let end = parts.iter().map(|part| part.end).max().unwrap_or(self.start);
-        let is_whole = parts.iter().all(|part| part.is_whole);
-        let last_request =
-            parts.iter().map(|part| part.last_measured_end).max().filter(|_| is_whole && pass.level.can_run_out());
-        let window_end =
-            [self.window_end, last_request, Some(end)].into_iter().flatten().min().max(Some(self.window_start));
-        let health = parts.iter().fold(Health::default(), |health, part| health.join(part.health));
-        PassRecord { window_end, end: Some(end), is_whole, health, ..self }
-    }
-}
-
-/// A request whose time has come.
+/// A request that has become due.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Released {

@@ -1,4 +1,4 @@
-//! One request, from being made ready to its last byte.
+//! One request, from its encoding to the last byte of its response.
 
 use std::cell::RefCell;
 use std::future::poll_fn;
@@ -7,39 +7,33 @@ use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Poll, ready};
 
-use super::connection::{Connection, is_our_fault};
-use super::socket::Stamps;
+use super::connection::{Connection, is_local_resource_error};
+use super::dispatch::Release;
+use super::events::{Ended, JournalEvent, Released};
+use super::socket::Timestamps;
 use super::transfer::Transfer;
-use super::{Ended, JournalEvent, Released, Worker};
+use super::worker::Worker;
 use crate::engines::{Answers, root_cause};
-use crate::model::{Outcome, Phase, Tokens};
-use crate::plan::Request;
+use crate::model::{Outcome, Tokens};
+use crate::protocol::{Output, RequestStatus, ResponseDecoder, StreamEnd};
 use crate::time::Nanos;
-use crate::wire::{Answer, Disposition, Ending, Output, Response};
+use crate::wire::ResponseParser;
 use crate::workload::Segment;
 
-/// After the finish reason only counts can follow, so a server that stays silent is not waited for long.
-const AFTER_FINISH: Nanos = Nanos::secs(5);
+/// The stall timeout after a finish reason or an error status, when no further token can come.
+const TRAILER_TIMEOUT: Nanos = Nanos::secs(5);
 const MAX_ERROR_BODY_BYTES: usize = 1 << 16;
 
-/// A stream may run this far past its `max_tokens` before it is taken to be endless.
-const OVERRUN: Tokens = 16_384;
+/// A stream that runs this far past its `max_tokens` is taken to be endless.
+const MAX_EXCESS_TOKENS: Tokens = 16_384;
 
-/// Of an answer whose text is kept, for the tables or for its next turn.
+/// The limit for an answer whose text is kept, for the tables or for its next turn.
 const MAX_TEXT_BYTES: usize = 64 << 20;
-
-/// Connections that a thread holds open for requests that will follow at once.
-pub const MAX_SPARES: usize = 64;
 
 static NEXT_KEY: AtomicU64 = AtomicU64::new(0);
 
-/// A request with all that the dispatcher has decided about it.
-pub struct Job {
-    pub request: Request,
-    pub phase: Phase,
-    pub user: Option<u32>,
-    pub answers: Rc<RefCell<Answers>>,
-}
+/// The engine's earlier answers in a conversation, which later prompts quote.
+pub type SharedAnswers = Rc<RefCell<Answers>>;
 
 pub struct Finished {
     pub end: Nanos,
@@ -49,69 +43,75 @@ pub struct Finished {
 /// Records its own cancellation if it is dropped while open.
 struct Exchange<'a> {
     worker: &'a Rc<Worker>,
-    job: &'a Job,
+    release: &'a Release<SharedAnswers>,
     key: u64,
-    due: Nanos,
-    unannounced: Option<Box<Released>>,
-    state: State,
-    response: Response,
-    answer: Answer,
+    /// Held until the request is due, so that one which never becomes due leaves no row.
+    released_event: Option<Box<Released>>,
+    state: SendState,
+    http: ResponseParser,
+    decoder: ResponseDecoder,
     text: String,
     error_body: Vec<u8>,
-    /// The number of the read that the answer was last fed from.
+    /// The number of the socket read that the decoder was last fed from.
     last_read: u64,
     first_output: Option<Nanos>,
-    /// When it was sent, or last gave a token.
-    progress: Nanos,
-    needs_spare: bool,
+    /// When the request was sent, or its latest token came. The stall timeout counts from here.
+    last_progress: Nanos,
+    /// Another request will need a connection as soon as this one ends.
+    needs_spare_connection: bool,
 }
 
-enum State {
+enum SendState {
     Unsent,
-    Sending { connecting: Nanos, connected: Nanos, stamps: Rc<Stamps> },
+    Sending { connecting: Nanos, connected: Nanos, timestamps: Rc<Timestamps> },
     Sent,
     Recorded,
 }
 
-/// Why an exchange stopped: in the answer, or before there was one.
-type Stop = Result<Ending, Disposition>;
+/// How the stream ended, or a failure that decides the outcome whatever the stream held.
+type ExchangeEnd = Result<StreamEnd, RequestStatus>;
 
-/// `followed_at_once` says that another request will need a connection the moment that this one ends.
-pub async fn run(worker: &Rc<Worker>, job: &Job, due: Nanos, followed_at_once: bool) -> Finished {
-    let (clock, rank) = (&worker.clock, job.request.index);
-    if due - worker.destination.lead() > clock.now() {
-        worker.timer.until(clock.monotonic(due - worker.destination.lead()), rank).await;
+/// Encodes the request and connects shortly before it is due, sends it when it is due, and reads the response.
+pub async fn run(worker: &Rc<Worker>, release: &Release<SharedAnswers>) -> Finished {
+    let clock = &worker.clock;
+    let rank = release.request.index;
+    let prepare_at = release.due - worker.destination.lead_time();
+    if prepare_at > clock.now() {
+        worker.timer.until(clock.monotonic(prepare_at), rank).await;
     }
-    let (mut exchange, request) = Exchange::prepare(worker, job, due, followed_at_once);
-    if worker.spares.borrow().is_empty() {
-        worker.give_way().await;
+    let (mut exchange, request) = Exchange::prepare(worker, release);
+    if worker.spare_connections.borrow().is_empty() {
+        worker.yield_to_streams().await;
     }
-    let spare = worker.spares.borrow_mut().pop();
-    let early = match spare {
-        None if clock.now() < due => worker.destination.connect(clock).await.ok(),
-        spare => spare,
-    };
-    worker.timer.until(clock.monotonic(due), rank).await;
-    exchange.announce();
-    let connection = match early.filter(|early| early.is_fresh(clock.now())) {
-        Some(early) => Ok(early),
+    let mut early_connection = worker.spare_connections.borrow_mut().pop();
+    if early_connection.is_none() && clock.now() < release.due {
+        early_connection = worker.destination.connect(clock).await.ok();
+    }
+    worker.timer.until(clock.monotonic(release.due), rank).await;
+    exchange.record_release();
+    let connection = match early_connection.filter(|connection| connection.is_usable(clock.now())) {
+        Some(connection) => Ok(connection),
         None => worker.destination.connect(clock).await,
     };
-    let stop = match connection {
-        Ok(connection) => exchange.converse(connection, request).await,
-        Err(cause) if is_our_fault(&cause) => {
-            Err(Disposition::new(Outcome::NotSent, format!("this machine could not open a connection: {cause}")))
+    let end = match connection {
+        Ok(connection) => exchange.send_and_read(connection, request).await,
+        Err(cause) if is_local_resource_error(&cause) => {
+            Err(RequestStatus::new(Outcome::NotSent, format!("this machine could not open a connection: {cause}")))
         }
-        Err(cause) => Err(Disposition::new(Outcome::ConnectError, cause.to_string())),
+        Err(cause) => Err(RequestStatus::new(Outcome::ConnectError, cause.to_string())),
     };
-    exchange.record(stop)
+    exchange.record_end(end)
 }
 
 impl<'a> Exchange<'a> {
-    fn prepare(worker: &'a Rc<Worker>, job: &'a Job, due: Nanos, needs_spare: bool) -> (Exchange<'a>, Vec<u8>) {
-        let (request, pass, key) = (&job.request, &worker.pass, NEXT_KEY.fetch_add(1, Ordering::Relaxed));
+    /// Also returns the bytes of the HTTP request.
+    fn prepare(worker: &'a Rc<Worker>, release: &'a Release<SharedAnswers>) -> (Exchange<'a>, Vec<u8>) {
+        let request = &release.request;
+        let pass = &worker.pass;
+        let encoder = &worker.destination.encoder;
+        let key = NEXT_KEY.fetch_add(1, Ordering::Relaxed);
         let keep_text = pass.level.workload.keep_text;
-        let rendered = worker.destination.encoder.render(request, &job.answers.borrow());
+        let encoded = encoder.encode(request, &release.conversation.borrow());
         let number = if request.index < 0 { format!("w{}", -1 - request.index) } else { request.index.to_string() };
         let released = Box::new(Released {
             key,
@@ -120,91 +120,84 @@ impl<'a> Exchange<'a> {
             repeat: pass.repeat,
             index: request.index,
             id: format!("e{}.l{}.r{}.{number}", worker.engine, pass.ordinal, pass.repeat),
-            phase: job.phase,
-            user: job.user,
+            phase: release.phase,
+            user: release.user,
             turn: request.turn,
-            due,
+            due: release.due,
             input_tokens: request.prompt.iter().all(Segment::is_exact).then(|| request.input_tokens()),
             estimated_input_tokens: request.input_tokens(),
             output_tokens: request.output_tokens,
             cancel_after: request.cancel_after,
-            pieces: rendered.pieces,
+            pieces: encoded.pieces,
             answer: request.answer,
-            prompt: keep_text.then(|| String::from_utf8_lossy(&rendered.body[rendered.prompt]).into_owned()),
+            prompt: keep_text.then(|| String::from_utf8_lossy(&encoded.body[encoded.prompt]).into_owned()),
         });
-        let http = worker.destination.request(&released.id, &rendered.body);
-        let (answer, unannounced) = (Answer::new(keep_text || request.answer.is_some()), Some(released));
-        (
-            Exchange {
-                worker,
-                job,
-                key,
-                due,
-                unannounced,
-                state: State::Unsent,
-                response: Response::default(),
-                answer,
-                text: String::new(),
-                error_body: Vec::new(),
-                last_read: 0,
-                first_output: None,
-                progress: due,
-                needs_spare,
-            },
-            http,
-        )
+        let http_request = worker.destination.http_request(&released.id, &encoded.body);
+        let exchange = Exchange {
+            worker,
+            release,
+            key,
+            released_event: Some(released),
+            state: SendState::Unsent,
+            http: ResponseParser::default(),
+            decoder: ResponseDecoder::new(encoder.protocol, keep_text || request.answer.is_some()),
+            text: String::new(),
+            error_body: Vec::new(),
+            last_read: 0,
+            first_output: None,
+            last_progress: release.due,
+            needs_spare_connection: release.pause_after.is_some_and(|pause| pause < worker.destination.lead_time()),
+        };
+        (exchange, http_request)
     }
 
-    fn announce(&mut self) {
-        if let Some(released) = self.unannounced.take() {
-            self.worker.outbox.borrow_mut().push(JournalEvent::Released(released));
+    fn record_release(&mut self) {
+        if let Some(released) = self.released_event.take() {
+            self.worker.record(JournalEvent::Released(released));
         }
     }
 
-    fn note_sent(&mut self) {
-        if let State::Sending { connecting, connected, stamps } = &self.state
-            && let Some(sent) = stamps.first_write.get()
+    /// Does nothing before the first byte is written, or after it has been recorded.
+    fn record_send(&mut self) {
+        if let SendState::Sending { connecting, connected, ref timestamps } = self.state
+            && let Some(sent) = timestamps.first_write.get()
         {
-            self.worker.outbox.borrow_mut().push(JournalEvent::Sent {
-                key: self.key,
-                connecting: *connecting,
-                connected: *connected,
-                sent,
-            });
-            self.state = State::Sent;
+            self.worker.record(JournalEvent::Sent { key: self.key, connecting, connected, sent });
+            self.state = SendState::Sent;
         }
     }
 
-    async fn converse(&mut self, connection: Connection, request: Vec<u8>) -> Stop {
-        let (worker, Connection { transport, stamps, connecting, opened }) = (self.worker, connection);
+    async fn send_and_read(&mut self, connection: Connection, request: Vec<u8>) -> ExchangeEnd {
+        let worker = self.worker;
+        let Connection { transport, timestamps, connecting, connected } = connection;
         let mut transfer = Transfer::new(transport, request);
-        self.state = State::Sending { connecting, connected: opened, stamps: stamps.clone() };
-        self.progress = worker.clock.now();
-        // Set again only when it rings, and not at every token.
-        let mut alarm = pin!(tokio::time::sleep(self.stall_timeout().min(AFTER_FINISH).to_duration()));
+        self.state = SendState::Sending { connecting, connected, timestamps: timestamps.clone() };
+        self.last_progress = worker.clock.now();
+        // The timer is reset only when it fires, which is cheaper than resetting it at every token.
+        let mut stall_timer = pin!(tokio::time::sleep(self.stall_timeout().min(TRAILER_TIMEOUT).to_duration()));
         poll_fn(|context| {
-            let mut buffer = worker.buffer.borrow_mut();
+            let mut buffer = worker.read_buffer.borrow_mut();
             loop {
                 let read = transfer.poll(context, &mut buffer);
-                self.note_sent();
-                let stop = match read {
-                    Poll::Ready(Ok([])) if self.response.may_close() => Some(Ok(Ending::Closed)),
-                    Poll::Ready(Ok([])) => Some(Ok(Ending::Broken("the server closed it".into()))),
-                    Poll::Ready(Ok(bytes)) => self.take(bytes, &stamps).transpose(),
-                    Poll::Ready(Err(cause)) => Some(Ok(Ending::Broken(root_cause(&cause)))),
+                self.record_send();
+                let end = match read {
+                    Poll::Ready(Ok([])) if self.http.may_close() => Some(Ok(StreamEnd::Closed)),
+                    Poll::Ready(Ok([])) => Some(Ok(StreamEnd::Broken("the server closed it".into()))),
+                    Poll::Ready(Ok(bytes)) => self.on_read(bytes, &timestamps).transpose(),
+                    Poll::Ready(Err(cause)) => Some(Ok(StreamEnd::Broken(root_cause(&cause)))),
                     Poll::Pending => break,
                 };
-                if let Some(stop) = stop {
-                    return Poll::Ready(stop);
+                if let Some(end) = end {
+                    return Poll::Ready(end);
                 }
             }
             loop {
-                let left = self.progress + self.patience() - worker.clock.now();
+                let left = self.last_progress + self.current_timeout() - worker.clock.now();
                 if left <= Nanos::ZERO {
-                    return Poll::Ready(Ok(Ending::Stalled(self.stall_timeout())));
+                    return Poll::Ready(Ok(StreamEnd::Stalled(self.stall_timeout())));
                 }
-                ready!(alarm.as_mut().poll(context));
-                alarm.as_mut().reset(tokio::time::Instant::now() + left.min(AFTER_FINISH).to_duration());
+                ready!(stall_timer.as_mut().poll(context));
+                stall_timer.as_mut().reset(tokio::time::Instant::now() + left.min(TRAILER_TIMEOUT).to_duration());
             }
         })
         .await
@@ -214,135 +207,139 @@ impl<'a> Exchange<'a> {
         self.worker.pass.level.workload.stall_timeout.0
     }
 
-    fn patience(&self) -> Nanos {
-        let expects_little = self.answer.is_finished() || self.refusal().is_some();
-        if expects_little { self.stall_timeout().min(AFTER_FINISH) } else { self.stall_timeout() }
+    fn current_timeout(&self) -> Nanos {
+        let expects_tokens = !self.decoder.has_finish_reason() && self.error_status().is_none();
+        if expects_tokens { self.stall_timeout() } else { self.stall_timeout().min(TRAILER_TIMEOUT) }
     }
 
-    fn refusal(&self) -> Option<u16> {
-        self.response.status().filter(|status| *status != 200)
+    fn error_status(&self) -> Option<u16> {
+        self.http.status().filter(|status| *status != 200)
     }
 
-    /// Takes one read, and says how the exchange ends if it does.
-    fn take(&mut self, mut bytes: &[u8], stamps: &Stamps) -> Result<Option<Ending>, Disposition> {
-        let (time, read) = (stamps.last_read.get(), stamps.reads.get());
+    /// Handles the bytes of one socket read. Returns `Ok(None)` if the response goes on.
+    fn on_read(&mut self, mut bytes: &[u8], timestamps: &Timestamps) -> Result<Option<StreamEnd>, RequestStatus> {
+        let time = timestamps.last_read.get();
+        let read_number = timestamps.reads.get();
         loop {
-            let piece = match self.response.piece(&mut bytes) {
-                Ok(Some(piece)) => piece,
-                Ok(None) => return Ok(self.response.is_over().then_some(Ending::Closed)),
-                Err(cause) if self.response.status().is_some() => return Ok(Some(Ending::Broken(cause))),
+            let body = match self.http.next_body_part(&mut bytes) {
+                Ok(Some(body)) => body,
+                Ok(None) => return Ok(self.http.is_over().then_some(StreamEnd::Closed)),
+                Err(cause) if self.http.status().is_some() => return Ok(Some(StreamEnd::Broken(cause))),
                 Err(cause) => {
-                    return Err(Disposition::new(Outcome::ProtocolError, format!("the answer is not HTTP: {cause}")));
+                    return Err(RequestStatus::new(Outcome::ProtocolError, format!("the answer is not HTTP: {cause}")));
                 }
             };
-            let ending = if self.refusal().is_some() {
-                self.error_body.extend_from_slice(piece);
-                self.progress = *self.first_output.get_or_insert(time);
-                (self.error_body.len() >= MAX_ERROR_BODY_BYTES).then_some(Ending::Closed)
+            let end = if self.error_status().is_some() {
+                self.error_body.extend_from_slice(body);
+                self.last_progress = *self.first_output.get_or_insert(time);
+                (self.error_body.len() >= MAX_ERROR_BODY_BYTES).then_some(StreamEnd::Closed)
             } else {
-                let is_same_read = std::mem::replace(&mut self.last_read, read) == read;
-                self.take_answer(time, is_same_read, piece)?
+                let is_same_read = self.last_read == read_number;
+                self.last_read = read_number;
+                self.on_stream_bytes(time, is_same_read, body)?
             };
-            if ending.is_some() {
-                return Ok(ending);
+            if end.is_some() {
+                return Ok(end);
             }
         }
     }
 
-    fn take_answer(&mut self, time: Nanos, is_same_read: bool, piece: &[u8]) -> Result<Option<Ending>, Disposition> {
-        let (worker, request, before) = (self.worker, &self.job.request, self.answer.tokens());
-        let (key, text) = (self.key, &mut self.text);
-        self.answer.feed(time, is_same_read, piece, |output| emit(worker, key, text, output));
-        let tokens = self.answer.tokens();
-        if self.answer.is_over() {
-            return Ok(Some(Ending::Closed));
+    fn on_stream_bytes(
+        &mut self,
+        time: Nanos,
+        is_same_read: bool,
+        bytes: &[u8],
+    ) -> Result<Option<StreamEnd>, RequestStatus> {
+        let tokens_before = self.decoder.tokens();
+        self.decoder.feed(time, is_same_read, bytes, |output| {
+            record_output(self.worker, self.key, &mut self.text, output);
+        });
+        if self.decoder.is_over() {
+            return Ok(Some(StreamEnd::Closed));
         }
-        if tokens > before {
-            self.progress = time;
-            let pace = (time - *self.first_output.get_or_insert(time)).times(1.0 / f64::from(tokens));
-            let left = request.cancel_after.unwrap_or(request.output_tokens).saturating_sub(tokens);
-            let is_near_its_end =
-                left <= 1 || (pace > Nanos::ZERO && pace.times(left.into()) < worker.destination.connect_time);
-            if is_near_its_end && std::mem::take(&mut self.needs_spare) {
-                tokio::task::spawn_local(open_spare(worker.clone()));
+        let tokens = self.decoder.tokens();
+        if tokens > tokens_before {
+            self.last_progress = time;
+            let first_output = *self.first_output.get_or_insert(time);
+            if self.needs_spare_connection && self.is_about_to_end(time - first_output) {
+                self.needs_spare_connection = false;
+                tokio::task::spawn_local(self.worker.clone().open_spare_connection());
             }
         }
-        if request.cancel_after.is_some_and(|limit| tokens >= limit) && !self.answer.is_finished() {
-            return Ok(Some(Ending::Cancelled));
+        let user_cancels = self.release.request.cancel_after.is_some_and(|limit| tokens >= limit);
+        if user_cancels && !self.decoder.has_finish_reason() {
+            return Ok(Some(StreamEnd::Cancelled));
         }
-        self.check_limits().map(|()| None)
+        self.check_limits()?;
+        Ok(None)
     }
 
-    fn check_limits(&self) -> Result<(), Disposition> {
-        let excess = if self.answer.tokens() > self.job.request.output_tokens.saturating_add(OVERRUN) {
-            format!("{OVERRUN} tokens past max_tokens")
+    /// Whether the remaining tokens will take less time than opening a connection does.
+    fn is_about_to_end(&self, decode_time: Nanos) -> bool {
+        let request = &self.release.request;
+        let tokens = self.decoder.tokens();
+        let tokens_left = request.cancel_after.unwrap_or(request.output_tokens).saturating_sub(tokens);
+        let tpot = decode_time.times(1.0 / f64::from(tokens));
+        let time_left = tpot.times(tokens_left.into());
+        tokens_left <= 1 || (tpot > Nanos::ZERO && time_left < self.worker.destination.connect_time)
+    }
+
+    fn check_limits(&self) -> Result<(), RequestStatus> {
+        let excess = if self.decoder.tokens() > self.release.request.output_tokens.saturating_add(MAX_EXCESS_TOKENS) {
+            format!("{MAX_EXCESS_TOKENS} tokens past max_tokens")
         } else if self.text.len() > MAX_TEXT_BYTES {
             format!("past the limit of {} MiB of text", MAX_TEXT_BYTES >> 20)
         } else {
             return Ok(());
         };
-        Err(Disposition::new(Outcome::ProtocolError, format!("the stream ran {excess}, and was left")))
+        Err(RequestStatus::new(Outcome::ProtocolError, format!("the stream ran {excess}, so abreast closed it")))
     }
 
-    fn record(&mut self, stop: Stop) -> Finished {
-        self.announce();
-        self.note_sent();
-        let refused =
-            self.refusal().map(|status| Disposition::refused(status, &String::from_utf8_lossy(&self.error_body)));
-        let stop = refused.map_or(stop, Err);
-        let (worker, key, text, now) = (self.worker, self.key, &mut self.text, self.worker.clock.now());
-        let was_sent = matches!(std::mem::replace(&mut self.state, State::Recorded), State::Sent);
-        let (ending, overruling) = match stop {
-            Ok(Ending::Broken(cause)) if !was_sent => {
-                (Ending::Closed, Some(Disposition::new(Outcome::ConnectError, cause)))
-            }
-            Ok(_) if !was_sent => {
-                (Ending::Closed, Some(Disposition::new(Outcome::NotSent, "the run stopped before it was sent")))
-            }
-            Ok(ending) => (ending, None),
-            Err(verdict) => (Ending::Closed, Some(verdict)),
+    fn record_end(&mut self, end: ExchangeEnd) -> Finished {
+        self.record_release();
+        self.record_send();
+        let was_sent = matches!(self.state, SendState::Sent);
+        self.state = SendState::Recorded;
+        let end = match (self.error_status(), end) {
+            (Some(status), _) => Err(RequestStatus::http_error(status, &String::from_utf8_lossy(&self.error_body))),
+            (_, Ok(StreamEnd::Broken(cause))) if !was_sent => Err(RequestStatus::new(Outcome::ConnectError, cause)),
+            (_, Ok(_)) if !was_sent => Err(RequestStatus::new(Outcome::NotSent, "the run stopped before it was sent")),
+            (_, end) => end,
         };
-        let (verdict, reported) = self.answer.finish(now, ending, |output| emit(worker, key, text, output));
-        let Disposition { outcome, error } = overruling.unwrap_or(verdict);
-        let said_its_end = matches!(outcome, Outcome::Ok | Outcome::EngineError);
-        let end = self.answer.last_event().filter(|_| said_its_end).unwrap_or(now);
-        self.job
-            .answers
-            .borrow_mut()
-            .extend(self.job.request.answer.map(|answer| (answer, std::mem::take(&mut self.text))));
-        worker.outbox.borrow_mut().push(JournalEvent::Ended(Box::new(Ended {
-            key,
-            end,
-            outcome,
-            error,
-            http_status: self.response.status(),
-            reported,
-        })));
+        let (stream_end, failure) = match end {
+            Ok(stream_end) => (stream_end, None),
+            Err(failure) => (StreamEnd::Closed, Some(failure)),
+        };
+        let now = self.worker.clock.now();
+        let (stream_status, reported) = self.decoder.finish(now, stream_end, |output| {
+            record_output(self.worker, self.key, &mut self.text, output);
+        });
+        let RequestStatus { outcome, error } = failure.unwrap_or(stream_status);
+        let was_ended_by_engine = matches!(outcome, Outcome::Ok | Outcome::EngineError);
+        let end = self.decoder.last_event().filter(|_| was_ended_by_engine).unwrap_or(now);
+        if let Some(answer_id) = self.release.request.answer {
+            self.release.conversation.borrow_mut().insert(answer_id, std::mem::take(&mut self.text));
+        }
+        let ended = Ended { key: self.key, end, outcome, error, http_status: self.http.status(), reported };
+        self.worker.record(JournalEvent::Ended(Box::new(ended)));
         Finished { end, outcome }
     }
 }
 
 impl Drop for Exchange<'_> {
     fn drop(&mut self) {
-        if !matches!(self.state, State::Recorded) && self.worker.clock.now() >= self.due {
-            self.record(Ok(Ending::Cancelled));
+        if !matches!(self.state, SendState::Recorded) && self.worker.clock.now() >= self.release.due {
+            self.record_end(Ok(StreamEnd::Cancelled));
         }
     }
 }
 
-fn emit(worker: &Worker, key: u64, answer: &mut String, mut output: Output) {
+fn record_output(worker: &Worker, key: u64, answer: &mut String, mut output: Output) {
     if let Some(text) = &output.text {
         answer.push_str(text);
-        output.text.take_if(|_| !worker.pass.level.workload.keep_text);
+        if !worker.pass.level.workload.keep_text {
+            output.text = None;
+        }
     }
-    worker.outbox.borrow_mut().push(JournalEvent::Output { key, output });
-}
-
-async fn open_spare(worker: Rc<Worker>) {
-    worker.give_way().await;
-    if worker.spares.borrow().len() < MAX_SPARES
-        && let Ok(spare) = worker.destination.connect(&worker.clock).await
-    {
-        worker.spares.borrow_mut().push(spare);
-    }
+    worker.record(JournalEvent::Output { key, output });
 }

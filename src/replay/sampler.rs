@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use super::{EventSender, JournalEvent, Scrape, Series};
+use super::event_queue::EventSender;
+use super::events::{JournalEvent, Scrape, Series};
 use crate::engines::kind::Metrics;
 use crate::engines::{Http, Identity, path_for};
 use crate::machine::{self, Gpus};
@@ -14,10 +15,10 @@ use crate::model::{ContentId, Metric};
 use crate::time::{Epoch, Nanos};
 use crate::wire::prometheus;
 
-/// How long the run waits for a reading at the edge of a level.
-const EDGE_PATIENCE: Duration = Duration::from_secs(1);
+/// How long the run waits for a reading at the start or end of a pass.
+const EDGE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Beyond these, series that have no name of ours are left out.
+/// Beyond these, series that map to no `Metric` are left out.
 const MAX_SERIES: usize = 5000;
 
 pub type Reading = Vec<(Series, f64)>;
@@ -25,15 +26,17 @@ pub type Reading = Vec<(Series, f64)>;
 /// Why a metrics page gave no reading.
 #[derive(Clone, Debug, PartialEq)]
 pub enum NoReading {
-    /// It is not there, or not for us, so asking again is no use.
+    /// The page does not exist or access is denied, with the HTTP status. Asking again is of no use.
     Absent(u16),
     Failed(String),
 }
 
 /// Stops when it is dropped.
 pub struct Sampler {
-    pokes: Sender<Sender<()>>,
-    is_prompt: bool,
+    /// Asks for a reading now. The sender that is passed is dropped when the reading has been taken.
+    triggers: Sender<Sender<()>>,
+    /// It once missed `EDGE_TIMEOUT`, so it is no longer waited for.
+    is_slow: bool,
 }
 
 impl Sampler {
@@ -80,13 +83,14 @@ impl Sampler {
         event_sender: EventSender,
         mut read: impl FnMut() -> Option<Reading> + Send + 'static,
     ) -> Sampler {
-        let (pokes, poked) = mpsc::channel();
+        let (triggers, triggered) = mpsc::channel();
         std::thread::spawn(move || {
-            let (mut numbers, mut next) = (HashMap::new(), Instant::now() + interval.to_duration());
+            let mut numbers = HashMap::new();
+            let mut next = Instant::now() + interval.to_duration();
             loop {
-                let _receipt = match poked.recv_timeout(next.saturating_duration_since(Instant::now())) {
+                let _done = match triggered.recv_timeout(next.saturating_duration_since(Instant::now())) {
                     Err(RecvTimeoutError::Disconnected) => return,
-                    receipt => receipt,
+                    done => done,
                 };
                 next = Instant::now() + interval.to_duration();
                 let Some(reading) = tracing::info_span!("sample", engine).in_scope(&mut read) else { return };
@@ -105,21 +109,23 @@ impl Sampler {
                 event_sender.send(vec![JournalEvent::Scrape(Box::new(scrape))]);
             }
         });
-        Sampler { pokes, is_prompt: true }
+        Sampler { triggers, is_slow: false }
     }
 
-    /// Takes a reading from each now, so that counters have a value at both edges of a level. One that was too
-    /// slow for that once is still asked, but no longer waited for.
+    /// Takes a reading from each sampler now, so that counters have a value at the start and the end of a pass.
     pub fn read_now<'a>(samplers: impl IntoIterator<Item = &'a mut Sampler>) {
-        let poke = |sampler: &'a mut Sampler| {
-            let (receipt, done) = mpsc::channel();
-            let _ = sampler.pokes.send(receipt);
-            (sampler, done)
-        };
-        let (poked, deadline) = (samplers.into_iter().map(poke).collect::<Vec<_>>(), Instant::now() + EDGE_PATIENCE);
-        for (sampler, done) in poked.into_iter().filter(|(sampler, _)| sampler.is_prompt) {
-            sampler.is_prompt =
-                done.recv_timeout(deadline.saturating_duration_since(Instant::now())) != Err(RecvTimeoutError::Timeout);
+        let mut awaited = Vec::new();
+        for sampler in samplers {
+            let (done_sender, done) = mpsc::channel();
+            let _ = sampler.triggers.send(done_sender);
+            if !sampler.is_slow {
+                awaited.push((sampler, done));
+            }
+        }
+        let deadline = Instant::now() + EDGE_TIMEOUT;
+        for (sampler, done) in awaited {
+            let time_left = deadline.saturating_duration_since(Instant::now());
+            sampler.is_slow = done.recv_timeout(time_left) == Err(RecvTimeoutError::Timeout);
         }
     }
 }
@@ -162,27 +168,22 @@ pub fn scrape(http: &Http, metrics: &Metrics, model: &str) -> Result<Reading, No
     }
     let mut samples = prometheus::parse(&reply.body);
     samples.retain(|sample| sample.value.is_finite() && !sample.name.ends_with("_created"));
+    // Each metric is read from the first of its source names that the page has.
     let is_present = |name: &&String| samples.iter().any(|sample| sample.name == **name);
-    let ours: HashMap<String, Metric> = metrics
-        .names
-        .iter()
-        .filter_map(|(ours, theirs)| Some((theirs.iter().find(is_present)?.clone(), *ours)))
-        .collect();
-    let series = samples.into_iter().map(|sample| {
-        let labels = serde_json::to_string(&sample.labels).unwrap_or_default();
-        (
-            Series {
-                name: ours.get(&sample.name).copied(),
-                source_name: sample.name,
-                labels,
-                is_counter: sample.is_counter,
-            },
-            sample.value,
-        )
-    });
-    Ok(series
-        .enumerate()
-        .filter(|(position, (series, _))| *position < MAX_SERIES || series.name.is_some())
-        .map(|(_, value)| value)
-        .collect())
+    let mut metric_by_source: HashMap<String, Metric> = HashMap::new();
+    for (metric, source_names) in &metrics.names {
+        if let Some(source_name) = source_names.iter().find(is_present) {
+            metric_by_source.insert(source_name.clone(), *metric);
+        }
+    }
+    let mut reading = Reading::new();
+    for (position, sample) in samples.into_iter().enumerate() {
+        let name = metric_by_source.get(&sample.name).copied();
+        if position < MAX_SERIES || name.is_some() {
+            let labels = serde_json::to_string(&sample.labels).unwrap_or_default();
+            let series = Series { name, source_name: sample.name, labels, is_counter: sample.is_counter };
+            reading.push((series, sample.value));
+        }
+    }
+    Ok(reading)
 }

@@ -10,13 +10,14 @@ use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
-use super::{Health, nap, system};
+use super::events::Health;
+use super::{read_batching, system};
 use crate::time::{Epoch, Nanos};
 
-/// Slewing moves both clocks alike, so a larger change in their difference is a step.
+/// NTP slews the wall clock and the monotonic clock alike, so a larger change in their difference is a clock step.
 const CLOCK_STEP: Nanos = Nanos(100_000);
 
-/// The run's time, and the way to it from the wall clock in which the kernel stamps.
+/// Gives the time since the run's epoch, and converts the kernel's wall-clock timestamps to it.
 pub struct Clock {
     epoch: Epoch,
     wall_at_epoch: Cell<Nanos>,
@@ -48,16 +49,17 @@ impl Clock {
         }
     }
 
-    /// A stamp that a clock step has put outside the possible is replaced by the time of the read.
-    fn arrival(&self, stamp: Option<Nanos>, not_before: Nanos) -> Nanos {
-        let (now, mut health) = (self.now(), self.health.get());
-        let stamped = stamp
-            .map(|stamp| stamp - self.wall_at_epoch.get())
+    /// When a read's bytes arrived. A clock step can make a timestamp impossible, and then the current time is used.
+    fn arrival(&self, timestamp: Option<Nanos>, not_before: Nanos) -> Nanos {
+        let now = self.now();
+        let mut health = self.health.get();
+        let stamped = timestamp
+            .map(|timestamp| timestamp - self.wall_at_epoch.get())
             .filter(|time| (not_before - CLOCK_STEP..=now + CLOCK_STEP).contains(time));
         match stamped {
             Some(time) => {
                 health.longest_read_delay = health.longest_read_delay.max(now - time);
-                nap::note_read(time - not_before);
+                read_batching::note_read(time - not_before);
             }
             None => health.unstamped_reads += 1,
         }
@@ -72,7 +74,7 @@ fn wall_at(epoch: Epoch) -> Nanos {
 }
 
 #[derive(Default)]
-pub struct Stamps {
+pub struct Timestamps {
     /// Just before the first write since this was cleared.
     pub first_write: Cell<Option<Nanos>>,
     pub last_read: Cell<Nanos>,
@@ -82,14 +84,14 @@ pub struct Stamps {
 pub struct Socket {
     stream: TcpStream,
     clock: Rc<Clock>,
-    stamps: Rc<Stamps>,
+    timestamps: Rc<Timestamps>,
 }
 
 impl Socket {
-    pub fn new(stream: TcpStream, clock: Rc<Clock>, stamps: Rc<Stamps>) -> io::Result<Socket> {
+    pub fn new(stream: TcpStream, clock: Rc<Clock>, timestamps: Rc<Timestamps>) -> io::Result<Socket> {
         stream.set_nodelay(true)?;
-        system::enable_stamps(stream.as_fd());
-        Ok(Socket { stream, clock, stamps })
+        system::enable_timestamps(stream.as_fd());
+        Ok(Socket { stream, clock, timestamps })
     }
 
     /// Whether the server has closed it while it waited for its request.
@@ -102,19 +104,20 @@ impl Socket {
     }
 
     fn note_write(&self) {
-        self.stamps.first_write.update(|first| first.or_else(|| Some(self.clock.now())));
+        self.timestamps.first_write.update(|first| first.or_else(|| Some(self.clock.now())));
     }
 }
 
 impl AsyncRead for Socket {
     fn poll_read(self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
-        let (count, stamp) = loop {
+        let (count, timestamp) = loop {
             ready!(self.stream.poll_read_ready(context))?;
             // SAFETY: `receive` only writes bytes, and never makes one uninitialized.
-            let (space, mut received) = (unsafe { buffer.unfilled_mut() }, None);
+            let space = unsafe { buffer.unfilled_mut() };
+            let mut received = None;
             let outcome = self.stream.try_io(Interest::READABLE, || {
                 let (count, _) = *received.insert(system::receive(self.stream.as_fd(), space)?);
-                // A short read emptied the socket. Saying so spares the call that would find it empty.
+                // A short read has emptied the socket. Reporting WouldBlock saves a system call that would find it empty.
                 if (1..space.len()).contains(&count) { Err(io::ErrorKind::WouldBlock.into()) } else { Ok(()) }
             });
             match (received, outcome) {
@@ -131,9 +134,9 @@ impl AsyncRead for Socket {
         unsafe { buffer.assume_init(count) };
         buffer.advance(count);
         if count > 0 {
-            let not_before = self.stamps.last_read.get().max(self.stamps.first_write.get().unwrap_or_default());
-            self.stamps.last_read.set(self.clock.arrival(stamp, not_before));
-            self.stamps.reads.update(|reads| reads + 1);
+            let not_before = self.timestamps.last_read.get().max(self.timestamps.first_write.get().unwrap_or_default());
+            self.timestamps.last_read.set(self.clock.arrival(timestamp, not_before));
+            self.timestamps.reads.update(|reads| reads + 1);
         }
         Poll::Ready(Ok(()))
     }

@@ -10,7 +10,7 @@ use super::connection::Transport;
 
 pub struct Transfer {
     transport: Box<dyn Transport>,
-    /// Until it is all written, with the count of bytes that are.
+    /// The request and how many of its bytes are written. None once all are.
     request: Option<(Vec<u8>, usize)>,
 }
 

@@ -138,7 +138,7 @@ impl Runner {
             manifest: Manifest { format: FORMAT, status: Status::Partial, epoch, about },
             threads,
             context: RunContext { folder, epoch, event_sender: event_sender.clone(), gpus },
-            generator: LoadGenerator::new(epoch, event_sender, Arc::default()),
+            generator: LoadGenerator::new(epoch, event_sender),
             event_receiver: Some(event_receiver),
             journal: None,
             progress: Progress::default(),
@@ -276,9 +276,12 @@ impl Runner {
         let heading = self.progress.heading(pass, self.manifest.levels.len());
         self.progress.begin(heading, pass, &self.manifest.engines, turn, self.context.epoch);
         let began = self.context.epoch.elapsed();
-        let mut played = self.generator.play(pass, &targets, self.threads_for(pass, targets.len()), agreed_start);
+        let should_stop =
+            || interrupt::requested() || self.journal.as_ref().is_some_and(|journal| journal.failure().is_some());
+        let mut played =
+            self.generator.play(pass, &targets, self.threads_for(pass, targets.len()), agreed_start, &should_stop);
         self.read_gauges(turn);
-        self.generator.event_sender.settle();
+        self.context.event_sender.wait_until_written();
         self.progress.end();
         for handle in self.handles.iter_mut().filter(|handle| turn.contains(&handle.number)) {
             played = played.and(handle.probing.keep(&mut handle.record, pass, began, &self.context));
@@ -324,7 +327,6 @@ impl Runner {
                 event_receiver,
                 self.progress.observer(),
             )?;
-            self.generator.halt = journal.halt.clone();
             self.journal = Some(journal);
             if self.can_resume && self.manifest.resumes.is_empty() {
                 resume::environment::store(folder, &self.lineup, self.manifest.salt)?;
@@ -359,7 +361,7 @@ impl Runner {
             self.steps.iter().find_map(|step| step.level.recorded.as_ref()?.read_problems().broken).map(Error::input);
         let mut error =
             played.err().or(unread).or_else(|| self.handles.iter_mut().find_map(|handle| handle.failure.take()));
-        self.generator.event_sender.settle();
+        self.context.event_sender.wait_until_written();
         let keep = |error: Error| {
             error.help(format!(
                 "what was measured is safe in the journal; free some space or mend the file, and run `abreast report {}`",

@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 use crate::machine;
 use crate::model::{Manifest, Mode};
 use crate::plan::Load;
-use crate::replay::MAX_SPARES;
+use crate::replay::MAX_SPARE_CONNECTIONS;
 use crate::text::count;
 
 /// For each engine, and once more for the run: logs, timers, scrapes and tables.
@@ -16,7 +16,7 @@ pub fn check(steps: &[Step], handles: &[EngineHandle], manifest: &Manifest) -> R
     let sockets = |handle: &EngineHandle| {
         let at_once = steps.iter().map(|step| open_at_once(step, handle)).max().unwrap_or(0);
         let at_once = at_once.div_ceil(manifest.shard.map_or(1, |shard| shard.count).into());
-        at_once + at_once.min(MAX_SPARES as u64)
+        at_once + at_once.min(MAX_SPARE_CONNECTIONS as u64)
     };
     let sockets = handles.iter().map(sockets);
     let sockets = if manifest.mode == Mode::Together { sockets.sum() } else { sockets.max().unwrap_or(0) };

@@ -8,9 +8,9 @@ use super::{Folder, TokenRow, Writer, ideal};
 use crate::error::Result;
 use crate::journal;
 use crate::model::{CountSource, Label, ListPool, Manifest, MetricRow, Outcome, PassRow, Phase, RequestRow, Tokens};
+use crate::protocol::Output;
 use crate::replay::{Ended, JournalEvent, PassRecord, Released, Scrape, Series};
 use crate::time::Nanos;
-use crate::wire::Output;
 
 /// Writes the tables of `source`'s journal into `out`. Gives the count of bytes at the journal's end that were unreadable.
 pub fn build(source: &Folder, out: &Folder, manifest: &Manifest) -> Result<u64> {

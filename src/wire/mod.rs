@@ -1,13 +1,7 @@
-//! What engines say on the wire: streamed answers and Prometheus pages. Nothing here depends on an engine's kind.
+//! Parsers for the formats that engines send: HTTP/1.1 responses, server-sent events and Prometheus pages.
 
-mod answer;
-mod event;
+mod http;
 pub mod prometheus;
-mod response;
-mod sse;
+pub mod sse;
 
-pub use answer::{Answer, Disposition, Ending, Output, Reported, error_message};
-pub use response::Response;
-
-#[cfg(test)]
-mod tests;
+pub use http::ResponseParser;

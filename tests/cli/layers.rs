@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use crate::harness::project_path;
 
-const ORDER: &str = "error text time secrets model interrupt machine input listen workload plan wire probe engines \
+const ORDER: &str = "error text time secrets model interrupt machine input listen workload plan wire protocol probe engines \
     replay journal tables findings timeline report runner study doctor watch record mock cli";
 
 /// The first few may import each other.

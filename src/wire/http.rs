@@ -1,13 +1,13 @@
-//! The framing of one HTTP/1.1 response (RFC 9112, sections 6 and 7). It borrows each read, and keeps only a line
-//! that a read ended in, so a thread's streams can share one buffer.
+//! The framing of one HTTP/1.1 response (RFC 9112, sections 6 and 7). It borrows each read, and keeps only an
+//! incomplete last line, so a thread's streams can share one buffer.
 
 const MAX_HEAD_BYTES: usize = 1 << 16;
 const MAX_HEADERS: usize = 128;
 
 #[derive(Default)]
-pub struct Response {
+pub struct ResponseParser {
     next: Part,
-    unfinished: Vec<u8>,
+    partial_line: Vec<u8>,
     status: Option<u16>,
 }
 
@@ -24,7 +24,7 @@ enum Part {
     Over,
 }
 
-impl Response {
+impl ResponseParser {
     /// None until the head is whole.
     pub fn status(&self) -> Option<u16> {
         self.status
@@ -34,19 +34,20 @@ impl Response {
         self.next == Part::Over
     }
 
-    /// Whether the connection's closing now would be the body's proper end.
+    /// Whether the body is complete if the connection closes now.
     pub fn may_close(&self) -> bool {
         matches!(self.next, Part::UntilClosed | Part::Over)
     }
 
     /// Takes the next piece of the body off `bytes`. None once they are used up, or the body is over.
-    pub fn piece<'a>(&mut self, bytes: &mut &'a [u8]) -> Result<Option<&'a [u8]>, String> {
+    pub fn next_body_part<'a>(&mut self, bytes: &mut &'a [u8]) -> Result<Option<&'a [u8]>, String> {
         while !bytes.is_empty() {
             let next = self.next;
             let mut up_to = |left: u64, more: fn(u64) -> Part, then: Part| {
                 let (piece, rest) = bytes.split_at(left.min(bytes.len() as u64) as usize);
                 let left = left - piece.len() as u64;
-                (*bytes, self.next) = (rest, if left > 0 { more(left) } else { then });
+                *bytes = rest;
+                self.next = if left > 0 { more(left) } else { then };
                 Ok(Some(piece))
             };
             match next {
@@ -62,18 +63,19 @@ impl Response {
     }
 
     fn read_head(&mut self, bytes: &mut &[u8]) -> Result<(), String> {
-        let earlier = self.unfinished.len();
+        let earlier = self.partial_line.len();
         let taken = bytes.len().min(MAX_HEAD_BYTES - earlier);
-        self.unfinished.extend_from_slice(&bytes[..taken]);
+        self.partial_line.extend_from_slice(&bytes[..taken]);
         let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
         let mut head = httparse::Response::new(&mut headers);
-        match head.parse(&self.unfinished).map_err(|cause| cause.to_string())? {
+        match head.parse(&self.partial_line).map_err(|cause| cause.to_string())? {
             httparse::Status::Complete(length) => {
-                self.next = first_part(&head)?;
+                self.next = part_after_head(&head)?;
                 self.status = head.code.filter(|_| self.next != Part::Head);
-                (*bytes, self.unfinished) = (&bytes[length - earlier..], Vec::new());
+                *bytes = &bytes[length - earlier..];
+                self.partial_line = Vec::new();
             }
-            _ if self.unfinished.len() == MAX_HEAD_BYTES => {
+            _ if self.partial_line.len() == MAX_HEAD_BYTES => {
                 return Err(format!("its head is past the limit of {} KiB", MAX_HEAD_BYTES >> 10));
             }
             _ => *bytes = &[],
@@ -86,12 +88,12 @@ impl Response {
         let end = bytes.iter().position(|byte| *byte == b'\n');
         let (mut line, rest) = bytes.split_at(end.map_or(bytes.len(), |end| end + 1));
         *bytes = rest;
-        if self.unfinished.len() + line.len() > MAX_HEAD_BYTES {
+        if self.partial_line.len() + line.len() > MAX_HEAD_BYTES {
             return Err(broken());
         }
-        if end.is_none() || !self.unfinished.is_empty() {
-            self.unfinished.extend_from_slice(line);
-            line = &self.unfinished;
+        if end.is_none() || !self.partial_line.is_empty() {
+            self.partial_line.extend_from_slice(line);
+            line = &self.partial_line;
         }
         if end.is_some() {
             self.next = match (self.next, httparse::parse_chunk_size(line)) {
@@ -101,14 +103,14 @@ impl Response {
                 }
                 _ => return Err(broken()),
             };
-            self.unfinished.clear();
+            self.partial_line.clear();
         }
         Ok(())
     }
 }
 
 /// What follows a head: after an interim one, such as `100 Continue`, another head.
-fn first_part(head: &httparse::Response) -> Result<Part, String> {
+fn part_after_head(head: &httparse::Response) -> Result<Part, String> {
     let value = |name: &str| {
         let header = head.headers.iter().rfind(|header| header.name.eq_ignore_ascii_case(name))?;
         header.value.rsplit(|byte| *byte == b',').next().map(<[u8]>::trim_ascii)
@@ -120,7 +122,7 @@ fn first_part(head: &httparse::Response) -> Result<Part, String> {
         (_, None, Some(length)) => match str::from_utf8(length).ok().and_then(|length| length.parse().ok()) {
             Some(0) => Part::Over,
             Some(length) => Part::Sized(length),
-            None => return Err("its content-length is no number".into()),
+            None => return Err("its content-length is not a number".into()),
         },
         _ => Part::UntilClosed,
     })
@@ -134,9 +136,9 @@ mod tests {
 
     /// The status, the body, and whether it may end there.
     fn read(bytes: &[u8], size: usize) -> (Option<u16>, Vec<u8>, Result<bool, String>) {
-        let (mut response, mut body) = (Response::default(), Vec::new());
+        let (mut response, mut body) = (ResponseParser::default(), Vec::new());
         let read = bytes.chunks(size).try_for_each(|mut bytes| {
-            while let Some(piece) = response.piece(&mut bytes)? {
+            while let Some(piece) = response.next_body_part(&mut bytes)? {
                 body.extend(piece);
             }
             Ok(())

@@ -1,19 +1,19 @@
-//! The bounded queue from the replay threads to the journal. A reader of streams never waits on it.
+//! The bounded queue from the replay threads to the journal. A replay thread never blocks on it.
 
 use std::sync::mpsc::{Receiver, Sender, SyncSender, TrySendError, sync_channel};
 
-use super::{Health, JournalEvent};
+use super::events::{Health, JournalEvent};
 
 const QUEUED_BATCHES: usize = 256;
 const BATCH_EVENTS: usize = 1024;
 
-/// What a thread holds back while the queue is full, before it drops token events and counts them.
+/// The most events that a thread buffers while the queue is full. Beyond it, token events are dropped and counted.
 const MAX_QUEUED_EVENTS: usize = 1 << 19;
 
 pub struct Batch {
     pub events: Vec<JournalEvent>,
     /// Dropped once these events, and all before them, are on disk.
-    pub receipt: Option<Sender<()>>,
+    pub written: Option<Sender<()>>,
 }
 
 pub type EventReceiver = Receiver<Batch>;
@@ -29,26 +29,27 @@ pub fn channel() -> (EventSender, EventReceiver) {
 impl EventSender {
     /// Waits for room, so it is not for the hot path.
     pub fn send(&self, events: Vec<JournalEvent>) {
-        let _ = self.0.send(Batch { events, receipt: None });
+        let _ = self.0.send(Batch { events, written: None });
     }
 
     /// Waits until everything sent so far is on disk.
-    pub fn settle(&self) {
-        let (receipt, on_disk) = std::sync::mpsc::channel();
-        let _ = self.0.send(Batch { events: Vec::new(), receipt: Some(receipt) });
+    pub fn wait_until_written(&self) {
+        let (written, on_disk) = std::sync::mpsc::channel();
+        let _ = self.0.send(Batch { events: Vec::new(), written: Some(written) });
         let _ = on_disk.recv();
     }
 }
 
-pub struct Outbox {
+/// One replay thread's events that are not yet in the queue.
+pub struct EventBuffer {
     event_sender: EventSender,
     events: Vec<JournalEvent>,
     health: Health,
 }
 
-impl Outbox {
-    pub fn new(event_sender: EventSender) -> Outbox {
-        Outbox { event_sender, events: Vec::new(), health: Health::default() }
+impl EventBuffer {
+    pub fn new(event_sender: EventSender) -> EventBuffer {
+        EventBuffer { event_sender, events: Vec::new(), health: Health::default() }
     }
 
     pub fn push(&mut self, event: JournalEvent) {
@@ -65,10 +66,11 @@ impl Outbox {
     pub fn flush(&mut self) {
         self.health.peak_backlog = self.health.peak_backlog.max(self.events.len() as u64);
         if !self.events.is_empty() {
-            let (usual, events) = (self.events.len().min(BATCH_EVENTS), std::mem::take(&mut self.events));
-            self.events = match self.event_sender.0.try_send(Batch { events, receipt: None }) {
+            let capacity = self.events.len().min(BATCH_EVENTS);
+            let events = std::mem::take(&mut self.events);
+            self.events = match self.event_sender.0.try_send(Batch { events, written: None }) {
                 Err(TrySendError::Full(batch)) => batch.events,
-                _ => Vec::with_capacity(usual),
+                _ => Vec::with_capacity(capacity),
             };
         }
     }
@@ -83,21 +85,22 @@ impl Outbox {
 mod tests {
     use super::*;
     use crate::model::OutputKind;
+    use crate::protocol::Output;
     use crate::time::Nanos;
-    use crate::wire::Output;
 
     #[test]
-    fn a_journal_that_takes_nothing_costs_counted_tokens_and_no_request() {
-        let ((event_sender, event_receiver), sent) = (channel(), QUEUED_BATCHES * BATCH_EVENTS + MAX_QUEUED_EVENTS + 7);
-        let mut outbox = Outbox::new(event_sender);
+    fn a_blocked_journal_loses_only_token_events_and_counts_them() {
+        let (event_sender, event_receiver) = channel();
+        let sent = QUEUED_BATCHES * BATCH_EVENTS + MAX_QUEUED_EVENTS + 7;
+        let mut buffer = EventBuffer::new(event_sender);
         let output =
             Output { time: Nanos(1), kind: OutputKind::Content, tokens: 1, assumed: false, merged: false, text: None };
-        (0..sent).for_each(|_| outbox.push(JournalEvent::Output { key: 0, output: output.clone() }));
-        outbox.push(JournalEvent::Ended(Box::default()));
+        (0..sent).for_each(|_| buffer.push(JournalEvent::Output { key: 0, output: output.clone() }));
+        buffer.push(JournalEvent::Ended(Box::default()));
         let reader =
             std::thread::spawn(move || event_receiver.iter().flat_map(|batch| batch.events).collect::<Vec<_>>());
-        assert_eq!(outbox.close().lost_events, 7);
-        drop(outbox);
+        assert_eq!(buffer.close().lost_events, 7);
+        drop(buffer);
         let received = reader.join().unwrap();
         assert_eq!((received.len(), received.last()), (sent - 7 + 1, Some(&JournalEvent::Ended(Box::default()))));
     }

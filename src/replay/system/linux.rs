@@ -15,14 +15,14 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::oneshot;
 
-use super::nap;
+use crate::replay::read_batching;
 use crate::time::{Nanos, monotonic};
 
 pub const CLOCK_NAME: &str = "kernel";
 
-pub fn enable_stamps(socket: BorrowedFd) {
+pub fn enable_timestamps(socket: BorrowedFd) {
     let on: libc::c_int = 1;
-    // SAFETY: the option's value is a live int of the stated size. A refusal shows as reads without stamps.
+    // SAFETY: the option's value is a live int of the stated size. A refusal shows as reads without timestamps.
     unsafe {
         libc::setsockopt(
             socket.as_raw_fd(),
@@ -34,11 +34,12 @@ pub fn enable_stamps(socket: BorrowedFd) {
     };
 }
 
-/// The kernel turns stamping on a moment after the first socket asks for it, and off when the last one closes.
-pub fn keep_stamping_on() -> Option<UdpSocket> {
+/// The kernel enables timestamps shortly after the first socket asks for them, and disables them when the last such
+/// socket closes. The returned socket keeps them enabled between passes.
+pub fn keep_timestamps_enabled() -> Option<UdpSocket> {
     use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
     let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None).ok()?;
-    enable_stamps(socket.as_fd());
+    enable_timestamps(socket.as_fd());
     Some(socket.into())
 }
 
@@ -50,8 +51,10 @@ pub fn receive(socket: BorrowedFd, buffer: &mut [MaybeUninit<u8>]) -> io::Result
     // message is read only if the kernel wrote one of the type that holds a timespec.
     unsafe {
         let mut message: libc::msghdr = std::mem::zeroed();
-        (message.msg_iov, message.msg_iovlen) = (&raw mut part, 1);
-        (message.msg_control, message.msg_controllen) = (control.as_mut_ptr().cast(), size_of_val(&control) as _);
+        message.msg_iov = &raw mut part;
+        message.msg_iovlen = 1;
+        message.msg_control = control.as_mut_ptr().cast();
+        message.msg_controllen = size_of_val(&control) as _;
         let count = usize::try_from(libc::recvmsg(socket.as_raw_fd(), &raw mut message, 0))
             .map_err(|_| io::Error::last_os_error())?;
         let header = libc::CMSG_FIRSTHDR(&raw const message);
@@ -64,10 +67,11 @@ pub fn receive(socket: BorrowedFd, buffer: &mut [MaybeUninit<u8>]) -> io::Result
 
 /// Wakes the tasks of one thread at absolute times of CLOCK_MONOTONIC. tokio's own timer rounds up to a millisecond.
 #[derive(Clone)]
-pub struct Timer(Rc<Alarms>);
+pub struct Timer(Rc<TimerState>);
 
-struct Alarms {
+struct TimerState {
     file: AsyncFd<OwnedFd>,
+    /// By deadline, rank and serial number.
     waiting: RefCell<BTreeMap<(Nanos, i64, u64), oneshot::Sender<()>>>,
     serial: Cell<u64>,
 }
@@ -78,9 +82,9 @@ impl Timer {
         let file = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::NONBLOCK | TimerfdFlags::CLOEXEC)?;
         // SAFETY: the descriptor is owned, so it stays open and the same for as long as it is registered.
         let file = unsafe { AsyncFd::register_with_interest(file, Interest::READABLE) }?;
-        let alarms = Rc::new(Alarms { file, waiting: RefCell::default(), serial: Cell::new(0) });
-        tokio::task::spawn_local(alarms.clone().ring());
-        Ok(Timer(alarms))
+        let state = Rc::new(TimerState { file, waiting: RefCell::default(), serial: Cell::new(0) });
+        tokio::task::spawn_local(state.clone().wake_due_tasks());
+        Ok(Timer(state))
     }
 
     /// Tasks with the same deadline wake in the order of their `rank`.
@@ -88,19 +92,20 @@ impl Timer {
         if monotonic() >= deadline {
             return;
         }
-        let ((alarm, rung), key) =
-            (oneshot::channel(), (deadline, rank, self.0.serial.replace(self.0.serial.get() + 1)));
-        self.0.waiting.borrow_mut().insert(key, alarm);
+        let (waker, woken) = oneshot::channel();
+        self.0.serial.update(|serial| serial + 1);
+        let key = (deadline, rank, self.0.serial.get());
+        self.0.waiting.borrow_mut().insert(key, waker);
         if self.0.waiting.borrow().keys().next() == Some(&key) {
             self.0.arm(deadline);
         }
-        let _ = rung.await;
+        let _ = woken.await;
     }
 }
 
-impl Alarms {
+impl TimerState {
     fn arm(&self, deadline: Nanos) {
-        nap::note_alarm(deadline);
+        read_batching::set_next_deadline(deadline);
         let it_value = Timespec { tv_sec: deadline.0 / 1_000_000_000, tv_nsec: deadline.0 % 1_000_000_000 };
         let _ = timerfd_settime(
             &self.file,
@@ -110,15 +115,18 @@ impl Alarms {
     }
 
     /// Arming the timer again resets it, so it need not be read.
-    async fn ring(self: Rc<Self>) {
+    async fn wake_due_tasks(self: Rc<Self>) {
         while let Ok(mut ready) = self.file.readable().await {
             ready.clear_ready();
-            let (mut waiting, now) = (self.waiting.borrow_mut(), monotonic());
+            let mut waiting = self.waiting.borrow_mut();
+            let now = monotonic();
             while let Some(due) = waiting.first_entry().filter(|first| first.key().0 <= now) {
                 let _ = due.remove().send(());
             }
-            nap::note_alarm(Nanos::NEVER);
-            waiting.keys().take(1).for_each(|(next, ..)| self.arm(*next));
+            read_batching::set_next_deadline(Nanos::NEVER);
+            if let Some((next, ..)) = waiting.keys().next() {
+                self.arm(*next);
+            }
         }
     }
 }

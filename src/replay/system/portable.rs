@@ -9,9 +9,9 @@ use crate::time::{Nanos, monotonic};
 
 pub const CLOCK_NAME: &str = "read";
 
-pub fn enable_stamps(_socket: BorrowedFd) {}
+pub fn enable_timestamps(_socket: BorrowedFd) {}
 
-pub fn keep_stamping_on() -> Option<UdpSocket> {
+pub fn keep_timestamps_enabled() -> Option<UdpSocket> {
     None
 }
 

@@ -1,0 +1,221 @@
+//! The response format that Completions and Chat Completions share, with the extensions of llama.cpp and vLLM. Fields
+//! that do not matter to a measurement are ignored.
+
+use std::fmt;
+
+use serde::Deserialize;
+use serde::de::{self, Deserializer, IgnoredAny, SeqAccess};
+use serde_json::{Value, json};
+
+use super::interface::{OutputText, ResponseUpdate, ServerCounts};
+use super::json::{Count, InputDetails, Raw, parse_small};
+use crate::model::OutputKind;
+use crate::time::Nanos;
+
+/// The request fields that limit the output, in order of precedence.
+pub const LIMIT_FIELDS: [&str; 2] = ["max_completion_tokens", "max_tokens"];
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Chunk<'a> {
+    id: Option<IgnoredAny>,
+    #[serde(borrow)]
+    object: Option<Raw<'a>>,
+    #[serde(borrow, deserialize_with = "first_item")]
+    choices: Option<Choice<'a>>,
+    usage: Option<Usage>,
+    #[serde(borrow)]
+    timings: Option<Timings<'a>>,
+    #[serde(borrow)]
+    metrics: Option<Raw<'a>>,
+    prompt_progress: Option<IgnoredAny>,
+    #[serde(borrow)]
+    error: Option<Raw<'a>>,
+    // llama.cpp's own /completion has no choices.
+    #[serde(borrow)]
+    content: Option<Raw<'a>>,
+    #[serde(borrow)]
+    tokens: Option<Raw<'a>>,
+    tokens_predicted: Option<Count>,
+    #[serde(borrow)]
+    stop: Option<Raw<'a>>,
+    #[serde(borrow)]
+    stop_type: Option<Raw<'a>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Choice<'a> {
+    index: Option<IgnoredAny>,
+    #[serde(borrow)]
+    text: Option<Raw<'a>>,
+    #[serde(borrow)]
+    delta: Option<Delta<'a>>,
+    #[serde(borrow)]
+    message: Option<Raw<'a>>,
+    #[serde(borrow)]
+    token_ids: Option<Raw<'a>>,
+    #[serde(borrow)]
+    finish_reason: Option<Raw<'a>>,
+    usage: Option<Usage>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Delta<'a> {
+    role: Option<IgnoredAny>,
+    #[serde(borrow)]
+    content: Option<Raw<'a>>,
+    #[serde(borrow)]
+    refusal: Option<Raw<'a>>,
+    #[serde(borrow)]
+    reasoning: Option<Raw<'a>>,
+    #[serde(borrow)]
+    reasoning_content: Option<Raw<'a>>,
+    #[serde(borrow)]
+    tool_calls: Option<Raw<'a>>,
+    #[serde(borrow)]
+    function_call: Option<Raw<'a>>,
+    #[serde(borrow)]
+    token_ids: Option<Raw<'a>>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(default)]
+struct Usage {
+    prompt_tokens: Option<Count>,
+    completion_tokens: Option<Count>,
+    prompt_tokens_details: Option<InputDetails>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Timings<'a> {
+    cache_n: Option<Count>,
+    /// Leaves out `cache_n`.
+    prompt_n: Option<Count>,
+    predicted_n: Option<Count>,
+    #[serde(borrow)]
+    prompt_ms: Option<Raw<'a>>,
+    #[serde(borrow)]
+    predicted_ms: Option<Raw<'a>>,
+}
+
+pub fn usage_field() -> (String, Value) {
+    ("stream_options".to_owned(), json!({"include_usage": true}))
+}
+
+pub fn decode_event(json: &str) -> serde_json::Result<ResponseUpdate<'_>> {
+    let chunk: Chunk = serde_json::from_str(json)?;
+    Ok(chunk.update(json))
+}
+
+/// A whole response has the form of a chunk, with `message` in place of `delta`.
+pub fn decode_body(json: &str) -> serde_json::Result<ResponseUpdate<'_>> {
+    let mut chunk: Chunk = serde_json::from_str(json)?;
+    if let Some(choice) = &mut chunk.choices
+        && let Some(message) = choice.message
+    {
+        choice.delta = Some(serde_json::from_str(message.json())?);
+    }
+    Ok(chunk.update(json))
+}
+
+impl<'a> Chunk<'a> {
+    fn update(&self, json: &'a str) -> ResponseUpdate<'a> {
+        let choice = self.choices.as_ref();
+        let delta = choice.and_then(|choice| choice.delta.as_ref());
+        let output = self.output();
+        let is_error = self.error.and_then(Raw::non_empty).is_some()
+            || self.object.is_some_and(|object| object.json() == "\"error\"");
+        // llama-swap streams its own status as reasoning, in events without the ids that an engine sends.
+        let has_no_ids =
+            self.id.is_none() && self.object.is_none() && choice.is_some_and(|choice| choice.index.is_none());
+        let token_ids =
+            choice.and_then(|choice| choice.token_ids).or(delta.and_then(|delta| delta.token_ids)).or(self.tokens);
+        let announces_role = delta.is_some_and(|delta| delta.role.is_some());
+        ResponseUpdate {
+            error: is_error.then_some(json),
+            is_prefill_progress: self.prompt_progress.is_some(),
+            is_router_status: has_no_ids && matches!(output, Some((OutputKind::Reasoning, _))),
+            output: output.map(|(kind, text)| (kind, OutputText::Json(text))),
+            listed_tokens: token_ids.map(Raw::item_count).filter(|count| *count > 0),
+            may_hold_tokens: (choice.is_some() || self.content.is_some()) && !announces_role,
+            counts: self.counts(),
+            finish_reason: self.finish_reason(),
+        }
+    }
+
+    fn output(&self) -> Option<(OutputKind, Raw<'a>)> {
+        let of_kind = |kind, value: Option<Raw<'a>>| Some((kind, value?.non_empty()?));
+        let Some(choice) = &self.choices else { return of_kind(OutputKind::Content, self.content) };
+        let Some(delta) = &choice.delta else { return of_kind(OutputKind::Content, choice.text) };
+        of_kind(OutputKind::Content, delta.content)
+            .or_else(|| of_kind(OutputKind::Reasoning, delta.reasoning_content))
+            .or_else(|| of_kind(OutputKind::Reasoning, delta.reasoning))
+            .or_else(|| of_kind(OutputKind::ToolCall, delta.tool_calls))
+            .or_else(|| of_kind(OutputKind::ToolCall, delta.function_call))
+            .or_else(|| of_kind(OutputKind::Content, delta.refusal))
+            .or_else(|| of_kind(OutputKind::Content, choice.text))
+    }
+
+    /// Where two fields give the same figure, `usage` and `metrics` take precedence over llama.cpp's own fields.
+    fn counts(&self) -> ServerCounts {
+        let positive = |count: Option<Count>| count?.get().filter(|count| *count > 0);
+        let from_millis = |ms: Option<f64>| ms.filter(|ms| *ms >= 0.0).map(|ms| Nanos::from_secs(ms / 1e3));
+        let mut counts = ServerCounts { output_tokens: positive(self.tokens_predicted), ..ServerCounts::default() };
+        if let Some(timings) = &self.timings {
+            let cached = timings.cache_n.and_then(Count::get);
+            let input = timings.prompt_n.and_then(Count::get).map(|computed| computed + cached.unwrap_or(0));
+            counts.fallback_input_tokens = input.filter(|input| *input > 0);
+            counts.cached_tokens = cached;
+            counts.output_tokens = positive(timings.predicted_n).or(counts.output_tokens);
+            counts.prefill = from_millis(timings.prompt_ms.and_then(Raw::number));
+            counts.decode = from_millis(timings.predicted_ms.and_then(Raw::number));
+        }
+        if let Some(usage) = self.usage.or(self.choices.as_ref().and_then(|choice| choice.usage)) {
+            counts.add_usage(
+                usage.prompt_tokens.and_then(Count::get),
+                usage.prompt_tokens_details.and_then(InputDetails::cached_tokens),
+                usage.completion_tokens.and_then(Count::get),
+            );
+        }
+        if let Some(metrics) = self.metrics.and_then(|metrics| parse_small(metrics.json())) {
+            counts.queue = from_millis(metrics["queue_time_ms"].as_f64());
+            counts.prefill = from_millis(metrics["time_to_first_token_ms"].as_f64()).or(counts.prefill);
+            counts.decode = from_millis(metrics["generation_time_ms"].as_f64()).or(counts.decode);
+        }
+        counts
+    }
+
+    fn finish_reason(&self) -> Option<String> {
+        if let Some(choice) = &self.choices {
+            return Some(choice.finish_reason?.non_empty()?.text());
+        }
+        if self.stop?.json() != "true" {
+            return None;
+        }
+        let is_at_limit = self.stop_type.is_some_and(|stop_type| stop_type.text() == "limit");
+        Some(if is_at_limit { "length" } else { "stop" }.to_owned())
+    }
+}
+
+/// Reads the first choice without allocating a list.
+fn first_item<'de: 'a, 'a, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Choice<'a>>, D::Error> {
+    struct Visitor;
+    impl<'de> de::Visitor<'de> for Visitor {
+        type Value = Option<Choice<'de>>;
+        fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+            f.write_str("a list of choices")
+        }
+        fn visit_unit<E>(self) -> Result<Self::Value, E> {
+            Ok(None)
+        }
+        fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self::Value, A::Error> {
+            let first = items.next_element()?;
+            while items.next_element::<IgnoredAny>()?.is_some() {}
+            Ok(first)
+        }
+    }
+    deserializer.deserialize_any(Visitor)
+}

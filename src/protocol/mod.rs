@@ -1,0 +1,38 @@
+//! The HTTP APIs that abreast speaks, one file each. Replay, the preflight and `record` all use them through the traits
+//! in `interface`. Nothing here depends on an engine's kind.
+
+mod chat;
+mod chunk;
+mod completions;
+mod decoder;
+mod interface;
+mod json;
+mod responses;
+mod status;
+
+pub use decoder::{Output, Reported, ResponseDecoder, StreamEnd};
+pub use interface::{ClientPrompt, ClientRequest, OutgoingRequest, Protocol, Replayable};
+pub use json::content_text;
+pub use status::{RequestStatus, error_message};
+
+use crate::workload::Endpoint;
+
+/// Every protocol. The first whose path matches is used, so `/chat/completions` comes before `/completions`.
+const PROTOCOLS: &[&dyn Protocol] = &[&chat::Chat, &completions::Completions, &responses::Responses];
+
+/// The protocol of a request that a client sent to `path`, under any prefix.
+pub fn for_path(path: &str) -> Option<&'static dyn Protocol> {
+    let path = path.trim_end_matches('/');
+    PROTOCOLS.iter().copied().find(|protocol| path.ends_with(protocol.path().trim_start_matches("/v1")))
+}
+
+/// The protocol that a workload's `endpoint` names.
+pub fn for_endpoint(endpoint: Endpoint) -> &'static dyn Replayable {
+    match endpoint {
+        Endpoint::Completions => &completions::Completions,
+        Endpoint::Chat => &chat::Chat,
+    }
+}
+
+#[cfg(test)]
+mod tests;
