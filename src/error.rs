@@ -1,4 +1,4 @@
-//! Why a command stopped, how to mend it, and the exit code that follows.
+//! Errors: a message, an optional remedy and source location, and an exit code.
 
 use std::fmt;
 use std::ops::Range;
@@ -25,21 +25,21 @@ pub struct Error {
     pub exit: Exit,
     message: String,
     help: Option<String>,
-    place: Option<Box<Place>>,
+    location: Option<Box<Location>>,
 }
 
 /// The line of input that an error is about.
 #[derive(Debug)]
-struct Place {
+struct Location {
     origin: String,
-    number: usize,
+    line_number: usize,
     line: String,
     span: Range<usize>,
 }
 
 impl Error {
     fn new(exit: Exit, message: String) -> Self {
-        Error { exit, message, help: None, place: None }
+        Error { exit, message, help: None, location: None }
     }
 
     pub fn input(message: impl Into<String>) -> Self {
@@ -59,7 +59,7 @@ impl Error {
         Error::input(format!("cannot {verb} {}: {cause}", path.display()))
     }
 
-    /// Only where it has none of its own.
+    /// Sets the help text unless there is one already.
     pub fn or_help(self, help: &str) -> Self {
         if self.help.is_some() { self } else { self.help(help) }
     }
@@ -69,24 +69,24 @@ impl Error {
         self
     }
 
-    /// Says whom or what the error is about, ahead of its message.
+    /// Prefixes the message with what it is about, such as an engine or a file.
     pub fn about(mut self, subject: &str) -> Self {
         self.message = format!("{subject}: {}", self.message);
         self
     }
 
-    /// Points at `span` of `source`, a text that the user knows as `origin`.
+    /// Points at `span` of the text `source`. `origin` is its file name, or a label such as `--set`.
     pub fn at(mut self, origin: &str, source: &str, span: Range<usize>) -> Self {
         let start = source.floor_char_boundary(span.start);
         let line_start = source[..start].rfind('\n').map_or(0, |at| at + 1);
         let line_end = source[start..].find('\n').map_or(source.len(), |at| start + at);
         let end = source.floor_char_boundary(span.end).clamp(start, line_end);
-        // A long line is shown in part, which could part a key from the name that it is known by.
+        // Redacted now, since rendering may cut a long line between a key and the name that identifies it.
         let line = crate::secrets::redact(&source[line_start..line_end]);
         let is_as_written = line == source[line_start..line_end];
-        self.place = Some(Box::new(Place {
+        self.location = Some(Box::new(Location {
             origin: origin.to_owned(),
-            number: source[..line_start].matches('\n').count() + 1,
+            line_number: source[..line_start].matches('\n').count() + 1,
             span: if is_as_written { start - line_start..end - line_start } else { 0..line.len() },
             line,
         }));
@@ -97,9 +97,9 @@ impl Error {
     pub fn render(&self) -> String {
         let message = printable_lines(&self.message);
         let mut group = Group::with_title(Level::ERROR.primary_title(&message));
-        if let Some(place) = &self.place {
-            let snippet = Snippet::source(&place.line).path(&place.origin).line_start(place.number);
-            group = group.element(snippet.annotation(AnnotationKind::Primary.span(place.span.clone())));
+        if let Some(location) = &self.location {
+            let snippet = Snippet::source(&location.line).path(&location.origin).line_start(location.line_number);
+            group = group.element(snippet.annotation(AnnotationKind::Primary.span(location.span.clone())));
         }
         if let Some(help) = &self.help {
             group = group.element(Level::HELP.message(printable_lines(help)));
@@ -110,8 +110,8 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        if let Some(place) = &self.place {
-            write!(f, "{}:{}: ", place.origin, place.number)?;
+        if let Some(location) = &self.location {
+            write!(f, "{}:{}: ", location.origin, location.line_number)?;
         }
         f.write_str(&self.message)?;
         self.help.iter().try_for_each(|help| write!(f, " ({help})"))

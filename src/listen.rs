@@ -37,13 +37,13 @@ pub fn streamed(
     response
 }
 
-/// None if it broke off, or is past the limit.
+/// None if the connection closed early, or the body exceeds the limit.
 pub async fn collect(body: Incoming) -> Option<Bytes> {
     Some(Limited::new(body, MAX_REQUEST_BYTES).collect().await.ok()?.to_bytes())
 }
 
 /// `on_ready` gets the port, which matters when 0 was asked for.
-pub fn serve<F>(port: u16, on_ready: impl FnOnce(u16), answer: impl Fn(Request<Incoming>) -> F + 'static) -> Result<()>
+pub fn serve<F>(port: u16, on_ready: impl FnOnce(u16), handler: impl Fn(Request<Incoming>) -> F + 'static) -> Result<()>
 where
     F: Future<Output = Response<Body>> + 'static,
 {
@@ -61,7 +61,7 @@ where
             .map_err(failed)?;
         let listener = socket.listen(16_384).map_err(failed)?;
         on_ready(listener.local_addr().map_err(failed)?.port());
-        let answer = Rc::new(answer);
+        let handler = Rc::new(handler);
         while !interrupt::requested() {
             let Ok(accepted) = tokio::time::timeout(Duration::from_millis(50), listener.accept()).await else {
                 continue;
@@ -70,9 +70,10 @@ where
                 tokio::time::sleep(Duration::from_millis(10)).await;
                 continue;
             };
-            let (_, answer) = (stream.set_nodelay(true), answer.clone());
+            let _ = stream.set_nodelay(true);
+            let handler = handler.clone();
             let service = hyper::service::service_fn(move |request| {
-                let response = answer(request);
+                let response = handler(request);
                 async { Ok::<_, Infallible>(response.await) }
             });
             tokio::task::spawn_local(

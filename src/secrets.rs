@@ -1,6 +1,6 @@
 //! Keeps keys out of run folders and off the screen.
 //!
-//! Whatever reads a key tells this module, and whatever stores or shows foreign text passes it through [`redact`].
+//! Code that reads a key calls [`remember`]. Code that stores or shows text from outside calls [`redact`].
 
 use std::sync::{LazyLock, PoisonError, RwLock};
 
@@ -13,13 +13,14 @@ pub const HIDDEN: &str = "[redacted]";
 /// A shorter value is hidden only beside its name, since it would match inside ordinary words.
 pub const MIN_SECRET_LENGTH: usize = 6;
 
-static KNOWN: RwLock<Vec<String>> = RwLock::new(Vec::new());
+static KNOWN_SECRETS: RwLock<Vec<String>> = RwLock::new(Vec::new());
 
 /// Redacting is slow, so only this much past the end of an excerpt is searched for a key that the cut would split.
 const MAX_SECRET_LENGTH: usize = 4096;
 
-/// Keys that nobody told us of: by what stands before them, by their issuer's prefix, or as a URL's credentials.
-static LABELLED: LazyLock<Regex> = LazyLock::new(|| {
+/// Matches keys that were not remembered: after a name such as `api_key`, with a known issuer's prefix, or as the
+/// credentials in a URL.
+static SECRET_PATTERN: LazyLock<Regex> = LazyLock::new(|| {
     let name = r"(?:[_-]keys?|apikey|authorization|secret|password|(?:hf|hub|access|auth|api)[_-]token)";
     let assigned = format!(r#"{name}["']?\s*[=:]\s*(?:\[?["'])?(?:bearer |basic )?"#);
     let labelled = format!(r#"{assigned}|--[a-z-]*{name}["']?,? +["']?|bearer |[?&](?:key|token)="#);
@@ -51,7 +52,7 @@ pub fn is_secret_name(name: &str) -> bool {
 }
 
 pub fn remember(value: &str) {
-    let mut known = KNOWN.write().unwrap_or_else(PoisonError::into_inner);
+    let mut known = KNOWN_SECRETS.write().unwrap_or_else(PoisonError::into_inner);
     for part in [value].into_iter().chain(value.split([' ', ','])) {
         let is_scheme = part.eq_ignore_ascii_case("bearer");
         if part.len() >= MIN_SECRET_LENGTH && !is_scheme && !known.iter().any(|secret| secret == part) {
@@ -61,7 +62,8 @@ pub fn remember(value: &str) {
     known.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
 }
 
-/// A launched engine inherits these, and may log them. Short values and paths are settings more often than keys.
+/// Remembers the secrets in the environment, which a launched engine inherits and may log. Short values and paths are
+/// skipped, since they are rarely keys.
 pub fn remember_environment() {
     for (name, value) in std::env::vars_os() {
         let value = value.to_string_lossy();
@@ -103,15 +105,16 @@ pub fn redact_command(words: &[String]) -> Vec<String> {
     words.iter().map(redact_word).collect()
 }
 
-/// At most `most` characters of foreign text. It is redacted before it is cut, since half a key is not recognized.
-pub fn excerpt(text: &str, most: usize) -> String {
-    clipped(&redact(&clipped(text, most + MAX_SECRET_LENGTH)), most)
+/// At most `max_chars` characters of text from outside. It is redacted before it is cut, since part of a key would not
+/// be recognized.
+pub fn excerpt(text: &str, max_chars: usize) -> String {
+    clipped(&redact(&clipped(text, max_chars + MAX_SECRET_LENGTH)), max_chars)
 }
 
 pub fn redact(text: &str) -> String {
-    let known = KNOWN.read().unwrap_or_else(PoisonError::into_inner);
+    let known = KNOWN_SECRETS.read().unwrap_or_else(PoisonError::into_inner);
     let text = known.iter().fold(text.to_owned(), |text, secret| text.replace(secret, HIDDEN));
-    LABELLED.replace_all(&text, format!("${{1}}${{2}}${{4}}{HIDDEN}${{3}}${{5}}")).into_owned()
+    SECRET_PATTERN.replace_all(&text, format!("${{1}}${{2}}${{4}}{HIDDEN}${{3}}${{5}}")).into_owned()
 }
 
 /// Redacts every string in `value`, and whatever stands under a secret's name. The strings under `identifiers` are

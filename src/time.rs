@@ -1,15 +1,16 @@
-//! Times and durations: the clock that every process on a machine shares, and how durations are written in files.
+//! Times and durations: the system clocks, and the syntax of durations in files and flags.
 
 use std::fmt;
 use std::ops::{Add, Sub};
 use std::str::FromStr;
 use std::time::Duration;
 
+use jiff::{Span, SpanRelativeTo};
 use rustix::time::{ClockId, clock_gettime};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-/// A duration, or a time since some epoch. Arithmetic saturates, since stored times come from outside.
+/// A duration, or a time since some epoch. Arithmetic saturates, since a stored time may be corrupt.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Nanos(pub i64);
@@ -102,7 +103,7 @@ pub struct Epoch {
 }
 
 impl Epoch {
-    /// Takes the tightest of several paired readings, in case one was interrupted.
+    /// Reads both clocks several times and keeps the fastest reading, in case the thread was preempted during one.
     pub fn now() -> Epoch {
         let readings = [(); 4].map(|()| (monotonic(), unix(), monotonic()));
         let (before, unix_ns, after) = readings.into_iter().min_by_key(|(a, _, b)| *b - *a).unwrap_or_default();
@@ -134,6 +135,7 @@ impl FromStr for Period {
             _ if rest.is_empty() => return Err(expected()),
             _ => {}
         }
+        // jiff's parser gets only the units, since it refuses `.5s`, `1.5d` and `30s 2m`.
         let mut total = Nanos::ZERO;
         while !rest.is_empty() {
             let (number, tail) = rest.split_at(rest.find(char::is_alphabetic).ok_or_else(expected)?);
@@ -150,16 +152,10 @@ impl FromStr for Period {
 }
 
 fn seconds_in(unit: &str) -> Option<f64> {
-    Some(match unit {
-        "ns" => 1e-9,
-        "us" | "µs" | "μs" => 1e-6,
-        "ms" => 1e-3,
-        "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
-        "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
-        "h" | "hour" | "hours" => 3600.0,
-        "d" | "day" | "days" => 86_400.0,
-        _ => return None,
-    })
+    // The Greek letter looks the same as the micro sign, which is the one that jiff knows.
+    let one: Span = format!("1{}", unit.replace('\u{3bc}', "\u{b5}")).parse().ok()?;
+    let duration = one.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?;
+    Some(duration.as_nanos() as f64 / 1e9)
 }
 
 impl Serialize for Period {
@@ -184,17 +180,30 @@ mod tests {
 
     #[test]
     fn durations_read_as_people_write_them() {
-        for (text, millis) in [("250ms", 250), ("1.5s", 1500), ("2m30s", 150_000), ("1 H", 3_600_000), ("1,5 s", 1500)]
-        {
+        for (text, millis) in [
+            ("250ms", 250),
+            ("1.5s", 1500),
+            ("2m30s", 150_000),
+            ("1 H", 3_600_000),
+            ("1,5 s", 1500),
+            (".5 seconds", 500),
+            ("30 secs 2 mins", 150_000),
+            ("1.5d", 129_600_000),
+            ("2000\u{b5}s", 2),
+            ("2000\u{3bc}s", 2),
+            ("2000us", 2),
+            ("3000000ns", 3),
+            ("2 hrs", 7_200_000),
+        ] {
             assert_eq!(text.parse(), Ok(Period(Nanos::millis(millis))), "{text}");
         }
         assert_eq!("0".parse(), Ok(Period(Nanos::ZERO)));
     }
 
     #[test]
-    fn a_duration_without_a_unit_or_past_reason_is_refused() {
+    fn a_duration_without_a_unit_or_out_of_range_is_refused() {
         assert!("30".parse::<Period>().unwrap_err().contains("\"30s\""));
-        for text in ["", "-1s", "s", "5 parsecs", "1e30s", "nan", "400d", "1,000ms"] {
+        for text in ["", "-1s", "s", "5 parsecs", "1e30s", "nan", "400d", "1 month", "1s ago", "1,000ms"] {
             assert!(text.parse::<Period>().is_err(), "{text}");
         }
     }

@@ -9,9 +9,9 @@ use crate::secrets;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Address {
-    /// What stands before `/v1`, without any user name or password.
+    /// The URL up to `/v1`, without a user name or password.
     root: Url,
-    /// An `Authorization` value made of those.
+    /// An `Authorization` value made of the URL's user name and password.
     pub basic_auth: Option<String>,
 }
 
@@ -30,11 +30,12 @@ impl Address {
             return Err(refuse("it has no host"));
         }
         let mut root = Url::parse(&full).map_err(|cause| refuse(&cause.to_string()))?;
+        // Any value in the query may be a key, and it may later appear decoded or as typed.
         root.query_pairs().for_each(|(_, value)| secrets::remember(&value));
         let as_typed = text.split_once('?').into_iter().flat_map(|(_, query)| query.split('&'));
         as_typed.filter_map(|pair| Some(pair.split_once('=')?.1)).for_each(secrets::remember);
         if !matches!(root.scheme(), "http" | "https") {
-            return Err(refuse("only http and https are spoken"));
+            return Err(refuse("only http and https are supported"));
         }
         let basic_auth = take_credentials(&mut root);
         let mut path = root.path().trim_end_matches('/');
@@ -53,7 +54,8 @@ impl Address {
 
     /// `path` may have a query, which follows the address's own.
     pub fn url(&self, path: &str) -> Url {
-        let (mut url, (path, query)) = (self.root.clone(), path.split_once('?').unwrap_or((path, "")));
+        let (path, query) = path.split_once('?').unwrap_or((path, ""));
+        let mut url = self.root.clone();
         if !query.is_empty() {
             url.set_query(Some(&self.root.query().map_or(query.to_owned(), |own| format!("{own}&{query}"))));
         }

@@ -5,27 +5,12 @@ use std::path::{Path, PathBuf};
 
 use super::kind::{Kind, Launch};
 use super::lineup::Recipe;
-use super::{Entry, Sizing};
+use super::placeholders::fill;
+use super::{Entry, Sizing, flag_value};
 use crate::error::{Error, Result};
-use crate::input::Document;
 use crate::model::KvPool;
 
-const PLACEHOLDERS: [&str; 12] = [
-    "abreast",
-    "model",
-    "alias",
-    "port",
-    "slots",
-    "http_threads",
-    "context_tokens",
-    "kv_tokens",
-    "pool_tokens",
-    "block_tokens",
-    "kv_blocks",
-    "if_unified",
-];
-
-/// Left in place until the process starts, so that two commands are equal when a restart would change nothing.
+/// Filled in only when the process starts, so that two commands are equal if a restart would change nothing.
 const PORT: &str = "{port}";
 
 /// For scrapes, and for connections that are opened ahead of their requests.
@@ -42,7 +27,7 @@ pub struct Command {
 
 impl Command {
     pub fn new(entry: &Entry, kind: &Kind, launch: &Launch, recipe: &Recipe, sizing: &Sizing) -> Result<Command> {
-        let given = |flag: &str| flag_value(&recipe.args, &spellings(launch, flag));
+        let given = |flag: &str| flag_value(&recipe.args, &launch.spellings_of(flag));
         let alias = alias(entry.model.as_deref().unwrap_or(&kind.name));
         let block_tokens = launch
             .block_tokens
@@ -67,16 +52,17 @@ impl Command {
             "kv_blocks" => number(kv_blocks?),
             _ => (sizing.kv_pool == KvPool::Unified).then(String::new),
         };
-        let replaced = |flag: &String| {
-            given(flag).is_some() || launch.opposites.iter().any(|[ours, other]| ours == flag && given(other).is_some())
+        let is_overridden = |flag: &String| {
+            given(flag).is_some()
+                || launch.opposites.iter().any(|[first, other]| first == flag && given(other).is_some())
         };
-        let ours = launch
+        let default_args = launch
             .args
             .iter()
-            .filter(|group| !group.first().is_some_and(|flag| flag.starts_with('-') && replaced(flag)));
+            .filter(|group| !group.first().is_some_and(|flag| flag.starts_with('-') && is_overridden(flag)));
         let filled = |words: &[String]| words.iter().map(|word| fill(word, &value)).collect::<Option<Vec<String>>>();
         let mut args = Vec::new();
-        for group in ours {
+        for group in default_args {
             if entry.model.is_none() && recipe.args.is_empty() && group.iter().any(|word| word.contains("{model}")) {
                 return Err(
                     Error::input("it has no `model` to launch with").help("add model = \"PATH\" to its [[engine]]")
@@ -93,17 +79,17 @@ impl Command {
         Ok(Command { program, args, env, alias })
     }
 
-    /// The port that the user's own flags insist on.
+    /// The port that the user's own flags set, if they do.
     pub fn fixed_port(&self) -> Option<u16> {
         flag_value(&self.args, &["--port"])?.parse().ok()
     }
 
     pub fn on_port(&self, port: u16) -> Command {
-        let placed = |word: &String| word.replace(PORT, &port.to_string());
+        let with_port = |word: &String| word.replace(PORT, &port.to_string());
         Command {
-            program: self.program.iter().map(placed).collect(),
-            args: self.args.iter().map(placed).collect(),
-            env: self.env.iter().map(|(name, value)| (name.clone(), placed(value))).collect(),
+            program: self.program.iter().map(with_port).collect(),
+            args: self.args.iter().map(with_port).collect(),
+            env: self.env.iter().map(|(name, value)| (name.clone(), with_port(value))).collect(),
             alias: self.alias.clone(),
         }
     }
@@ -115,7 +101,7 @@ impl Command {
     /// The value of a flag in any of its spellings, or of a variable; "true" for a flag that takes none.
     pub fn value(&self, launch: &Launch, flag: &str) -> Option<String> {
         let variable = || self.env.get(flag).cloned().or_else(|| std::env::var(flag).ok());
-        flag_value(&self.args, &spellings(launch, flag)).or_else(variable)
+        flag_value(&self.args, &launch.spellings_of(flag)).or_else(variable)
     }
 
     /// Where the program is, as the system will look it up.
@@ -128,55 +114,10 @@ impl Command {
     }
 }
 
-/// The model's file or folder name, without what would confuse a list of aliases.
+/// The model's file or folder name, without the characters that an engine's list of aliases cannot hold.
 fn alias(model: &str) -> String {
     let name = Path::new(model).file_name().map_or(model.into(), |name| name.to_string_lossy());
     name.trim_end_matches(".gguf").trim_start_matches('-').replace([',', ' '], "-")
-}
-
-fn spellings<'a>(launch: &'a Launch, flag: &'a str) -> Vec<&'a str> {
-    let group = launch.spellings.iter().find(|group| group.iter().any(|spelling| spelling == flag));
-    group.map_or(vec![flag], |group| group.iter().map(String::as_str).collect())
-}
-
-/// The last value given, as `--flag value` or `--flag=value`. Engines read `_` in a flag as `-`.
-pub fn flag_value(args: &[String], spellings: &[&str]) -> Option<String> {
-    args.iter().enumerate().rev().find_map(|(place, word)| {
-        let (flag, joined) = word.split_once('=').map_or((word.as_str(), None), |(flag, value)| (flag, Some(value)));
-        let next = args
-            .get(place + 1)
-            .map(String::as_str)
-            .filter(|next| !next.starts_with('-') || next.parse::<f64>().is_ok());
-        spellings.contains(&flag.replace('_', "-").as_str()).then(|| joined.or(next).unwrap_or("true").to_owned())
-    })
-}
-
-fn placeholders(text: &str) -> impl Iterator<Item = &str> {
-    let names = text.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
-    names.filter(|name| !name.is_empty() && name.chars().all(|c| c.is_ascii_lowercase() || c == '_'))
-}
-
-fn fill(text: &str, value: &impl Fn(&str) -> Option<String>) -> Option<String> {
-    placeholders(text)
-        .try_fold(text.to_owned(), |text, name| Some(text.replacen(&format!("{{{name}}}"), &value(name)?, 1)))
-}
-
-pub fn check_placeholders(launch: &Launch, document: &Document) -> Result<()> {
-    let args = launch
-        .args
-        .iter()
-        .enumerate()
-        .flat_map(|(place, group)| group.iter().map(move |word| (format!("launch.args.{place}"), word)));
-    let env = launch.env.iter().map(|(name, text)| (format!("launch.env.{name}"), text));
-    let command = launch.command.iter().map(|word| ("launch.command".to_owned(), word));
-    let served = launch.served_model.iter().map(|name| ("launch.served_model".to_owned(), name));
-    for (key, text) in args.chain(env).chain(command).chain(served) {
-        if let Some(unknown) = placeholders(text).find(|name| !PLACEHOLDERS.contains(name)) {
-            let error = document.error_at(&key, format!("unknown placeholder `{{{unknown}}}`"));
-            return Err(error.help(format!("the placeholders are {}", crate::text::listed(PLACEHOLDERS))));
-        }
-    }
-    Ok(())
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! What can be found out about an engine, from the places that its engine file names. Nothing is guessed.
+//! Reads facts about an engine, such as its version and limits, from the sources that its engine file names.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
@@ -10,18 +10,18 @@ use super::{Command, Http, path_for, weights};
 use crate::model::{Capacity, KvPool};
 use crate::wire::prometheus::{self, Sample};
 
-/// A slow metrics page costs a fact or two, and must not hold up the run.
+/// A slow metrics page must not delay the run, so its facts are left unknown after this long.
 const SCRAPE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(3);
 
 /// How a launched engine was started, and what it wrote while starting.
 pub struct Started {
     pub command: Command,
     pub log: String,
-    /// The process that all of the engine's descend from.
+    /// The ancestor of all of the engine's processes.
     pub supervisor_pid: u32,
 }
 
-pub struct Finder<'a> {
+pub struct FactReader<'a> {
     pub http: &'a Http,
     pub kind: &'a Kind,
     pub model: &'a str,
@@ -29,19 +29,22 @@ pub struct Finder<'a> {
     pub started: Option<&'a Started>,
 }
 
-impl Finder<'_> {
+impl FactReader<'_> {
     pub fn facts(&self) -> BTreeMap<String, String> {
-        let (mut pages, mut metrics) = (HashMap::new(), None);
+        let mut pages = HashMap::new();
+        let mut metrics = None;
         let mut facts = BTreeMap::new();
         for (fact, sources) in &self.kind.facts {
             let found = sources.iter().find_map(|source| {
-                let value = self.look(source, &mut pages, &mut metrics)?;
+                let value = self.read_source(source, &mut pages, &mut metrics)?;
                 if source.unless.as_ref() == Some(&value) {
                     return None;
                 }
                 Some(source.note.as_ref().map_or(value.clone(), |note| format!("{value} ({note})")))
             });
-            facts.extend(found.map(|value| (fact.clone(), crate::secrets::excerpt(&value, 500))));
+            if let Some(value) = found {
+                facts.insert(fact.clone(), crate::secrets::excerpt(&value, 500));
+            }
         }
         if let Some(checkpoint) = facts.get("checkpoint").filter(|_| self.started.is_some()).cloned() {
             for (fact, value) in weights::facts(Path::new(&checkpoint)) {
@@ -51,31 +54,35 @@ impl Finder<'_> {
         facts
     }
 
-    fn look(
+    fn scrape(&self) -> Option<Vec<Sample>> {
+        let path = path_for(self.kind.metrics.path.as_deref()?, self.model);
+        Some(prometheus::parse(&self.http.get_within(&path, SCRAPE_TIMEOUT).ok()?.body))
+    }
+
+    /// `pages` and `metrics` cache the engine's replies, since several facts come from each.
+    fn read_source(
         &self,
         source: &FactSource,
         pages: &mut HashMap<String, Option<Value>>,
         metrics: &mut Option<Vec<Sample>>,
     ) -> Option<String> {
         let get = |path: &str| self.http.get(&path_for(path, self.model)).ok();
-        let plain =
+        let as_text =
             |value: &Value| value.as_str().map(str::to_owned).or_else(|| (!value.is_null()).then(|| value.to_string()));
         if let (Some(path), Some(pointer)) = (&source.path, &source.pointer) {
-            return plain(pages.entry(path.clone()).or_insert_with(|| get(path)?.json()).as_ref()?.pointer(pointer)?);
+            let page = pages.entry(path.clone()).or_insert_with(|| get(path)?.json());
+            return as_text(page.as_ref()?.pointer(pointer)?);
         }
         if let Some(pointer) = &source.model {
-            return plain(self.model_entry.pointer(pointer)?);
+            return as_text(self.model_entry.pointer(pointer)?);
         }
         if let Some(name) = &source.metric {
-            let scrape = |path: &str| self.http.get_within(&path_for(path, self.model), SCRAPE_TIMEOUT).ok();
-            let page =
-                || self.kind.metrics.path.as_deref().and_then(scrape).map(|reply| prometheus::parse(&reply.body));
-            let sample =
-                metrics.get_or_insert_with(|| page().unwrap_or_default()).iter().find(|sample| sample.name == *name)?;
-            return source
-                .label
-                .as_ref()
-                .map_or(Some(sample.value.to_string()), |label| sample.labels.get(label).cloned());
+            let samples = metrics.get_or_insert_with(|| self.scrape().unwrap_or_default());
+            let sample = samples.iter().find(|sample| sample.name == *name)?;
+            return match &source.label {
+                Some(label) => sample.labels.get(label).cloned(),
+                None => Some(sample.value.to_string()),
+            };
         }
         let Started { command, log, .. } = self.started?;
         if let Some(flag) = &source.flag {
@@ -101,14 +108,12 @@ fn conda_version(program: &Path, package: &str) -> Option<String> {
 impl Capacity {
     pub fn from_facts(facts: &BTreeMap<String, String>, kind: &Kind) -> Capacity {
         let number = |fact: &str| {
-            facts
-                .get(fact)?
-                .parse::<f64>()
-                .ok()
-                .filter(|number| (1.0..4e9).contains(number))
-                .map(|number| number as u32)
+            let number: f64 = facts.get(fact)?.parse().ok()?;
+            (1.0..4e9).contains(&number).then_some(number as u32)
         };
-        let (context_tokens, slots, block_tokens) = (number("context_tokens"), number("slots"), number("block_tokens"));
+        let context_tokens = number("context_tokens");
+        let slots = number("slots");
+        let block_tokens = number("block_tokens");
         let kv_pool = match facts.get("kv_unified").map(String::as_str) {
             Some("true" | "1" | "on" | "enabled") => Some(KvPool::Unified),
             Some(_) => Some(KvPool::Split),

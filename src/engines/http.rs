@@ -34,7 +34,7 @@ pub struct Reply {
     pub body: String,
 }
 
-/// Why nothing came back.
+/// Why there was no HTTP response.
 pub type Unanswered = String;
 
 impl Reply {
@@ -129,7 +129,9 @@ pub fn path_for(path: &str, model: &str) -> String {
 }
 
 pub fn read_reply(response: Response) -> std::result::Result<Reply, Unanswered> {
-    let (status, headers, mut body) = (response.status().as_u16(), response.headers().clone(), Vec::new());
+    let status = response.status().as_u16();
+    let headers = response.headers().clone();
+    let mut body = Vec::new();
     response.take(MAX_REPLY_BYTES).read_to_end(&mut body).map_err(|error| root_cause(&error))?;
     if body.len() as u64 == MAX_REPLY_BYTES {
         return Err(format!("its answer is past the limit of {} MiB", MAX_REPLY_BYTES >> 20));
@@ -137,7 +139,7 @@ pub fn read_reply(response: Response) -> std::result::Result<Reply, Unanswered> 
     Ok(Reply { status, headers, body: String::from_utf8_lossy(&body).into_owned() })
 }
 
-/// The innermost of an error's causes, which is the one that says something.
+/// The innermost of an error's causes, which is the most specific.
 pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     std::iter::successors(Some(error), |error| error.source()).last().map(ToString::to_string).unwrap_or_default()
 }

@@ -1,11 +1,11 @@
-//! Who answers at an address: the kind of engine, its model and its limits.
+//! Identifies the server at an address: its kind, its model and its limits.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::facts::{Finder, Started};
+use super::facts::{FactReader, Started};
 use super::http::Reply;
 use super::kind::Kind;
 use super::lineup::KEY_VARIABLE;
@@ -26,13 +26,13 @@ pub struct Identity {
 
 impl Identity {
     pub fn find(entry: &Entry, http: Http, started: Option<&Started>) -> Result<Identity> {
-        let reply = http.get("/v1/models").map_err(|cause| unreachable(&http, &cause))?;
+        let reply = http.get("/v1/models").map_err(|cause| unreachable_error(&http, &cause))?;
         let models = reply
             .json()
             .and_then(|mut json| json.get_mut("data").map(Value::take))
             .and_then(|data| serde_json::from_value::<Vec<Value>>(data).ok());
         let model_entry = match (models, started, &entry.model) {
-            // It was not told which model to serve, so any other that it lists is not the one that was asked for.
+            // This kind cannot be given an alias, so only the model with the expected name is accepted.
             (Some(models), Some(started), _)
                 if entry.kind.iter().flat_map(|kind| &kind.launch).any(|launch| launch.served_model.is_some()) =>
             {
@@ -45,14 +45,15 @@ impl Identity {
                 choose_model(&models, wanted.as_deref())?
             }
             (_, None, Some(wanted)) if matches!(reply.status, 200 | 404 | 405) => json!({"id": wanted}),
-            _ => return Err(no_models(&http, &reply)),
+            _ => return Err(no_models_error(&http, &reply)),
         };
-        let kind = entry.kind.clone().map_or_else(
-            || Kind::detect(model_entry["owned_by"].as_str().unwrap_or_default(), reply.header("server")),
-            Ok,
-        )?;
+        let kind = match &entry.kind {
+            Some(kind) => kind.clone(),
+            None => Kind::detect(model_entry["owned_by"].as_str().unwrap_or_default(), reply.header("server"))?,
+        };
         let model = model_entry["id"].as_str().unwrap_or_default().to_owned();
-        let mut facts = Finder { http: &http, kind: &kind, model: &model, model_entry: &model_entry, started }.facts();
+        let mut facts =
+            FactReader { http: &http, kind: &kind, model: &model, model_entry: &model_entry, started }.facts();
         facts.extend(entry.disclosure.clone());
         let capacity = Capacity::from_facts(&facts, &kind);
         facts.extend(
@@ -66,7 +67,7 @@ pub fn key_help() -> String {
     format!("put its key in {KEY_VARIABLE}, or name another variable with --api-key-env or `api_key_env`")
 }
 
-fn unreachable(http: &Http, cause: &str) -> Error {
+fn unreachable_error(http: &Http, cause: &str) -> Error {
     let help = match cause {
         _ if cause.contains("certificate") => "name the certificate of its authority in SSL_CERT_FILE",
         _ if http.address.is_tls() => "check that it is running and speaks HTTPS on that port",
@@ -75,7 +76,7 @@ fn unreachable(http: &Http, cause: &str) -> Error {
     Error::engine(format!("cannot reach {}: {cause}", http.address)).help(help)
 }
 
-fn no_models(http: &Http, reply: &Reply) -> Error {
+fn no_models_error(http: &Http, reply: &Reply) -> Error {
     let help = match reply.status {
         401 | 403 => key_help(),
         503 => "wait until it has loaded its model".into(),
@@ -84,16 +85,15 @@ fn no_models(http: &Http, reply: &Reply) -> Error {
                  if it only lacks /v1/models, name the model with --model"
             .into(),
     };
-    let said = crate::text::printable(&crate::secrets::excerpt(&error_message(&reply.body), 200));
-    Error::engine(format!("{}/v1/models gave no list of models: HTTP {}: {said}", http.address, reply.status))
+    let message = crate::text::printable(&crate::secrets::excerpt(&error_message(&reply.body), 200));
+    Error::engine(format!("{}/v1/models gave no list of models: HTTP {}: {message}", http.address, reply.status))
         .help(help)
 }
 
 fn choose_model(models: &[Value], wanted: Option<&str>) -> Result<Value> {
     let ids = || models.iter().filter_map(|model| model["id"].as_str());
     let served = || format!("it serves {}", listed(ids().take(20).map(|id| format!("`{id}`"))));
-    let one_checkpoint =
-        models.windows(2).all(|pair| pair[0]["root"].is_string() && pair[0]["root"] == pair[1]["root"]);
+    let are_aliases = models.windows(2).all(|pair| pair[0]["root"].is_string() && pair[0]["root"] == pair[1]["root"]);
     match wanted {
         Some(wanted) => {
             let named = |id: &str| id == wanted || id.strip_suffix(":latest") == Some(wanted);
@@ -102,7 +102,7 @@ fn choose_model(models: &[Value], wanted: Option<&str>) -> Result<Value> {
                 Error::input(format!("it has no model `{wanted}`")).help(help)
             })
         }
-        None if !one_checkpoint => {
+        None if !are_aliases => {
             Err(Error::input(served()).help("choose one with --model, or with `model` in a lineup"))
         }
         None => models

@@ -9,6 +9,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::handicaps::BuildRules;
+use super::placeholders::{PLACEHOLDERS, placeholders};
 use crate::error::Result;
 use crate::input::Document;
 use crate::model::{Cache, Guide, KnownError, Metric, Tokens};
@@ -17,7 +18,7 @@ use crate::probe::Probes;
 /// Every file in `engines/`, with its name, as the build script lists them.
 const BUILT_IN: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/engines.rs"));
 
-/// The kind of whatever no file recognizes.
+/// The kind of a server that no engine file detects.
 const FALLBACK: &str = "openai";
 
 /// One kind of engine. Every part is optional.
@@ -34,7 +35,7 @@ pub struct Kind {
     pub request: RequestFields,
     pub tokenize: Tokenize,
     pub cache: Cache,
-    /// For each fact, the places to look; the first that has it wins.
+    /// The sources of each fact, in order of preference.
     pub facts: BTreeMap<String, Vec<FactSource>>,
     /// The handicaps that the fairness check `build` looks for.
     pub build: Option<BuildRules>,
@@ -50,7 +51,7 @@ pub struct Kind {
 pub struct Detect {
     /// Values of `owned_by` in `/v1/models`.
     pub owned_by: Vec<String>,
-    /// Starts of the `Server` header.
+    /// Prefixes of the `Server` header.
     pub server: Vec<String>,
 }
 
@@ -69,7 +70,7 @@ pub struct Launch {
     pub spellings: Vec<Vec<String>>,
     /// Pairs of flags that cancel each other.
     pub opposites: Vec<[String; 2]>,
-    /// Flags that older versions refuse, and that a second try leaves out.
+    /// Flags that older versions refuse. If the engine refuses one, it is started again without it.
     pub optional: Vec<String>,
     /// The engine gives each slot its own part of the cache, rounded up to this.
     pub slot_multiple: Option<Tokens>,
@@ -88,7 +89,7 @@ pub struct BlockFlag {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RequestFields {
-    /// Completions may be asked with token ids.
+    /// It accepts token ids as the prompt of a completion.
     pub token_ids: bool,
     /// Fields that make it report counts with each event.
     pub reporting: Map<String, Value>,
@@ -100,23 +101,24 @@ pub struct RequestFields {
 #[serde(default, deny_unknown_fields)]
 pub struct Tokenize {
     /// From `{text}` to token ids.
-    pub text: Option<Call>,
+    pub text: Option<TokenizerCall>,
     /// From `{messages}` to token ids.
-    pub chat: Option<Call>,
+    pub chat: Option<TokenizerCall>,
     /// From `{messages}` to text, in place of `chat`.
-    pub render_chat: Option<Call>,
+    pub render_chat: Option<TokenizerCall>,
 }
 
 /// A POST, and where in its JSON answer the result is.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Call {
+#[schemars(rename = "Call")]
+pub struct TokenizerCall {
     pub path: String,
     pub body: Map<String, Value>,
     pub pointer: String,
 }
 
-/// One place where a fact may be found.
+/// One source of a fact.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct FactSource {
@@ -135,9 +137,9 @@ pub struct FactSource {
     pub log: Option<String>,
     /// The conda package that a launched engine's program came from.
     pub package: Option<String>,
-    /// A value that says nothing, so that the next place is tried.
+    /// A value to ignore, so that the next source is tried.
     pub unless: Option<String>,
-    /// Shown beside a fact from this place.
+    /// Shown beside a fact from this source.
     pub note: Option<String>,
 }
 
@@ -147,7 +149,7 @@ pub struct Metrics {
     pub path: Option<String>,
     /// How to turn them on.
     pub enable: Option<String>,
-    /// Our names, each with the engine's own; the first that is present wins.
+    /// abreast's metric names, each with the engine's names for it in order of preference.
     pub names: BTreeMap<Metric, Vec<String>>,
 }
 
@@ -197,7 +199,7 @@ impl Kind {
             return Err(error.help(format!("write \"/{text}\"")));
         }
         if let Some(launch) = &kind.launch {
-            super::command::check_placeholders(launch, document)?;
+            launch.check_placeholders(document)?;
         }
         kind.build.iter().try_for_each(|rules| rules.validate(document))?;
         kind.probes.iter().try_for_each(Probes::validate).map_err(|why| document.error_at("probes", why))?;
@@ -238,12 +240,36 @@ impl Kind {
     }
 }
 
+impl Launch {
+    /// Every flag that means the same as `flag`, itself included.
+    pub fn spellings_of<'a>(&'a self, flag: &'a str) -> Vec<&'a str> {
+        let group = self.spellings.iter().find(|group| group.iter().any(|spelling| spelling == flag));
+        group.map_or(vec![flag], |group| group.iter().map(String::as_str).collect())
+    }
+
+    fn check_placeholders(&self, document: &Document) -> Result<()> {
+        let args = self
+            .args
+            .iter()
+            .enumerate()
+            .flat_map(|(position, group)| group.iter().map(move |word| (format!("launch.args.{position}"), word)));
+        let env = self.env.iter().map(|(name, text)| (format!("launch.env.{name}"), text));
+        let command = self.command.iter().map(|word| ("launch.command".to_owned(), word));
+        let served = self.served_model.iter().map(|name| ("launch.served_model".to_owned(), name));
+        for (key, text) in args.chain(env).chain(command).chain(served) {
+            if let Some(unknown) = placeholders(text).find(|name| !PLACEHOLDERS.contains(name)) {
+                let error = document.error_at(&key, format!("unknown placeholder `{{{unknown}}}`"));
+                return Err(error.help(format!("the placeholders are {}", crate::text::listed(PLACEHOLDERS))));
+            }
+        }
+        Ok(())
+    }
+}
+
 impl FactSource {
     fn check(&self) -> std::result::Result<(), String> {
-        let positions = [&self.path, &self.model, &self.metric, &self.flag, &self.log, &self.package];
-        if positions.iter().filter(|position| position.is_some()).count() != 1
-            || self.path.is_some() != self.pointer.is_some()
-        {
+        let sources = [&self.path, &self.model, &self.metric, &self.flag, &self.log, &self.package];
+        if sources.into_iter().flatten().count() != 1 || self.path.is_some() != self.pointer.is_some() {
             return Err(
                 "give exactly one of `path` with `pointer`, `model`, `metric`, `flag`, `log` and `package`".into()
             );

@@ -1,4 +1,4 @@
-//! A launched engine: started on a fresh port, watched until ready, its log kept, and ended when dropped.
+//! Starts an engine on a free port, waits until it is ready, keeps its log, and stops it when dropped.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -51,10 +51,9 @@ impl Running {
         log_path: &Path,
     ) -> Result<Running> {
         let failed = |cause: std::io::Error| Error::engine(format!("cannot start it: {cause}"));
-        let port = TcpListener::bind(("127.0.0.1", command.fixed_port().unwrap_or(0)))
-            .and_then(|free| free.local_addr())
-            .map_err(failed)?
-            .port();
+        let listener = TcpListener::bind(("127.0.0.1", command.fixed_port().unwrap_or(0))).map_err(failed)?;
+        let port = listener.local_addr().map_err(failed)?.port();
+        drop(listener);
         let command = command.on_port(port);
         secrets::remember_environment();
         let words = command.words();
@@ -80,7 +79,8 @@ impl Running {
         supervisor.arg0(supervisor::NAME).args([supervisor::NAME, &cpus.join(",")]).envs(plain);
         supervisor.args(loader.first().map(|_| "env")).args(through_env).args(words);
         supervisor.stdin(Stdio::piped()).stdout(input.try_clone().map_err(failed)?).stderr(input).process_group(0);
-        let (log, started) = (Arc::<Mutex<Log>>::default(), monotonic());
+        let log = Arc::<Mutex<Log>>::default();
+        let started = monotonic();
         let running = Running {
             address: Address::loopback(port)?,
             supervisor: supervisor.spawn().map_err(failed)?,
@@ -93,7 +93,7 @@ impl Running {
         Ok(running)
     }
 
-    /// Gives the time from its start.
+    /// Returns the time since it was started.
     pub fn wait_until_ready(&mut self, http: &Http, path: &str, timeout: Nanos) -> Result<Nanos> {
         loop {
             if let Some(death) = self.death() {
@@ -121,7 +121,7 @@ impl Running {
     pub fn death(&mut self) -> Option<String> {
         self.supervisor.try_wait().ok()??;
         let code = self.exit_code();
-        // The copying thread lets go of the log when it has read the last line.
+        // The thread that copies the log drops its reference after the last line.
         let deadline = monotonic() + Nanos::millis(500);
         while Arc::strong_count(&self.log) > 1 && monotonic() < deadline {
             std::thread::sleep(Duration::from_millis(10));
@@ -134,7 +134,7 @@ impl Running {
         Some(format!("it {how}. {}", self.log_tail()))
     }
 
-    /// Waits for the supervisor. One that was itself killed has left the engine's children behind.
+    /// Waits for the supervisor. If that was killed, the engine's processes are still running, so they are killed here.
     fn exit_code(&mut self) -> i32 {
         let code = self.supervisor.wait().ok().and_then(|status| status.code());
         if let Some(group) = self.group.take().filter(|_| code.is_none()) {
@@ -143,7 +143,7 @@ impl Running {
         code.unwrap_or(137)
     }
 
-    /// As [`Running::death`], for one that still runs and no longer answers at `path`.
+    /// Describes the failure if the engine is running and does not answer at `path`.
     pub fn hang(&self, http: &Http, path: &str) -> Option<String> {
         let (http, path) = (http.clone(), path.to_owned());
         let answered = interrupt::abandonable(move || http.get_within(&path, HEALTH_TIMEOUT.to_duration())).ok()?;
@@ -173,12 +173,12 @@ impl Running {
         self.log.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The process that all of the engine's descend from.
+    /// The ancestor of all of the engine's processes.
     pub fn supervisor_pid(&self) -> u32 {
         self.supervisor.id()
     }
 
-    /// Starts to end it without waiting, so that several engines can end side by side.
+    /// Begins to stop it without waiting, so that several engines can stop in parallel.
     pub fn dismiss(&mut self) {
         drop(self.supervisor.stdin.take());
     }
@@ -193,7 +193,8 @@ impl Drop for Running {
 
 /// Keeps reading even if the disk is full, since a blocked pipe would stall the engine.
 fn copy_log(output: PipeReader, mut file: File, log: &Mutex<Log>, hidden: &HiddenValues) {
-    let (mut output, mut bytes) = (BufReader::new(output), Vec::new());
+    let mut output = BufReader::new(output);
+    let mut bytes = Vec::new();
     while output.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes).is_ok_and(|read| read > 0) {
         let line = secrets::redact(&String::from_utf8_lossy(&bytes));
         bytes.clear();

@@ -1,4 +1,4 @@
-//! Lineups: who takes part, from a file or from `--engine` flags.
+//! Lineups: the engines of a run, from a file or from `--engine` flags.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -21,7 +21,7 @@ pub const KEY_VARIABLE: &str = "ABREAST_API_KEY";
 
 const MAX_ENGINES: usize = 64;
 
-/// Who takes part. The same kind may appear twice, with other settings, another model or another build.
+/// The engines of a run. The same kind may appear twice, with other settings, another model or another build.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[schemars(rename = "Lineup")]
@@ -32,7 +32,7 @@ pub struct LineupFile {
     kv_pool: KvPool,
     /// The memory bandwidth of the device, in GB/s, which sets a ceiling on one user's speed.
     memory_bandwidth_gb_s: Option<f64>,
-    /// Figures from elsewhere, to set beside the measured ones.
+    /// Published figures, to show beside the measured ones.
     #[serde(default)]
     published: Vec<Published>,
     engine: Vec<EngineTable>,
@@ -53,11 +53,11 @@ struct EngineTable {
     command: Option<Vec<String>>,
     /// Added last. A flag given here replaces abreast's own.
     #[serde(default)]
-    args: Vec<Word>,
+    args: Vec<StringOrNumber>,
     #[serde(default)]
-    env: BTreeMap<String, Word>,
+    env: BTreeMap<String, StringOrNumber>,
     /// The CPUs to pin it to, as in "0-3,8".
-    cpus: Option<Word>,
+    cpus: Option<StringOrNumber>,
     /// The environment variable that holds its API key.
     api_key_env: Option<String>,
     /// The longest wait until it is ready. By default 15 minutes.
@@ -68,22 +68,23 @@ struct EngineTable {
     probe_dir: Option<PathBuf>,
     /// Facts that abreast cannot see, such as a remote machine's `gpu` or its `kv_tokens`.
     #[serde(default)]
-    disclosure: BTreeMap<String, Word>,
+    disclosure: BTreeMap<String, StringOrNumber>,
 }
 
 /// A string, or a number written without its quotes.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a string or a number")]
-enum Word {
+#[schemars(rename = "Word")]
+enum StringOrNumber {
     Text(String),
     Number(serde_json::Number),
 }
 
-impl Word {
+impl StringOrNumber {
     fn text(&self) -> String {
         match self {
-            Word::Text(text) => text.clone(),
-            Word::Number(number) => number.to_string(),
+            StringOrNumber::Text(text) => text.clone(),
+            StringOrNumber::Number(number) => number.to_string(),
         }
     }
 }
@@ -99,7 +100,7 @@ pub struct Lineup {
 
 #[derive(Clone)]
 pub struct Entry {
-    /// None until its kind is known, where the user gave none.
+    /// None if the user gave none. The engine is then named after its kind, once that is known.
     pub name: Option<String>,
     pub kind: Option<Arc<Kind>>,
     pub place: Place,
@@ -116,7 +117,7 @@ pub enum Place {
     Launched(Recipe),
 }
 
-/// The user's part of a launch.
+/// How a lineup entry says to launch its engine.
 #[derive(Clone)]
 pub struct Recipe {
     pub command: Option<Vec<String>>,
@@ -129,18 +130,16 @@ pub struct Recipe {
 impl Lineup {
     /// From `[NAME=]URL` values.
     pub fn attach(engines: &[String], model: Option<&str>, key_variable: Option<&str>) -> Result<Lineup> {
-        let key = named_key(key_variable).map_err(Error::input)?;
+        let key = key_from_variable(key_variable).map_err(Error::input)?;
         let entry = |text: &String| {
             let named = text.split_once('=').filter(|(name, _)| !name.contains([':', '/', '?', '@']));
             let (name, url) = named.map_or((None, text.as_str()), |(name, url)| (Some(name), url));
             name.map(check_name).transpose().map_err(Error::input)?;
-            let (name, model, place) =
-                (name.map(str::to_owned), model.map(str::to_owned), Place::Attached(Address::parse(url)?));
             Ok(Entry {
-                name,
+                name: name.map(str::to_owned),
                 kind: None,
-                place,
-                model,
+                place: Place::Attached(Address::parse(url)?),
+                model: model.map(str::to_owned),
                 key: key.clone(),
                 source: None,
                 probe_dir: None,
@@ -155,10 +154,13 @@ impl Lineup {
     pub fn open(path: &Path) -> Result<Lineup> {
         let document = Document::open(path)?.ignoring_case()?;
         let file: LineupFile = document.read()?;
-        let entries =
-            file.engine.iter().enumerate().map(|(place, table)| table.entry(&document, &format!("engine.{place}")));
+        let entries = file
+            .engine
+            .iter()
+            .enumerate()
+            .map(|(position, table)| table.entry(&document, &format!("engine.{position}")));
         let entries = entries.collect::<Result<Vec<_>>>()?;
-        check_names(&entries).map_err(|(place, why)| document.error_at(&format!("engine.{place}.name"), why))?;
+        check_names(&entries).map_err(|(position, why)| document.error_at(&format!("engine.{position}.name"), why))?;
         if file.kv_tokens.is_some_and(|tokens| tokens < 256) {
             return Err(document.error_at("kv_tokens", "a KV cache holds at least 256 tokens"));
         }
@@ -185,16 +187,21 @@ impl EngineTable {
                     ("cpus", self.cpus.is_some()),
                 ];
                 if let Some((key, _)) = launch_keys.iter().find(|(_, given)| *given) {
-                    return Err(error_at(key, format!("`{key}` is for launching, and `url` attaches"))
-                        .help("remove one of them"));
+                    return Err(error_at(
+                        key,
+                        format!("`{key}` is for launching an engine, and `url` attaches to a running one"),
+                    )
+                    .help("remove one of them"));
                 }
                 if self.source.is_some() {
-                    let error =
-                        error_at("source", "lines are looked up as an engine starts, and `url` attaches".into());
+                    let error = error_at(
+                        "source",
+                        "`source` is read when an engine is launched, and `url` attaches to a running one".into(),
+                    );
                     return Err(error.help("start it as `abreast probe --source DIR -- COMMAND`"));
                 }
                 let address = Address::parse(url).map_err(|error| error_at("url", error.to_string()))?;
-                (Place::Attached(address), self.model.clone(), named_key(self.api_key_env.as_deref()))
+                (Place::Attached(address), self.model.clone(), key_from_variable(self.api_key_env.as_deref()))
             }
             None => {
                 if kind.as_ref().is_none_or(|kind| kind.launch.is_none()) {
@@ -204,8 +211,8 @@ impl EngineTable {
                     );
                     return Err(error.help("add url = \"localhost:8000\", or kind = \"llama.cpp\" with a `model`"));
                 }
-                let own = self.own_key().filter(|_| self.api_key_env.is_none());
-                let key = own.map_or_else(|| named_key(self.api_key_env.as_deref()), |key| Ok(Some(key)));
+                let own = self.key_from_launch_settings().filter(|_| self.api_key_env.is_none());
+                let key = own.map_or_else(|| key_from_variable(self.api_key_env.as_deref()), |key| Ok(Some(key)));
                 (Place::Launched(self.recipe(document, table)?), self.model_path(document, table)?, key)
             }
         };
@@ -222,10 +229,10 @@ impl EngineTable {
     }
 
     /// The key that its own flags or variables make a launched engine ask for.
-    fn own_key(&self) -> Option<String> {
-        let args: Vec<String> = self.args.iter().map(Word::text).collect();
+    fn key_from_launch_settings(&self) -> Option<String> {
+        let args: Vec<String> = self.args.iter().map(StringOrNumber::text).collect();
         let from_env = || self.env.iter().find(|(name, _)| name.ends_with("_API_KEY")).map(|(_, key)| key.text());
-        let keys = super::command::flag_value(&args, &["--api-key"]).or_else(from_env)?;
+        let keys = super::flag_value(&args, &["--api-key"]).or_else(from_env)?;
         keys.split(',').next().map(str::to_owned)
     }
 
@@ -242,11 +249,12 @@ impl EngineTable {
         let cpus = self.cpus.as_ref().map(|cpus| parse_cpus(&cpus.text())).transpose();
         let recipe = Recipe {
             command,
-            args: self.args.iter().map(Word::text).collect(),
+            args: self.args.iter().map(StringOrNumber::text).collect(),
             env: self.env.iter().map(|(name, value)| (name.clone(), value.text())).collect(),
             cpus: cpus.map_err(|why| document.error_at(&format!("{table}.cpus"), why))?,
             ready_timeout: self.ready_timeout.map_or(Nanos::secs(900), |timeout| timeout.0),
         };
+        // Redacting remembers each key that it finds, so that the key is hidden wherever it appears later.
         secrets::redact_command(&[recipe.command.clone().unwrap_or_default(), recipe.args.clone()].concat());
         recipe.env.iter().for_each(|(name, value)| drop(secrets::redact_named(name, value)));
         Ok(recipe)
@@ -262,7 +270,7 @@ impl EngineTable {
             Ok(path) if path.exists() => Ok(Some(path.to_string_lossy().into_owned())),
             _ if !is_wrapped && (model.starts_with(['/', '.', '~']) || model.ends_with(".gguf")) => Err(document
                 .error_at(&key, format!("{} does not exist", path.display()))
-                .help("paths count from the lineup's folder")),
+                .help("paths are relative to the lineup's folder")),
             _ => Ok(Some(model.clone())),
         }
     }
@@ -279,7 +287,7 @@ fn find_kind(name: &str, document: &Document, key: &str) -> Result<Arc<Kind>> {
     })
 }
 
-fn named_key(variable: Option<&str>) -> std::result::Result<Option<String>, String> {
+fn key_from_variable(variable: Option<&str>) -> std::result::Result<Option<String>, String> {
     let key = std::env::var(variable.unwrap_or(KEY_VARIABLE)).ok().filter(|key| !key.trim().is_empty());
     key.iter().for_each(|key| secrets::remember(key.trim()));
     match variable {
@@ -313,15 +321,14 @@ fn check_names(entries: &[Entry]) -> std::result::Result<(), (usize, String)> {
     if !(1..=MAX_ENGINES).contains(&entries.len()) {
         return Err((0, format!("a lineup has from 1 to {MAX_ENGINES} engines")));
     }
-    let twice = |place: &usize| {
-        entries[*place].name.is_some() && entries[..*place].iter().any(|other| other.name == entries[*place].name)
-    };
-    match (0..entries.len()).find(twice) {
-        Some(place) => {
-            Err((place, format!("two engines are called `{}`", entries[place].name.as_deref().unwrap_or_default())))
+    for (position, entry) in entries.iter().enumerate() {
+        if let Some(name) = &entry.name
+            && entries[..position].iter().any(|earlier| earlier.name == entry.name)
+        {
+            return Err((position, format!("two engines are called `{name}`")));
         }
-        None => Ok(()),
     }
+    Ok(())
 }
 
 fn parse_cpus(text: &str) -> std::result::Result<Vec<usize>, String> {

@@ -1,4 +1,4 @@
-//! Before any load: learn how to speak to the engine, and refuse what cannot work.
+//! The preflight: finds out which requests an engine accepts, and refuses a workload that cannot work on it.
 
 use std::io::Read;
 
@@ -27,12 +27,12 @@ const TRIAL_WORDS: Tokens = 16;
 /// `stall_timeout`, and at least this.
 const MIN_TIMEOUT: Nanos = Nanos::secs(10);
 
-/// With the HTTP status, if it was not 200.
-type Refusal = (Option<u16>, RequestStatus);
+/// A failed trial request, with its HTTP status if that was not 200.
+type TrialFailure = (Option<u16>, RequestStatus);
 
 impl Identity {
-    /// Finds the richest request that the engine accepts, and what its template adds. Gives what it refused, and
-    /// how the accepted request went.
+    /// Finds which optional request fields the engine accepts, and how many tokens its chat template adds. Returns the
+    /// encoder, the names of the refused fields, and the accepted trial's result.
     pub fn negotiate(
         &self,
         vocabulary: &Vocabulary,
@@ -52,7 +52,7 @@ impl Identity {
             .then(|| Template::from_tokenizer(self, vocabulary))
             .flatten()
             .unwrap_or_default();
-        let patience = workload.stall_timeout.0.times(2.0).max(MIN_TIMEOUT);
+        let trial_timeout = workload.stall_timeout.0.times(2.0).max(MIN_TIMEOUT);
         let attempt = |form, options: &[(String, Value)]| {
             let encoder = RequestEncoder::new(
                 protocol,
@@ -60,11 +60,11 @@ impl Identity {
                 vocabulary.clone(),
                 template,
                 &self.fields(options, workload),
-                patience,
+                trial_timeout,
             );
             self.trial(&encoder, &[Role::User]).map(|trial| (encoder, trial))
         };
-        let (mut accepted, mut refused) = (Vec::new(), Vec::new());
+        let mut untested = Vec::new();
         let (mut encoder, mut trial) = match attempt(form, &self.options(workload)) {
             Ok(served) => served,
             Err(first) => {
@@ -72,21 +72,25 @@ impl Identity {
                 let is_about_the_body =
                     matches!(first.0, Some(400 | 422 | 500)) || first.1.outcome == Outcome::EngineError;
                 let plain = forms.filter(|_| is_about_the_body).find_map(|form| attempt(form, &[]).ok());
-                refused = self.options(workload);
+                untested = self.options(workload);
                 plain.ok_or_else(|| self.trial_failed(form, first, workload))?
             }
         };
-        // Each option is put back by itself, so that a server that refuses one still gets the others.
-        refused.retain(|option| {
-            let served = attempt(encoder.form, &[&accepted[..], std::slice::from_ref(option)].concat());
-            accepted.extend(served.is_ok().then(|| option.clone()));
-            served.map(|served| (encoder, trial) = served).is_err()
-        });
+        // The options are added one at a time, so that a server that refuses one still gets the others.
+        let mut accepted = Vec::new();
+        let mut refused = Vec::new();
+        for option in untested {
+            accepted.push(option);
+            match attempt(encoder.form, &accepted) {
+                Ok(served) => (encoder, trial) = served,
+                Err(_) => refused.extend(accepted.pop()),
+            }
+        }
         self.calibrate(&mut encoder, &trial, demand)?;
         Ok((encoder, refused.iter().map(option_name).collect(), trial))
     }
 
-    /// The fields that abreast would like to add, and can do without.
+    /// The optional request fields: those for usage reports and for fixed-length output.
     fn options(&self, workload: &Workload) -> Vec<(String, Value)> {
         let RequestFields { fixed_length, reporting, .. } = self.kind.request.clone();
         let usage = protocol::for_endpoint(workload.endpoint).usage_field();
@@ -102,7 +106,7 @@ impl Identity {
         ]);
         for (name, value) in options.iter().map(|(name, value)| (name, value)).chain(&workload.request.body) {
             match (fields.get_mut(name), value) {
-                (Some(Value::Object(ours)), Value::Object(more)) => ours.extend(more.clone()),
+                (Some(Value::Object(existing)), Value::Object(more)) => existing.extend(more.clone()),
                 _ => _ = fields.insert(name.clone(), value.clone()),
             }
         }
@@ -118,18 +122,19 @@ impl Identity {
         };
         let planned = planned_tokens(encoder, &[Role::User]);
         encoder.template.before_user = corrected(encoder.template.before_user, counted, planned);
-        let shapes = [
+        let chats = [
             (demand.has_system_prompts, &[Role::System, Role::User][..]),
             (demand.has_conversations, &[Role::User, Role::Assistant, Role::User]),
         ];
-        for (_, roles) in
-            shapes.into_iter().filter(|(needed, _)| *needed && encoder.form == PromptForm::Chat).collect::<Vec<_>>()
-        {
-            let trial = self.trial(encoder, roles).map_err(|(_, verdict)| {
+        for (is_needed, roles) in chats {
+            if !is_needed || encoder.form != PromptForm::Chat {
+                continue;
+            }
+            let trial = self.trial(encoder, roles).map_err(|(_, result)| {
                 Error::engine(format!(
                     "it refused a chat with a {} message: {}",
                     roles[roles.len() - 2].name(),
-                    verdict.error.unwrap_or_default()
+                    result.error.unwrap_or_default()
                 ))
                 .help("its chat template may not allow one; try endpoint = \"completions\"")
             })?;
@@ -144,24 +149,24 @@ impl Identity {
         Ok(())
     }
 
-    /// Sends one request that resembles no other, and throws its answer away.
+    /// Sends one request that shares no prefix with any other, and discards its answer.
     pub fn discard_request(&self, encoder: &RequestEncoder) -> Result<Trial> {
-        self.trial(encoder, &[Role::User]).map_err(|(_, verdict)| {
-            Error::engine(format!("a trial request failed: {}", verdict.error.unwrap_or_default()))
+        self.trial(encoder, &[Role::User]).map_err(|(_, result)| {
+            Error::engine(format!("a trial request failed: {}", result.error.unwrap_or_default()))
         })
     }
 
     /// Some builds fail an answer that happens not to be UTF-8, so an error inside a stream gets two more tries.
-    fn trial(&self, encoder: &RequestEncoder, roles: &[Role]) -> std::result::Result<Trial, Refusal> {
+    fn trial(&self, encoder: &RequestEncoder, roles: &[Role]) -> std::result::Result<Trial, TrialFailure> {
         let mut tries = (0..2).map(|_| self.send_trial(encoder, roles));
-        let settled = |outcome: &std::result::Result<Trial, Refusal>| match outcome {
-            Err((status, verdict)) => verdict.outcome != Outcome::EngineError && *status != Some(500),
+        let is_final = |outcome: &std::result::Result<Trial, TrialFailure>| match outcome {
+            Err((status, result)) => result.outcome != Outcome::EngineError && *status != Some(500),
             Ok(_) => true,
         };
-        tries.find(settled).unwrap_or_else(|| self.send_trial(encoder, roles))
+        tries.find(is_final).unwrap_or_else(|| self.send_trial(encoder, roles))
     }
 
-    fn send_trial(&self, encoder: &RequestEncoder, roles: &[Role]) -> std::result::Result<Trial, Refusal> {
+    fn send_trial(&self, encoder: &RequestEncoder, roles: &[Role]) -> std::result::Result<Trial, TrialFailure> {
         let body = encoder.encode(&trial_request(encoder, roles), &Answers::new()).body;
         let sent = monotonic();
         let unanswered = |cause| (None, RequestStatus::new(Outcome::ConnectError, cause));
@@ -171,25 +176,27 @@ impl Identity {
             let Reply { status, body, .. } = read_reply(response).map_err(unanswered)?;
             return Err((Some(status), RequestStatus::http_error(status, &body)));
         }
-        let (mut answer, mut times, mut buffer, mut total) =
-            (ResponseDecoder::new(encoder.protocol, false), Vec::new(), vec![0; 1 << 14], 0);
+        let mut decoder = ResponseDecoder::new(encoder.protocol, false);
+        let mut times = Vec::new();
+        let mut buffer = vec![0; 1 << 14];
+        let mut total = 0;
         let ending = loop {
             match response.read(&mut buffer) {
                 Ok(read @ 1..) if total < 64 << 20 && times.len() < 10_000 => {
-                    answer.feed(monotonic(), false, &buffer[..read], |output| times.push(output.time));
+                    decoder.feed(monotonic(), false, &buffer[..read], |output| times.push(output.time));
                     total += read;
                 }
                 Ok(_) => break StreamEnd::Closed,
                 Err(cause) => break StreamEnd::Broken(root_cause(&cause)),
             }
-            if answer.is_over() {
+            if decoder.is_over() {
                 break StreamEnd::Closed;
             }
         };
-        let (verdict, reported) = answer.finish(monotonic(), ending, |output| times.push(output.time));
-        // An answer that began shows that the request is understood. How answers end is for the run to measure.
-        if verdict.outcome != Outcome::Ok && times.is_empty() {
-            return Err((None, verdict));
+        let (result, reported) = decoder.finish(monotonic(), ending, |output| times.push(output.time));
+        // Any output shows that the engine accepts the request. Errors after that are measured by the run.
+        if result.outcome != Outcome::Ok && times.is_empty() {
+            return Err((None, result));
         }
         Ok(Trial {
             input_tokens: reported.input_tokens,
@@ -200,8 +207,8 @@ impl Identity {
         })
     }
 
-    fn trial_failed(&self, form: PromptForm, (status, verdict): Refusal, workload: &Workload) -> Error {
-        let cause = verdict.error.unwrap_or_default();
+    fn trial_failed(&self, form: PromptForm, (status, result): TrialFailure, workload: &Workload) -> Error {
+        let cause = result.error.unwrap_or_default();
         let path = protocol::for_endpoint(workload.endpoint).path();
         let help = match status {
             Some(401 | 403) => key_help(),
@@ -221,13 +228,13 @@ fn option_name((name, value): &(String, Value)) -> String {
     value.as_object().and_then(|inner| inner.keys().next()).map_or(name.clone(), |inner| format!("{name}.{inner}"))
 }
 
-/// Each message has the same few words, whatever the template is thought to add.
+/// Each message has `TRIAL_WORDS` words, plus the tokens that the template is currently believed to add.
 fn trial_request(encoder: &RequestEncoder, roles: &[Role]) -> Request {
     let template = &encoder.template;
-    let unrelated = unix().0 as u64;
-    let befores = [None].into_iter().chain(roles.iter().copied().map(Some));
+    let nonce = unix().0 as u64;
+    let previous_roles = [None].into_iter().chain(roles.iter().copied().map(Some));
     let segment = |(position, (role, before)): (usize, (&Role, Option<Role>))| {
-        let around = match (before, role) {
+        let template_tokens = match (before, role) {
             (_, Role::Assistant) => 0,
             (_, Role::System) => template.before_system,
             (Some(Role::Assistant), Role::User) => {
@@ -235,16 +242,17 @@ fn trial_request(encoder: &RequestEncoder, roles: &[Role]) -> Request {
             }
             (_, Role::User) => template.gap(before, Role::User) + template.close,
         };
-        Segment::words(ContentId::new(unrelated, unrelated + position as u64), TRIAL_WORDS + around, *role)
+        Segment::words(ContentId::new(nonce, nonce + position as u64), TRIAL_WORDS + template_tokens, *role)
     };
-    Request::new(0, roles.iter().zip(befores).enumerate().map(segment).collect(), TRIAL_OUTPUT)
+    Request::new(0, roles.iter().zip(previous_roles).enumerate().map(segment).collect(), TRIAL_OUTPUT)
 }
 
 fn planned_tokens(encoder: &RequestEncoder, roles: &[Role]) -> Tokens {
     trial_request(encoder, roles).input_tokens()
 }
 
-/// Refuses a request that cannot fit. A load that is merely too heavy is for the run to show.
+/// Refuses a workload whose longest request exceeds the engine's limit, or whose prompts are all shorter than the chat
+/// template.
 pub fn check_fit(
     identity: &Identity,
     limit: Option<Tokens>,
@@ -252,20 +260,19 @@ pub fn check_fit(
     workload: &Workload,
     demand: &Demand,
 ) -> Result<()> {
-    let ((input, output), recorded) = (demand.longest, workload.recording.is_some());
+    let (input, output) = demand.longest;
     // The length of given text is an estimate, so only what is far too long is refused.
-    let certain = if demand.has_text { input / 2 + output } else { demand.longest_tokens() };
-    if let Some(limit) = limit.filter(|limit| certain > *limit && !workload.overload) {
-        let ours = if recorded {
+    let min_tokens = if demand.has_text { input / 2 + output } else { demand.longest_tokens() };
+    if let Some(limit) = limit.filter(|limit| min_tokens > *limit && !workload.overload) {
+        let workload_fix = if workload.recording.is_some() {
             "add --set recording.fit=true to scale the recording down"
         } else {
             "lower the lengths, or give them a `max`"
         };
-        let theirs = identity.kind.advice.get("context").map(|advice| format!("; or {advice}")).unwrap_or_default();
+        let engine_fix = identity.kind.advice.get("context").map(|advice| format!("; or {advice}")).unwrap_or_default();
         let sizes = format!("{} in and {} out, and its limit is {} tokens", count(input), count(output), count(limit));
-        return Err(
-            Error::input(format!("the longest request cannot fit: it has {sizes}")).help(format!("{ours}{theirs}"))
-        );
+        return Err(Error::input(format!("the longest request cannot fit: it has {sizes}"))
+            .help(format!("{workload_fix}{engine_fix}")));
     }
     let longest_input = demand.input.iter().last().map_or(0, |(tokens, _)| tokens);
     if encoder.vocabulary.is_exact

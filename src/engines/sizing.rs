@@ -5,9 +5,9 @@ use crate::model::{KvPool, Tokens};
 use crate::workload::CacheRequest;
 
 /// Limits are rounded to this, which every engine's block size divides.
-const GRAIN: Tokens = 256;
+const TOKEN_MULTIPLE: Tokens = 256;
 
-/// An open loop has no number of users to go by.
+/// The default number of slots for an open loop, which has no number of users.
 const OPEN_LOOP_SLOTS: u32 = 16;
 const MAX_OPEN_LOOP_SLOTS: u32 = 64;
 
@@ -23,24 +23,25 @@ pub struct Sizing {
 }
 
 /// llama.cpp stops one token short of its limit.
-fn room_for(longest: Tokens) -> Tokens {
-    longest.saturating_add(GRAIN) / GRAIN * GRAIN
+fn context_for(longest: Tokens) -> Tokens {
+    longest.saturating_add(TOKEN_MULTIPLE) / TOKEN_MULTIPLE * TOKEN_MULTIPLE
 }
 
 impl Sizing {
-    /// `users` is None for an open loop. With `overload`, slots are not given up to make the longest request fit.
+    /// `users` is None for an open loop. Unless `overload` is set, there are only as many slots as leave each enough
+    /// for the longest request.
     pub fn new(lineup: &Lineup, asked: &CacheRequest, users: Option<u32>, longest: Tokens, overload: bool) -> Sizing {
         let kv_pool = asked.kv_pool.unwrap_or(lineup.kv_pool);
-        let budget = asked.kv_tokens.or(lineup.kv_tokens).map(|tokens| tokens / GRAIN * GRAIN);
-        let context_tokens = room_for(longest);
+        let budget = asked.kv_tokens.or(lineup.kv_tokens).map(|tokens| tokens / TOKEN_MULTIPLE * TOKEN_MULTIPLE);
+        let context_tokens = context_for(longest);
         let launches = lineup.entries.iter().filter(|entry| matches!(entry.place, Place::Launched(_)));
         let multiple = launches.filter_map(|entry| entry.kind.as_ref()?.launch.as_ref()?.slot_multiple).max();
         let split = budget.zip(multiple).filter(|_| kv_pool == KvPool::Split);
-        let room =
+        let slots_that_fit =
             split.map(|(budget, multiple)| (budget / if overload { multiple.max(1) } else { context_tokens }).max(1));
         let slots = asked.slots.unwrap_or(match users {
-            Some(users) => users.min(room.unwrap_or(users)),
-            None => room.map_or(OPEN_LOOP_SLOTS, |room| room.min(MAX_OPEN_LOOP_SLOTS)),
+            Some(users) => users.min(slots_that_fit.unwrap_or(users)),
+            None => slots_that_fit.map_or(OPEN_LOOP_SLOTS, |slots_that_fit| slots_that_fit.min(MAX_OPEN_LOOP_SLOTS)),
         });
         let in_whole_slots = |(budget, multiple): (Tokens, Tokens)| {
             (budget / slots / multiple.max(1)).max(1).saturating_mul(multiple).saturating_mul(slots)
@@ -52,10 +53,10 @@ impl Sizing {
 
     /// The same, with room for a request of `longest` tokens if the cache has it.
     pub fn with_context(self, longest: Tokens) -> Sizing {
-        Sizing { context_tokens: room_for(longest).min(self.kv_tokens.unwrap_or(Tokens::MAX)), ..self }
+        Sizing { context_tokens: context_for(longest).min(self.kv_tokens.unwrap_or(Tokens::MAX)), ..self }
     }
 
-    /// The cache of an engine that has no default worth keeping: room for the longest request in every slot.
+    /// The cache size for an engine that must be given one. By default every slot has room for the longest request.
     pub fn pool_tokens(&self) -> Tokens {
         self.kv_tokens.unwrap_or(self.context_tokens.saturating_mul(self.slots))
     }

@@ -16,8 +16,8 @@ use crate::machine;
 /// The first argument that makes this program a supervisor, and its process name, which `pkill abreast` does not match.
 pub const NAME: &str = "engine-keeper";
 
-const GRACE: Duration = Duration::from_secs(3);
-const POLL: Duration = Duration::from_millis(20);
+const GRACE_PERIOD: Duration = Duration::from_secs(3);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Takes the CPUs as a comma-separated list, then the engine's command. Exits as the engine did.
 pub fn main(args: &[String]) -> u8 {
@@ -35,38 +35,42 @@ pub fn main(args: &[String]) -> u8 {
         }
     };
     let (closed, on_close) = mpsc::channel::<()>();
-    std::thread::spawn(move || (std::io::stdin().read(&mut [0]), closed));
+    std::thread::spawn(move || {
+        let _ = std::io::stdin().read(&mut [0]);
+        drop(closed);
+    });
     let status = loop {
         let ended = engine.try_wait().ok().flatten();
         if ended.is_some()
             || crate::interrupt::requested()
-            || on_close.recv_timeout(POLL) != Err(RecvTimeoutError::Timeout)
+            || on_close.recv_timeout(POLL_INTERVAL) != Err(RecvTimeoutError::Timeout)
         {
             break ended;
         }
     };
-    end_all(Pid::from_child(&engine));
+    stop_all(Pid::from_child(&engine));
     status.map_or(0, |status| status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
 }
 
-fn end_all(group: Pid) {
+fn stop_all(group: Pid) {
     let signal_all = |signal| {
         let _ = kill_process_group(group, signal);
-        // llama.cpp takes a second SIGTERM as an order to abort, so those in the group get none.
-        let strays = machine::descendants(std::process::id()).into_iter().filter_map(|pid| Pid::from_raw(pid as i32));
-        strays
-            .filter(|pid| rustix::process::getpgid(Some(*pid)) != Ok(group))
-            .for_each(|pid| _ = kill_process(pid, signal));
+        // llama.cpp aborts on a second SIGTERM, so the group's processes are not signalled again.
+        let descendants =
+            machine::descendants(std::process::id()).into_iter().filter_map(|pid| Pid::from_raw(pid as i32));
+        for pid in descendants.filter(|pid| rustix::process::getpgid(Some(*pid)) != Ok(group)) {
+            let _ = kill_process(pid, signal);
+        }
     };
     signal_all(Signal::TERM);
     let started = Instant::now();
-    while started.elapsed() < GRACE * 4 {
+    while started.elapsed() < GRACE_PERIOD * 4 {
         match rustix::process::wait(WaitOptions::NOHANG) {
             Ok(Some(_)) => continue,
             Err(_) if rustix::process::test_kill_process_group(group).is_err() => return,
-            _ if started.elapsed() > GRACE => signal_all(Signal::KILL),
+            _ if started.elapsed() > GRACE_PERIOD => signal_all(Signal::KILL),
             _ => {}
         }
-        std::thread::sleep(POLL);
+        std::thread::sleep(POLL_INTERVAL);
     }
 }

@@ -7,8 +7,8 @@ use super::vocabulary::{Vocabulary, tokenize_chat};
 use crate::model::Tokens;
 use crate::workload::Role;
 
-/// Starts every made-up message, and counts as part of the template. Many templates trim a message, and without
-/// its leading space a word may be several tokens.
+/// The first word of every generated message, which is counted as part of the template. Many templates trim a message,
+/// and a word that has lost its leading space may be several tokens.
 pub const LEAD: &str = "So";
 
 /// The tokens before a message, by its role and the role before it.
@@ -44,7 +44,8 @@ impl Template {
                 json!({"role": role.name(), "content": content})
             };
             let ids = tokenize_chat(identity, roles.iter().zip(markers.chunks(3)).map(message).collect())?;
-            let (mut rest, mut gaps) = (&ids[..], Vec::new());
+            let mut rest = &ids[..];
+            let mut gaps = Vec::new();
             for words in markers.chunks(3) {
                 let gap = rest.windows(3).position(|window| window.iter().eq(words.iter().map(|(_, id)| id)))?;
                 gaps.push(gap as Tokens);

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::kind::Kind;
+use crate::model::EngineRecord;
 use crate::secrets::{self, HIDDEN};
 
 /// Settings of the libraries that engines share, and those that put probes into an engine.
-const GENERAL: &[&str] = &[
+const GENERAL_SETTINGS: &[&str] = &[
     "OMP_*",
     "GOMP_*",
     "KMP_*",
@@ -59,7 +60,7 @@ impl KnownSettings {
             Some(prefix) => name.starts_with(prefix) && !names_a_credential(name),
             None => name == pattern && !secrets::is_secret_name(name),
         };
-        GENERAL.iter().copied().chain(self.patterns.iter().map(String::as_str)).any(matches)
+        GENERAL_SETTINGS.iter().copied().chain(self.patterns.iter().map(String::as_str)).any(matches)
     }
 
     /// The variables as they may be stored.
@@ -126,12 +127,31 @@ fn assignment(word: &str) -> Option<(&str, &str)> {
     is_variable.then_some((name, value))
 }
 
+impl EngineRecord {
+    /// Redacts the variables that an older version stored although they are not settings, also where `notes` quote the
+    /// engine's log.
+    pub fn redact_variables(&mut self, notes: &mut [String]) {
+        let settings = match &self.env_settings {
+            Some(patterns) => KnownSettings { patterns: patterns.clone() },
+            None => KnownSettings::of(&Kind::built_in(&self.kind).and_then(Result::ok).unwrap_or_default()),
+        };
+        for launch in &mut self.launches {
+            let hidden = settings.hidden_values(&launch.env, &launch.command);
+            for text in self.died.iter_mut().chain(notes.iter_mut()) {
+                *text = hidden.redact(text);
+            }
+            launch.env = settings.redact_env(&launch.env);
+            launch.command = settings.redact_command(&launch.command);
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn a_prefix_makes_no_setting_of_a_credential_or_of_another_engines_variable() {
+    fn credentials_and_the_variables_of_other_engines_are_not_settings() {
         let vllm = KnownSettings::of(&Kind::built_in("vllm").unwrap().unwrap());
         let names = ["VLLM_CPU_KVCACHE_SPACE", "OMP_NUM_THREADS", "VLLM_API_KEY", "VLLM_DB_PASS", "LLAMA_ARG_BATCH"];
         assert_eq!(names.map(|name| vllm.includes(name)), [true, true, false, false, false]);

@@ -1,6 +1,6 @@
 //! Words whose token counts the engine itself has confirmed, from which prompts of exact lengths are made.
 //!
-//! Tokenizers split at a space before a word, so the counts of words that each bring their space add up.
+//! Tokenizers split before a space, so the token counts of words that each start with a space add up.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::http::read_reply;
-use super::kind::Call;
+use super::kind::TokenizerCall;
 use super::{Http, Identity, path_for};
 use crate::error::{Error, Result};
 use crate::model::{ContentId, Tokens, mix};
@@ -18,11 +18,12 @@ const WORDS: &str = include_str!("words.txt");
 
 /// Stands between words that are tokenized in one call, so that their tokens can be told apart.
 const SEPARATOR: &str = "the";
-const WORDS_IN_A_CALL: usize = 1200;
+const WORDS_PER_CALL: usize = 1200;
 
 /// With fewer, prompts would resemble each other by chance.
 const MIN_WORDS: usize = 100;
 
+const MAX_WORD_BYTES: usize = 200;
 const MAX_CORPUS_BYTES: u64 = 16 << 20;
 
 /// A router loads the model to answer its first call.
@@ -42,7 +43,7 @@ pub struct Word {
 pub struct Vocabulary {
     /// Each is one token.
     words: Vec<(&'static str, Word)>,
-    /// The user's text, as places in a list of its distinct words.
+    /// The user's corpus: a list of indexes into a list of its distinct words.
     corpus: Option<Arc<(Vec<u32>, Vec<Word>)>>,
     /// Without a tokenizer, common words are only assumed to be one token each.
     pub is_exact: bool,
@@ -51,52 +52,45 @@ pub struct Vocabulary {
 impl Vocabulary {
     pub fn learn(identity: &Identity) -> Vocabulary {
         let common: Vec<&'static str> = WORDS.split_whitespace().collect();
-        let singles = split_tokens(identity, &common).map(|ids| {
-            common
-                .iter()
-                .zip(ids)
-                .filter(|(_, ids)| ids.len() == 1)
-                .map(|(text, ids)| (*text, Word::new(text, &ids)))
-                .collect::<Vec<_>>()
-        });
-        match singles.filter(|words| words.len() >= MIN_WORDS) {
-            Some(words) => Vocabulary { words, corpus: None, is_exact: true },
-            None => Vocabulary {
-                words: common.iter().map(|text| (*text, Word::new(text, &[0]))).collect(),
-                corpus: None,
-                is_exact: false,
-            },
+        let tokenized = common.iter().zip(split_tokens(identity, &common).unwrap_or_default());
+        let single_tokens = tokenized.filter(|(_, ids)| ids.len() == 1);
+        let words: Vec<_> = single_tokens.map(|(text, ids)| (*text, Word::new(text, &ids))).collect();
+        if words.len() >= MIN_WORDS {
+            return Vocabulary { words, corpus: None, is_exact: true };
         }
+        let assumed = common.iter().map(|text| (*text, Word::new(text, &[0]))).collect();
+        Vocabulary { words: assumed, corpus: None, is_exact: false }
     }
 
     /// Keeps the words that are one token for the other engine too, so that both get the same text.
     pub fn agree_with(&mut self, other: &Vocabulary) {
-        let theirs: std::collections::HashSet<&str> = other.words.iter().map(|(text, _)| *text).collect();
-        if self.words.iter().filter(|(text, _)| theirs.contains(text)).count() >= MIN_WORDS {
-            self.words.retain(|(text, _)| theirs.contains(text));
+        let other_words: std::collections::HashSet<&str> = other.words.iter().map(|(text, _)| *text).collect();
+        if self.words.iter().filter(|(text, _)| other_words.contains(text)).count() >= MIN_WORDS {
+            self.words.retain(|(text, _)| other_words.contains(text));
         }
     }
 
     pub fn read_corpus(path: &std::path::Path) -> Result<String> {
         let text = crate::input::read_text(path, MAX_CORPUS_BYTES)?;
-        if text.split_whitespace().filter(|word| word.len() <= 200).count() < MIN_WORDS || text.contains('\0') {
+        if text.split_whitespace().filter(|word| word.len() <= MAX_WORD_BYTES).count() < MIN_WORDS
+            || text.contains('\0')
+        {
             return Err(Error::file("use", path, "a corpus is text with at least 100 words, set apart by spaces"));
         }
         Ok(text)
     }
 
     pub fn with_corpus(&self, identity: &Identity, text: &str) -> Result<Vocabulary> {
-        let (mut places, mut distinct) = (HashMap::new(), Vec::new());
-        let order: Vec<u32> = text
-            .split_whitespace()
-            .filter(|word| word.len() <= 200)
-            .map(|word| {
-                *places.entry(word).or_insert_with(|| {
-                    distinct.push(word);
-                    distinct.len() as u32 - 1
-                })
-            })
-            .collect();
+        let mut indexes = HashMap::new();
+        let mut distinct = Vec::new();
+        let mut order = Vec::new();
+        for word in text.split_whitespace().filter(|word| word.len() <= MAX_WORD_BYTES) {
+            let index = *indexes.entry(word).or_insert(distinct.len());
+            if index == distinct.len() {
+                distinct.push(word);
+            }
+            order.push(index as u32);
+        }
         let ids = match self.is_exact {
             true => split_tokens(identity, &distinct)
                 .ok_or_else(|| Error::engine("it could not tokenize the corpus word by word"))?,
@@ -106,15 +100,16 @@ impl Vocabulary {
         Ok(Vocabulary { corpus: Some(Arc::new((order, words))), ..self.clone() })
     }
 
-    /// The first `tokens` of a content's words. In a corpus, one drawn word leads, and a few may fill up the end.
+    /// Writes the first `tokens` of a content id's words. With a corpus they are one random word, a passage of the
+    /// corpus, and then random words if the next corpus word would not fit.
     pub fn write(&self, content: ContentId, tokens: Tokens, mut put: impl FnMut(&Word)) {
-        let drawn = |position| &self.words[content.word(position, self.words.len())].1;
+        let random_word = |position| &self.words[content.word(position, self.words.len())].1;
         let mut written = 0;
         if let Some((order, words)) = self.corpus.as_deref().filter(|_| tokens > 0) {
-            put(drawn(0));
+            put(random_word(0));
             written = 1;
             let (before, after) = order.split_at(mix(content.0, 0) as usize % order.len());
-            for word in after.iter().chain(before).cycle().map(|place| &words[*place as usize]) {
+            for word in after.iter().chain(before).cycle().map(|index| &words[*index as usize]) {
                 if written + word.tokens > tokens {
                     break;
                 }
@@ -122,7 +117,7 @@ impl Vocabulary {
                 put(word);
             }
         }
-        (written..tokens).for_each(|position| put(drawn(position)));
+        (written..tokens).for_each(|position| put(random_word(position)));
     }
 
     /// Words with their ids, to find again in a rendered template.
@@ -147,7 +142,7 @@ pub fn escaped(text: &str) -> String {
 /// Each word's token ids, as it is tokenized after a space.
 fn split_tokens(identity: &Identity, words: &[&str]) -> Option<Vec<Vec<u64>>> {
     let mut split = Vec::new();
-    for batch in words.chunks(WORDS_IN_A_CALL) {
+    for batch in words.chunks(WORDS_PER_CALL) {
         let text: String = batch.iter().map(|word| format!(" {word} {SEPARATOR}")).collect();
         let ids = tokenize(identity, &format!("So {SEPARATOR}{text}"))?;
         let separator = *ids.last()?;
@@ -158,7 +153,9 @@ fn split_tokens(identity: &Identity, words: &[&str]) -> Option<Vec<Vec<u64>>> {
             split.push(rest[..length].to_vec());
             rest = &rest[length + 1..];
         }
-        rest.is_empty().then_some(())?;
+        if !rest.is_empty() {
+            return None;
+        }
     }
     Some(split)
 }
@@ -180,7 +177,7 @@ fn ids(list: Value) -> Option<Vec<u64>> {
     serde_json::from_value(list).ok()
 }
 
-fn call(http: &Http, call: &Call, model: &str, (placeholder, argument): (&str, Value)) -> Option<Value> {
+fn call(http: &Http, call: &TokenizerCall, model: &str, (placeholder, argument): (&str, Value)) -> Option<Value> {
     let mut body = call.body.clone();
     for value in body.values_mut() {
         if value == placeholder {

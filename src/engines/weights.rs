@@ -1,4 +1,4 @@
-//! What a checkpoint on this machine says of itself: its precision, size, tokenizer and revision.
+//! Reads a local checkpoint's metadata: its precision, size, tokenizer and revision.
 
 use std::fs::File;
 use std::io::{BufReader, Read};
@@ -88,7 +88,11 @@ const ARRAY: u32 = 9;
 fn gguf_facts(path: &Path) -> Option<Vec<(&'static str, String)>> {
     let file = &mut BufReader::new(File::open(path).ok()?);
     let header: [u8; 16] = bytes(file)?;
-    let (mut facts, entries) = (Vec::new(), u64::from_le_bytes(bytes(file).filter(|_| header.starts_with(b"GGUF"))?));
+    if !header.starts_with(b"GGUF") {
+        return None;
+    }
+    let entries = u64::from_le_bytes(bytes(file)?);
+    let mut facts = Vec::new();
     for _ in 0..entries {
         match (gguf_string(file)?.as_str(), u32::from_le_bytes(bytes(file)?)) {
             ("general.file_type", U32) => {
@@ -106,7 +110,8 @@ fn gguf_facts(path: &Path) -> Option<Vec<(&'static str, String)>> {
                 facts.push((BLOCKS, u32::from_le_bytes(bytes(file)?).to_string()));
             }
             (_, ARRAY) => {
-                let (kind, count) = (u32::from_le_bytes(bytes(file)?), u64::from_le_bytes(bytes(file)?));
+                let kind = u32::from_le_bytes(bytes(file)?);
+                let count = u64::from_le_bytes(bytes(file)?);
                 (0..count.min(1 << 24)).try_for_each(|_| skip_value(file, kind))?;
             }
             (_, kind) => skip_value(file, kind)?,
@@ -116,7 +121,8 @@ fn gguf_facts(path: &Path) -> Option<Vec<(&'static str, String)>> {
 }
 
 fn gguf_string(file: &mut BufReader<File>) -> Option<String> {
-    let (length, mut text) = (u64::from_le_bytes(bytes(file)?).min(1 << 16), String::new());
+    let length = u64::from_le_bytes(bytes(file)?).min(1 << 16);
+    let mut text = String::new();
     file.take(length).read_to_string(&mut text).ok().map(|_| text)
 }
 

@@ -1,4 +1,4 @@
-//! A TOML file with `--set` values laid over it. Every key remembers where it was written.
+//! A TOML file merged with `--set` values. Each key keeps its source location.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -11,11 +11,11 @@ use toml::de::{DeTable, DeValue};
 use crate::error::{Error, Result};
 use crate::text::closest;
 
-/// Tables whose keys belong to someone else, so that their letter case matters.
-const VERBATIM: [&str; 4] = ["body", "headers", "env", "disclosure"];
+/// Tables whose keys are passed on as they are, so that their letter case matters.
+const CASE_SENSITIVE_TABLES: [&str; 4] = ["body", "headers", "env", "disclosure"];
 
 /// Keys whose value is one of a few words.
-const CHOICES: [&str; 8] = ["dist", "endpoint", "format", "history", "kv_pool", "popularity", "process", "time_unit"];
+const ENUM_KEYS: [&str; 8] = ["dist", "endpoint", "format", "history", "kv_pool", "popularity", "process", "time_unit"];
 
 const MAX_VARIANTS: usize = 100;
 
@@ -51,7 +51,7 @@ impl Document {
 
     fn add_source(&mut self, origin: &str, folder: &Path, text: String) -> Result<DeTable<'static>> {
         let start = self.sources.last().map_or(0, |last| last.start + last.text.len() + 1);
-        // The parsed table borrows its text, and a process reads only a few such files.
+        // Leaked because the parsed table borrows it. A process reads only a few such files.
         let padded = (" ".repeat(start) + &text).leak();
         self.sources.push(Rc::new(TomlSource { origin: origin.to_owned(), folder: folder.to_owned(), start, text }));
         DeTable::parse(padded).map(Spanned::into_inner).map_err(|error| self.explain(&error))
@@ -59,12 +59,12 @@ impl Document {
 
     /// Reads keys and choices in any letter case, and `-` as `_`.
     pub fn ignoring_case(mut self) -> Result<Document> {
-        self.table = self.lowered(self.table.clone())?;
+        self.table = self.lowercased(self.table.clone())?;
         Ok(self)
     }
 
-    /// Lays `KEY=VALUE` settings over the file. See [`Document::overlay`] for `rivals`.
-    pub fn set(&mut self, settings: &[String], rivals: &[(&str, &str)]) -> Result<()> {
+    /// Applies `KEY=VALUE` settings. See [`Document::overlay`] for `conflicts`.
+    pub fn set(&mut self, settings: &[String], conflicts: &[(&str, &str)]) -> Result<()> {
         let mut layer = DeTable::new();
         for setting in settings {
             let Some((key, value)) = setting.split_once('=') else {
@@ -74,33 +74,34 @@ impl Document {
             let is_toml = DeValue::parse(value.trim()).is_ok() || value.starts_with(['[', '{', '"']);
             let value = if is_toml { value.to_owned() } else { toml::Value::from(value).to_string() };
             let table = self.add_source("--set", Path::new(""), format!("{key}={value}"))?;
-            merge(&mut layer, self.lowered(table)?);
+            merge(&mut layer, self.lowercased(table)?);
         }
-        self.overlay(layer, rivals);
+        self.overlay(layer, conflicts);
         Ok(())
     }
 
-    /// One document for each table of the array `key`, laid over the rest; or just this one if there are none.
-    pub fn variants(mut self, key: &str, rivals: &[(&str, &str)]) -> Result<Vec<Document>> {
+    /// One document for each table of the array `key`, merged over the other keys. Without the array, just this
+    /// document.
+    pub fn variants(mut self, key: &str, conflicts: &[(&str, &str)]) -> Result<Vec<Document>> {
         let Some(list) = self.table.remove(key) else { return Ok(vec![self]) };
-        let misshapen = || self.point(Error::input(format!("write each one as a [[{key}]] table")), list.span());
-        let items = list.get_ref().as_array().filter(|items| !items.is_empty()).ok_or_else(misshapen)?;
+        let not_tables = || self.locate(Error::input(format!("write each one as a [[{key}]] table")), list.span());
+        let items = list.get_ref().as_array().filter(|items| !items.is_empty()).ok_or_else(not_tables)?;
         if items.len() > MAX_VARIANTS {
             let error = Error::input(format!("there are more [[{key}]] tables than the limit of {MAX_VARIANTS}"));
-            return Err(self.point(error, items[MAX_VARIANTS].span()));
+            return Err(self.locate(error, items[MAX_VARIANTS].span()));
         }
         let variant = |item: &Spanned<DeValue<'static>>| {
             let mut variant = self.clone();
-            variant.overlay(item.get_ref().as_table().ok_or_else(misshapen)?.clone(), rivals);
+            variant.overlay(item.get_ref().as_table().ok_or_else(not_tables)?.clone(), conflicts);
             Ok(variant)
         };
         items.iter().map(variant).collect()
     }
 
-    /// Where `layer` has the first key of a pair of `rivals`, the second is dropped from what lies below.
-    fn overlay(&mut self, layer: DeTable<'static>, rivals: &[(&str, &str)]) {
-        for (_, loser) in rivals.iter().filter(|(winner, _)| find(&layer, winner).is_some()) {
-            let Some((table, key)) = loser.split_once('.') else { continue };
+    /// Merges `layer` in. Where it has the first key of a pair of `conflicts`, the document's second key is removed.
+    fn overlay(&mut self, layer: DeTable<'static>, conflicts: &[(&str, &str)]) {
+        for (_, dropped) in conflicts.iter().filter(|(kept, _)| find(&layer, kept).is_some()) {
+            let Some((table, key)) = dropped.split_once('.') else { continue };
             if let Some(DeValue::Table(table)) = self.table.get_mut(table).map(Spanned::get_mut) {
                 table.remove(key);
             }
@@ -120,7 +121,7 @@ impl Document {
     /// An error at `key`, a dotted path such as `engine.1.model`, or at the nearest table around it.
     pub fn error_at(&self, key: &str, message: impl Into<String>) -> Error {
         let mut keys = std::iter::successors(Some(key), |key| key.rsplit_once('.').map(|(outer, _)| outer));
-        self.point(Error::input(message), keys.find_map(|key| find(&self.table, key)).map_or(0..0, Spanned::span))
+        self.locate(Error::input(message), keys.find_map(|key| find(&self.table, key)).map_or(0..0, Spanned::span))
     }
 
     /// A path given at `key`, taken from the folder of the file that gave it.
@@ -133,7 +134,7 @@ impl Document {
         self.sources.iter().rfind(|source| source.start <= offset)
     }
 
-    fn point(&self, error: Error, span: Range<usize>) -> Error {
+    fn locate(&self, error: Error, span: Range<usize>) -> Error {
         match self.source_at(span.start) {
             Some(source) if span.end == 0 => error.about(&source.origin),
             Some(source) => error.at(&source.origin, &source.text, span.start - source.start..span.end - source.start),
@@ -144,7 +145,7 @@ impl Document {
     /// Rewords serde's message for someone who writes TOML, not Rust.
     fn explain(&self, error: &toml::de::Error) -> Error {
         let mut message = error.message().trim().to_owned();
-        for (serde, ours) in [
+        for (serde, plain) in [
             ("unknown field", "unknown key"),
             ("unknown variant", "unknown choice"),
             ("missing field", "missing key"),
@@ -153,7 +154,7 @@ impl Document {
             ("expected f64", "expected a number"),
             ("expected a sequence", "expected a list"),
         ] {
-            message = message.replace(serde, ours);
+            message = message.replace(serde, plain);
         }
         if let Some((before, _)) = message.split_once("expected struct ") {
             message = format!("{before}expected a table");
@@ -169,28 +170,28 @@ impl Document {
             }
             None => Error::input(message),
         };
-        self.point(explained, error.span().unwrap_or(0..0))
+        self.locate(explained, error.span().unwrap_or(0..0))
     }
 
-    fn lowered(&self, table: DeTable<'static>) -> Result<DeTable<'static>> {
-        let mut lowered = DeTable::new();
+    fn lowercased(&self, table: DeTable<'static>) -> Result<DeTable<'static>> {
+        let mut lowercased = DeTable::new();
         for (key, mut value) in table {
             let name = key.get_ref().to_lowercase().replace('-', "_");
-            if !VERBATIM.contains(&name.as_str()) {
-                self.lower_value(&name, value.get_mut())?;
+            if !CASE_SENSITIVE_TABLES.contains(&name.as_str()) {
+                self.lowercase_value(&name, value.get_mut())?;
             }
-            if lowered.insert(Spanned::new(key.span(), name.clone().into()), value).is_some() {
-                return Err(self.point(Error::input(format!("`{name}` is given twice, in two spellings")), key.span()));
+            if lowercased.insert(Spanned::new(key.span(), name.clone().into()), value).is_some() {
+                return Err(self.locate(Error::input(format!("`{name}` is given twice, in two spellings")), key.span()));
             }
         }
-        Ok(lowered)
+        Ok(lowercased)
     }
 
-    fn lower_value(&self, key: &str, value: &mut DeValue<'static>) -> Result<()> {
+    fn lowercase_value(&self, key: &str, value: &mut DeValue<'static>) -> Result<()> {
         match value {
-            DeValue::String(text) if CHOICES.contains(&key) => *text = text.trim().to_lowercase().into(),
-            DeValue::Table(table) => *table = self.lowered(std::mem::take(table))?,
-            DeValue::Array(items) => items.iter_mut().try_for_each(|item| self.lower_value(key, item.get_mut()))?,
+            DeValue::String(text) if ENUM_KEYS.contains(&key) => *text = text.trim().to_lowercase().into(),
+            DeValue::Table(table) => *table = self.lowercased(std::mem::take(table))?,
+            DeValue::Array(items) => items.iter_mut().try_for_each(|item| self.lowercase_value(key, item.get_mut()))?,
             _ => {}
         }
         Ok(())

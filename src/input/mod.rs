@@ -1,4 +1,4 @@
-//! Reading what people write and save: text files, and TOML whose errors point at the line.
+//! Reads text files, and TOML documents whose errors point at their line.
 
 mod document;
 
@@ -37,15 +37,15 @@ pub fn warn_of_undecodable_text(path: &Path, line: u64) {
     let mut warned = WARNED.lock().unwrap_or_else(PoisonError::into_inner);
     if !warned.contains(path) {
         warned.insert(path.to_owned());
-        let place = crate::text::printable(&format!("{}:{line}", path.display()));
+        let location = crate::text::printable(&format!("{}:{line}", path.display()));
         let _ = writeln!(
             std::io::stderr(),
-            "warning: {place}: bytes that are not UTF-8 were read as \u{fffd}, here and perhaps below; save the file as UTF-8"
+            "warning: {location}: bytes that are not UTF-8 were read as \u{fffd}, here and perhaps below; save the file as UTF-8"
         );
     }
 }
 
-/// `path` as a file in `folder` means it, with `~` for the home folder.
+/// Resolves `path` relative to `folder`, and expands a leading `~`.
 pub fn resolve_path(folder: &Path, path: &Path) -> PathBuf {
     match (path.strip_prefix("~"), std::env::home_dir()) {
         (Ok(rest), Some(home)) => home.join(rest),
@@ -54,24 +54,24 @@ pub fn resolve_path(folder: &Path, path: &Path) -> PathBuf {
 }
 
 thread_local! {
-    static CONTAINED: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+    static IS_CATCHING_PANIC: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
 }
 
 /// Runs the Parquet reader, which panics on some damaged files, and turns a panic into an error.
 pub fn contain_panic<T, E: ToString>(
     read: impl FnOnce() -> std::result::Result<T, E>,
 ) -> std::result::Result<T, String> {
-    static QUIET: std::sync::Once = std::sync::Once::new();
-    QUIET.call_once(|| {
-        let usual = std::panic::take_hook();
+    static INSTALL_HOOK: std::sync::Once = std::sync::Once::new();
+    INSTALL_HOOK.call_once(|| {
+        let previous_hook = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
-            if !CONTAINED.get() {
-                usual(panic);
+            if !IS_CATCHING_PANIC.get() {
+                previous_hook(panic);
             }
         }));
     });
-    CONTAINED.set(true);
+    IS_CATCHING_PANIC.set(true);
     let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(read));
-    CONTAINED.set(false);
+    IS_CATCHING_PANIC.set(false);
     outcome.map_err(|_| "it is damaged".to_owned())?.map_err(|cause| cause.to_string())
 }

@@ -59,12 +59,8 @@ impl Gpus {
             text += &format!(", {links} NVLinks");
         }
         #[cfg(target_os = "linux")]
-        if let Some(level) = self
-            .0
-            .device_by_index(0)
-            .and_then(|first| device.topology_common_ancestor(first))
-            .ok()
-            .filter(|_| index > 0)
+        if index > 0
+            && let Ok(level) = self.0.device_by_index(0).and_then(|first| device.topology_common_ancestor(first))
         {
             text += &format!(", {level:?} to GPU 0");
         }
@@ -75,8 +71,9 @@ impl Gpus {
 
     /// The GPUs on which any of `pids` computes, or all of them if `pids` is None.
     pub fn sample(&self, pids: Option<&[u32]>) -> Vec<GpuSample> {
-        let users: Vec<(u32, Vec<u32>)> = self.devices().map(|(index, device)| (index, processes(&device))).collect();
-        let used = pids.map(|pids| used_by(pids, &users, is_visible));
+        let pids_by_gpu: Vec<(u32, Vec<u32>)> =
+            self.devices().map(|(index, device)| (index, processes(&device))).collect();
+        let used = pids.map(|pids| used_by(pids, &pids_by_gpu, is_visible));
         let slowdowns =
             ThrottleReasons::HW_SLOWDOWN | ThrottleReasons::SW_THERMAL_SLOWDOWN | ThrottleReasons::HW_THERMAL_SLOWDOWN;
         let sample = |(index, device): (u32, Device)| GpuSample {
@@ -101,14 +98,14 @@ fn is_visible(pid: u32) -> bool {
     std::path::Path::new(&format!("/proc/{pid}")).exists()
 }
 
-/// In a container many drivers give the host's process ids. A GPU with such a process is then the best that is known.
-fn used_by(pids: &[u32], users: &[(u32, Vec<u32>)], is_visible: impl Fn(u32) -> bool) -> Vec<u32> {
-    let with = |wanted: &dyn Fn(u32) -> bool| -> Vec<u32> {
-        users.iter().filter(|(_, users)| users.iter().copied().any(wanted)).map(|(index, _)| *index).collect()
+/// The GPUs that run one of `pids`. In a container many drivers report the host's process ids, so if none matches, it
+/// is the GPUs that run a process from outside the container.
+fn used_by(pids: &[u32], pids_by_gpu: &[(u32, Vec<u32>)], is_visible: impl Fn(u32) -> bool) -> Vec<u32> {
+    let gpus_running = |wanted: &dyn Fn(u32) -> bool| -> Vec<u32> {
+        pids_by_gpu.iter().filter(|(_, running)| running.iter().copied().any(wanted)).map(|(index, _)| *index).collect()
     };
-    Some(with(&|pid| pids.contains(&pid)))
-        .filter(|ours| !ours.is_empty())
-        .unwrap_or_else(|| with(&|pid| !is_visible(pid)))
+    let matching = gpus_running(&|pid| pids.contains(&pid));
+    if matching.is_empty() { gpus_running(&|pid| !is_visible(pid)) } else { matching }
 }
 
 #[cfg(test)]
@@ -116,10 +113,10 @@ mod tests {
     use super::used_by;
 
     #[test]
-    fn a_gpu_is_an_engines_by_its_process_or_in_a_container_by_one_from_outside() {
-        let users = [(0, vec![7]), (1, vec![8, 9]), (2, vec![])];
-        assert_eq!(used_by(&[9], &users, |_| true), [1]);
-        assert_eq!(used_by(&[5], &users, |_| true), [0; 0]);
-        assert_eq!(used_by(&[5], &users, |pid| pid == 7), [1]);
+    fn gpus_are_matched_by_process_id_or_else_by_a_process_outside_the_container() {
+        let pids_by_gpu = [(0, vec![7]), (1, vec![8, 9]), (2, vec![])];
+        assert_eq!(used_by(&[9], &pids_by_gpu, |_| true), [1]);
+        assert_eq!(used_by(&[5], &pids_by_gpu, |_| true), [0; 0]);
+        assert_eq!(used_by(&[5], &pids_by_gpu, |pid| pid == 7), [1]);
     }
 }

@@ -17,7 +17,8 @@ pub fn allowed_cpus() -> Option<Vec<usize>> {
     Some((0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).collect())
 }
 
-/// Takes a name, adopts the orphans below this process, and keeps them all on `cpus` unless that is empty.
+/// Sets this process's name, makes it the reaper of its orphaned descendants, and pins it to `cpus` unless that is
+/// empty.
 pub fn become_supervisor(name: &str, cpus: &[usize]) {
     let _ = std::fs::write("/proc/self/comm", name);
     let _ = set_child_subreaper(Some(getpid()));
@@ -48,7 +49,8 @@ pub fn descendants(ancestor: u32) -> Vec<u32> {
         .flatten()
         .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     let parents: Vec<(u32, u64)> = pids.filter_map(|pid| Some((pid, *stat(pid)?.get(1)?))).collect();
-    let (mut found, mut visited) = (vec![ancestor], 0);
+    let mut found = vec![ancestor];
+    let mut visited = 0;
     while let Some(parent) = found.get(visited).copied().filter(|_| visited <= parents.len()) {
         found.extend(parents.iter().filter(|(_, its_parent)| *its_parent == u64::from(parent)).map(|(pid, _)| *pid));
         visited += 1;
@@ -78,7 +80,7 @@ pub fn hardware() -> Hardware {
     ];
     Hardware {
         cpu: field("/proc/cpuinfo", "model name"),
-        cpu_governor: setting("/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor"),
+        cpu_governor: read_trimmed("/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor"),
         memory_bytes: field("/proc/meminfo", "MemTotal")
             .and_then(|size| Some(size.strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)),
         container: markers.iter().find(|(path, _)| Path::new(path).exists()).map(|(_, name)| (*name).to_owned()),
@@ -111,21 +113,21 @@ pub fn prefer_prompt_wakeups() {
     }
 }
 
-fn setting(path: &str) -> Option<String> {
+fn read_trimmed(path: &str) -> Option<String> {
     read_to_string(path).ok().map(|text| text.trim().to_owned())
 }
 
 pub fn local_ports() -> Option<u32> {
-    let range = setting("/proc/sys/net/ipv4/ip_local_port_range")?;
+    let range = read_trimmed("/proc/sys/net/ipv4/ip_local_port_range")?;
     let (first, last) = range.split_once(char::is_whitespace)?;
     (last.trim().parse::<u32>().ok()? + 1).checked_sub(first.parse().ok()?)
 }
 
 pub fn clock_source() -> Option<String> {
-    setting("/sys/devices/system/clocksource/clocksource0/current_clocksource")
+    read_trimmed("/sys/devices/system/clocksource/clocksource0/current_clocksource")
 }
 
-/// Containers on one kernel have its boot id, and its clock.
+/// The boot id identifies the clock, since containers on one kernel share both.
 pub fn wall_clock() -> WallClock {
     // SAFETY: all zeroes are a valid `timex`, and with no mode set the kernel only fills it in.
     let (state, reading) = unsafe {
@@ -134,7 +136,7 @@ pub fn wall_clock() -> WallClock {
     };
     let is_synchronized = (0..libc::TIME_ERROR).contains(&state);
     WallClock {
-        machine: setting("/proc/sys/kernel/random/boot_id"),
+        machine: read_trimmed("/proc/sys/kernel/random/boot_id"),
         error_ns: is_synchronized.then(|| Nanos::from_secs(reading.maxerror as f64 / 1e6)),
     }
 }

@@ -1,9 +1,11 @@
-//! The machine that abreast runs on. What only Linux has sits in one module, with a plain one in its place elsewhere.
+//! The machine that abreast runs on. The Linux-only functions are in `linux.rs`, and `fallback.rs` replaces it on other
+//! systems.
 
 mod gpu;
 mod procfs;
+mod resources;
 #[cfg_attr(target_os = "linux", path = "linux.rs")]
-#[cfg_attr(not(target_os = "linux"), path = "elsewhere.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "fallback.rs")]
 mod system;
 
 use std::collections::BTreeMap;
@@ -13,19 +15,13 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use gpu::Gpus;
 pub use procfs::{Process, cpu_flags, listeners};
+pub use resources::Usage;
 pub use system::{
     allowed_cpus, become_supervisor, clock_source, descendants, die_with_parent, local_ports, prefer_prompt_wakeups,
     usage, wall_clock,
 };
 
 use crate::model::Hardware;
-
-/// What a set of processes has used.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Usage {
-    pub cpu_seconds: f64,
-    pub memory_bytes: u64,
-}
 
 impl Hardware {
     pub fn read(gpus: Option<&Gpus>) -> Hardware {
@@ -37,13 +33,15 @@ impl Hardware {
             ..system::hardware()
         };
         if let Some(gpus) = gpus {
-            (hardware.gpus, hardware.gpu_driver, hardware.cuda) = (gpus.describe(), gpus.driver(), gpus.cuda());
+            hardware.gpus = gpus.describe();
+            hardware.gpu_driver = gpus.driver();
+            hardware.cuda = gpus.cuda();
         }
         hardware
     }
 }
 
-/// Where a program is, as the system will look it up for a process that gets `env` on top of this one's.
+/// Searches for a program as the system would for a child process whose environment has `env` added.
 pub fn find_program(name: &str, env: &BTreeMap<String, String>) -> Option<PathBuf> {
     if name.contains('/') {
         return Some(PathBuf::from(name)).filter(|path| path.is_file());
@@ -62,8 +60,8 @@ pub fn raise_file_limit() -> u64 {
     [maximum.unwrap_or(1 << 20), 10_240].into_iter().find(raised).or(current).unwrap_or(u64::MAX)
 }
 
-/// Linux stalls a process that has threads for tens of milliseconds whenever its table of open files doubles.
-/// A file with a high number makes the table large once and for all.
+/// Linux stalls a multi-threaded process for tens of milliseconds whenever its file descriptor table doubles. Opening
+/// one high descriptor grows the table in advance.
 pub fn make_room_for_files() {
     let highest = raise_file_limit().min(1 << 16) as i32 - 1;
     let _ = rustix::io::fcntl_dupfd_cloexec(std::io::stderr(), highest);

@@ -1,5 +1,5 @@
-//! `abreast mock`: a simulated engine whose speeds, cache and faults are known, so that what is measured can be
-//! checked against what was planted.
+//! `abreast mock`: a simulated engine with configured speeds, cache and faults, so that measurements can be checked
+//! against known values.
 
 mod cache;
 mod model;
@@ -23,23 +23,23 @@ pub struct Settings {
     /// The model's name
     #[arg(long, default_value = "mock")]
     pub model: String,
-    /// Ask for this key
+    /// Require this API key
     #[arg(long, value_name = "KEY")]
     pub api_key: Option<String>,
 
-    /// From getting a slot to the first token, apart from the prefill
+    /// The time from getting a slot to the first token, not counting the prefill
     #[arg(long, default_value = "20ms", help_heading = "Speed")]
     pub ttft: Period,
-    /// Between tokens, for a request that runs alone
+    /// The time between tokens, for a request that runs alone
     #[arg(long, default_value = "10ms", help_heading = "Speed")]
     pub tpot: Period,
-    /// The prefill of each prompt token that is not cached
+    /// The prefill time for each prompt token that is not cached
     #[arg(long, default_value = "0s", help_heading = "Speed")]
     pub prefill_per_token: Period,
     /// Added to each token's time for every other running request
     #[arg(long, default_value = "0s", help_heading = "Speed")]
     pub batch_cost: Period,
-    /// A prefill holds up the running requests, for this many tokens at most
+    /// A prefill delays the running requests by the time of at most this many tokens
     #[arg(long, default_value_t = 0, value_name = "TOKENS", help_heading = "Speed")]
     pub prefill_chunk: Tokens,
     /// Added to each token's time for every 1,000 tokens written so far, as when a device overheats
@@ -64,17 +64,17 @@ pub struct Settings {
     /// The cache is kept and reused in blocks of this size
     #[arg(long, default_value_t = 16, value_parser = clap::value_parser!(u32).range(1..), help_heading = "Capacity")]
     pub block_tokens: Tokens,
-    /// Reuse nothing
+    /// Turn prefix caching off
     #[arg(long, help_heading = "Capacity")]
     pub no_prefix_cache: bool,
     /// What happens when the KV cache runs out
     #[arg(long, value_enum, default_value_t = WhenFull::Queue, help_heading = "Capacity")]
     pub when_full: WhenFull,
 
-    /// Spoil every Nth request that has an X-Request-Id: http-error, engine-error, truncate, reset, garbage, stall or short
+    /// Inject a fault into every Nth request that has an X-Request-Id: http-error, engine-error, truncate, reset, garbage, stall or short
     #[arg(long, value_name = "KIND:N", help_heading = "Faults")]
     pub fault: Vec<Fault>,
-    /// Keep these to itself, as a bare server does
+    /// Do not expose these, like a minimal server
     #[arg(long, value_enum, value_delimiter = ',', help_heading = "Faults")]
     pub hide: Vec<Hidden>,
     /// Write other words from this token of each answer on
@@ -89,11 +89,11 @@ pub struct Settings {
 pub enum WhenFull {
     /// A request waits until there is room for its whole answer
     Queue,
-    /// The newest running request is set aside, and computed again later
+    /// The newest running request is preempted, and computed again later
     Preempt,
-    /// An answer that cannot grow ends there
+    /// An answer ends early when there is no room for its next token
     Cut,
-    /// A request for whose whole answer there is no room gets HTTP 503
+    /// A request gets HTTP 503 if there is no room for its whole answer
     Reject,
     /// Every running request fails
     Fail,
@@ -111,7 +111,7 @@ pub enum Hidden {
     Identity,
 }
 
-/// All but an HTTP error strike halfway through the answer.
+/// Every fault except an HTTP error occurs halfway through the answer.
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum FaultKind {
     HttpError,

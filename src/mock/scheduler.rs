@@ -1,20 +1,21 @@
-//! The mock's engine. Each request keeps its own beat on absolute times, so that planted speeds do not drift.
+//! The mock's scheduler. Each token is due a fixed time after the previous one was due, so that the configured speeds
+//! do not drift.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fmt::Write;
 
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::cache::{Cache, Holding};
+use super::cache::{Allocation, KvCache};
 use super::{Settings, WhenFull, model};
 use crate::model::{Tokens, mix};
 use crate::time::Nanos;
 
 const TTFT_BUCKETS: [f64; 12] = [0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28, 2.56, 5.12, f64::INFINITY];
-pub const FULL: &str = "the KV cache is full";
+pub const KV_CACHE_FULL: &str = "the KV cache is full";
 
-/// What the engine tells a request's stream.
-pub enum Step {
+/// What the scheduler sends to a request's response stream.
+pub enum SequenceEvent {
     Token { word: &'static str, cached: Tokens, is_last: bool },
     Cut,
     Failed,
@@ -23,30 +24,35 @@ pub enum Step {
 pub struct Sequence {
     tokens: Vec<u64>,
     prompt_hash: u64,
-    written: Tokens,
+    generated: Tokens,
     max_tokens: Tokens,
     cached: Option<Tokens>,
     arrived: Nanos,
-    stream: UnboundedSender<Step>,
-    holding: Holding,
+    stream: UnboundedSender<SequenceEvent>,
+    allocation: Allocation,
     is_computed: bool,
-    next: Nanos,
+    next_token_at: Nanos,
 }
 
 impl Sequence {
-    pub fn new(prompt: Vec<u64>, max_tokens: Tokens, arrived: Nanos, stream: UnboundedSender<Step>) -> Sequence {
+    pub fn new(
+        prompt: Vec<u64>,
+        max_tokens: Tokens,
+        arrived: Nanos,
+        stream: UnboundedSender<SequenceEvent>,
+    ) -> Sequence {
         let prompt_hash = prompt.iter().fold(0, |hash, token| mix(hash, *token));
         Sequence {
             tokens: prompt,
             prompt_hash,
-            written: 0,
+            generated: 0,
             max_tokens,
             cached: None,
             arrived,
             stream,
-            holding: Holding::default(),
+            allocation: Allocation::default(),
             is_computed: false,
-            next: arrived,
+            next_token_at: arrived,
         }
     }
 }
@@ -63,20 +69,28 @@ struct Counters {
 
 pub struct Scheduler {
     settings: Settings,
-    cache: Cache,
+    cache: KvCache,
     waiting: VecDeque<Sequence>,
     /// In the order of their admission.
     running: BTreeMap<u64, Sequence>,
-    agenda: BTreeSet<(Nanos, u64)>,
+    token_times: BTreeSet<(Nanos, u64)>,
     admissions: u64,
     counters: Counters,
 }
 
 impl Scheduler {
     pub fn new(settings: Settings) -> Scheduler {
-        let cache = Cache::new(settings.kv_tokens as usize, settings.block_tokens as usize, !settings.no_prefix_cache);
-        let (waiting, running, agenda, counters) = Default::default();
-        Scheduler { settings, cache, waiting, running, agenda, admissions: 0, counters }
+        let cache =
+            KvCache::new(settings.kv_tokens as usize, settings.block_tokens as usize, !settings.no_prefix_cache);
+        Scheduler {
+            settings,
+            cache,
+            waiting: VecDeque::new(),
+            running: BTreeMap::new(),
+            token_times: BTreeSet::new(),
+            admissions: 0,
+            counters: Counters::default(),
+        }
     }
 
     /// False if it is rejected.
@@ -86,15 +100,19 @@ impl Scheduler {
         self.waiting.push_back(sequence);
         self.admit(now);
         let lacks_room = !self.waiting.is_empty() && self.running.len() < self.settings.slots as usize;
-        !(lacks_room && self.settings.when_full == WhenFull::Reject && self.waiting.pop_back().is_some())
+        let is_rejected = lacks_room && self.settings.when_full == WhenFull::Reject;
+        if is_rejected {
+            self.waiting.pop_back();
+        }
+        !is_rejected
     }
 
     pub fn next_time(&self) -> Option<Nanos> {
-        self.agenda.first().map(|(time, _)| *time)
+        self.token_times.first().map(|(time, _)| *time)
     }
 
     pub fn advance(&mut self, now: Nanos) {
-        while let Some((time, number)) = self.agenda.first().copied().filter(|(time, _)| *time <= now) {
+        while let Some((time, number)) = self.token_times.first().copied().filter(|(time, _)| *time <= now) {
             let Some(sequence) = self.take(number) else { return };
             self.step(number, sequence, time);
             self.admit(time);
@@ -102,11 +120,13 @@ impl Scheduler {
     }
 
     fn take(&mut self, number: u64) -> Option<Sequence> {
-        self.running.remove(&number).inspect(|sequence| _ = self.agenda.remove(&(sequence.next, number)))
+        let sequence = self.running.remove(&number)?;
+        self.token_times.remove(&(sequence.next_token_at, number));
+        Some(sequence)
     }
 
     fn put(&mut self, number: u64, sequence: Sequence) {
-        self.agenda.insert((sequence.next, number));
+        self.token_times.insert((sequence.next_token_at, number));
         self.running.insert(number, sequence);
     }
 
@@ -118,20 +138,21 @@ impl Scheduler {
                 continue;
             }
             let reserves = matches!(self.settings.when_full, WhenFull::Queue | WhenFull::Reject);
-            let room = sequence.tokens.len() + if reserves { sequence.max_tokens as usize } else { 1 };
-            let Some((holding, cached)) = self.cache.admit(&sequence.tokens, room) else {
+            let needed_tokens = sequence.tokens.len() + if reserves { sequence.max_tokens as usize } else { 1 };
+            let Some((allocation, cached)) = self.cache.admit(&sequence.tokens, needed_tokens) else {
                 if self.settings.when_full != WhenFull::Fail {
                     return self.waiting.push_front(sequence);
                 }
                 self.fail_all(sequence);
                 continue;
             };
-            let (Settings { prefill_per_token, prefill_chunk, ttft, load_time, .. }, computed) =
-                (self.settings.clone(), sequence.tokens.len() - cached);
-            self.hold_up(prefill_per_token.0.times(computed.min(prefill_chunk as usize) as f64));
+            let Settings { prefill_per_token, prefill_chunk, ttft, load_time, .. } = self.settings;
+            let computed = sequence.tokens.len() - cached;
+            self.delay_running(prefill_per_token.0.times(computed.min(prefill_chunk as usize) as f64));
             let load = if self.admissions == 0 { load_time.0 } else { Nanos::ZERO };
-            sequence.next = now + load + ttft.0 + prefill_per_token.0.times(computed as f64);
-            (sequence.holding, sequence.is_computed) = (holding, false);
+            sequence.next_token_at = now + load + ttft.0 + prefill_per_token.0.times(computed as f64);
+            sequence.allocation = allocation;
+            sequence.is_computed = false;
             if sequence.cached.is_none() {
                 sequence.cached = Some(cached as Tokens);
                 self.counters.prompt_tokens += sequence.tokens.len() as u64;
@@ -142,63 +163,67 @@ impl Scheduler {
         }
     }
 
-    fn hold_up(&mut self, delay: Nanos) {
+    fn delay_running(&mut self, delay: Nanos) {
         if delay > Nanos::ZERO {
-            self.running.values_mut().for_each(|sequence| sequence.next = sequence.next + delay);
-            self.agenda = self.running.iter().map(|(number, sequence)| (sequence.next, *number)).collect();
+            self.running.values_mut().for_each(|sequence| sequence.next_token_at = sequence.next_token_at + delay);
+            self.token_times =
+                self.running.iter().map(|(number, sequence)| (sequence.next_token_at, *number)).collect();
         }
     }
 
     fn fail_all(&mut self, last: Sequence) {
-        self.agenda.clear();
+        self.token_times.clear();
         for sequence in std::mem::take(&mut self.running).into_values().chain([last]) {
-            let _ = sequence.stream.send(Step::Failed);
-            self.cache.release(sequence.holding);
+            let _ = sequence.stream.send(SequenceEvent::Failed);
+            self.cache.release(sequence.allocation);
         }
     }
 
     fn preempt(&mut self, mut sequence: Sequence) {
         self.counters.preemptions += 1;
-        self.cache.release(std::mem::take(&mut sequence.holding));
+        self.cache.release(std::mem::take(&mut sequence.allocation));
         self.waiting.push_front(sequence);
     }
 
     fn step(&mut self, number: u64, mut sequence: Sequence, now: Nanos) {
-        if !std::mem::replace(&mut sequence.is_computed, true) {
-            self.cache.publish(&mut sequence.holding, &sequence.tokens);
+        if !sequence.is_computed {
+            sequence.is_computed = true;
+            self.cache.publish(&mut sequence.allocation, &sequence.tokens);
         }
-        while !self.cache.grow(&mut sequence.holding, sequence.tokens.len() + 1) {
+        while !self.cache.grow(&mut sequence.allocation, sequence.tokens.len() + 1) {
             let newer = self.running.last_key_value().map(|(newest, _)| *newest).filter(|newest| *newest > number);
             match (self.settings.when_full, newer) {
                 (WhenFull::Preempt, Some(newest)) => {
-                    self.take(newest).into_iter().for_each(|newest| self.preempt(newest))
+                    if let Some(newest) = self.take(newest) {
+                        self.preempt(newest);
+                    }
                 }
                 (WhenFull::Preempt, None) => return self.preempt(sequence),
                 (WhenFull::Fail, _) => return self.fail_all(sequence),
                 _ => {
-                    let _ = sequence.stream.send(Step::Cut);
+                    let _ = sequence.stream.send(SequenceEvent::Cut);
                     return self.finish(sequence);
                 }
             }
         }
-        if sequence.written == 0 {
+        if sequence.generated == 0 {
             let waited = (now - sequence.arrived).as_secs();
-            TTFT_BUCKETS
-                .iter()
-                .zip(&mut self.counters.ttft)
-                .for_each(|(bound, count)| *count += u64::from(waited <= *bound));
+            for (bound, count) in TTFT_BUCKETS.iter().zip(&mut self.counters.ttft) {
+                *count += u64::from(waited <= *bound);
+            }
         }
-        let word = model::word(sequence.prompt_hash, sequence.written, self.settings.diverge_at);
+        let word = model::word(sequence.prompt_hash, sequence.generated, self.settings.diverge_at);
         sequence.tokens.extend(model::tokenize(word));
-        sequence.written += 1;
+        sequence.generated += 1;
         self.counters.output_tokens += 1;
-        let is_last = sequence.written >= sequence.max_tokens;
-        if sequence.stream.send(Step::Token { word, cached: sequence.cached.unwrap_or(0), is_last }).is_err() || is_last
-        {
+        let is_last = sequence.generated >= sequence.max_tokens;
+        let token = SequenceEvent::Token { word, cached: sequence.cached.unwrap_or(0), is_last };
+        let is_disconnected = sequence.stream.send(token).is_err();
+        if is_disconnected || is_last {
             return self.finish(sequence);
         }
         let Settings { tpot, batch_cost, slowdown, .. } = &self.settings;
-        sequence.next = now
+        sequence.next_token_at = now
             + tpot.0
             + batch_cost.0.times(self.running.len() as f64)
             + slowdown.0.times(self.counters.output_tokens as f64 / 1e3);
@@ -207,8 +232,8 @@ impl Scheduler {
 
     fn finish(&mut self, mut sequence: Sequence) {
         self.counters.requests += 1;
-        self.cache.publish(&mut sequence.holding, &sequence.tokens[..sequence.tokens.len() - 1]);
-        self.cache.release(sequence.holding);
+        self.cache.publish(&mut sequence.allocation, &sequence.tokens[..sequence.tokens.len() - 1]);
+        self.cache.release(sequence.allocation);
     }
 
     pub fn metrics_page(&self) -> String {

@@ -1,4 +1,4 @@
-//! The mock's HTTP side, in the spelling of an OpenAI-compatible server.
+//! The mock's OpenAI-compatible HTTP server.
 
 use std::cell::{Cell, RefCell};
 use std::pin::Pin;
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tokio::sync::Notify;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use super::scheduler::{FULL, Scheduler, Sequence, Step};
+use super::scheduler::{KV_CACHE_FULL, Scheduler, Sequence, SequenceEvent};
 use super::{FaultKind, Hidden, Settings, model};
 use crate::error::Result;
 use crate::listen::{self, Body};
@@ -25,35 +25,36 @@ struct Server {
     settings: Settings,
     scheduler: RefCell<Scheduler>,
     submitted: Notify,
-    /// Requests with an id, which are those that faults strike.
-    identified: Cell<u64>,
+    /// Counts the requests that have an X-Request-Id. Faults are injected only into those.
+    requests_with_id: Cell<u64>,
 }
 
 pub fn serve(settings: Settings, on_ready: impl FnOnce(u16)) -> Result<()> {
-    let (port, scheduler) = (settings.port, RefCell::new(Scheduler::new(settings.clone())));
-    let server = Rc::new(Server { settings, scheduler, submitted: Notify::new(), identified: Cell::new(0) });
-    let clock = server.clone().keep_time();
+    let port = settings.port;
+    let scheduler = RefCell::new(Scheduler::new(settings.clone()));
+    let server = Rc::new(Server { settings, scheduler, submitted: Notify::new(), requests_with_id: Cell::new(0) });
+    let clock = server.clone().drive_scheduler();
     let started = |port| {
         tokio::task::spawn_local(clock);
         on_ready(port);
     };
-    listen::serve(port, started, move |request| server.clone().answer(request))
+    listen::serve(port, started, move |request| server.clone().handle(request))
 }
 
 fn reply(status: u16, body: Value) -> Response<Body> {
     listen::whole(status, "application/json", body.to_string())
 }
 
-fn refuse(status: u16, message: &str) -> Response<Body> {
+fn error_reply(status: u16, message: &str) -> Response<Body> {
     reply(status, json!({"error": {"message": message, "code": status}}))
 }
 
 impl Server {
-    async fn keep_time(self: Rc<Self>) {
+    async fn drive_scheduler(self: Rc<Self>) {
         let Ok(timer) = Timer::new() else { return };
         loop {
             self.scheduler.borrow_mut().advance(monotonic());
-            // Even flat out, the streams get their turn.
+            // Lets the response streams run even if a token is always due.
             tokio::task::yield_now().await;
             let next = self.scheduler.borrow().next_time();
             tokio::select! {
@@ -67,11 +68,11 @@ impl Server {
         !self.settings.hide.contains(&what)
     }
 
-    async fn answer(self: Rc<Self>, request: Request<Incoming>) -> Response<Body> {
+    async fn handle(self: Rc<Self>, request: Request<Incoming>) -> Response<Body> {
         let (head, body) = request.into_parts();
         let key = head.headers.get("authorization").and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
         if self.settings.api_key.as_deref().is_some_and(|wanted| key != Some(wanted)) && head.uri.path() != "/health" {
-            return refuse(401, &format!("the key {} is wrong", key.unwrap_or("(none)")));
+            return error_reply(401, &format!("the key {} is wrong", key.unwrap_or("(none)")));
         }
         let body: Value =
             listen::collect(body).await.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
@@ -88,9 +89,9 @@ impl Server {
             }
             ("/v1/completions" | "/v1/chat/completions", prompt) => match prompt.filter(|prompt| !prompt.is_empty()) {
                 Some(prompt) => self.complete(prompt, &body, head.headers.contains_key("x-request-id")),
-                None => refuse(400, "the body needs a `prompt` or `messages`"),
+                None => error_reply(400, "the body needs a `prompt` or `messages`"),
             },
-            _ => refuse(404, "no such path"),
+            _ => error_reply(404, "no such path"),
         }
     }
 
@@ -111,77 +112,82 @@ impl Server {
 
     fn complete(self: Rc<Self>, prompt: Vec<u64>, body: &Value, has_id: bool) -> Response<Body> {
         if body["stream"] != true {
-            return refuse(400, "the mock only streams; send \"stream\": true");
+            return error_reply(400, "the mock only streams; send \"stream\": true");
         }
         let input = prompt.len() as u64;
-        let Some(room @ 1..) = u64::from(self.longest_request()).checked_sub(input) else {
-            return refuse(400, &format!("the prompt of {input} tokens is longer than the context"));
+        let Some(max_output @ 1..) = u64::from(self.longest_request()).checked_sub(input) else {
+            return error_reply(400, &format!("the prompt of {input} tokens is longer than the context"));
         };
         let asked = body["max_completion_tokens"].as_u64().or(body["max_tokens"].as_u64()).unwrap_or(16);
-        let max_tokens = asked.clamp(1, room.min(MAX_TOKENS.into())) as Tokens;
-        self.identified.update(|count| count + u64::from(has_id));
+        let max_tokens = asked.clamp(1, max_output.min(MAX_TOKENS.into())) as Tokens;
+        self.requests_with_id.update(|count| count + u64::from(has_id));
         let fault = self
             .settings
             .fault
             .iter()
-            .find(|fault| has_id && self.identified.get() % fault.every == 0)
+            .find(|fault| has_id && self.requests_with_id.get() % fault.every == 0)
             .map(|fault| fault.kind);
         if fault == Some(FaultKind::HttpError) {
-            return refuse(500, "a planted fault");
+            return error_reply(500, "a planted fault");
         }
-        let (sender, steps) = unbounded_channel();
+        let (sender, receiver) = unbounded_channel();
         if !self.scheduler.borrow_mut().submit(Sequence::new(prompt, max_tokens, monotonic(), sender)) {
-            return refuse(503, FULL);
+            return error_reply(503, KV_CACHE_FULL);
         }
         self.submitted.notify_one();
-        let stream = Stream {
+        let stream = ResponseStream {
             is_chat: body["messages"].is_array(),
-            counts_running: body["stream_options"]["continuous_usage_stats"] == true,
-            counts_at_end: body["stream_options"]["include_usage"] == true,
+            continuous_usage: body["stream_options"]["continuous_usage_stats"] == true,
+            include_usage: body["stream_options"]["include_usage"] == true,
             fault: fault.map(|kind| (kind, max_tokens / 2)),
             server: self,
-            steps,
+            receiver,
             input,
             cached: 0,
-            written: 0,
-            held: String::new(),
+            generated: 0,
+            pending_text: String::new(),
             is_over: false,
         };
         listen::streamed("text/event-stream", stream)
     }
 }
 
-struct Stream {
+struct ResponseStream {
     server: Rc<Server>,
-    steps: UnboundedReceiver<Step>,
+    receiver: UnboundedReceiver<SequenceEvent>,
     is_chat: bool,
-    counts_running: bool,
-    counts_at_end: bool,
-    /// With the count of tokens after which it strikes.
+    continuous_usage: bool,
+    include_usage: bool,
+    /// The fault to inject, and after how many tokens.
     fault: Option<(FaultKind, Tokens)>,
     input: u64,
     cached: Tokens,
-    written: Tokens,
+    generated: Tokens,
     /// Text for the next event.
-    held: String,
+    pending_text: String,
     is_over: bool,
 }
 
-impl Stream {
+impl ResponseStream {
+    fn due_fault(&self) -> Option<FaultKind> {
+        let (kind, after) = self.fault?;
+        (self.generated >= after).then_some(kind)
+    }
+
     fn event(&mut self, finish_reason: Option<&str>) -> String {
-        let text = std::mem::take(&mut self.held);
+        let text = std::mem::take(&mut self.pending_text);
         let output =
             if self.is_chat { format!(r#""delta":{{"content":"{text}"}}"#) } else { format!(r#""text":"{text}""#) };
-        let (reason, counts) =
-            (json!(finish_reason), format!(r#""prompt_tokens":{},"completion_tokens":{}"#, self.input, self.written));
+        let reason = json!(finish_reason);
+        let counts = format!(r#""prompt_tokens":{},"completion_tokens":{}"#, self.input, self.generated);
         let shows_usage = self.server.shows(Hidden::Usage);
         let usage =
-            if self.counts_running && shows_usage { format!(r#","usage":{{{counts}}}"#) } else { String::new() };
+            if self.continuous_usage && shows_usage { format!(r#","usage":{{{counts}}}"#) } else { String::new() };
         let mut events = format!(
             "data: {{\"id\":\"mock\",\"choices\":[{{\"index\":0,{output},\"finish_reason\":{reason}}}]{usage}}}\n\n"
         );
         self.is_over = finish_reason.is_some();
-        if self.is_over && self.counts_at_end && shows_usage {
+        if self.is_over && self.include_usage && shows_usage {
             let cached = format!(r#","prompt_tokens_details":{{"cached_tokens":{}}}"#, self.cached);
             let cached = if self.server.shows(Hidden::Cached) { &cached } else { "" };
             events += &format!("data: {{\"id\":\"mock\",\"choices\":[],\"usage\":{{{counts}{cached}}}}}\n\n");
@@ -195,22 +201,21 @@ impl Stream {
     }
 }
 
-impl hyper::body::Body for Stream {
+impl hyper::body::Body for ResponseStream {
     type Data = Bytes;
     type Error = std::io::Error;
 
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<std::io::Result<Frame<Bytes>>>> {
         let text = loop {
-            if self.fault.is_some_and(|(kind, after)| kind == FaultKind::Stall && self.written >= after)
-                && !self.is_over
-            {
-                self.steps.close();
+            if self.due_fault() == Some(FaultKind::Stall) && !self.is_over {
+                self.receiver.close();
                 return Poll::Pending;
             }
-            let Some(step) = (if self.is_over { None } else { ready!(self.steps.poll_recv(context)) }) else {
+            if self.is_over {
                 return Poll::Ready(None);
-            };
-            match (self.fault.filter(|(_, after)| self.written >= *after).map(|(kind, _)| kind), step) {
+            }
+            let Some(event) = ready!(self.receiver.poll_recv(context)) else { return Poll::Ready(None) };
+            match (self.due_fault(), event) {
                 (Some(FaultKind::Truncate), _) => return Poll::Ready(None),
                 (Some(FaultKind::Reset), _) => {
                     return Poll::Ready(Some(Err(std::io::ErrorKind::ConnectionReset.into())));
@@ -218,12 +223,13 @@ impl hyper::body::Body for Stream {
                 (Some(FaultKind::Garbage), _) => break "data: {\"choices\": <garbage>\n\n".to_owned(),
                 (Some(FaultKind::Short), _) => break self.event(Some("stop")),
                 (Some(_), _) => break self.error("a planted fault"),
-                (None, Step::Failed) => break self.error(FULL),
-                (None, Step::Cut) => break self.event(Some("length")),
-                (None, Step::Token { word, cached, is_last }) => {
-                    self.held.push_str(word);
-                    (self.written, self.cached) = (self.written + 1, cached);
-                    if is_last || self.written.is_multiple_of(self.server.settings.tokens_per_event) {
+                (None, SequenceEvent::Failed) => break self.error(KV_CACHE_FULL),
+                (None, SequenceEvent::Cut) => break self.event(Some("length")),
+                (None, SequenceEvent::Token { word, cached, is_last }) => {
+                    self.pending_text.push_str(word);
+                    self.generated += 1;
+                    self.cached = cached;
+                    if is_last || self.generated.is_multiple_of(self.server.settings.tokens_per_event) {
                         break self.event(is_last.then_some("length"));
                     }
                 }

@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::model::{ContentId, Reading, Skipped, Tokens, mix};
 use crate::text::{figure, percent};
 use crate::time::Nanos;
-use crate::workload::recording::{Detail, Entries, Entry, Recording, Row, Settings};
+use crate::workload::recording::{Detail, ReadResult, ReadResults, Recording, Row, Settings};
 use crate::workload::{History, Prompt, Segment, TextSource, Workload, total_tokens};
 
 const TAIL: u64 = 6;
@@ -173,7 +173,7 @@ impl Recorded {
 }
 
 struct RecordedRequests {
-    entries: Entries,
+    entries: ReadResults,
     recorded: Recorded,
     state: ReadState,
 }
@@ -206,12 +206,12 @@ impl Iterator for RecordedRequests {
     fn next(&mut self) -> Option<Request> {
         loop {
             let row = match self.entries.next()? {
-                Entry::Row(row) => row,
-                Entry::Flaw(flaw) => {
-                    self.state.read_problems.skipped.add(flaw);
+                ReadResult::Row(row) => row,
+                ReadResult::Invalid(invalid_row) => {
+                    self.state.read_problems.skipped.add(invalid_row);
                     continue;
                 }
-                Entry::Broken(error) => {
+                ReadResult::Fatal(error) => {
                     self.state.read_problems.broken = Some(error.to_string());
                     return None;
                 }
@@ -268,8 +268,8 @@ impl RecordedRequests {
         let capped = |gap: Nanos| recorded.settings.max_idle.map_or(gap, |max_idle| gap.min(max_idle.0));
         let paced = |time: Nanos| if recorded.speed == 1.0 { time } else { time.times(1.0 / recorded.speed) };
         state.last_times = (time, state.last_times.1 + capped(time - state.last_times.0));
-        if let Some(flaw) = row.unsendable() {
-            state.read_problems.skipped.add(flaw);
+        if let Some(invalid_row) = row.unsendable() {
+            state.read_problems.skipped.add(invalid_row);
         }
         let index = state.next_index;
         state.next_index += 1;

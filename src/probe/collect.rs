@@ -7,17 +7,19 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
-use super::arm::{ProbeManifest, notes_files};
 use super::attribute::{Call, attribute};
+use super::files::notes_files;
+use super::manifest::ProbeManifest;
 use super::notes::Notes;
-use super::ring::{self, Names, Ring};
+use super::ring::{self, IdInterner, Ring};
 use super::table::{Point, Probes};
 use crate::error::{Error, Result};
 use crate::model::{Coverage, Mark, Span, Work};
 use crate::time::Nanos;
 
-/// A call is recorded as it returns, and the outermost return a moment after the client has its last byte.
-const LAST_RETURNS: Duration = Duration::from_millis(100);
+/// The wait before reading. A call is recorded when it returns, and the outermost ones return just after the client has
+/// its last byte.
+const LAST_CALLS_DELAY: Duration = Duration::from_millis(100);
 
 #[derive(Debug)]
 pub struct Observed {
@@ -30,10 +32,10 @@ pub struct Observed {
 pub fn collect(folder: &Path, since: Nanos) -> Result<Observed> {
     let manifest = ProbeManifest::read(folder)?;
     let files = notes_files(folder).map_err(|error| Error::file("read", folder, error))?;
-    std::thread::sleep(LAST_RETURNS);
+    std::thread::sleep(LAST_CALLS_DELAY);
     let notes: Vec<Notes> = files.iter().map(|path| Notes::parse(&fs::read(path).unwrap_or_default())).collect();
     let mut coverage = Coverage::of(&manifest, &notes);
-    let mut names = Names::default();
+    let mut names = IdInterner::default();
     let mut pids = Vec::new();
     let mut calls = Vec::new();
     for (process, (path, notes)) in files.iter().zip(&notes).enumerate() {
@@ -52,16 +54,16 @@ pub fn collect(folder: &Path, since: Nanos) -> Result<Observed> {
     Ok(Observed { spans, coverage })
 }
 
-fn read_ring(path: &Path, since: Nanos, names: &mut Names, coverage: &mut Coverage) -> Ring {
+fn read_ring(path: &Path, since: Nanos, names: &mut IdInterner, coverage: &mut Coverage) -> Ring {
     let ring = ring::read(path, names).unwrap_or_else(|error| {
         if error.kind() != io::ErrorKind::NotFound {
             coverage.notes.push(format!("the events of one process cannot be read: {error}"));
         }
         Ring::default()
     });
-    let reaches_back = ring.events.first().is_some_and(|oldest| oldest.end <= since);
+    let covers_whole_period = ring.events.first().is_some_and(|oldest| oldest.end <= since);
     coverage.events_lost = coverage.events_lost.saturating_add(ring.skipped);
-    if !reaches_back {
+    if !covers_whole_period {
         coverage.events_lost = coverage.events_lost.saturating_add(ring.overwritten);
     }
     ring
@@ -99,11 +101,11 @@ impl Labels {
         }
     }
 
-    fn span(&self, call: &Call, pid: u32, names: &Names) -> Span {
+    fn span(&self, call: &Call, pid: u32, names: &IdInterner) -> Span {
         let Call { event, site, point, .. } = call;
         let labels = &self.points[site.point];
         let mark = point.mark_for(event.value);
-        let shares = || event.keys.iter().filter_map(|key| Some((key, key.tokens?)));
+        let batch_keys = || event.keys.iter().filter_map(|key| Some((key, key.tokens?)));
         Span {
             name: site.name.clone(),
             file: site.file.clone(),
@@ -122,11 +124,11 @@ impl Labels {
             sends: labels.sends.clone(),
             sends_after: point.then_sends.is_some(),
             receives: labels.receives.clone(),
-            tokens: shares().map(|(_, tokens)| tokens).collect(),
-            prefill_tokens: shares()
+            tokens: batch_keys().map(|(_, tokens)| tokens).collect(),
+            prefill_tokens: batch_keys()
                 .map(|(key, tokens)| if key.prefill.unwrap_or(tokens > 1) { tokens } else { 0 })
                 .collect(),
-            positions: shares().map(|(key, _)| key.position).collect::<Option<_>>().unwrap_or_default(),
+            positions: batch_keys().map(|(key, _)| key.position).collect::<Option<_>>().unwrap_or_default(),
             ..Span::default()
         }
     }
@@ -141,8 +143,8 @@ fn roles<K: Eq + Hash>(
     let mut first: HashMap<K, (usize, &str)> = HashMap::new();
     for call in calls {
         if let Some(role) = role(call.point) {
-            let this = (call.site.point, role.as_str());
-            first.entry(key(call)).and_modify(|best| *best = this.min(*best)).or_insert(this);
+            let candidate = (call.site.point, role.as_str());
+            first.entry(key(call)).and_modify(|best| *best = candidate.min(*best)).or_insert(candidate);
         }
     }
     first.into_iter().map(|(key, (_, role))| (key, role.into())).collect()

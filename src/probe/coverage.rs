@@ -1,9 +1,9 @@
-//! Works out the probes' coverage from the notes that the engine's processes wrote.
+//! Which probe points were found and which were missed, from the notes that the processes of the engine wrote.
 
 use std::collections::HashMap;
 
-use super::arm::ProbeManifest;
 use super::attribute::Call;
+use super::manifest::ProbeManifest;
 use super::notes::Notes;
 use super::table::{Mechanism, Upstream};
 use crate::model::{Coverage, Found, Links, Missed};
@@ -32,9 +32,9 @@ impl Coverage {
         }
         coverage.mechanism = coverage.found.iter().map(|found| found.by).min();
         coverage.upstream = processes.iter().find_map(|notes| Links::of(probes.upstream.as_ref()?, notes));
-        let silence =
-            processes.is_empty().then(|| manifest.obstacle.as_deref().unwrap_or(why_silent(probes.mechanism)));
-        for note in processes.iter().flat_map(|notes| &notes.remarks).map(String::as_str).chain(silence) {
+        let not_loaded =
+            processes.is_empty().then(|| manifest.obstacle.as_deref().unwrap_or(why_not_loaded(probes.mechanism)));
+        for note in processes.iter().flat_map(|notes| &notes.remarks).map(String::as_str).chain(not_loaded) {
             coverage.note(note);
         }
         coverage
@@ -46,7 +46,7 @@ impl Coverage {
         }
     }
 
-    /// Takes in a later reading of the same engine, which may since have imported more.
+    /// Merges a later reading of the same engine, which may have imported more modules since.
     pub fn add(&mut self, mut later: Coverage) {
         self.events = self.events.saturating_add(later.events);
         self.events_lost = self.events_lost.saturating_add(later.events_lost);
@@ -57,8 +57,10 @@ impl Coverage {
             found.events += self.found.iter().find(is_same).map_or(0, |known| known.events);
         }
         if later.found.len() >= self.found.len() {
-            (self.mechanism, self.upstream) = (later.mechanism, later.upstream);
-            (self.found, self.missed) = (later.found, later.missed);
+            self.mechanism = later.mechanism;
+            self.upstream = later.upstream;
+            self.found = later.found;
+            self.missed = later.missed;
         }
     }
 
@@ -100,7 +102,7 @@ fn why_missed(point: usize, mechanism: Mechanism, processes: &[Notes]) -> String
     })
 }
 
-fn why_silent(mechanism: Mechanism) -> &'static str {
+fn why_not_loaded(mechanism: Mechanism) -> &'static str {
     match mechanism {
         Mechanism::Python => {
             "no process of the engine loaded the probes: it must keep PYTHONPATH, run without -E, -I and -S, \

@@ -1,4 +1,5 @@
-//! Where probe folders are: apart from run folders, since they are large, and private, since engines load code there.
+//! The locations of probe folders. They are outside run folders because they are large, and private because engines
+//! load code from them.
 
 use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -9,27 +10,27 @@ use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 use rustix::process::{Pid, geteuid, test_kill_process};
 
-use super::arm::notes_files;
+use super::files::notes_files;
 use crate::error::{Error, Result};
 
 /// The probe folder of an engine that this process launches. Dropping it removes it.
 pub struct Temporary(PathBuf);
 
 impl Temporary {
-    /// Also removes what runs that were killed left behind.
+    /// Also removes the folders of runs that were killed.
     pub fn create() -> Result<Temporary> {
-        static MADE: AtomicU32 = AtomicU32::new(0);
-        let home = home()?;
+        static CREATED: AtomicU32 = AtomicU32::new(0);
+        let parent = parent_folder()?;
         let is_orphan = |name: &str| {
             let pid = name.strip_prefix("run-").and_then(|rest| rest.split('-').next()?.parse::<u32>().ok());
             pid.and_then(|pid| Pid::from_raw(pid.try_into().ok()?)).is_some_and(|pid| test_kill_process(pid).is_err())
         };
-        for entry in fs::read_dir(&home).into_iter().flatten().flatten() {
+        for entry in fs::read_dir(&parent).into_iter().flatten().flatten() {
             if entry.file_name().to_str().is_some_and(is_orphan) && !is_in_use(&entry.path()) {
                 let _ = fs::remove_dir_all(entry.path());
             }
         }
-        Ok(Temporary(home.join(format!("run-{}-{}", std::process::id(), MADE.fetch_add(1, Ordering::Relaxed)))))
+        Ok(Temporary(parent.join(format!("run-{}-{}", std::process::id(), CREATED.fetch_add(1, Ordering::Relaxed)))))
     }
 
     pub fn path(&self) -> &Path {
@@ -45,7 +46,7 @@ impl Drop for Temporary {
 
 /// Where `abreast probe` writes for the engine on a port of this machine, and where a run looks.
 pub fn folder_for_port(port: u16) -> Result<PathBuf> {
-    Ok(home()?.join(format!("port-{port}")))
+    Ok(parent_folder()?.join(format!("port-{port}")))
 }
 
 /// Whether a live process records there. Each holds a lock on its notes.
@@ -54,14 +55,15 @@ pub fn is_in_use(folder: &Path) -> bool {
     notes_files(folder).unwrap_or_default().iter().any(|path| File::open(path).is_ok_and(is_locked))
 }
 
-fn home() -> Result<PathBuf> {
+fn parent_folder() -> Result<PathBuf> {
     let user = geteuid().as_raw();
-    let home = std::env::temp_dir().join(format!("abreast-probes-{user}"));
+    let parent = std::env::temp_dir().join(format!("abreast-probes-{user}"));
     let help = "set TMPDIR to a folder of your own";
-    let made = DirBuilder::new().recursive(true).mode(0o700).create(&home).and_then(|()| fs::symlink_metadata(&home));
-    let found = made.map_err(|cause| Error::file("create", &home, cause).help(help))?;
+    let made =
+        DirBuilder::new().recursive(true).mode(0o700).create(&parent).and_then(|()| fs::symlink_metadata(&parent));
+    let found = made.map_err(|cause| Error::file("create", &parent, cause).help(help))?;
     if !found.is_dir() || found.uid() != user || found.mode() & 0o022 != 0 {
-        return Err(Error::file("keep probes in", &home, "others could change it").help(help));
+        return Err(Error::file("keep probes in", &parent, "others could change it").help(help));
     }
-    Ok(home)
+    Ok(parent)
 }

@@ -1,4 +1,4 @@
-//! What a probed process says about itself: one JSON line for each thing that it found, missed or remarked.
+//! A probed process's notes file: one JSON line for each function that it found or missed, and for each remark.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -7,12 +7,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::Means;
 
-/// One function that answers to a point's names.
+/// One function that matches a point's names.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Site {
     /// The number that its events carry.
     pub site: u16,
-    /// Its point's place in the table.
+    /// Its point's index in the table.
     pub point: usize,
     pub name: Arc<str>,
     pub file: Option<Arc<str>>,
@@ -30,7 +30,7 @@ pub enum Note {
     Remark(String),
 }
 
-/// One process's notes, sorted out.
+/// One process's notes, grouped by kind.
 #[derive(Debug, Default)]
 pub struct Notes {
     pub sites: BTreeMap<u16, Site>,
@@ -42,14 +42,14 @@ pub struct Notes {
 }
 
 impl Notes {
-    /// Passes over what it cannot read, such as a line that is still being written.
+    /// Skips lines that it cannot parse, such as one that is still being written.
     pub fn parse(bytes: &[u8]) -> Notes {
         let mut notes = Notes::default();
         for note in bytes.split(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()) {
             match note {
-                Note::Found(site) => drop(notes.sites.insert(site.site, site)),
-                Note::Placed { site, by } => drop(notes.placed.insert(site, by)),
-                Note::Missed { point, reason } => drop(notes.missed.insert(point, reason)),
+                Note::Found(site) => _ = notes.sites.insert(site.site, site),
+                Note::Placed { site, by } => _ = notes.placed.insert(site, by),
+                Note::Missed { point, reason } => _ = notes.missed.insert(point, reason),
                 Note::Version(version) => notes.version = Some(version),
                 Note::Commit(commit) => notes.commit = Some(commit),
                 Note::Remark(remark) => notes.remarks.push(remark),

@@ -32,53 +32,53 @@ pub struct ProbeEvent {
     pub end: Nanos,
     pub resumed: bool,
     pub value: Option<i64>,
-    pub keys: Vec<Key>,
+    pub keys: Vec<CallKey>,
 }
 
 /// An id that a call read, with its share of the batch if the call is one.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Key {
-    pub id: Id,
+pub struct CallKey {
+    pub id: EntityId,
     pub tokens: Option<u32>,
     pub position: Option<u32>,
     pub prefill: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Id {
+pub enum EntityId {
     /// A client's id, or `None` for a request that came without one.
-    Request(Option<Name>),
+    Request(Option<InternedId>),
     /// The engine's id for a request, the same in all its processes.
-    NamedTask(Name),
+    NamedTask(InternedId),
     /// The engine's id for a request, within this process.
     Task(i32),
     Slot(i32),
     Socket(i32),
 }
 
-/// A text that [`Names`] holds.
+/// An id, as an index into an [`IdInterner`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Name(usize);
+pub struct InternedId(usize);
 
-/// Each id's text, once: a batch repeats its ids at every step.
+/// Stores each id's text once, since a batch repeats its ids at every step.
 #[derive(Default)]
-pub struct Names {
+pub struct IdInterner {
     texts: Vec<String>,
-    known: std::collections::HashMap<String, Name>,
+    known: std::collections::HashMap<String, InternedId>,
 }
 
-impl Names {
-    pub fn name(&mut self, text: &str) -> Name {
+impl IdInterner {
+    pub fn intern(&mut self, text: &str) -> InternedId {
         if let Some(name) = self.known.get(text) {
             return *name;
         }
-        let name = Name(self.texts.len());
+        let name = InternedId(self.texts.len());
         self.texts.push(text.to_owned());
         self.known.insert(text.to_owned(), name);
         name
     }
 
-    pub fn text(&self, name: Name) -> &str {
+    pub fn text(&self, name: InternedId) -> &str {
         &self.texts[name.0]
     }
 }
@@ -125,19 +125,20 @@ impl Header {
     }
 }
 
-pub fn read(path: &Path, names: &mut Names) -> io::Result<Ring> {
+pub fn read(path: &Path, names: &mut IdInterner) -> io::Result<Ring> {
     let mut file = File::open(path)?;
     let header = Header::read(&mut file)?;
     let mut bytes = Vec::new();
     (&file).take(header.head.min(header.capacity.saturating_add(MAX_RECORD_BYTES))).read_to_end(&mut bytes)?;
-    // What the writer reached during the copy may be torn.
+    // Records that the writer overwrote during the copy may be torn, so they are skipped.
     let oldest = Header::read(&mut file)?.head.saturating_sub(header.capacity);
     Ok(parse(&header, &bytes, oldest, names))
 }
 
-fn parse(header: &Header, bytes: &[u8], oldest: u64, names: &mut Names) -> Ring {
+fn parse(header: &Header, bytes: &[u8], oldest: u64, names: &mut IdInterner) -> Ring {
     let mut ring = Ring { pid: header.pid, ..Ring::default() };
-    let (mut first_serial, mut last_serial) = (u64::MAX, 0);
+    let mut first_serial = u64::MAX;
+    let mut last_serial = 0;
     let mut position = oldest.max(header.head.saturating_sub(header.capacity)) & !7;
     while position < header.head {
         let offset = position % header.capacity;
@@ -145,7 +146,8 @@ fn parse(header: &Header, bytes: &[u8], oldest: u64, names: &mut Names) -> Ring 
         let step = match record(rest, position, names) {
             Some((event, serial, length)) => {
                 ring.events.push(event);
-                (first_serial, last_serial) = (first_serial.min(serial), last_serial.max(serial));
+                first_serial = first_serial.min(serial);
+                last_serial = last_serial.max(serial);
                 length
             }
             // A file that was cut short has nothing more on this lap.
@@ -162,14 +164,17 @@ fn parse(header: &Header, bytes: &[u8], oldest: u64, names: &mut Names) -> Ring 
 }
 
 /// The event at the start of `bytes`, with its serial number and its length.
-fn record(bytes: &[u8], position: u64, names: &mut Names) -> Option<(ProbeEvent, u64, u64)> {
+fn record(bytes: &[u8], position: u64, names: &mut IdInterner) -> Option<(ProbeEvent, u64, u64)> {
     let mut fields = Fields(bytes);
     fields.take(u64::from_ne_bytes).filter(|stamp| *stamp == position ^ STAMP)?;
     let serial = fields.take(u64::from_ne_bytes)?;
-    let (start, end) = (Nanos(fields.take(i64::from_ne_bytes)?), Nanos(fields.take(i64::from_ne_bytes)?));
+    let start = Nanos(fields.take(i64::from_ne_bytes)?);
+    let end = Nanos(fields.take(i64::from_ne_bytes)?);
     let value = Some(fields.take(i64::from_ne_bytes)?).filter(|value| *value != i64::MIN);
-    let (length, tid) = (fields.take(u32::from_ne_bytes)?, fields.take(u32::from_ne_bytes)?);
-    let (site, flags) = (fields.take(u16::from_ne_bytes)?, fields.take(u16::from_ne_bytes)?);
+    let length = fields.take(u32::from_ne_bytes)?;
+    let tid = fields.take(u32::from_ne_bytes)?;
+    let site = fields.take(u16::from_ne_bytes)?;
+    let flags = fields.take(u16::from_ne_bytes)?;
     let count = fields.take(u32::from_ne_bytes)?;
     let mut fields = Fields(bytes.get(RECORD_BYTES..length as usize)?);
     let keys = (0..count).map(|_| key(&mut fields, names)).collect::<Option<_>>()?;
@@ -177,22 +182,22 @@ fn record(bytes: &[u8], position: u64, names: &mut Names) -> Option<(ProbeEvent,
     (start <= end).then_some((event, serial, length.into()))
 }
 
-fn key(fields: &mut Fields, names: &mut Names) -> Option<Key> {
+fn key(fields: &mut Fields, names: &mut IdInterner) -> Option<CallKey> {
     let [kind, phase] = fields.take(|bytes: [u8; 2]| bytes)?;
     let length = fields.take(u16::from_ne_bytes)?;
     let number = fields.take(i32::from_ne_bytes)?;
     let mut count = || fields.take(i32::from_ne_bytes).map(|count| u32::try_from(count).ok());
     let (tokens, position) = (count()?, count()?);
     let text = String::from_utf8_lossy(fields.0.split_off(..usize::from(length))?);
-    let name = Some(text.trim_ascii()).filter(|text| !text.is_empty()).map(|text| names.name(text));
+    let name = Some(text.trim_ascii()).filter(|text| !text.is_empty()).map(|text| names.intern(text));
     let id = match kind {
-        1 => Id::Request(name),
-        2 => name.map_or(Id::Task(number), Id::NamedTask),
-        3 => Id::Slot(number),
-        4 => Id::Socket(number),
+        1 => EntityId::Request(name),
+        2 => name.map_or(EntityId::Task(number), EntityId::NamedTask),
+        3 => EntityId::Slot(number),
+        4 => EntityId::Socket(number),
         _ => return None,
     };
-    Some(Key { id, tokens, position, prefill: (phase != 0).then_some(phase == 1) })
+    Some(CallKey { id, tokens, position, prefill: (phase != 0).then_some(phase == 1) })
 }
 
 #[cfg(test)]
@@ -229,17 +234,21 @@ mod tests {
     }
 
     fn starts(header: &Header, bytes: &[u8]) -> (Vec<i64>, u64, u64) {
-        let ring = parse(header, bytes, header.head.saturating_sub(header.capacity), &mut Names::default());
+        let ring = parse(header, bytes, header.head.saturating_sub(header.capacity), &mut IdInterner::default());
         (ring.events.iter().map(|event| event.start.0).collect(), ring.overwritten, ring.skipped)
     }
 
     #[test]
     fn a_record_reads_back_whole() {
         let (header, bytes) = planted_ring(800, 1);
-        let mut names = Names::default();
+        let mut names = IdInterner::default();
         let events = parse(&header, &bytes, 0, &mut names).events;
-        let keys =
-            vec![Key { id: Id::Request(Some(names.name("r0000000"))), tokens: None, position: None, prefill: None }];
+        let keys = vec![CallKey {
+            id: EntityId::Request(Some(names.intern("r0000000"))),
+            tokens: None,
+            position: None,
+            prefill: None,
+        }];
         assert_eq!(
             events,
             [ProbeEvent { site: 0, tid: 7, start: Nanos(0), end: Nanos(5), resumed: false, value: None, keys }]
@@ -290,7 +299,7 @@ mod tests {
             let file = tempfile::NamedTempFile::new().unwrap();
             let bytes = [if magic { &MAGIC[..] } else { &[] }, &tail].concat();
             std::fs::write(&file, &bytes).unwrap();
-            let _ = read(file.path(), &mut Names::default());
+            let _ = read(file.path(), &mut IdInterner::default());
             crate::probe::notes::Notes::parse(&bytes);
         }
     }

@@ -60,10 +60,10 @@ pub struct Point {
     pub name: String,
     /// Where it is defined. For Python this also names the module.
     pub file: Option<String>,
-    /// Other names or places that it has had. Every one that is found is probed.
+    /// Its names or files in other versions. Every one that is found is probed.
     #[serde(default)]
     pub also: Vec<Alternative>,
-    /// Only some versions or set-ups have it, so its absence is no loss.
+    /// Only some versions or configurations have it, so its absence is expected.
     #[serde(default)]
     pub optional: bool,
     #[serde(default)]
@@ -74,25 +74,26 @@ pub struct Point {
     /// Marks that replace `mark` when `value` is one of these numbers.
     #[serde(default)]
     pub mark_by_value: BTreeMap<String, Mark>,
-    /// Whose call it is, when it reads no id itself.
+    /// Where a call's requests come from, if it reads no id itself.
     pub ids: Option<Relation>,
-    /// Python: the client's id, which becomes the context of all that this function starts.
+    /// Python: the client's request id, which becomes the context of every call that this function starts.
     pub request: Option<String>,
-    /// The engine's own id for the request; in Python, also a list of them. Read in a context, it is tied to that.
+    /// The engine's own id for the request; in Python it may be a list. If it is read in a request's context, it is
+    /// linked to that request.
     pub task: Option<String>,
-    /// Native: the slot's number. Read together with `task`, it is tied to that.
+    /// Native: the slot's number. If it is read together with `task`, it is linked to that task.
     pub slot: Option<String>,
     /// Python: the batch, as a list of (task, tokens, position, is prefill).
     pub batch: Option<String>,
     /// A number to keep with the call.
     pub value: Option<String>,
-    /// Native: a way of reading that takes code.
+    /// Native: a built-in routine that reads the ids.
     pub action: Option<Action>,
-    /// What it hands the request on through, while it runs.
+    /// The channel through which it passes the request on while it runs.
     pub sends: Option<String>,
-    /// What its caller hands the request on through, once it has returned.
+    /// The channel through which its caller passes the request on after it returns.
     pub then_sends: Option<String>,
-    /// What it is handed the request through.
+    /// The channel through which it receives the request.
     pub receives: Option<String>,
     /// The role of a process that runs it. The first such point in the file decides.
     pub process: Option<String>,
@@ -100,7 +101,7 @@ pub struct Point {
     pub thread: Option<String>,
 }
 
-/// What is left out is as in the point itself.
+/// Another name or file for a point. An omitted key has the value from the point.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Alternative {

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::output::create_file;
 use crate::error::{Error, Result};
 use crate::model::{Skipped, Tokens, mix};
-use crate::workload::recording::{Entry, Recording, Row, Settings};
+use crate::workload::recording::{ReadResult, Recording, Row, Settings};
 
 const BLOCK_TOKENS: Tokens = 512;
 
@@ -24,12 +24,12 @@ pub fn export(from: &Path, to: &Path) -> Result<(u64, Skipped)> {
     let mut numbers = HashMap::new();
     for entry in recording.entries() {
         let row = match entry {
-            Entry::Row(row) => row,
-            Entry::Flaw(flaw) => {
+            ReadResult::Row(row) => row,
+            ReadResult::Invalid(flaw) => {
                 skipped.add(flaw);
                 continue;
             }
-            Entry::Broken(error) => return Err(error),
+            ReadResult::Fatal(error) => return Err(error),
         };
         if let Some(flaw) = row.unsendable() {
             skipped.add(flaw);

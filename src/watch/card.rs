@@ -1,26 +1,26 @@
-//! The card: the engines side by side, then what ails them, then notes on reading them.
+//! The dashboard: the engines side by side, then diagnoses, then notes.
 
 use anstyle::Style;
 
 use super::histogram::Bucket;
-use super::view::{Figure, State, View};
+use super::view::{Availability, EngineStatus, Figure};
 use crate::report::grid::{self, BOLD, DIM, Grid, RED, YELLOW, paragraph};
 use crate::report::screen;
 use crate::text::{clipped, count, counted, figure, percent};
 use crate::time::Nanos;
 
 /// A column's width does not depend on its figures, so that nothing moves as they change.
-const NARROWEST: usize = 13;
-const WIDEST: usize = 22;
-const LABELS: usize = 27;
+const MIN_COLUMN_WIDTH: usize = 13;
+const MAX_COLUMN_WIDTH: usize = 22;
+const LABELS_WIDTH: usize = 27;
 
 type CardCell = (Style, String);
 
-pub fn render(views: &[View]) -> String {
-    let room = grid::width() - LABELS;
-    let beside = (room / (NARROWEST + grid::GAP)).clamp(1, views.len().max(1));
-    let column = (room / beside - grid::GAP).clamp(NARROWEST, WIDEST);
-    let tables: Vec<String> = views.chunks(beside).map(|views| table(views, column)).collect();
+pub fn render(views: &[EngineStatus]) -> String {
+    let room = grid::width() - LABELS_WIDTH;
+    let engines_per_table = (room / (MIN_COLUMN_WIDTH + grid::GAP)).clamp(1, views.len().max(1));
+    let column = (room / engines_per_table - grid::GAP).clamp(MIN_COLUMN_WIDTH, MAX_COLUMN_WIDTH);
+    let tables: Vec<String> = views.chunks(engines_per_table).map(|views| table(views, column)).collect();
     let diagnoses = views.iter().flat_map(|view| &view.diagnoses).map(|diagnosis| {
         screen::diagnosis(&format!("{}: {}", diagnosis.engine, diagnosis.account()), diagnosis.advice.as_deref())
     });
@@ -31,15 +31,16 @@ pub fn render(views: &[View]) -> String {
     tables.join("\n") + if remarks.is_empty() { "" } else { "\n" } + &remarks
 }
 
-fn table(views: &[View], column: usize) -> String {
+fn table(views: &[EngineStatus], column: usize) -> String {
     let mut grid = Grid::new(2);
-    let mut row = |section: &str, label: &str, cell: &dyn Fn(&View) -> CardCell| {
+    let mut row = |section: &str, label: &str, cell: &dyn Fn(&EngineStatus) -> CardCell| {
         let cells = views.iter().map(cell).map(|(style, text)| (style, fitted(&text, column)));
         grid.styled_row([(BOLD, format!("{section:<9}")), (Style::new(), label.to_owned())].into_iter().chain(cells));
     };
-    let exposed =
-        |of: fn(&View) -> Figure| views.iter().any(|view| matches!(of(view), Figure::Value(_) | Figure::Measuring));
-    let last = |of: fn(&View) -> Option<f64>| {
+    let exposed = |of: fn(&EngineStatus) -> Figure| {
+        views.iter().any(|view| matches!(of(view), Figure::Value(_) | Figure::Measuring))
+    };
+    let last = |of: fn(&EngineStatus) -> Option<f64>| {
         let seconds = views.iter().filter_map(of).reduce(f64::max);
         seconds.map_or("Lately".into(), |seconds| format!("Last {} s", figure(seconds.round().max(0.1))))
     };
@@ -83,20 +84,20 @@ fn cell<T>(figure: Figure<T>, show: impl Fn(T) -> String) -> CardCell {
         Figure::Value(value) => (Style::new(), show(value)),
         Figure::Measuring => (DIM, "measuring".into()),
         Figure::NotExposed => (DIM, "not exposed".into()),
-        Figure::Nothing => (DIM, "–".into()),
+        Figure::Unavailable => (DIM, "–".into()),
     }
 }
 
-fn state(view: &View) -> CardCell {
+fn state(view: &EngineStatus) -> CardCell {
     match view.state {
-        State::Down => (RED, "down".into()),
-        State::Silent => (YELLOW, "silent".into()),
+        Availability::Down => (RED, "down".into()),
+        Availability::Silent => (YELLOW, "silent".into()),
         _ if view.restarts > 0 => (YELLOW, format!("up, {}", counted(view.restarts, "restart"))),
         _ => (Style::new(), "up".into()),
     }
 }
 
-/// Models are often named by their path, whose end says the most.
+/// A model is often named by its path, of which the last part is the most informative.
 fn file_name(model: &str) -> &str {
     model.trim_end_matches('/').rsplit('/').next().unwrap_or(model)
 }

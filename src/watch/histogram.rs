@@ -1,8 +1,8 @@
-//! A Prometheus histogram. It tells which bucket a percentile is in, and nothing finer is made up.
+//! A Prometheus histogram. A percentile is given as its bucket, without interpolation.
 
 use serde::Serialize;
 
-/// Engines have a few dozen. Further bounds are passed over.
+/// Engines have a few dozen buckets. Any beyond this limit are ignored.
 const MAX_BUCKETS: usize = 1000;
 
 /// Each bucket's upper bound, in order, with the count of all values up to it.

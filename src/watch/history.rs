@@ -1,4 +1,4 @@
-//! One engine's recent readings: the differences between them, and the signs in them. No difference spans a restart.
+//! One engine's recent metric snapshots, and the differences between them. No difference spans a restart.
 
 use std::collections::BTreeMap;
 
@@ -8,18 +8,18 @@ use crate::model::Metric;
 use crate::replay::sampler;
 use crate::time::Nanos;
 
-/// Latencies, shares and symptoms are of this long a past.
-pub const RECENT: Nanos = Nanos::secs(60);
+/// The period that latencies, shares and diagnoses cover.
+pub const RECENT_WINDOW: Nanos = Nanos::secs(60);
 
-/// A device takes minutes to heat up.
-const KEPT: Nanos = Nanos::secs(600);
+/// How long snapshots are kept. Thermal throttling takes minutes to show.
+const RETENTION: Nanos = Nanos::secs(600);
 
 /// Speeds are taken over at least this long, so that each holds several tokens.
-const PACE_STEP: Nanos = Nanos::millis(900);
+const MIN_SPEED_INTERVAL: Nanos = Nanos::millis(900);
 
-/// One scrape, with each of our metrics joined over its labels.
+/// One scrape, with each of abreast's metrics aggregated over its labels.
 #[derive(Clone, Default)]
-pub struct Reading {
+pub struct Snapshot {
     time: Nanos,
     values: BTreeMap<Metric, f64>,
     histograms: BTreeMap<Metric, Histogram>,
@@ -27,52 +27,52 @@ pub struct Reading {
 }
 
 #[derive(Default)]
-pub struct History {
-    readings: Vec<Reading>,
-    /// The last that were seen, also across a break.
+pub struct MetricsHistory {
+    snapshots: Vec<Snapshot>,
+    /// The latest counter values, which are kept when the snapshots are cleared. A decrease means a restart.
     counters: BTreeMap<Metric, f64>,
     pub restarts: u32,
 }
 
-/// What happened from one reading to a later one.
+/// The change from one snapshot to a later one.
 #[derive(Clone, Copy)]
-pub struct Span<'a> {
-    from: &'a Reading,
-    to: &'a Reading,
+pub struct Delta<'a> {
+    from: &'a Snapshot,
+    to: &'a Snapshot,
 }
 
 /// The state of a server before its first request.
-static NOTHING: Reading =
-    Reading { time: Nanos::ZERO, values: BTreeMap::new(), histograms: BTreeMap::new(), counters: BTreeMap::new() };
+static EMPTY_SNAPSHOT: Snapshot =
+    Snapshot { time: Nanos::ZERO, values: BTreeMap::new(), histograms: BTreeMap::new(), counters: BTreeMap::new() };
 
-impl Reading {
-    pub fn new(time: Nanos, scraped: sampler::Reading) -> Reading {
-        let mut reading = Reading { time, ..Reading::default() };
+impl Snapshot {
+    pub fn new(time: Nanos, scraped: sampler::Reading) -> Snapshot {
+        let mut snapshot = Snapshot { time, ..Snapshot::default() };
         for (series, value) in scraped {
             let Some(metric) = series.name else { continue };
             if series.is_counter {
-                *reading.counters.entry(metric).or_default() += value;
+                *snapshot.counters.entry(metric).or_default() += value;
             }
             if !metric.is_histogram() {
-                reading.values.entry(metric).and_modify(|sum| *sum = metric.join(*sum, value)).or_insert(value);
+                snapshot.values.entry(metric).and_modify(|sum| *sum = metric.join(*sum, value)).or_insert(value);
             } else if let Some(bound) = upper_bound(&series.labels) {
-                reading.histograms.entry(metric).or_default().add(bound, value);
+                snapshot.histograms.entry(metric).or_default().add(bound, value);
             }
         }
-        reading
+        snapshot
     }
 
     pub fn value(&self, metric: Metric) -> Option<f64> {
         self.values.get(&metric).copied()
     }
 
-    /// Whether the engine gave none of its own.
-    pub fn is_bare(&self) -> bool {
+    /// Whether it has only metrics that abreast sampled itself.
+    pub fn has_no_engine_metrics(&self) -> bool {
         self.values.keys().all(|metric| *metric >= Metric::CpuSeconds) && self.histograms.is_empty()
     }
 
-    pub fn lifetime(&self) -> Span<'_> {
-        Span { from: &NOTHING, to: self }
+    pub fn lifetime(&self) -> Delta<'_> {
+        Delta { from: &EMPTY_SNAPSHOT, to: self }
     }
 }
 
@@ -81,7 +81,7 @@ fn upper_bound(labels: &str) -> Option<f64> {
     labels.get("le")?.parse().ok().filter(|bound: &f64| !bound.is_nan())
 }
 
-impl Span<'_> {
+impl Delta<'_> {
     pub fn seconds(&self) -> f64 {
         (self.to.time - self.from.time).as_secs()
     }
@@ -116,7 +116,7 @@ impl Span<'_> {
         })
     }
 
-    /// Of each bucket it takes the bound that makes the tail shortest.
+    /// Uses each bucket's bound that makes the tail look shortest, so that a long tail is never overstated.
     fn tail(&self) -> Option<Tail> {
         let (ttfts, prompts) = (self.histogram(Metric::TtftSeconds)?, self.histogram(Metric::PromptLengths)?);
         Some(Tail {
@@ -130,9 +130,10 @@ impl Span<'_> {
         })
     }
 
-    /// A step gives each running request one token, so steps stand in where tokens are not counted as they come.
+    /// A step gives each running request one token, so steps are used if the engine does not count tokens as it
+    /// generates them.
     fn pace(&self) -> Option<Pace> {
-        let running = |reading: &Reading| reading.value(Metric::Running).filter(|running| *running > 0.0);
+        let running = |snapshot: &Snapshot| snapshot.value(Metric::Running).filter(|running| *running > 0.0);
         let requests = running(self.from)?.midpoint(running(self.to)?);
         let tokens = self.increase(Metric::OutputTokens).map(|tokens| tokens / requests);
         let tokens_per_s = tokens.or(self.increase(Metric::Steps))? / self.seconds();
@@ -140,69 +141,69 @@ impl Span<'_> {
     }
 }
 
-impl History {
-    pub fn add(&mut self, reading: Reading) {
-        if self.counters.iter().any(|(metric, before)| reading.counters.get(metric).unwrap_or(&0.0) < before) {
+impl MetricsHistory {
+    pub fn add(&mut self, snapshot: Snapshot) {
+        if self.counters.iter().any(|(metric, before)| snapshot.counters.get(metric).unwrap_or(&0.0) < before) {
             self.restarts += 1;
-            self.break_off();
+            self.clear();
         }
-        self.counters.clone_from(&reading.counters);
-        // One reading from before the kept time stays, so that there is a difference however long the interval is.
-        let old = self.readings.partition_point(|kept| kept.time < reading.time - KEPT);
-        self.readings.drain(..old.saturating_sub(1));
-        self.readings.push(reading);
+        self.counters.clone_from(&snapshot.counters);
+        // One older snapshot is kept, so that there is a difference even if the interval exceeds the retention.
+        let old = self.snapshots.partition_point(|kept| kept.time < snapshot.time - RETENTION);
+        self.snapshots.drain(..old.saturating_sub(1));
+        self.snapshots.push(snapshot);
     }
 
-    pub fn break_off(&mut self) {
-        self.readings.clear();
+    pub fn clear(&mut self) {
+        self.snapshots.clear();
     }
 
     pub fn has_just_restarted(&self) -> bool {
-        self.restarts > 0 && self.readings.len() == 1
+        self.restarts > 0 && self.snapshots.len() == 1
     }
 
-    pub fn latest(&self) -> Option<&Reading> {
-        self.readings.last()
+    pub fn latest(&self) -> Option<&Snapshot> {
+        self.snapshots.last()
     }
 
-    /// The readings of the last `length`, and at least two if there are as many.
-    fn last(&self, length: Nanos) -> &[Reading] {
+    /// The snapshots of the last `length`, or the last two if that is more.
+    fn last(&self, length: Nanos) -> &[Snapshot] {
         let since = self.latest().map_or(Nanos::ZERO, |latest| latest.time - length.times(1.01));
-        let first = self.readings.partition_point(|reading| reading.time < since);
-        &self.readings[first.min(self.readings.len().saturating_sub(2))..]
+        let first = self.snapshots.partition_point(|snapshot| snapshot.time < since);
+        &self.snapshots[first.min(self.snapshots.len().saturating_sub(2))..]
     }
 
-    pub fn span(&self, length: Nanos) -> Option<Span<'_>> {
-        if let [from, .., to] = self.last(length) { Some(Span { from, to }) } else { None }
+    pub fn delta(&self, length: Nanos) -> Option<Delta<'_>> {
+        if let [from, .., to] = self.last(length) { Some(Delta { from, to }) } else { None }
     }
 
     pub fn signs(&self, slots: Option<u32>) -> Signs {
-        let moment = |reading: &Reading| Moment {
-            running: reading.value(Metric::Running),
-            waiting: reading.value(Metric::Waiting),
-            kv_usage: reading.value(Metric::KvUsage),
-            gpu_usage: reading.value(Metric::GpuUsage),
-            gpu_throttled: reading.value(Metric::GpuThrottled) > Some(0.0),
+        let moment = |snapshot: &Snapshot| Moment {
+            running: snapshot.value(Metric::Running),
+            waiting: snapshot.value(Metric::Waiting),
+            kv_usage: snapshot.value(Metric::KvUsage),
+            gpu_usage: snapshot.value(Metric::GpuUsage),
+            gpu_throttled: snapshot.value(Metric::GpuThrottled) > Some(0.0),
         };
-        let recent = self.span(RECENT);
+        let recent = self.delta(RECENT_WINDOW);
         Signs {
             slots,
-            moments: self.last(RECENT).iter().map(moment).collect(),
-            preemptions: recent.and_then(|span| span.increase(Metric::Preemptions)).unwrap_or(0.0),
-            reuse: recent.and_then(|span| span.reuse()),
-            tail: recent.and_then(|span| span.tail()),
+            moments: self.last(RECENT_WINDOW).iter().map(moment).collect(),
+            preemptions: recent.and_then(|delta| delta.increase(Metric::Preemptions)).unwrap_or(0.0),
+            reuse: recent.and_then(|delta| delta.reuse()),
+            tail: recent.and_then(|delta| delta.tail()),
             paces: vec![self.paces()],
             ..Signs::default()
         }
     }
 
-    /// Of the stretch in which requests have been running until now. One reading without any does not end it.
+    /// The speeds since the engine was last idle for two snapshots in a row.
     fn paces(&self) -> Vec<Pace> {
-        let is_idle = |reading: &Reading| reading.value(Metric::Running) <= Some(0.0);
-        let start = self.readings.windows(2).rposition(|pair| pair.iter().all(is_idle)).unwrap_or(0);
-        let mut steps: Vec<&Reading> = self.readings[start..].iter().collect();
-        steps.dedup_by(|later, earlier| later.time - earlier.time < PACE_STEP);
-        steps.windows(2).filter_map(|pair| Span { from: pair[0], to: pair[1] }.pace()).collect()
+        let is_idle = |snapshot: &Snapshot| snapshot.value(Metric::Running) <= Some(0.0);
+        let start = self.snapshots.windows(2).rposition(|pair| pair.iter().all(is_idle)).unwrap_or(0);
+        let mut steps: Vec<&Snapshot> = self.snapshots[start..].iter().collect();
+        steps.dedup_by(|later, earlier| later.time - earlier.time < MIN_SPEED_INTERVAL);
+        steps.windows(2).filter_map(|pair| Delta { from: pair[0], to: pair[1] }.pace()).collect()
     }
 }
 
@@ -213,11 +214,11 @@ mod tests {
 
     /// The symptoms after five minutes in which four requests run, and `counter` rises by `rate(second)`.
     fn symptoms(counter: Metric, rate: impl Fn(f64) -> f64) -> Vec<Symptom> {
-        let (mut history, mut total) = (History::default(), 0.0);
+        let (mut history, mut total) = (MetricsHistory::default(), 0.0);
         for second in 0..300 {
             total += rate(second as f64);
             let values = BTreeMap::from([(Metric::Running, 4.0), (counter, total)]);
-            history.add(Reading { time: Nanos::secs(second), values, ..Reading::default() });
+            history.add(Snapshot { time: Nanos::secs(second), values, ..Snapshot::default() });
         }
         history.signs(None).diagnose("engine", &BTreeMap::new()).iter().map(|diagnosis| diagnosis.code).collect()
     }

@@ -1,20 +1,20 @@
-//! One engine as the card shows it, and as `--json` prints it.
+//! The status of one engine, as the dashboard shows it and as `--json` prints it.
 
 use serde::{Serialize, Serializer};
 
 use super::histogram::Bucket;
-use super::history::{History, RECENT, Reading, Span};
+use super::history::{Delta, MetricsHistory, RECENT_WINDOW, Snapshot};
 use crate::engines::{Identity, key_help};
 use crate::findings::diagnosis::Diagnosis;
 use crate::model::Metric;
 use crate::time::Nanos;
 
 /// Rates are over this long, so that they do not flicker.
-const RATE_SPAN: Nanos = Nanos::secs(10);
+const RATE_WINDOW: Nanos = Nanos::secs(10);
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum State {
+pub enum Availability {
     Up,
     /// It has answered once, and rates need two readings.
     Measuring,
@@ -23,34 +23,34 @@ pub enum State {
     Down,
 }
 
-/// In JSON, all but a value is null.
+/// A value, or the reason why there is none. In JSON each reason is null.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Figure<T = f64> {
     Value(T),
     Measuring,
     NotExposed,
     /// The engine is down, or has had no request to measure.
-    Nothing,
+    Unavailable,
 }
 
-pub struct Subject<'a> {
+pub struct PollState<'a> {
     pub name: String,
     pub url: String,
-    pub state: State,
-    pub trouble: Option<String>,
+    pub state: Availability,
+    pub error: Option<String>,
     pub identity: Option<&'a Identity>,
-    pub refusal: Option<u16>,
-    pub history: &'a History,
+    pub metrics_status: Option<u16>,
+    pub history: &'a MetricsHistory,
 }
 
 #[derive(Serialize)]
-pub struct View {
+pub struct EngineStatus {
     pub name: String,
     pub url: String,
     pub kind: Option<String>,
     pub model: Option<String>,
     pub simulated: bool,
-    pub state: State,
+    pub state: Availability,
     pub restarts: u32,
     pub now: Now,
     pub rates: Rates,
@@ -106,39 +106,51 @@ impl<T: Serialize> Serialize for Figure<T> {
 impl<T> Figure<T> {
     fn and_then<U>(self, next: impl FnOnce(T) -> Option<U>) -> Figure<U> {
         match self {
-            Figure::Value(value) => next(value).map_or(Figure::Nothing, Figure::Value),
+            Figure::Value(value) => next(value).map_or(Figure::Unavailable, Figure::Value),
             Figure::Measuring => Figure::Measuring,
             Figure::NotExposed => Figure::NotExposed,
-            Figure::Nothing => Figure::Nothing,
+            Figure::Unavailable => Figure::Unavailable,
         }
     }
 }
 
-/// What `of` finds in `span`. The latest reading tells whether the engine exposes it at all.
-fn figure<T>(latest: Option<&Reading>, span: Option<Span>, of: impl Fn(Span) -> Option<T>) -> Figure<T> {
+/// Applies `of` to `delta`. The latest snapshot shows whether the engine exposes the figure at all.
+fn figure<T>(latest: Option<&Snapshot>, delta: Option<Delta>, of: impl Fn(Delta) -> Option<T>) -> Figure<T> {
     match latest.map(|latest| of(latest.lifetime())) {
-        None => Figure::Nothing,
+        None => Figure::Unavailable,
         Some(None) => Figure::NotExposed,
-        Some(Some(_)) => span.and_then(of).map_or(Figure::Measuring, Figure::Value),
+        Some(Some(_)) => delta.and_then(of).map_or(Figure::Measuring, Figure::Value),
     }
 }
 
-impl View {
-    pub fn new(subject: Subject) -> View {
-        let Subject { identity, history, .. } = subject;
-        let (latest, slots) = (history.latest(), identity.and_then(|identity| identity.capacity.slots));
-        let (short, long, whole) = (history.span(RATE_SPAN), history.span(RECENT), latest.map(Reading::lifetime));
-        let value = |metric| figure(latest, whole, |span| span.increase(metric));
-        let rate = |of: fn(&Span) -> Option<f64>| figure(latest, short, |span| Some(of(&span)? / span.seconds()));
-        let ttfts = || figure(latest, long, |span| span.histogram(Metric::TtftSeconds));
-        let cached = figure(latest, long, |span| span.increase(Metric::CachedTokens).zip(span.prompt_tokens()));
-        let diagnoses = identity.map(|identity| history.signs(slots).diagnose(&subject.name, &identity.kind.advice));
+impl EngineStatus {
+    pub fn new(poll_state: PollState) -> EngineStatus {
+        let PollState { identity, history, .. } = poll_state;
+        let latest = history.latest();
+        let slots = identity.and_then(|identity| identity.capacity.slots);
+        let rate_delta = history.delta(RATE_WINDOW);
+        let recent_delta = history.delta(RECENT_WINDOW);
+        let lifetime_delta = latest.map(Snapshot::lifetime);
+        let value = |metric| figure(latest, lifetime_delta, |delta| delta.increase(metric));
+        let rate =
+            |of: fn(&Delta) -> Option<f64>| figure(latest, rate_delta, |delta| Some(of(&delta)? / delta.seconds()));
+        let ttfts = || figure(latest, recent_delta, |delta| delta.histogram(Metric::TtftSeconds));
+        let cached =
+            figure(latest, recent_delta, |delta| delta.increase(Metric::CachedTokens).zip(delta.prompt_tokens()));
+        let diagnoses = identity.map(|identity| history.signs(slots).diagnose(&poll_state.name, &identity.kind.advice));
         let simulated = identity.is_some_and(|identity| identity.kind.simulated);
-        View {
+        let simulated_note = simulated.then(|| "its figures are simulated".to_owned());
+        let notes =
+            [poll_state.error.clone(), poll_state.metrics_note(), simulated_note].into_iter().flatten().collect();
+        EngineStatus {
             kind: identity.map(|identity| identity.kind.name.clone()),
             model: identity.map(|identity| identity.model.clone()),
             simulated,
-            state: if subject.state == State::Up && short.is_none() { State::Measuring } else { subject.state },
+            state: if poll_state.state == Availability::Up && rate_delta.is_none() {
+                Availability::Measuring
+            } else {
+                poll_state.state
+            },
             restarts: history.restarts,
             now: Now {
                 running: value(Metric::Running),
@@ -148,14 +160,14 @@ impl View {
                 gpu_usage: value(Metric::GpuUsage),
             },
             rates: Rates {
-                span_s: short.map(|span| span.seconds()),
-                output_tokens_per_s: rate(|span| span.output_tokens()),
-                prompt_tokens_per_s: rate(|span| span.prompt_tokens()),
-                requests_per_s: rate(|span| span.increase(Metric::Requests)),
-                steps_per_s: rate(|span| span.increase(Metric::Steps)),
+                span_s: rate_delta.map(|delta| delta.seconds()),
+                output_tokens_per_s: rate(|delta| delta.output_tokens()),
+                prompt_tokens_per_s: rate(|delta| delta.prompt_tokens()),
+                requests_per_s: rate(|delta| delta.increase(Metric::Requests)),
+                steps_per_s: rate(|delta| delta.increase(Metric::Steps)),
             },
             recent: Recent {
-                span_s: long.map(|span| span.seconds()),
+                span_s: recent_delta.map(|delta| delta.seconds()),
                 ttft_samples: ttfts().and_then(|ttfts| Some(ttfts.count())),
                 ttft_p50_s: ttfts().and_then(|ttfts| ttfts.percentile(50.0)),
                 ttft_p95_s: ttfts().and_then(|ttfts| ttfts.percentile(95.0)),
@@ -163,30 +175,24 @@ impl View {
             },
             lifetime: Lifetime {
                 requests: value(Metric::Requests),
-                prompt_tokens: figure(latest, whole, |span| span.prompt_tokens()),
+                prompt_tokens: figure(latest, lifetime_delta, |delta| delta.prompt_tokens()),
                 cached_tokens: value(Metric::CachedTokens),
-                output_tokens: figure(latest, whole, |span| span.output_tokens()),
+                output_tokens: figure(latest, lifetime_delta, |delta| delta.output_tokens()),
                 preemptions: value(Metric::Preemptions),
             },
-            notes: subject
-                .trouble
-                .iter()
-                .cloned()
-                .chain(subject.about_its_metrics())
-                .chain(simulated.then(|| "its figures are simulated".into()))
-                .collect(),
+            notes,
             diagnoses: diagnoses.unwrap_or_default(),
-            name: subject.name,
-            url: subject.url,
+            name: poll_state.name,
+            url: poll_state.url,
         }
     }
 }
 
-impl Subject<'_> {
-    fn about_its_metrics(&self) -> Option<String> {
+impl PollState<'_> {
+    fn metrics_note(&self) -> Option<String> {
         let (latest, metrics) = (self.history.latest()?, &self.identity?.kind.metrics);
-        if latest.is_bare() {
-            return Some(match (self.refusal, &metrics.enable) {
+        if latest.has_no_engine_metrics() {
+            return Some(match (self.metrics_status, &metrics.enable) {
                 (Some(401 | 403), _) => format!("its metrics need a key: {}", key_help()),
                 (_, Some(enable)) => format!("it exposes no metrics: {enable}"),
                 (Some(_), None) => "it exposes no metrics".into(),
@@ -194,12 +200,12 @@ impl Subject<'_> {
             });
         }
         let lacks = |metric| latest.value(metric).is_none();
-        let quirks = [
+        let limitations = [
             (lacks(Metric::OutputTokens) && !lacks(Metric::FinishedOutputTokens))
                 .then_some("output tokens count when their request ends"),
             (lacks(Metric::CachedTokens) && !lacks(Metric::ComputedPromptTokens))
                 .then_some("cached prompt tokens do not count"),
         ];
-        Some(quirks.into_iter().flatten().collect::<Vec<_>>().join("; ")).filter(|note| !note.is_empty())
+        Some(limitations.into_iter().flatten().collect::<Vec<_>>().join("; ")).filter(|note| !note.is_empty())
     }
 }

@@ -25,7 +25,7 @@ pub struct Arrival {
     pub users: Option<Sweep<u32>>,
     /// From the end of a user's answer to the next request.
     pub think_time: Option<Pause>,
-    /// Users start evenly over this time, and not together.
+    /// The users' first requests are spread evenly over this time.
     pub stagger: Option<Period>,
 }
 
@@ -118,7 +118,7 @@ impl Default for Pause {
 }
 
 impl Pause {
-    /// The pause below which a share `quantile` of all pauses lie.
+    /// The inverse of the cumulative distribution function.
     pub fn quantile(self, quantile: f64) -> crate::time::Nanos {
         match self {
             Pause::Fixed(pause) => pause.0,

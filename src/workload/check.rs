@@ -17,8 +17,8 @@ const MAX_STAGES: usize = 1000;
 const MAX_TURNS: u32 = 1000;
 const SHARE: RangeInclusive<f64> = 0.0..=1.0;
 
-/// Fields that the measurement itself depends on, with where to set them instead.
-const OUR_FIELDS: [(&str, &str); 7] = [
+/// Request fields that abreast sets itself, each with what to do instead.
+const RESERVED_FIELDS: [(&str, &str); 7] = [
     ("prompt", "describe prompts under [lengths] or [prompts]"),
     ("messages", "describe prompts under [lengths] or [prompts]"),
     ("max_tokens", "set lengths.output"),
@@ -46,11 +46,11 @@ pub fn check(workload: &Workload, document: &Document) -> Result<()> {
 }
 
 impl Checker<'_> {
-    fn refuse_if(&self, wrong: bool, key: &str, message: &str, help: &str) -> Result<()> {
-        if wrong { Err(self.document.error_at(key, message).help(help)) } else { Ok(()) }
+    fn refuse_if(&self, is_invalid: bool, key: &str, message: &str, help: &str) -> Result<()> {
+        if is_invalid { Err(self.document.error_at(key, message).help(help)) } else { Ok(()) }
     }
 
-    fn within<T: PartialOrd + Display>(
+    fn check_range<T: PartialOrd + Display>(
         &self,
         key: &str,
         value: impl Into<Option<T>>,
@@ -95,26 +95,26 @@ impl Checker<'_> {
         ];
         let open_keys =
             [("rate", arrival.rate.is_some()), ("stages", !arrival.stages.is_empty()), ("cv", arrival.cv.is_some())];
-        let (strays, kind) = if closed { (open_keys, "a closed") } else { (closed_keys, "an open") };
-        for (key, given) in strays {
+        let (inapplicable_keys, kind) = if closed { (open_keys, "a closed") } else { (closed_keys, "an open") };
+        for (key, given) in inapplicable_keys {
             let help = "`closed` takes `users`; `poisson`, `constant` and `gamma` take a `rate`";
             self.refuse_if(given, &format!("arrival.{key}"), &format!("`{key}` has no meaning in {kind} loop"), help)?;
         }
         let users = arrival.users.as_ref().map_or(&[][..], |sweep| sweep.values());
         let rates = arrival.rate.as_ref().map_or(&[][..], |sweep| sweep.values());
         let (key, levels) = if closed { ("users", users.len()) } else { ("rate", rates.len()) };
-        let (position, help) =
-            (format!("arrival.{key}"), format!("add `{key} = 4`, or a list like `{key} = [1, 4, 16]`"));
-        self.refuse_if(levels + arrival.stages.len() == 0, &position, &format!("{kind} loop needs `{key}`"), &help)?;
-        self.refuse_if(levels > MAX_LEVELS, &position, "the sweep has too many levels", "the limit is 1,000")?;
-        users.iter().try_for_each(|users| self.within("arrival.users", *users, 1..=MAX_USERS))?;
-        rates.iter().try_for_each(|rate| self.within("arrival.rate", *rate, RATES))?;
+        let full_key = format!("arrival.{key}");
+        let help = format!("add `{key} = 4`, or a list like `{key} = [1, 4, 16]`");
+        self.refuse_if(levels + arrival.stages.len() == 0, &full_key, &format!("{kind} loop needs `{key}`"), &help)?;
+        self.refuse_if(levels > MAX_LEVELS, &full_key, "the sweep has too many levels", "the limit is 1,000")?;
+        users.iter().try_for_each(|users| self.check_range("arrival.users", *users, 1..=MAX_USERS))?;
+        rates.iter().try_for_each(|rate| self.check_range("arrival.rate", *rate, RATES))?;
         self.stages(arrival)?;
         let gamma = arrival.process() == Process::Gamma;
         let help = "`cv = 2` with `process = \"gamma\"` is twice as uneven as Poisson";
         self.refuse_if(gamma && arrival.cv.is_none(), "arrival.process", "gamma arrivals need `cv`", help)?;
         self.refuse_if(!gamma && arrival.cv.is_some(), "arrival.cv", "only gamma arrivals have a `cv`", help)?;
-        self.within("arrival.cv", arrival.cv, 0.01..=30.0)
+        self.check_range("arrival.cv", arrival.cv, 0.01..=30.0)
     }
 
     fn stages(&self, arrival: &Arrival) -> Result<()> {
@@ -123,37 +123,42 @@ impl Checker<'_> {
         let too_many = arrival.stages.len() > MAX_STAGES;
         self.refuse_if(too_many, "arrival.stages", "there are too many stages", "the limit is 1,000")?;
         for (position, stage) in arrival.stages.iter().enumerate() {
-            self.within(&format!("arrival.stages.{position}.rate"), stage.rate, 0.0..=*RATES.end())?;
-            self.within(&format!("arrival.stages.{position}.to"), stage.to, 0.0..=*RATES.end())?;
+            self.check_range(&format!("arrival.stages.{position}.rate"), stage.rate, 0.0..=*RATES.end())?;
+            self.check_range(&format!("arrival.stages.{position}.to"), stage.to, 0.0..=*RATES.end())?;
             let key = format!("arrival.stages.{position}.duration");
-            self.refuse_if(stage.duration.0 == Nanos::ZERO, &key, "the stage takes no time", "remove it")?;
+            self.refuse_if(stage.duration.0 == Nanos::ZERO, &key, "the stage has a duration of 0", "remove it")?;
         }
         Ok(())
     }
 
     fn prefix(&self) -> Result<()> {
         let Workload { prefix, lengths, .. } = self.workload;
-        self.within("prefix.ratio", prefix.ratio, SHARE)?;
-        self.within("prefix.groups", prefix.groups, 1..=u32::MAX)?;
-        self.within("prefix.exponent", prefix.exponent, 0.0..=100.0)?;
+        self.check_range("prefix.ratio", prefix.ratio, SHARE)?;
+        self.check_range("prefix.groups", prefix.groups, 1..=u32::MAX)?;
+        self.check_range("prefix.exponent", prefix.exponent, 0.0..=100.0)?;
         let input = lengths.as_ref().and_then(|lengths| lengths.input.as_ref());
-        let shares = prefix.ratio > 0.0 || prefix.tokens.is_some();
+        let is_shared = prefix.ratio > 0.0 || prefix.tokens.is_some();
         let help = "remove [prefix]; recordings and given texts bring their own";
-        self.refuse_if(shares && input.is_none(), "prefix", "a shared prefix needs `lengths.input`", help)?;
+        self.refuse_if(is_shared && input.is_none(), "prefix", "a shared prefix needs `lengths.input`", help)?;
         let both = prefix.ratio > 0.0 && prefix.tokens.is_some();
         self.refuse_if(both, "prefix.tokens", "`ratio` and `tokens` both size the prefix", "remove one of them")?;
         let longest = input.map_or(MAX_TOKENS, |input| input.max);
-        self.within("prefix.tokens", prefix.tokens, 0..=longest)?;
-        self.within("prefix.unique_head", prefix.unique_head, 0..=longest)?;
-        let unsized_prime = prefix.prime && prefix.tokens.is_none();
-        self.refuse_if(unsized_prime, "prefix.prime", "priming needs a prefix of fixed length", "set prefix.tokens")?;
-        self.within("prefix.groups", prefix.prime.then_some(prefix.groups), 1..=10_000)
+        self.check_range("prefix.tokens", prefix.tokens, 0..=longest)?;
+        self.check_range("prefix.unique_head", prefix.unique_head, 0..=longest)?;
+        let primes_without_length = prefix.prime && prefix.tokens.is_none();
+        self.refuse_if(
+            primes_without_length,
+            "prefix.prime",
+            "priming needs a prefix of fixed length",
+            "set prefix.tokens",
+        )?;
+        self.check_range("prefix.groups", prefix.prime.then_some(prefix.groups), 1..=10_000)
     }
 
     fn conversation(&self) -> Result<()> {
         let Some(conversation) = &self.workload.conversation else { return Ok(()) };
-        self.within("conversation.system", conversation.system, 0..=MAX_TOKENS)?;
-        self.within("conversation.subagents", conversation.subagents, 0..=100)?;
+        self.check_range("conversation.system", conversation.system, 0..=MAX_TOKENS)?;
+        self.check_range("conversation.subagents", conversation.subagents, 0..=100)?;
         let subagent_turns = conversation.subagents.saturating_mul(conversation.subagent_turns.max);
         let key = if conversation.turns.max > subagent_turns { "turns" } else { "subagent_turns" };
         self.refuse_if(
@@ -162,11 +167,11 @@ impl Checker<'_> {
             "a conversation may run past the limit of 1,000 turns, its sub-agents' included",
             &format!("lower `{key}`, or give it a `max`"),
         )?;
-        let shapes = conversation.turns.max > 1 || conversation.system > 0 || conversation.subagents > 0;
-        let shapes = shapes || conversation.followup.is_some();
+        let sets_turns = conversation.turns.max > 1 || conversation.system > 0 || conversation.subagents > 0;
+        let sets_turns = sets_turns || conversation.followup.is_some();
         let help = "with a recording, [conversation] takes only `history` and `think_time`";
         self.refuse_if(
-            shapes && self.workload.recording.is_some(),
+            sets_turns && self.workload.recording.is_some(),
             "conversation",
             "a recording has its own turns",
             help,
@@ -175,12 +180,12 @@ impl Checker<'_> {
 
     fn recording(&self) -> Result<()> {
         let Some(recording) = &self.workload.recording else { return Ok(()) };
-        self.within("recording.speed", recording.speed, RATES)?;
-        self.within("recording.rate", recording.rate, RATES)?;
-        self.within("recording.length_scale", recording.length_scale, 1e-6..=1000.0)?;
-        self.within("recording.output_scale", recording.output_scale, 1e-6..=1000.0)?;
-        self.within("recording.sample", recording.sample, 1e-9..=1.0)?;
-        self.within("recording.block_tokens", recording.block_tokens, 1..=MAX_TOKENS)?;
+        self.check_range("recording.speed", recording.speed, RATES)?;
+        self.check_range("recording.rate", recording.rate, RATES)?;
+        self.check_range("recording.length_scale", recording.length_scale, 1e-6..=1000.0)?;
+        self.check_range("recording.output_scale", recording.output_scale, 1e-6..=1000.0)?;
+        self.check_range("recording.sample", recording.sample, 1e-9..=1.0)?;
+        self.check_range("recording.block_tokens", recording.block_tokens, 1..=MAX_TOKENS)?;
         let both = recording.speed.is_some() && recording.rate.is_some();
         self.refuse_if(both, "recording.rate", "`speed` and `rate` both set the pace", "remove one of them")?;
         let paced = recording.speed.is_some() || recording.rate.is_some() || recording.max_idle.is_some();
@@ -193,24 +198,24 @@ impl Checker<'_> {
 
     fn window(&self) -> Result<()> {
         let Workload { window, stall_timeout, scrape_interval, cancel, cache, .. } = self.workload;
-        self.within("window.repeats", window.repeats, 1..=1000)?;
-        self.within("window.requests", window.requests, 1..=1_000_000_000)?;
-        self.within(
+        self.check_range("window.repeats", window.repeats, 1..=1000)?;
+        self.check_range("window.requests", window.requests, 1..=1_000_000_000)?;
+        self.check_range(
             "window.duration",
             window.duration.map(|duration| duration.0),
             Nanos::millis(1)..=Nanos::secs(366 * 86_400),
         )?;
-        self.within("stall_timeout", stall_timeout.0, Nanos::millis(1)..=Nanos::secs(86_400))?;
-        self.within("scrape_interval", scrape_interval.0, Nanos::millis(10)..=Nanos::secs(86_400))?;
-        self.within("cancel.share", cancel.share, SHARE)?;
-        self.within("cache.kv_tokens", cache.kv_tokens, 256..=u32::MAX)?;
-        self.within("cache.slots", cache.slots, 1..=MAX_USERS)
+        self.check_range("stall_timeout", stall_timeout.0, Nanos::millis(1)..=Nanos::secs(86_400))?;
+        self.check_range("scrape_interval", scrape_interval.0, Nanos::millis(10)..=Nanos::secs(86_400))?;
+        self.check_range("cancel.share", cancel.share, SHARE)?;
+        self.check_range("cache.kv_tokens", cache.kv_tokens, 256..=u32::MAX)?;
+        self.check_range("cache.slots", cache.slots, 1..=MAX_USERS)
     }
 
     fn request(&self) -> Result<()> {
         let request = &self.workload.request;
-        for (field, help) in OUR_FIELDS {
-            let message = format!("`{field}` is not an extra field: abreast sets it");
+        for (field, help) in RESERVED_FIELDS {
+            let message = format!("`{field}` cannot be given here: abreast sets it");
             self.refuse_if(request.body.contains_key(field), &format!("request.body.{field}"), &message, help)?;
         }
         for (name, value) in &request.headers {
@@ -219,17 +224,17 @@ impl Checker<'_> {
             let valid = HeaderName::try_from(name).is_ok() && HeaderValue::try_from(value).is_ok();
             let help = "a name has no spaces or colons, and a value no line breaks";
             self.refuse_if(!valid, &key, "this is not a valid HTTP header", help)?;
-            let ours = ["content-length", "transfer-encoding", "connection", "x-request-id", "accept-encoding"];
-            let message = "this header is not an extra one: abreast sets it";
-            self.refuse_if(ours.contains(&name.to_lowercase().as_str()), &key, message, "remove it")?;
+            let reserved = ["content-length", "transfer-encoding", "connection", "x-request-id", "accept-encoding"];
+            let message = "this header cannot be given here: abreast sets it";
+            self.refuse_if(reserved.contains(&name.to_lowercase().as_str()), &key, message, "remove it")?;
         }
         Ok(())
     }
 
     fn slo(&self) -> Result<()> {
         let Workload { slo, arrival, .. } = self.workload;
-        self.within("slo.error_rate", slo.error_rate, SHARE)?;
-        self.within("slo.attainment", slo.attainment, 0.01..=1.0)?;
+        self.check_range("slo.error_rate", slo.error_rate, SHARE)?;
+        self.check_range("slo.attainment", slo.attainment, 0.01..=1.0)?;
         let help = "add `ttft`, `tpot`, `e2e` or `error_rate`";
         self.refuse_if(slo.search && !slo.is_set(), "slo.search", "there is no limit to search against", help)?;
         let fixed_load = arrival.as_ref().is_none_or(|arrival| !arrival.stages.is_empty());

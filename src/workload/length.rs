@@ -6,26 +6,28 @@ use schemars::JsonSchema;
 use serde::de::value::MapAccessDeserializer;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use super::MAX_TOKENS;
 use crate::model::Tokens;
 use crate::text::{count, figure, listed};
+
+/// The longest prompt or answer.
+pub const MAX_TOKENS: Tokens = 10_000_000;
 
 /// The 95th percentile of the standard normal distribution.
 const Z_95: f64 = 1.644_853_626_951_472;
 
 /// A whole number, or a table that names a `dist`. Draws beyond `min` or `max` are set to that bound.
 #[derive(Clone, Debug, JsonSchema)]
-#[schemars(with = "Written")]
+#[schemars(with = "LengthSyntax")]
 pub struct Length {
     pub distribution: Distribution,
     pub min: Tokens,
     pub max: Tokens,
-    written: Written,
+    syntax: LengthSyntax,
 }
 
 #[derive(Clone, Debug)]
 pub enum Distribution {
-    /// Every whole number from `min` to `max` alike; a fixed length is one such.
+    /// Every whole number from `min` to `max` is equally likely. A fixed length has `min` equal to `max`.
     Uniform,
     Normal {
         mean: f64,
@@ -41,7 +43,8 @@ pub enum Distribution {
 
 #[derive(Clone, Debug, Serialize, JsonSchema)]
 #[serde(untagged)]
-enum Written {
+#[schemars(rename = "Written")]
+enum LengthSyntax {
     Number(Tokens),
     Table(Box<Table>),
 }
@@ -87,10 +90,10 @@ impl Length {
     }
 
     fn between(min: Tokens, max: Tokens) -> Length {
-        Length { distribution: Distribution::Uniform, min, max, written: Written::Number(min) }
+        Length { distribution: Distribution::Uniform, min, max, syntax: LengthSyntax::Number(min) }
     }
 
-    fn bounded(self) -> Result<Length, String> {
+    fn check_bounds(self) -> Result<Length, String> {
         match self {
             Length { min: 0, .. } | Length { max: 0, .. } => Err("a length is at least 1".into()),
             Length { min, max, .. } if min.max(max) > MAX_TOKENS => {
@@ -105,7 +108,8 @@ impl Length {
 impl Table {
     fn into_length(self) -> Result<Length, String> {
         self.check_keys()?;
-        let (mut min, mut max) = (self.min.unwrap_or(1), self.max.unwrap_or(MAX_TOKENS));
+        let mut min = self.min.unwrap_or(1);
+        let mut max = self.max.unwrap_or(MAX_TOKENS);
         let distribution = match self.dist {
             Dist::Fixed => {
                 min = self.value.ok_or("a fixed length needs a `value`")?;
@@ -114,17 +118,19 @@ impl Table {
             }
             Dist::Uniform if self.min.is_some() && self.max.is_some() => Distribution::Uniform,
             Dist::Uniform => return Err("a uniform length needs `min` and `max`".into()),
-            Dist::Normal => Distribution::Normal { mean: size("mean", self.mean, 1.0)?, sd: size("sd", self.sd, 0.0)? },
+            Dist::Normal => {
+                Distribution::Normal { mean: in_range("mean", self.mean, 1.0)?, sd: in_range("sd", self.sd, 0.0)? }
+            }
             Dist::Lognormal => self.lognormal()?,
             Dist::Histogram => self.weighted(self.bins()?)?,
             Dist::Mixture => self.weighted(self.parts.clone().ok_or("a mixture needs `parts` and `weights`")?)?,
         };
-        Length { distribution, min, max, written: Written::Table(Box::new(self)) }.bounded()
+        Length { distribution, min, max, syntax: LengthSyntax::Table(Box::new(self)) }.check_bounds()
     }
 
-    /// A key of another distribution would otherwise be ignored in silence.
+    /// Refuses a key of another distribution, which would otherwise be ignored silently.
     fn check_keys(&self) -> Result<(), String> {
-        let own: &[&str] = match self.dist {
+        let allowed: &[&str] = match self.dist {
             Dist::Fixed => &["value"],
             Dist::Uniform => &["min", "max"],
             Dist::Normal => &["mean", "sd", "min", "max"],
@@ -132,13 +138,15 @@ impl Table {
             Dist::Histogram => &["values", "edges", "weights", "min", "max"],
             Dist::Mixture => &["parts", "weights", "min", "max"],
         };
-        match self.given().iter().skip(1).find(|(key, _)| !own.contains(&key.as_str())) {
-            Some((key, _)) => Err(format!("`{key}` does not belong to this distribution, which takes {}", listed(own))),
+        match self.given_keys().iter().skip(1).find(|(key, _)| !allowed.contains(&key.as_str())) {
+            Some((key, _)) => {
+                Err(format!("`{key}` does not belong to this distribution, which takes {}", listed(allowed)))
+            }
             None => Ok(()),
         }
     }
 
-    fn given(&self) -> serde_json::Map<String, serde_json::Value> {
+    fn given_keys(&self) -> serde_json::Map<String, serde_json::Value> {
         let Ok(serde_json::Value::Object(mut fields)) = serde_json::to_value(self) else { return Default::default() };
         fields.retain(|_, value| !value.is_null());
         fields
@@ -147,17 +155,20 @@ impl Table {
     fn lognormal(&self) -> Result<Distribution, String> {
         match (self.median, self.p95, self.sigma, self.mean, self.sd) {
             (Some(_), Some(_), None, None, None) => {
-                let median = size("median", self.median, 1.0)?;
-                Ok(Distribution::LogNormal { median, sigma: (size("p95", self.p95, median)? / median).ln() / Z_95 })
+                let median = in_range("median", self.median, 1.0)?;
+                Ok(Distribution::LogNormal { median, sigma: (in_range("p95", self.p95, median)? / median).ln() / Z_95 })
             }
             (Some(_), None, Some(_), None, None) => Ok(Distribution::LogNormal {
-                median: size("median", self.median, 1.0)?,
-                sigma: size("sigma", self.sigma, 0.0)?,
+                median: in_range("median", self.median, 1.0)?,
+                sigma: in_range("sigma", self.sigma, 0.0)?,
             }),
             (None, None, None, Some(_), Some(_)) => {
-                let mean = size("mean", self.mean, 1.0)?;
-                let spread = 1.0 + (size("sd", self.sd, 0.0)? / mean).powi(2);
-                Ok(Distribution::LogNormal { median: mean / spread.sqrt(), sigma: spread.ln().sqrt() })
+                let mean = in_range("mean", self.mean, 1.0)?;
+                let variance_factor = 1.0 + (in_range("sd", self.sd, 0.0)? / mean).powi(2);
+                Ok(Distribution::LogNormal {
+                    median: mean / variance_factor.sqrt(),
+                    sigma: variance_factor.ln().sqrt(),
+                })
             }
             _ => Err("a lognormal length needs `median` and `p95`, `median` and `sigma`, or `mean` and `sd`".into()),
         }
@@ -165,10 +176,10 @@ impl Table {
 
     fn bins(&self) -> Result<Vec<Length>, String> {
         match (&self.values, &self.edges) {
-            (Some(values), None) => values.iter().map(|value| Length::fixed(*value).bounded()).collect(),
+            (Some(values), None) => values.iter().map(|value| Length::fixed(*value).check_bounds()).collect(),
             (None, Some(edges)) if edges.is_sorted_by(|a, b| a < b) => {
                 let top = |edge: Tokens| if Some(&edge) == edges.last() { edge } else { edge - 1 };
-                edges.windows(2).map(|bin| Length::between(bin[0].max(1), top(bin[1]).max(1)).bounded()).collect()
+                edges.windows(2).map(|bin| Length::between(bin[0].max(1), top(bin[1]).max(1)).check_bounds()).collect()
             }
             (None, Some(_)) => Err("`edges` must rise from one to the next".into()),
             _ => Err("a histogram needs `weights`, and either `values` or `edges`".into()),
@@ -188,10 +199,10 @@ impl Table {
     }
 }
 
-fn size(key: &str, value: Option<f64>, least: f64) -> Result<f64, String> {
+fn in_range(key: &str, value: Option<f64>, min: f64) -> Result<f64, String> {
     match value {
-        Some(value) if (least..=MAX_TOKENS.into()).contains(&value) => Ok(value),
-        Some(value) => Err(format!("`{key}` is {value}; it must be from {} to {}", figure(least), count(MAX_TOKENS))),
+        Some(value) if (min..=MAX_TOKENS.into()).contains(&value) => Ok(value),
+        Some(value) => Err(format!("`{key}` is {value}; it must be from {} to {}", figure(min), count(MAX_TOKENS))),
         None => Err(format!("this distribution needs `{key}`")),
     }
 }
@@ -208,7 +219,7 @@ impl<'de> Deserialize<'de> for Length {
                 self.visit_u64(number.max(0) as u64)
             }
             fn visit_u64<E: de::Error>(self, number: u64) -> Result<Length, E> {
-                Length::fixed(number.try_into().unwrap_or(Tokens::MAX)).bounded().map_err(E::custom)
+                Length::fixed(number.try_into().unwrap_or(Tokens::MAX)).check_bounds().map_err(E::custom)
             }
             fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Length, A::Error> {
                 Table::deserialize(MapAccessDeserializer::new(map))?.into_length().map_err(de::Error::custom)
@@ -220,20 +231,21 @@ impl<'de> Deserialize<'de> for Length {
 
 impl Serialize for Length {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match &self.written {
-            Written::Number(number) => number.serialize(serializer),
-            Written::Table(table) => table.given().serialize(serializer),
+        match &self.syntax {
+            LengthSyntax::Number(number) => number.serialize(serializer),
+            LengthSyntax::Table(table) => table.given_keys().serialize(serializer),
         }
     }
 }
 
 impl fmt::Display for Length {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Written::Table(table) = &self.written else { return self.min.fmt(f) };
+        let LengthSyntax::Table(table) = &self.syntax else { return self.min.fmt(f) };
         let plain = |value: &serde_json::Value| {
             value.as_f64().map_or_else(|| value.to_string().replace('"', ""), |n| n.to_string())
         };
-        let fields: Vec<String> = table.given().iter().map(|(key, value)| format!("{key} {}", plain(value))).collect();
+        let fields: Vec<String> =
+            table.given_keys().iter().map(|(key, value)| format!("{key} {}", plain(value))).collect();
         f.write_str(fields.join(", ").trim_start_matches("dist "))
     }
 }

@@ -29,8 +29,8 @@ const BUILT_IN: &[(&str, &str)] = built_in![
     "gpu"
 ];
 
-/// Setting the first key of a pair drops the second from the file, since the two would clash.
-const RIVALS: &[(&str, &str)] = &[
+/// Setting the first key of a pair removes the second from the file, since they cannot be used together.
+const CONFLICTING_KEYS: &[(&str, &str)] = &[
     ("window.requests", "window.duration"),
     ("window.duration", "window.requests"),
     ("prefix.tokens", "prefix.ratio"),
@@ -77,7 +77,8 @@ impl Suite {
             Document::built_in(named, &format!("[recording]\npath = {}\n", toml::Value::from(named)))?
         };
         let file_name = path.file_name().map_or("recording".into(), |name| name.to_string_lossy());
-        Suite::read(file_name.split('.').find(|part| !part.is_empty()).unwrap_or("workload"), document, settings)
+        let name = file_name.split('.').find(|part| !part.is_empty()).unwrap_or("workload");
+        Suite::read(name, document, settings)
     }
 
     pub fn built_in(name: &str, settings: &[String]) -> Result<Suite> {
@@ -97,10 +98,10 @@ impl Suite {
 
     fn read(name: &str, document: Document, settings: &[String]) -> Result<Suite> {
         let read_case = |mut document: Document| {
-            document.set(settings, RIVALS)?;
+            document.set(settings, CONFLICTING_KEYS)?;
             let mut workload: Workload = document.read()?;
             workload.endpoint_is_given = document.has("endpoint");
-            forget_closed_process(&mut workload, settings);
+            let_rate_open_the_loop(&mut workload, settings);
             check(&workload, &document)?;
             if let Some(recording) = &mut workload.recording {
                 recording.path = document.path_at("recording.path", &recording.path);
@@ -110,13 +111,13 @@ impl Suite {
             }
             Ok(workload)
         };
-        let cases = document.ignoring_case()?.variants("case", RIVALS)?.into_iter().map(read_case);
+        let cases = document.ignoring_case()?.variants("case", CONFLICTING_KEYS)?.into_iter().map(read_case);
         Ok(Suite { name: name.to_owned(), cases: cases.collect::<Result<_>>()? })
     }
 }
 
-/// `--set arrival.rate=2` on a closed-loop file means an open loop, while on a gamma one it means only the rate.
-fn forget_closed_process(workload: &mut Workload, settings: &[String]) {
+/// `--set arrival.rate=2` drops `process = "closed"`, and keeps an open process such as `gamma`.
+fn let_rate_open_the_loop(workload: &mut Workload, settings: &[String]) {
     let is_set = |key: &str| settings.iter().any(|setting| setting.trim_start().starts_with(key));
     if let Some(arrival) = &mut workload.arrival
         && arrival.process == Some(super::Process::Closed)
@@ -127,7 +128,7 @@ fn forget_closed_process(workload: &mut Workload, settings: &[String]) {
     }
 }
 
-/// By its name, or else by one of its own tables at the start of a line.
+/// Decides by the extension, or else by whether a line starts one of the workload tables.
 fn is_workload_file(path: &Path) -> bool {
     let extension = path.extension().map(|extension| extension.to_string_lossy().to_lowercase());
     match extension.as_deref() {

@@ -1,4 +1,4 @@
-//! Workloads: what to send, as a file describes it. Nothing here is random, and nothing knows of an engine.
+//! Workloads: what to send, as a file describes it. Nothing here is random or depends on an engine.
 
 mod arrival;
 mod check;
@@ -14,15 +14,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use arrival::{Arrival, Pause, Process, RateStage};
-pub use length::{Distribution, Length};
+pub use length::{Distribution, Length, MAX_TOKENS};
 pub use load::{Suite, built_in_names};
 pub use prompt::{Prompt, Role, Segment, TextSource, total_tokens};
 
 use crate::model::{KvPool, Slo, Tokens};
 use crate::time::{Nanos, Period};
-
-/// The longest prompt or answer.
-pub const MAX_TOKENS: Tokens = 10_000_000;
 
 /// What to send. Everything but `lengths` and `arrival`, or else a `recording`, has a default.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -42,7 +39,7 @@ pub struct Workload {
     pub scrape_interval: Period,
     /// Store the text of prompts and answers.
     pub keep_text: bool,
-    /// Overloading is the experiment: send what cannot fit, and exit with 0 even if every request fails.
+    /// Send requests even if they cannot fit, and exit with 0 even if every request fails.
     pub overload: bool,
     pub lengths: Option<Lengths>,
     pub prefix: Prefix,
@@ -103,7 +100,7 @@ pub struct Lengths {
     pub output: Length,
 }
 
-/// The start that prompts have in common.
+/// The prefix that prompts share.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Prefix {
@@ -115,7 +112,7 @@ pub struct Prefix {
     pub popularity: Popularity,
     /// With Zipf popularity, the group of rank k is chosen in proportion to 1 / k^exponent.
     pub exponent: f64,
-    /// Tokens of its own ahead of each prompt's shared part, as a timestamp in a system prompt would be.
+    /// Unique tokens before each prompt's shared part, such as a timestamp in a system prompt.
     pub unique_head: Tokens,
     /// Send each group's prefix once before the level, so that it starts cached.
     pub prime: bool,
@@ -123,8 +120,15 @@ pub struct Prefix {
 
 impl Default for Prefix {
     fn default() -> Self {
-        let popularity = Popularity::Equal;
-        Prefix { ratio: 0.0, tokens: None, groups: 1, popularity, exponent: 1.0, unique_head: 0, prime: false }
+        Prefix {
+            ratio: 0.0,
+            tokens: None,
+            groups: 1,
+            popularity: Popularity::Equal,
+            exponent: 1.0,
+            unique_head: 0,
+            prime: false,
+        }
     }
 }
 
@@ -159,7 +163,7 @@ pub struct Conversation {
     /// From the end of an answer to the next turn.
     pub think_time: Pause,
     pub history: History,
-    /// Conversations that the first turn starts side by side, and that the second turn waits for.
+    /// The number of parallel sub-conversations that start after the first turn. The second turn waits for them.
     pub subagents: u32,
     pub subagent_turns: Length,
 }
@@ -181,7 +185,7 @@ impl Default for Conversation {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum History {
-    /// Earlier answers are stand-ins of the planned length, so that every engine gets the same bytes.
+    /// Earlier answers are generated text of the planned length, so that every engine gets the same bytes.
     Scripted,
     /// Each engine gets its own earlier answers.
     Live,
@@ -214,7 +218,7 @@ impl Default for Window {
 pub struct RequestOptions {
     /// Ask the engines to go on past the end-of-sequence token, so that every answer has its planned length.
     pub fixed_length: bool,
-    /// Fields added to every request's JSON. They replace ours, such as `temperature = 0`.
+    /// Fields added to every request's JSON. They replace abreast's defaults, such as `temperature = 0`.
     pub body: serde_json::Map<String, serde_json::Value>,
     /// Headers added to every request. Their values are never stored.
     #[serde(serialize_with = "names_only")]
@@ -231,15 +235,15 @@ fn names_only<S: serde::Serializer>(headers: &BTreeMap<String, String>, serializ
     serializer.collect_map(headers.keys().map(|name| (name, crate::secrets::HIDDEN)))
 }
 
-/// Users who hang up in the middle of an answer.
+/// Requests that the client cancels in the middle of the answer.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Cancel {
-    /// Of all requests, from 0 to 1. Each hangs up after a random part of its answer.
+    /// The share of requests, from 0 to 1. Each is cancelled after a random number of tokens.
     pub share: f64,
 }
 
-/// The KV cache that this workload needs launched engines to have, whatever the lineup says.
+/// The KV cache that launched engines get for this workload. It overrides the lineup.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct CacheRequest {

@@ -1,4 +1,4 @@
-//! What can be seen of one running engine, and the answer that a list of evidence gives from it.
+//! What can be read from one running engine, and whether an evidence rule matches that.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -31,8 +31,8 @@ pub struct Observation<'a> {
     pub pages: RefCell<HashMap<String, Option<Value>>>,
 }
 
-pub struct Answer {
-    pub is_yes: bool,
+pub struct Detection {
+    pub is_detected: bool,
     /// Where it was seen, such as "its log".
     pub seen_in: String,
 }
@@ -80,7 +80,7 @@ impl<'a> Observation<'a> {
         observation
     }
 
-    /// The process itself knows better than the lineup, since a wrapper script may have added flags.
+    /// The process's own command and environment replace the lineup's, since a wrapper script may have added flags.
     fn read_process(&mut self, rules: &BuildRules, engine: Process, children: &[Process]) {
         self.cpu_flags = Some(machine::cpu_flags());
         if let Some(environment) = engine.environment() {
@@ -96,11 +96,12 @@ impl<'a> Observation<'a> {
         self.mapped_files = Some(files);
     }
 
-    pub fn answer(&self, evidence: &[Evidence]) -> Option<Answer> {
+    /// The result of the first evidence that is conclusive.
+    pub fn detect(&self, evidence: &[Evidence]) -> Option<Detection> {
         evidence.iter().find_map(|evidence| {
             let (value, seen_in) = self.read(evidence)?;
-            let is_yes = self.interpret(evidence, &value)?;
-            Some(Answer { is_yes, seen_in: secrets::excerpt(&seen_in, 120) })
+            let is_detected = self.interpret(evidence, &value)?;
+            Some(Detection { is_detected, seen_in: secrets::excerpt(&seen_in, 120) })
         })
     }
 
@@ -119,10 +120,10 @@ impl<'a> Observation<'a> {
         }
     }
 
-    /// The value at the evidence's place, and a name for that place.
+    /// The value from the evidence's source, and a description of that source.
     fn read(&self, evidence: &Evidence) -> Option<(String, String)> {
-        let or_default = |found: Option<String>, position: &str| {
-            found.or_else(|| evidence.default.clone()).map(|value| (value, position.to_owned()))
+        let or_default = |found: Option<String>, source: &str| {
+            found.or_else(|| evidence.default.clone()).map(|value| (value, source.to_owned()))
         };
         if let (Some(path), Some(pointer)) = (&evidence.path, &evidence.pointer) {
             let page = self.page(path)?;

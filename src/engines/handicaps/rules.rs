@@ -23,7 +23,7 @@ pub struct BuildRules {
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct GpuRule {
-    /// Answers whether the engine computes on a GPU.
+    /// Shows whether the engine computes on a GPU.
     pub evidence: Vec<Evidence>,
     /// For an engine that leaves the machine's GPU unused.
     pub remedy: String,
@@ -34,7 +34,7 @@ pub struct GpuRule {
 pub struct VectorRule {
     pub set: Vec<InstructionSet>,
     pub remedy: String,
-    /// How to make it visible, where no evidence answers.
+    /// How the user can make it detectable, shown if no evidence is conclusive.
     pub hint: Option<String>,
 }
 
@@ -44,7 +44,7 @@ pub struct InstructionSet {
     pub name: String,
     /// Its name in /proc/cpuinfo.
     pub cpu_flag: String,
-    /// Answers whether the build uses it.
+    /// Shows whether the build uses it.
     pub evidence: Vec<Evidence>,
 }
 
@@ -56,7 +56,7 @@ pub struct HandicapRule {
     /// What follows the engine's name when it has the handicap, such as "runs in eager mode".
     pub phrase: String,
     pub remedy: String,
-    /// How to make it visible, where no evidence answers.
+    /// How the user can make it detectable, shown if no evidence is conclusive.
     pub hint: Option<String>,
     /// It is no handicap for an engine that computes on the CPU alone.
     #[serde(default)]
@@ -64,11 +64,11 @@ pub struct HandicapRule {
     /// With it, the CPU computes part of the model, so that its vector instructions matter.
     #[serde(default)]
     pub computes_on_cpu: bool,
-    /// Answers whether the engine has the handicap.
+    /// Shows whether the engine has the handicap.
     pub evidence: Vec<Evidence>,
 }
 
-/// One place to look, and what a value from there means. In a list, the first that answers wins.
+/// One source to read, and what its value means. In a list, the first conclusive one is used.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Evidence {
@@ -87,7 +87,7 @@ pub struct Evidence {
     pub function: Option<String>,
     /// The value is `true` if its code holds this text, and otherwise `false`.
     pub text: Option<String>,
-    /// The value if the place could be read and had no match.
+    /// The value if the source could be read and had no match.
     pub default: Option<String>,
     /// The answer is yes if this regular expression matches the whole value.
     pub yes: Option<String>,
@@ -130,10 +130,10 @@ impl BuildRules {
 impl Evidence {
     fn validate(&self, rules: &BuildRules, document: &Document, key: &str) -> Result<()> {
         let refuse = |cause: &str, help: &str| Err(document.error_at(key, cause).help(help));
-        let positions = [&self.path, &self.flag, &self.command, &self.log, &self.mapped, &self.function, &self.text];
-        if positions.into_iter().flatten().count() != 1 || self.path.is_some() != self.pointer.is_some() {
+        let sources = [&self.path, &self.flag, &self.command, &self.log, &self.mapped, &self.function, &self.text];
+        if sources.into_iter().flatten().count() != 1 || self.path.is_some() != self.pointer.is_some() {
             let help = "give one of `path` with `pointer`, `flag`, `command`, `log`, `mapped`, `function` and `text`";
-            return refuse("evidence has exactly one place to look", help);
+            return refuse("evidence needs exactly one source", help);
         }
         if [&self.path, &self.pointer].into_iter().flatten().any(|text| !text.starts_with('/')) {
             return refuse("a path or a pointer starts with a slash", "put \"/\" before it");

@@ -26,7 +26,7 @@ fn record(kind: &str, observation: Observation) -> BuildRecord {
     let kind = Kind::built_in(kind).unwrap().unwrap();
     let is_loopback = observation.cpu_flags.is_some();
     let observation = Observation { spellings: &kind.launch.as_ref().unwrap().spellings, ..observation };
-    judge(kind.build.as_ref().unwrap(), &observation, is_loopback)
+    check_rules(kind.build.as_ref().unwrap(), &observation, is_loopback)
 }
 
 fn present(record: &BuildRecord) -> Vec<&str> {

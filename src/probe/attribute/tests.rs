@@ -10,7 +10,7 @@ const POINTS: &str = "
 /// An id as planted: a text is a client's request.
 enum Read {
     Request(&'static str),
-    Plain(Id),
+    Plain(EntityId),
     Share(i32, u32),
 }
 use Read::{Plain, Request, Share};
@@ -19,14 +19,14 @@ use Read::{Plain, Request, Share};
 fn attributed(planted: &[(&str, u32, i64, i64, &[Read])]) -> Vec<String> {
     let probes = Probes::planted("native", POINTS);
     let site = Site { site: 0, point: 0, name: "".into(), file: None, line: None };
-    let mut names = Names::default();
+    let mut names = IdInterner::default();
     let mut key = |read: &Read| {
         let (id, tokens) = match *read {
-            Request(text) => (Id::Request((!text.is_empty()).then(|| names.name(text))), None),
+            Request(text) => (EntityId::Request((!text.is_empty()).then(|| names.intern(text))), None),
             Plain(id) => (id, None),
-            Share(slot, tokens) => (Id::Slot(slot), Some(tokens)),
+            Share(slot, tokens) => (EntityId::Slot(slot), Some(tokens)),
         };
-        Key { id, tokens, position: None, prefill: None }
+        CallKey { id, tokens, position: None, prefill: None }
     };
     let call = |&(name, tid, start, end, reads): &(&str, u32, i64, i64, &[Read])| {
         let keys = reads.iter().map(&mut key).collect();
@@ -48,14 +48,14 @@ fn attributed(planted: &[(&str, u32, i64, i64, &[Read])]) -> Vec<String> {
 #[test]
 fn a_request_is_followed_from_its_socket_to_its_slot() {
     let calls = attributed(&[
-        ("accept", 1, 0, 0, &[Plain(Id::Socket(9))]),
+        ("accept", 1, 0, 0, &[Plain(EntityId::Socket(9))]),
         ("enqueue", 1, 1, 2, &[]),
-        ("read", 2, 3, 4, &[Plain(Id::Socket(9)), Request("a")]),
-        ("post", 2, 5, 6, &[Plain(Id::Task(70))]),
-        ("launch", 3, 7, 10, &[Plain(Id::Task(70)), Plain(Id::Slot(1))]),
+        ("read", 2, 3, 4, &[Plain(EntityId::Socket(9)), Request("a")]),
+        ("post", 2, 5, 6, &[Plain(EntityId::Task(70))]),
+        ("launch", 3, 7, 10, &[Plain(EntityId::Task(70)), Plain(EntityId::Slot(1))]),
         ("lookup", 3, 8, 9, &[]),
         ("batch", 3, 11, 12, &[Share(1, 1)]),
-        ("token", 3, 13, 14, &[Plain(Id::Slot(1))]),
+        ("token", 3, 13, 14, &[Plain(EntityId::Slot(1))]),
         ("batch", 3, 15, 16, &[Share(1, 4)]),
     ]);
     let expected = [
@@ -75,12 +75,12 @@ fn a_request_is_followed_from_its_socket_to_its_slot() {
 #[test]
 fn a_request_without_an_id_is_never_taken_for_the_one_before() {
     let calls = attributed(&[
-        ("read", 2, 0, 1, &[Plain(Id::Socket(9)), Request("a")]),
-        ("post", 2, 2, 3, &[Plain(Id::Task(70))]),
-        ("launch", 3, 4, 5, &[Plain(Id::Task(70)), Plain(Id::Slot(0))]),
-        ("read", 2, 6, 7, &[Plain(Id::Socket(9)), Request("")]),
-        ("post", 2, 8, 9, &[Plain(Id::Task(71))]),
-        ("launch", 3, 10, 11, &[Plain(Id::Task(71)), Plain(Id::Slot(0))]),
+        ("read", 2, 0, 1, &[Plain(EntityId::Socket(9)), Request("a")]),
+        ("post", 2, 2, 3, &[Plain(EntityId::Task(70))]),
+        ("launch", 3, 4, 5, &[Plain(EntityId::Task(70)), Plain(EntityId::Slot(0))]),
+        ("read", 2, 6, 7, &[Plain(EntityId::Socket(9)), Request("")]),
+        ("post", 2, 8, 9, &[Plain(EntityId::Task(71))]),
+        ("launch", 3, 10, 11, &[Plain(EntityId::Task(71)), Plain(EntityId::Slot(0))]),
         ("batch", 3, 12, 13, &[Share(0, 8)]),
     ]);
     assert_eq!(calls[3..], ["read:", "post:", "launch: task:71", "batch: task:71*"]);
@@ -89,8 +89,8 @@ fn a_request_without_an_id_is_never_taken_for_the_one_before() {
 #[test]
 fn a_run_of_the_model_lists_requests_without_ids_too() {
     let calls = attributed(&[
-        ("read", 2, 0, 1, &[Request("a"), Plain(Id::Task(70))]),
-        ("run", 3, 2, 3, &[Plain(Id::Task(70)), Plain(Id::Task(71))]),
+        ("read", 2, 0, 1, &[Request("a"), Plain(EntityId::Task(70))]),
+        ("run", 3, 2, 3, &[Plain(EntityId::Task(70)), Plain(EntityId::Task(71))]),
     ]);
     assert_eq!(calls[1], "run: a task:71");
 }
@@ -98,14 +98,14 @@ fn a_run_of_the_model_lists_requests_without_ids_too() {
 #[test]
 fn calls_without_ids_borrow_from_those_beside_them() {
     let calls = attributed(&[
-        ("launch", 3, 0, 1, &[Plain(Id::Task(1)), Plain(Id::Slot(0))]),
-        ("launch", 3, 2, 3, &[Plain(Id::Task(2)), Plain(Id::Slot(1))]),
+        ("launch", 3, 0, 1, &[Plain(EntityId::Task(1)), Plain(EntityId::Slot(0))]),
+        ("launch", 3, 2, 3, &[Plain(EntityId::Task(2)), Plain(EntityId::Slot(1))]),
         ("step", 3, 10, 30, &[]),
         ("lookup", 3, 11, 12, &[]),
         ("batch", 3, 13, 14, &[Share(0, 5), Share(1, 5)]),
         ("sample", 3, 15, 18, &[]),
         ("sync", 3, 16, 17, &[]),
-        ("token", 3, 19, 20, &[Plain(Id::Slot(1))]),
+        ("token", 3, 19, 20, &[Plain(EntityId::Slot(1))]),
         ("sample", 3, 21, 22, &[]),
     ]);
     let expected = [

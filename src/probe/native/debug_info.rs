@@ -29,7 +29,7 @@ pub fn declarations(elf: &object::File, addresses: &[u64]) -> HashMap<u64, Decla
     let mut headers = dwarf.units();
     while let Ok(Some(header)) = headers.next() {
         if let Ok(unit) = dwarf.unit(header) {
-            // A unit that cannot be read costs only its own lines.
+            // An unreadable unit is skipped, so only its own functions lack lines.
             let _ = search(unit.unit_ref(&dwarf), addresses, &mut found);
         }
     }
@@ -37,12 +37,13 @@ pub fn declarations(elf: &object::File, addresses: &[u64]) -> HashMap<u64, Decla
 }
 
 fn search(unit: UnitRef<Bytes>, addresses: &[u64], found: &mut HashMap<u64, Declaration>) -> gimli::Result<()> {
-    let (mut ranges, mut holds_one) = (unit.unit_ranges()?, false);
+    let mut ranges = unit.unit_ranges()?;
+    let mut has_wanted_address = false;
     while let Some(range) = ranges.next()? {
-        holds_one |= addresses.iter().any(|address| (range.begin..range.end).contains(address));
+        has_wanted_address |= addresses.iter().any(|address| (range.begin..range.end).contains(address));
     }
     let mut entries = unit.entries();
-    while holds_one && let Some(entry) = entries.next_dfs()? {
+    while has_wanted_address && let Some(entry) = entries.next_dfs()? {
         if entry.tag() != gimli::DW_TAG_subprogram {
             continue;
         }
@@ -73,18 +74,18 @@ fn declaration<'a>(unit: UnitRef<Bytes<'a>>, entry: &DebuggingInformationEntry<B
     Some(Declaration { path, line })
 }
 
-/// An entry leaves out what it has in common with the one that it completes.
+/// An attribute of the entry, or else of the declaration or abstract origin that it refers to.
 fn inherited<'a>(
     unit: UnitRef<Bytes<'a>>,
     entry: &DebuggingInformationEntry<Bytes<'a>>,
     name: DwAt,
 ) -> Option<AttributeValue<Bytes<'a>>> {
-    let completed = |entry: &DebuggingInformationEntry<Bytes<'a>>| match entry
+    let referenced = |entry: &DebuggingInformationEntry<Bytes<'a>>| match entry
         .attr_value(gimli::DW_AT_abstract_origin)
         .or(entry.attr_value(gimli::DW_AT_specification))?
     {
         AttributeValue::UnitRef(offset) => unit.entry(offset).ok(),
         _ => None,
     };
-    std::iter::successors(Some(entry.clone()), completed).take(4).find_map(|entry| entry.attr_value(name))
+    std::iter::successors(Some(entry.clone()), referenced).take(4).find_map(|entry| entry.attr_value(name))
 }

@@ -1,16 +1,17 @@
 //! Probes for a compiled engine: a small library, preloaded into it, that wraps chosen functions in memory.
 //!
-//! The library (`preload/`) knows nothing of symbols. When it finds itself in an engine it runs this program again,
-//! which reads the engine's files and answers with a plan.
+//! The library (`preload/`) cannot read symbols. Once it is loaded into an engine it runs this program, which reads the
+//! engine's files and prints the plan of what to hook.
 
 mod debug_info;
+mod locations;
 mod operand;
-mod places;
 mod plan;
 mod prologue;
 mod revision;
 mod source;
 mod symbols;
+mod target;
 
 use std::fs;
 use std::io::Write;
@@ -20,33 +21,35 @@ use std::process::ExitCode;
 use object::{Object, ObjectSection};
 
 pub use self::operand::Operand;
-use super::arm::{Armed, Environment, ProbeManifest, replace};
+use super::environment::{Environment, ProbeSetup};
+use super::files::replace_file;
+use super::manifest::ProbeManifest;
 use super::table::Probes;
 use crate::error::Result;
 
 const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
 const LIBRARY_NAME: &str = "libabreast-probe.so";
 
-pub fn arm(probes: &Probes, program: &[String], env: &Environment, folder: &str) -> Result<Armed> {
+pub fn arm(probes: &Probes, program: &[String], env: &Environment, folder: &str) -> Result<ProbeSetup> {
     let program = program.first().and_then(|name| crate::machine::find_program(name, env.0)?.canonicalize().ok());
     let planner = match obstacle(program.as_deref()).map_or_else(this_program, Err) {
         Ok(planner) => planner,
-        Err(obstacle) => return Ok(Armed { env: Vec::new(), obstacle: Some(obstacle) }),
+        Err(obstacle) => return Ok(ProbeSetup { env: Vec::new(), obstacle: Some(obstacle) }),
     };
     let library = format!("{folder}/{LIBRARY_NAME}");
-    replace(Path::new(&library), LIBRARY)?;
+    replace_file(Path::new(&library), LIBRARY)?;
     // LD_PRELOAD splits at spaces, and LD_LIBRARY_PATH does not.
     let mut variables = if library.contains(' ') {
         vec![env.appended("LD_PRELOAD", LIBRARY_NAME), env.appended("LD_LIBRARY_PATH", folder)]
     } else {
         vec![env.appended("LD_PRELOAD", &library)]
     };
-    // The program itself counts whatever it is called.
+    // The program is always a module, whatever its name.
     let program_name = program.as_deref().and_then(|path| path.file_name()?.to_str());
     let words: Vec<&str> = probes.modules.iter().map(String::as_str).chain(program_name).collect();
     variables.push(("ABREAST_PROBE_MODULES".to_owned(), words.join("/")));
     variables.push(("ABREAST_PROBE_PLANNER".to_owned(), planner));
-    Ok(Armed { env: variables, obstacle: None })
+    Ok(ProbeSetup { env: variables, obstacle: None })
 }
 
 fn this_program() -> std::result::Result<String, String> {
@@ -54,7 +57,7 @@ fn this_program() -> std::result::Result<String, String> {
     path.ok_or_else(|| "abreast cannot find its own program, which native probes need".to_owned())
 }
 
-/// Why `program` cannot load the library. A script gives no reason: what it starts will tell.
+/// Why `program` cannot load the library. None for a script, since the program that it starts is not known yet.
 fn obstacle(program: Option<&Path>) -> Option<String> {
     if LIBRARY.is_empty() {
         return Some(

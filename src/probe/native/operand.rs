@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 /// The limits and codes of `struct operand` in preload.h.
-const MAX_STEPS: usize = 4;
+const MAX_OFFSETS: usize = 4;
 const RESULT: i8 = 6;
 
 /// A 32-bit integer. Each offset is added to the pointer so far, and what lies there is loaded.
@@ -15,7 +15,7 @@ pub struct Operand {
 }
 
 impl Operand {
-    pub const NOWHERE: Operand = Operand { base: -1, offsets: Vec::new() };
+    pub const NONE: Operand = Operand { base: -1, offsets: Vec::new() };
 
     fn parse(text: &str) -> Option<Operand> {
         let mut parts = text.split('[');
@@ -24,7 +24,7 @@ impl Operand {
             argument => argument.strip_prefix("arg")?.parse().ok().filter(|number| (0..RESULT).contains(number))?,
         };
         let offsets: Vec<u16> = parts.map(|part| part.strip_suffix(']')?.parse().ok()).collect::<Option<_>>()?;
-        (offsets.len() <= MAX_STEPS).then_some(Operand { base, offsets })
+        (offsets.len() <= MAX_OFFSETS).then_some(Operand { base, offsets })
     }
 }
 
@@ -33,7 +33,7 @@ impl FromStr for Operand {
 
     fn from_str(text: &str) -> Result<Operand, String> {
         Operand::parse(text).ok_or_else(|| {
-            format!("`{text}` is not `arg0` to `arg5` or `result`, with up to {MAX_STEPS} offsets as in `arg1[0][8]`")
+            format!("`{text}` is not `arg0` to `arg5` or `result`, with up to {MAX_OFFSETS} offsets as in `arg1[0][8]`")
         })
     }
 }
@@ -42,7 +42,7 @@ impl FromStr for Operand {
 impl fmt::Display for Operand {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{} {}", self.base, self.offsets.len())?;
-        (0..MAX_STEPS).try_for_each(|step| write!(f, " {}", self.offsets.get(step).unwrap_or(&0)))
+        (0..MAX_OFFSETS).try_for_each(|step| write!(f, " {}", self.offsets.get(step).unwrap_or(&0)))
     }
 }
 

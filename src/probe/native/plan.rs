@@ -8,29 +8,20 @@
 //! | `import N MODULE ADDRESS SYMBOL` | Unless it was hooked, change this import |
 //! | `{…}` | A note, to be copied out |
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
 
+use super::locations::SourceLocations;
 use super::operand::Operand;
-use super::places::Places;
 use super::prologue;
 use super::symbols::{Function, Module};
-use crate::probe::arm::ProbeManifest;
+use super::target::{Target, targets};
+use crate::probe::manifest::ProbeManifest;
 use crate::probe::notes::{Note, Site};
 use crate::probe::table::Point;
 
 /// As in preload.h.
 const MAX_SITES: usize = 96;
-
-/// One function, and every way to reach it.
-pub struct Target<'a> {
-    point: usize,
-    /// Where the engine file says that it is.
-    pub file: Option<&'a str>,
-    /// Its definition and its imports, each with the number of its module.
-    pub functions: Vec<(usize, Function<'a>)>,
-}
 
 /// The plan for a process made of the files at `paths`, or `None` if that is not the engine.
 pub fn make(manifest: &ProbeManifest, paths: &[PathBuf]) -> Option<String> {
@@ -43,54 +34,30 @@ pub fn make(manifest: &ProbeManifest, paths: &[PathBuf]) -> Option<String> {
     let points = &manifest.probes.points;
     let targets: Vec<Target> =
         points.iter().enumerate().flat_map(|(number, point)| targets(number, point, &modules)).collect();
-    // Any shell or launcher may import what the system provides, which has no file.
+    // Points without a file are system functions, which any shell or launcher may import, so they do not identify the
+    // engine.
     targets.iter().find(|target| target.file.is_some())?;
 
     let mut plan = Plan { lines: vec![format!("ring {}", manifest.probes.buffer_bytes())], sites: 0 };
-    let places = Places::new(manifest, &modules, &targets);
-    let absent = if modules.iter().any(Module::is_stripped) {
+    let locations = SourceLocations::new(manifest, &modules, &targets);
+    let missing_reason = if modules.iter().any(Module::is_stripped) {
         "not exported, and symbols are stripped"
     } else {
         "not in this build"
     };
     for (number, point) in points.iter().enumerate() {
-        let mut outcome = Err(absent);
+        let mut result = Err(missing_reason);
         for target in targets.iter().filter(|target| target.point == number) {
-            outcome = outcome.or(plan.add(target, point, &modules, &places));
+            result = result.or(plan.add(target, point, &modules, &locations));
         }
-        if let Err(reason) = outcome {
+        if let Err(reason) = result {
             plan.note(&Note::Missed { point: number, reason: reason.to_owned() });
         }
     }
-    for note in places.notes(manifest, &modules) {
+    for note in locations.notes(manifest, &modules) {
         plan.note(&note);
     }
     Some(plan.lines.join("\n") + "\n")
-}
-
-fn targets<'a>(number: usize, point: &'a Point, modules: &[Module<'a>]) -> Vec<Target<'a>> {
-    let mut by_symbol: BTreeMap<_, Target> = BTreeMap::new();
-    for (name, file) in point.names() {
-        let mut functions = Vec::new();
-        for (at, module) in modules.iter().enumerate() {
-            functions.extend(
-                module.definitions(name).into_iter().chain(module.imports(name)).map(|function| (at, function)),
-            );
-        }
-        functions.sort_by_key(|(_, function)| function.code.is_none());
-        let mut new: BTreeMap<_, Target> = BTreeMap::new();
-        for (at, function) in functions {
-            // Two modules may each have their own copy, which needs its own site. Imports go with the first.
-            let copy = (function.code.is_some() && new.contains_key(&(function.symbol, None)))
-                .then_some((at, function.address));
-            let target = Target { point: number, file, functions: Vec::new() };
-            new.entry((function.symbol, copy)).or_insert(target).functions.push((at, function));
-        }
-        // The first name that fits a function decides its file.
-        new.append(&mut by_symbol);
-        by_symbol = new;
-    }
-    by_symbol.into_values().collect()
 }
 
 struct Plan {
@@ -103,22 +70,32 @@ impl Plan {
         self.lines.extend(serde_json::to_string(note));
     }
 
-    fn add(&mut self, target: &Target, point: &Point, modules: &[Module], places: &Places) -> Result<(), &'static str> {
+    fn add(
+        &mut self,
+        target: &Target,
+        point: &Point,
+        modules: &[Module],
+        locations: &SourceLocations,
+    ) -> Result<(), &'static str> {
         let site = self.sites;
         let mut reason = "the table has more points than the library has room for";
-        let mut ways = Vec::new();
-        for (at, function) in target.functions.iter().filter(|_| site < MAX_SITES) {
-            match way_in(function, &modules[*at], point) {
-                Ok((verb, detail)) => ways.push(format!("{verb} {site} {at} {:x} {detail}", function.address)),
+        let mut instrumentation_lines = Vec::new();
+        for (module, function) in target.functions.iter().filter(|_| site < MAX_SITES) {
+            match instrumentation(function, &modules[*module], point) {
+                Ok((verb, detail)) => {
+                    instrumentation_lines.push(format!("{verb} {site} {module} {:x} {detail}", function.address))
+                }
                 Err(problem) => reason = problem,
             }
         }
-        let (Some((at, function)), false) = (target.functions.first(), ways.is_empty()) else { return Err(reason) };
+        let Some((module, function)) = target.functions.first().filter(|_| !instrumentation_lines.is_empty()) else {
+            return Err(reason);
+        };
         let [task, slot, value] =
-            point.operands().map(|text| text.and_then(|text| text.parse().ok()).unwrap_or(Operand::NOWHERE));
+            point.operands().map(|text| text.and_then(|text| text.parse().ok()).unwrap_or(Operand::NONE));
         self.lines.push(format!("site {site} {} {task} {slot} {value}", point.action.map_or(0, |action| action as u8)));
-        self.lines.extend(ways);
-        let (file, line) = places.of(*at, function, target.file);
+        self.lines.extend(instrumentation_lines);
+        let (file, line) = locations.of(*module, function, target.file);
         let name = function.name().into();
         self.note(&Note::Found(Site {
             site: site as u16,
@@ -132,8 +109,12 @@ impl Plan {
     }
 }
 
-/// The verb and the end of the line that would probe `function`.
-fn way_in(function: &Function, module: &Module, point: &Point) -> Result<(&'static str, String), &'static str> {
+/// How to probe `function`: the first word of its line in the plan, and the fields after the address.
+fn instrumentation(
+    function: &Function,
+    module: &Module,
+    point: &Point,
+) -> Result<(&'static str, String), &'static str> {
     let reads_arguments = point.action.is_some() || point.operands().iter().any(Option::is_some);
     match function.code {
         Some(_) if !module.can_be_hooked() => Err("inline hooks need x86-64"),

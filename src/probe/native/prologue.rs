@@ -63,7 +63,7 @@ mod tests {
     }
 
     #[test]
-    fn doubtful_functions_are_left_alone() {
+    fn functions_that_cannot_be_hooked_safely_are_refused() {
         let returns_at_once: &[u8] = &[0x31, 0xc0, 0xc3];
         let calls: &[u8] = &[0x50, 0xe8, 0, 1, 0, 0, 0xc3];
         // xor eax, eax; again: add eax, 1; cmp eax, edi; jne again; ret

@@ -1,6 +1,6 @@
 //! Which upstream revision a native engine was built from.
 //!
-//! Its own `--version` is no evidence: a packaged build may report the packager's commit.
+//! Its `--version` is not used, since a packaged build may report the packager's commit.
 
 use std::fs;
 use std::path::Path;
@@ -35,10 +35,10 @@ pub fn published_commit(root: &Path) -> Option<String> {
         let output = command.stdin(Stdio::null()).output().ok().filter(|output| output.status.success())?;
         Some(String::from_utf8(output.stdout).ok()?.trim().to_owned())
     };
-    let says_nothing = |arguments: &[&str]| git(arguments).is_some_and(|output| output.is_empty());
-    let is_published = says_nothing(&["rev-parse", "--show-prefix"])
-        && says_nothing(&["status", "--porcelain", "--untracked-files=no"])
-        && says_nothing(&["rev-list", "-n1", "--ignore-missing", "HEAD", "--not", "--remotes", "FETCH_HEAD"]);
+    let prints_nothing = |arguments: &[&str]| git(arguments).is_some_and(|output| output.is_empty());
+    let is_published = prints_nothing(&["rev-parse", "--show-prefix"])
+        && prints_nothing(&["status", "--porcelain", "--untracked-files=no"])
+        && prints_nothing(&["rev-list", "-n1", "--ignore-missing", "HEAD", "--not", "--remotes", "FETCH_HEAD"]);
     git(&["rev-parse", "HEAD"]).filter(|_| is_published)
 }
 

@@ -13,7 +13,7 @@ pub struct SourceTree {
 }
 
 impl SourceTree {
-    /// The user vouches that this is what the engine was built from.
+    /// A folder that the user named, which is trusted to match the build.
     pub fn named(root: PathBuf) -> SourceTree {
         SourceTree { root }
     }
@@ -47,21 +47,23 @@ fn modified(path: &Path) -> Option<SystemTime> {
 fn definition_line(text: &str, signature: &str) -> Option<u32> {
     let mut scopes = without_parameters(signature).rsplit("::");
     let (name, class) = (scopes.next()?, scopes.next());
-    let wanted = signature.split_once('(').and_then(|(_, rest)| parameters(rest)).map(|(list, _)| shape(&list));
+    let wanted = signature.split_once('(').and_then(|(_, rest)| parameters(rest)).map(|(list, _)| overload_key(&list));
     // Only a return type may stand before the name, which rules out calls and comments.
     let head =
         Regex::new(&format!(r"^\s*(?:\w[\w:<>,*& ]*[ *&])?(?:\w+::)*?(?:(\w+)::)?{}\s*\(", escape(name))).ok()?;
     let opens_class = Regex::new(r"^(?:struct|class)\s+(\w+)[^;]*$").ok()?;
-    let (mut inside, mut offset, mut lines) = (None, 0, Vec::new());
+    let mut enclosing_class = None;
+    let mut offset = 0;
+    let mut lines = Vec::new();
     for (number, line) in (1..).zip(text.split_inclusive('\n')) {
         if line.starts_with(['s', 'c', '}']) {
-            inside = opens_class.captures(line).and_then(|found| found.get(1)).map(|class| class.as_str());
+            enclosing_class = opens_class.captures(line).and_then(|found| found.get(1)).map(|class| class.as_str());
         }
         if let Some(found) = line.contains(name).then(|| head.captures(line)).flatten()
-            && found.get(1).map(|class| class.as_str()).or(inside) == class
+            && found.get(1).map(|class| class.as_str()).or(enclosing_class) == class
             && let Some((list, rest)) = parameters(&text[offset + found[0].len()..])
             && starts_body(rest)
-            && wanted.as_ref().is_none_or(|wanted| *wanted == shape(&list))
+            && wanted.as_ref().is_none_or(|wanted| *wanted == overload_key(&list))
         {
             lines.push(number);
         }
@@ -72,7 +74,9 @@ fn definition_line(text: &str, signature: &str) -> Option<u32> {
 
 /// Splits what follows an opening parenthesis into the parameters and what comes after them.
 fn parameters(text: &str) -> Option<(Vec<&str>, &str)> {
-    let (mut list, mut start, mut depth) = (Vec::new(), 0, 0u32);
+    let mut list = Vec::new();
+    let mut start = 0;
+    let mut depth = 0u32;
     for (at, character) in text.char_indices() {
         match character {
             ',' | ')' if depth == 0 => {
@@ -98,7 +102,7 @@ fn starts_body(after_parameters: &str) -> bool {
 
 /// What a declaration and a demangled name have in common, whatever aliases the source uses: the number of
 /// parameters, and whether the first is a vector.
-fn shape(parameters: &[&str]) -> (usize, bool) {
+fn overload_key(parameters: &[&str]) -> (usize, bool) {
     (
         parameters.len(),
         parameters.first().is_some_and(|first| first.trim_start_matches("const ").starts_with("std::vector<")),
@@ -149,7 +153,7 @@ Server::route(Request &request) {
     }
 
     #[test]
-    fn doubt_gives_no_line() {
+    fn an_ambiguous_or_missing_definition_gives_no_line() {
         for signature in ["slot::release()", "slot::fail(int) const", "queue::post(task&&)", "reset()", "wrap"] {
             assert_eq!(definition_line(TEXT, signature), None, "{signature}");
         }

@@ -11,7 +11,7 @@ pub struct Module<'a> {
     pub elf: object::File<'a>,
 }
 
-/// A symbol that answers to a wanted name.
+/// A symbol that matches a wanted name.
 #[derive(Debug)]
 pub struct Function<'a> {
     pub symbol: &'a str,
@@ -54,7 +54,7 @@ impl<'a> Module<'a> {
         let functions = defined.filter_map(|symbol| {
             // GCC's second name for a function may come before the first.
             let name = symbol.name().ok()?.trim_end_matches(".localalias");
-            let signature = signature_if(name, wanted)?;
+            let signature = matching_signature(name, wanted)?;
             let section = self.elf.section_by_index(symbol.section_index()?).ok()?;
             let code = section.data_range(symbol.address(), symbol.size()).ok()??;
             Some(Function { symbol: name, signature, address: symbol.address(), code: Some(code) })
@@ -76,14 +76,14 @@ impl<'a> Module<'a> {
                 return None;
             };
             let symbol = symbols.symbol_by_index(index).ok().filter(|_| kinds.contains(&r_type))?.name().ok()?;
-            Some(Function { symbol, signature: signature_if(symbol, wanted)?, address, code: None })
+            Some(Function { symbol, signature: matching_signature(symbol, wanted)?, address, code: None })
         });
         entries.collect()
     }
 }
 
 /// The signature of `symbol`, if it is the function that `wanted` names.
-fn signature_if(symbol: &str, wanted: &str) -> Option<String> {
+fn matching_signature(symbol: &str, wanted: &str) -> Option<String> {
     let name = without_parameters(wanted);
     // Demangling is slow, and the bare name shows in a mangled one.
     if !symbol.contains(name.rsplit(':').next()?) {
@@ -109,15 +109,18 @@ mod tests {
     #[test]
     fn parameters_choose_an_overload() {
         let symbol = "_ZN12server_queue4postEO11server_taskb";
-        assert_eq!(signature_if(symbol, "server_queue::post").unwrap(), "server_queue::post(server_task&&, bool)");
-        assert!(signature_if(symbol, "server_queue::post(server_task").is_some());
-        assert!(signature_if(symbol, "server_queue::post(std::vector").is_none());
+        assert_eq!(
+            matching_signature(symbol, "server_queue::post").unwrap(),
+            "server_queue::post(server_task&&, bool)"
+        );
+        assert!(matching_signature(symbol, "server_queue::post(server_task").is_some());
+        assert!(matching_signature(symbol, "server_queue::post(std::vector").is_none());
     }
 
     #[test]
     fn near_misses_are_not_the_function() {
         for symbol in ["recvfrom", "_ZN3net4recvEi", "recv.cold", "recv.part.0", "_ZZ4recvvENKUlvE_clEv"] {
-            assert_eq!(signature_if(symbol, "recv"), None, "{symbol}");
+            assert_eq!(matching_signature(symbol, "recv"), None, "{symbol}");
         }
     }
 }

@@ -21,7 +21,7 @@ fn probed(flags: &[&str]) -> Observed {
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/src/probe/native/fixture.cpp");
     assert!(Command::new("c++").args(["-O2", source, "-o"]).arg(&program).args(flags).status().unwrap().success());
     let command = [program.display().to_string()];
-    let armed =
+    let setup =
         crate::probe::arm(&Probes::planted("native", POINTS), &command, &BTreeMap::new(), &folder, None).unwrap();
 
     // The test program cannot answer as the planner, so a script gives its answer.
@@ -33,7 +33,7 @@ fn probed(flags: &[&str]) -> Observed {
     assert!(Command::new("cp").arg(&draft).arg(&planner).status().unwrap().success());
 
     let mut through_shell = Command::new("sh");
-    through_shell.args(["-c", "exec \"$0\"", &command[0]]).envs(armed.env).env("ABREAST_PROBE_PLANNER", planner);
+    through_shell.args(["-c", "exec \"$0\"", &command[0]]).envs(setup.env).env("ABREAST_PROBE_PLANNER", planner);
     let output = through_shell.output().unwrap();
     assert_eq!(String::from_utf8_lossy(&output.stdout), "bad request, 102.0", "{output:?}");
     let ring = fs::read(folder.join("0.ring")).unwrap_or_default();

@@ -59,7 +59,7 @@ def _installed_version(package: str, spec: ModuleSpec) -> str | None:
 
 
 class _Finder:
-    """Stands first among the import system's finders, and looks on while the others work."""
+    """The first of the import system's finders. It wraps the loaders that the others find."""
 
     def __init__(self, plan: dict[str, Any], recorder: Recorder, watcher: Watcher | None) -> None:
         self._package: str | None = plan["package"]
@@ -99,7 +99,7 @@ class _Finder:
                 if code is not None:
                     self._probe(code, loader.path, sites)
             except Exception as error:
-                # The import must go on.
+                # A failure to probe must not fail the import.
                 self._recorder.note("remark", f"cannot probe {fullname}: {type(error).__name__}")
             return code
 

@@ -37,7 +37,7 @@ def key(
 
 
 class Recorder:
-    """Touches the folder only when asked to: many processes that load it are not the engine."""
+    """Creates its files only on demand, since many processes that load it are not the engine."""
 
     def __init__(self, folder: str, capacity: int) -> None:
         self._folder = folder
@@ -114,7 +114,7 @@ class Recorder:
     def write(
         self, site: int, start: int, end: int, value: int, keys: list[bytes], *, resumed: bool
     ) -> None:
-        """Records one call, or one stretch of a coroutine."""
+        """Records one call, or one part of a coroutine between suspensions."""
         try:
             tid = self._thread.id
         except AttributeError:

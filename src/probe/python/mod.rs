@@ -7,7 +7,8 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use super::arm::{Armed, Environment, replace};
+use super::environment::{Environment, ProbeSetup};
+use super::files::replace_file;
 use super::table::{Probes, Relation};
 use crate::error::{Error, Result};
 
@@ -18,26 +19,26 @@ const SOURCES: [(&str, &str); 4] = [
     ("abreast_ring.py", include_str!("abreast_ring.py")),
 ];
 
-pub fn arm(probes: &Probes, env: &Environment, folder: &str) -> Result<Armed> {
+pub fn arm(probes: &Probes, env: &Environment, folder: &str) -> Result<ProbeSetup> {
     let entry = format!("{folder}/python");
     let sources = Path::new(&entry);
     std::fs::create_dir_all(sources).map_err(|error| Error::file("create", sources, error))?;
     for (name, text) in SOURCES {
-        replace(&sources.join(name), text.as_bytes())?;
+        replace_file(&sources.join(name), text.as_bytes())?;
     }
-    replace(&sources.join("plan.json"), plan(probes).to_string().as_bytes())?;
-    Ok(Armed { env: vec![env.prepended("PYTHONPATH", &entry)], obstacle: None })
+    replace_file(&sources.join("plan.json"), plan(probes).to_string().as_bytes())?;
+    Ok(ProbeSetup { env: vec![env.prepended("PYTHONPATH", &entry)], obstacle: None })
 }
 
-/// Asks the Python that a script's first line names, if it names one.
+/// Why probes cannot run, if the interpreter in the script's first line is older than Python 3.12.
 pub fn too_old(script: &Path) -> Option<String> {
     let first = BufReader::new(std::fs::File::open(script).ok()?.take(4096)).lines().next()?.ok()?;
     let python = first.strip_prefix("#!")?.split_whitespace().find(|word| word.contains("python"))?;
-    let asked = Command::new(python)
+    let output = Command::new(python)
         .args(["-Sc", "import sys; hasattr(sys, 'monitoring') or print(sys.version.split()[0])"])
         .output()
         .ok()?;
-    let version = String::from_utf8(asked.stdout).ok().filter(|version| !version.trim().is_empty())?;
+    let version = String::from_utf8(output.stdout).ok().filter(|version| !version.trim().is_empty())?;
     Some(format!("{} runs on Python {}, and probes need 3.12", script.display(), version.trim()))
 }
 

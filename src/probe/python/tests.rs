@@ -41,13 +41,13 @@ fn probed(script: &str) -> Option<Observed> {
     }
     let probes = Probes { package: Some("engine".into()), ..Probes::planted("python", POINTS) };
     let env = BTreeMap::from([("PYTHONPATH".to_owned(), site.display().to_string())]);
-    let armed = crate::probe::arm(&probes, &[], &env, &folder, None).unwrap();
+    let setup = crate::probe::arm(&probes, &[], &env, &folder, None).unwrap();
     let script = format!(
         "import asyncio, os, sys, sitecustomize\nfrom engine.core import *\n{script}\n\
          print(sitecustomize.THEIRS, sys.version_info >= (3, 12), flush=True)\nos.kill(os.getpid(), 9)"
     );
     let python = std::env::var_os("ABREAST_TEST_PROBE_PYTHON").unwrap_or("python3".into());
-    let output = Command::new(python).args(["-c", &script]).envs(armed.env).output().unwrap();
+    let output = Command::new(python).args(["-c", &script]).envs(setup.env).output().unwrap();
     let observed = collect(&folder, Nanos::ZERO).unwrap();
     if output.stdout == b"ran False\n" {
         assert!(String::from_utf8_lossy(&output.stderr).contains("Python 3.12"));

@@ -2,10 +2,10 @@
 
 use serde_json::Value;
 
-use super::cells::{Cell, Comma};
-use super::dates::Dates;
-use super::json::{Found, Object, field};
-use super::{Detail, Entries, Entry, Flaw, KnownPrompt, Row};
+use super::cells::{CellValue, CommaMeaning};
+use super::dates::TimestampParser;
+use super::json::{Object, ParsedObject, field};
+use super::{Detail, InvalidRow, KnownPrompt, ReadResult, ReadResults, Row};
 use crate::model::{Format, Reading, TimeUnit, Tokens};
 use crate::time::Nanos;
 use crate::workload::{Prompt, Role, Segment, total_tokens};
@@ -13,7 +13,7 @@ use crate::workload::{Prompt, Role, Segment, total_tokens};
 /// The answer's length where a request sets no limit.
 pub const DEFAULT_OUTPUT: Tokens = 256;
 
-/// Each turn repeats all before it, so the cost of a conversation grows with the square of this.
+/// Each turn repeats all earlier messages, so the text that is sent grows with the square of this.
 const MAX_MESSAGES: usize = 2000;
 
 /// A list of OpenAI or ShareGPT messages, without the empty ones. Tool calls and results become plain text.
@@ -53,9 +53,9 @@ fn text_of(content: &Value) -> Result<String, String> {
     }
 }
 
-/// Makes a text's estimated length the one that was counted. The last message takes the difference as far as it
-/// can, so that those before it, which other prompts may share, stay as they are.
-pub fn count_as(prompt: &mut [Segment], tokens: Tokens) {
+/// Sets a prompt's total length to the server's count. The difference goes to the last message as far as possible, so
+/// that earlier ones, which other prompts may share, keep their lengths.
+pub fn set_total_tokens(prompt: &mut [Segment], tokens: Tokens) {
     let mut others = total_tokens(prompt);
     let mut left = tokens;
     for segment in prompt.iter_mut().rev() {
@@ -69,11 +69,11 @@ fn untimed(format: Format) -> Reading {
     Reading { format, time_unit: None, block_tokens: None, has_times: false, has_messages: true }
 }
 
-pub fn read_sharegpt(found: impl Iterator<Item = Found> + Send + 'static) -> (Reading, Entries) {
-    let entries = found.enumerate().flat_map(|(session, found)| match found {
+pub fn read_sharegpt(parsed: impl Iterator<Item = ParsedObject> + Send + 'static) -> (Reading, ReadResults) {
+    let entries = parsed.enumerate().flat_map(|(session, parsed)| match parsed {
         Ok((line, object)) => match turns(line, session as u64, &object) {
-            Ok(rows) => rows.into_iter().map(Entry::Row).collect(),
-            Err(reason) => vec![Entry::Flaw(Flaw { line, reason })],
+            Ok(rows) => rows.into_iter().map(ReadResult::Row).collect(),
+            Err(reason) => vec![ReadResult::Invalid(InvalidRow { line, reason })],
         },
         Err(entry) => vec![entry],
     });
@@ -82,17 +82,18 @@ pub fn read_sharegpt(found: impl Iterator<Item = Found> + Send + 'static) -> (Re
 
 /// A request for each answer that follows a question. Whatever the model said before the first question is left out.
 fn turns(line: u64, session: u64, object: &Object) -> Result<Vec<Row>, String> {
-    let mut said = messages(field(object, "conversations").ok_or("it has no `conversations`")?)?;
-    let mut asked = false;
-    said.retain(|message| {
-        asked |= message.role == Role::User;
-        asked || message.role == Role::System
+    let mut transcript = messages(field(object, "conversations").ok_or("it has no `conversations`")?)?;
+    let mut has_question = false;
+    transcript.retain(|message| {
+        has_question |= message.role == Role::User;
+        has_question || message.role == Role::System
     });
-    let said = Prompt::shared(said);
+    let transcript = Prompt::shared(transcript);
     let mut rows = Vec::new();
-    for position in 1..said.len() {
-        if (said[position - 1].role, said[position].role) == (Role::User, Role::Assistant) {
-            let (prompt, answer) = (said.first_segments(position), &said[position]);
+    for position in 1..transcript.len() {
+        if (transcript[position - 1].role, transcript[position].role) == (Role::User, Role::Assistant) {
+            let prompt = transcript.first_segments(position);
+            let answer = &transcript[position];
             let input = total_tokens(&prompt);
             let detail = Detail { prompt: KnownPrompt::Segments(prompt), session: Some(session), ..Detail::default() };
             rows.push(Row { line, time: Nanos::ZERO, input, output: answer.tokens, detail: Some(Box::new(detail)) });
@@ -109,24 +110,26 @@ pub fn is_request(object: &Object) -> bool {
     ["messages", "prompt"].iter().any(|name| field(body(object), name).is_some())
 }
 
-/// A date, or seconds or milliseconds since 1970, which their size tells apart.
+/// A date, or a Unix time whose magnitude shows whether it is in seconds or milliseconds.
 fn logged_time(object: &Object) -> Option<Nanos> {
-    let cell = ["timestamp", "time", "created"].iter().find_map(|name| Cell::from_json(field(object, name)?))?;
-    match (cell.number(Comma::Unknown), cell) {
-        (Some(1e9..1e10), _) => TimeUnit::S.read(cell, Comma::Unknown),
-        (Some(1e12..1e13), _) => TimeUnit::Ms.read(cell, Comma::Unknown),
-        (None, Cell::Text(text)) => Dates::default().read(text),
+    let cell = ["timestamp", "time", "created"].iter().find_map(|name| CellValue::from_json(field(object, name)?))?;
+    match (cell.number(CommaMeaning::Unknown), cell) {
+        (Some(1e9..1e10), _) => TimeUnit::S.read(cell, CommaMeaning::Unknown),
+        (Some(1e12..1e13), _) => TimeUnit::Ms.read(cell, CommaMeaning::Unknown),
+        (None, CellValue::Text(text)) => TimestampParser::default().read(text),
         _ => None,
     }
 }
 
-pub fn read_requests(sample: &[Object], found: impl Iterator<Item = Found> + Send + 'static) -> (Reading, Entries) {
+pub fn read_requests(
+    sample: &[Object],
+    parsed: impl Iterator<Item = ParsedObject> + Send + 'static,
+) -> (Reading, ReadResults) {
     let has_times = sample.iter().all(|object| logged_time(object).is_some());
     let has_messages = sample.iter().any(|object| field(body(object), "messages").is_some());
-    let entries = found.map(move |found| match found {
-        Ok((line, object)) => {
-            request(line, &object, has_times).map_or_else(|reason| Entry::Flaw(Flaw { line, reason }), Entry::Row)
-        }
+    let entries = parsed.map(move |parsed| match parsed {
+        Ok((line, object)) => request(line, &object, has_times)
+            .map_or_else(|reason| ReadResult::Invalid(InvalidRow { line, reason }), ReadResult::Row),
         Err(entry) => entry,
     });
     (Reading { has_times, has_messages, ..untimed(Format::Openai) }, Box::new(entries))
@@ -140,14 +143,17 @@ fn request(line: u64, object: &Object, has_times: bool) -> Result<Row, String> {
         (None, None) => return Err("it has neither `messages` nor a `prompt`".into()),
     };
     let response = field(object, "response").and_then(Value::as_object).unwrap_or(object);
-    let used = |name: &str| field(response, "usage")?.get(name);
-    if let Some(tokens) = used("prompt_tokens").and_then(|count| Cell::from_json(count)?.tokens(Comma::Unknown).ok()) {
-        count_as(&mut prompt, tokens);
+    let usage = |name: &str| field(response, "usage")?.get(name);
+    if let Some(tokens) =
+        usage("prompt_tokens").and_then(|count| CellValue::from_json(count)?.tokens(CommaMeaning::Unknown).ok())
+    {
+        set_total_tokens(&mut prompt, tokens);
     }
-    let length = used("completion_tokens")
+    let length = usage("completion_tokens")
         .or_else(|| field(body, "max_completion_tokens"))
         .or_else(|| field(body, "max_tokens"));
-    let output = length.and_then(Cell::from_json).map_or(Ok(DEFAULT_OUTPUT), |cell| cell.tokens(Comma::Unknown));
+    let output =
+        length.and_then(CellValue::from_json).map_or(Ok(DEFAULT_OUTPUT), |cell| cell.tokens(CommaMeaning::Unknown));
     let output = output.map_err(|why| format!("the answer's length {why}"))?;
     let time = if has_times { logged_time(object).ok_or("its time is missing")? } else { Nanos::ZERO };
     Ok(Row {

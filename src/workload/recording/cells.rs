@@ -6,7 +6,7 @@ use crate::model::{ContentId, Tokens};
 use crate::workload::MAX_TOKENS;
 
 #[derive(Clone, Copy)]
-pub enum Cell<'a> {
+pub enum CellValue<'a> {
     Text(&'a str),
     /// Never a string or null.
     Json(&'a Value),
@@ -14,49 +14,49 @@ pub enum Cell<'a> {
     Undecodable(&'a [u8]),
 }
 
-/// What a comma between digits is, going by the file's separator.
+/// What a comma between digits means, as far as the file's separator shows.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Comma {
+pub enum CommaMeaning {
     Decimal,
     Unknown,
 }
 
-impl<'a> Cell<'a> {
-    pub fn from_text(text: &'a str) -> Option<Cell<'a>> {
+impl<'a> CellValue<'a> {
+    pub fn from_text(text: &'a str) -> Option<CellValue<'a>> {
         let text = text.trim();
-        (!text.is_empty()).then_some(Cell::Text(text))
+        (!text.is_empty()).then_some(CellValue::Text(text))
     }
 
-    pub fn from_json(value: &'a Value) -> Option<Cell<'a>> {
+    pub fn from_json(value: &'a Value) -> Option<CellValue<'a>> {
         match value {
             Value::Null => None,
-            Value::String(text) => (!text.trim().is_empty()).then_some(Cell::Text(text)),
-            other => Some(Cell::Json(other)),
+            Value::String(text) => (!text.trim().is_empty()).then_some(CellValue::Text(text)),
+            other => Some(CellValue::Json(other)),
         }
     }
 
-    pub fn number(self, comma: Comma) -> Option<f64> {
+    pub fn number(self, comma: CommaMeaning) -> Option<f64> {
         match self {
-            Cell::Json(value) => value.as_f64(),
-            Cell::Text(text) => number(text.trim(), comma),
-            Cell::Undecodable(_) => None,
+            CellValue::Json(value) => value.as_f64(),
+            CellValue::Text(text) => number(text.trim(), comma),
+            CellValue::Undecodable(_) => None,
         }
     }
 
-    /// Where it is a whole number that a float might not hold, such as a time in nanoseconds.
+    /// Exact even for a number that a float cannot hold, such as a time in nanoseconds.
     pub fn integer(self) -> Option<i64> {
         match self {
-            Cell::Json(value) => value.as_i64(),
-            Cell::Text(text) => text.parse().ok(),
-            Cell::Undecodable(_) => None,
+            CellValue::Json(value) => value.as_i64(),
+            CellValue::Text(text) => text.parse().ok(),
+            CellValue::Undecodable(_) => None,
         }
     }
 
-    pub fn tokens(self, comma: Comma) -> Result<Tokens, &'static str> {
+    pub fn tokens(self, comma: CommaMeaning) -> Result<Tokens, &'static str> {
         let number = match self {
-            Cell::Text(text) => text.parse::<u32>().map(f64::from).ok().or_else(|| count(text.trim(), comma)),
-            Cell::Json(value) => value.as_f64(),
-            Cell::Undecodable(_) => None,
+            CellValue::Text(text) => text.parse::<u32>().map(f64::from).ok().or_else(|| count(text.trim(), comma)),
+            CellValue::Json(value) => value.as_f64(),
+            CellValue::Undecodable(_) => None,
         };
         match number {
             None => Err("is not a number"),
@@ -71,25 +71,27 @@ impl<'a> Cell<'a> {
     pub fn id(self) -> u64 {
         match (self.integer(), self) {
             (Some(number), _) => number as u64,
-            (None, Cell::Text(text)) => ContentId::of_text(text).0,
-            (None, Cell::Undecodable(bytes)) => ContentId::of_bytes(bytes).0,
-            (None, Cell::Json(value)) => ContentId::of_text(&value.to_string()).0,
+            (None, CellValue::Text(text)) => ContentId::of_text(text).0,
+            (None, CellValue::Undecodable(bytes)) => ContentId::of_bytes(bytes).0,
+            (None, CellValue::Json(value)) => ContentId::of_text(&value.to_string()).0,
         }
     }
 
     /// A JSON list, or its text with or without brackets and commas.
     pub fn ids(self) -> Option<Vec<u64>> {
         match self {
-            Cell::Json(value) => value.as_array()?.iter().map(|id| Cell::from_json(id).map(Cell::id)).collect(),
-            Cell::Text(text) => {
-                Some(text.split(['[', ']', ',', ';', ' ']).filter_map(Cell::from_text).map(Cell::id).collect())
+            CellValue::Json(value) => {
+                value.as_array()?.iter().map(|id| CellValue::from_json(id).map(CellValue::id)).collect()
             }
-            Cell::Undecodable(_) => None,
+            CellValue::Text(text) => Some(
+                text.split(['[', ']', ',', ';', ' ']).filter_map(CellValue::from_text).map(CellValue::id).collect(),
+            ),
+            CellValue::Undecodable(_) => None,
         }
     }
 }
 
-/// Without group spacing, and with an East Asian keyboard's full-width forms as ASCII.
+/// Removes the spaces and marks that group digits, and converts full-width characters to ASCII.
 fn plain_digits(text: &str) -> String {
     let narrow = |c: char| match c {
         '！'..='～' => char::from((u32::from(c) - u32::from('！')) as u8 + b'!'),
@@ -98,7 +100,7 @@ fn plain_digits(text: &str) -> String {
     text.chars().map(narrow).filter(|c| !c.is_whitespace() && !['\'', '_'].contains(c)).collect()
 }
 
-fn number(text: &str, comma: Comma) -> Option<f64> {
+fn number(text: &str, comma: CommaMeaning) -> Option<f64> {
     if let Ok(number) = text.parse::<f64>() {
         return number.is_finite().then_some(number);
     }
@@ -106,16 +108,16 @@ fn number(text: &str, comma: Comma) -> Option<f64> {
     match (text.rfind('.'), text.rfind(',')) {
         (Some(point), Some(mark)) if point > mark => crate::text::decimal(&text.replace(',', "")),
         (Some(_), Some(_)) => text.replace('.', "").replace(',', ".").parse().ok(),
-        (None, Some(_)) if comma == Comma::Decimal => text.replace(',', ".").parse().ok(),
+        (None, Some(_)) if comma == CommaMeaning::Decimal => text.replace(',', ".").parse().ok(),
         _ => crate::text::decimal(&text),
     }
     .filter(|number: &f64| number.is_finite())
 }
 
 /// Token counts are whole, so `1,234` and `1.234` both group thousands. Only `374.000` needs the file's convention.
-fn count(text: &str, comma: Comma) -> Option<f64> {
+fn count(text: &str, comma: CommaMeaning) -> Option<f64> {
     let text = plain_digits(text);
-    let decimal_mark = if comma == Comma::Decimal { ',' } else { '.' };
+    let decimal_mark = if comma == CommaMeaning::Decimal { ',' } else { '.' };
     let groups: Vec<&str> = text.split([',', '.']).collect();
     let grouped =
         groups.len() > 1 && (1..=3).contains(&groups[0].len()) && groups[1..].iter().all(|group| group.len() == 3);
@@ -129,16 +131,20 @@ mod tests {
 
     #[test]
     fn token_counts_read_in_either_convention() {
-        let read = |text, comma| Cell::Text(text).tokens(comma);
+        let read = |text, comma| CellValue::Text(text).tokens(comma);
         for text in
             ["1234", "1,234", "1.234", "1 234", "１２３４", "1234.0", "1234,00", "1,234.00", "1.234,00", "1.234e3"]
         {
-            assert_eq!((read(text, Comma::Decimal), read(text, Comma::Unknown)), (Ok(1234), Ok(1234)), "{text}");
+            assert_eq!(
+                (read(text, CommaMeaning::Decimal), read(text, CommaMeaning::Unknown)),
+                (Ok(1234), Ok(1234)),
+                "{text}"
+            );
         }
-        assert_eq!((read("2,000", Comma::Unknown), read("2.000", Comma::Unknown)), (Ok(2000), Ok(2)));
-        assert_eq!((read("2,000", Comma::Decimal), read("2.000", Comma::Decimal)), (Ok(2), Ok(2000)));
+        assert_eq!((read("2,000", CommaMeaning::Unknown), read("2.000", CommaMeaning::Unknown)), (Ok(2000), Ok(2)));
+        assert_eq!((read("2,000", CommaMeaning::Decimal), read("2.000", CommaMeaning::Decimal)), (Ok(2), Ok(2000)));
         for text in ["-3", "1.5", "0.125", "many", "NaN", "1e99"] {
-            assert!(read(text, Comma::Unknown).is_err(), "{text}");
+            assert!(read(text, CommaMeaning::Unknown).is_err(), "{text}");
         }
     }
 }

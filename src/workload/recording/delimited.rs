@@ -1,12 +1,12 @@
-//! CSV with any usual separator, under any title rows.
+//! CSV and similar files: separated by commas, semicolons, tabs or bars, perhaps with title rows above the header.
 
 use std::io::BufRead;
 
 use csv::{ByteRecord, ReaderBuilder};
 
-use super::cells::{Cell, Comma};
-use super::columns::{self, Cells, Layout};
-use super::{Entries, Entry, Flaw, Settings, bytes};
+use super::cells::{CellValue, CommaMeaning};
+use super::columns::{self, ColumnLayout, RowCells};
+use super::{InvalidRow, ReadResult, ReadResults, Settings, bytes};
 use crate::error::{Error, Result};
 use crate::model::Reading;
 
@@ -14,10 +14,10 @@ const SEPARATORS: [u8; 4] = *b",;\t|";
 const MAX_TITLE_LINES: usize = 100;
 const SAMPLE_ROWS: usize = 1000;
 
-impl Cells for ByteRecord {
-    fn cell(&self, column: usize) -> Option<Cell<'_>> {
+impl RowCells for ByteRecord {
+    fn cell(&self, column: usize) -> Option<CellValue<'_>> {
         let bytes = self.get(column)?;
-        str::from_utf8(bytes).map_or(Some(Cell::Undecodable(bytes.trim_ascii())), Cell::from_text)
+        str::from_utf8(bytes).map_or(Some(CellValue::Undecodable(bytes.trim_ascii())), CellValue::from_text)
     }
 }
 
@@ -30,30 +30,30 @@ struct Header {
 
 struct Records {
     reader: csv::Reader<Box<dyn BufRead + Send>>,
-    allowance: bytes::Allowance,
+    record_bytes: bytes::RecordBytes,
     header: Header,
     record: ByteRecord,
 }
 
 impl Records {
     fn open(settings: &Settings, header: Header) -> Result<Records> {
-        let (mut bytes, allowance) = bytes::open(&settings.path)?;
+        let (mut bytes, record_bytes) = bytes::open(&settings.path)?;
         for _ in 0..header.line {
             bytes.skip_until(b'\n').map_err(|cause| Error::file("read", &settings.path, cause))?;
         }
         // With LF as the only line end, the reader's line count is right for CRLF files too; cells are trimmed.
         let mut builder = ReaderBuilder::new();
         builder.delimiter(header.separator).terminator(csv::Terminator::Any(b'\n')).has_headers(false).flexible(true);
-        Ok(Records { reader: builder.from_reader(Box::new(bytes)), allowance, header, record: ByteRecord::new() })
+        Ok(Records { reader: builder.from_reader(Box::new(bytes)), record_bytes, header, record: ByteRecord::new() })
     }
 
     /// Moves to the next row that is not empty, and gives the line on which it ends.
     fn advance(&mut self) -> csv::Result<Option<u64>> {
         while self.reader.read_byte_record(&mut self.record)? {
             if !self.record.as_slice().trim_ascii().is_empty() {
-                self.allowance.reset();
-                let (first, next) =
-                    (self.record.position().map_or(0, csv::Position::line), self.reader.position().line());
+                self.record_bytes.reset();
+                let first = self.record.position().map_or(0, csv::Position::line);
+                let next = self.reader.position().line();
                 return Ok(Some(self.header.line as u64 + first.max(next - 1)));
             }
         }
@@ -65,19 +65,21 @@ impl Records {
     }
 }
 
-pub fn read(settings: &Settings, head: &[u8]) -> Result<(Reading, Entries)> {
+pub fn read(settings: &Settings, head: &[u8]) -> Result<(Reading, ReadResults)> {
     let (mut layout, header) = find_header(settings, head)?;
     let sample: Vec<ByteRecord> = Records::open(settings, header)?.owned().take(SAMPLE_ROWS).collect();
-    layout.calibrate(settings, &sample, |column| {
+    layout.detect_units(settings, &sample, |column| {
         let text = move |record: ByteRecord| record.get(column).map(|time| String::from_utf8_lossy(time).into_owned());
         Ok(Records::open(settings, header)?.owned().filter_map(text))
     })?;
-    let (reading, path, mut records) = (layout.reading, settings.path.clone(), Some(Records::open(settings, header)?));
+    let reading = layout.reading;
+    let path = settings.path.clone();
+    let mut records = Some(Records::open(settings, header)?);
     let entries = std::iter::from_fn(move || {
         let open = records.as_mut()?;
         Some(match open.advance().transpose()? {
             Ok(line) if open.record.iter().skip(header.columns).any(|cell| !cell.trim_ascii().is_empty()) => {
-                Entry::Flaw(Flaw {
+                ReadResult::Invalid(InvalidRow {
                     line,
                     reason: "it has more cells than the header, as from an unquoted decimal comma".into(),
                 })
@@ -90,14 +92,14 @@ pub fn read(settings: &Settings, head: &[u8]) -> Result<(Reading, Entries)> {
             }
             Err(cause) => {
                 records = None;
-                Entry::Broken(Error::file("read", &path, cause))
+                ReadResult::Fatal(Error::file("read", &path, cause))
             }
         })
     });
     Ok((reading, Box::new(entries)))
 }
 
-fn find_header(settings: &Settings, head: &[u8]) -> Result<(Layout, Header)> {
+fn find_header(settings: &Settings, head: &[u8]) -> Result<(ColumnLayout, Header)> {
     let text = String::from_utf8_lossy(head);
     let mut widest = Vec::new();
     for (position, line) in text.split('\n').enumerate().take(MAX_TITLE_LINES) {
@@ -105,8 +107,8 @@ fn find_header(settings: &Settings, head: &[u8]) -> Result<(Layout, Header)> {
             let mut reader = ReaderBuilder::new().delimiter(separator).has_headers(false).from_reader(line.as_bytes());
             let Some(Ok(record)) = reader.records().next() else { continue };
             let names: Vec<String> = record.iter().map(|name| name.trim().to_owned()).collect();
-            let comma = if separator == b';' { Comma::Decimal } else { Comma::Unknown };
-            if let Some(layout) = Layout::find(settings, &names, comma) {
+            let comma = if separator == b';' { CommaMeaning::Decimal } else { CommaMeaning::Unknown };
+            if let Some(layout) = ColumnLayout::find(settings, &names, comma) {
                 return Ok((layout, Header { line: position + 1, separator, columns: names.len() }));
             }
             if names.iter().filter(|name| !name.is_empty()).count() > widest.len() {
@@ -120,6 +122,6 @@ fn find_header(settings: &Settings, head: &[u8]) -> Result<(Layout, Header)> {
             Error::file("read", &settings.path, "it is a spreadsheet or a zip archive").help("save it as CSV")
         }
         _ if head.contains(&0) => Error::file("read", &settings.path, "it is not text, gzip or Parquet"),
-        _ => columns::unknown(settings, &widest),
+        _ => columns::unknown_format_error(settings, &widest),
     })
 }

@@ -5,28 +5,22 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
-use super::cells::{Cell, Comma};
-use super::columns::{self, Cells, Layout, plain};
-use super::{Entries, Entry, Flaw, Settings, bodies, bytes, weka};
+use super::{InvalidRow, ReadResult, bytes};
 use crate::error::{Error, Result};
-use crate::model::{Format, Reading};
-
-const SAMPLE_ROWS: usize = 1000;
-const SAMPLE_BYTES: usize = 4 << 20;
 
 pub type Object = Map<String, Value>;
 
-/// An object with its line, or what came in its place.
-pub type Found = std::result::Result<(u64, Object), Entry>;
+/// An object with its line number, or the problem that was found instead.
+pub type ParsedObject = std::result::Result<(u64, Object), ReadResult>;
 
 #[derive(Clone, Copy)]
-pub struct Start {
+pub struct JsonStart {
     title_lines: usize,
-    one_to_a_line: bool,
+    is_json_lines: bool,
 }
 
 /// Where the JSON begins, if this is JSON at all.
-pub fn find_start(head: &[u8]) -> Option<Start> {
+pub fn find_start(head: &[u8]) -> Option<JsonStart> {
     let lines: Vec<&[u8]> = head.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii).take(100).collect();
     let opens = |line: &&[u8]| {
         line.starts_with(b"{")
@@ -35,9 +29,9 @@ pub fn find_start(head: &[u8]) -> Option<Start> {
     let title_lines = lines.iter().position(opens)?;
     let is_whole = |line: &&[u8]| line.starts_with(b"{") && line.ends_with(b"}");
     let first = lines[title_lines];
-    let one_to_a_line =
+    let is_json_lines =
         is_whole(&first) || (first.starts_with(b"{\"") && lines.get(title_lines + 1).is_none_or(is_whole));
-    Some(Start { title_lines, one_to_a_line })
+    Some(JsonStart { title_lines, is_json_lines })
 }
 
 /// The field of this name, in any letter case.
@@ -46,17 +40,17 @@ pub fn field<'a>(object: &'a Object, name: &str) -> Option<&'a Value> {
     object.get(name).or_else(spelled_otherwise).filter(|value| !value.is_null())
 }
 
-pub fn objects(path: &Path, start: Start) -> Result<impl Iterator<Item = Found> + Send + use<>> {
-    let (mut bytes, allowance) = bytes::open(path)?;
+pub fn objects(path: &Path, start: JsonStart) -> Result<impl Iterator<Item = ParsedObject> + Send + use<>> {
+    let (mut bytes, record_bytes) = bytes::open(path)?;
     for _ in 0..start.title_lines {
         bytes.skip_until(b'\n').map_err(|cause| Error::file("read", path, cause))?;
     }
-    let (path, mut splitter) =
-        (path.to_owned(), Some(Splitter { bytes, line: start.title_lines as u64 + 1, text: Vec::new() }));
+    let path = path.to_owned();
+    let mut splitter = Some(Splitter { bytes, line: start.title_lines as u64 + 1, text: Vec::new() });
     Ok(std::iter::from_fn(move || {
         let open = splitter.as_mut()?;
-        let next = if start.one_to_a_line { open.next_line() } else { open.next_object() };
-        allowance.reset();
+        let next = if start.is_json_lines { open.next_line() } else { open.next_object() };
+        record_bytes.reset();
         Some(match next.transpose()? {
             Ok(line) => {
                 let text = String::from_utf8_lossy(&open.text);
@@ -65,19 +59,19 @@ pub fn objects(path: &Path, start: Start) -> Result<impl Iterator<Item = Found> 
                 }
                 serde_json::from_str(&text)
                     .map(|object| (line, object))
-                    .map_err(|cause| Entry::Flaw(Flaw { line, reason: why_broken(&cause) }))
+                    .map_err(|cause| ReadResult::Invalid(InvalidRow { line, reason: syntax_error(&cause) }))
             }
             Err(cause) => {
                 let error = Error::file("read", &path, format!("line {}: {cause}", open.line));
                 splitter = None;
-                Err(Entry::Broken(error))
+                Err(ReadResult::Fatal(error))
             }
         })
     }))
 }
 
-/// Without the parser's own line and column, so that like flaws are counted together.
-fn why_broken(cause: &serde_json::Error) -> String {
+/// Leaves out the line and column, so that equal problems are counted together.
+fn syntax_error(cause: &serde_json::Error) -> String {
     match cause.to_string().split(" at line").next().unwrap_or_default() {
         _ if cause.is_data() => "it is not a JSON object".into(),
         "recursion limit exceeded" => "its JSON is nested past the limit of 128 levels".into(),
@@ -104,10 +98,13 @@ impl<R: BufRead> Splitter<R> {
         Ok(Some(self.line - 1))
     }
 
-    /// Finds the next outermost object by its braces, so that a list need not fit in memory.
+    /// Finds the next top-level object by matching braces, so that a whole list need not fit in memory.
     fn next_object(&mut self) -> io::Result<Option<u64>> {
         self.text.clear();
-        let (mut depth, mut in_string, mut escaped, mut first_line) = (0_u64, false, false, None);
+        let mut depth = 0_u64;
+        let mut in_string = false;
+        let mut escaped = false;
+        let mut first_line = None;
         loop {
             let buffer = self.bytes.fill_buf()?;
             if buffer.is_empty() {
@@ -136,95 +133,5 @@ impl<R: BufRead> Splitter<R> {
                 return Ok(first_line);
             }
         }
-    }
-}
-
-pub fn read(settings: &Settings, start: Start) -> Result<(Reading, Entries)> {
-    read_objects(settings, || objects(&settings.path, start))
-}
-
-/// Reads whatever format the objects are in. `open` starts again from the first.
-pub fn read_objects<I>(settings: &Settings, open: impl Fn() -> Result<I>) -> Result<(Reading, Entries)>
-where
-    I: Iterator<Item = Found> + Send + 'static,
-{
-    let sample = sample(settings, open()?)?;
-    let header = header(&sample);
-    let has = |name: &str| sample.iter().any(|object| field(object, name).is_some());
-    let layout = Layout::find(settings, &header, Comma::Unknown);
-    let is = |format, telling: bool| settings.format.map_or(telling, |given| given == format);
-    if is(Format::Weka, has("requests") && has("block_size")) {
-        return Ok((weka::reading(settings, &sample[0]), weka::entries(settings, 0, open()?)));
-    }
-    if is(Format::Sharegpt, has("conversations")) {
-        return Ok(bodies::read_sharegpt(open()?));
-    }
-    if is(Format::Openai, layout.is_none() && settings.columns.input.is_none() && sample.iter().any(bodies::is_request))
-    {
-        return Ok(bodies::read_requests(&sample, open()?));
-    }
-    let mut layout = layout.ok_or_else(|| columns::unknown(settings, &header))?;
-    let rows: Vec<Keyed> = sample.iter().map(|object| Keyed { object, header: &header }).collect();
-    layout.calibrate(settings, &rows, |column| {
-        let name = header[column].clone();
-        Ok(open()?.filter_map(move |found| Some(field(&found.ok()?.1, &name)?.as_str()?.to_owned())))
-    })?;
-    let reading = layout.reading;
-    let entry = move |found: Found| {
-        found.map_or_else(
-            |entry| entry,
-            |(line, object)| layout.entry(line, &Keyed { object: &object, header: &header }),
-        )
-    };
-    Ok((reading, Box::new(open()?.map(entry))))
-}
-
-/// The first objects; at least one.
-fn sample(settings: &Settings, found: impl Iterator<Item = Found>) -> Result<Vec<Object>> {
-    let (mut sample, mut flaws, mut bytes) = (Vec::new(), Vec::new(), 0);
-    for found in found.take(SAMPLE_ROWS) {
-        match found {
-            Ok((_, object)) => {
-                bytes += serde_json::to_vec(&object).map_or(0, |text| text.len());
-                sample.push(object);
-            }
-            Err(Entry::Broken(error)) => return Err(error),
-            Err(Entry::Flaw(flaw)) => flaws.push(flaw),
-            Err(Entry::Row(_)) => {}
-        }
-        if bytes > SAMPLE_BYTES {
-            break;
-        }
-    }
-    super::refuse_if_mostly_flawed(&settings.path, sample.len(), &flaws)?;
-    Ok(sample)
-}
-
-/// Every key of the sample, with those one level down as `usage.prompt_tokens`.
-fn header(sample: &[Object]) -> Vec<String> {
-    let mut header: Vec<String> = Vec::new();
-    for (key, value) in sample.iter().flatten() {
-        let inner = value.as_object().into_iter().flat_map(Map::keys).map(|inner| format!("{key}.{inner}"));
-        for name in std::iter::once(key.clone()).chain(inner) {
-            if header.len() < 200 && !header.contains(&name) && header.iter().all(|known| plain(known) != plain(&name))
-            {
-                header.push(name);
-            }
-        }
-    }
-    header
-}
-
-struct Keyed<'a> {
-    object: &'a Object,
-    header: &'a [String],
-}
-
-impl Cells for Keyed<'_> {
-    fn cell(&self, column: usize) -> Option<Cell<'_>> {
-        let name = self.header.get(column)?;
-        let nested =
-            || name.split_once('.').and_then(|(outer, inner)| field(field(self.object, outer)?.as_object()?, inner));
-        Cell::from_json(field(self.object, name).or_else(nested)?)
     }
 }

@@ -4,27 +4,28 @@ use parquet::file::reader::SerializedFileReader;
 use parquet::record::{Field, Row};
 use serde_json::Value;
 
-use super::json::{self, Found, Object};
-use super::{Entries, Entry, Settings};
+use super::json::{Object, ParsedObject};
+use super::{ReadResult, ReadResults, Settings, objects};
 use crate::error::{Error, Result};
 use crate::input::contain_panic;
 use crate::model::Reading;
 
-pub fn read(settings: &Settings) -> Result<(Reading, Entries)> {
-    json::read_objects(settings, || {
+pub fn read(settings: &Settings) -> Result<(Reading, ReadResults)> {
+    objects::read(settings, || {
         let path = settings.path.clone();
         let opened = contain_panic(|| SerializedFileReader::try_from(path.as_path()).map(IntoIterator::into_iter));
         let mut rows = Some(opened.map_err(|cause| Error::file("read", &path, cause))?);
-        let found = (1..).map_while(move |number| -> Option<Found> {
+        let parsed = (1..).map_while(move |number| -> Option<ParsedObject> {
             let open = rows.as_mut()?;
-            Some(contain_panic(|| open.next().transpose()).transpose()?.map(|row| (number, object(&row))).map_err(
-                |cause| {
+            match contain_panic(|| open.next().transpose()) {
+                Ok(row) => Some(Ok((number, object(&row?)))),
+                Err(cause) => {
                     rows = None;
-                    Entry::Broken(Error::file("read", &path, cause))
-                },
-            ))
+                    Some(Err(ReadResult::Fatal(Error::file("read", &path, cause))))
+                }
+            }
         });
-        Ok(found)
+        Ok(parsed)
     })
 }
 

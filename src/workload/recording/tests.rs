@@ -25,7 +25,7 @@ const SAMPLES: [&str; 9] = [
 ];
 
 #[rustfmt::skip]
-const SPLINTERS: [&str; 24] = [
+const INSERTIONS: [&str; 24] = [
     "", "0", "-1", "-9223372036854775808", "18446744073709551615", "9999999", "1e308", "NaN", "null", "\"", "\\", "{",
     "}", "[", "]", ",", ";", ":", "/", ".", "\n", "\r", "é", "\0",
 ];
@@ -34,7 +34,10 @@ fn rows_of(bytes: &[u8]) -> Result<Vec<Row>> {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     file.write_all(bytes).unwrap();
     let recording = Recording::open(&Settings { path: file.path().into(), ..Settings::default() })?;
-    Ok(recording.entries().filter_map(|entry| if let Entry::Row(row) = entry { Some(row) } else { None }).collect())
+    Ok(recording
+        .entries()
+        .filter_map(|entry| if let ReadResult::Row(row) = entry { Some(row) } else { None })
+        .collect())
 }
 
 fn gzipped(bytes: &[u8]) -> Vec<u8> {
@@ -44,7 +47,7 @@ fn gzipped(bytes: &[u8]) -> Vec<u8> {
 }
 
 #[test]
-fn the_samples_are_whole() {
+fn every_row_of_the_samples_is_read() {
     assert_eq!(SAMPLES.map(|sample| rows_of(sample.as_bytes()).unwrap().len()), [2, 3, 1, 2, 2, 3, 2, 1, 1]);
 }
 
@@ -54,13 +57,13 @@ proptest! {
     #[test]
     fn damage_gives_an_error_or_rows_in_order(
         sample in prop::sample::select(&SAMPLES[..]),
-        edits in prop::collection::vec((any::<Index>(), 0..6_usize, prop::sample::select(&SPLINTERS[..])), 1..5),
+        edits in prop::collection::vec((any::<Index>(), 0..6_usize, prop::sample::select(&INSERTIONS[..])), 1..5),
         cut_zip in prop::option::weighted(0.1, any::<Index>()),
     ) {
         let mut bytes = sample.as_bytes().to_vec();
-        for (position, removed, splinter) in edits {
+        for (position, removed, insertion) in edits {
             let start = position.index(bytes.len() + 1);
-            bytes.splice(start..(start + removed).min(bytes.len()), splinter.bytes());
+            bytes.splice(start..(start + removed).min(bytes.len()), insertion.bytes());
         }
         if let Some(cut) = cut_zip {
             bytes = gzipped(&bytes);

@@ -55,7 +55,7 @@ static int list_module(struct dl_phdr_info *info, size_t size, void *words) {
 static FILE *start_planner(const char *planner, const char *folder, pid_t *child) {
     const char *arguments[MOST_MODULES + 4] = {planner, "--plan-probes", folder};
     for (int at = 0; at < module_count; at++) arguments[3 + at] = modules[at].path;
-    // Of the environment it gets only PATH: with LD_PRELOAD it would be probed in its turn.
+    // Of the environment it gets only PATH: with LD_PRELOAD it would be probed too.
     char *environment[2] = {NULL};
     for (char **variable = environ; *variable; variable++) {
         if (strncmp(*variable, "PATH=", 5) == 0) environment[0] = *variable;
@@ -93,9 +93,9 @@ static void write_far_jump(uint8_t *at, const void *target) {
 }
 
 // Moves the function's first instructions to a nearby page and jumps from their place to the wrapper.
-// `relative_at` is the place in them of a 32-bit distance that the move changes, or 0.
+// `relative_at` is the offset in them of a 32-bit distance that the move changes, or 0.
 static bool hook(int site, uint8_t *function, const uint8_t *prologue, size_t length, size_t relative_at) {
-    // The file that was planned for may have been replaced, or a debugger may have been here first.
+    // The file that was planned for may have been replaced, or a debugger may have patched the code.
     if (length < JUMP_BYTES || memcmp(function, prologue, length)) return false;
     uint8_t *page = page_near((uintptr_t)function);
     if (!page) return false;

@@ -1,4 +1,4 @@
-// The functions that stand in for probed ones: each records a call and passes it on unchanged.
+// The wrappers that replace probed functions: each records a call and passes it on unchanged.
 #include "preload.h"
 
 #if defined(__x86_64__)

@@ -1,4 +1,5 @@
-//! What stands in for Linux's facilities on other systems: an engine is ended by its process group, and not sampled.
+//! The functions of `linux.rs` on other systems. There an engine is stopped by its process group, and its CPU time and
+//! memory are not sampled.
 
 use std::process::Command;
 

@@ -1,0 +1,137 @@
+//! What the reader of every format produces: rows, and the reasons why some lines are not rows.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::error::{Error, Result};
+use crate::model::{ContentId, Skipped, Tokens};
+use crate::time::Nanos;
+use crate::workload::{Prompt, Role, Segment, TextSource};
+
+const MAX_SKIP_REASONS: usize = 20;
+const MAX_LINES_PER_REASON: usize = 10;
+
+/// One recorded request.
+#[derive(Clone, Debug, Default)]
+pub struct Row {
+    pub line: u64,
+    pub time: Nanos,
+    pub input: Tokens,
+    pub output: Tokens,
+    /// Boxed, because the largest files have none.
+    pub detail: Option<Box<Detail>>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Detail {
+    pub prompt: KnownPrompt,
+    pub session: Option<u64>,
+    /// Rows with an id wait for their `parent`; those without, for the row before them in their session.
+    pub id: Option<u64>,
+    pub parent: Option<u64>,
+    /// From the end of the request that this one waits for.
+    pub pause: Option<Nanos>,
+}
+
+/// The leading part of a prompt that the recording describes. The rest of the row's `input` is unique.
+#[derive(Clone, Debug, Default)]
+pub enum KnownPrompt {
+    #[default]
+    Nothing,
+    Segments(Prompt),
+    /// Block hashes, which are comparable only within one `scope`. An id takes a quarter of the memory of a segment.
+    Hashes {
+        scope: u64,
+        ids: Arc<[u64]>,
+        block_tokens: Tokens,
+    },
+}
+
+/// A line that is skipped, with the reason.
+#[derive(Clone, Debug)]
+pub struct InvalidRow {
+    pub line: u64,
+    pub reason: String,
+}
+
+pub enum ReadResult {
+    Row(Row),
+    Invalid(InvalidRow),
+    /// Nothing more can be read.
+    Fatal(Error),
+}
+
+pub type ReadResults = Box<dyn Iterator<Item = ReadResult> + Send>;
+
+impl Skipped {
+    pub fn add(&mut self, invalid_row: InvalidRow) {
+        let reason = if self.0.len() < MAX_SKIP_REASONS || self.0.contains_key(&invalid_row.reason) {
+            invalid_row.reason
+        } else {
+            "other flaws".into()
+        };
+        let lines = self.0.entry(reason).or_default();
+        lines.rows += 1;
+        if lines.first_lines.len() < MAX_LINES_PER_REASON {
+            lines.first_lines.push(invalid_row.line);
+        }
+    }
+}
+
+impl Row {
+    /// Why it cannot be sent, if it cannot. It still counts as a recorded request.
+    pub fn unsendable(&self) -> Option<InvalidRow> {
+        let reason = match (self.input, self.output) {
+            (_, 0) => "it has no output tokens, as a failed request has",
+            (0, _) => "it has no input tokens",
+            _ => return None,
+        };
+        Some(InvalidRow { line: self.line, reason: reason.into() })
+    }
+
+    /// The known part of its prompt. A recorded id may hash only its own block, so a segment's id also covers all
+    /// blocks before it.
+    pub fn segments(&self) -> Prompt {
+        match self.detail.as_ref().map_or(&KnownPrompt::Nothing, |detail| &detail.prompt) {
+            KnownPrompt::Nothing => Prompt::default(),
+            KnownPrompt::Segments(segments) => segments.clone(),
+            KnownPrompt::Hashes { scope, ids, block_tokens } => {
+                let mut content = ContentId(*scope);
+                let segment = |(id, start): (&u64, Tokens)| {
+                    content = ContentId::new(content.0, *id);
+                    let tokens = (self.input - start).min(*block_tokens);
+                    Segment { content, tokens, role: Role::User, source: TextSource::Block }
+                };
+                ids.iter().zip((0..self.input).step_by((*block_tokens).max(1) as usize)).map(segment).collect()
+            }
+        }
+    }
+
+    /// The memory that it takes. What it shares with other rows is divided among them.
+    pub(super) fn bytes(&self) -> usize {
+        let segment = |segment: &Segment| match &segment.source {
+            TextSource::Text(text) => size_of::<Segment>() + text.len() / Arc::strong_count(text),
+            _ => size_of::<Segment>(),
+        };
+        let prompt = |detail: &Detail| match &detail.prompt {
+            KnownPrompt::Nothing => 0,
+            KnownPrompt::Segments(segments) => match segments.shared_history() {
+                Some(history) => history.iter().map(segment).sum::<usize>() / Arc::strong_count(history),
+                None => segments.iter().map(segment).sum(),
+            },
+            KnownPrompt::Hashes { ids, .. } => size_of_val(&**ids),
+        };
+        size_of::<Row>() + self.detail.as_deref().map_or(0, |detail| size_of::<Detail>() + prompt(detail))
+    }
+}
+
+pub fn refuse_if_mostly_invalid(path: &Path, rows: usize, invalid_rows: &[InvalidRow]) -> Result<()> {
+    match invalid_rows.first() {
+        Some(first) if invalid_rows.len() > rows => {
+            let error = Error::input(format!("{}:{}: {}", path.display(), first.line, first.reason));
+            Err(error.help("most rows cannot be read; check the file, or name its columns with recording.columns"))
+        }
+        _ if rows == 0 => Err(Error::input(format!("{} holds no requests", path.display()))),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,61 @@
+//! The `[recording]` table of a workload.
+
+use std::path::PathBuf;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::model::{Format, TimeUnit, Tokens};
+use crate::time::Period;
+
+/// The `[recording]` table.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(rename = "Recording")]
+pub struct Settings {
+    /// A file, plain or gzipped; a folder of WEKA traces; or an earlier run.
+    pub path: PathBuf,
+    /// By default it is detected.
+    pub format: Option<Format>,
+    /// The unit of times that are plain numbers.
+    pub time_unit: Option<TimeUnit>,
+    /// Whether 03/04/2024 is in April.
+    pub day_first: Option<bool>,
+    /// The tokens that each of `hash_ids` stands for.
+    pub block_tokens: Option<Tokens>,
+    #[serde(default)]
+    pub columns: ColumnNames,
+    /// 2 replays twice as fast.
+    pub speed: Option<f64>,
+    /// The mean requests a second to reach, in place of `speed`.
+    pub rate: Option<f64>,
+    /// Where the slice starts, in recorded time from the first request.
+    #[serde(default)]
+    pub from: Period,
+    /// Where it ends; a request at exactly this time is left out.
+    pub until: Option<Period>,
+    /// The share of sessions to keep, each whole.
+    pub sample: Option<f64>,
+    /// The longest gap between arrivals and between turns, in recorded time.
+    pub max_idle: Option<Period>,
+    /// Multiplies every length, and keeps what prompts share.
+    pub length_scale: Option<f64>,
+    /// Multiplies answers' lengths, in place of `length_scale`.
+    pub output_scale: Option<f64>,
+    /// Scale lengths down until the longest request fits every engine.
+    #[serde(default)]
+    pub fit: bool,
+}
+
+/// The names of the columns, in a file of no known format.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct ColumnNames {
+    pub time: Option<String>,
+    pub input: Option<String>,
+    pub output: Option<String>,
+    pub session: Option<String>,
+    pub hash_ids: Option<String>,
+    /// The prompt's text, in place of `input`.
+    pub text: Option<String>,
+}
