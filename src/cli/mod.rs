@@ -65,7 +65,7 @@ enum Command {
     Open(open::Arguments),
     /// Show the change from one run to another, and exit with 1 on a regression
     Compare(compare::Arguments),
-    /// Show a live card of running engines, without sending any load
+    /// Show a live dashboard of running engines, without sending any load
     Watch(watch::Arguments),
     /// Pass traffic through to an engine, and write it down as a recording
     Record(record::Arguments),

@@ -48,13 +48,13 @@ pub fn main(Arguments { kind, dir, source, command }: Arguments) -> Result<Done>
         let error = Error::input(format!("a running engine already records into {}", folder.display()));
         return Err(error.help("stop it, or give this one another --port or --dir"));
     }
-    let armed = probe::arm(probes, &command, &BTreeMap::new(), &folder, source.as_deref())?;
-    let news = match armed.obstacle {
+    let setup = probe::prepare(probes, &command, &BTreeMap::new(), &folder, source.as_deref())?;
+    let news = match setup.obstacle {
         Some(obstacle) => format!("starting {} without probes: {obstacle}", kind.name),
         None => format!("probing {} into {}; {next}", kind.name, folder.display()),
     };
     let _ = writeln!(std::io::stderr(), "abreast: {}", printable(&news));
-    let cause = std::process::Command::new(&command[0]).args(&command[1..]).envs(armed.env).exec();
+    let cause = std::process::Command::new(&command[0]).args(&command[1..]).envs(setup.env).exec();
     Err(Error::engine(format!("cannot start {}: {cause}", command[0])))
 }
 

@@ -5,7 +5,7 @@ use crate::error::{Error, Exit, Result};
 use crate::interrupt;
 use crate::report::panel::Panel;
 use crate::time::{Nanos, Period, unix};
-use crate::watch::{Watch, card};
+use crate::watch::{Watch, dashboard};
 
 const MIN_INTERVAL: Nanos = Nanos::millis(100);
 
@@ -37,18 +37,18 @@ pub fn main(arguments: Arguments) -> Result<Done> {
     interrupt::catch();
     let mut watch = Watch::begin(&lineup)?;
     let watched = match Panel::on_stdout() {
-        _ if json => watch.follow(interval, count, |views| {
-            try_print(&format!("{}\n", serde_json::json!({"unix_ns": unix(), "engines": views})))
+        _ if json => watch.follow(interval, count, |statuses| {
+            try_print(&format!("{}\n", serde_json::json!({"unix_ns": unix(), "engines": statuses})))
         }),
-        None => watch.follow(interval, count, |views| try_print(&(card::render(views) + "\n"))),
+        None => watch.follow(interval, count, |statuses| try_print(&(dashboard::render(statuses) + "\n"))),
         Some(panel) => {
-            let watched = watch.follow(interval, count, |views| {
-                panel.draw(&card::render(views));
+            let watched = watch.follow(interval, count, |statuses| {
+                panel.draw(&dashboard::render(statuses));
                 true
             });
-            // The last card stays on the screen, whole.
+            // The last dashboard stays on the screen, whole.
             panel.clear();
-            print(&card::render(&watch.views()));
+            print(&dashboard::render(&watch.statuses()));
             watched
         }
     };

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use super::Check;
 use crate::engines::kind::Kind;
-use crate::engines::{Lineup, Place};
+use crate::engines::{Deployment, Lineup};
 use crate::error::Result;
 use crate::machine;
-use crate::probe::{self, Temporary};
+use crate::probe::{self, TempProbeFolder};
 use crate::text::count;
 
 /// Enough for 10,000 streams.
@@ -56,12 +56,14 @@ pub fn probes(lineup: Option<&Lineup>) -> Result<Vec<Check>> {
     let candidates: Vec<Candidate> = match lineup {
         Some(lineup) => {
             let launched = lineup.entries.iter().filter_map(|entry| {
-                let (Place::Launched(recipe), Some(kind)) = (&entry.place, &entry.kind) else { return None };
+                let (Deployment::Launched(launch_settings), Some(kind)) = (&entry.deployment, &entry.kind) else {
+                    return None;
+                };
                 Some((
                     entry.name.clone().unwrap_or(kind.name.clone()),
                     kind.clone(),
-                    recipe.command.clone(),
-                    recipe.env.clone(),
+                    launch_settings.command.clone(),
+                    launch_settings.env.clone(),
                 ))
             });
             launched.collect()
@@ -90,7 +92,7 @@ fn probe_check((name, kind, command, env): &Candidate) -> Check {
             format!("not checked: `{}` is not on PATH, and --lineup can name it", program.join(" ")),
         );
     }
-    match Temporary::create().and_then(|folder| probe::obstacle(probes, program, env, folder.path())) {
+    match TempProbeFolder::create().and_then(|folder| probe::obstacle(probes, program, env, folder.path())) {
         Ok(None) => Check::new(&title, "nothing stands in their way; `abreast trace` lists each function found".into()),
         Ok(Some(obstacle)) => Check::new(&title, obstacle).unless(false, "docs/tracing.md says what probes need"),
         Err(error) => Check::new(&title, error.to_string()).unless(false, "set TMPDIR to a folder of your own"),

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::findings::stats::Sample;
 use crate::findings::{Distribution, Findings};
 use crate::model::Run;
-use crate::probe::Temporary;
+use crate::probe::TempProbeFolder;
 use crate::runner::{Options, Runner, Step};
 use crate::tables::Folder;
 use crate::text::{count, figure};
@@ -34,7 +34,7 @@ pub struct Measured {
 
 pub fn measure() -> Result<Measured> {
     let lineup = Lineup::attach(&[format!("127.0.0.1:{}", beat::start()?)], None, None)?;
-    let scratch = Temporary::create()?;
+    let scratch = TempProbeFolder::create()?;
     let mut runner = Runner::new(Options::new("doctor", lineup, Folder::create(scratch.path())?));
     runner.say("Measuring abreast itself against a server of its own, for about ten seconds.");
     let mut play = |load: &str| {

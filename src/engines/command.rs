@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::kind::{Kind, Launch};
-use super::lineup::Recipe;
+use super::lineup::LaunchSettings;
 use super::placeholders::fill;
-use super::{Entry, Sizing, flag_value};
+use super::{LineupEntry, Sizing, flag_value};
 use crate::error::{Error, Result};
 use crate::model::KvPool;
 
@@ -17,7 +17,7 @@ const PORT: &str = "{port}";
 const SPARE_HTTP_THREADS: u32 = 8;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Command {
+pub struct LaunchCommand {
     pub program: Vec<String>,
     pub args: Vec<String>,
     pub env: BTreeMap<String, String>,
@@ -25,9 +25,15 @@ pub struct Command {
     pub alias: String,
 }
 
-impl Command {
-    pub fn new(entry: &Entry, kind: &Kind, launch: &Launch, recipe: &Recipe, sizing: &Sizing) -> Result<Command> {
-        let given = |flag: &str| flag_value(&recipe.args, &launch.spellings_of(flag));
+impl LaunchCommand {
+    pub fn new(
+        entry: &LineupEntry,
+        kind: &Kind,
+        launch: &Launch,
+        launch_settings: &LaunchSettings,
+        sizing: &Sizing,
+    ) -> Result<LaunchCommand> {
+        let given = |flag: &str| flag_value(&launch_settings.args, &launch.spellings_of(flag));
         let alias = alias(entry.model.as_deref().unwrap_or(&kind.name));
         let block_tokens = launch
             .block_tokens
@@ -63,20 +69,23 @@ impl Command {
         let filled = |words: &[String]| words.iter().map(|word| fill(word, &value)).collect::<Option<Vec<String>>>();
         let mut args = Vec::new();
         for group in default_args {
-            if entry.model.is_none() && recipe.args.is_empty() && group.iter().any(|word| word.contains("{model}")) {
+            if entry.model.is_none()
+                && launch_settings.args.is_empty()
+                && group.iter().any(|word| word.contains("{model}"))
+            {
                 return Err(
                     Error::input("it has no `model` to launch with").help("add model = \"PATH\" to its [[engine]]")
                 );
             }
             args.extend(filled(group).into_iter().flatten().filter(|word| !word.is_empty()));
         }
-        args.extend(recipe.args.iter().cloned());
+        args.extend(launch_settings.args.iter().cloned());
         let mut env: BTreeMap<_, _> =
             launch.env.iter().filter_map(|(name, text)| Some((name.clone(), fill(text, &value)?))).collect();
-        env.extend(recipe.env.clone());
-        let program = recipe.command.clone().or_else(|| filled(&launch.command)).unwrap_or_default();
+        env.extend(launch_settings.env.clone());
+        let program = launch_settings.command.clone().or_else(|| filled(&launch.command)).unwrap_or_default();
         let alias = launch.served_model.as_ref().and_then(|name| fill(name, &value)).unwrap_or(alias.clone());
-        Ok(Command { program, args, env, alias })
+        Ok(LaunchCommand { program, args, env, alias })
     }
 
     /// The port that the user's own flags set, if they do.
@@ -84,9 +93,9 @@ impl Command {
         flag_value(&self.args, &["--port"])?.parse().ok()
     }
 
-    pub fn on_port(&self, port: u16) -> Command {
+    pub fn on_port(&self, port: u16) -> LaunchCommand {
         let with_port = |word: &String| word.replace(PORT, &port.to_string());
-        Command {
+        LaunchCommand {
             program: self.program.iter().map(with_port).collect(),
             args: self.args.iter().map(with_port).collect(),
             env: self.env.iter().map(|(name, value)| (name.clone(), with_port(value))).collect(),
@@ -122,7 +131,7 @@ fn alias(model: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::super::{Lineup, Place};
+    use super::super::{Deployment, Lineup};
     use super::*;
     use crate::workload::CacheRequest;
 
@@ -131,9 +140,14 @@ mod tests {
         std::fs::write(&file, lineup).unwrap();
         let lineup = Lineup::open(file.path()).unwrap();
         let sizing = Sizing::new(&lineup, &CacheRequest::default(), Some(users), longest, false);
-        let command = |entry: &Entry| {
-            let (Place::Launched(recipe), Some(kind)) = (&entry.place, &entry.kind) else { panic!() };
-            Command::new(entry, kind, kind.launch.as_ref().unwrap(), recipe, &sizing).unwrap().words().join(" ")
+        let command = |entry: &LineupEntry| {
+            let (Deployment::Launched(launch_settings), Some(kind)) = (&entry.deployment, &entry.kind) else {
+                panic!()
+            };
+            LaunchCommand::new(entry, kind, kind.launch.as_ref().unwrap(), launch_settings, &sizing)
+                .unwrap()
+                .words()
+                .join(" ")
         };
         lineup.entries.iter().map(command).collect()
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value};
 
-use super::template::{LEAD, Template};
+use super::template::{FIRST_WORD, Template};
 use super::vocabulary::{Vocabulary, escaped};
 use crate::model::{ContentId, Piece, Tokens};
 use crate::plan::Request;
@@ -177,7 +177,7 @@ impl RequestEncoder {
 
     fn write_content(&self, message: &Message, answers: &Answers, body: &mut String) {
         if self.form == PromptForm::Chat && message.segments[0].is_exact() {
-            body.push_str(LEAD);
+            body.push_str(FIRST_WORD);
         }
         for (position, (segment, tokens)) in message.segments.iter().zip(&message.lengths).enumerate() {
             match (&segment.source, self.form) {

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::kind::{FactSource, Kind};
-use super::{Command, Http, path_for, weights};
+use super::{Http, LaunchCommand, path_for, weights};
 use crate::model::{Capacity, KvPool};
 use crate::wire::prometheus::{self, Sample};
 
@@ -14,8 +14,8 @@ use crate::wire::prometheus::{self, Sample};
 const SCRAPE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(3);
 
 /// How a launched engine was started, and what it wrote while starting.
-pub struct Started {
-    pub command: Command,
+pub struct LaunchInfo {
+    pub command: LaunchCommand,
     pub log: String,
     /// The ancestor of all of the engine's processes.
     pub supervisor_pid: u32,
@@ -26,7 +26,7 @@ pub struct FactReader<'a> {
     pub kind: &'a Kind,
     pub model: &'a str,
     pub model_entry: &'a Value,
-    pub started: Option<&'a Started>,
+    pub launched: Option<&'a LaunchInfo>,
 }
 
 impl FactReader<'_> {
@@ -46,7 +46,7 @@ impl FactReader<'_> {
                 facts.insert(fact.clone(), crate::secrets::excerpt(&value, 500));
             }
         }
-        if let Some(checkpoint) = facts.get("checkpoint").filter(|_| self.started.is_some()).cloned() {
+        if let Some(checkpoint) = facts.get("checkpoint").filter(|_| self.launched.is_some()).cloned() {
             for (fact, value) in weights::facts(Path::new(&checkpoint)) {
                 facts.entry(fact.to_owned()).or_insert(value);
             }
@@ -84,7 +84,7 @@ impl FactReader<'_> {
                 None => Some(sample.value.to_string()),
             };
         }
-        let Started { command, log, .. } = self.started?;
+        let LaunchInfo { command, log, .. } = self.launched?;
         if let Some(flag) = &source.flag {
             return command.value(self.kind.launch.as_ref()?, flag).or(source.default.clone());
         }

@@ -35,7 +35,7 @@ pub struct Reply {
 }
 
 /// Why there was no HTTP response.
-pub type Unanswered = String;
+pub type TransportError = String;
 
 impl Reply {
     /// The body of a 200.
@@ -97,15 +97,15 @@ impl Http {
         http
     }
 
-    pub fn get(&self, path: &str) -> std::result::Result<Reply, Unanswered> {
+    pub fn get(&self, path: &str) -> std::result::Result<Reply, TransportError> {
         self.get_within(path, DEFAULT_TIMEOUT)
     }
 
-    pub fn get_within(&self, path: &str, timeout: Duration) -> std::result::Result<Reply, Unanswered> {
+    pub fn get_within(&self, path: &str, timeout: Duration) -> std::result::Result<Reply, TransportError> {
         self.send(self.client.get(self.address.url(path)).timeout(timeout)).and_then(read_reply)
     }
 
-    pub fn post(&self, path: &str, body: Vec<u8>, timeout: Duration) -> std::result::Result<Response, Unanswered> {
+    pub fn post(&self, path: &str, body: Vec<u8>, timeout: Duration) -> std::result::Result<Response, TransportError> {
         self.send(
             self.client
                 .post(self.address.url(path))
@@ -116,7 +116,7 @@ impl Http {
     }
 
     /// An idle connection would hold one of llama.cpp's HTTP threads, so none is kept.
-    fn send(&self, request: RequestBuilder) -> std::result::Result<Response, Unanswered> {
+    fn send(&self, request: RequestBuilder) -> std::result::Result<Response, TransportError> {
         let request = request.headers(self.headers.clone()).header(CONNECTION, "close");
         request.send().map_err(|error| root_cause(&error.without_url()))
     }
@@ -128,7 +128,7 @@ pub fn path_for(path: &str, model: &str) -> String {
     path.replace("{model}", &utf8_percent_encode(model, RESERVED).to_string())
 }
 
-pub fn read_reply(response: Response) -> std::result::Result<Reply, Unanswered> {
+pub fn read_reply(response: Response) -> std::result::Result<Reply, TransportError> {
     let status = response.status().as_u16();
     let headers = response.headers().clone();
     let mut body = Vec::new();

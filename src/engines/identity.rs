@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::facts::{FactReader, Started};
+use super::facts::{FactReader, LaunchInfo};
 use super::http::Reply;
 use super::kind::Kind;
 use super::lineup::KEY_VARIABLE;
-use super::{Entry, Http};
+use super::{Http, LineupEntry};
 use crate::error::{Error, Result};
 use crate::model::Capacity;
 use crate::protocol::error_message;
@@ -25,21 +25,21 @@ pub struct Identity {
 }
 
 impl Identity {
-    pub fn find(entry: &Entry, http: Http, started: Option<&Started>) -> Result<Identity> {
+    pub fn find(entry: &LineupEntry, http: Http, launched: Option<&LaunchInfo>) -> Result<Identity> {
         let reply = http.get("/v1/models").map_err(|cause| unreachable_error(&http, &cause))?;
         let models = reply
             .json()
             .and_then(|mut json| json.get_mut("data").map(Value::take))
             .and_then(|data| serde_json::from_value::<Vec<Value>>(data).ok());
-        let model_entry = match (models, started, &entry.model) {
+        let model_entry = match (models, launched, &entry.model) {
             // This kind cannot be given an alias, so only the model with the expected name is accepted.
-            (Some(models), Some(started), _)
+            (Some(models), Some(launched), _)
                 if entry.kind.iter().flat_map(|kind| &kind.launch).any(|launch| launch.served_model.is_some()) =>
             {
-                choose_model(&models, Some(&started.command.alias))?
+                choose_model(&models, Some(&launched.command.alias))?
             }
-            (Some(models), Some(started), _) => {
-                choose_model(&models, Some(&started.command.alias)).or_else(|_| choose_model(&models, None))?
+            (Some(models), Some(launched), _) => {
+                choose_model(&models, Some(&launched.command.alias)).or_else(|_| choose_model(&models, None))?
             }
             (Some(models), None, wanted) if !models.is_empty() || wanted.is_none() => {
                 choose_model(&models, wanted.as_deref())?
@@ -53,7 +53,7 @@ impl Identity {
         };
         let model = model_entry["id"].as_str().unwrap_or_default().to_owned();
         let mut facts =
-            FactReader { http: &http, kind: &kind, model: &model, model_entry: &model_entry, started }.facts();
+            FactReader { http: &http, kind: &kind, model: &model, model_entry: &model_entry, launched }.facts();
         facts.extend(entry.disclosure.clone());
         let capacity = Capacity::from_facts(&facts, &kind);
         facts.extend(

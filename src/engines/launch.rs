@@ -13,7 +13,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, getpgid, kill_process_group};
 
 use super::variables::{HiddenValues, names_a_credential};
-use super::{Address, Command, Http, KnownSettings, given_variables, supervisor};
+use super::{Address, Http, KnownSettings, LaunchCommand, given_variables, supervisor};
 use crate::error::{Error, Result};
 use crate::time::{Nanos, monotonic};
 use crate::{interrupt, machine, secrets};
@@ -26,9 +26,9 @@ const HEAD_BYTES: usize = 1 << 20;
 /// Both engines answer their health check at once, however busy they are.
 pub const HEALTH_TIMEOUT: Nanos = Nanos::secs(10);
 
-pub struct Running {
+pub struct EngineProcess {
     /// As it was started, with its port.
-    pub command: Command,
+    pub command: LaunchCommand,
     pub address: Address,
     supervisor: Child,
     /// The engine's process group, once it is ready.
@@ -43,13 +43,13 @@ struct Log {
     tail: VecDeque<String>,
 }
 
-impl Running {
+impl EngineProcess {
     pub fn start(
-        command: &Command,
+        command: &LaunchCommand,
         settings: &KnownSettings,
         cpus: Option<&[usize]>,
         log_path: &Path,
-    ) -> Result<Running> {
+    ) -> Result<EngineProcess> {
         let failed = |cause: std::io::Error| Error::engine(format!("cannot start it: {cause}"));
         let listener = TcpListener::bind(("127.0.0.1", command.fixed_port().unwrap_or(0))).map_err(failed)?;
         let port = listener.local_addr().map_err(failed)?.port();
@@ -81,7 +81,7 @@ impl Running {
         supervisor.stdin(Stdio::piped()).stdout(input.try_clone().map_err(failed)?).stderr(input).process_group(0);
         let log = Arc::<Mutex<Log>>::default();
         let started = monotonic();
-        let running = Running {
+        let running = EngineProcess {
             address: Address::loopback(port)?,
             supervisor: supervisor.spawn().map_err(failed)?,
             group: None,
@@ -96,8 +96,8 @@ impl Running {
     /// Returns the time since it was started.
     pub fn wait_until_ready(&mut self, http: &Http, path: &str, timeout: Nanos) -> Result<Nanos> {
         loop {
-            if let Some(death) = self.death() {
-                return Err(Error::engine(format!("before it was ready, {death}")));
+            if let Some(report) = self.exit_report() {
+                return Err(Error::engine(format!("before it was ready, {report}")));
             }
             let (http, path) = (http.clone(), path.to_owned());
             let answered = interrupt::abandonable(move || http.get_within(&path, Duration::from_secs(2)))?;
@@ -118,7 +118,7 @@ impl Running {
     }
 
     /// How it ended, if it has, with the end of its log.
-    pub fn death(&mut self) -> Option<String> {
+    pub fn exit_report(&mut self) -> Option<String> {
         self.supervisor.try_wait().ok()??;
         let code = self.exit_code();
         // The thread that copies the log drops its reference after the last line.
@@ -144,7 +144,7 @@ impl Running {
     }
 
     /// Describes the failure if the engine is running and does not answer at `path`.
-    pub fn hang(&self, http: &Http, path: &str) -> Option<String> {
+    pub fn hang_report(&self, http: &Http, path: &str) -> Option<String> {
         let (http, path) = (http.clone(), path.to_owned());
         let answered = interrupt::abandonable(move || http.get_within(&path, HEALTH_TIMEOUT.to_duration())).ok()?;
         answered.err().map(|cause| format!("it stopped answering ({cause}). {}", self.log_tail()))
@@ -160,7 +160,7 @@ impl Running {
     }
 
     /// Whether the end of its log names `flag` in an error, and not merely in a list of flags.
-    pub fn complained_of(&self, flag: &str) -> bool {
+    pub fn refused_flag(&self, flag: &str) -> bool {
         let is_complaint = |line: &str| ["error", "unknown", "unrecognized"].iter().any(|word| line.contains(word));
         self.log().tail.iter().any(|line| line.contains(flag) && is_complaint(&line.to_lowercase()))
     }
@@ -179,14 +179,14 @@ impl Running {
     }
 
     /// Begins to stop it without waiting, so that several engines can stop in parallel.
-    pub fn dismiss(&mut self) {
+    pub fn begin_stop(&mut self) {
         drop(self.supervisor.stdin.take());
     }
 }
 
-impl Drop for Running {
+impl Drop for EngineProcess {
     fn drop(&mut self) {
-        self.dismiss();
+        self.begin_stop();
         self.exit_code();
     }
 }

@@ -95,15 +95,15 @@ pub struct Lineup {
     pub kv_pool: KvPool,
     pub memory_bandwidth_gb_s: Option<f64>,
     pub published: Vec<Published>,
-    pub entries: Vec<Entry>,
+    pub entries: Vec<LineupEntry>,
 }
 
 #[derive(Clone)]
-pub struct Entry {
+pub struct LineupEntry {
     /// None if the user gave none. The engine is then named after its kind, once that is known.
     pub name: Option<String>,
     pub kind: Option<Arc<Kind>>,
-    pub place: Place,
+    pub deployment: Deployment,
     pub model: Option<String>,
     pub key: Option<String>,
     pub source: Option<PathBuf>,
@@ -112,14 +112,14 @@ pub struct Entry {
 }
 
 #[derive(Clone)]
-pub enum Place {
+pub enum Deployment {
     Attached(Address),
-    Launched(Recipe),
+    Launched(LaunchSettings),
 }
 
 /// How a lineup entry says to launch its engine.
 #[derive(Clone)]
-pub struct Recipe {
+pub struct LaunchSettings {
     pub command: Option<Vec<String>>,
     pub args: Vec<String>,
     pub env: BTreeMap<String, String>,
@@ -135,10 +135,10 @@ impl Lineup {
             let named = text.split_once('=').filter(|(name, _)| !name.contains([':', '/', '?', '@']));
             let (name, url) = named.map_or((None, text.as_str()), |(name, url)| (Some(name), url));
             name.map(check_name).transpose().map_err(Error::input)?;
-            Ok(Entry {
+            Ok(LineupEntry {
                 name: name.map(str::to_owned),
                 kind: None,
-                place: Place::Attached(Address::parse(url)?),
+                deployment: Deployment::Attached(Address::parse(url)?),
                 model: model.map(str::to_owned),
                 key: key.clone(),
                 source: None,
@@ -173,12 +173,12 @@ impl Lineup {
 }
 
 impl EngineTable {
-    fn entry(&self, document: &Document, table: &str) -> Result<Entry> {
+    fn entry(&self, document: &Document, table: &str) -> Result<LineupEntry> {
         let error_at = |key: &str, message: String| document.error_at(&format!("{table}.{key}"), message);
         let path_at = |key: &str, path: &Path| document.path_at(&format!("{table}.{key}"), path);
         self.name.as_deref().map(check_name).transpose().map_err(|why| error_at("name", why))?;
         let kind = self.kind.as_deref().map(|name| find_kind(name, document, &format!("{table}.kind"))).transpose()?;
-        let (place, model, key) = match &self.url {
+        let (deployment, model, key) = match &self.url {
             Some(url) => {
                 let launch_keys = [
                     ("command", self.command.is_some()),
@@ -201,7 +201,7 @@ impl EngineTable {
                     return Err(error.help("start it as `abreast probe --source DIR -- COMMAND`"));
                 }
                 let address = Address::parse(url).map_err(|error| error_at("url", error.to_string()))?;
-                (Place::Attached(address), self.model.clone(), key_from_variable(self.api_key_env.as_deref()))
+                (Deployment::Attached(address), self.model.clone(), key_from_variable(self.api_key_env.as_deref()))
             }
             None => {
                 if kind.as_ref().is_none_or(|kind| kind.launch.is_none()) {
@@ -213,13 +213,13 @@ impl EngineTable {
                 }
                 let own = self.key_from_launch_settings().filter(|_| self.api_key_env.is_none());
                 let key = own.map_or_else(|| key_from_variable(self.api_key_env.as_deref()), |key| Ok(Some(key)));
-                (Place::Launched(self.recipe(document, table)?), self.model_path(document, table)?, key)
+                (Deployment::Launched(self.launch_settings(document, table)?), self.model_path(document, table)?, key)
             }
         };
-        Ok(Entry {
+        Ok(LineupEntry {
             name: self.name.clone(),
             kind,
-            place,
+            deployment,
             model,
             key: key.map_err(|why| error_at("api_key_env", why))?,
             source: self.source.as_deref().map(|path| path_at("source", path)),
@@ -236,7 +236,7 @@ impl EngineTable {
         keys.split(',').next().map(str::to_owned)
     }
 
-    fn recipe(&self, document: &Document, table: &str) -> Result<Recipe> {
+    fn launch_settings(&self, document: &Document, table: &str) -> Result<LaunchSettings> {
         let mut command = self.command.clone();
         match command.as_deref_mut() {
             Some([]) => return Err(document.error_at(&format!("{table}.command"), "the command is empty")),
@@ -247,7 +247,7 @@ impl EngineTable {
             _ => {}
         }
         let cpus = self.cpus.as_ref().map(|cpus| parse_cpus(&cpus.text())).transpose();
-        let recipe = Recipe {
+        let launch_settings = LaunchSettings {
             command,
             args: self.args.iter().map(StringOrNumber::text).collect(),
             env: self.env.iter().map(|(name, value)| (name.clone(), value.text())).collect(),
@@ -255,9 +255,11 @@ impl EngineTable {
             ready_timeout: self.ready_timeout.map_or(Nanos::secs(900), |timeout| timeout.0),
         };
         // Redacting remembers each key that it finds, so that the key is hidden wherever it appears later.
-        secrets::redact_command(&[recipe.command.clone().unwrap_or_default(), recipe.args.clone()].concat());
-        recipe.env.iter().for_each(|(name, value)| drop(secrets::redact_named(name, value)));
-        Ok(recipe)
+        secrets::redact_command(
+            &[launch_settings.command.clone().unwrap_or_default(), launch_settings.args.clone()].concat(),
+        );
+        launch_settings.env.iter().for_each(|(name, value)| drop(secrets::redact_named(name, value)));
+        Ok(launch_settings)
     }
 
     /// A file or folder beside the lineup, or else a name that the engine or its wrapper resolves.
@@ -305,7 +307,7 @@ fn key_from_variable(variable: Option<&str>) -> std::result::Result<Option<Strin
 }
 
 /// What an engine is called where the user gave no name: its kind, with a number if that is taken.
-pub fn free_name(kind: &str, is_taken: impl Fn(&str) -> bool) -> String {
+pub fn unused_name(kind: &str, is_taken: impl Fn(&str) -> bool) -> String {
     let mut names = (1..).map(|number| if number == 1 { kind.to_owned() } else { format!("{kind}-{number}") });
     names.find(|name| !is_taken(name)).unwrap_or_default()
 }
@@ -317,7 +319,7 @@ fn check_name(name: &str) -> std::result::Result<(), String> {
         .ok_or_else(|| "an engine's name has from 1 to 60 characters, none of them a control character".into())
 }
 
-fn check_names(entries: &[Entry]) -> std::result::Result<(), (usize, String)> {
+fn check_names(entries: &[LineupEntry]) -> std::result::Result<(), (usize, String)> {
     if !(1..=MAX_ENGINES).contains(&entries.len()) {
         return Err((0, format!("a lineup has from 1 to {MAX_ENGINES} engines")));
     }

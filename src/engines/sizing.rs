@@ -1,6 +1,6 @@
 //! How large a cache, and how many slots, launched engines get. All get the same number of tokens.
 
-use super::{Lineup, Place};
+use super::{Deployment, Lineup};
 use crate::model::{KvPool, Tokens};
 use crate::workload::CacheRequest;
 
@@ -34,7 +34,7 @@ impl Sizing {
         let kv_pool = asked.kv_pool.unwrap_or(lineup.kv_pool);
         let budget = asked.kv_tokens.or(lineup.kv_tokens).map(|tokens| tokens / TOKEN_MULTIPLE * TOKEN_MULTIPLE);
         let context_tokens = context_for(longest);
-        let launches = lineup.entries.iter().filter(|entry| matches!(entry.place, Place::Launched(_)));
+        let launches = lineup.entries.iter().filter(|entry| matches!(entry.deployment, Deployment::Launched(_)));
         let multiple = launches.filter_map(|entry| entry.kind.as_ref()?.launch.as_ref()?.slot_multiple).max();
         let split = budget.zip(multiple).filter(|_| kv_pool == KvPool::Split);
         let slots_that_fit =

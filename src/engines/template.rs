@@ -9,7 +9,7 @@ use crate::workload::Role;
 
 /// The first word of every generated message, which is counted as part of the template. Many templates trim a message,
 /// and a word that has lost its leading space may be several tokens.
-pub const LEAD: &str = "So";
+pub const FIRST_WORD: &str = "So";
 
 /// The tokens before a message, by its role and the role before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -40,7 +40,7 @@ impl Template {
         let gaps = |roles: &[Role]| {
             let markers: Vec<(&str, u64)> = vocabulary.markers().take(roles.len() * 3).collect();
             let message = |(role, words): (&Role, &[(&str, u64)])| {
-                let content = words.iter().fold(LEAD.to_owned(), |text, (word, _)| format!("{text} {word}"));
+                let content = words.iter().fold(FIRST_WORD.to_owned(), |text, (word, _)| format!("{text} {word}"));
                 json!({"role": role.name(), "content": content})
             };
             let ids = tokenize_chat(identity, roles.iter().zip(markers.chunks(3)).map(message).collect())?;

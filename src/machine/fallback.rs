@@ -3,7 +3,7 @@
 
 use std::process::Command;
 
-use super::Usage;
+use super::ResourceUsage;
 use crate::model::{Hardware, WallClock};
 
 pub fn allowed_cpus() -> Option<Vec<usize>> {
@@ -18,7 +18,7 @@ pub fn descendants(_ancestor: u32) -> Vec<u32> {
     Vec::new()
 }
 
-pub fn usage(_pids: &[u32]) -> Option<Usage> {
+pub fn usage(_pids: &[u32]) -> Option<ResourceUsage> {
     None
 }
 

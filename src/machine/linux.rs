@@ -8,7 +8,7 @@ use std::process::Command;
 use rustix::process::{Signal, getpid, set_child_subreaper, set_parent_process_death_signal};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use super::Usage;
+use super::ResourceUsage;
 use crate::model::{Hardware, WallClock};
 use crate::time::Nanos;
 
@@ -59,12 +59,13 @@ pub fn descendants(ancestor: u32) -> Vec<u32> {
 }
 
 /// Resident memory is summed, so pages that the processes share count more than once.
-pub fn usage(pids: &[u32]) -> Option<Usage> {
+pub fn usage(pids: &[u32]) -> Option<ResourceUsage> {
     let stats: Vec<Vec<u64>> = pids.iter().filter_map(|pid| stat(*pid)).filter(|stat| stat.len() == 22).collect();
     let ticks: u64 = stats.iter().flat_map(|stat| &stat[11..15]).sum();
     let pages: u64 = stats.iter().map(|stat| stat[21]).sum();
     let cpu_seconds = ticks as f64 / rustix::param::clock_ticks_per_second() as f64;
-    (!stats.is_empty()).then_some(Usage { cpu_seconds, memory_bytes: pages * rustix::param::page_size() as u64 })
+    (!stats.is_empty())
+        .then_some(ResourceUsage { cpu_seconds, memory_bytes: pages * rustix::param::page_size() as u64 })
 }
 
 pub fn hardware() -> Hardware {

@@ -15,7 +15,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use gpu::Gpus;
 pub use procfs::{Process, cpu_flags, listeners};
-pub use resources::Usage;
+pub use resources::ResourceUsage;
 pub use system::{
     allowed_cpus, become_supervisor, clock_source, descendants, die_with_parent, local_ports, prefer_prompt_wakeups,
     usage, wall_clock,

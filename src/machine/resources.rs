@@ -2,7 +2,7 @@
 
 /// What a set of processes has used.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Usage {
+pub struct ResourceUsage {
     pub cpu_seconds: f64,
     pub memory_bytes: u64,
 }

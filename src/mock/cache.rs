@@ -9,7 +9,7 @@ pub struct KvCache {
     block_tokens: usize,
     caches_prefixes: bool,
     /// Each computed block, by its hash.
-    blocks: HashMap<u64, Block>,
+    blocks: HashMap<u64, KvBlock>,
     /// The hashes of the blocks that no request references, by the time at which they were freed.
     free: BTreeMap<u64, u64>,
     /// Blocks that are held but not yet computed, or not yet full.
@@ -17,7 +17,7 @@ pub struct KvCache {
     clock: u64,
 }
 
-struct Block {
+struct KvBlock {
     references: u32,
     freed_at: u64,
 }
@@ -73,7 +73,7 @@ impl KvCache {
     }
 
     fn reference(&mut self, hash: u64) {
-        let block = self.blocks.entry(hash).or_insert(Block { references: 0, freed_at: 0 });
+        let block = self.blocks.entry(hash).or_insert(KvBlock { references: 0, freed_at: 0 });
         self.free.remove(&std::mem::take(&mut block.freed_at));
         block.references += 1;
     }

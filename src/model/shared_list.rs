@@ -11,19 +11,19 @@ const CHUNK_ITEMS: usize = 16;
 /// An immutable list: a chain of full chunks, which other lists may share, and then the remaining items.
 #[derive(Clone)]
 pub struct SharedList<T> {
-    last_chunk: Option<Arc<Chunk<T>>>,
+    last_chunk: Option<Arc<ListChunk<T>>>,
     remainder: Box<[T]>,
 }
 
-struct Chunk<T> {
-    previous: Option<Arc<Chunk<T>>>,
+struct ListChunk<T> {
+    previous: Option<Arc<ListChunk<T>>>,
     items: [T; CHUNK_ITEMS],
 }
 
 impl<T> SharedList<T> {
     pub fn iter(&self) -> impl Iterator<Item = &T> + Clone {
         let newest_first = std::iter::successors(self.last_chunk.as_deref(), |chunk| chunk.previous.as_deref());
-        let chunks: Vec<&Chunk<T>> = newest_first.collect();
+        let chunks: Vec<&ListChunk<T>> = newest_first.collect();
         chunks.into_iter().rev().flat_map(|chunk| &chunk.items).chain(&self.remainder)
     }
 }
@@ -54,7 +54,7 @@ impl<T: fmt::Debug> fmt::Debug for SharedList<T> {
 }
 
 /// Frees a chain in a loop, since recursion would overflow the stack on a long one.
-impl<T> Drop for Chunk<T> {
+impl<T> Drop for ListChunk<T> {
     fn drop(&mut self) {
         let mut previous = self.previous.take();
         while let Some(mut chunk) = previous.and_then(Arc::into_inner) {
@@ -66,7 +66,7 @@ impl<T> Drop for Chunk<T> {
 /// Makes lists that share their leading chunks with those that it made earlier.
 pub struct ListPool<T> {
     /// By the address of the previous chunk and a hash of the items.
-    chunks: HashMap<(usize, u64), Arc<Chunk<T>>>,
+    chunks: HashMap<(usize, u64), Arc<ListChunk<T>>>,
 }
 
 impl<T> Default for ListPool<T> {
@@ -85,14 +85,14 @@ impl<T: Copy + Eq + Hash> ListPool<T> {
         SharedList { last_chunk, remainder: remainder.into() }
     }
 
-    fn chunk(&mut self, previous: Option<Arc<Chunk<T>>>, items: &[T; CHUNK_ITEMS]) -> Arc<Chunk<T>> {
+    fn chunk(&mut self, previous: Option<Arc<ListChunk<T>>>, items: &[T; CHUNK_ITEMS]) -> Arc<ListChunk<T>> {
         // A pooled chunk keeps its previous one alive, so an address in a key is never reused.
         let address = previous.as_ref().map_or(0, |previous| Arc::as_ptr(previous).addr());
         let key = (address, self.chunks.hasher().hash_one(items));
         if let Some(pooled) = self.chunks.get(&key).filter(|pooled| pooled.items == *items) {
             return pooled.clone();
         }
-        let chunk = Arc::new(Chunk { previous, items: *items });
+        let chunk = Arc::new(ListChunk { previous, items: *items });
         self.chunks.insert(key, chunk.clone());
         chunk
     }

@@ -7,7 +7,7 @@ use super::Load;
 use super::random::{Purpose, generator};
 use crate::model::Phase;
 use crate::time::Nanos;
-use crate::workload::{Arrival, Process, RateStage};
+use crate::workload::{Arrival, ArrivalProcess, RateStage};
 
 pub fn times(arrival: &Arrival, load: Load, seed: u64, phase: Phase) -> impl Iterator<Item = Nanos> + Send + use<> {
     let constant_rate = match (load, phase) {
@@ -29,7 +29,7 @@ fn times_at_unit_rate(arrival: &Arrival, seed: u64) -> impl Iterator<Item = f64>
     let mut random = generator(seed, Purpose::Arrival, 0);
     let mut sum = 0.0;
     (0_u64..).map(move |index| {
-        if process == Process::Constant {
+        if process == ArrivalProcess::Constant {
             return index as f64;
         }
         sum += match gamma {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Load, Recorded, Sessions, arrivals, random, synthetic};
 use crate::model::{Phase, mix};
 use crate::time::Nanos;
-use crate::workload::{Process, Workload};
+use crate::workload::{ArrivalProcess, Workload};
 
 const DEFAULT_DURATION: Nanos = Nanos::secs(60);
 
@@ -83,7 +83,7 @@ impl Level {
         };
         let mut sessions = random::with_think_time_and_cancellations(self.workload.clone(), seed, sessions);
         if let (Some(arrival), Load::Rate(_) | Load::Stages) = (&self.workload.arrival, self.load) {
-            debug_assert_ne!(arrival.process(), Process::Closed);
+            debug_assert_ne!(arrival.process(), ArrivalProcess::Closed);
             let times = arrivals::times(arrival, self.load, seed, phase);
             sessions = Box::new(sessions.zip(times).map(|(mut session, time)| {
                 session.requests.iter_mut().for_each(|request| request.at = time);

@@ -9,7 +9,7 @@ use rand_distr::StandardNormal;
 
 use super::Sessions;
 use crate::model::Tokens;
-use crate::workload::{Distribution, Length, Workload};
+use crate::workload::{Length, LengthDistribution, Workload};
 
 #[derive(Clone, Copy)]
 pub enum Purpose {
@@ -34,10 +34,12 @@ pub fn generator(seed: u64, purpose: Purpose, index: u64) -> ChaCha8Rng {
 
 pub fn sample_length(length: &Length, random: &mut ChaCha8Rng) -> Tokens {
     let sample = match &length.distribution {
-        Distribution::Uniform => return random.random_range(length.min..=length.max),
-        Distribution::Normal { mean, sd } => mean + sd * random.sample::<f64, _>(StandardNormal),
-        Distribution::LogNormal { median, sigma } => median * (sigma * random.sample::<f64, _>(StandardNormal)).exp(),
-        Distribution::Mixture(parts) => {
+        LengthDistribution::Uniform => return random.random_range(length.min..=length.max),
+        LengthDistribution::Normal { mean, sd } => mean + sd * random.sample::<f64, _>(StandardNormal),
+        LengthDistribution::LogNormal { median, sigma } => {
+            median * (sigma * random.sample::<f64, _>(StandardNormal)).exp()
+        }
+        LengthDistribution::Mixture(parts) => {
             let mut left: f64 = random.random();
             let is_chosen = |(share, _): &&(f64, Length)| {
                 left -= share;

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
-use super::attribute::{Call, attribute};
+use super::attribute::{ProbeCall, attribute};
 use super::files::notes_files;
 use super::manifest::ProbeManifest;
 use super::notes::Notes;
 use super::ring::{self, IdInterner, Ring};
-use super::table::{Point, Probes};
+use super::table::{ProbePoint, Probes};
 use crate::error::{Error, Result};
 use crate::model::{Coverage, Mark, Span, Work};
 use crate::time::Nanos;
@@ -22,14 +22,14 @@ use crate::time::Nanos;
 const LAST_CALLS_DELAY: Duration = Duration::from_millis(100);
 
 #[derive(Debug)]
-pub struct Observed {
+pub struct ProbeResults {
     /// By start, on CLOCK_MONOTONIC. Calls that served no request are left out.
     pub spans: Vec<Span>,
     pub coverage: Coverage,
 }
 
 /// The calls that ended after `since`, on CLOCK_MONOTONIC. The engine may be running or dead.
-pub fn collect(folder: &Path, since: Nanos) -> Result<Observed> {
+pub fn collect(folder: &Path, since: Nanos) -> Result<ProbeResults> {
     let manifest = ProbeManifest::read(folder)?;
     let files = notes_files(folder).map_err(|error| Error::file("read", folder, error))?;
     std::thread::sleep(LAST_CALLS_DELAY);
@@ -43,7 +43,13 @@ pub fn collect(folder: &Path, since: Nanos) -> Result<Observed> {
         pids.push(ring.pid);
         calls.extend(ring.events.into_iter().filter(|event| event.end > since).filter_map(|event| {
             let site = notes.sites.get(&event.site)?;
-            Some(Call { event, process, site, point: manifest.probes.points.get(site.point)?, requests: Vec::new() })
+            Some(ProbeCall {
+                event,
+                process,
+                site,
+                point: manifest.probes.points.get(site.point)?,
+                requests: Vec::new(),
+            })
         }));
     }
     attribute(&mut calls, &mut names);
@@ -51,7 +57,7 @@ pub fn collect(folder: &Path, since: Nanos) -> Result<Observed> {
     coverage.count(&calls);
     calls.retain(|call| !call.requests.is_empty());
     let spans = calls.into_iter().map(|call| labels.span(&call, pids[call.process], &names)).collect();
-    Ok(Observed { spans, coverage })
+    Ok(ProbeResults { spans, coverage })
 }
 
 fn read_ring(path: &Path, since: Nanos, names: &mut IdInterner, coverage: &mut Coverage) -> Ring {
@@ -83,7 +89,7 @@ struct PointLabels {
 }
 
 impl Labels {
-    fn of(probes: &Probes, calls: &[Call]) -> Labels {
+    fn of(probes: &Probes, calls: &[ProbeCall]) -> Labels {
         let fired: HashSet<&str> = calls.iter().map(|call| call.point.name.as_str()).collect();
         let points = probes.points.iter().map(|point| PointLabels {
             stage: if point.waits_in.as_deref().is_none_or(|name| fired.contains(name)) {
@@ -101,8 +107,8 @@ impl Labels {
         }
     }
 
-    fn span(&self, call: &Call, pid: u32, names: &IdInterner) -> Span {
-        let Call { event, site, point, .. } = call;
+    fn span(&self, call: &ProbeCall, pid: u32, names: &IdInterner) -> Span {
+        let ProbeCall { event, site, point, .. } = call;
         let labels = &self.points[site.point];
         let mark = point.mark_for(event.value);
         let batch_keys = || event.keys.iter().filter_map(|key| Some((key, key.tokens?)));
@@ -136,9 +142,9 @@ impl Labels {
 
 /// For each process or thread, the role given by the table's first point that ran on it and gives one.
 fn roles<K: Eq + Hash>(
-    calls: &[Call],
-    key: fn(&Call) -> K,
-    role: fn(&Point) -> &Option<String>,
+    calls: &[ProbeCall],
+    key: fn(&ProbeCall) -> K,
+    role: fn(&ProbePoint) -> &Option<String>,
 ) -> HashMap<K, Arc<str>> {
     let mut first: HashMap<K, (usize, &str)> = HashMap::new();
     for call in calls {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::attribute::Call;
+use super::attribute::ProbeCall;
 use super::manifest::ProbeManifest;
 use super::notes::Notes;
 use super::table::{Mechanism, Upstream};
@@ -64,10 +64,10 @@ impl Coverage {
         }
     }
 
-    pub(super) fn count(&mut self, calls: &[Call]) {
+    pub(super) fn count(&mut self, calls: &[ProbeCall]) {
         self.events = calls.len() as u64;
         let mut counts: HashMap<_, u64> = HashMap::new();
-        for Call { site, .. } in calls {
+        for ProbeCall { site, .. } in calls {
             *counts.entry((&*site.name, site.file.as_deref(), site.line)).or_default() += 1;
         }
         for found in &mut self.found {

@@ -14,11 +14,11 @@ use super::files::notes_files;
 use crate::error::{Error, Result};
 
 /// The probe folder of an engine that this process launches. Dropping it removes it.
-pub struct Temporary(PathBuf);
+pub struct TempProbeFolder(PathBuf);
 
-impl Temporary {
+impl TempProbeFolder {
     /// Also removes the folders of runs that were killed.
-    pub fn create() -> Result<Temporary> {
+    pub fn create() -> Result<TempProbeFolder> {
         static CREATED: AtomicU32 = AtomicU32::new(0);
         let parent = parent_folder()?;
         let is_orphan = |name: &str| {
@@ -30,7 +30,11 @@ impl Temporary {
                 let _ = fs::remove_dir_all(entry.path());
             }
         }
-        Ok(Temporary(parent.join(format!("run-{}-{}", std::process::id(), CREATED.fetch_add(1, Ordering::Relaxed)))))
+        Ok(TempProbeFolder(parent.join(format!(
+            "run-{}-{}",
+            std::process::id(),
+            CREATED.fetch_add(1, Ordering::Relaxed)
+        ))))
     }
 
     pub fn path(&self) -> &Path {
@@ -38,7 +42,7 @@ impl Temporary {
     }
 }
 
-impl Drop for Temporary {
+impl Drop for TempProbeFolder {
     fn drop(&mut self) {
         let _ = fs::remove_dir_all(&self.0);
     }

@@ -1,6 +1,6 @@
 //! Times functions inside an unmodified engine, and attributes each call to its requests.
 //!
-//! [`arm`] prepares a folder and gives the environment that makes an engine record its calls there. [`collect`] reads
+//! [`prepare`] prepares a folder and gives the environment that makes an engine record its calls there. [`collect`] reads
 //! the folder back as [`Span`]s. Which functions are probed, and how their ids are read, is data: see [`Probes`].
 
 mod attribute;
@@ -17,9 +17,9 @@ mod python;
 mod ring;
 mod table;
 
-pub use collect::{Observed, collect};
-pub use folders::{Temporary, folder_for_port, is_in_use};
+pub use collect::{ProbeResults, collect};
+pub use folders::{TempProbeFolder, folder_for_port, is_in_use};
 pub use manifest::check_folder;
 pub use native::answer_preloaded_library;
-pub use prepare::{arm, obstacle};
+pub use prepare::{obstacle, prepare};
 pub use table::Probes;

@@ -9,7 +9,7 @@ use crate::model::Means;
 
 /// One function that matches a point's names.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Site {
+pub struct ProbeSite {
     /// The number that its events carry.
     pub site: u16,
     /// Its point's index in the table.
@@ -21,8 +21,8 @@ pub struct Site {
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Note {
-    Found(Site),
+pub enum ProbeNote {
+    Found(ProbeSite),
     Placed { site: u16, by: Means },
     Missed { point: usize, reason: String },
     Version(String),
@@ -33,7 +33,7 @@ pub enum Note {
 /// One process's notes, grouped by kind.
 #[derive(Debug, Default)]
 pub struct Notes {
-    pub sites: BTreeMap<u16, Site>,
+    pub sites: BTreeMap<u16, ProbeSite>,
     pub placed: HashMap<u16, Means>,
     pub missed: HashMap<usize, String>,
     pub version: Option<String>,
@@ -47,12 +47,12 @@ impl Notes {
         let mut notes = Notes::default();
         for note in bytes.split(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()) {
             match note {
-                Note::Found(site) => _ = notes.sites.insert(site.site, site),
-                Note::Placed { site, by } => _ = notes.placed.insert(site, by),
-                Note::Missed { point, reason } => _ = notes.missed.insert(point, reason),
-                Note::Version(version) => notes.version = Some(version),
-                Note::Commit(commit) => notes.commit = Some(commit),
-                Note::Remark(remark) => notes.remarks.push(remark),
+                ProbeNote::Found(site) => _ = notes.sites.insert(site.site, site),
+                ProbeNote::Placed { site, by } => _ = notes.placed.insert(site, by),
+                ProbeNote::Missed { point, reason } => _ = notes.missed.insert(point, reason),
+                ProbeNote::Version(version) => notes.version = Some(version),
+                ProbeNote::Commit(commit) => notes.commit = Some(commit),
+                ProbeNote::Remark(remark) => notes.remarks.push(remark),
             }
         }
         notes

@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 ///
 /// `program` is the engine's command, and `env` is what it gets beyond this process's own environment. `source` is
 /// the source of a native engine, to find lines in.
-pub fn arm(
+pub fn prepare(
     probes: &Probes,
     program: &[String],
     env: &BTreeMap<String, String>,
@@ -30,8 +30,8 @@ pub fn arm(
             .help("choose a folder without `:`, `;` or `$` in its path")
     })?;
     let mut setup = match probes.mechanism {
-        Mechanism::Python => python::arm(probes, &Environment(env), folder_name)?,
-        Mechanism::Native => native::arm(probes, program, &Environment(env), folder_name)?,
+        Mechanism::Python => python::prepare(probes, &Environment(env), folder_name)?,
+        Mechanism::Native => native::prepare(probes, program, &Environment(env), folder_name)?,
     };
     if setup.obstacle.is_none() {
         setup.env.push((crate::model::FOLDER_VARIABLE.to_owned(), folder_name.to_owned()));
@@ -47,7 +47,7 @@ pub fn obstacle(
     env: &BTreeMap<String, String>,
     folder: &Path,
 ) -> Result<Option<String>> {
-    let setup = arm(probes, program, env, folder, None)?;
+    let setup = prepare(probes, program, env, folder, None)?;
     if setup.obstacle.is_some() || probes.mechanism != Mechanism::Python {
         return Ok(setup.obstacle);
     }
@@ -82,7 +82,7 @@ mod tests {
     fn the_users_search_path_stays_behind_ours() {
         let folder = tempfile::tempdir().unwrap();
         let env = BTreeMap::from([("PYTHONPATH".to_owned(), "/theirs".to_owned())]);
-        let setup = arm(&python(), &[], &env, folder.path(), None).unwrap();
+        let setup = prepare(&python(), &[], &env, folder.path(), None).unwrap();
         let expected = format!("{}/python:/theirs", folder.path().canonicalize().unwrap().display());
         assert!(setup.env.contains(&("PYTHONPATH".to_owned(), expected)), "{setup:?}");
     }
@@ -92,14 +92,14 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let names = ["0.notes", "0.ring", "my.notes", "my.ring"];
         names.iter().for_each(|name| fs::write(folder.path().join(name), "x").unwrap());
-        arm(&python(), &[], &BTreeMap::new(), folder.path(), None).unwrap();
+        prepare(&python(), &[], &BTreeMap::new(), folder.path(), None).unwrap();
         assert_eq!(names.map(|name| folder.path().join(name).exists()), [false, false, true, true]);
     }
 
     #[test]
     fn a_folder_that_would_split_a_search_path_is_refused() {
         let folder = tempfile::tempdir().unwrap();
-        let error = arm(&python(), &[], &BTreeMap::new(), &folder.path().join("a:b"), None).unwrap_err();
+        let error = prepare(&python(), &[], &BTreeMap::new(), &folder.path().join("a:b"), None).unwrap_err();
         assert!(error.to_string().contains("without `:`"), "{error}");
     }
 }

@@ -93,7 +93,7 @@ pub struct Ring {
     pub skipped: u64,
 }
 
-struct Header {
+struct RingHeader {
     capacity: u64,
     head: u64,
     pid: u32,
@@ -109,33 +109,33 @@ impl Fields<'_> {
     }
 }
 
-impl Header {
-    fn parse(bytes: &[u8]) -> Option<Header> {
+impl RingHeader {
+    fn parse(bytes: &[u8]) -> Option<RingHeader> {
         let mut fields = Fields(bytes.strip_prefix(&MAGIC)?);
         let mut word = || fields.take(u64::from_ne_bytes);
         let (capacity, head, _, pid) = (word()?, word()?, word()?, word()?);
-        (capacity > 0 && capacity.is_multiple_of(8)).then_some(Header { capacity, head, pid: pid.try_into().ok()? })
+        (capacity > 0 && capacity.is_multiple_of(8)).then_some(RingHeader { capacity, head, pid: pid.try_into().ok()? })
     }
 
-    fn read(file: &mut File) -> io::Result<Header> {
+    fn read(file: &mut File) -> io::Result<RingHeader> {
         let mut bytes = [0; HEADER_BYTES];
         file.rewind()?;
         file.read_exact(&mut bytes)?;
-        Header::parse(&bytes).ok_or_else(|| io::Error::other("it is not an event buffer"))
+        RingHeader::parse(&bytes).ok_or_else(|| io::Error::other("it is not an event buffer"))
     }
 }
 
 pub fn read(path: &Path, names: &mut IdInterner) -> io::Result<Ring> {
     let mut file = File::open(path)?;
-    let header = Header::read(&mut file)?;
+    let header = RingHeader::read(&mut file)?;
     let mut bytes = Vec::new();
     (&file).take(header.head.min(header.capacity.saturating_add(MAX_RECORD_BYTES))).read_to_end(&mut bytes)?;
     // Records that the writer overwrote during the copy may be torn, so they are skipped.
-    let oldest = Header::read(&mut file)?.head.saturating_sub(header.capacity);
+    let oldest = RingHeader::read(&mut file)?.head.saturating_sub(header.capacity);
     Ok(parse(&header, &bytes, oldest, names))
 }
 
-fn parse(header: &Header, bytes: &[u8], oldest: u64, names: &mut IdInterner) -> Ring {
+fn parse(header: &RingHeader, bytes: &[u8], oldest: u64, names: &mut IdInterner) -> Ring {
     let mut ring = Ring { pid: header.pid, ..Ring::default() };
     let mut first_serial = u64::MAX;
     let mut last_serial = 0;
@@ -225,15 +225,15 @@ mod tests {
         fields.concat()
     }
 
-    fn planted_ring(capacity: u64, records: u64) -> (Header, Vec<u8>) {
+    fn planted_ring(capacity: u64, records: u64) -> (RingHeader, Vec<u8>) {
         let mut bytes = vec![0; capacity as usize + 80];
         for serial in 0..records {
             bytes[(serial * 80 % capacity) as usize..][..80].copy_from_slice(&planted_record(serial));
         }
-        (Header { capacity, head: records * 80, pid: 42 }, bytes)
+        (RingHeader { capacity, head: records * 80, pid: 42 }, bytes)
     }
 
-    fn starts(header: &Header, bytes: &[u8]) -> (Vec<i64>, u64, u64) {
+    fn starts(header: &RingHeader, bytes: &[u8]) -> (Vec<i64>, u64, u64) {
         let ring = parse(header, bytes, header.head.saturating_sub(header.capacity), &mut IdInterner::default());
         (ring.events.iter().map(|event| event.start.0).collect(), ring.overwritten, ring.skipped)
     }

@@ -25,7 +25,7 @@ pub struct Probes {
     pub port: Option<u16>,
     pub upstream: Option<Upstream>,
     #[serde(rename = "point")]
-    pub points: Vec<Point>,
+    pub points: Vec<ProbePoint>,
 }
 
 fn default_buffer_mib() -> u16 {
@@ -55,7 +55,8 @@ pub struct Upstream {
 /// One function to time.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Point {
+#[schemars(rename = "Point")]
+pub struct ProbePoint {
     /// Its qualified name. A C++ name may go on with the start of its parameters, to choose an overload.
     pub name: String,
     /// Where it is defined. For Python this also names the module.
@@ -152,11 +153,12 @@ impl Probes {
         if self.buffer_mib == 0 {
             return Err("`buffer_mib` must be at least 1".to_owned());
         }
-        let check = |point: &Point| self.validate_point(point).map_err(|why| format!("probe `{}`: {why}", point.name));
+        let check =
+            |point: &ProbePoint| self.validate_point(point).map_err(|why| format!("probe `{}`: {why}", point.name));
         self.points.iter().try_for_each(check)
     }
 
-    fn validate_point(&self, point: &Point) -> Result<(), String> {
+    fn validate_point(&self, point: &ProbePoint) -> Result<(), String> {
         if let Some(name) = point.waits_in.as_ref().filter(|name| self.points.iter().all(|other| other.name != **name))
         {
             return Err(format!("`waits_in` names `{name}`, which is not a point"));
@@ -189,7 +191,7 @@ impl Probes {
     }
 }
 
-impl Point {
+impl ProbePoint {
     /// Each name that the function may have, with its file.
     pub(super) fn names(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
         let (name, file) = (self.name.as_str(), self.file.as_deref());

@@ -350,7 +350,7 @@ impl Runner {
     /// Ends the engines and derives everything.
     pub fn conclude(mut self, played: Result<()>) -> Result<Concluded> {
         let folder = self.context.folder.clone();
-        self.handles.iter_mut().for_each(EngineHandle::dismiss);
+        self.handles.iter_mut().for_each(EngineHandle::begin_stop);
         if self.journal.is_none() {
             drop(self);
             folder.remove_if_empty();

@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 use super::engine_handle::RunContext;
-use crate::engines::{Command, Entry, Identity, Place};
+use crate::engines::{Deployment, Identity, LaunchCommand, LineupEntry};
 use crate::error::Result;
 use crate::model::{Coverage, EngineRecord, Span};
 use crate::plan::Pass;
-use crate::probe::{self, Observed, Temporary};
+use crate::probe::{self, ProbeResults, TempProbeFolder};
 use crate::tables;
 use crate::time::Nanos;
 
@@ -17,7 +17,7 @@ pub enum Probing {
     #[default]
     Off,
     /// The engine was launched with them.
-    Ours(Temporary),
+    Ours(TempProbeFolder),
     /// `abreast probe` wraps the engine, and writes here.
     Wrapped(PathBuf),
     /// Why the engine has none.
@@ -26,27 +26,27 @@ pub enum Probing {
 
 impl Probing {
     /// Adds the probes to a command that is about to be started.
-    pub fn arm(entry: &Entry, command: &mut Command) -> Result<Probing> {
+    pub fn arm(entry: &LineupEntry, command: &mut LaunchCommand) -> Result<Probing> {
         let probes = entry.kind.as_ref().and_then(|kind| kind.probes.as_ref());
         let Some(probes) = probes.filter(|_| entry.probe_dir.is_none()) else { return Ok(Probing::Off) };
-        let folder = Temporary::create()?;
-        let armed = probe::arm(probes, &command.program, &command.env, folder.path(), entry.source.as_deref())?;
-        command.env.extend(armed.env);
+        let folder = TempProbeFolder::create()?;
+        let setup = probe::prepare(probes, &command.program, &command.env, folder.path(), entry.source.as_deref())?;
+        command.env.extend(setup.env);
         Ok(Probing::Ours(folder))
     }
 
     /// Whether a launched engine can stay as it is for a level that does, or does not, want probes.
-    pub fn suits(&self, entry: &Entry, is_wanted: bool) -> bool {
+    pub fn suits(&self, entry: &LineupEntry, is_wanted: bool) -> bool {
         let can_have_them = entry.probe_dir.is_none() && entry.kind.as_ref().is_some_and(|kind| kind.probes.is_some());
         matches!(self, Probing::Ours(_)) == (is_wanted && can_have_them)
     }
 
     /// Looks for the probes of an engine that is up, unless they are ours.
-    pub fn find(&mut self, entry: &Entry, identity: &Identity) -> Result<()> {
-        *self = match (&entry.probe_dir, &entry.place) {
+    pub fn find(&mut self, entry: &LineupEntry, identity: &Identity) -> Result<()> {
+        *self = match (&entry.probe_dir, &entry.deployment) {
             _ if matches!(self, Probing::Ours(_)) => return Ok(()),
             (Some(folder), _) => probe::check_folder(folder).map(|()| Probing::Wrapped(folder.clone()))?,
-            (None, Place::Attached(address)) if address.is_loopback() => {
+            (None, Deployment::Attached(address)) if address.is_loopback() => {
                 let folder = probe::folder_for_port(address.port())?;
                 if probe::is_in_use(&folder) { Probing::Wrapped(folder) } else { Probing::absent(identity) }
             }
@@ -72,7 +72,7 @@ impl Probing {
             Probing::Wrapped(folder) => collect(folder),
             Probing::Absent(why) => Err((*why).to_owned()),
         };
-        let Observed { spans, coverage } = observed.unwrap_or_else(|why| Observed {
+        let ProbeResults { spans, coverage } = observed.unwrap_or_else(|why| ProbeResults {
             spans: Vec::new(),
             coverage: Coverage { notes: vec![why], ..Coverage::default() },
         });

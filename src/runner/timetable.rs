@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Step;
-use crate::engines::{Lineup, Place};
+use crate::engines::{Deployment, Lineup};
 use crate::error::{Error, Result};
 use crate::interrupt;
 use crate::time::{Epoch, Nanos, Period};
@@ -70,7 +70,7 @@ impl Timetable {
 
 /// Each shard would otherwise launch an engine of its own, and give it a part of the load.
 pub fn check_attached(lineup: &Lineup) -> Result<()> {
-    if lineup.entries.iter().any(|entry| matches!(entry.place, Place::Launched(_))) {
+    if lineup.entries.iter().any(|entry| matches!(entry.deployment, Deployment::Launched(_))) {
         return Err(Error::input("shards share their engines, so they cannot launch any")
             .help("start each engine first, and name its URL"));
     }

@@ -6,7 +6,7 @@ use clap::ValueEnum;
 
 use super::sizes::{self, Size};
 use super::speed::Speeds;
-use crate::engines::{Entry, Lineup, Place, Sizing};
+use crate::engines::{Deployment, Lineup, LineupEntry, Sizing};
 use crate::error::{Error, Result};
 use crate::model::{Capacity, Caveat, EngineRecord, Tokens};
 use crate::plan::{Level, Load};
@@ -83,7 +83,7 @@ impl Design {
     }
 
     fn launches_any(&self) -> bool {
-        self.lineup.entries.iter().any(|entry| matches!(entry.place, Place::Launched(_)))
+        self.lineup.entries.iter().any(|entry| matches!(entry.deployment, Deployment::Launched(_)))
     }
 
     /// What can be said of its duration before the engines' speed is known.
@@ -176,7 +176,7 @@ impl Planner<'_> {
         let is_probed = matches!(experiment, Experiment::Exhaustion | Experiment::Trace)
             || (experiment == Experiment::Reuse && !is_quick);
         // Only the trace is worth a warning that an engine has no probes.
-        let has_probes = |entry: &Entry| entry.kind.as_ref().is_some_and(|kind| kind.probes.is_some());
+        let has_probes = |entry: &LineupEntry| entry.kind.as_ref().is_some_and(|kind| kind.probes.is_some());
         let all_have_them = self.attached.is_empty() && self.design.lineup.entries.iter().all(has_probes);
         let can_probe = all_have_them || experiment == Experiment::Trace;
         self.plan.steps.extend(steps.into_iter().map(|step| Step { probe: is_probed && can_probe, ..step }));

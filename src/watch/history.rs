@@ -36,7 +36,7 @@ pub struct MetricsHistory {
 
 /// The change from one snapshot to a later one.
 #[derive(Clone, Copy)]
-pub struct Delta<'a> {
+pub struct SnapshotDelta<'a> {
     from: &'a Snapshot,
     to: &'a Snapshot,
 }
@@ -71,8 +71,8 @@ impl Snapshot {
         self.values.keys().all(|metric| *metric >= Metric::CpuSeconds) && self.histograms.is_empty()
     }
 
-    pub fn lifetime(&self) -> Delta<'_> {
-        Delta { from: &EMPTY_SNAPSHOT, to: self }
+    pub fn lifetime(&self) -> SnapshotDelta<'_> {
+        SnapshotDelta { from: &EMPTY_SNAPSHOT, to: self }
     }
 }
 
@@ -81,7 +81,7 @@ fn upper_bound(labels: &str) -> Option<f64> {
     labels.get("le")?.parse().ok().filter(|bound: &f64| !bound.is_nan())
 }
 
-impl Delta<'_> {
+impl SnapshotDelta<'_> {
     pub fn seconds(&self) -> f64 {
         (self.to.time - self.from.time).as_secs()
     }
@@ -173,8 +173,8 @@ impl MetricsHistory {
         &self.snapshots[first.min(self.snapshots.len().saturating_sub(2))..]
     }
 
-    pub fn delta(&self, length: Nanos) -> Option<Delta<'_>> {
-        if let [from, .., to] = self.last(length) { Some(Delta { from, to }) } else { None }
+    pub fn delta(&self, length: Nanos) -> Option<SnapshotDelta<'_>> {
+        if let [from, .., to] = self.last(length) { Some(SnapshotDelta { from, to }) } else { None }
     }
 
     pub fn signs(&self, slots: Option<u32>) -> Signs {
@@ -203,7 +203,7 @@ impl MetricsHistory {
         let start = self.snapshots.windows(2).rposition(|pair| pair.iter().all(is_idle)).unwrap_or(0);
         let mut steps: Vec<&Snapshot> = self.snapshots[start..].iter().collect();
         steps.dedup_by(|later, earlier| later.time - earlier.time < MIN_SPEED_INTERVAL);
-        steps.windows(2).filter_map(|pair| Delta { from: pair[0], to: pair[1] }.pace()).collect()
+        steps.windows(2).filter_map(|pair| SnapshotDelta { from: pair[0], to: pair[1] }.pace()).collect()
     }
 }
 

@@ -1,18 +1,18 @@
 //! `abreast watch`: polls the metrics of running engines. It sends no load.
 
-pub mod card;
+pub mod dashboard;
 mod histogram;
 mod history;
-mod view;
+mod status;
 
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use history::{MetricsHistory, Snapshot};
-use view::{Availability, EngineStatus, PollState};
+use status::{Availability, EngineStatus, PollState};
 
-use crate::engines::{self, Entry, Http, Identity, Lineup, Place};
+use crate::engines::{self, Deployment, Http, Identity, Lineup, LineupEntry};
 use crate::error::{Error, Result};
 use crate::interrupt;
 use crate::machine::Gpus;
@@ -46,7 +46,7 @@ struct WatchedEngine {
 
 #[derive(Clone)]
 struct Poller {
-    entry: Entry,
+    entry: LineupEntry,
     http: Http,
     /// This machine's GPUs, if the engine runs here.
     gpus: Option<Arc<Gpus>>,
@@ -60,7 +60,7 @@ impl Watch {
         let gpus = Gpus::open().map(Arc::new);
         let mut engines = Vec::new();
         for entry in &lineup.entries {
-            let Place::Attached(address) = &entry.place else { continue };
+            let Deployment::Attached(address) = &entry.deployment else { continue };
             let http = Http::new(address.clone(), entry.key.as_deref())?;
             let poller = Poller { entry: entry.clone(), http, gpus: gpus.clone().filter(|_| address.is_loopback()) };
             engines.push(WatchedEngine {
@@ -92,7 +92,7 @@ impl Watch {
     ) -> Result<()> {
         let mut next = monotonic();
         let mut shown = 1;
-        while show(&self.views()) && count != Some(shown) {
+        while show(&self.statuses()) && count != Some(shown) {
             next = (next + interval).max(monotonic());
             shown += 1;
             wait(next, || true)?;
@@ -111,19 +111,19 @@ impl Watch {
         Ok(())
     }
 
-    pub fn views(&self) -> Vec<EngineStatus> {
-        let mut views: Vec<EngineStatus> = Vec::new();
+    pub fn statuses(&self) -> Vec<EngineStatus> {
+        let mut statuses: Vec<EngineStatus> = Vec::new();
         for engine in &self.engines {
             let Poller { entry, http, .. } = &engine.poller;
             let is_taken = |name: &str| {
-                views.iter().any(|view| view.name == name)
+                statuses.iter().any(|status| status.name == name)
                     || self.engines.iter().any(|other| other.poller.entry.name.as_deref() == Some(name))
             };
-            let by_kind = engine.identity.as_ref().map(|identity| engines::free_name(&identity.kind.name, is_taken));
+            let by_kind = engine.identity.as_ref().map(|identity| engines::unused_name(&identity.kind.name, is_taken));
             let name = entry.name.clone().or(by_kind).unwrap_or_else(|| http.address.authority().to_owned());
-            views.push(EngineStatus::new(engine.poll_state(name)));
+            statuses.push(EngineStatus::new(engine.poll_state(name)));
         }
-        views
+        statuses
     }
 }
 

@@ -14,7 +14,7 @@ use crate::time::Period;
 #[serde(default, deny_unknown_fields)]
 pub struct Arrival {
     /// By default `closed` with `users`, and `poisson` with a `rate`.
-    pub process: Option<Process>,
+    pub process: Option<ArrivalProcess>,
     /// Requests a second, or conversations a second. A list is a sweep.
     pub rate: Option<Sweep<f64>>,
     /// Rates that follow each other within one level, in place of `rate`.
@@ -31,7 +31,8 @@ pub struct Arrival {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-pub enum Process {
+#[schemars(rename = "Process")]
+pub enum ArrivalProcess {
     Closed,
     Poisson,
     Constant,
@@ -39,8 +40,8 @@ pub enum Process {
 }
 
 impl Arrival {
-    pub fn process(&self) -> Process {
-        self.process.unwrap_or(if self.users.is_some() { Process::Closed } else { Process::Poisson })
+    pub fn process(&self) -> ArrivalProcess {
+        self.process.unwrap_or(if self.users.is_some() { ArrivalProcess::Closed } else { ArrivalProcess::Poisson })
     }
 }
 

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use hyper::header::{HeaderName, HeaderValue};
 
-use super::{Arrival, MAX_TOKENS, Process, Workload};
+use super::{Arrival, ArrivalProcess, MAX_TOKENS, Workload};
 use crate::error::Result;
 use crate::input::Document;
 use crate::time::Nanos;
@@ -87,7 +87,7 @@ impl Checker<'_> {
     }
 
     fn arrival(&self, arrival: &Arrival) -> Result<()> {
-        let closed = arrival.process() == Process::Closed;
+        let closed = arrival.process() == ArrivalProcess::Closed;
         let closed_keys = [
             ("users", arrival.users.is_some()),
             ("think_time", arrival.think_time.is_some()),
@@ -110,7 +110,7 @@ impl Checker<'_> {
         users.iter().try_for_each(|users| self.check_range("arrival.users", *users, 1..=MAX_USERS))?;
         rates.iter().try_for_each(|rate| self.check_range("arrival.rate", *rate, RATES))?;
         self.stages(arrival)?;
-        let gamma = arrival.process() == Process::Gamma;
+        let gamma = arrival.process() == ArrivalProcess::Gamma;
         let help = "`cv = 2` with `process = \"gamma\"` is twice as uneven as Poisson";
         self.refuse_if(gamma && arrival.cv.is_none(), "arrival.process", "gamma arrivals need `cv`", help)?;
         self.refuse_if(!gamma && arrival.cv.is_some(), "arrival.cv", "only gamma arrivals have a `cv`", help)?;

@@ -19,14 +19,14 @@ const Z_95: f64 = 1.644_853_626_951_472;
 #[derive(Clone, Debug, JsonSchema)]
 #[schemars(with = "LengthSyntax")]
 pub struct Length {
-    pub distribution: Distribution,
+    pub distribution: LengthDistribution,
     pub min: Tokens,
     pub max: Tokens,
     syntax: LengthSyntax,
 }
 
 #[derive(Clone, Debug)]
-pub enum Distribution {
+pub enum LengthDistribution {
     /// Every whole number from `min` to `max` is equally likely. A fixed length has `min` equal to `max`.
     Uniform,
     Normal {
@@ -46,7 +46,7 @@ pub enum Distribution {
 #[schemars(rename = "Written")]
 enum LengthSyntax {
     Number(Tokens),
-    Table(Box<Table>),
+    DistributionTable(Box<DistributionTable>),
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
@@ -63,7 +63,7 @@ enum Dist {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[schemars(rename = "Distribution")]
-struct Table {
+struct DistributionTable {
     dist: Dist,
     value: Option<Tokens>,
     mean: Option<f64>,
@@ -90,7 +90,7 @@ impl Length {
     }
 
     fn between(min: Tokens, max: Tokens) -> Length {
-        Length { distribution: Distribution::Uniform, min, max, syntax: LengthSyntax::Number(min) }
+        Length { distribution: LengthDistribution::Uniform, min, max, syntax: LengthSyntax::Number(min) }
     }
 
     fn check_bounds(self) -> Result<Length, String> {
@@ -105,7 +105,7 @@ impl Length {
     }
 }
 
-impl Table {
+impl DistributionTable {
     fn into_length(self) -> Result<Length, String> {
         self.check_keys()?;
         let mut min = self.min.unwrap_or(1);
@@ -114,18 +114,19 @@ impl Table {
             Dist::Fixed => {
                 min = self.value.ok_or("a fixed length needs a `value`")?;
                 max = min;
-                Distribution::Uniform
+                LengthDistribution::Uniform
             }
-            Dist::Uniform if self.min.is_some() && self.max.is_some() => Distribution::Uniform,
+            Dist::Uniform if self.min.is_some() && self.max.is_some() => LengthDistribution::Uniform,
             Dist::Uniform => return Err("a uniform length needs `min` and `max`".into()),
-            Dist::Normal => {
-                Distribution::Normal { mean: in_range("mean", self.mean, 1.0)?, sd: in_range("sd", self.sd, 0.0)? }
-            }
+            Dist::Normal => LengthDistribution::Normal {
+                mean: in_range("mean", self.mean, 1.0)?,
+                sd: in_range("sd", self.sd, 0.0)?,
+            },
             Dist::Lognormal => self.lognormal()?,
             Dist::Histogram => self.weighted(self.bins()?)?,
             Dist::Mixture => self.weighted(self.parts.clone().ok_or("a mixture needs `parts` and `weights`")?)?,
         };
-        Length { distribution, min, max, syntax: LengthSyntax::Table(Box::new(self)) }.check_bounds()
+        Length { distribution, min, max, syntax: LengthSyntax::DistributionTable(Box::new(self)) }.check_bounds()
     }
 
     /// Refuses a key of another distribution, which would otherwise be ignored silently.
@@ -152,20 +153,23 @@ impl Table {
         fields
     }
 
-    fn lognormal(&self) -> Result<Distribution, String> {
+    fn lognormal(&self) -> Result<LengthDistribution, String> {
         match (self.median, self.p95, self.sigma, self.mean, self.sd) {
             (Some(_), Some(_), None, None, None) => {
                 let median = in_range("median", self.median, 1.0)?;
-                Ok(Distribution::LogNormal { median, sigma: (in_range("p95", self.p95, median)? / median).ln() / Z_95 })
+                Ok(LengthDistribution::LogNormal {
+                    median,
+                    sigma: (in_range("p95", self.p95, median)? / median).ln() / Z_95,
+                })
             }
-            (Some(_), None, Some(_), None, None) => Ok(Distribution::LogNormal {
+            (Some(_), None, Some(_), None, None) => Ok(LengthDistribution::LogNormal {
                 median: in_range("median", self.median, 1.0)?,
                 sigma: in_range("sigma", self.sigma, 0.0)?,
             }),
             (None, None, None, Some(_), Some(_)) => {
                 let mean = in_range("mean", self.mean, 1.0)?;
                 let variance_factor = 1.0 + (in_range("sd", self.sd, 0.0)? / mean).powi(2);
-                Ok(Distribution::LogNormal {
+                Ok(LengthDistribution::LogNormal {
                     median: mean / variance_factor.sqrt(),
                     sigma: variance_factor.ln().sqrt(),
                 })
@@ -186,7 +190,7 @@ impl Table {
         }
     }
 
-    fn weighted(&self, parts: Vec<Length>) -> Result<Distribution, String> {
+    fn weighted(&self, parts: Vec<Length>) -> Result<LengthDistribution, String> {
         let weights = self.weights.clone().unwrap_or_else(|| vec![1.0; parts.len()]);
         if weights.len() != parts.len() {
             return Err(format!("there are {} weights for {} choices; give one for each", weights.len(), parts.len()));
@@ -195,7 +199,7 @@ impl Table {
         if weights.iter().any(|weight| *weight < 0.0) || !total.is_normal() {
             return Err("weights are 0 or more, and at least one is above 0".into());
         }
-        Ok(Distribution::Mixture(weights.iter().map(|weight| weight / total).zip(parts).collect()))
+        Ok(LengthDistribution::Mixture(weights.iter().map(|weight| weight / total).zip(parts).collect()))
     }
 }
 
@@ -222,7 +226,9 @@ impl<'de> Deserialize<'de> for Length {
                 Length::fixed(number.try_into().unwrap_or(Tokens::MAX)).check_bounds().map_err(E::custom)
             }
             fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Length, A::Error> {
-                Table::deserialize(MapAccessDeserializer::new(map))?.into_length().map_err(de::Error::custom)
+                DistributionTable::deserialize(MapAccessDeserializer::new(map))?
+                    .into_length()
+                    .map_err(de::Error::custom)
             }
         }
         deserializer.deserialize_any(Visitor)
@@ -233,14 +239,14 @@ impl Serialize for Length {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match &self.syntax {
             LengthSyntax::Number(number) => number.serialize(serializer),
-            LengthSyntax::Table(table) => table.given_keys().serialize(serializer),
+            LengthSyntax::DistributionTable(table) => table.given_keys().serialize(serializer),
         }
     }
 }
 
 impl fmt::Display for Length {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let LengthSyntax::Table(table) = &self.syntax else { return self.min.fmt(f) };
+        let LengthSyntax::DistributionTable(table) = &self.syntax else { return self.min.fmt(f) };
         let plain = |value: &serde_json::Value| {
             value.as_f64().map_or_else(|| value.to_string().replace('"', ""), |n| n.to_string())
         };

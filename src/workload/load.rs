@@ -120,7 +120,7 @@ impl Suite {
 fn let_rate_open_the_loop(workload: &mut Workload, settings: &[String]) {
     let is_set = |key: &str| settings.iter().any(|setting| setting.trim_start().starts_with(key));
     if let Some(arrival) = &mut workload.arrival
-        && arrival.process == Some(super::Process::Closed)
+        && arrival.process == Some(super::ArrivalProcess::Closed)
         && (is_set("arrival.rate") || is_set("arrival.stages"))
         && !is_set("arrival.process")
     {

@@ -13,8 +13,8 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use arrival::{Arrival, Pause, Process, RateStage};
-pub use length::{Distribution, Length, MAX_TOKENS};
+pub use arrival::{Arrival, ArrivalProcess, Pause, RateStage};
+pub use length::{Length, LengthDistribution, MAX_TOKENS};
 pub use load::{Suite, built_in_names};
 pub use prompt::{Prompt, Role, Segment, TextSource, total_tokens};
 

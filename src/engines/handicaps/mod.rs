@@ -12,7 +12,7 @@ pub use rules::BuildRules;
 
 use self::observation::{Detection, Observation};
 use self::rules::{HandicapRule, VectorRule};
-use super::{Identity, Started};
+use super::{Identity, LaunchInfo};
 use crate::model::{BuildRecord, GpuUse, HandicapRecord, Presence};
 use crate::text::listed;
 
@@ -21,9 +21,9 @@ const PROCESS_NOT_FOUND: &str =
     "its process was not found on this machine, as with a proxy, a container, another user or a renamed program";
 
 /// Empty for an engine whose file has no `[build]` table.
-pub fn inspect_build(identity: &Identity, started: Option<&Started>) -> BuildRecord {
+pub fn inspect_build(identity: &Identity, launched: Option<&LaunchInfo>) -> BuildRecord {
     let Some(rules) = &identity.kind.build else { return BuildRecord::default() };
-    check_rules(rules, &Observation::of(rules, identity, started), identity.http.address.is_loopback())
+    check_rules(rules, &Observation::of(rules, identity, launched), identity.http.address.is_loopback())
 }
 
 fn check_rules(rules: &BuildRules, observation: &Observation, is_loopback: bool) -> BuildRecord {

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::binary;
 use super::rules::{BuildRules, Evidence};
-use crate::engines::{Identity, Started, flag_value, path_for, weights};
+use crate::engines::{Identity, LaunchInfo, flag_value, path_for, weights};
 use crate::machine::{self, Process};
 use crate::secrets;
 
@@ -38,25 +38,25 @@ pub struct Detection {
 }
 
 impl<'a> Observation<'a> {
-    pub fn of(rules: &BuildRules, identity: &'a Identity, started: Option<&'a Started>) -> Observation<'a> {
+    pub fn of(rules: &BuildRules, identity: &'a Identity, launched: Option<&'a LaunchInfo>) -> Observation<'a> {
         let mut observation = Observation {
             spellings: identity.kind.launch.as_ref().map_or(&[], |launch| &launch.spellings),
             server: Some(identity),
             ..Observation::default()
         };
-        if let Some(started) = started {
-            observation.log = Some(&started.log);
-            observation.command = Some(started.command.words());
-            observation.environment = Process(started.supervisor_pid).environment().unwrap_or_default();
-            observation.environment.extend(started.command.env.clone());
+        if let Some(launched) = launched {
+            observation.log = Some(&launched.log);
+            observation.command = Some(launched.command.words());
+            observation.environment = Process(launched.supervisor_pid).environment().unwrap_or_default();
+            observation.environment.extend(launched.command.env.clone());
         }
         let is_engine = |process: &Process| {
             let command = process.command().map(|words| without_folders(&words));
             rules.process.as_ref().zip(command).is_some_and(|(pattern, command)| is_match(pattern, &command))
         };
         let address = &identity.http.address;
-        let candidates = match started {
-            Some(started) => machine::descendants(started.supervisor_pid).into_iter().map(Process).collect(),
+        let candidates = match launched {
+            Some(launched) => machine::descendants(launched.supervisor_pid).into_iter().map(Process).collect(),
             None if address.is_loopback() && rules.process.is_some() => {
                 machine::listeners(address.host(), address.port())
             }
@@ -74,7 +74,7 @@ impl<'a> Observation<'a> {
         let checkpoint = identity.facts.get("checkpoint").map(Path::new);
         let checkpoint = match engine {
             Some(engine) => checkpoint.map(|path| engine.resolve(path)),
-            None => checkpoint.filter(|_| started.is_some()).map(Path::to_owned),
+            None => checkpoint.filter(|_| launched.is_some()).map(Path::to_owned),
         };
         observation.layers = checkpoint.and_then(|path| weights::gguf_layers(&path));
         observation

@@ -6,23 +6,23 @@
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 
-use super::notes::Site;
+use super::notes::ProbeSite;
 use super::ring::{CallKey, EntityId, IdInterner, InternedId, ProbeEvent};
-use super::table::{Point, Relation};
+use super::table::{ProbePoint, Relation};
 use crate::model::{Mark, Work};
 use crate::time::Nanos;
 
 /// A probe event, with its site and the requests that it is attributed to.
-pub struct Call<'a> {
+pub struct ProbeCall<'a> {
     pub event: ProbeEvent,
     /// The index of its process in the folder. A pid is not unique, since the system may reuse it.
     pub process: usize,
-    pub site: &'a Site,
-    pub point: &'a Point,
+    pub site: &'a ProbeSite,
+    pub point: &'a ProbePoint,
     pub requests: Vec<InternedId>,
 }
 
-impl Call<'_> {
+impl ProbeCall<'_> {
     pub fn thread(&self) -> (usize, u32) {
         (self.process, self.event.tid)
     }
@@ -48,7 +48,7 @@ impl Call<'_> {
 type TaskRequests = HashMap<(Option<usize>, EntityId), InternedId>;
 
 /// Sorts the calls by start and fills in their requests. A batch gets one for each of its keys, in their order.
-pub fn attribute(calls: &mut [Call], names: &mut IdInterner) {
+pub fn attribute(calls: &mut [ProbeCall], names: &mut IdInterner) {
     calls.sort_by_key(|call| (call.event.start, Reverse(call.event.end)));
     let tasks = attribute_by_context(calls);
     attribute_by_connection(calls);
@@ -66,7 +66,7 @@ pub fn attribute(calls: &mut [Call], names: &mut IdInterner) {
 }
 
 /// Gives calls the HTTP request that they ran under, and returns the tasks that were read there.
-fn attribute_by_context(calls: &mut [Call]) -> TaskRequests {
+fn attribute_by_context(calls: &mut [ProbeCall]) -> TaskRequests {
     let mut serving = HashMap::new();
     let mut tasks = TaskRequests::new();
     for call in calls {
@@ -87,7 +87,7 @@ fn attribute_by_context(calls: &mut [Call]) -> TaskRequests {
 }
 
 /// A new connection belongs to the first request that is then read from it.
-fn attribute_by_connection(calls: &mut [Call]) {
+fn attribute_by_connection(calls: &mut [ProbeCall]) {
     let mut next_request = HashMap::new();
     for call in calls.iter_mut().rev() {
         match call.event.keys[..] {
@@ -109,7 +109,7 @@ struct SlotOccupant {
     in_prefill: bool,
 }
 
-fn attribute_by_task_and_slot(calls: &mut [Call], tasks: &TaskRequests, names: &mut IdInterner) {
+fn attribute_by_task_and_slot(calls: &mut [ProbeCall], tasks: &TaskRequests, names: &mut IdInterner) {
     let mut occupants: HashMap<(usize, i32), SlotOccupant> = HashMap::new();
     let mut batched = HashSet::new();
     let sees_slots = calls.iter().any(|call| call.point.mark == Some(Mark::Slot));
@@ -169,7 +169,7 @@ struct RequestLifetimes {
 type LastSeen = (Nanos, InternedId);
 
 impl RequestLifetimes {
-    fn of(calls: &[Call]) -> RequestLifetimes {
+    fn of(calls: &[ProbeCall]) -> RequestLifetimes {
         let mut seen: HashMap<InternedId, (Nanos, Nanos)> = HashMap::new();
         for (call, request) in calls.iter().filter_map(|call| Some((call, *call.requests.first()?))) {
             let (_, last) = seen.entry(request).or_insert((call.event.start, call.event.end));
@@ -198,9 +198,9 @@ impl RequestLifetimes {
 }
 
 /// The probed call around each call.
-fn parents(calls: &[Call]) -> Vec<Option<usize>> {
+fn parents(calls: &[ProbeCall]) -> Vec<Option<usize>> {
     let mut stacks: HashMap<_, Vec<usize>> = HashMap::new();
-    let parent_of = |(index, call): (usize, &Call)| {
+    let parent_of = |(index, call): (usize, &ProbeCall)| {
         let stack = stacks.entry(call.thread()).or_default();
         while stack.pop_if(|outer| calls[*outer].event.end < call.event.end).is_some() {}
         let parent = stack.last().copied();
@@ -210,7 +210,7 @@ fn parents(calls: &[Call]) -> Vec<Option<usize>> {
     calls.iter().enumerate().map(parent_of).collect()
 }
 
-fn inherit_from_earlier(calls: &mut [Call], parents: &[Option<usize>]) {
+fn inherit_from_earlier(calls: &mut [ProbeCall], parents: &[Option<usize>]) {
     let mut previous = HashMap::new();
     let mut batches = HashMap::new();
     for (index, &parent) in parents.iter().enumerate() {
@@ -230,7 +230,7 @@ fn inherit_from_earlier(calls: &mut [Call], parents: &[Option<usize>]) {
     }
 }
 
-fn inherit_from_later(calls: &mut [Call], parents: &[Option<usize>]) {
+fn inherit_from_later(calls: &mut [ProbeCall], parents: &[Option<usize>]) {
     let mut next: HashMap<_, usize> = HashMap::new();
     let mut inside: HashMap<usize, Vec<InternedId>> = HashMap::new();
     for (index, &parent) in parents.iter().enumerate().rev() {

@@ -18,7 +18,7 @@ use Read::{Plain, Request, Share};
 /// Takes (point, tid, start, end, ids). Gives each call's requests, with `*` after one in prefill.
 fn attributed(planted: &[(&str, u32, i64, i64, &[Read])]) -> Vec<String> {
     let probes = Probes::planted("native", POINTS);
-    let site = Site { site: 0, point: 0, name: "".into(), file: None, line: None };
+    let site = ProbeSite { site: 0, point: 0, name: "".into(), file: None, line: None };
     let mut names = IdInterner::default();
     let mut key = |read: &Read| {
         let (id, tokens) = match *read {
@@ -33,11 +33,11 @@ fn attributed(planted: &[(&str, u32, i64, i64, &[Read])]) -> Vec<String> {
         let event =
             ProbeEvent { site: 0, tid, start: Nanos(start), end: Nanos(end), resumed: false, value: None, keys };
         let point = probes.points.iter().find(|point| point.name == name).unwrap();
-        Call { event, process: 0, site: &site, point, requests: Vec::new() }
+        ProbeCall { event, process: 0, site: &site, point, requests: Vec::new() }
     };
-    let mut calls: Vec<Call> = planted.iter().map(call).collect();
+    let mut calls: Vec<ProbeCall> = planted.iter().map(call).collect();
     attribute(&mut calls, &mut names);
-    let shown = |call: &Call| {
+    let shown = |call: &ProbeCall| {
         let star = |at: usize| if call.is_batch() && call.event.keys[at].prefill == Some(true) { "*" } else { "" };
         let requests = call.requests.iter().enumerate().map(|(at, name)| format!(" {}{}", names.text(*name), star(at)));
         format!("{}:{}", call.point.name, requests.collect::<String>())

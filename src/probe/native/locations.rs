@@ -8,9 +8,9 @@ use super::debug_info::{self, Declaration};
 use super::revision;
 use super::source::SourceTree;
 use super::symbols::{Function, Module};
-use super::target::Target;
+use super::target::ProbeTarget;
 use crate::probe::manifest::ProbeManifest;
-use crate::probe::notes::Note;
+use crate::probe::notes::ProbeNote;
 
 pub struct SourceLocations {
     declared: BTreeMap<(usize, u64), Declaration>,
@@ -20,7 +20,7 @@ pub struct SourceLocations {
 }
 
 impl SourceLocations {
-    pub fn new(manifest: &ProbeManifest, modules: &[Module], targets: &[Target]) -> SourceLocations {
+    pub fn new(manifest: &ProbeManifest, modules: &[Module], targets: &[ProbeTarget]) -> SourceLocations {
         let defined = || targets.iter().flat_map(|target| target.functions.iter().map(move |found| (target, found)));
         let defined = || defined().filter(|(_, (_, function))| function.code.is_some());
         let mut declared = BTreeMap::new();
@@ -52,20 +52,20 @@ impl SourceLocations {
         (file.map(str::to_owned), line)
     }
 
-    pub fn notes(&self, manifest: &ProbeManifest, modules: &[Module]) -> Vec<Note> {
+    pub fn notes(&self, manifest: &ProbeManifest, modules: &[Module]) -> Vec<ProbeNote> {
         let mut notes = Vec::new();
         if !modules.iter().all(Module::can_be_hooked) {
-            notes.push(Note::Remark("inline hooks need x86-64, so only calls of C libraries are seen".into()));
+            notes.push(ProbeNote::Remark("inline hooks need x86-64, so only calls of C libraries are seen".into()));
         }
         if modules.iter().any(Module::is_stripped) {
             let remark = "the engine is stripped, so only exported functions are seen, and a batch is attributed to a \
                           request only while no other request is open";
-            notes.push(Note::Remark(remark.into()));
+            notes.push(ProbeNote::Remark(remark.into()));
         }
         let package = manifest.probes.package.as_deref().zip(modules.first());
         let version = package.and_then(|(package, program)| revision::conda_version(program.path, package));
         let commit = || revision::published_commit(self.source.as_ref()?.root());
-        notes.extend(version.map(Note::Version).or_else(|| commit().map(Note::Commit)));
+        notes.extend(version.map(ProbeNote::Version).or_else(|| commit().map(ProbeNote::Commit)));
         notes
     }
 }

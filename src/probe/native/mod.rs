@@ -30,7 +30,7 @@ use crate::error::Result;
 const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
 const LIBRARY_NAME: &str = "libabreast-probe.so";
 
-pub fn arm(probes: &Probes, program: &[String], env: &Environment, folder: &str) -> Result<ProbeSetup> {
+pub fn prepare(probes: &Probes, program: &[String], env: &Environment, folder: &str) -> Result<ProbeSetup> {
     let program = program.first().and_then(|name| crate::machine::find_program(name, env.0)?.canonicalize().ok());
     let planner = match obstacle(program.as_deref()).map_or_else(this_program, Err) {
         Ok(planner) => planner,

@@ -15,10 +15,10 @@ use super::locations::SourceLocations;
 use super::operand::Operand;
 use super::prologue;
 use super::symbols::{Function, Module};
-use super::target::{Target, targets};
+use super::target::{ProbeTarget, targets};
 use crate::probe::manifest::ProbeManifest;
-use crate::probe::notes::{Note, Site};
-use crate::probe::table::Point;
+use crate::probe::notes::{ProbeNote, ProbeSite};
+use crate::probe::table::ProbePoint;
 
 /// As in preload.h.
 const MAX_SITES: usize = 96;
@@ -32,13 +32,13 @@ pub fn make(manifest: &ProbeManifest, paths: &[PathBuf]) -> Option<String> {
         .map(|(path, bytes)| Some(Module { path, elf: object::File::parse(&**bytes).ok()? }));
     let modules: Vec<Module> = parsed.collect::<Option<_>>()?;
     let points = &manifest.probes.points;
-    let targets: Vec<Target> =
+    let targets: Vec<ProbeTarget> =
         points.iter().enumerate().flat_map(|(number, point)| targets(number, point, &modules)).collect();
     // Points without a file are system functions, which any shell or launcher may import, so they do not identify the
     // engine.
     targets.iter().find(|target| target.file.is_some())?;
 
-    let mut plan = Plan { lines: vec![format!("ring {}", manifest.probes.buffer_bytes())], sites: 0 };
+    let mut plan = HookPlan { lines: vec![format!("ring {}", manifest.probes.buffer_bytes())], sites: 0 };
     let locations = SourceLocations::new(manifest, &modules, &targets);
     let missing_reason = if modules.iter().any(Module::is_stripped) {
         "not exported, and symbols are stripped"
@@ -51,7 +51,7 @@ pub fn make(manifest: &ProbeManifest, paths: &[PathBuf]) -> Option<String> {
             result = result.or(plan.add(target, point, &modules, &locations));
         }
         if let Err(reason) = result {
-            plan.note(&Note::Missed { point: number, reason: reason.to_owned() });
+            plan.note(&ProbeNote::Missed { point: number, reason: reason.to_owned() });
         }
     }
     for note in locations.notes(manifest, &modules) {
@@ -60,20 +60,20 @@ pub fn make(manifest: &ProbeManifest, paths: &[PathBuf]) -> Option<String> {
     Some(plan.lines.join("\n") + "\n")
 }
 
-struct Plan {
+struct HookPlan {
     lines: Vec<String>,
     sites: usize,
 }
 
-impl Plan {
-    fn note(&mut self, note: &Note) {
+impl HookPlan {
+    fn note(&mut self, note: &ProbeNote) {
         self.lines.extend(serde_json::to_string(note));
     }
 
     fn add(
         &mut self,
-        target: &Target,
-        point: &Point,
+        target: &ProbeTarget,
+        point: &ProbePoint,
         modules: &[Module],
         locations: &SourceLocations,
     ) -> Result<(), &'static str> {
@@ -97,7 +97,7 @@ impl Plan {
         self.lines.extend(instrumentation_lines);
         let (file, line) = locations.of(*module, function, target.file);
         let name = function.name().into();
-        self.note(&Note::Found(Site {
+        self.note(&ProbeNote::Found(ProbeSite {
             site: site as u16,
             point: target.point,
             name,
@@ -113,7 +113,7 @@ impl Plan {
 fn instrumentation(
     function: &Function,
     module: &Module,
-    point: &Point,
+    point: &ProbePoint,
 ) -> Result<(&'static str, String), &'static str> {
     let reads_arguments = point.action.is_some() || point.operands().iter().any(Option::is_some);
     match function.code {

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use super::*;
 use crate::model::Means;
-use crate::probe::{Observed, collect};
+use crate::probe::{ProbeResults, collect};
 use crate::time::Nanos;
 
 const POINTS: &str = "
@@ -15,14 +15,14 @@ const POINTS: &str = "
     { name = 'mixed', file = 'native/fixture.cpp', ids = 'context' },
     { name = 'fflush', file = 'libc.c', ids = 'context' }";
 
-fn probed(flags: &[&str]) -> Observed {
+fn probed(flags: &[&str]) -> ProbeResults {
     let scratch = tempfile::tempdir().unwrap();
     let (program, folder) = (scratch.path().join("engine"), scratch.path().join("with space"));
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/src/probe/native/fixture.cpp");
     assert!(Command::new("c++").args(["-O2", source, "-o"]).arg(&program).args(flags).status().unwrap().success());
     let command = [program.display().to_string()];
     let setup =
-        crate::probe::arm(&Probes::planted("native", POINTS), &command, &BTreeMap::new(), &folder, None).unwrap();
+        crate::probe::prepare(&Probes::planted("native", POINTS), &command, &BTreeMap::new(), &folder, None).unwrap();
 
     // The test program cannot answer as the planner, so a script gives its answer.
     let plan = plan::make(&ProbeManifest::read(&folder).unwrap(), std::slice::from_ref(&program)).unwrap_or_default();
@@ -62,7 +62,7 @@ fn calls_are_recorded_and_left_unchanged() {
 
 #[test]
 fn a_stripped_program_keeps_its_imports() {
-    let Observed { spans, coverage } = probed(&["-s", "-Wl,-z,now"]);
+    let ProbeResults { spans, coverage } = probed(&["-s", "-Wl,-z,now"]);
     assert_eq!(spans.iter().map(|span| &*span.name).collect::<Vec<_>>(), ["recv", "fflush", "fflush"]);
     assert_eq!(coverage.mechanism, Some(Means::Interposition));
     assert!(coverage.missed.iter().all(|missed| missed.reason.contains("stripped")), "{coverage:?}");

@@ -19,7 +19,7 @@ const SOURCES: [(&str, &str); 4] = [
     ("abreast_ring.py", include_str!("abreast_ring.py")),
 ];
 
-pub fn arm(probes: &Probes, env: &Environment, folder: &str) -> Result<ProbeSetup> {
+pub fn prepare(probes: &Probes, env: &Environment, folder: &str) -> Result<ProbeSetup> {
     let entry = format!("{folder}/python");
     let sources = Path::new(&entry);
     std::fs::create_dir_all(sources).map_err(|error| Error::file("create", sources, error))?;

@@ -6,7 +6,7 @@ use std::fs;
 use std::process::Command;
 
 use super::*;
-use crate::probe::{Observed, collect};
+use crate::probe::{ProbeResults, collect};
 use crate::time::Nanos;
 
 const ENGINE: &str = "\
@@ -31,7 +31,7 @@ const POINTS: &str = "
     { name = 'gone', file = 'engine/core.py' }";
 
 /// What `script` left when it was killed. `None` on a Python too old for probes, after checking that they say so.
-fn probed(script: &str) -> Option<Observed> {
+fn probed(script: &str) -> Option<ProbeResults> {
     let scratch = tempfile::tempdir().unwrap();
     let (site, folder) = (scratch.path().join("site"), scratch.path().join("probes"));
     fs::create_dir_all(site.join("engine")).unwrap();
@@ -41,7 +41,7 @@ fn probed(script: &str) -> Option<Observed> {
     }
     let probes = Probes { package: Some("engine".into()), ..Probes::planted("python", POINTS) };
     let env = BTreeMap::from([("PYTHONPATH".to_owned(), site.display().to_string())]);
-    let setup = crate::probe::arm(&probes, &[], &env, &folder, None).unwrap();
+    let setup = crate::probe::prepare(&probes, &[], &env, &folder, None).unwrap();
     let script = format!(
         "import asyncio, os, sys, sitecustomize\nfrom engine.core import *\n{script}\n\
          print(sitecustomize.THEIRS, sys.version_info >= (3, 12), flush=True)\nos.kill(os.getpid(), 9)"
@@ -61,7 +61,7 @@ fn probed(script: &str) -> Option<Observed> {
 #[test]
 fn a_request_is_followed_into_a_forked_process() {
     let script = "asyncio.run(serve('a-1'))\nif os.fork() == 0:\n work('t-a-1'); os._exit(0)\nos.wait()";
-    let Some(Observed { spans, coverage }) = probed(script) else { return };
+    let Some(ProbeResults { spans, coverage }) = probed(script) else { return };
     let seen: Vec<_> = spans.iter().map(|span| (&*span.name, span.line.unwrap(), span.resumed, span.value)).collect();
     assert_eq!(
         seen,
@@ -76,7 +76,7 @@ fn a_request_is_followed_into_a_forked_process() {
 #[test]
 fn a_full_buffer_keeps_the_newest_calls_and_counts_the_others() {
     let script = "for n in range(30000): work(str(n))\nasyncio.run(serve('last'))";
-    let Some(Observed { spans, coverage }) = probed(script) else { return };
+    let Some(ProbeResults { spans, coverage }) = probed(script) else { return };
     assert_eq!(spans.len(), 3);
     assert!(coverage.events_lost > 0);
     assert_eq!(coverage.events + coverage.events_lost, 30_003);

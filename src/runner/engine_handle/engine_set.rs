@@ -4,7 +4,7 @@ use std::borrow::BorrowMut;
 use std::sync::Arc;
 
 use super::EngineHandle;
-use crate::engines::{self, Entry, Lineup, Place, Vocabulary};
+use crate::engines::{self, Deployment, Lineup, LineupEntry, Vocabulary};
 use crate::error::{Exit, Result};
 use crate::model::Mode;
 
@@ -14,8 +14,9 @@ pub fn choose_mode(lineup: &Lineup, asked: Option<Mode>) -> Mode {
 }
 
 pub fn share_a_router(lineup: &Lineup) -> bool {
-    let swaps = |(a, b): (&Entry, &Entry)| {
-        matches!((&a.place, &b.place), (Place::Attached(x), Place::Attached(y)) if x == y) && a.model != b.model
+    let swaps = |(a, b): (&LineupEntry, &LineupEntry)| {
+        matches!((&a.deployment, &b.deployment), (Deployment::Attached(x), Deployment::Attached(y)) if x == y)
+            && a.model != b.model
     };
     let pairs = lineup.entries.iter().flat_map(|a| lineup.entries.iter().map(move |b| (a, b)));
     pairs.into_iter().any(swaps)
@@ -49,7 +50,7 @@ pub fn agree(handles: &mut [EngineHandle]) {
     for place in 0..handles.len() {
         if handles[place].entry.name.is_none() {
             let is_taken = |name: &str| handles.iter().any(|other| other.entry.name.as_deref() == Some(name));
-            let name = engines::free_name(&handles[place].record.kind, is_taken);
+            let name = engines::unused_name(&handles[place].record.kind, is_taken);
             (handles[place].entry.name, handles[place].record.name) = (Some(name.clone()), name);
         }
     }

@@ -11,7 +11,10 @@ pub use engine_set::{agree, choose_mode, for_each, share_a_router};
 use super::Step;
 use super::probing::Probing;
 use super::progress::Progress;
-use crate::engines::{self, Command, Entry, Identity, Lineup, Place, Recipe, RequestEncoder, Running, Vocabulary};
+use crate::engines::{
+    self, Deployment, EngineProcess, Identity, LaunchCommand, LaunchSettings, Lineup, LineupEntry, RequestEncoder,
+    Vocabulary,
+};
 use crate::error::{Error, Exit, Result};
 use crate::interrupt::abandonable;
 use crate::machine::Gpus;
@@ -33,13 +36,13 @@ pub struct RunContext {
 
 pub struct EngineHandle {
     pub number: usize,
-    entry: Entry,
+    entry: LineupEntry,
     pub record: EngineRecord,
     pub samplers: Vec<Sampler>,
     /// Why it has dropped out of the run.
     pub failure: Option<Error>,
     /// With the command that it was started from, before its port was filled in.
-    running: Option<(Command, Running)>,
+    running: Option<(LaunchCommand, EngineProcess)>,
     pub probing: Probing,
     has_played: bool,
     /// Its record is from before the study was resumed, and the engine must still match it.
@@ -60,12 +63,13 @@ fn encoder_key(step: &Step) -> String {
 
 impl EngineHandle {
     pub fn all(lineup: &Lineup) -> Vec<EngineHandle> {
-        let handle = |(number, entry): (usize, &Entry)| {
-            let (provisional, cpus) = match &entry.place {
-                Place::Attached(address) => (address.authority().to_owned(), None),
-                Place::Launched(recipe) => {
-                    (entry.kind.as_ref().map(|kind| kind.name.clone()).unwrap_or_default(), recipe.cpus.clone())
-                }
+        let handle = |(number, entry): (usize, &LineupEntry)| {
+            let (provisional, cpus) = match &entry.deployment {
+                Deployment::Attached(address) => (address.authority().to_owned(), None),
+                Deployment::Launched(launch_settings) => (
+                    entry.kind.as_ref().map(|kind| kind.name.clone()).unwrap_or_default(),
+                    launch_settings.cpus.clone(),
+                ),
             };
             let record =
                 EngineRecord { name: entry.name.clone().unwrap_or(provisional), cpus, ..EngineRecord::default() };
@@ -113,10 +117,10 @@ impl EngineHandle {
             self.vocabulary = Some(vocabulary);
             self.first_requests().push(trial);
             self.encoders.insert(encoder_key(step), Arc::new(encoder));
-            if self.recipe().is_some() {
+            if self.launch_settings().is_some() {
                 self.settle(step)?;
             }
-            if step.probe && self.recipe().is_none() {
+            if step.probe && self.launch_settings().is_none() {
                 self.find_probes(step)?;
             }
         }
@@ -151,23 +155,25 @@ impl EngineHandle {
         Ok(())
     }
 
-    fn recipe(&self) -> Option<&Recipe> {
-        if let Place::Launched(recipe) = &self.entry.place { Some(recipe) } else { None }
+    fn launch_settings(&self) -> Option<&LaunchSettings> {
+        if let Deployment::Launched(launch_settings) = &self.entry.deployment { Some(launch_settings) } else { None }
     }
 
     fn is_up(&self) -> bool {
-        self.recipe().is_none() || self.running.is_some()
+        self.launch_settings().is_none() || self.running.is_some()
     }
 
-    fn runs(&self, command: &Command) -> bool {
+    fn runs(&self, command: &LaunchCommand) -> bool {
         self.running.as_ref().is_some_and(|(current, _)| current == command)
     }
 
-    fn wanted_command(&self, step: &Step) -> Result<Option<Command>> {
+    fn wanted_command(&self, step: &Step) -> Result<Option<LaunchCommand>> {
         let kind = self.entry.kind.as_ref();
-        let parts = self.recipe().zip(kind).zip(kind.and_then(|kind| kind.launch.as_ref())).zip(step.sizing);
+        let parts = self.launch_settings().zip(kind).zip(kind.and_then(|kind| kind.launch.as_ref())).zip(step.sizing);
         parts
-            .map(|(((recipe, kind), launch), sizing)| Command::new(&self.entry, kind, launch, recipe, &sizing))
+            .map(|(((launch_settings, kind), launch), sizing)| {
+                LaunchCommand::new(&self.entry, kind, launch, launch_settings, &sizing)
+            })
             .transpose()
     }
 
@@ -220,7 +226,7 @@ impl EngineHandle {
     pub fn could_be(&self, record: &EngineRecord) -> bool {
         self.entry.name.as_ref().is_none_or(|name| *name == record.name)
             && self.entry.kind.as_ref().is_none_or(|kind| kind.name == record.kind)
-            && self.recipe().is_some() != record.launches.is_empty()
+            && self.launch_settings().is_some() != record.launches.is_empty()
     }
 
     pub fn resume(&mut self, record: &EngineRecord) {

@@ -1,7 +1,10 @@
 //! A handle's engine is launched or reached, sampled, and ended.
 
 use super::{EngineHandle, Probing, Progress, RunContext, Step};
-use crate::engines::{self, Command, HEALTH_TIMEOUT, Http, Identity, KnownSettings, Place, Recipe, Running, Started};
+use crate::engines::{
+    self, Deployment, EngineProcess, HEALTH_TIMEOUT, Http, Identity, KnownSettings, LaunchCommand, LaunchInfo,
+    LaunchSettings,
+};
 use crate::error::{Error, Result};
 use crate::interrupt::abandonable;
 use crate::model::{EngineRecord, LaunchRecord};
@@ -12,12 +15,14 @@ impl EngineHandle {
     pub(super) fn bring_up(&mut self, step: &Step, context: &RunContext, progress: &Progress) -> Result<Identity> {
         self.stop_if(true);
         let headers = &step.level.workload.request.headers;
-        let (address, started) = match (self.wanted_command(step)?, self.entry.place.clone()) {
-            (Some(command), Place::Launched(recipe)) => self
-                .launch(command, &recipe, step.probe, context, progress)
+        let (address, started) = match (self.wanted_command(step)?, self.entry.deployment.clone()) {
+            (Some(command), Deployment::Launched(launch_settings)) => self
+                .launch(command, &launch_settings, step.probe, context, progress)
                 .map(|(address, started)| (address, Some(started)))?,
-            (_, Place::Attached(address)) => (address, None),
-            (None, Place::Launched(_)) => return Err(Error::input("its engine file does not say how to launch it")),
+            (_, Deployment::Attached(address)) => (address, None),
+            (None, Deployment::Launched(_)) => {
+                return Err(Error::input("its engine file does not say how to launch it"));
+            }
         };
         let (entry, http) = (self.entry.clone(), Http::new(address, self.entry.key.as_deref())?);
         let with_headers = http.with_headers(headers);
@@ -55,7 +60,7 @@ impl EngineHandle {
                 simulated: kind.simulated,
                 guide: kind.guide(),
                 url: http.address.to_string(),
-                cpus: self.recipe().and_then(|recipe| recipe.cpus.clone()),
+                cpus: self.launch_settings().and_then(|launch_settings| launch_settings.cpus.clone()),
                 is_local,
                 model,
                 facts,
@@ -73,12 +78,12 @@ impl EngineHandle {
 
     fn launch(
         &mut self,
-        command: Command,
-        recipe: &Recipe,
+        command: LaunchCommand,
+        launch_settings: &LaunchSettings,
         probe: bool,
         context: &RunContext,
         progress: &Progress,
-    ) -> Result<(engines::Address, Started)> {
+    ) -> Result<(engines::Address, LaunchInfo)> {
         command.find_program()?;
         let kind = self.entry.kind.clone().unwrap_or_default();
         let settings = KnownSettings::of(&kind);
@@ -87,13 +92,13 @@ impl EngineHandle {
         let mut tried = command.clone();
         self.probing = if probe { Probing::arm(&self.entry, &mut tried)? } else { Probing::Off };
         let (running, ready_after_ns) = loop {
-            let mut running = Running::start(&tried, &settings, recipe.cpus.as_deref(), &log)?;
+            let mut running = EngineProcess::start(&tried, &settings, launch_settings.cpus.as_deref(), &log)?;
             let http = Http::new(running.address.clone(), self.entry.key.as_deref())?;
-            match running.wait_until_ready(&http, kind.ready_path(), recipe.ready_timeout) {
+            match running.wait_until_ready(&http, kind.ready_path(), launch_settings.ready_timeout) {
                 Ok(waited) => break (running, waited),
                 Err(error) => {
                     let is_optional = |flag: &String| kind.launch.iter().any(|launch| launch.optional.contains(flag));
-                    let is_refused = |flag: &String| is_optional(flag) && running.complained_of(flag);
+                    let is_refused = |flag: &String| is_optional(flag) && running.refused_flag(flag);
                     let Some(place) = tried.args.iter().position(is_refused) else { return Err(error) };
                     tried.args.remove(place);
                 }
@@ -110,7 +115,7 @@ impl EngineHandle {
         });
         self.record.env_settings = Some(settings.patterns);
         let supervisor_pid = running.supervisor_pid();
-        let started = Started { command: running.command.clone(), log: running.log_head(), supervisor_pid };
+        let started = LaunchInfo { command: running.command.clone(), log: running.log_head(), supervisor_pid };
         let started = (running.address.clone(), started);
         (self.running, self.has_played) = (Some((command, running)), false);
         Ok(started)
@@ -129,8 +134,8 @@ impl EngineHandle {
     /// One that has died or hangs is started again for its next level.
     pub fn after_pass(&mut self, progress: &Progress) {
         let (Some((_, running)), Some(identity)) = (&mut self.running, &self.identity) else { return };
-        let hang = running.hang(&identity.http, identity.kind.ready_path());
-        if let Some(death) = running.death().or(hang) {
+        let hang = running.hang_report(&identity.http, identity.kind.ready_path());
+        if let Some(death) = running.exit_report().or(hang) {
             progress.say(&format!(
                 "{} died: {}",
                 self.record.name,
@@ -161,8 +166,8 @@ impl EngineHandle {
         }
     }
 
-    pub fn dismiss(&mut self) {
+    pub fn begin_stop(&mut self) {
         self.samplers.clear();
-        self.running.iter_mut().for_each(|(_, running)| running.dismiss());
+        self.running.iter_mut().for_each(|(_, running)| running.begin_stop());
     }
 }

@@ -8,7 +8,7 @@ use std::num::NonZeroU32;
 use serde::{Deserialize, Serialize};
 
 use super::changes;
-use crate::engines::{Entry, KnownSettings, Lineup, Place, given_variables};
+use crate::engines::{Deployment, KnownSettings, Lineup, LineupEntry, given_variables};
 use crate::error::{Error, Result};
 use crate::model::Manifest;
 use crate::secrets;
@@ -66,8 +66,10 @@ fn describe_change(name: &str, earlier: Option<&Variable>, now: Option<&Variable
 }
 
 /// The settings that the engine inherits, and all that the lineup gives it except keys, which may be replaced.
-fn variables(entry: &Entry, salt: u64) -> Variables {
-    let (Place::Launched(recipe), Some(kind)) = (&entry.place, &entry.kind) else { return Variables::new() };
+fn variables(entry: &LineupEntry, salt: u64) -> Variables {
+    let (Deployment::Launched(launch_settings), Some(kind)) = (&entry.deployment, &entry.kind) else {
+        return Variables::new();
+    };
     let settings = KnownSettings::of(kind);
     let mut variables = Variables::new();
     for (name, value) in std::env::vars_os() {
@@ -76,8 +78,8 @@ fn variables(entry: &Entry, salt: u64) -> Variables {
             variables.insert(name.into_owned(), Variable::Setting(secrets::redact(&value.to_string_lossy())));
         }
     }
-    let words = [recipe.command.as_deref().unwrap_or_default(), &recipe.args].concat();
-    for (name, value) in given_variables(&recipe.env, &words) {
+    let words = [launch_settings.command.as_deref().unwrap_or_default(), &launch_settings.args].concat();
+    for (name, value) in given_variables(&launch_settings.env, &words) {
         if settings.includes(name) {
             variables.insert(name.to_owned(), Variable::Setting(secrets::redact(value)));
         } else if !secrets::is_secret_name(name) {

@@ -12,7 +12,7 @@ use crate::time::Nanos;
 use crate::workload::{Role, Segment, total_tokens};
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Field {
+pub enum RowField {
     Time,
     Input,
     Output,
@@ -25,14 +25,14 @@ pub enum Field {
     Messages,
     BlockTokens,
 }
-use Field::*;
+use RowField::*;
 
 const FIELD_COUNT: usize = BlockTokens as usize + 1;
 
 struct KnownFormat {
     format: Format,
     /// The first `identifying` names identify the format.
-    names: &'static [(Field, &'static str)],
+    names: &'static [(RowField, &'static str)],
     identifying: usize,
     time_unit: Option<TimeUnit>,
     block_tokens: Tokens,
@@ -97,7 +97,7 @@ impl ColumnLayout {
         for (field, name) in named {
             columns[field as usize] = Some(position(name)?);
         }
-        let has = |field: Field| columns[field as usize].is_some();
+        let has = |field: RowField| columns[field as usize].is_some();
         let reading = Reading {
             format: known.map_or(Format::Columns, |known| known.format),
             time_unit: known.and_then(|known| known.time_unit),
@@ -205,11 +205,11 @@ impl ColumnLayout {
         }
     }
 
-    fn cell<'a>(&self, row: &'a impl RowCells, field: Field) -> Option<CellValue<'a>> {
+    fn cell<'a>(&self, row: &'a impl RowCells, field: RowField) -> Option<CellValue<'a>> {
         row.cell(self.columns[field as usize]?)
     }
 
-    fn name(&self, field: Field) -> &str {
+    fn name(&self, field: RowField) -> &str {
         self.columns[field as usize].map_or("?", |column| &self.header[column])
     }
 
@@ -322,7 +322,7 @@ impl TimeUnit {
     }
 }
 
-fn named_columns(settings: &Settings) -> Vec<(Field, &str)> {
+fn named_columns(settings: &Settings) -> Vec<(RowField, &str)> {
     let super::settings::ColumnNames { time, input, output, session, hash_ids, text } = &settings.columns;
     let named = [(Time, time), (Input, input), (Output, output), (Session, session), (Hashes, hash_ids), (Text, text)];
     named.into_iter().filter_map(|(field, name)| Some((field, name.as_deref()?))).collect()

@@ -22,7 +22,7 @@ impl RowCells for ByteRecord {
 }
 
 #[derive(Clone, Copy)]
-struct Header {
+struct CsvHeader {
     line: usize,
     separator: u8,
     columns: usize,
@@ -31,12 +31,12 @@ struct Header {
 struct Records {
     reader: csv::Reader<Box<dyn BufRead + Send>>,
     record_bytes: bytes::RecordBytes,
-    header: Header,
+    header: CsvHeader,
     record: ByteRecord,
 }
 
 impl Records {
-    fn open(settings: &Settings, header: Header) -> Result<Records> {
+    fn open(settings: &Settings, header: CsvHeader) -> Result<Records> {
         let (mut bytes, record_bytes) = bytes::open(&settings.path)?;
         for _ in 0..header.line {
             bytes.skip_until(b'\n').map_err(|cause| Error::file("read", &settings.path, cause))?;
@@ -99,7 +99,7 @@ pub fn read(settings: &Settings, head: &[u8]) -> Result<(Reading, ReadResults)> 
     Ok((reading, Box::new(entries)))
 }
 
-fn find_header(settings: &Settings, head: &[u8]) -> Result<(ColumnLayout, Header)> {
+fn find_header(settings: &Settings, head: &[u8]) -> Result<(ColumnLayout, CsvHeader)> {
     let text = String::from_utf8_lossy(head);
     let mut widest = Vec::new();
     for (position, line) in text.split('\n').enumerate().take(MAX_TITLE_LINES) {
@@ -109,7 +109,7 @@ fn find_header(settings: &Settings, head: &[u8]) -> Result<(ColumnLayout, Header
             let names: Vec<String> = record.iter().map(|name| name.trim().to_owned()).collect();
             let comma = if separator == b';' { CommaMeaning::Decimal } else { CommaMeaning::Unknown };
             if let Some(layout) = ColumnLayout::find(settings, &names, comma) {
-                return Ok((layout, Header { line: position + 1, separator, columns: names.len() }));
+                return Ok((layout, CsvHeader { line: position + 1, separator, columns: names.len() }));
             }
             if names.iter().filter(|name| !name.is_empty()).count() > widest.len() {
                 widest = names;

@@ -3,7 +3,7 @@
 use serde::{Serialize, Serializer};
 
 use super::histogram::Bucket;
-use super::history::{Delta, MetricsHistory, RECENT_WINDOW, Snapshot};
+use super::history::{MetricsHistory, RECENT_WINDOW, Snapshot, SnapshotDelta};
 use crate::engines::{Identity, key_help};
 use crate::findings::diagnosis::Diagnosis;
 use crate::model::Metric;
@@ -115,7 +115,11 @@ impl<T> Figure<T> {
 }
 
 /// Applies `of` to `delta`. The latest snapshot shows whether the engine exposes the figure at all.
-fn figure<T>(latest: Option<&Snapshot>, delta: Option<Delta>, of: impl Fn(Delta) -> Option<T>) -> Figure<T> {
+fn figure<T>(
+    latest: Option<&Snapshot>,
+    delta: Option<SnapshotDelta>,
+    of: impl Fn(SnapshotDelta) -> Option<T>,
+) -> Figure<T> {
     match latest.map(|latest| of(latest.lifetime())) {
         None => Figure::Unavailable,
         Some(None) => Figure::NotExposed,
@@ -132,8 +136,9 @@ impl EngineStatus {
         let recent_delta = history.delta(RECENT_WINDOW);
         let lifetime_delta = latest.map(Snapshot::lifetime);
         let value = |metric| figure(latest, lifetime_delta, |delta| delta.increase(metric));
-        let rate =
-            |of: fn(&Delta) -> Option<f64>| figure(latest, rate_delta, |delta| Some(of(&delta)? / delta.seconds()));
+        let rate = |of: fn(&SnapshotDelta) -> Option<f64>| {
+            figure(latest, rate_delta, |delta| Some(of(&delta)? / delta.seconds()))
+        };
         let ttfts = || figure(latest, recent_delta, |delta| delta.histogram(Metric::TtftSeconds));
         let cached =
             figure(latest, recent_delta, |delta| delta.increase(Metric::CachedTokens).zip(delta.prompt_tokens()));
