@@ -1,8 +1,12 @@
-//! Ctrl-C. The first asks everything to wind down and keep what was measured; the third ends the process.
+//! Ctrl-C. The first asks everything to stop and keep what was measured, and the third ends the process.
 
 use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::time::Duration;
 
 use crate::error::{Error, Exit, Result};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 static SIGNALS: AtomicU8 = AtomicU8::new(0);
 
@@ -13,47 +17,56 @@ extern "C" fn on_signal(_: libc::c_int) {
     }
 }
 
-/// A file at its size limit then fails to grow as on a full disk. Ignoring the signal would pass on to engines.
+/// With a handler, a write past the file size limit fails as on a full disk. Launched engines would inherit `SIG_IGN`.
 extern "C" fn on_file_too_large(_: libc::c_int) {}
 
-/// From here on SIGINT, SIGTERM and SIGHUP only raise a flag. One that the parent ignores, as nohup does, stays so.
-pub fn catch() {
-    // SAFETY: the handler does nothing.
-    unsafe { libc::signal(libc::SIGXFSZ, on_file_too_large as *const () as libc::sighandler_t) };
-    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
-        // SAFETY: the handler touches one atomic and calls only `_exit`.
-        unsafe {
-            if libc::signal(signal, on_signal as *const () as libc::sighandler_t) == libc::SIG_IGN
-                && signal == libc::SIGHUP
-            {
-                libc::signal(signal, libc::SIG_IGN);
+/// Says whether the user has asked to stop. A command gets it from [`Interrupt::install`] and passes it on.
+#[derive(Clone, Copy)]
+pub struct Interrupt {
+    signals: &'static AtomicU8,
+}
+
+impl Interrupt {
+    /// From here on SIGINT, SIGTERM and SIGHUP only set a flag. SIGHUP stays ignored if it was, as under nohup.
+    pub fn install() -> Interrupt {
+        // SAFETY: the handler does nothing.
+        unsafe { libc::signal(libc::SIGXFSZ, on_file_too_large as *const () as libc::sighandler_t) };
+        for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
+            // SAFETY: the handler touches one atomic and calls only `_exit`.
+            let previous = unsafe { libc::signal(signal, on_signal as *const () as libc::sighandler_t) };
+            if signal == libc::SIGHUP && previous == libc::SIG_IGN {
+                // SAFETY: `SIG_IGN` runs no code.
+                unsafe { libc::signal(signal, libc::SIG_IGN) };
             }
         }
+        Interrupt { signals: &SIGNALS }
     }
-}
 
-/// Winds down as an interrupt does, so that one engine's failure need not wait for another's long start.
-pub fn give_up() {
-    SIGNALS.fetch_max(1, Ordering::Relaxed);
-}
+    /// Has the effect of a first Ctrl-C.
+    pub fn request(self) {
+        self.signals.fetch_max(1, Ordering::Relaxed);
+    }
 
-pub fn requested() -> bool {
-    SIGNALS.load(Ordering::Relaxed) > 0
-}
+    pub fn is_requested(self) -> bool {
+        self.signals.load(Ordering::Relaxed) > 0
+    }
 
-pub fn check() -> Result<()> {
-    if requested() { Err(Error::interrupted()) } else { Ok(()) }
-}
+    pub fn check(self) -> Result<()> {
+        if self.is_requested() { Err(Error::interrupted()) } else { Ok(()) }
+    }
 
-/// Runs blocking `work` on a thread of its own, and gives up on it at an interrupt.
-pub fn abandonable<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
-    let (sender, receiver) = std::sync::mpsc::channel();
-    std::thread::spawn(move || sender.send(work()));
-    loop {
-        match receiver.recv_timeout(std::time::Duration::from_millis(50)) {
-            Ok(done) => return Ok(done),
-            Err(std::sync::mpsc::RecvTimeoutError::Timeout) => check()?,
-            Err(_) => return Err(Error::engine("a worker thread ended without a result")),
+    /// Runs blocking `work` on a thread of its own, and stops waiting for it at an interrupt.
+    pub fn run_blocking<T: Send + 'static>(self, work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+        let (sender, receiver) = channel();
+        std::thread::spawn(move || sender.send(work()));
+        loop {
+            match receiver.recv_timeout(POLL_INTERVAL) {
+                Ok(result) => return Ok(result),
+                Err(RecvTimeoutError::Timeout) => self.check()?,
+                Err(RecvTimeoutError::Disconnected) => {
+                    return Err(Error::engine("a worker thread ended without a result"));
+                }
+            }
         }
     }
 }

@@ -16,7 +16,7 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpSocket;
 
 use crate::error::{Error, Result};
-use crate::interrupt;
+use crate::interrupt::Interrupt;
 
 const MAX_REQUEST_BYTES: usize = 256 << 20;
 
@@ -43,7 +43,12 @@ pub async fn collect(body: Incoming) -> Option<Bytes> {
 }
 
 /// `on_ready` gets the port, which matters when 0 was asked for.
-pub fn serve<F>(port: u16, on_ready: impl FnOnce(u16), handler: impl Fn(Request<Incoming>) -> F + 'static) -> Result<()>
+pub fn serve<F>(
+    port: u16,
+    interrupt: Interrupt,
+    on_ready: impl FnOnce(u16),
+    handler: impl Fn(Request<Incoming>) -> F + 'static,
+) -> Result<()>
 where
     F: Future<Output = Response<Body>> + 'static,
 {
@@ -52,7 +57,6 @@ where
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(failed)?;
     crate::machine::make_room_for_files();
-    interrupt::catch();
     tokio::task::LocalSet::new().block_on(&runtime, async {
         let socket = TcpSocket::new_v4().map_err(failed)?;
         socket
@@ -62,7 +66,7 @@ where
         let listener = socket.listen(16_384).map_err(failed)?;
         on_ready(listener.local_addr().map_err(failed)?.port());
         let handler = Rc::new(handler);
-        while !interrupt::requested() {
+        while !interrupt.is_requested() {
             let Ok(accepted) = tokio::time::timeout(Duration::from_millis(50), listener.accept()).await else {
                 continue;
             };

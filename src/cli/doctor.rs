@@ -6,6 +6,7 @@ use super::output::{Done, print};
 use crate::doctor::{self, Check};
 use crate::engines::Lineup;
 use crate::error::{Exit, Result};
+use crate::interrupt::Interrupt;
 use crate::report::grid::{DIM, GREEN, YELLOW, paragraph};
 
 #[derive(clap::Args)]
@@ -20,7 +21,7 @@ pub struct Arguments {
 
 pub fn main(Arguments { lineup, json }: Arguments) -> Result<Done> {
     let lineup = lineup.as_deref().map(Lineup::open).transpose()?;
-    let checkup = doctor::examine(lineup.as_ref())?;
+    let checkup = doctor::examine(lineup.as_ref(), Interrupt::install())?;
     let width = checkup.checks.iter().map(|check| check.name.chars().count()).max().unwrap_or(0);
     let line = |Check { name, finding, remedy }: &Check| {
         let (mark, style) = if remedy.is_none() { ("ok", GREEN) } else { ("!!", YELLOW) };

@@ -26,6 +26,7 @@ use clap::{Parser, Subcommand};
 use self::output::{Done, print, show_error, stdout_error};
 use crate::engines::supervisor;
 use crate::error::{Exit, Result};
+use crate::interrupt::Interrupt;
 use crate::{mock, secrets};
 
 const AFTER_HELP: &str = "\
@@ -115,9 +116,9 @@ fn execute(command: Command) -> Result<Done> {
         Command::Record(arguments) => record::main(arguments),
         Command::Generate(arguments) => generate::main(&arguments),
         Command::Doctor(arguments) => doctor::main(arguments),
-        Command::Mock(settings) => {
-            mock::serve(settings, |port| print(&format!("listening on http://127.0.0.1:{port}\n")))
-                .map(|()| Exit::Done.into())
-        }
+        Command::Mock(settings) => mock::serve(settings, Interrupt::install(), |port| {
+            print(&format!("listening on http://127.0.0.1:{port}\n"))
+        })
+        .map(|()| Exit::Done.into()),
     }
 }

@@ -14,6 +14,7 @@ use url::Url;
 use super::output::{Done, print};
 use crate::error::{Exit, Result};
 use crate::findings::Findings;
+use crate::interrupt::Interrupt;
 use crate::listen::{self, Body};
 use crate::model::Run;
 use crate::report::document::Document;
@@ -46,7 +47,7 @@ pub fn main(arguments: Arguments) -> Result<Done> {
     let findings = Findings::of(&run)?;
     let page = html::render(&Document::of(&run, &findings), Some(&arguments.perfetto)).into();
     let site = Site { run, findings, page };
-    listen::serve(arguments.port, announce, move |request| {
+    listen::serve(arguments.port, Interrupt::install(), announce, move |request| {
         let mut response = site.answer(&request);
         response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));

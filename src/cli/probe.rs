@@ -15,7 +15,7 @@ use crate::text::{listed, printable};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A built-in kind, or the path of an engine file [default: told from the command]
+    /// A built-in kind, or the path of an engine file [default: detected from the command]
     #[arg(long)]
     kind: Option<String>,
     /// Where to write its events, for a lineup's `probe_dir`
@@ -30,7 +30,7 @@ pub struct Arguments {
     command: Vec<String>,
 }
 
-/// Becomes the engine, so that signals and the exit code are its own.
+/// Replaces this process with the engine, so that it gets the signals and gives the exit code.
 pub fn main(Arguments { kind, dir, source, command }: Arguments) -> Result<Done> {
     let kind = kind.map_or_else(|| kind_of(&command), |name| named_kind(&name))?;
     let probes = kind.probes.as_ref().ok_or_else(|| {
@@ -49,11 +49,11 @@ pub fn main(Arguments { kind, dir, source, command }: Arguments) -> Result<Done>
         return Err(error.help("stop it, or give this one another --port or --dir"));
     }
     let setup = probe::prepare(probes, &command, &BTreeMap::new(), &folder, source.as_deref())?;
-    let news = match setup.obstacle {
+    let message = match setup.obstacle {
         Some(obstacle) => format!("starting {} without probes: {obstacle}", kind.name),
         None => format!("probing {} into {}; {next}", kind.name, folder.display()),
     };
-    let _ = writeln!(std::io::stderr(), "abreast: {}", printable(&news));
+    let _ = writeln!(std::io::stderr(), "abreast: {}", printable(&message));
     let cause = std::process::Command::new(&command[0]).args(&command[1..]).envs(setup.env).exec();
     Err(Error::engine(format!("cannot start {}: {cause}", command[0])))
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use super::output::{Done, print};
 use crate::engines::Address;
 use crate::error::{Error, Exit, Result};
+use crate::interrupt::Interrupt;
 use crate::record::{self, RecordOptions, mooncake};
 use crate::text::{counted, printable, shell_line};
 
@@ -55,7 +56,7 @@ pub fn main(arguments: Arguments) -> Result<Done> {
 /// Gives the recording, unless no request came.
 fn capture(options: RecordOptions) -> Result<Option<PathBuf>> {
     let out = shown(&options.out);
-    let summary = record::serve(&options, |port| {
+    let summary = record::serve(&options, Interrupt::install(), |port| {
         print(&format!("listening on http://127.0.0.1:{port}/v1 for {}\n", options.upstream));
         record::say(&format!("Give clients that base URL. Recording to {out} until Ctrl-C."));
     })?;

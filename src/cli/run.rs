@@ -6,9 +6,10 @@ use super::engines::{Engines, new_folder};
 use super::output::{Done, print, show_error};
 use super::shard::Sharding;
 use crate::error::{Exit, Result};
+use crate::interrupt::Interrupt;
 use crate::model::Mode;
 use crate::report::screen;
-use crate::runner::{Concluded, Options, Runner, Step};
+use crate::runner::{FinishedRun, LevelPlan, RunOptions, Runner, play_and_search};
 use crate::text::{counted, listed};
 use crate::time::Nanos;
 use crate::workload::Suite;
@@ -29,7 +30,7 @@ pub struct Arguments {
     /// Follow each request through the engines' source, into spans.parquet and the timeline
     #[arg(long)]
     probe: bool,
-    /// Send the very words of the run that had this salt; an engine that has seen them may have them cached
+    /// Send the same prompts as the run that had this salt; an engine that has seen them may have them cached
     #[arg(long)]
     salt: Option<u64>,
     /// Replay threads for each engine [default: one for every 2,000 users, or requests a second]
@@ -58,50 +59,48 @@ impl NamedWorkload {
 
 pub fn main(arguments: Arguments) -> Result<Done> {
     let Arguments { workload, out, mode, restart, probe, salt, threads, engines, sharding } = arguments;
-    let ((shard, out), start) = (sharding.resolve(out)?, sharding.start);
-    let (suite, lineup) = (workload.load()?, engines.lineup()?);
-    let (steps, engine_count) = (Step::all(&suite)?, lineup.entries.len());
+    let (shard, out) = sharding.resolve(out)?;
+    let suite = workload.load()?;
+    let lineup = engines.lineup()?;
+    let plans = LevelPlan::all(&suite)?.into_iter().map(|plan| LevelPlan { probe, ..plan }).collect();
+    let passes_per_repeat = if mode == Some(Mode::Alternate) { lineup.entries.len() } else { 1 };
     let folder = new_folder(out.as_ref(), &suite.name)?;
-    let mut runner = Runner::new(Options {
-        mode,
-        restart,
-        salt,
-        threads,
-        shard,
-        start,
-        ..Options::new(&suite.name, lineup, folder)
+    let defaults = RunOptions::new(&suite.name, lineup, folder);
+    let options = RunOptions { mode, restart, salt, threads, shard, start: sharding.start, ..defaults };
+    let mut runner = Runner::new(options, Interrupt::install());
+    let played = runner.add(plans).and_then(|levels| {
+        announce(&runner, levels.clone(), passes_per_repeat);
+        play_and_search(&mut runner, levels)
     });
-    let steps = steps.into_iter().map(|step| Step { probe, ..step }).collect();
-    let played = runner.add(steps).and_then(|levels| {
-        announce(&runner, levels.clone(), if mode == Some(Mode::Alternate) { engine_count } else { 1 });
-        runner.play_and_search(levels)
-    });
-    Ok(show(runner.conclude(played)?))
+    Ok(show(runner.finish(played)?))
 }
 
 /// Says what will be sent and for how long, before it is.
-fn announce(runner: &Runner, levels: std::ops::Range<usize>, turns: usize) {
-    let steps: Vec<&Step> = levels.map(|level| runner.step(level)).collect();
-    if let Some(recorded) = steps.iter().find_map(|step| step.level.recorded.as_ref()) {
+fn announce(runner: &Runner, levels: std::ops::Range<usize>, passes_per_repeat: usize) {
+    let plans: Vec<&LevelPlan> = levels.map(|level| runner.level(level)).collect();
+    if let Some(recorded) = plans.iter().find_map(|plan| plan.level.recorded.as_ref()) {
         let changes = recorded.changes();
         let changes = if changes.is_empty() { String::new() } else { format!(" Sending {}.", listed(changes)) };
         runner.say(&format!("Read as {}.{changes}", recorded.reading()));
         recorded.read_problems().skipped.sentences().for_each(|sentence| runner.say(&sentence));
     }
     let requests: Option<u64> =
-        steps.iter().map(|step| step.demand.is_whole.then_some(step.demand.requests_in_all_repeats)).sum();
+        plans.iter().map(|plan| plan.demand.is_whole.then_some(plan.demand.requests_in_all_repeats)).sum();
     let requests =
         requests.map_or(String::new(), |requests| format!(", {} for each engine", counted(requests, "request")));
-    let duration = steps.iter().try_fold(Nanos::ZERO, |sum, step| Some(sum + step.duration()?));
+    let duration = plans.iter().try_fold(Nanos::ZERO, |sum, plan| Some(sum + plan.duration()?));
     let duration = duration.map_or("as long as the engines take".into(), |duration| {
-        format!("{}, and the wait for the last answers", duration.times(turns as f64))
+        format!("{}, and the wait for the last answers", duration.times(passes_per_repeat as f64))
     });
-    runner.say(&format!("{}{requests}: {duration}. Ctrl-C keeps what was measured.", counted(steps.len(), "level")));
+    runner.say(&format!("{}{requests}: {duration}. Ctrl-C keeps what was measured.", counted(plans.len(), "level")));
 }
 
-pub fn show(Concluded { run, findings, error }: Concluded) -> Done {
+pub fn show(FinishedRun { run, findings, error }: FinishedRun) -> Done {
     print(&format!("\n{}{}", screen::render(&run, &findings), screen::folder(&run)));
-    let exit =
-        error.map_or(if findings.misses_slo(&run) { Exit::GateFailed } else { Exit::Done }, |error| show_error(&error));
+    let exit = match error {
+        Some(error) => show_error(&error),
+        None if findings.misses_slo(&run) => Exit::GateFailed,
+        None => Exit::Done,
+    };
     Done { exit, folder: Some(run.path) }
 }

@@ -1,4 +1,4 @@
-//! The flags that split a run over machines, and what a cluster's environment says in their place.
+//! The flags that split a run over machines, and the Slurm and Kubernetes variables that can replace them.
 
 use std::path::PathBuf;
 

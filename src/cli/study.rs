@@ -6,8 +6,9 @@ use super::engines::{Engines, new_folder};
 use super::output::Done;
 use super::run;
 use crate::error::{Error, Result};
+use crate::interrupt::Interrupt;
 use crate::model::{Mode, Status};
-use crate::runner::{Options, Runner};
+use crate::runner::{RunOptions, Runner};
 use crate::study::{self, Design, Experiment};
 use crate::tables::Folder;
 
@@ -43,15 +44,16 @@ pub fn main(arguments: Arguments) -> Result<Done> {
         (true, Some(path)) => Folder::open(path)?,
         (true, None) => latest_interrupted(design.title())?,
     };
-    let options = Options {
+    let options = RunOptions {
         mode,
         restart: design.restarts(),
         can_resume: true,
-        ..Options::new(design.title(), design.lineup.clone(), folder)
+        ..RunOptions::new(design.title(), design.lineup.clone(), folder)
     };
-    let mut runner = if resume { Runner::resume(options)? } else { Runner::new(options) };
+    let interrupt = Interrupt::install();
+    let mut runner = if resume { Runner::resume(options, interrupt)? } else { Runner::new(options, interrupt) };
     let played = study::play(&design, &mut runner);
-    Ok(run::show(runner.conclude(played)?))
+    Ok(run::show(runner.finish(played)?))
 }
 
 fn latest_interrupted(title: &str) -> Result<Folder> {

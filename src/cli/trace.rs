@@ -7,8 +7,9 @@ use super::output::Done;
 use super::run;
 use crate::error::{Error, Result};
 use crate::findings::traced::TRACE;
+use crate::interrupt::Interrupt;
 use crate::model::Mode;
-use crate::runner::{Options, Runner, Step};
+use crate::runner::{LevelPlan, RunOptions, Runner};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -26,10 +27,11 @@ pub fn main(Arguments { prompt, out, engines }: Arguments) -> Result<Done> {
     if prompt.as_ref().is_some_and(|prompt| prompt.trim().is_empty()) {
         return Err(Error::input("--prompt is empty").help("give it some text, or leave it out"));
     }
-    let (step, lineup) = (Step::trace(prompt.as_deref())?, engines.lineup()?);
-    let options = Options::new(TRACE, lineup, new_folder(out.as_ref(), TRACE)?);
-    // In turn, so that no engine's hand-offs wait for a core that the other has.
-    let mut runner = Runner::new(Options { mode: Some(Mode::Alternate), ..options });
-    let played = runner.add(vec![step]).and_then(|levels| runner.play(levels));
-    Ok(run::show(runner.conclude(played)?))
+    let plan = LevelPlan::trace(prompt.as_deref())?;
+    let lineup = engines.lineup()?;
+    let options = RunOptions::new(TRACE, lineup, new_folder(out.as_ref(), TRACE)?);
+    // The engines run in turn, so that neither waits for a core that the other is using.
+    let mut runner = Runner::new(RunOptions { mode: Some(Mode::Alternate), ..options }, Interrupt::install());
+    let played = runner.add(vec![plan]).and_then(|levels| runner.play(levels));
+    Ok(run::show(runner.finish(played)?))
 }

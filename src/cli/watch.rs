@@ -2,7 +2,7 @@
 
 use super::output::{Done, print, try_print};
 use crate::error::{Error, Exit, Result};
-use crate::interrupt;
+use crate::interrupt::Interrupt;
 use crate::report::panel::Panel;
 use crate::time::{Nanos, Period, unix};
 use crate::watch::{Watch, dashboard};
@@ -34,8 +34,7 @@ pub fn main(arguments: Arguments) -> Result<Done> {
         return Err(error.help(format!("the shortest is {MIN_INTERVAL}")));
     }
     let lineup = access.attach(&engines)?;
-    interrupt::catch();
-    let mut watch = Watch::begin(&lineup)?;
+    let mut watch = Watch::begin(&lineup, Interrupt::install())?;
     let watched = match Panel::on_stdout() {
         _ if json => watch.follow(interval, count, |statuses| {
             try_print(&format!("{}\n", serde_json::json!({"unix_ns": unix(), "engines": statuses})))

@@ -1,46 +1,32 @@
-//! This machine's fitness for measuring: its limits and clock, whether probes will work, and abreast's own error here.
+//! Checks this machine: its limits and clock, whether probes will work, and abreast's own measurement error on it.
 
-mod beat;
+mod check;
+mod clock_server;
+mod self_test;
 mod system;
-mod trial;
 
 use serde::Serialize;
 
+pub use check::Check;
+
 use crate::engines::Lineup;
 use crate::error::Result;
+use crate::interrupt::Interrupt;
 
 #[derive(Serialize)]
 pub struct Checkup {
     pub checks: Vec<Check>,
     #[serde(flatten)]
-    pub measured: trial::Measured,
-}
-
-#[derive(Serialize)]
-pub struct Check {
-    pub name: String,
-    pub finding: String,
-    /// None where all is well.
-    pub remedy: Option<String>,
-}
-
-impl Check {
-    fn new(name: &str, finding: String) -> Check {
-        Check { name: name.into(), finding, remedy: None }
-    }
-
-    fn unless(self, is_fine: bool, remedy: &str) -> Check {
-        Check { remedy: (!is_fine).then(|| remedy.into()), ..self }
-    }
+    pub measured: self_test::SelfTest,
 }
 
 /// Without a lineup, probes are checked for the engines on `PATH`.
-pub fn examine(lineup: Option<&Lineup>) -> Result<Checkup> {
+pub fn examine(lineup: Option<&Lineup>, interrupt: Interrupt) -> Result<Checkup> {
     let mut checks = vec![system::open_files()];
     checks.extend(system::ports());
     checks.extend(system::clock());
     checks.extend(system::probes(lineup)?);
-    let measured = trial::measure()?;
+    let measured = self_test::measure(interrupt)?;
     checks.extend(measured.checks());
     Ok(Checkup { checks, measured })
 }

@@ -1,9 +1,8 @@
-//! What the machine's own settings say of its limits, its clock and probing.
+//! Checks of the machine's settings: its limits, its clock, and whether probes can be loaded.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
-use super::Check;
+use super::check::Check;
 use crate::engines::kind::Kind;
 use crate::engines::{Deployment, Lineup};
 use crate::error::Result;
@@ -12,15 +11,15 @@ use crate::probe::{self, TempProbeFolder};
 use crate::text::count;
 
 /// Enough for 10,000 streams.
-const AMPLE: u64 = 10_240;
+const RECOMMENDED_LIMIT: u64 = 10_240;
 
 /// How long Linux keeps the port of a connection that this side closed.
 const TIME_WAIT_S: u64 = 60;
 
 pub fn open_files() -> Check {
     let limit = machine::raise_file_limit();
-    Check::new("Open files", format!("{}, of which each stream takes one", count(limit))).unless(
-        limit >= AMPLE,
+    Check::new("Open files", format!("{}, of which each stream takes one", count(limit))).remedy_unless(
+        limit >= RECOMMENDED_LIMIT,
         "for more streams than that, raise the hard limit: `ulimit -Hn`, or LimitNOFILE= in a service",
     )
 }
@@ -32,60 +31,56 @@ pub fn ports() -> Option<Check> {
         count(ports),
         count(ports / TIME_WAIT_S)
     );
-    Some(Check::new("Local ports", finding).unless(ports >= AMPLE, "widen the sysctl net.ipv4.ip_local_port_range"))
+    Some(
+        Check::new("Local ports", finding)
+            .remedy_unless(ports >= RECOMMENDED_LIMIT, "widen the sysctl net.ipv4.ip_local_port_range"),
+    )
 }
 
 pub fn clock() -> Vec<Check> {
     let source = machine::clock_source().map(|source| {
         let is_fine = !["jiffies", "hpet", "acpi_pm", "pit"].contains(&source.as_str());
         Check::new("Clock source", source)
-            .unless(is_fine, "it is coarse or slow to read; choose tsc, if the kernel offers it")
+            .remedy_unless(is_fine, "it is coarse or slow to read; choose tsc, if the kernel offers it")
     });
     let error = machine::wall_clock().error_ns;
     let finding =
         error.map_or("not known to be synchronized".into(), |error| format!("synchronized to within {error}"));
     let wall = Check::new("Wall clock", finding)
-        .unless(error.is_some(), "that matters only for shards on several machines: run chrony on each");
+        .remedy_unless(error.is_some(), "that matters only for shards on several machines: run chrony on each");
     source.into_iter().chain([wall]).collect()
 }
 
-/// An engine's name and kind, with the command and the variables that it would be started with.
-type Candidate = (String, Arc<Kind>, Option<Vec<String>>, BTreeMap<String, String>);
-
 pub fn probes(lineup: Option<&Lineup>) -> Result<Vec<Check>> {
-    let candidates: Vec<Candidate> = match lineup {
+    let mut checks = Vec::new();
+    match lineup {
         Some(lineup) => {
-            let launched = lineup.entries.iter().filter_map(|entry| {
-                let (Deployment::Launched(launch_settings), Some(kind)) = (&entry.deployment, &entry.kind) else {
-                    return None;
-                };
-                Some((
-                    entry.name.clone().unwrap_or(kind.name.clone()),
-                    kind.clone(),
-                    launch_settings.command.clone(),
-                    launch_settings.env.clone(),
-                ))
-            });
-            launched.collect()
+            for entry in &lineup.entries {
+                if let (Deployment::Launched(launch_settings), Some(kind)) = (&entry.deployment, &entry.kind) {
+                    let name = entry.name.as_ref().unwrap_or(&kind.name);
+                    checks.push(probe_check(name, kind, launch_settings.command.as_deref(), &launch_settings.env));
+                }
+            }
         }
         None => {
-            let kinds = Kind::built_in_names().filter_map(Kind::built_in).collect::<Result<Vec<_>>>()?;
-            kinds
-                .into_iter()
-                .filter(|kind| kind.probes.is_some())
-                .map(|kind| (kind.name.clone(), kind, None, BTreeMap::new()))
-                .collect()
+            for kind in Kind::built_in_names().filter_map(Kind::built_in) {
+                let kind = kind?;
+                if kind.probes.is_some() {
+                    checks.push(probe_check(&kind.name, &kind, None, &BTreeMap::new()));
+                }
+            }
         }
-    };
-    Ok(candidates.iter().map(probe_check).collect())
+    }
+    Ok(checks)
 }
 
-fn probe_check((name, kind, command, env): &Candidate) -> Check {
+/// `command` and `env` are what the lineup would launch the engine with.
+fn probe_check(name: &str, kind: &Kind, command: Option<&[String]>, env: &BTreeMap<String, String>) -> Check {
     let title = format!("Probes for {name}");
     let Some((probes, launch)) = kind.probes.as_ref().zip(kind.launch.as_ref()) else {
         return Check::new(&title, "its engine file has none".into());
     };
-    let program = command.as_ref().unwrap_or(&launch.command);
+    let program = command.unwrap_or(&launch.command);
     if program.first().is_none_or(|name| machine::find_program(name, env).is_none()) {
         return Check::new(
             &title,
@@ -93,8 +88,10 @@ fn probe_check((name, kind, command, env): &Candidate) -> Check {
         );
     }
     match TempProbeFolder::create().and_then(|folder| probe::obstacle(probes, program, env, folder.path())) {
-        Ok(None) => Check::new(&title, "nothing stands in their way; `abreast trace` lists each function found".into()),
-        Ok(Some(obstacle)) => Check::new(&title, obstacle).unless(false, "docs/tracing.md says what probes need"),
-        Err(error) => Check::new(&title, error.to_string()).unless(false, "set TMPDIR to a folder of your own"),
+        Ok(None) => Check::new(&title, "they can be loaded; `abreast trace` lists each function found".into()),
+        Ok(Some(obstacle)) => {
+            Check::new(&title, obstacle).remedy_unless(false, "docs/tracing.md says what probes need")
+        }
+        Err(error) => Check::new(&title, error.to_string()).remedy_unless(false, "set TMPDIR to a folder of your own"),
     }
 }

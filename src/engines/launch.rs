@@ -15,8 +15,9 @@ use rustix::process::{Pid, Signal, getpgid, kill_process_group};
 use super::variables::{HiddenValues, names_a_credential};
 use super::{Address, Http, KnownSettings, LaunchCommand, given_variables, supervisor};
 use crate::error::{Error, Result};
+use crate::interrupt::Interrupt;
 use crate::time::{Nanos, monotonic};
-use crate::{interrupt, machine, secrets};
+use crate::{machine, secrets};
 
 const TAIL_LINES: usize = 15;
 const MAX_LINE_BYTES: u64 = 1 << 16;
@@ -94,13 +95,13 @@ impl EngineProcess {
     }
 
     /// Returns the time since it was started.
-    pub fn wait_until_ready(&mut self, http: &Http, path: &str, timeout: Nanos) -> Result<Nanos> {
+    pub fn wait_until_ready(&mut self, http: &Http, path: &str, timeout: Nanos, interrupt: Interrupt) -> Result<Nanos> {
         loop {
             if let Some(report) = self.exit_report() {
                 return Err(Error::engine(format!("before it was ready, {report}")));
             }
             let (http, path) = (http.clone(), path.to_owned());
-            let answered = interrupt::abandonable(move || http.get_within(&path, Duration::from_secs(2)))?;
+            let answered = interrupt.run_blocking(move || http.get_within(&path, Duration::from_secs(2)))?;
             let waited = monotonic() - self.started;
             if answered.is_ok_and(|reply| reply.status == 200) {
                 let engine =
@@ -112,7 +113,7 @@ impl EngineProcess {
                 let error = Error::engine(format!("it was not ready after {timeout}. {}", self.log_tail()));
                 return Err(error.help("if it is only slow to load, raise `ready_timeout` in the lineup"));
             }
-            interrupt::check()?;
+            interrupt.check()?;
             std::thread::sleep(waited.times(0.02).clamp(Nanos::millis(10), Nanos::millis(200)).to_duration());
         }
     }
@@ -144,9 +145,9 @@ impl EngineProcess {
     }
 
     /// Describes the failure if the engine is running and does not answer at `path`.
-    pub fn hang_report(&self, http: &Http, path: &str) -> Option<String> {
+    pub fn hang_report(&self, http: &Http, path: &str, interrupt: Interrupt) -> Option<String> {
         let (http, path) = (http.clone(), path.to_owned());
-        let answered = interrupt::abandonable(move || http.get_within(&path, HEALTH_TIMEOUT.to_duration())).ok()?;
+        let answered = interrupt.run_blocking(move || http.get_within(&path, HEALTH_TIMEOUT.to_duration())).ok()?;
         answered.err().map(|cause| format!("it stopped answering ({cause}). {}", self.log_tail()))
     }
 

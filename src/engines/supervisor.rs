@@ -22,7 +22,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// Takes the CPUs as a comma-separated list, then the engine's command. Exits as the engine did.
 pub fn main(args: &[String]) -> u8 {
     let [cpus, program, args @ ..] = args else { return 2 };
-    crate::interrupt::catch();
+    let interrupt = crate::interrupt::Interrupt::install();
     machine::become_supervisor(NAME, &cpus.split(',').filter_map(|cpu| cpu.parse().ok()).collect::<Vec<usize>>());
     let mut command = Command::new(program);
     command.args(args).stdin(Stdio::null()).process_group(0);
@@ -42,7 +42,7 @@ pub fn main(args: &[String]) -> u8 {
     let status = loop {
         let ended = engine.try_wait().ok().flatten();
         if ended.is_some()
-            || crate::interrupt::requested()
+            || interrupt.is_requested()
             || on_close.recv_timeout(POLL_INTERVAL) != Err(RecvTimeoutError::Timeout)
         {
             break ended;

@@ -40,7 +40,7 @@ pub mod warnings;
 use serde::Serialize;
 
 pub use flow::{PassFlow, RequestFlow};
-pub use results::{LevelResult, in_flight};
+pub use results::{LevelResult, in_flight, of as level_results};
 pub use stats::{Basis, Distribution, Estimate};
 pub use verdict::Verdict;
 pub use warnings::{Warning, WarningKind, outcome_name};

@@ -136,7 +136,6 @@ pub struct Repeat {
 }
 
 /// The figures of each engine at each level, without the other findings.
-#[cfg(test)]
 pub fn of(run: &Run) -> crate::error::Result<Vec<LevelResult>> {
     let engine_levels = EngineLevel::all(run);
     let mut flows = Flows::read(run, &engine_levels)?;

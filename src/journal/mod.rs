@@ -1,78 +1,98 @@
 //! The journal: an append-only, checksummed record of a run as it happens. Parquet is unreadable without its footer,
 //! so the tables are derived from this, by the same code whether the run ended well or was killed.
 //!
-//! After an 8-byte mark come frames: a length and a CRC-32, each a little-endian u32, and then records.
+//! After an 8-byte magic number come frames: a length and a CRC-32, each a little-endian u32, and then records.
 
 mod record;
 
 use std::fs::File;
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
 use crate::replay::{EventReceiver, JournalEvent};
 
-const MARK: &[u8; 8] = b"abreast1";
+const MAGIC: &[u8; 8] = b"abreast1";
 const FRAME_HEADER: usize = 8;
 
 /// What is written is safe from a kill at once, and from a power cut after this long.
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Room that is held from the start, so that a run which fills the disk can still be closed.
+/// Disk space that is reserved at the start, so that a run which fills the disk can still be closed.
 const RESERVED_BYTES: usize = 1 << 20;
 
 pub struct Journal {
-    /// A file without a name, which not even a kill can leave behind.
+    /// An unlinked file, so that not even a kill leaves it behind.
     reserved_space: Option<File>,
-    /// Raised when a write fails, so that the run stops.
-    pub halt: Arc<AtomicBool>,
-    failure: Arc<Mutex<Option<io::Error>>>,
+    state: Arc<WriterState>,
+}
+
+struct WriterState {
+    /// The file's length up to the end of its last whole frame.
+    length: AtomicU64,
+    /// The first error. Nothing is written after it.
+    failure: OnceLock<io::Error>,
 }
 
 impl Journal {
-    /// Writes whatever comes to `inbox` on a thread of its own, and shows it to `observe`.
+    /// Writes every batch from `event_receiver` on a thread of its own, and also passes it to `observe`.
     pub fn create(
         path: &Path,
         event_receiver: EventReceiver,
-        mut observe: impl FnMut(&[JournalEvent]) + Send + 'static,
+        observe: impl FnMut(&[JournalEvent]) + Send + 'static,
     ) -> Result<Journal> {
-        let created = File::create_new(path).and_then(|mut file| file.write_all(MARK).map(|()| file));
-        let mut file = created.map_err(|cause| Error::file("write", path, cause))?;
-        let journal = Journal {
-            reserved_space: reserved_space(&path.with_extension("ballast")).ok(),
-            halt: Arc::default(),
-            failure: Arc::default(),
-        };
-        let (halt, failure) = (journal.halt.clone(), journal.failure.clone());
-        std::thread::spawn(move || {
-            let (mut frame, mut synced) = (Vec::new(), Instant::now());
-            for batch in event_receiver.iter().filter(|_| !halt.load(Ordering::Relaxed)) {
-                let _span = tracing::info_span!("journal", events = batch.events.len()).entered();
-                encode_frame(&batch.events, &mut frame);
-                let mut written = file.write_all(&frame);
-                if synced.elapsed() > SYNC_INTERVAL {
-                    (written, synced) = (written.and_then(|()| file.sync_data()), Instant::now());
-                }
-                observe(&batch.events);
-                if let Err(cause) = written {
-                    *failure.lock().unwrap_or_else(PoisonError::into_inner) = Some(cause);
-                    halt.store(true, Ordering::Relaxed);
-                }
-                drop(batch.written);
-            }
-        });
-        Ok(journal)
+        let created = File::create_new(path).and_then(|mut file| file.write_all(MAGIC).map(|()| file));
+        let file = created.map_err(|cause| Error::file("write", path, cause))?;
+        let state = Arc::new(WriterState { length: AtomicU64::new(MAGIC.len() as u64), failure: OnceLock::new() });
+        let writer_state = state.clone();
+        std::thread::spawn(move || write_batches(file, &event_receiver, &writer_state, observe));
+        Ok(Journal { reserved_space: reserved_space(&path.with_extension("reserved")).ok(), state })
     }
 
-    pub fn drop_reserved_space(&mut self) {
+    pub fn release_reserved_space(&mut self) {
         self.reserved_space = None;
     }
 
+    /// The offset at which the next frame starts.
+    pub fn length(&self) -> u64 {
+        self.state.length.load(Ordering::Relaxed)
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.state.failure.get().is_some()
+    }
+
     pub fn failure(&self) -> Option<String> {
-        self.failure.lock().unwrap_or_else(PoisonError::into_inner).as_ref().map(ToString::to_string)
+        self.state.failure.get().map(ToString::to_string)
+    }
+}
+
+fn write_batches(
+    mut file: File,
+    batches: &EventReceiver,
+    state: &WriterState,
+    mut observe: impl FnMut(&[JournalEvent]),
+) {
+    let mut frame = Vec::new();
+    let mut last_sync = Instant::now();
+    // After a failure the queue is still emptied, so that no sender blocks.
+    for batch in batches.iter().filter(|_| state.failure.get().is_none()) {
+        let _span = tracing::info_span!("journal", events = batch.events.len()).entered();
+        encode_frame(&batch.events, &mut frame);
+        let mut written = file.write_all(&frame);
+        if last_sync.elapsed() > SYNC_INTERVAL {
+            written = written.and_then(|()| file.sync_data());
+            last_sync = Instant::now();
+        }
+        observe(&batch.events);
+        match written {
+            Ok(()) => _ = state.length.fetch_add(frame.len() as u64, Ordering::Relaxed),
+            Err(cause) => _ = state.failure.set(cause),
+        }
+        drop(batch.written);
     }
 }
 
@@ -91,20 +111,32 @@ fn encode_frame(events: &[JournalEvent], frame: &mut Vec<u8>) {
     header[4..].copy_from_slice(&crc32fast::hash(records).to_le_bytes());
 }
 
-/// Gives every event up to the first damaged or unfinished frame, and then the count of bytes left unread.
+/// Passes on every event up to the first damaged or unfinished frame. Returns the number of bytes left unread.
 pub fn read(path: &Path, each: impl FnMut(JournalEvent) -> Result<()>) -> Result<u64> {
+    read_from(path, 0, each)
+}
+
+/// The same from `offset`, which is 0 or an earlier [`Journal::length`].
+pub fn read_from(path: &Path, offset: u64, each: impl FnMut(JournalEvent) -> Result<()>) -> Result<u64> {
     let failed = |cause| Error::file("read", path, cause);
-    let file = File::open(path).map_err(failed)?;
-    let length = file.metadata().map_err(failed)?.len();
-    read_frames(BufReader::with_capacity(1 << 18, file), length, each)
+    let mut file = File::open(path).map_err(failed)?;
+    let left = file.metadata().map_err(failed)?.len().saturating_sub(offset);
+    file.seek(SeekFrom::Start(offset)).map_err(failed)?;
+    let source = BufReader::with_capacity(1 << 18, file);
+    if offset == 0 { read_whole(source, left, each) } else { read_frames(source, left, each) }
+}
+
+fn read_whole(mut source: impl Read, length: u64, each: impl FnMut(JournalEvent) -> Result<()>) -> Result<u64> {
+    let mut magic = [0; MAGIC.len()];
+    if source.read_exact(&mut magic).is_err() || magic != *MAGIC {
+        return Ok(length);
+    }
+    read_frames(source, length.saturating_sub(MAGIC.len() as u64), each)
 }
 
 fn read_frames(mut source: impl Read, mut left: u64, mut each: impl FnMut(JournalEvent) -> Result<()>) -> Result<u64> {
-    let (mut header, mut records) = ([0; FRAME_HEADER], Vec::new());
-    if source.read_exact(&mut header).is_err() || header != *MARK {
-        return Ok(left);
-    }
-    left = left.saturating_sub(MARK.len() as u64);
+    let mut header = [0; FRAME_HEADER];
+    let mut records = Vec::new();
     while source.read_exact(&mut header).is_ok() {
         let [length, checksum] =
             [0, 4].map(|at| u32::from_le_bytes([header[at], header[at + 1], header[at + 2], header[at + 3]]));
@@ -171,7 +203,7 @@ mod tests {
 
     fn events_in(bytes: &[u8]) -> Vec<JournalEvent> {
         let mut events = Vec::new();
-        read_frames(bytes, bytes.len() as u64, |event| {
+        read_whole(bytes, bytes.len() as u64, |event| {
             events.push(event);
             Ok(())
         })
@@ -187,7 +219,7 @@ mod tests {
             batches in prop::collection::vec(prop::collection::vec(event(), 0..4), 0..5),
             position in any::<prop::sample::Index>(),
         ) {
-            let (mut bytes, mut frame, mut ends) = (MARK.to_vec(), Vec::new(), Vec::new());
+            let (mut bytes, mut frame, mut ends) = (MAGIC.to_vec(), Vec::new(), Vec::new());
             for batch in &batches {
                 encode_frame(batch, &mut frame);
                 bytes.extend(&frame);

@@ -37,7 +37,9 @@ pub fn encode(event: &JournalEvent, bytes: &mut Vec<u8>) {
                 | (u64::from(*merged) * MERGED)
                 | (u64::from(text.is_some()) * HAS_TEXT);
             put_numbers(OUTPUT, &[*key, time.0 as u64, (*tokens).into(), flags], bytes);
-            text.iter().for_each(|text| put_bytes(text.as_bytes(), bytes));
+            if let Some(text) = text {
+                put_bytes(text.as_bytes(), bytes);
+            }
         }
     }
 }
@@ -55,8 +57,10 @@ pub fn decode(bytes: &mut &[u8]) -> Option<JournalEvent> {
             sent: take_time(bytes)?,
         },
         OUTPUT => {
-            let (key, time, tokens, flags) =
-                (take_number(bytes)?, take_time(bytes)?, take_number(bytes)?, take_number(bytes)?);
+            let key = take_number(bytes)?;
+            let time = take_time(bytes)?;
+            let tokens = take_number(bytes)?;
+            let flags = take_number(bytes)?;
             let output = Output {
                 time,
                 kind: KINDS[flags as usize % KINDS.len()],

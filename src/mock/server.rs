@@ -15,6 +15,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use super::scheduler::{KV_CACHE_FULL, Scheduler, Sequence, SequenceEvent};
 use super::{FaultKind, Hidden, Settings, model};
 use crate::error::Result;
+use crate::interrupt::Interrupt;
 use crate::listen::{self, Body};
 use crate::model::Tokens;
 use crate::replay::Timer;
@@ -29,7 +30,7 @@ struct Server {
     requests_with_id: Cell<u64>,
 }
 
-pub fn serve(settings: Settings, on_ready: impl FnOnce(u16)) -> Result<()> {
+pub fn serve(settings: Settings, interrupt: Interrupt, on_ready: impl FnOnce(u16)) -> Result<()> {
     let port = settings.port;
     let scheduler = RefCell::new(Scheduler::new(settings.clone()));
     let server = Rc::new(Server { settings, scheduler, submitted: Notify::new(), requests_with_id: Cell::new(0) });
@@ -38,7 +39,7 @@ pub fn serve(settings: Settings, on_ready: impl FnOnce(u16)) -> Result<()> {
         tokio::task::spawn_local(clock);
         on_ready(port);
     };
-    listen::serve(port, started, move |request| server.clone().handle(request))
+    listen::serve(port, interrupt, started, move |request| server.clone().handle(request))
 }
 
 fn reply(status: u16, body: Value) -> Response<Body> {

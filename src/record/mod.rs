@@ -22,6 +22,7 @@ use self::relay::Relay;
 use self::writer::{RecordingSummary, RecordingWriter};
 use crate::engines::Address;
 use crate::error::{Error, Result};
+use crate::interrupt::Interrupt;
 use crate::listen;
 
 pub struct RecordOptions {
@@ -32,7 +33,7 @@ pub struct RecordOptions {
 }
 
 /// Runs until it is interrupted. `on_ready` gets the port.
-pub fn serve(options: &RecordOptions, on_ready: impl FnOnce(u16)) -> Result<RecordingSummary> {
+pub fn serve(options: &RecordOptions, interrupt: Interrupt, on_ready: impl FnOnce(u16)) -> Result<RecordingSummary> {
     if options.upstream.is_loopback() && options.upstream.port() == options.port {
         return Err(Error::input("--port is the upstream's own port").help("choose another --port"));
     }
@@ -41,7 +42,7 @@ pub fn serve(options: &RecordOptions, on_ready: impl FnOnce(u16)) -> Result<Reco
     let file = output::create_file(&options.out, options.keep_text)?;
     let writer = RecordingWriter::new(file, &options.upstream, options.keep_text)?;
     let writer = std::thread::spawn(move || writer.write_all(exchanges));
-    let served = listen::serve(options.port, on_ready, move |request| relay.clone().forward(request));
+    let served = listen::serve(options.port, interrupt, on_ready, move |request| relay.clone().forward(request));
     let summary = writer.join().map_err(|_| Error::file("finish", &options.out, "an internal error stopped it"))?;
     if summary.rows == 0 && options.out.is_file() {
         let _ = std::fs::remove_file(&options.out);

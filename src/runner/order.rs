@@ -5,16 +5,17 @@
 
 use std::ops::Range;
 
-use super::Step;
+use super::level_plan::LevelPlan;
 
 /// Each level with a repeat. The levels of one experiment are played in rounds, one repeat each, and every other
 /// round runs backwards. Levels that need different launches are not interleaved, unless every pass restarts anyway.
-pub fn interleaved(steps: &[Step], levels: Range<usize>, restarts: bool) -> Vec<(usize, u32)> {
+pub fn interleaved(plans: &[LevelPlan], levels: Range<usize>, restarts: bool) -> Vec<(usize, u32)> {
     let share_rounds = |a: &usize, b: &usize| {
-        let (a, b) = (&steps[*a], &steps[*b]);
+        let a = &plans[*a];
+        let b = &plans[*b];
         a.experiment == b.experiment && (restarts || (a.sizing == b.sizing && a.probe == b.probe))
     };
-    let repeats_of = |level: usize| steps[level].level.workload.window.repeats;
+    let repeats_of = |level: usize| plans[level].level.workload.window.repeats;
     let levels: Vec<usize> = levels.collect();
     let mut order = Vec::new();
     for group in levels.chunk_by(share_rounds) {

@@ -1,8 +1,8 @@
-//! One engine's probes through a run: put into it or found beside it, and read after each pass.
+//! One engine's probes during a run. They are added at its launch or by `abreast probe`, and read after each pass.
 
 use std::path::PathBuf;
 
-use super::engine_handle::RunContext;
+use super::context::RunContext;
 use crate::engines::{Deployment, Identity, LaunchCommand, LineupEntry};
 use crate::error::Result;
 use crate::model::{Coverage, EngineRecord, Span};
@@ -17,7 +17,7 @@ pub enum Probing {
     #[default]
     Off,
     /// The engine was launched with them.
-    Ours(TempProbeFolder),
+    Launched(TempProbeFolder),
     /// `abreast probe` wraps the engine, and writes here.
     Wrapped(PathBuf),
     /// Why the engine has none.
@@ -26,25 +26,25 @@ pub enum Probing {
 
 impl Probing {
     /// Adds the probes to a command that is about to be started.
-    pub fn arm(entry: &LineupEntry, command: &mut LaunchCommand) -> Result<Probing> {
+    pub fn add_to(entry: &LineupEntry, command: &mut LaunchCommand) -> Result<Probing> {
         let probes = entry.kind.as_ref().and_then(|kind| kind.probes.as_ref());
         let Some(probes) = probes.filter(|_| entry.probe_dir.is_none()) else { return Ok(Probing::Off) };
         let folder = TempProbeFolder::create()?;
         let setup = probe::prepare(probes, &command.program, &command.env, folder.path(), entry.source.as_deref())?;
         command.env.extend(setup.env);
-        Ok(Probing::Ours(folder))
+        Ok(Probing::Launched(folder))
     }
 
     /// Whether a launched engine can stay as it is for a level that does, or does not, want probes.
     pub fn suits(&self, entry: &LineupEntry, is_wanted: bool) -> bool {
         let can_have_them = entry.probe_dir.is_none() && entry.kind.as_ref().is_some_and(|kind| kind.probes.is_some());
-        matches!(self, Probing::Ours(_)) == (is_wanted && can_have_them)
+        matches!(self, Probing::Launched(_)) == (is_wanted && can_have_them)
     }
 
-    /// Looks for the probes of an engine that is up, unless they are ours.
+    /// Looks for the probes of an engine that is up, unless this run launched it with them.
     pub fn find(&mut self, entry: &LineupEntry, identity: &Identity) -> Result<()> {
         *self = match (&entry.probe_dir, &entry.deployment) {
-            _ if matches!(self, Probing::Ours(_)) => return Ok(()),
+            _ if matches!(self, Probing::Launched(_)) => return Ok(()),
             (Some(folder), _) => probe::check_folder(folder).map(|()| Probing::Wrapped(folder.clone()))?,
             (None, Deployment::Attached(address)) if address.is_loopback() => {
                 let folder = probe::folder_for_port(address.port())?;
@@ -63,12 +63,18 @@ impl Probing {
     }
 
     /// Stores the calls since `since`, on the run's clock, as those of `pass`. Probes that fail never fail a run.
-    pub fn keep(&self, record: &mut EngineRecord, pass: &Pass, since: Nanos, context: &RunContext) -> Result<()> {
+    pub fn store_spans(
+        &self,
+        record: &mut EngineRecord,
+        pass: &Pass,
+        since: Nanos,
+        context: &RunContext,
+    ) -> Result<()> {
         let epoch = context.epoch.monotonic_ns;
         let collect = |folder| probe::collect(folder, epoch + since).map_err(|error| error.to_string());
         let observed = match self {
             Probing::Off => return Ok(()),
-            Probing::Ours(folder) => collect(folder.path()),
+            Probing::Launched(folder) => collect(folder.path()),
             Probing::Wrapped(folder) => collect(folder),
             Probing::Absent(why) => Err((*why).to_owned()),
         };
@@ -78,7 +84,7 @@ impl Probing {
         });
         record.probes.get_or_insert_default().add(coverage);
         let engine: std::sync::Arc<str> = record.name.as_str().into();
-        let place = |span: Span| Span {
+        let in_this_pass = |span: Span| Span {
             engine: engine.clone(),
             level: pass.ordinal,
             repeat: pass.repeat,
@@ -86,6 +92,6 @@ impl Probing {
             end_ns: span.end_ns - epoch,
             ..span
         };
-        tables::keep_spans(&context.folder, spans.into_iter().map(place).collect())
+        tables::keep_spans(&context.folder, spans.into_iter().map(in_this_pass).collect())
     }
 }

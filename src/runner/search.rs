@@ -1,73 +1,123 @@
-//! The search for the highest load that meets the SLO: double it until it misses, then halve the gap.
+//! The search for the highest load that meets the SLO: double the load until it misses, then bisect.
 
 use std::ops::Range;
 
-use super::{Runner, Step};
+use super::level_plan::LevelPlan;
+use super::run::Runner;
 use crate::error::Result;
-use crate::findings::capacity::Capacity;
+use crate::findings::{self, capacity};
 use crate::model::Caveat;
 use crate::plan::{Level, Load};
 
-/// The search ends when the loads that pass and that miss are this close.
-const CLOSE_ENOUGH: f64 = 1.1;
+/// The search ends when the lowest load that misses is at most this multiple of the highest that passes.
+const RESOLUTION: f64 = 1.1;
 
-/// How far from its first loads it goes, up and down.
-const REACH: (f64, f64) = (1024.0, 16.0);
+/// The search stays between the sweep's first load divided by the one and multiplied by the other.
+const MAX_DECREASE: f64 = 16.0;
+const MAX_INCREASE: f64 = 1024.0;
 
-impl Runner {
-    /// Plays `levels`, and for each sweep among them that asks for a search, as many more as that takes.
-    pub fn play_and_search(&mut self, levels: Range<usize>) -> Result<()> {
-        self.play(levels.clone())?;
-        let mut starts: Vec<Step> = levels.map(|level| self.step(level).clone()).collect();
-        starts.retain(|step| step.level.workload.slo.search);
-        starts.dedup_by(|a, b| a.level.workload.name == b.level.workload.name);
-        starts.iter().try_for_each(|start| self.search(start))
+/// Plays `levels`, and then searches from each sweep among them that has `slo.search`.
+pub fn play_and_search(runner: &mut Runner, levels: Range<usize>) -> Result<()> {
+    runner.play(levels.clone())?;
+    let searched: Vec<usize> = levels.filter(|level| runner.level(*level).level.workload.slo.search).collect();
+    let case = |level: &usize| (&runner.level(*level).experiment, &runner.level(*level).level.workload.name);
+    let sweeps: Vec<&[usize]> = searched.chunk_by(|a, b| case(a) == case(b)).collect();
+    for sweep in sweeps {
+        search(runner, sweep)?;
     }
+    runner.discard_unchosen_levels();
+    Ok(())
+}
 
-    fn search(&mut self, start: &Step) -> Result<()> {
-        let name = start.level.workload.name.as_ref().unwrap_or(&start.experiment);
-        let mut tried = Vec::new();
-        loop {
-            let (_, findings) = self.findings_so_far()?;
-            let open = findings.capacity.iter().filter(|capacity| capacity.name == *name);
-            let open =
-                open.filter_map(|capacity| Some((capacity.engine.clone(), next_load(start.level.load, capacity)?)));
-            // An engine that has dropped out would otherwise ask for the same load for ever.
-            let open: Vec<(String, Load)> = open.filter(|wish| !tried.contains(wish)).collect();
-            let Some((_, load)) = open.first().cloned() else { return Ok(()) };
-            let wishes: Vec<_> = open.into_iter().filter(|(_, wanted)| *wanted == load).collect();
-            let step = Step::unless_empty(&start.experiment, Level { load, ..start.level.clone() })
-                .map_err(|error| error.about(&format!("the search could not plan {load}")))?;
-            let only = Some(wishes.iter().map(|(engine, _)| engine.clone()).collect());
-            tried.extend(wishes);
-            match step {
-                Some(step) => {
-                    let added = self.add(vec![Step { only, ..step }])?;
-                    self.play(added)?;
-                }
-                None => self.manifest.caveats.push(Caveat {
-                    message: format!(
-                        "the search of {name} stopped before {load}, where no request falls inside the window"
-                    ),
-                    remedy: "raise window.duration, or set window.requests".into(),
-                }),
+/// Each load is chosen only from the results before it. So a resumed search chooses the same loads again, and skips
+/// those that it has measured.
+fn search(runner: &mut Runner, sweep: &[usize]) -> Result<()> {
+    let first = runner.level(sweep[0]).clone();
+    let mut run = runner.results(sweep.iter().copied())?;
+    let mut results = findings::level_results(&run)?;
+    // An engine that has dropped out gives no new result, and would otherwise get the same load for ever.
+    let mut tried: Vec<(String, Load)> = Vec::new();
+    loop {
+        let mut wanted = Vec::new();
+        for capacity in capacity::find(&run, &results) {
+            let load = next_load(first.level.load, capacity.passing_load, capacity.failing_load);
+            wanted.extend(load.map(|load| (capacity.engine, load)).filter(|trial| !tried.contains(trial)));
+        }
+        let Some(&(_, load)) = wanted.first() else { return Ok(()) };
+        wanted.retain(|(_, wanted_load)| *wanted_load == load);
+        let engines = wanted.iter().map(|(engine, _)| engine.clone()).collect();
+        tried.extend(wanted);
+        let plan = LevelPlan::unless_empty(&first.experiment, Level { load, ..first.level.clone() })
+            .map_err(|error| error.about(&format!("the search could not plan {load}")))?;
+        match plan {
+            Some(plan) => {
+                run = runner.measure(vec![LevelPlan { chosen_for: Some(engines), ..plan }])?;
+                results.extend(findings::level_results(&run)?);
             }
+            None => runner.add_caveats(vec![empty_window_caveat(&first, load)]),
         }
     }
 }
 
-fn next_load(first: Load, capacity: &Capacity) -> Option<Load> {
+fn empty_window_caveat(first: &LevelPlan, load: Load) -> Caveat {
+    let name = first.level.workload.name.as_ref().unwrap_or(&first.experiment);
+    Caveat {
+        message: format!("the search of {name} stopped before {load}, where no request falls inside the window"),
+        remedy: "raise window.duration, or set window.requests".into(),
+    }
+}
+
+/// The load to try after the highest that passed and the lowest that missed. None when the search is over.
+fn next_load(first: Load, passing: Option<f64>, failing: Option<f64>) -> Option<Load> {
     let (start, as_load): (f64, fn(f64) -> Load) = match first {
         Load::Users(users) => (users.into(), |users| Load::Users(users as u32)),
         Load::Rate(rate) => (rate, Load::Rate),
         Load::Stages | Load::Recorded => return None,
     };
-    let next = match (capacity.passing_load, capacity.failing_load) {
-        (Some(passing), None) => Some(passing * 2.0).filter(|next| *next <= start * REACH.0),
-        (None, Some(failing)) => Some(failing / 2.0).filter(|next| *next >= start / REACH.1),
-        (Some(passing), Some(failing)) => (failing > passing * CLOSE_ENOUGH).then(|| passing.midpoint(failing)),
-        (None, None) => None,
+    let next = match (passing, failing) {
+        (Some(passing), None) if passing * 2.0 <= start * MAX_INCREASE => passing * 2.0,
+        (None, Some(failing)) if failing / 2.0 >= start / MAX_DECREASE => failing / 2.0,
+        (Some(passing), Some(failing)) if failing > passing * RESOLUTION => passing.midpoint(failing),
+        _ => return None,
     };
-    let known = [capacity.passing_load.map(as_load), Some(Load::Users(0))];
-    next.map(as_load).filter(|next| !known.contains(&Some(*next)))
+    // Rounding down to whole users can give a load that is known, or none at all.
+    let next = as_load(next);
+    (Some(next) != passing.map(as_load) && next != Load::Users(0)).then_some(next)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The loads that are tried after `first`, on an engine that passes up to `capacity`.
+    fn loads_tried(first: Load, capacity: f64) -> Vec<f64> {
+        let mut passing = None;
+        let mut failing = None;
+        let mut tried = Vec::new();
+        let mut next = Some(first);
+        while let Some(load) = next {
+            let load = match load {
+                Load::Users(users) => users.into(),
+                Load::Rate(rate) => rate,
+                other => panic!("{other} cannot be searched"),
+            };
+            tried.push(load);
+            *(if load <= capacity { &mut passing } else { &mut failing }) = Some(load);
+            next = next_load(first, passing, failing);
+        }
+        tried.split_off(1)
+    }
+
+    #[test]
+    fn the_load_doubles_until_it_misses_and_is_then_bisected_to_a_tenth_or_one_user() {
+        assert_eq!(loads_tried(Load::Rate(4.0), 11.5), [8.0, 16.0, 12.0, 10.0, 11.0]);
+        assert_eq!(loads_tried(Load::Users(1), 5.0), [2.0, 4.0, 8.0, 6.0, 5.0]);
+    }
+
+    #[test]
+    fn the_search_ends_when_every_load_passes_or_none_does() {
+        assert_eq!(loads_tried(Load::Rate(1.0), f64::INFINITY).last(), Some(&1024.0));
+        assert_eq!(loads_tried(Load::Rate(16.0), 0.0), [8.0, 4.0, 2.0, 1.0]);
+        assert_eq!(loads_tried(Load::Users(3), 0.0), [1.0]);
+    }
 }

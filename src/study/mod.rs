@@ -1,53 +1,63 @@
 //! The study: the built-in experiments as the levels of one run, sized to the engines that take part.
 
 mod design;
+mod experiment;
 mod sizes;
 mod speed;
 
-pub use design::{Design, Experiment};
+use std::ops::Range;
 
-use self::speed::Speeds;
+pub use design::Design;
+pub use experiment::Experiment;
+
+use self::speed::{Speeds, roughly};
 use crate::error::{Exit, Result};
 use crate::model::CALIBRATION;
-use crate::runner::{Runner, Step};
-use crate::text::{counted, listed};
+use crate::runner::{LevelPlan, Runner, play_and_search};
+use crate::text::listed;
 use crate::time::Nanos;
 use crate::workload::Suite;
 
-/// Measures the engines' speed, plans the experiments by it, and plays them.
+/// Measures the engines' speed, sizes the experiments by it, and plays them.
 pub fn play(design: &Design, runner: &mut Runner) -> Result<()> {
-    let unhurried = design.plan(&Speeds::default(), &[])?.steps;
-    runner.say(&design.opening(&unhurried));
-    runner.reserve(&unhurried);
-    let calibration = Step::all(&Suite::built_in(CALIBRATION, &[])?)?;
-    let levels = runner.add(calibration)?;
-    runner.warm_up(levels.start)?;
-    runner.play(levels)?;
-    let (run, findings) = runner.findings_so_far()?;
-    let speeds = Speeds::of(&run, &findings)?;
+    let largest = design.plan(&Speeds::default(), &[])?.levels;
+    runner.say(&design.introduction(&largest));
+    runner.reserve(&largest);
+    let calibration = runner.add(LevelPlan::all(&Suite::built_in(CALIBRATION, &[])?)?)?;
+    runner.warm_up(calibration.start)?;
+    runner.play(calibration.clone())?;
+    let run = runner.results(calibration)?;
+    let speeds = Speeds::of(&run)?;
     let plan = design.plan(&speeds, &run.manifest.engines)?;
-    runner.disclose(plan.caveats);
-    let levels = runner.add(plan.steps).map_err(|error| match error.exit {
+    runner.clear_caveats();
+    runner.add_caveats(plan.caveats);
+    let levels = runner.add(plan.levels).map_err(|error| match error.exit {
         Exit::BadInput => error.or_help("--only leaves out an experiment, and --set changes one"),
         _ => error,
     })?;
-    let left = levels.clone().flat_map(|level| {
-        let (step, runner) = (runner.step(level), &*runner);
-        (0..step.level.workload.window.repeats).filter(move |repeat| !runner.is_done(level, *repeat)).map(move |_| step)
-    });
-    let left: Vec<&Step> = left.collect();
-    let mut experiments: Vec<&str> = left.iter().map(|step| &*step.experiment).collect();
-    experiments.dedup();
-    let launches = if design.restarts() { left.len() } else { usize::from(experiments.contains(&"exhaustion")) };
-    let time = left.iter().fold(speeds.launch.times(launches as f64), |sum, step| sum + speeds.time_of(step));
-    runner.say(&format!("About {} to go, for {}.", roughly(time), listed(experiments)));
-    runner.play_and_search(levels)
+    announce_time_left(design, runner, &speeds, levels.clone());
+    play_and_search(runner, levels)
 }
 
-fn roughly(time: Nanos) -> String {
-    match (time.as_secs() / 60.0).round() as u64 {
-        0 => format!("{} s", time.as_secs().ceil()),
-        minutes @ ..120 => counted(minutes, "minute"),
-        minutes => format!("{} h {} min", minutes / 60, minutes % 60),
+fn announce_time_left(design: &Design, runner: &Runner, speeds: &Speeds, levels: Range<usize>) {
+    let mut time = Nanos::ZERO;
+    let mut repeats = 0;
+    let mut experiments: Vec<&str> = Vec::new();
+    for level in levels {
+        let plan = runner.level(level);
+        let left = (0..plan.level.workload.window.repeats).filter(|repeat| !runner.is_done(level, *repeat)).count();
+        if left > 0 {
+            time = time + speeds.time_of(plan).times(left as f64);
+            repeats += left;
+            experiments.push(&plan.experiment);
+        }
     }
+    experiments.dedup();
+    // A resumed study may have only a search left, whose length is not known.
+    if experiments.is_empty() {
+        return;
+    }
+    let launches = if design.restarts() { repeats } else { usize::from(experiments.contains(&"exhaustion")) };
+    time = time + speeds.launch.times(launches as f64);
+    runner.say(&format!("About {} to go, for {}.", roughly(time), listed(experiments)));
 }

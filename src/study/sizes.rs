@@ -1,10 +1,11 @@
 //! The sizes in which an experiment can run, as `--set` values for its built-in workload, from the largest down.
 
-use super::Experiment;
+use super::experiment::Experiment;
 use crate::model::Capacity;
 use crate::time::Nanos;
 
-pub type Size = Vec<String>;
+/// The `--set` values that give an experiment one size.
+pub type Overrides = Vec<String>;
 
 /// Together they come to less than seven minutes.
 pub fn quick_budget(experiment: Experiment) -> Nanos {
@@ -18,7 +19,7 @@ pub fn quick_budget(experiment: Experiment) -> Nanos {
     })
 }
 
-pub fn quick(experiment: Experiment) -> Vec<Size> {
+pub fn quick(experiment: Experiment) -> Vec<Overrides> {
     let lengths = |input: u32, output: u32| [format!("lengths.input={input}"), format!("lengths.output={output}")];
     match experiment {
         Experiment::Scaling => {
@@ -38,7 +39,7 @@ pub fn quick(experiment: Experiment) -> Vec<Size> {
         }
         Experiment::Greedy => [64, 32, 16, 8].map(|output| vec![format!("lengths.output={output}")]).into(),
         Experiment::Reuse => [600, 300, 200, 100].map(|input| vec![format!("lengths.input={input}")]).into(),
-        Experiment::Depth => vec![Size::new()],
+        Experiment::Depth => vec![Overrides::new()],
         Experiment::Exhaustion => {
             let size = |(kv_tokens, input, output, users): (u32, u32, u32, &[u32])| {
                 let load =
@@ -53,7 +54,7 @@ pub fn quick(experiment: Experiment) -> Vec<Size> {
             ];
             sizes.map(size).into()
         }
-        Experiment::Trace => vec![Size::new()],
+        Experiment::Trace => vec![Overrides::new()],
     }
 }
 
@@ -61,21 +62,23 @@ pub fn quick(experiment: Experiment) -> Vec<Size> {
 pub const DEPTH_DIVISORS: [u32; 3] = [4, 8, 16];
 
 /// A running engine's cache cannot be made small, so the load is made large: a size for each cache that is known.
-pub fn to_exhaust(attached: &[Capacity]) -> Vec<Size> {
-    let at_most = |capacity: &Capacity| {
+pub fn to_exhaust(attached: &[Capacity]) -> Vec<Overrides> {
+    let cache_tokens = |capacity: &Capacity| {
         capacity
             .kv_tokens
             .or(capacity.context_tokens.zip(capacity.slots).map(|(each, slots)| u64::from(each) * u64::from(slots)))
     };
     let mut caches: Vec<u64> =
-        attached.iter().filter_map(at_most).filter(|tokens| (256..1 << 31).contains(tokens)).collect();
+        attached.iter().filter_map(cache_tokens).filter(|tokens| (256..1 << 31).contains(tokens)).collect();
     caches.sort_by(|a, b| b.cmp(a));
     let context = |capacity: &Capacity| capacity.context_tokens.map(|tokens| u64::from(tokens.max(16)));
-    let pooled = attached.iter().filter(|capacity| capacity.kv_tokens.is_some()).filter_map(context).min();
+    let shortest_pooled_context =
+        attached.iter().filter(|capacity| capacity.kv_tokens.is_some()).filter_map(context).min();
+    let shortest_context = attached.iter().filter_map(context).min();
+    // A request takes 9/32 of the cache if the context allows, and the higher load needs 9/8 of the cache.
     let size = |cache: u64| {
-        let request = (cache * 9 / 32).min(pooled.map_or(u64::MAX, |context| context - 1));
-        let input = (request * 3 / 4)
-            .min(attached.iter().filter_map(context).min().map_or(u64::MAX, |context| context * 3 / 4));
+        let request = (cache * 9 / 32).min(shortest_pooled_context.map_or(u64::MAX, |context| context - 1));
+        let input = (request * 3 / 4).min(shortest_context.map_or(u64::MAX, |context| context * 3 / 4));
         let users = (cache * 9 / 8).div_ceil(request);
         vec![
             format!("cache.kv_tokens={cache}"),

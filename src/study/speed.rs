@@ -1,88 +1,109 @@
-//! How long a level will take, from the few requests with which a study begins.
+//! Estimates how long a level will take, from the calibration with which a study begins.
 
 use crate::error::{Error, Result};
-use crate::findings::{Findings, LevelResult};
-use crate::model::{CALIBRATION, Mode, Phase, Run, Shard};
-use crate::plan::{Load, Pass};
-use crate::runner::Step;
+use crate::findings::{self, Distribution, LevelResult};
+use crate::model::{Mode, Phase, Run, Shard};
+use crate::plan::{Load, Pass, Request};
+use crate::runner::LevelPlan;
+use crate::text::counted;
 use crate::time::Nanos;
 
-/// An endless plan is judged by its first requests.
-const SAMPLE: usize = 200;
+/// How many of a plan's first requests give its mean lengths.
+const SAMPLED_REQUESTS: usize = 200;
 
-/// By default, those of engines that take no time.
+/// The default is for engines that take no time.
 #[derive(Default)]
 pub struct Speeds {
-    engines: Vec<Speed>,
+    engines: Vec<EngineSpeed>,
     mode: Mode,
-    /// Of all launched engines, once.
+    /// The time to launch all launched engines once.
     pub launch: Nanos,
 }
 
-/// In seconds.
-struct Speed {
-    prompt_token: f64,
-    step: f64,
-    /// What each further request in the batch adds to a step.
-    per_neighbour: f64,
+struct EngineSpeed {
+    prefill_s_per_token: f64,
+    /// With one request in the batch.
+    tpot_s: f64,
+    /// What each further request in the batch adds to the TPOT.
+    tpot_s_per_extra_request: f64,
+}
+
+impl EngineSpeed {
+    /// From the calibration's first level, which has one user, and its last, which has several.
+    fn of(engine: &str, run: &Run, results: &[LevelResult]) -> Option<EngineSpeed> {
+        let alone = results.iter().find(|result| result.engine == engine)?;
+        let batched = results.iter().rfind(|result| result.engine == engine)?;
+        let median_s = |ms: &Option<Distribution>| ms.as_ref().map(|ms| ms.p50.value / 1e3);
+        let request = run.requests.iter().find(|request| request.level == alone.level)?;
+        let tpot_s = median_s(&alone.tpot_ms).unwrap_or(0.0);
+        let batched_tpot_s = median_s(&batched.tpot_ms).unwrap_or(tpot_s);
+        let extra_requests = f64::from(batched.users?.saturating_sub(1).max(1));
+        Some(EngineSpeed {
+            prefill_s_per_token: median_s(&alone.ttft_ms)? / f64::from(request.prompt_tokens().max(1)),
+            tpot_s,
+            tpot_s_per_extra_request: (batched_tpot_s - tpot_s).max(0.0) / extra_requests,
+        })
+    }
 }
 
 impl Speeds {
-    pub fn of(run: &Run, findings: &Findings) -> Result<Speeds> {
-        let speed = |engine: &crate::model::EngineRecord| {
-            let is_ours = |result: &&LevelResult| {
-                result.engine == engine.name
-                    && run.manifest.level(result.level).is_some_and(|level| level.experiment == CALIBRATION)
-            };
-            let (alone, batched) = (findings.results.iter().find(is_ours)?, findings.results.iter().rfind(is_ours)?);
-            let seconds = |of: &Option<crate::findings::Distribution>| of.as_ref().map(|all| all.p50.value / 1e3);
-            let request = run.requests.iter().find(|request| request.level == alone.level)?;
-            let step = seconds(&alone.tpot_ms).unwrap_or(0.0);
-            let neighbours = f64::from(batched.users?.saturating_sub(1).max(1));
-            Some(Speed {
-                prompt_token: seconds(&alone.ttft_ms)? / f64::from(request.prompt_tokens().max(1)),
-                step,
-                per_neighbour: (seconds(&batched.tpot_ms).unwrap_or(step) - step).max(0.0) / neighbours,
-            })
-        };
-        let engines: Vec<Speed> = run.manifest.engines.iter().filter_map(speed).collect();
+    /// `run` holds only the calibration's levels.
+    pub fn of(run: &Run) -> Result<Speeds> {
+        let results = findings::level_results(run)?;
+        let records = &run.manifest.engines;
+        let engines: Vec<EngineSpeed> =
+            records.iter().filter_map(|engine| EngineSpeed::of(&engine.name, run, &results)).collect();
         if engines.is_empty() {
             return Err(Error::engine("no engine completed the study's first requests"));
         }
-        let launches = run.manifest.engines.iter().filter_map(|engine| Some(engine.launches.first()?.ready_after_ns));
+        let launches = records.iter().filter_map(|engine| Some(engine.launches.first()?.ready_after_ns));
         let mode = run.manifest.mode;
-        Ok(Speeds { engines, mode, launch: combined(mode, launches) })
+        Ok(Speeds { engines, mode, launch: time_for_all(mode, launches) })
     }
 
-    /// Of one repeat, if nothing is reused.
-    pub fn time_of(&self, step: &Step) -> Nanos {
-        let (level, window) = (&step.level, &step.level.workload.window);
+    /// The time of one repeat, if only primed prefixes are reused.
+    pub fn time_of(&self, plan: &LevelPlan) -> Nanos {
+        let level = &plan.level;
+        let window = &level.workload.window;
         let pass = Pass { level: level.clone(), ordinal: 0, repeat: 0, run_salt: 0, shard: Shard::WHOLE };
-        let sample: Vec<_> = pass.sessions(Phase::Measured).flat_map(|session| session.requests).take(SAMPLE).collect();
-        let mean = |of: fn(&crate::plan::Request) -> u32| {
-            sample.iter().map(|request| f64::from(of(request))).sum::<f64>() / sample.len().max(1) as f64
+        let planned = pass.sessions(Phase::Measured).flat_map(|session| session.requests);
+        let sample: Vec<Request> = planned.take(SAMPLED_REQUESTS).collect();
+        let mean = |tokens: fn(&Request) -> u32| {
+            sample.iter().map(|request| f64::from(tokens(request))).sum::<f64>() / sample.len().max(1) as f64
         };
-        let (input, output) = (mean(|request| request.input_tokens()), mean(|request| request.output_tokens));
+        let input = mean(Request::input_tokens);
+        let output = mean(|request| request.output_tokens);
         let primed = pass.primers().iter().map(|primer| f64::from(primer.input_tokens())).fold(0.0, f64::max);
         let users = if let Load::Users(users) = level.load { f64::from(users) } else { 1.0 };
-        // A timed level ends with the wait for its last round.
+        // A level with a duration takes that, and then one more request for each user.
         let requests = window.requests.map_or(users, |requests| requests as f64);
-        let time = |speed: &Speed| {
-            let steps = (requests / users).ceil() * output;
-            let prefill = (primed + requests * (input - primed)) * speed.prompt_token;
-            let work = prefill + steps * speed.step + (requests * output - steps) * speed.per_neighbour;
-            window.warmup.0 + level.duration().unwrap_or_default() + Nanos::from_secs(work)
+        let prefill_tokens = primed + requests * (input - primed);
+        let decode_steps = (requests / users).ceil() * output;
+        let extra_tokens = requests * output - decode_steps;
+        let time = |speed: &EngineSpeed| {
+            let prefill_s = prefill_tokens * speed.prefill_s_per_token;
+            let decode_s = decode_steps * speed.tpot_s + extra_tokens * speed.tpot_s_per_extra_request;
+            window.warmup.0 + level.duration().unwrap_or_default() + Nanos::from_secs(prefill_s + decode_s)
         };
-        combined(self.mode, self.engines.iter().map(time))
+        time_for_all(self.mode, self.engines.iter().map(time))
     }
 
-    pub fn total(&self, steps: &[Step]) -> Nanos {
-        steps
-            .iter()
-            .fold(Nanos::ZERO, |sum, step| sum + self.time_of(step).times(step.level.workload.window.repeats.into()))
+    /// The time of all repeats of these levels.
+    pub fn total(&self, plans: &[LevelPlan]) -> Nanos {
+        let times = plans.iter().map(|plan| self.time_of(plan).times(plan.level.workload.window.repeats.into()));
+        times.fold(Nanos::ZERO, |sum, time| sum + time)
     }
 }
 
-fn combined(mode: Mode, times: impl Iterator<Item = Nanos>) -> Nanos {
+/// The time for all engines, given the time of each.
+fn time_for_all(mode: Mode, times: impl Iterator<Item = Nanos>) -> Nanos {
     times.fold(Nanos::ZERO, |all, time| if mode == Mode::Together { all.max(time) } else { all + time })
+}
+
+pub fn roughly(time: Nanos) -> String {
+    match (time.as_secs() / 60.0).round() as u64 {
+        0 => format!("{} s", time.as_secs().ceil()),
+        minutes @ ..120 => counted(minutes, "minute"),
+        minutes => format!("{} h {} min", minutes / 60, minutes % 60),
+    }
 }

@@ -15,19 +15,9 @@ use crate::time::Nanos;
 /// Writes the tables of `source`'s journal into `out`. Gives the count of bytes at the journal's end that were unreadable.
 pub fn build(source: &Folder, out: &Folder, manifest: &Manifest) -> Result<u64> {
     let _span = tracing::info_span!("build tables").entered();
-    let mut builder = Builder {
-        manifest,
-        labels: HashSet::new(),
-        prefix_ids: ListPool::default(),
-        prefix_tokens: ListPool::default(),
-        open: HashMap::default(),
-        requests: Vec::new(),
-        passes: BTreeMap::new(),
-        series: HashMap::new(),
-        latest: Nanos::ZERO,
-        tokens: Writer::of_run(out, manifest)?,
-        metrics: Writer::of_run(out, manifest)?,
-    };
+    let mut builder = Builder::new(manifest);
+    builder.tokens = Some(Writer::of_run(out, manifest)?);
+    builder.metrics = Some(Writer::of_run(out, manifest)?);
     let mut unread = 0;
     for resumes in 0..=manifest.resumes.len() {
         let path = source.journal_path(resumes);
@@ -41,12 +31,28 @@ pub fn build(source: &Folder, out: &Folder, manifest: &Manifest) -> Result<u64> 
     let Builder { mut requests, passes, tokens, metrics, .. } = builder;
     let passes: Vec<PassRow> = passes.into_values().map(|(row, _)| row).collect();
     ideal::sort_and_fill(&mut requests, &passes);
-    tokens.finish()?;
-    metrics.finish()?;
+    tokens.map(Writer::finish).transpose()?;
+    metrics.map(Writer::finish).transpose()?;
     super::spans::join(source, out, manifest, &passes)?;
     Writer::of_run(out, manifest)?.finish_with(passes)?;
     Writer::of_run(out, manifest)?.finish_with(requests)?;
     Ok(unread)
+}
+
+/// The same rows in memory, from the journals of `first_journal` resumes and more. `read` passes on one journal's events.
+pub(super) fn passes_and_requests(
+    manifest: &Manifest,
+    first_journal: usize,
+    read: impl Fn(usize, &mut dyn FnMut(JournalEvent) -> Result<()>) -> Result<()>,
+) -> Result<(Vec<PassRow>, Vec<RequestRow>)> {
+    let mut builder = Builder::new(manifest);
+    for resumes in first_journal..=manifest.resumes.len() {
+        read(resumes, &mut |event| builder.take(event))?;
+        builder.close_what_is_open()?;
+    }
+    let passes: Vec<PassRow> = builder.passes.into_values().map(|(row, _)| row).collect();
+    ideal::sort_and_fill(&mut builder.requests, &passes);
+    Ok((passes, builder.requests))
 }
 
 /// Keys count up from 0, so one multiplication spreads them.
@@ -83,11 +89,28 @@ struct Builder<'a> {
     passes: BTreeMap<(u32, u32, u32), (PassRow, bool)>,
     series: HashMap<(u32, u64), Latest>,
     latest: Nanos,
-    tokens: Writer<TokenRow>,
-    metrics: Writer<MetricRow>,
+    /// None where only the passes and the requests are wanted.
+    tokens: Option<Writer<TokenRow>>,
+    metrics: Option<Writer<MetricRow>>,
 }
 
 impl Builder<'_> {
+    fn new(manifest: &Manifest) -> Builder<'_> {
+        Builder {
+            manifest,
+            labels: HashSet::new(),
+            prefix_ids: ListPool::default(),
+            prefix_tokens: ListPool::default(),
+            open: HashMap::default(),
+            requests: Vec::new(),
+            passes: BTreeMap::new(),
+            series: HashMap::new(),
+            latest: Nanos::ZERO,
+            tokens: None,
+            metrics: None,
+        }
+    }
+
     fn label(&mut self, text: &str) -> Label {
         self.labels.get(text).cloned().unwrap_or_else(|| {
             let label = Label::from(text);
@@ -193,7 +216,7 @@ impl Builder<'_> {
         (row.first_token_ns, row.last_token_ns) =
             (outputs.first().map(|first| first.time), outputs.last().map(|last| last.time));
         let (engine, request_id) = (Rc::<str>::from(&*row.engine), Rc::<str>::from(&*row.request_id));
-        self.tokens.add(outputs.into_iter().map(|Output { time, kind, tokens, assumed, merged, text }| TokenRow {
+        let rows = outputs.into_iter().map(|Output { time, kind, tokens, assumed, merged, text }| TokenRow {
             engine: engine.clone(),
             request_id: request_id.clone(),
             time_ns: time,
@@ -202,7 +225,10 @@ impl Builder<'_> {
             assumed,
             merged,
             text: text.map(Label::from),
-        }))?;
+        });
+        if let Some(tokens) = &mut self.tokens {
+            tokens.add(rows)?;
+        }
         self.requests.push(row);
         Ok(())
     }
@@ -277,7 +303,9 @@ impl Builder<'_> {
             row.rate =
                 row.increase.filter(|_| time > row.time_ns).map(|increase| increase / (time - row.time_ns).as_secs());
             (row.time_ns, row.value, *has_value) = (time, value, true);
-            self.metrics.add([row.clone()])?;
+            if let Some(metrics) = &mut self.metrics {
+                metrics.add([row.clone()])?;
+            }
         }
         Ok(())
     }

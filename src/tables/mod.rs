@@ -4,6 +4,7 @@ mod answers;
 mod build;
 mod column;
 mod folder;
+mod from_journal;
 mod gather;
 mod ideal;
 mod lock;
@@ -18,6 +19,7 @@ use std::collections::HashSet;
 
 pub use build::build;
 pub use folder::{Folder, file_name};
+pub use from_journal::{JournalPosition, read_levels};
 pub use gather::gather;
 pub use lock::Access;
 pub use merge::Shards;

@@ -14,7 +14,7 @@ use status::{Availability, EngineStatus, PollState};
 
 use crate::engines::{self, Deployment, Http, Identity, Lineup, LineupEntry};
 use crate::error::{Error, Result};
-use crate::interrupt;
+use crate::interrupt::Interrupt;
 use crate::machine::Gpus;
 use crate::replay::sampler::{self, NoReading};
 use crate::time::{Nanos, monotonic};
@@ -29,6 +29,7 @@ const MIN_POLL_TIMEOUT: Nanos = Nanos::secs(1);
 const SILENT_AFTER: Nanos = Nanos::secs(3);
 
 pub struct Watch {
+    interrupt: Interrupt,
     engines: Vec<WatchedEngine>,
 }
 
@@ -56,7 +57,7 @@ type PollResult = Result<(Identity, Snapshot, Option<u16>)>;
 
 impl Watch {
     /// Polls every engine once. Fails only if all are down.
-    pub fn begin(lineup: &Lineup) -> Result<Watch> {
+    pub fn begin(lineup: &Lineup, interrupt: Interrupt) -> Result<Watch> {
         let gpus = Gpus::open().map(Arc::new);
         let mut engines = Vec::new();
         for entry in &lineup.entries {
@@ -72,7 +73,7 @@ impl Watch {
                 history: MetricsHistory::default(),
             });
         }
-        let mut watch = Watch { engines };
+        let mut watch = Watch { engines, interrupt };
         watch.read(monotonic() + SILENT_AFTER)?;
         while watch.engines.iter().all(|engine| engine.identity.is_none()) {
             if watch.engines.iter().all(|engine| engine.error.is_some()) {
@@ -95,7 +96,7 @@ impl Watch {
         while show(&self.statuses()) && count != Some(shown) {
             next = (next + interval).max(monotonic());
             shown += 1;
-            wait(next, || true)?;
+            wait(self.interrupt, next, || true)?;
             self.read(next + interval.max(MIN_POLL_TIMEOUT))?;
         }
         Ok(())
@@ -106,7 +107,7 @@ impl Watch {
         self.engines.iter_mut().for_each(WatchedEngine::start_poll);
         let is_pending =
             |engine: &WatchedEngine| engine.pending.as_ref().is_some_and(|(_, thread)| !thread.is_finished());
-        wait(deadline, || self.engines.iter().any(is_pending))?;
+        wait(self.interrupt, deadline, || self.engines.iter().any(is_pending))?;
         self.engines.iter_mut().for_each(WatchedEngine::finish_poll);
         Ok(())
     }
@@ -128,11 +129,11 @@ impl Watch {
 }
 
 /// Waits until `deadline`, or until `keep_waiting` returns false.
-fn wait(deadline: Nanos, keep_waiting: impl Fn() -> bool) -> Result<()> {
-    while monotonic() < deadline && keep_waiting() && !interrupt::requested() {
+fn wait(interrupt: Interrupt, deadline: Nanos, keep_waiting: impl Fn() -> bool) -> Result<()> {
+    while monotonic() < deadline && keep_waiting() && !interrupt.is_requested() {
         std::thread::sleep(WAIT_STEP);
     }
-    interrupt::check()
+    interrupt.check()
 }
 
 impl WatchedEngine {

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::process::Signal;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::harness::{Output, Scratch, Server, assert_names, column};
 use crate::scripted::Scripted;
@@ -113,4 +113,49 @@ fn a_run_whose_last_request_fails_on_an_engine_that_is_up_is_complete() {
     scratch.replay(&mock.url, "--set arrival.users=1").exits(0);
     assert_eq!(column(&scratch.requests("mock"), "outcome"), json!(["ok", "ok", "ok", "http_error"]));
     assert_eq!(scratch.json("run/manifest.json")["status"], "complete");
+}
+
+/// Each engine serves as many users as it has slots within the SLO. One more user waits for a whole answer, 1.4 s.
+const SEARCH: &str = "study --out run --only scaling --set scaling.arrival={users=[2],stagger=\"0s\"} \
+    --set scaling.lengths={input=16,output=8} --set scaling.window={warmup=\"0s\",duration=\"300ms\",repeats=1} \
+    --set scaling.slo={ttft=\"700ms\",search=true}";
+
+/// Interrupts the search in level 6. By then it has tried 4 users on both engines, 3 on `a` alone and 8 on `b` alone.
+fn interrupt_a_search(scratch: &Scratch) -> (String, [Server; 2]) {
+    let mocks = [3, 6].map(|slots| scratch.mock(&format!("--ttft 1ms --tpot 200ms --slots {slots}")));
+    let line = format!("{SEARCH} --engine a={} --engine b={}", mocks[0].url, mocks[1].url);
+    let study = scratch.start(&line);
+    scratch.await_journal("run", "e1.l6.r0.0\"", 1);
+    assert!(!scratch.path("run/requests.parquet").exists(), "the calibration or the search wrote tables");
+    study.end_with(Signal::INT).exits(130);
+    (format!("{line} --resume"), mocks)
+}
+
+fn users_by_level(scratch: &Scratch) -> Value {
+    column(&scratch.json("run/manifest.json")["levels"].as_array().unwrap()[2..], "users")
+}
+
+#[test]
+fn a_resumed_search_keeps_the_loads_that_it_measured_and_finds_each_capacity() {
+    let scratch = Scratch::new();
+    let (resume, _mocks) = interrupt_a_search(&scratch);
+    scratch.ok(&resume);
+    assert_eq!(users_by_level(&scratch), json!([2, 4, 3, 8, 6, 7]));
+    assert_eq!(column(&scratch.found("capacity"), "passing_load"), json!([3.0, 6.0]));
+    assert_eq!(scratch.json("run/manifest.json")["resumes"][0]["abandoned"], json!([[6, 0]]));
+}
+
+#[test]
+fn a_resumed_search_that_chooses_another_load_abandons_the_levels_from_there_on() {
+    let scratch = Scratch::new();
+    let (resume, _mocks) = interrupt_a_search(&scratch);
+    // As if an earlier result had sent the search to 16 users, where it now goes to 8.
+    let mut manifest = scratch.json("run/manifest.json");
+    manifest["levels"][5]["users"] = json!(16);
+    manifest["levels"][5]["label"] = json!("16 users");
+    scratch.write("run/manifest.json", manifest.to_string());
+    scratch.ok(&resume);
+    assert_eq!(users_by_level(&scratch), json!([2, 4, 3, 8, 6, 7]));
+    assert_eq!(column(&scratch.found("capacity"), "passing_load"), json!([3.0, 6.0]));
+    assert_eq!(scratch.json("run/manifest.json")["resumes"][0]["abandoned"], json!([[5, 0], [6, 0]]));
 }

@@ -1,32 +1,125 @@
-//! A handle's engine is launched or reached, sampled, and ended.
+//! An engine's state in a run, and its process: launched or reached, sampled, and stopped.
 
-use super::{EngineHandle, Probing, Progress, RunContext, Step};
+use std::collections::HashMap;
+use std::sync::Arc;
+
 use crate::engines::{
-    self, Deployment, EngineProcess, HEALTH_TIMEOUT, Http, Identity, KnownSettings, LaunchCommand, LaunchInfo,
-    LaunchSettings,
+    self, Deployment, EngineProcess, Http, Identity, KnownSettings, LaunchCommand, LaunchInfo, LaunchSettings,
+    LineupEntry, RequestEncoder, Vocabulary,
 };
 use crate::error::{Error, Result};
-use crate::interrupt::abandonable;
 use crate::model::{EngineRecord, LaunchRecord};
 use crate::replay::sampler::Sampler;
+use crate::runner::context::RunContext;
+use crate::runner::level_plan::LevelPlan;
+use crate::runner::probing::Probing;
 use crate::runner::resume::changes;
+use crate::time::Nanos;
+
+pub struct EngineHandle {
+    /// Its position in the lineup.
+    pub number: usize,
+    pub record: EngineRecord,
+    pub samplers: Vec<Sampler>,
+    /// Why it has dropped out of the run.
+    pub failure: Option<Error>,
+    pub probing: Probing,
+    pub(super) entry: LineupEntry,
+    /// It has served a pass since it was launched.
+    pub(super) has_played: bool,
+    /// Its last pass may have ended by cancelling requests, which llama.cpp keeps in its queue.
+    pub(super) may_have_queue: bool,
+    pub(super) identity: Option<Identity>,
+    pub(super) vocabulary: Option<Vocabulary>,
+    pub(super) encoders: HashMap<String, Arc<RequestEncoder>>,
+    /// With the command that it was launched from, before its port was filled in.
+    running: Option<(LaunchCommand, EngineProcess)>,
+    /// Its record is from before the run was resumed, and the engine must still match it.
+    is_resumed: bool,
+}
 
 impl EngineHandle {
-    pub(super) fn bring_up(&mut self, step: &Step, context: &RunContext, progress: &Progress) -> Result<Identity> {
-        self.stop_if(true);
-        let headers = &step.level.workload.request.headers;
-        let (address, started) = match (self.wanted_command(step)?, self.entry.deployment.clone()) {
-            (Some(command), Deployment::Launched(launch_settings)) => self
-                .launch(command, &launch_settings, step.probe, context, progress)
-                .map(|(address, started)| (address, Some(started)))?,
+    pub fn new(number: usize, entry: &LineupEntry) -> EngineHandle {
+        let (provisional_name, cpus) = match &entry.deployment {
+            Deployment::Attached(address) => (address.authority().to_owned(), None),
+            Deployment::Launched(launch_settings) => {
+                (entry.kind.as_ref().map(|kind| kind.name.clone()).unwrap_or_default(), launch_settings.cpus.clone())
+            }
+        };
+        let name = entry.name.clone().unwrap_or(provisional_name);
+        EngineHandle {
+            number,
+            record: EngineRecord { name, cpus, ..EngineRecord::default() },
+            samplers: Vec::new(),
+            failure: None,
+            probing: Probing::Off,
+            entry: entry.clone(),
+            has_played: false,
+            may_have_queue: false,
+            identity: None,
+            vocabulary: None,
+            encoders: HashMap::new(),
+            running: None,
+            is_resumed: false,
+        }
+    }
+
+    /// Whether its lineup entry agrees with a record from before a resume.
+    pub fn matches(&self, record: &EngineRecord) -> bool {
+        self.entry.name.as_ref().is_none_or(|name| *name == record.name)
+            && self.entry.kind.as_ref().is_none_or(|kind| kind.name == record.kind)
+            && self.launch_settings().is_some() != record.launches.is_empty()
+    }
+
+    pub fn resume(&mut self, record: &EngineRecord) {
+        self.record = record.clone();
+        self.is_resumed = true;
+    }
+
+    /// None for an attached engine.
+    pub(super) fn launch_settings(&self) -> Option<&LaunchSettings> {
+        if let Deployment::Launched(launch_settings) = &self.entry.deployment { Some(launch_settings) } else { None }
+    }
+
+    pub(super) fn is_up(&self) -> bool {
+        self.launch_settings().is_none() || self.running.is_some()
+    }
+
+    /// The command that launches it for a level. None for an attached engine.
+    pub(super) fn command_for(&self, plan: &LevelPlan) -> Result<Option<LaunchCommand>> {
+        let (Some(launch_settings), Some(kind), Some(sizing)) = (self.launch_settings(), &self.entry.kind, plan.sizing)
+        else {
+            return Ok(None);
+        };
+        kind.launch
+            .as_ref()
+            .map(|launch| LaunchCommand::new(&self.entry, kind, launch, launch_settings, &sizing))
+            .transpose()
+    }
+
+    /// Whether it is a launched engine that is not running with the command for this level.
+    pub(super) fn needs_other_command(&self, plan: &LevelPlan) -> Result<bool> {
+        let current = self.running.as_ref().map(|(command, _)| command);
+        Ok(self.command_for(plan)?.is_some_and(|wanted| current != Some(&wanted)))
+    }
+
+    /// Launches the engine for a level, or connects to an attached one, and reads what it is.
+    pub(super) fn start(&mut self, plan: &LevelPlan, context: &RunContext) -> Result<Identity> {
+        self.stop();
+        let (address, started) = match (self.command_for(plan)?, self.entry.deployment.clone()) {
+            (Some(command), Deployment::Launched(launch_settings)) => {
+                let (address, started) = self.launch(command, &launch_settings, plan.probe, context)?;
+                (address, Some(started))
+            }
             (_, Deployment::Attached(address)) => (address, None),
             (None, Deployment::Launched(_)) => {
                 return Err(Error::input("its engine file does not say how to launch it"));
             }
         };
-        let (entry, http) = (self.entry.clone(), Http::new(address, self.entry.key.as_deref())?);
-        let with_headers = http.with_headers(headers);
-        let (identity, build) = abandonable(move || {
+        let entry = self.entry.clone();
+        let http = Http::new(address, self.entry.key.as_deref())?;
+        let with_headers = http.with_headers(&plan.level.workload.request.headers);
+        let (identity, build) = context.interrupt.run_blocking(move || {
             let identity = Identity::find(&entry, with_headers, started.as_ref())?;
             let build = engines::inspect_build(&identity, started.as_ref());
             Ok::<_, Error>((identity, build))
@@ -38,42 +131,45 @@ impl EngineHandle {
             }
             None => self.record.build = Some(build),
         }
-        let (engine, interval, is_local) =
-            (self.number as u32, step.level.workload.scrape_interval.0, http.address.is_loopback());
-        self.samplers =
-            vec![Sampler::of_metrics(engine, &identity, interval, context.epoch, context.event_sender.clone())];
-        let supervisor = self.running.as_ref().map(|(_, running)| running.supervisor_pid());
-        if supervisor.is_some() || (is_local && context.gpus.is_some()) {
-            self.samplers.push(Sampler::of_processes(
-                engine,
-                supervisor,
-                context.gpus.clone(),
-                interval,
-                context.epoch,
-                context.event_sender.clone(),
-            ));
-        }
-        let Identity { kind, model, facts, capacity, .. } = identity.clone();
+        self.start_samplers(&identity, plan.level.workload.scrape_interval.0, context);
         if self.identity.is_none() {
-            let found = EngineRecord {
-                kind: kind.name.clone(),
-                simulated: kind.simulated,
-                guide: kind.guide(),
-                url: http.address.to_string(),
-                cpus: self.launch_settings().and_then(|launch_settings| launch_settings.cpus.clone()),
-                is_local,
-                model,
-                facts,
-                capacity,
-                ..self.record.clone()
-            };
-            if self.is_resumed {
-                changes::refuse(&changes::of_engine(&self.record, &found))?;
-            } else {
-                self.record = found;
-            }
+            self.record_identity(&identity)?;
         }
         Ok(self.identity.insert(Identity { http, ..identity }).clone())
+    }
+
+    fn start_samplers(&mut self, identity: &Identity, interval: Nanos, context: &RunContext) {
+        let engine = self.number as u32;
+        let RunContext { epoch, event_sender, gpus, .. } = context;
+        self.samplers = vec![Sampler::of_metrics(engine, identity, interval, *epoch, event_sender.clone())];
+        let supervisor = self.running.as_ref().map(|(_, running)| running.supervisor_pid());
+        if supervisor.is_some() || (identity.http.address.is_loopback() && gpus.is_some()) {
+            let sampler =
+                Sampler::of_processes(engine, supervisor, gpus.clone(), interval, *epoch, event_sender.clone());
+            self.samplers.push(sampler);
+        }
+    }
+
+    /// In a resumed run, this checks the earlier record and leaves it as it is.
+    fn record_identity(&mut self, identity: &Identity) -> Result<()> {
+        let Identity { http, kind, model, facts, capacity, .. } = identity.clone();
+        let found = EngineRecord {
+            kind: kind.name.clone(),
+            simulated: kind.simulated,
+            guide: kind.guide(),
+            url: http.address.to_string(),
+            cpus: self.launch_settings().and_then(|launch_settings| launch_settings.cpus.clone()),
+            is_local: http.address.is_loopback(),
+            model,
+            facts,
+            capacity,
+            ..self.record.clone()
+        };
+        if self.is_resumed {
+            return changes::refuse(&changes::of_engine(&self.record, &found));
+        }
+        self.record = found;
+        Ok(())
     }
 
     fn launch(
@@ -82,29 +178,29 @@ impl EngineHandle {
         launch_settings: &LaunchSettings,
         probe: bool,
         context: &RunContext,
-        progress: &Progress,
     ) -> Result<(engines::Address, LaunchInfo)> {
         command.find_program()?;
         let kind = self.entry.kind.clone().unwrap_or_default();
         let settings = KnownSettings::of(&kind);
         let log = context.folder.log_path(self.number, &self.record.name)?;
-        progress.say(&format!("Starting {} (its log is {})", self.record.name, log.display()));
+        context.progress.say(&format!("Starting {} (its log is {})", self.record.name, log.display()));
         let mut tried = command.clone();
-        self.probing = if probe { Probing::arm(&self.entry, &mut tried)? } else { Probing::Off };
+        self.probing = if probe { Probing::add_to(&self.entry, &mut tried)? } else { Probing::Off };
+        // An optional flag that this version of the engine refuses is removed, and the launch is tried again.
         let (running, ready_after_ns) = loop {
             let mut running = EngineProcess::start(&tried, &settings, launch_settings.cpus.as_deref(), &log)?;
             let http = Http::new(running.address.clone(), self.entry.key.as_deref())?;
-            match running.wait_until_ready(&http, kind.ready_path(), launch_settings.ready_timeout) {
+            match running.wait_until_ready(&http, kind.ready_path(), launch_settings.ready_timeout, context.interrupt) {
                 Ok(waited) => break (running, waited),
                 Err(error) => {
                     let is_optional = |flag: &String| kind.launch.iter().any(|launch| launch.optional.contains(flag));
                     let is_refused = |flag: &String| is_optional(flag) && running.refused_flag(flag);
-                    let Some(place) = tried.args.iter().position(is_refused) else { return Err(error) };
-                    tried.args.remove(place);
+                    let Some(position) = tried.args.iter().position(is_refused) else { return Err(error) };
+                    tried.args.remove(position);
                 }
             }
         };
-        progress.say(&format!("{} was ready after {ready_after_ns}", self.record.name));
+        context.progress.say(&format!("{} was ready after {ready_after_ns}", self.record.name));
         self.record.launches.push(LaunchRecord {
             command: settings.redact_command(&running.command.words()),
             env: settings.redact_env(&running.command.env),
@@ -116,13 +212,14 @@ impl EngineHandle {
         self.record.env_settings = Some(settings.patterns);
         let supervisor_pid = running.supervisor_pid();
         let started = LaunchInfo { command: running.command.clone(), log: running.log_head(), supervisor_pid };
-        let started = (running.address.clone(), started);
-        (self.running, self.has_played) = (Some((command, running)), false);
-        Ok(started)
+        let address = running.address.clone();
+        self.running = Some((command, running));
+        self.has_played = false;
+        Ok((address, started))
     }
 
     /// Records which level its current launch is about to serve.
-    pub fn note_level(&mut self, level: u32) {
+    pub fn record_level(&mut self, level: u32) {
         let launch = self.record.launches.last_mut().filter(|_| self.running.is_some());
         if let Some(levels) = launch.and_then(|launch| launch.levels.as_mut())
             && !levels.contains(&level)
@@ -131,43 +228,36 @@ impl EngineHandle {
         }
     }
 
-    /// One that has died or hangs is started again for its next level.
-    pub fn after_pass(&mut self, progress: &Progress) {
+    /// Stops a launched engine that has died or hangs, so that it is launched again for its next pass.
+    pub fn stop_if_dead(&mut self, context: &RunContext) {
         let (Some((_, running)), Some(identity)) = (&mut self.running, &self.identity) else { return };
-        let hang = running.hang_report(&identity.http, identity.kind.ready_path());
+        let hang = running.hang_report(&identity.http, identity.kind.ready_path(), context.interrupt);
         if let Some(death) = running.exit_report().or(hang) {
-            progress.say(&format!(
-                "{} died: {}",
-                self.record.name,
-                death.lines().next().unwrap_or_default().trim_end_matches(" Its log ends:")
-            ));
+            let summary = death.lines().next().unwrap_or_default().trim_end_matches(" Its log ends:");
+            context.progress.say(&format!("{} died: {summary}", self.record.name));
             self.record.died.get_or_insert(death);
-            self.stop_if(true);
+            self.stop();
         }
     }
 
-    /// Asks for its health check, and with `with_request` for a short answer too, since a proxy may outlive its engine.
-    pub fn check_answers(&self, step: &Step, with_request: bool) -> Result<()> {
-        let Some(Identity { http, kind, .. }) = self.identity.clone() else { return Ok(()) };
-        let health = abandonable(move || http.get_within(kind.ready_path(), HEALTH_TIMEOUT.to_duration()))?;
-        health.map_err(|cause| Error::engine(format!("its health check failed: {cause}")))?;
-        if with_request { self.discard(step).map(drop) } else { Ok(()) }
-    }
-
-    /// The end of a launched engine's log, unless a warning quotes it already.
+    /// The end of a launched engine's log. Empty if it has died, since a warning then quotes the log.
     pub fn log_tail(&self) -> String {
         self.running.as_ref().map(|(_, running)| running.log_tail()).unwrap_or_default()
     }
 
-    pub fn stop_if(&mut self, should: bool) {
-        if should && self.running.is_some() {
+    /// Stops a launched engine, and waits until it has exited.
+    pub fn stop(&mut self) {
+        if self.running.is_some() {
             self.samplers.clear();
             self.running = None;
         }
     }
 
-    pub fn begin_stop(&mut self) {
+    /// At the end of the run: stops sampling, and tells a launched engine to exit without waiting for it.
+    pub fn shut_down(&mut self) {
         self.samplers.clear();
-        self.running.iter_mut().for_each(|(_, running)| running.begin_stop());
+        if let Some((_, running)) = &mut self.running {
+            running.begin_stop();
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! What has changed about an engine since its study began. Figures from before and after would be averaged.
+//! What has changed about an engine since its study began. A change is refused, since figures from before and after
+//! it would be averaged.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -25,7 +26,8 @@ pub fn of_engine(earlier: &EngineRecord, now: &EngineRecord) -> Vec<String> {
     changes.extend(of_facts(earlier, now));
     match earlier.launches.first().zip(now.launches.last()) {
         Some((first, last)) => {
-            let (first, last) = (without_port(first, &earlier.url), without_port(last, &now.url));
+            let first = without_port(first, &earlier.url);
+            let last = without_port(last, &now.url);
             changes.extend(of_command(&first.command, &last.command));
             changes.extend(of_map(&first.env, &last.env, "its variable"));
             let cpus = |engine: &EngineRecord| engine.cpus.as_ref().map(listed);
@@ -59,7 +61,7 @@ fn of_facts(earlier: &EngineRecord, now: &EngineRecord) -> Vec<String> {
     let mut earlier_facts = earlier.facts.clone();
     let mut facts: BTreeMap<String, String> =
         now.facts.iter().map(|(fact, value)| (fact.clone(), secrets::redact_named(fact, value))).collect();
-    // A router tells nothing of a model that it has not loaded, not even the version. That is not a change.
+    // A router reports nothing about a model that it has not loaded, not even the version. That is not a change.
     if now.launches.is_empty() && earlier_facts.contains_key("version") != facts.contains_key("version") {
         earlier_facts.retain(|fact, _| facts.contains_key(fact));
     }
@@ -72,11 +74,13 @@ fn of_command(earlier: &[String], now: &[String]) -> Option<String> {
     if earlier == now {
         return None;
     }
-    let (earlier, now) = (flags(earlier), flags(now));
+    let earlier = flags(earlier);
+    let now = flags(now);
     let only_in = |these: &[String], those: &[String]| -> Vec<String> {
         these.iter().filter(|flag| !those.contains(flag)).map(|flag| format!("`{flag}`")).collect()
     };
-    let (removed, added) = (only_in(&earlier, &now), only_in(&now, &earlier));
+    let removed = only_in(&earlier, &now);
+    let added = only_in(&now, &earlier);
     Some(match (removed.is_empty(), added.is_empty()) {
         (true, true) => "its command has its flags in another order".into(),
         (true, false) => format!("its command now has {}", listed(added)),

@@ -1,15 +1,17 @@
-//! Real runs against a server inside this process: how true the token times are, and how fast requests go out on time.
+//! Real runs against a server inside this process: the error of token times, and the highest rate sent on time.
 
 use serde::Serialize;
 
-use super::{Check, beat};
+use super::check::Check;
+use super::clock_server;
 use crate::engines::Lineup;
 use crate::error::Result;
 use crate::findings::stats::Sample;
-use crate::findings::{Distribution, Findings};
+use crate::findings::{self, Distribution};
+use crate::interrupt::Interrupt;
 use crate::model::Run;
 use crate::probe::TempProbeFolder;
-use crate::runner::{Options, Runner, Step};
+use crate::runner::{LevelPlan, RunOptions, Runner};
 use crate::tables::Folder;
 use crate::text::{count, figure};
 use crate::time::Nanos;
@@ -23,7 +25,7 @@ const MAX_RATE: u32 = 16_000;
 const ON_TIME_MS: f64 = 5.0;
 
 #[derive(Serialize)]
-pub struct Measured {
+pub struct SelfTest {
     /// Each token's recorded time, less the time at which the server wrote it.
     pub token_error_ms: Option<Distribution>,
     pub kernel_stamps: bool,
@@ -32,56 +34,68 @@ pub struct Measured {
     pub send_lag_ms: Option<Distribution>,
 }
 
-pub fn measure() -> Result<Measured> {
-    let lineup = Lineup::attach(&[format!("127.0.0.1:{}", beat::start()?)], None, None)?;
+pub fn measure(interrupt: Interrupt) -> Result<SelfTest> {
+    let port = clock_server::start(interrupt)?;
+    let lineup = Lineup::attach(&[format!("127.0.0.1:{port}")], None, None)?;
     let scratch = TempProbeFolder::create()?;
-    let mut runner = Runner::new(Options::new("doctor", lineup, Folder::create(scratch.path())?));
+    let mut runner = Runner::new(RunOptions::new("doctor", lineup, Folder::create(scratch.path())?), interrupt);
     runner.say("Measuring abreast itself against a server of its own, for about ten seconds.");
-    let mut play = |load: &str| {
-        let workload = format!("lengths.input = 32\n{load}");
-        let levels = runner.add(Step::all(&Suite::parse(&workload)?)?)?;
-        runner.play(levels).and_then(|()| runner.findings_so_far())
-    };
-    let (run, _) = play(&format!(
+    let streams = format!(
         "keep_text = true\nlengths.output = 100\n\
          arrival = {{ users = {STREAMS}, stagger = \"200ms\" }}\nwindow.requests = {STREAMS}"
-    ))?;
+    );
+    let run = measure_load(&mut runner, &streams)?;
     let kernel_stamps = run.manifest.clock == "kernel" && run.passes.iter().all(|pass| pass.unstamped_reads == 0);
-    let mut measured =
-        Measured { token_error_ms: token_error(&run)?, kernel_stamps, highest_rate: None, send_lag_ms: None };
+    let token_error_ms = token_error(&run)?;
+    let (highest_rate, send_lag_ms) = highest_rate(&mut runner)?.unzip();
+    Ok(SelfTest { token_error_ms, kernel_stamps, highest_rate, send_lag_ms })
+}
+
+fn measure_load(runner: &mut Runner, workload_keys: &str) -> Result<Run> {
+    let suite = Suite::parse(&format!("lengths.input = 32\n{workload_keys}"))?;
+    runner.measure(LevelPlan::all(&suite)?)
+}
+
+/// Doubles the rate until two rates in a row are sent late, since one may be a passing disturbance of the machine.
+/// Returns the highest rate that was on time, with its send lag.
+fn highest_rate(runner: &mut Runner) -> Result<Option<(u32, Distribution)>> {
+    let mut highest = None;
     let mut misses = 0;
-    for rate in std::iter::successors(Some(FIRST_RATE), |rate| Some(rate * 2)).take_while(|rate| *rate <= MAX_RATE) {
+    let mut rate = FIRST_RATE;
+    while rate <= MAX_RATE && misses < 2 {
         let load = format!(
             "lengths.output = 1\narrival = {{ process = \"constant\", rate = {rate} }}\nwindow.duration = \"1s\""
         );
-        match lag_if_on_time(play(&load)?.1) {
-            Some(lag) => (measured.highest_rate, measured.send_lag_ms, misses) = (Some(rate), Some(lag), 0),
-            // One hiccup of the machine is no ceiling.
-            None if misses == 0 => misses += 1,
-            None => break,
+        let result = findings::level_results(&measure_load(runner, &load)?)?.pop();
+        let lag = result
+            .filter(|result| result.requests.completed == result.requests.started)
+            .and_then(|result| result.send_lag_ms);
+        match lag.filter(|lag| lag.p99.value <= ON_TIME_MS) {
+            Some(lag) => {
+                highest = Some((rate, lag));
+                misses = 0;
+            }
+            None => misses += 1,
         }
+        rate *= 2;
     }
-    Ok(measured)
+    Ok(highest)
 }
 
 fn token_error(run: &Run) -> Result<Option<Distribution>> {
     let mut errors = Sample::default();
     run.each_answer(|_, events| {
         for event in events {
-            let written = event.text.as_ref().and_then(|text| text.parse().ok()).map(Nanos);
-            let error = written.map(|written| run.manifest.epoch.monotonic_ns + event.time_ns - written);
-            error.into_iter().for_each(|error| errors.add(0, error.as_millis().abs()));
+            if let Some(written) = event.text.as_ref().and_then(|text| text.parse().ok()).map(Nanos) {
+                let error = run.manifest.epoch.monotonic_ns + event.time_ns - written;
+                errors.add(0, error.as_millis().abs());
+            }
         }
     })?;
     Ok(errors.distribution())
 }
 
-fn lag_if_on_time(mut findings: Findings) -> Option<Distribution> {
-    let result = findings.results.pop().filter(|result| result.requests.completed == result.requests.started)?;
-    result.send_lag_ms.filter(|lag| lag.p99.value <= ON_TIME_MS)
-}
-
-impl Measured {
+impl SelfTest {
     pub fn checks(&self) -> [Check; 3] {
         let spread = |all: &Distribution| {
             format!("{} ms at the median, {} ms at p99", figure(all.p50.value), figure(all.p99.value))
@@ -96,17 +110,17 @@ impl Measured {
         let free_core = "give abreast a core that nothing else uses, as with taskset";
         [
             Check::new("Receive times", stamps.into())
-                .unless(self.kernel_stamps, "for the truest times, send from Linux outside a sandbox"),
+                .remedy_unless(self.kernel_stamps, "for the most accurate times, send from Linux outside a sandbox"),
             Check::new(
                 "Token time error",
                 error.map_or("no token came".into(), |error| format!("{}, over {STREAMS} streams", spread(error))),
             )
-            .unless(error.is_some_and(|error| error.p99.value < 1.0), free_core),
+            .remedy_unless(error.is_some_and(|error| error.p99.value < 1.0), free_core),
             Check::new(
                 "Highest rate",
                 rate.unwrap_or(format!("not even {FIRST_RATE} requests a second went out within {ON_TIME_MS} ms")),
             )
-            .unless(self.highest_rate.is_some(), free_core),
+            .remedy_unless(self.highest_rate.is_some(), free_core),
         ]
     }
 }
