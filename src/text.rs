@@ -58,7 +58,7 @@ pub fn listed(items: impl IntoIterator<Item = impl ToString>) -> String {
     }
 }
 
-/// Text from outside on one line, without anything that a terminal would obey.
+/// Untrusted text on one line, without control characters.
 pub fn printable(text: &str) -> String {
     let tamed = |c: char| match c {
         '\n' | '\r' | '\t' => ' ',
@@ -89,7 +89,12 @@ pub fn shell_line(words: &[String]) -> String {
     words.iter().map(quoted).collect::<Vec<_>>().join(" ")
 }
 
-/// The candidate that `word` is most likely a slip for.
+/// A command's words in groups: the program with its operands, and then each flag with its values.
+pub fn flags_with_values(words: &[String]) -> impl Iterator<Item = &[String]> {
+    words.chunk_by(|_, next| !next.starts_with('-') || next.parse::<f64>().is_ok())
+}
+
+/// The candidate that `word` is most likely a misspelling of.
 pub fn closest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.to_lowercase();
     let scored = candidates.into_iter().map(|candidate| (strsim::jaro_winkler(&word, candidate), candidate));

@@ -11,9 +11,24 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 /// A duration, or a time since some epoch. Arithmetic saturates, since a stored time may be corrupt.
+///
+/// It is packed so that an `Option` of it takes 9 bytes and not 16. A run holds a dozen of those for each request.
+#[repr(C, packed)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(transparent)]
+#[serde(from = "i64", into = "i64")]
 pub struct Nanos(pub i64);
+
+impl From<i64> for Nanos {
+    fn from(nanoseconds: i64) -> Nanos {
+        Nanos(nanoseconds)
+    }
+}
+
+impl From<Nanos> for i64 {
+    fn from(time: Nanos) -> i64 {
+        time.0
+    }
+}
 
 impl Nanos {
     pub const ZERO: Nanos = Nanos(0);

@@ -1,13 +1,14 @@
 //! `abreast compare`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use super::output::{Done, print};
 use crate::error::{Exit, Result};
 use crate::findings::Findings;
-use crate::findings::compare::{Comparison, Conclusion, Side};
-use crate::model::Run;
-use crate::report::comparison;
+use crate::findings::compare::Conclusion;
+use crate::report::render::{markdown, terminal};
+use crate::report::screens::comparison;
+use crate::report::wording::comparison::ComparisonText;
 use crate::tables;
 
 #[derive(clap::Args)]
@@ -40,21 +41,16 @@ fn share(text: &str) -> std::result::Result<f64, &'static str> {
     }
 }
 
-fn read(path: &Path) -> Result<(Run, Findings)> {
-    let run = tables::open_path(path)?;
-    Findings::of(&run).map(|findings| (run, findings))
-}
-
 pub fn main(arguments: Arguments) -> Result<Done> {
-    let runs = [read(&arguments.before)?, read(&arguments.after)?];
-    let [before, after] = runs.each_ref().map(|(run, findings)| Side { run, findings });
-    let compared = Comparison::of(before, after, arguments.threshold)?;
+    let before = Findings::of(tables::open_path(&arguments.before)?)?;
+    let after = Findings::of(tables::open_path(&arguments.after)?)?;
+    let compared = ComparisonText::of(&before, &after, arguments.threshold)?;
     print(&match arguments {
         Arguments { json: true, .. } => format!("{:#}\n", serde_json::json!(compared)),
-        Arguments { markdown: true, .. } => comparison::markdown(&compared),
-        _ => comparison::screen(&compared),
+        Arguments { markdown: true, .. } => markdown::render(&comparison::for_pull_request(&compared), 3),
+        _ => terminal::render(&comparison::for_terminal(&compared)),
     });
-    let exit = match compared.conclusion {
+    let exit = match compared.comparison.conclusion {
         Conclusion::Regression => Exit::GateFailed,
         Conclusion::Inconclusive if arguments.strict => Exit::GateFailed,
         Conclusion::Inconclusive | Conclusion::NoRegression => Exit::Done,

@@ -7,7 +7,8 @@ use crate::doctor::{self, Check};
 use crate::engines::Lineup;
 use crate::error::{Exit, Result};
 use crate::interrupt::Interrupt;
-use crate::report::grid::{DIM, GREEN, YELLOW, paragraph};
+use crate::report::document::Tone;
+use crate::report::render::terminal::paragraph;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -24,9 +25,10 @@ pub fn main(Arguments { lineup, json }: Arguments) -> Result<Done> {
     let checkup = doctor::examine(lineup.as_ref(), Interrupt::install())?;
     let width = checkup.checks.iter().map(|check| check.name.chars().count()).max().unwrap_or(0);
     let line = |Check { name, finding, remedy }: &Check| {
-        let (mark, style) = if remedy.is_none() { ("ok", GREEN) } else { ("!!", YELLOW) };
-        let remedy = remedy.as_ref().map(|remedy| paragraph(&format!("{:width$}      → ", ""), DIM, remedy));
-        paragraph(&format!("{mark}  {name:<width$}  "), style, finding) + &remedy.unwrap_or_default()
+        let (mark, tone) = if remedy.is_none() { ("ok", Tone::Good) } else { ("!!", Tone::Warning) };
+        let remedy =
+            remedy.as_ref().map(|remedy| paragraph(&Tone::Faint.cell(format!("{:width$}      → ", "")), remedy));
+        paragraph(&tone.cell(format!("{mark}  {name:<width$}  ")), finding) + &remedy.unwrap_or_default()
     };
     print(&if json {
         format!("{:#}\n", serde_json::json!(checkup))

@@ -3,7 +3,8 @@
 use super::output::{Done, print};
 use super::run::NamedWorkload;
 use crate::error::{Error, Exit, Result};
-use crate::report::inspect::Inspection;
+use crate::report::render::terminal;
+use crate::report::screens::inspect::Inspection;
 use crate::runner::levels_of;
 
 #[derive(clap::Args)]
@@ -25,6 +26,10 @@ pub fn main(arguments: &Arguments) -> Result<Done> {
     if let Some(broken) = levels.iter().find_map(|level| level.recorded.as_ref()?.read_problems().broken) {
         return Err(Error::input(broken));
     }
-    print(&if arguments.json { format!("{:#}\n", serde_json::json!(inspection)) } else { inspection.render() });
+    print(&if arguments.json {
+        format!("{:#}\n", serde_json::json!(inspection))
+    } else {
+        terminal::render(&inspection.document())
+    });
     Ok(Exit::Done.into())
 }

@@ -16,9 +16,8 @@ use crate::error::{Exit, Result};
 use crate::findings::Findings;
 use crate::interrupt::Interrupt;
 use crate::listen::{self, Body};
-use crate::model::Run;
-use crate::report::document::Document;
-use crate::report::html;
+use crate::report::render::html;
+use crate::report::sections;
 use crate::tables;
 use crate::timeline::{self, Selection};
 
@@ -37,16 +36,14 @@ pub struct Arguments {
 }
 
 struct Site {
-    run: Run,
     findings: Findings,
     page: bytes::Bytes,
 }
 
 pub fn main(arguments: Arguments) -> Result<Done> {
-    let run = tables::open_path(&arguments.run)?;
-    let findings = Findings::of(&run)?;
-    let page = html::render(&Document::of(&run, &findings), Some(&arguments.perfetto)).into();
-    let site = Site { run, findings, page };
+    let findings = Findings::of(tables::open_path(&arguments.run)?)?;
+    let page = html::render(&sections::report(&findings), Some(&arguments.perfetto)).into();
+    let site = Site { findings, page };
     listen::serve(arguments.port, Interrupt::install(), announce, move |request| {
         let mut response = site.answer(&request);
         response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
@@ -77,14 +74,16 @@ impl Site {
     }
 
     fn timeline(&self, query: &str) -> Response<Body> {
+        let run = &self.findings.run;
         let wanted = url::form_urlencoded::parse(query.as_bytes()).find(|(name, _)| name == "request");
-        let selection = match wanted.map(|(_, id)| self.run.position_of(&id)) {
-            None => Selection::within_budget(&self.run),
-            Some(Some(position)) => Selection::around(&self.run, position),
+        let series = &self.findings.measurements.tokens.passes;
+        let mut json = Vec::new();
+        let written = match wanted.map(|(_, id)| run.position_of(&id)) {
+            None => timeline::write(run, series, &Selection::within_budget(run), &mut json),
+            Some(Some(position)) => timeline::write_around(run, position, &mut json),
             Some(None) => return refusal(404, "This run has no such request."),
         };
-        let mut json = Vec::new();
-        match timeline::write(&self.run, &self.findings, &selection, &mut json) {
+        match written {
             Ok(()) => listen::whole(200, "application/json", json),
             Err(cause) => refusal(500, &format!("The timeline could not be made: {cause}")),
         }

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use super::engines::new_folder;
 use super::output::{Done, print};
 use crate::error::{Exit, Result};
-use crate::report::{self, screen};
+use crate::report::render::terminal;
+use crate::report::{self, screens};
 use crate::tables::{self, Folder, Shards};
 
 #[derive(clap::Args)]
@@ -29,7 +30,7 @@ pub fn main(arguments: &Arguments) -> Result<Done> {
             folder
         }
     };
-    let (run, findings) = report::derive(&folder)?;
-    print(&(screen::render(&run, &findings) + &screen::folder(&run)));
+    let findings = report::derive(&folder, tables::open(&folder)?)?;
+    print(&terminal::render(&screens::run::document(&findings)));
     Ok(Done { exit: Exit::Done, folder: Some(folder.path) })
 }

@@ -8,7 +8,8 @@ use super::shard::Sharding;
 use crate::error::{Exit, Result};
 use crate::interrupt::Interrupt;
 use crate::model::Mode;
-use crate::report::screen;
+use crate::report::render::terminal;
+use crate::report::screens;
 use crate::runner::{FinishedRun, LevelPlan, RunOptions, Runner, play_and_search};
 use crate::text::{counted, listed};
 use crate::time::Nanos;
@@ -95,12 +96,12 @@ fn announce(runner: &Runner, levels: std::ops::Range<usize>, passes_per_repeat: 
     runner.say(&format!("{}{requests}: {duration}. Ctrl-C keeps what was measured.", counted(plans.len(), "level")));
 }
 
-pub fn show(FinishedRun { run, findings, error }: FinishedRun) -> Done {
-    print(&format!("\n{}{}", screen::render(&run, &findings), screen::folder(&run)));
+pub fn show(FinishedRun { findings, error }: FinishedRun) -> Done {
+    print(&format!("\n{}", terminal::render(&screens::run::document(&findings))));
     let exit = match error {
         Some(error) => show_error(&error),
-        None if findings.misses_slo(&run) => Exit::GateFailed,
+        None if findings.misses_slo() => Exit::GateFailed,
         None => Exit::Done,
     };
-    Done { exit, folder: Some(run.path) }
+    Done { exit, folder: Some(findings.run.path) }
 }

@@ -6,9 +6,9 @@ use super::engines::{Engines, new_folder};
 use super::output::Done;
 use super::run;
 use crate::error::{Error, Result};
-use crate::findings::traced::TRACE;
 use crate::interrupt::Interrupt;
 use crate::model::Mode;
+use crate::model::TRACE;
 use crate::runner::{LevelPlan, RunOptions, Runner};
 
 #[derive(clap::Args)]

@@ -3,7 +3,7 @@
 use super::output::{Done, print, try_print};
 use crate::error::{Error, Exit, Result};
 use crate::interrupt::Interrupt;
-use crate::report::panel::Panel;
+use crate::report::render::panel::Panel;
 use crate::time::{Nanos, Period, unix};
 use crate::watch::{Watch, dashboard};
 

@@ -64,8 +64,10 @@ impl hyper::body::Body for TokenStream {
         }
         self.left -= 1;
         let (reason, end) = if self.left == 0 { ("\"length\"", "data: [DONE]\n\n") } else { ("null", "") };
-        let event =
-            format!("data: {{\"choices\":[{{\"text\":\"{}\",\"finish_reason\":{reason}}}]}}\n\n{end}", monotonic().0);
+        let event = format!(
+            "data: {{\"choices\":[{{\"text\":\"{}\",\"finish_reason\":{reason}}}]}}\n\n{end}",
+            i64::from(monotonic())
+        );
         Poll::Ready(Some(Ok(Frame::data(event.into()))))
     }
 }

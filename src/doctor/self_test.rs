@@ -66,7 +66,7 @@ fn highest_rate(runner: &mut Runner) -> Result<Option<(u32, Distribution)>> {
         let load = format!(
             "lengths.output = 1\narrival = {{ process = \"constant\", rate = {rate} }}\nwindow.duration = \"1s\""
         );
-        let result = findings::level_results(&measure_load(runner, &load)?)?.pop();
+        let result = findings::results::measure(&measure_load(runner, &load)?)?.results.pop();
         let lag = result
             .filter(|result| result.requests.completed == result.requests.started)
             .and_then(|result| result.send_lag_ms);

@@ -3,11 +3,12 @@
 use serde::Serialize;
 
 use super::results::LevelResult;
+use super::slo::SloMiss;
 use super::sweep::Sweep;
 use crate::model::Run;
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Capacity {
+pub struct SloCapacity {
     pub name: String,
     pub engine: String,
     /// The heaviest that passed, of those lighter than any that missed.
@@ -19,16 +20,16 @@ pub struct Capacity {
     /// The lightest that missed. None if the engine's limit lies beyond what was tried.
     pub failing_level: Option<u32>,
     pub failing_load: Option<f64>,
-    pub misses: Vec<String>,
+    pub misses: Vec<SloMiss>,
 }
 
-pub fn find(run: &Run, results: &[LevelResult]) -> Vec<Capacity> {
+pub fn find(run: &Run, results: &[LevelResult]) -> Vec<SloCapacity> {
     let sweeps = Sweep::all(run, results);
     let judged = sweeps.iter().filter(|sweep| sweep.first.slo.is_some());
     judged.flat_map(|sweep| sweep.engines().into_iter().map(|engine| capacity(run, results, sweep, engine))).collect()
 }
 
-fn capacity(run: &Run, results: &[LevelResult], sweep: &Sweep, engine: &str) -> Capacity {
+fn capacity(run: &Run, results: &[LevelResult], sweep: &Sweep, engine: &str) -> SloCapacity {
     let judged = || {
         let own = sweep
             .levels
@@ -38,7 +39,7 @@ fn capacity(run: &Run, results: &[LevelResult], sweep: &Sweep, engine: &str) -> 
     };
     let (passing, failing) = (judged().take_while(|(_, slo)| slo.passed).last(), judged().find(|(_, slo)| !slo.passed));
     let load = |level: u32| run.manifest.level(level)?.load();
-    Capacity {
+    SloCapacity {
         name: sweep.name(),
         engine: engine.to_owned(),
         passing_level: passing.map(|(level, _)| level),
@@ -49,4 +50,12 @@ fn capacity(run: &Run, results: &[LevelResult], sweep: &Sweep, engine: &str) -> 
         failing_load: failing.and_then(|(level, _)| load(level)),
         misses: failing.map(|(_, slo)| slo.misses.clone()).unwrap_or_default(),
     }
+}
+
+/// Whether the run fails its gate. A search looks for the load that misses, so it fails only if no load passes.
+pub fn misses_slo(run: &Run, capacities: &[SloCapacity]) -> bool {
+    capacities.iter().any(|capacity| {
+        let slo = capacity.failing_level.and_then(|level| run.manifest.level(level)?.slo.as_ref());
+        slo.is_some_and(|slo| !slo.search || capacity.passing_level.is_none())
+    })
 }

@@ -14,15 +14,15 @@ pub struct ColdStart {
     pub ready_s: Option<f64>,
     /// The median of the later launches.
     pub ready_again_s: Option<f64>,
-    pub first_request: Split,
+    pub first_request: TtftSplit,
     /// The medians of those that followed it.
-    pub next_requests: Split,
+    pub next_requests: TtftSplit,
     /// Measured where the engine reports its prefill. Otherwise load is what the first TTFT has above the next ones.
     pub split_basis: Basis,
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
-pub struct Split {
+pub struct TtftSplit {
     pub ttft_ms: Option<f64>,
     /// The part of the TTFT that was not prefill: loading, compiling and waiting.
     pub load_ms: Option<f64>,
@@ -31,23 +31,23 @@ pub struct Split {
 }
 
 pub fn find(run: &Run) -> Vec<ColdStart> {
-    run.manifest.engines.iter().filter_map(cold_start).collect()
+    run.manifest.engines.iter().filter_map(of_engine).collect()
 }
 
-fn cold_start(engine: &EngineRecord) -> Option<ColdStart> {
+pub fn of_engine(engine: &EngineRecord) -> Option<ColdStart> {
     let trials = engine.launches.first().map_or(&engine.first_requests, |launch| &launch.first_requests);
     let (first, next) = trials.split_at_checked(1).filter(|(_, next)| next.len() >= 2)?;
     let is_reported = trials.iter().all(|trial| trial.prefill_ns.is_some());
-    let usual_ttft = middle(next, |trial| trial.ttft_ns);
+    let usual_ttft = median_ms(next, |trial| trial.ttft_ns);
     let split = |trials: &[Trial]| {
-        let ttft_ms = middle(trials, |trial| trial.ttft_ns);
-        let prefill = if is_reported { middle(trials, |trial| trial.prefill_ns) } else { usual_ttft };
+        let ttft_ms = median_ms(trials, |trial| trial.ttft_ns);
+        let prefill = if is_reported { median_ms(trials, |trial| trial.prefill_ns) } else { usual_ttft };
         let prefill_ms = prefill.zip(ttft_ms).map(|(prefill, ttft)| prefill.min(ttft));
-        Split {
+        TtftSplit {
             ttft_ms,
             load_ms: ttft_ms.zip(prefill_ms).map(|(ttft, prefill)| ttft - prefill),
             prefill_ms,
-            decode_ms_per_token: middle(trials, |trial| {
+            decode_ms_per_token: median_ms(trials, |trial| {
                 let gaps = trial.output_tokens?.checked_sub(1).filter(|gaps| *gaps > 0)?;
                 Some(trial.decode_ns?.times(f64::from(gaps).recip()))
             }),
@@ -65,6 +65,6 @@ fn cold_start(engine: &EngineRecord) -> Option<ColdStart> {
     })
 }
 
-fn middle(trials: &[Trial], of: fn(&Trial) -> Option<Nanos>) -> Option<f64> {
+fn median_ms(trials: &[Trial], of: fn(&Trial) -> Option<Nanos>) -> Option<f64> {
     median(trials.iter().filter_map(of).map(Nanos::as_millis))
 }

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::flow::counts_for_latency;
-use super::results::EngineLevel;
+use super::engine_level::EngineLevel;
 use super::stats::{mean_and_error, median, t_95};
 use crate::model::{PassRow, RequestRow, Run};
 
@@ -25,7 +24,8 @@ pub struct Drift {
     pub tpot_ratio: f64,
 }
 
-pub fn find(run: &Run, engine_levels: &[EngineLevel]) -> Vec<Drift> {
+pub fn find(run: &Run) -> Vec<Drift> {
+    let engine_levels = EngineLevel::all(run);
     let of_engine = |engine: &str| {
         let own: Vec<&EngineLevel> =
             engine_levels.iter().filter(|engine_level| **engine_level.engine == *engine).collect();
@@ -78,7 +78,7 @@ fn drift(engine: &str, engine_levels: &[&EngineLevel]) -> Option<Drift> {
 /// The median TPOT in each half of a pass. Requests that all ran at once are one sample, not two.
 fn log_tpots(run: &Run, pass: &PassRow) -> Vec<(u32, f64)> {
     let requests = run.requests_of(pass).1.iter();
-    let timed: Vec<&RequestRow> = requests.filter(|request| counts_for_latency(request)).collect();
+    let timed: Vec<&RequestRow> = requests.filter(|request| request.counts_for_latency()).collect();
     let ran_at_once = timed.first().zip(timed.last()).is_none_or(|(first, last)| last.due_ns < first.last_seen());
     let part_length = if ran_at_once { timed.len() } else { timed.len().div_ceil(2) };
     let log_tpot = |part: &[&RequestRow]| {

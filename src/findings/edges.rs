@@ -5,14 +5,14 @@
 
 use std::collections::HashMap;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::stats::median;
 use crate::model::{PassRow, RequestRow};
 use crate::time::Nanos;
 
 /// A window's rates if each request is spread evenly over its cycle: from when it was due until its user's next was.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct SpreadRates {
     pub requests_per_s: f64,
     pub input_tokens_per_s: f64,

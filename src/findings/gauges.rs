@@ -1,19 +1,18 @@
-//! The scraped and sampled series, over their labels and over a level.
+//! The scraped and sampled metrics, summed up over a pass or a level.
 
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use super::results::EngineLevel;
-use crate::model::{Metric, MetricRow, Run};
+use super::engine_level::EngineLevel;
+use crate::model::{Metric, MetricReading, PassRow, Run};
 use crate::time::Nanos;
 
 /// The reading that follows a pass may come this much later, and still belongs to it.
-const EDGE: Nanos = Nanos::millis(1100);
+const MAX_LAST_READING_DELAY: Nanos = Nanos::millis(1100);
 
 /// For a counter, of its rate a second.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize)]
 pub struct Gauge {
     pub n: usize,
     pub mean: f64,
@@ -22,76 +21,38 @@ pub struct Gauge {
     pub increase: Option<f64>,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct Point {
-    pub time: Nanos,
-    pub value: f64,
-    pub increase: Option<f64>,
-    pub rate: Option<f64>,
-}
-
-/// One point for each reading, joined over its labels.
-pub fn series(run: &Run, engine: &str, metric: Metric, span: RangeInclusive<Nanos>) -> Vec<Point> {
-    let join = |a, b| metric.join(a, b);
-    let later = &run.metrics[run.metrics.partition_point(|row| row.time_ns < *span.start())..];
-    let rows = later
-        .iter()
-        .take_while(|row| row.time_ns <= *span.end())
-        .filter(|row| row.name == Some(metric) && *row.engine == *engine);
-    let point = |rows: &[&MetricRow]| Point {
-        time: rows[0].time_ns,
-        value: rows.iter().map(|row| row.value).reduce(join).unwrap_or(0.0),
-        increase: rows.iter().filter_map(|row| row.increase).reduce(join),
-        rate: rows.iter().filter_map(|row| row.rate).reduce(join),
-    };
-    rows.collect::<Vec<_>>().chunk_by(|a, b| a.time_ns == b.time_ns).map(point).collect()
-}
-
 /// How much a counter rose from the reading before a pass to the one after it.
-pub fn increase(run: &Run, pass: &crate::model::PassRow, metric: Metric) -> Option<f64> {
-    let next_pass = run
-        .passes
-        .iter()
-        .filter(|other| other.engine == pass.engine && other.start_ns > pass.start_ns)
-        .map(|other| other.start_ns)
-        .min();
-    let last_end = run
-        .passes
-        .iter()
-        .filter(|other| other.start_ns == pass.start_ns)
-        .map(|other| other.end_ns)
-        .max()
-        .unwrap_or(pass.end_ns);
-    let points =
-        series(run, &pass.engine, metric, pass.start_ns..=(last_end + EDGE).min(next_pass.unwrap_or(Nanos::NEVER)));
-    let inside = points.partition_point(|point| point.time <= pass.end_ns);
-    points.iter().take(inside + 1).filter_map(|point| point.increase).reduce(|a, b| a + b)
+pub fn increase(run: &Run, pass: &PassRow, metric: Metric) -> Option<f64> {
+    let later_passes = run.passes.iter().filter(|other| other.engine == pass.engine && other.start_ns > pass.start_ns);
+    let next_start = later_passes.map(|other| other.start_ns).min().unwrap_or(Nanos::NEVER);
+    // Engines that run together are read once more when the last of them has ended.
+    let simultaneous = run.passes.iter().filter(|other| other.start_ns == pass.start_ns);
+    let last_end = simultaneous.map(|other| other.end_ns).max().unwrap_or(pass.end_ns);
+    let until = (last_end + MAX_LAST_READING_DELAY).min(next_start);
+    let readings = run.metrics.series(&pass.engine, metric, pass.start_ns..=until);
+    let inside = readings.partition_point(|reading| reading.time <= pass.end_ns);
+    readings.iter().take(inside + 1).filter_map(MetricReading::increase).reduce(|a, b| a + b)
 }
 
 pub fn during(engine_level: &EngineLevel) -> BTreeMap<Metric, Gauge> {
-    let present: std::collections::BTreeSet<Metric> = engine_level
-        .run
-        .metrics
-        .iter()
-        .filter(|row| row.engine == *engine_level.engine)
-        .filter_map(|row| row.name)
-        .collect();
-    let gauge = |metric: Metric| {
-        let increase = engine_level
-            .passes
-            .iter()
-            .filter_map(|(_, pass)| increase(engine_level.run, pass, metric))
-            .reduce(|a, b| a + b);
-        let points = engine_level
-            .passes
-            .iter()
-            .flat_map(|(_, pass)| series(engine_level.run, engine_level.engine, metric, pass.window()));
-        let values: Vec<f64> =
-            points.filter_map(|point| if increase.is_some() { point.rate } else { Some(point.value) }).collect();
-        let seconds: f64 = engine_level.passes.iter().map(|(_, pass)| (pass.end_ns - pass.start_ns).as_secs()).sum();
-        let overall = increase.map(|increase| increase / seconds).filter(|rate| rate.is_finite());
-        let mean = (!values.is_empty()).then(|| values.iter().sum::<f64>() / values.len() as f64).or(overall)?;
-        Some((metric, Gauge { n: values.len(), mean, max: values.into_iter().fold(mean, f64::max), increase }))
+    let metrics = engine_level.run.metrics.of_engine(engine_level.engine);
+    metrics.filter_map(|metric| Some((metric, gauge(engine_level, metric)?))).collect()
+}
+
+fn gauge(engine_level: &EngineLevel, metric: Metric) -> Option<Gauge> {
+    let run = engine_level.run;
+    let passes = || engine_level.passes.iter().map(|(_, pass)| *pass);
+    let increase = passes().filter_map(|pass| increase(run, pass, metric)).reduce(|a, b| a + b);
+    let readings = passes().flat_map(|pass| run.metrics.series(&pass.engine, metric, pass.window()));
+    let values: Vec<f64> = match increase {
+        Some(_) => readings.filter_map(MetricReading::rate).collect(),
+        None => readings.map(|reading| reading.value).collect(),
     };
-    present.into_iter().filter(|metric| !metric.is_histogram()).filter_map(gauge).collect()
+    let mean = if values.is_empty() {
+        let seconds: f64 = passes().map(|pass| (pass.end_ns - pass.start_ns).as_secs()).sum();
+        Some(increase? / seconds).filter(|rate| rate.is_finite())?
+    } else {
+        values.iter().sum::<f64>() / values.len() as f64
+    };
+    Some(Gauge { n: values.len(), mean, max: values.into_iter().fold(mean, f64::max), increase })
 }

@@ -2,17 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::{EngineRecord, FOLDER_VARIABLE, LaunchRecord, Manifest};
-use crate::text::{listed, shell_line};
+use crate::model::{EngineRecord, FOLDER_VARIABLE, LaunchRecord, LevelRole, Manifest};
+use crate::text::{flags_with_values, shell_line};
 
 /// Stands for the port, which is new at every launch.
 const PORT: &str = "PORT";
 
-/// With a semicolon, since a Markdown table runs a cell's lines together.
-const LINE_BREAK: &str = ";\n";
-
 /// Runs from before launches named their levels do not say which launch served which level.
-fn has_levels(engine: &EngineRecord) -> bool {
+pub fn has_levels(engine: &EngineRecord) -> bool {
     engine.launches.iter().all(|launch| launch.levels.is_some())
 }
 
@@ -27,16 +24,17 @@ pub fn at_level(engine: &EngineRecord, level: u32) -> Vec<&LaunchRecord> {
     engine.launches.iter().filter(|launch| launch.levels.iter().flatten().any(|served| *served == level)).collect()
 }
 
-fn measured_levels(manifest: &Manifest, launch: &LaunchRecord) -> Vec<u32> {
-    let is_measured = |level: &u32| manifest.level(*level).is_some() && !manifest.is_calibration(*level);
+pub fn measured_levels(manifest: &Manifest, launch: &LaunchRecord) -> Vec<u32> {
+    let is_measured = |level: &u32| manifest.level(*level).is_some() && manifest.role(*level) != LevelRole::Calibration;
     launch.levels.iter().flatten().copied().filter(is_measured).collect()
 }
 
 /// The program, and then each flag with its values, as a shell would read them. The port is replaced by a word.
 pub fn flags(launch: &LaunchRecord) -> Vec<String> {
     let words: Vec<String> = launch.command.iter().map(|word| without_port(launch, word)).collect();
-    let flags = words.chunk_by(|_, next| !next.starts_with('-') || next.parse::<f64>().is_ok());
-    flags.map(|flag| if flag[0] == "--port" { format!("--port {PORT}") } else { shell_line(flag) }).collect()
+    flags_with_values(&words)
+        .map(|flag| if flag[0] == "--port" { format!("--port {PORT}") } else { shell_line(flag) })
+        .collect()
 }
 
 /// The port and the probes' folder, which are new at every launch, are replaced by words.
@@ -76,102 +74,17 @@ pub fn lacks_later_facts(engine: &EngineRecord) -> bool {
     !has_levels(engine) && engine.launches.windows(2).any(|pair| flags(&pair[0]) != flags(&pair[1]))
 }
 
-/// Launches for which something had the same value.
-pub struct Group<T> {
-    pub value: T,
-    /// Such as "at 8 users and 16 users", or "in launch 2" if the run does not name the levels.
-    pub scope: String,
+/// A flag with its values, or a variable, over several launches of one engine.
+#[derive(Clone, Debug, PartialEq)]
+pub enum LaunchOption {
+    InAll(String),
+    InSome(String),
+    /// Each value that it had.
+    Varying(Vec<String>),
 }
 
-/// Each value that the measured launches had, in the order in which they first had it.
-pub fn group_by<T: PartialEq>(
-    manifest: &Manifest,
-    engine: &EngineRecord,
-    value_of: impl Fn(&LaunchRecord) -> T,
-) -> Vec<Group<T>> {
-    let launches = measured(manifest, engine);
-    let mut groups: Vec<(T, Vec<usize>)> = Vec::new();
-    for (index, launch) in launches.iter().enumerate() {
-        let value = value_of(launch);
-        match groups.iter_mut().find(|(known, _)| *known == value) {
-            Some((_, members)) => members.push(index),
-            None => groups.push((value, vec![index])),
-        }
-    }
-    let scope = |members: &[usize]| {
-        let levels: Vec<u32> = members.iter().flat_map(|index| measured_levels(manifest, launches[*index])).collect();
-        if has_levels(engine) && !levels.is_empty() {
-            return format!("at {}", name_levels(manifest, &levels));
-        }
-        let noun = if members.len() == 1 { "launch" } else { "launches" };
-        format!("in {noun} {}", listed(members.iter().map(|index| index + 1)))
-    };
-    groups.into_iter().map(|(value, members)| Group { value, scope: scope(&members) }).collect()
-}
-
-/// By their labels. In a run with several experiments, one that is there whole is named alone.
-pub fn name_levels(manifest: &Manifest, levels: &[u32]) -> String {
-    let numbered: Vec<_> = (0..).zip(&manifest.levels).collect();
-    let experiments: Vec<_> = numbered.chunk_by(|(_, a), (_, b)| a.experiment == b.experiment).collect();
-    let mut names = Vec::new();
-    for experiment in &experiments {
-        let chosen = experiment.iter().filter(|(number, _)| levels.contains(number));
-        let labels: Vec<&str> = chosen.map(|(_, level)| level.label.as_str()).collect();
-        let joined = if labels.iter().any(|label| label.contains(',')) { labels.join("; ") } else { listed(&labels) };
-        let name = &experiment[0].1.experiment;
-        match labels.len() {
-            0 => {}
-            _ if experiments.len() == 1 => names.push(joined),
-            all if all == experiment.len() => names.push(name.clone()),
-            _ => names.push(format!("{name} ({joined})")),
-        }
-    }
-    listed(names)
-}
-
-/// The words that every launch had, and then a line for each set of launches with the words that only they had.
-pub fn describe_words(
-    manifest: &Manifest,
-    engine: &EngineRecord,
-    words_of: fn(&LaunchRecord) -> Vec<String>,
-) -> Option<String> {
-    let groups = group_by(manifest, engine, words_of);
-    let is_common = |word: &String| groups.iter().all(|group| group.value.contains(word));
-    let join = |words: &[String], common: bool| {
-        words.iter().filter(|word| is_common(word) == common).cloned().collect::<Vec<_>>().join(" ")
-    };
-    let mut lines = vec![join(&groups.first()?.value, true)];
-    for group in &groups {
-        let own = join(&group.value, false);
-        if !own.is_empty() {
-            lines.push(format!("{}: {own}", group.scope));
-        }
-    }
-    lines.retain(|line| !line.is_empty());
-    Some(if lines.is_empty() { "none".into() } else { lines.join(LINE_BREAK) })
-}
-
-/// One value if every launch had it, and otherwise a line for each value with its levels.
-pub fn describe_facts(
-    manifest: &Manifest,
-    engine: &EngineRecord,
-    value_of: impl Fn(&BTreeMap<String, String>) -> Option<String>,
-) -> Option<String> {
-    let groups = group_by(manifest, engine, |launch| value_of(facts(engine, launch)));
-    match &groups[..] {
-        [] => value_of(&engine.facts),
-        [only] => only.value.clone(),
-        _ => {
-            let line = |group: &Group<Option<String>>| {
-                format!("{}: {}", group.scope, group.value.as_deref().unwrap_or("unknown"))
-            };
-            Some(groups.iter().map(line).collect::<Vec<_>>().join(LINE_BREAK))
-        }
-    }
-}
-
-/// Each word that any of `launches` had, once. Flags that changed between them come side by side.
-pub fn all_words(launches: &[&LaunchRecord], words_of: fn(&LaunchRecord) -> Vec<String>) -> Vec<String> {
+/// Each flag or variable that any of `launches` had, once.
+pub fn options(launches: &[&LaunchRecord], words_of: fn(&LaunchRecord) -> Vec<String>) -> Vec<LaunchOption> {
     let each: Vec<Vec<String>> = launches.iter().map(|launch| words_of(launch)).collect();
     let is_common = |word: &String| each.iter().all(|words| words.contains(word));
     let name = |word: &str| word.split([' ', '=']).next().unwrap_or_default().to_owned();
@@ -186,12 +99,12 @@ pub fn all_words(launches: &[&LaunchRecord], words_of: fn(&LaunchRecord) -> Vec<
             None => groups.push(vec![word]),
         }
     }
-    let describe = |group: &Vec<&String>| match &group[..] {
-        [word] if is_common(word) => (*word).clone(),
-        [word] => format!("{word} (at some levels)"),
-        _ => format!("{} (by level)", group.iter().map(|word| word.as_str()).collect::<Vec<_>>().join(" or ")),
+    let option = |group: &Vec<&String>| match &group[..] {
+        [word] if is_common(word) => LaunchOption::InAll((*word).clone()),
+        [word] => LaunchOption::InSome((*word).clone()),
+        _ => LaunchOption::Varying(group.iter().map(|word| (*word).clone()).collect()),
     };
-    groups.iter().map(describe).collect()
+    groups.iter().map(option).collect()
 }
 
 #[cfg(test)]

@@ -1,147 +1,157 @@
-//! What a run means: figures, their intervals, and the doubts about them. The run folder is the only input, and no
-//! analysis asks for an engine's name.
+//! What a run means. Each analysis is a pure function, in a file or folder of its own, from a run or from other
+//! findings to a typed finding. None writes English, and none asks for an engine's name or a level's.
 
-pub mod answers;
 pub mod capacity;
+pub mod choice;
 pub mod cold_start;
 pub mod compare;
 pub mod depth;
 pub mod diagnosis;
-pub mod disclosure;
 pub mod drift;
 mod edges;
+mod engine_level;
 pub mod exhaustion;
 pub mod explanation;
 pub mod fairness;
-mod flow;
-mod footprint;
-pub mod gauges;
+mod gauges;
 pub mod greedy;
-mod handicaps;
-mod launches;
+pub mod latency;
+pub mod launches;
+pub mod occupancy;
 mod overload;
+pub mod pass_series;
 pub mod path;
+pub mod precision;
+pub mod probes;
 pub mod ranking;
-mod results;
+pub mod results;
 pub mod reuse;
 pub mod saturation;
 pub mod scaling;
 mod sections;
-mod slo;
+mod send_lag;
+pub mod slo;
 mod stalls;
 pub mod stats;
 pub mod sweep;
 #[cfg(test)]
 mod tests;
-pub mod traced;
+mod tokens;
 pub mod verdict;
 pub mod warnings;
 
-use serde::Serialize;
+use std::sync::OnceLock;
 
-pub use flow::{PassFlow, RequestFlow};
-pub use results::{LevelResult, in_flight, of as level_results};
+pub use results::LevelResult;
 pub use stats::{Basis, Distribution, Estimate};
 pub use verdict::Verdict;
-pub use warnings::{Warning, WarningKind, outcome_name};
 
+use self::probes::ProbeFindings;
+use self::results::Measurements;
 use crate::error::Result;
-use crate::model::{FORMAT, Mode, ReuseRow, Run, Status};
+use crate::model::{ReuseRow, Run};
 
-/// `summary.json`.
-#[derive(Serialize)]
+/// A run with its findings, for callers that need several. Each analysis runs when it is first asked for, and once.
 pub struct Findings {
-    pub format: u32,
-    pub title: String,
-    pub status: Status,
-    pub mode: Mode,
-    pub simulated: bool,
-    pub answers: Vec<answers::Answer>,
-    pub warnings: Vec<Warning>,
-    pub diagnoses: Vec<diagnosis::Diagnosis>,
-    pub scaling: Vec<scaling::Scaling>,
-    pub greedy: Vec<greedy::Agreement>,
-    pub reuse: Vec<reuse::ReuseResult>,
-    pub kv_exhaustion: Vec<exhaustion::Exhaustion>,
-    pub depth: Vec<depth::Depth>,
-    pub cold_start: Vec<cold_start::ColdStart>,
-    pub ranking: Vec<ranking::Ranking>,
-    pub capacity: Vec<capacity::Capacity>,
-    pub drift: Vec<drift::Drift>,
-    pub fairness: Vec<fairness::Check>,
-    pub disclosure: Vec<disclosure::Disclosure>,
-    pub results: Vec<LevelResult>,
-    /// Each engine's slowest requests, the slowest of all first.
-    pub slowest: Vec<explanation::Explanation>,
-    /// With probes: one request's path through each engine, and what they saw at each level.
-    pub paths: Vec<traced::EnginePath>,
-    pub probed: Vec<traced::ProbedLevel>,
-    #[serde(skip)]
-    pub reuse_rows: Vec<ReuseRow>,
-    /// In the order of the run's requests, and of its passes.
-    #[serde(skip)]
-    pub request_flows: Vec<RequestFlow>,
-    #[serde(skip)]
-    pub pass_flows: Vec<PassFlow>,
+    pub run: Run,
+    pub measurements: Measurements,
+    pub probes: ProbeFindings,
+    cache: Cache,
+}
+
+#[derive(Default)]
+struct Cache {
+    capacity: OnceLock<Vec<capacity::SloCapacity>>,
+    cold_start: OnceLock<Vec<cold_start::ColdStart>>,
+    depth: OnceLock<Vec<depth::Depth>>,
+    diagnoses: OnceLock<Vec<diagnosis::Diagnosis>>,
+    drift: OnceLock<Vec<drift::Drift>>,
+    exhaustion: OnceLock<Vec<exhaustion::Exhaustion>>,
+    fairness: OnceLock<Vec<fairness::Check>>,
+    greedy: OnceLock<Vec<greedy::Agreement>>,
+    ranking: OnceLock<Vec<ranking::Ranking>>,
+    reuse: OnceLock<reuse::PrefixReuse>,
+    scaling: OnceLock<Vec<scaling::Scaling>>,
+    warnings: OnceLock<Vec<warnings::Warning>>,
 }
 
 impl Findings {
-    pub fn of(run: &Run) -> Result<Findings> {
-        let engine_levels = results::EngineLevel::all(run);
-        let mut flows = flow::Flows::read(run, &engine_levels)?;
-        let _span = tracing::info_span!("find").entered();
-        let results: Vec<LevelResult> =
-            engine_levels.iter().map(|engine_level| engine_level.result(&mut flows)).collect();
-        let drift = drift::find(run, &engine_levels);
-        let mut warnings = warnings::find(run, &results, &drift);
-        let traced = traced::Traced::of(run)?;
-        warnings.extend(traced.warnings);
-        let (reuse_rows, reuse) = reuse::find(run, &engine_levels, &traced.observed);
-        let fairness = fairness::check(run, &reuse_rows);
-        warnings.extend(fairness.iter().flat_map(fairness::Check::warnings));
-        warnings.sort_by_key(|warning| warning.code);
-        let mut findings = Findings {
-            format: FORMAT,
-            title: run.manifest.title.clone(),
-            status: run.manifest.status,
-            mode: run.manifest.mode,
-            simulated: run.manifest.engines.iter().any(|engine| engine.simulated),
-            answers: Vec::new(),
-            warnings,
-            diagnoses: Vec::new(),
-            scaling: scaling::find(run, &results),
-            greedy: greedy::find(run, &flows.texts),
-            reuse,
-            kv_exhaustion: exhaustion::find(&engine_levels, &flows, &traced.observed),
-            depth: depth::find(&engine_levels, &flows.requests),
-            cold_start: cold_start::find(run),
-            ranking: ranking::find(run, &results),
-            capacity: capacity::find(run, &results),
-            drift,
-            fairness,
-            disclosure: disclosure::find(run, &results),
-            results,
-            reuse_rows,
-            slowest: traced.slowest,
-            paths: traced.paths,
-            probed: traced.levels,
-            request_flows: flows.requests,
-            pass_flows: flows.passes,
-        };
-        findings.diagnoses = diagnosis::find(run, &findings);
-        findings.answers = answers::find(run, &findings);
-        Ok(findings)
+    /// Reads the run's tokens and spans, which is all that can fail.
+    pub fn of(run: Run) -> Result<Findings> {
+        let measurements = results::measure(&run)?;
+        let probes = ProbeFindings::of(&run)?;
+        Ok(Findings { run, measurements, probes, cache: Cache::default() })
     }
 
-    /// A search sets out to find the load that misses, so there only an engine that passes at none counts.
-    pub fn misses_slo(&self, run: &Run) -> bool {
-        self.capacity.iter().any(|capacity| {
-            let slo = capacity.failing_level.and_then(|level| run.manifest.level(level)?.slo.as_ref());
-            slo.is_some_and(|slo| !slo.search || capacity.passing_level.is_none())
-        })
+    pub fn results(&self) -> &[LevelResult] {
+        &self.measurements.results
     }
 
     pub fn result(&self, engine: &str, level: u32) -> Option<&LevelResult> {
-        self.results.iter().find(|result| result.engine == engine && result.level == level)
+        results::result_of(self.results(), engine, level)
+    }
+
+    pub fn capacity(&self) -> &[capacity::SloCapacity] {
+        self.cache.capacity.get_or_init(|| capacity::find(&self.run, self.results()))
+    }
+
+    pub fn misses_slo(&self) -> bool {
+        capacity::misses_slo(&self.run, self.capacity())
+    }
+
+    pub fn cold_start(&self) -> &[cold_start::ColdStart] {
+        self.cache.cold_start.get_or_init(|| cold_start::find(&self.run))
+    }
+
+    pub fn depth(&self) -> &[depth::Depth] {
+        self.cache.depth.get_or_init(|| depth::find(&self.run, &self.measurements.tokens))
+    }
+
+    pub fn diagnoses(&self) -> &[diagnosis::Diagnosis] {
+        self.cache.diagnoses.get_or_init(|| diagnosis::find(&self.run, &self.measurements))
+    }
+
+    pub fn drift(&self) -> &[drift::Drift] {
+        self.cache.drift.get_or_init(|| drift::find(&self.run))
+    }
+
+    pub fn kv_exhaustion(&self) -> &[exhaustion::Exhaustion] {
+        let find = || exhaustion::find(&self.run, &self.measurements.tokens, &self.probes.observed);
+        self.cache.exhaustion.get_or_init(find)
+    }
+
+    pub fn fairness(&self) -> &[fairness::Check] {
+        self.cache.fairness.get_or_init(|| fairness::check(&self.run, &self.prefix_reuse().unplanned))
+    }
+
+    pub fn greedy(&self) -> &[greedy::Agreement] {
+        self.cache.greedy.get_or_init(|| greedy::find(&self.run, &self.measurements.tokens.texts))
+    }
+
+    pub fn ranking(&self) -> &[ranking::Ranking] {
+        self.cache.ranking.get_or_init(|| ranking::find(&self.run, self.results()))
+    }
+
+    pub fn reuse(&self) -> &[reuse::ReuseResult] {
+        &self.prefix_reuse().results
+    }
+
+    /// The rows are not kept, so this runs the analysis of reuse each time. Call it before [`Findings::reuse`].
+    pub fn visit_reuse_rows(&self, visit: &mut dyn FnMut(ReuseRow)) {
+        let found = reuse::find(&self.run, &self.probes.observed, visit);
+        self.cache.reuse.get_or_init(|| found);
+    }
+
+    fn prefix_reuse(&self) -> &reuse::PrefixReuse {
+        self.cache.reuse.get_or_init(|| reuse::find(&self.run, &self.probes.observed, &mut drop))
+    }
+
+    pub fn scaling(&self) -> &[scaling::Scaling] {
+        self.cache.scaling.get_or_init(|| scaling::find(&self.run, self.results()))
+    }
+
+    pub fn warnings(&self) -> &[warnings::Warning] {
+        let find = || warnings::find(&self.run, self.results(), self.drift(), &self.probes, self.fairness());
+        self.cache.warnings.get_or_init(find)
     }
 }

@@ -1,8 +1,8 @@
 //! Whether an open loop offered more than the engine could serve, so that its queue kept growing.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use super::results::EngineLevel;
+use super::engine_level::EngineLevel;
 use super::stats::{mean_and_error, median};
 use crate::model::{PassRow, RequestRow};
 use crate::time::Nanos;
@@ -28,7 +28,7 @@ const MIN_TPOT_GROWTH: f64 = 1.5;
 const SHORT_PASS_SHARE: f64 = 1.0 / 3.0;
 
 /// Each pair is the first quarter of a pass's requests and its last, warm-up included, as means over the repeats.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Overload {
     /// False if the pass was too short to tell overload from a batch that was still filling.
     pub confirmed: bool,

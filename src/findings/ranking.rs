@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::launches;
+use super::launches::{self, LaunchOption};
 use super::results::LevelResult;
 use super::stats::Estimate;
 use super::sweep::Sweep;
@@ -22,7 +22,7 @@ pub struct Ranked {
     pub rank: usize,
     pub engine: String,
     /// What sets it apart from the others of its kind.
-    pub settings: Vec<String>,
+    pub settings: Vec<Setting>,
     /// Its speed over the first entry's: the geometric mean over the levels.
     pub relative_speed: Option<Estimate>,
     /// Against the first entry.
@@ -30,6 +30,20 @@ pub struct Ranked {
     pub decided_by: Criterion,
     /// All ratios against the first entry. None for that entry itself.
     pub against_first: Option<Contest>,
+}
+
+/// One way in which an engine was set up.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Setting {
+    Launch(LaunchOption),
+    /// What an attached engine says of itself.
+    Fact {
+        name: String,
+        value: String,
+    },
+    Model(String),
+    /// How many CPUs it was pinned to.
+    Cpus(usize),
 }
 
 /// Two engines of different kinds need no ranking beside their ratio.
@@ -52,11 +66,11 @@ fn rank(run: &Run, sweep: &Sweep) -> Option<Ranking> {
         let contest = &contests[ours][theirs];
         if by_latency { contest.speed_ratio() } else { contest.throughput_ratio.clone() }
     };
-    let yardstick = (0..engines.len()).find(|engine| speed(*engine, *engine).is_some())?;
+    let reference = (0..engines.len()).find(|engine| speed(*engine, *engine).is_some())?;
     let count = |engine: usize, verdict| contests[engine].iter().filter(|contest| contest.verdict == verdict).count();
     let mut order: Vec<usize> = (0..engines.len()).collect();
     order.sort_by(|a, b| {
-        let value = |engine: usize| speed(engine, yardstick).map_or(0.0, |ratio| ratio.value);
+        let value = |engine: usize| speed(engine, reference).map_or(0.0, |ratio| ratio.value);
         let by_defeats = count(*a, Verdict::Behind).cmp(&count(*b, Verdict::Behind));
         let by_wins = count(*b, Verdict::Ahead).cmp(&count(*a, Verdict::Ahead));
         by_defeats.then(by_wins).then(value(*b).total_cmp(&value(*a)))
@@ -87,21 +101,24 @@ fn rank(run: &Run, sweep: &Sweep) -> Option<Ranking> {
     Some(Ranking { name: sweep.name(), by_latency, entries })
 }
 
-fn settings(run: &Run, engine: &EngineRecord) -> Vec<String> {
-    let alike = run.manifest.engines.iter().filter(|other| other.kind == engine.kind);
-    let all: Vec<Vec<String>> = alike.map(|other| choices(run, other)).collect();
-    choices(run, engine).into_iter().filter(|choice| all.iter().any(|other| !other.contains(choice))).collect()
+/// The settings that some other engine of its kind lacks.
+fn settings(run: &Run, engine: &EngineRecord) -> Vec<Setting> {
+    let same_kind = run.manifest.engines.iter().filter(|other| other.kind == engine.kind);
+    let of_each: Vec<Vec<Setting>> = same_kind.map(|other| all_settings(run, other)).collect();
+    let mut settings = all_settings(run, engine);
+    settings.retain(|setting| of_each.iter().any(|others| !others.contains(setting)));
+    settings
 }
 
-/// Each flag with its value, each variable, and for an attached engine what it says of itself.
-fn choices(run: &Run, engine: &EngineRecord) -> Vec<String> {
+fn all_settings(run: &Run, engine: &EngineRecord) -> Vec<Setting> {
     let launches = launches::measured(&run.manifest, engine);
     if launches.is_empty() {
-        let facts = engine.facts.iter().map(|(fact, value)| format!("{fact} {value}"));
-        return facts.chain([format!("model {}", engine.model)]).collect();
+        let facts = engine.facts.clone().into_iter().map(|(name, value)| Setting::Fact { name, value });
+        return facts.chain([Setting::Model(engine.model.clone())]).collect();
     }
-    let mut choices = launches::all_words(&launches, launches::flags);
-    choices.extend(launches::all_words(&launches, launches::variables));
-    choices.extend(engine.cpus.as_ref().map(|cpus| crate::text::counted(cpus.len(), "CPU")));
-    choices
+    let flags = launches::options(&launches, launches::flags);
+    let variables = launches::options(&launches, launches::variables);
+    let mut settings: Vec<Setting> = flags.into_iter().chain(variables).map(Setting::Launch).collect();
+    settings.extend(engine.cpus.as_ref().map(|cpus| Setting::Cpus(cpus.len())));
+    settings
 }

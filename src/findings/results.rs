@@ -2,20 +2,22 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::edges::{self, SpreadRates};
-use super::flow::{EventCounts, Flows, counts_for_latency};
+use super::engine_level::EngineLevel;
 use super::gauges::{self, Gauge};
+use super::occupancy::in_flight;
 use super::overload::{self, Overload};
-use super::sections::Sections;
 use super::slo::{self, Attainment};
 use super::stalls::{self, Stalls};
 use super::stats::{self, Basis, Distribution, Estimate, NoInterval, Sample};
-use crate::model::{CountSource, Label, Metric, Outcome, PassRow, RequestRow, Run, Slo};
+use super::tokens::{EventCounts, TokenStats};
+use crate::error::Result;
+use crate::model::{CountSource, Metric, Outcome, PassRow, RequestRow, Run, Slo};
 use crate::time::Nanos;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct LevelResult {
     pub engine: String,
     pub level: u32,
@@ -28,10 +30,11 @@ pub struct LevelResult {
     pub window_s: f64,
     pub requests: RequestCounts,
     pub ttft_ms: Option<Distribution>,
-    /// The same with connecting counted in, as most other tools measure it.
+    /// TTFT including the time to connect, as most other tools measure it.
     pub ttft_with_connect_ms: Option<Distribution>,
     pub tpot_ms: Option<Distribution>,
     pub event_gap_ms: Option<Distribution>,
+    /// ITL: the gaps before events that hold one token.
     pub token_gap_ms: Option<Distribution>,
     pub end_to_end_ms: Option<Distribution>,
     pub send_lag_ms: Option<Distribution>,
@@ -39,7 +42,7 @@ pub struct LevelResult {
     pub requests_per_s: Option<Estimate>,
     pub input_tokens_per_s: Option<Estimate>,
     pub output_tokens_per_s: Option<Estimate>,
-    /// The same with each request spread evenly over its cycle, so that the window's edges cut no round of requests.
+    /// Output throughput with each request spread evenly over its cycle, which does not depend on the window's edges.
     pub spread_output_tokens_per_s: Option<f64>,
     /// Estimated where the server's counts are missing.
     pub output_tokens_basis: Basis,
@@ -106,7 +109,7 @@ impl LevelResult {
 }
 
 /// Of the requests that started inside the window.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct RequestCounts {
     pub started: u64,
     pub completed: u64,
@@ -119,7 +122,7 @@ pub struct RequestCounts {
     pub outcomes: BTreeMap<Outcome, u64>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Repeat {
     pub repeat: u32,
     pub complete: bool,
@@ -135,84 +138,33 @@ pub struct Repeat {
     pub spread: SpreadRates,
 }
 
-/// The figures of each engine at each level, without the other findings.
-pub fn of(run: &Run) -> crate::error::Result<Vec<LevelResult>> {
-    let engine_levels = EngineLevel::all(run);
-    let mut flows = Flows::read(run, &engine_levels)?;
-    Ok(engine_levels.iter().map(|engine_level| engine_level.result(&mut flows)).collect())
-}
-
-/// One engine's passes at one level.
-pub struct EngineLevel<'a> {
-    pub run: &'a Run,
-    pub engine: &'a Label,
-    pub level: u32,
-    /// Each with its place among the run's passes.
-    pub passes: Vec<(usize, &'a PassRow)>,
-}
-
-impl<'a> EngineLevel<'a> {
+/// The results of each engine at each level, and what else was learned from reading the run's tokens.
+pub struct Measurements {
     /// By level, and then in the lineup's order.
-    pub fn all(run: &'a Run) -> Vec<EngineLevel<'a>> {
-        let mut engine_levels = BTreeMap::new();
-        for (place, pass) in run.passes.iter().enumerate() {
-            let key =
-                (pass.level, run.manifest.engines.iter().position(|engine| *engine.name == *pass.engine), &pass.engine);
-            engine_levels
-                .entry(key)
-                .or_insert_with(|| EngineLevel { run, engine: &pass.engine, level: pass.level, passes: Vec::new() })
-                .passes
-                .push((place, pass));
-        }
-        engine_levels.into_values().collect()
-    }
+    pub results: Vec<LevelResult>,
+    pub tokens: TokenStats,
+}
 
-    /// Of every phase, each with its place among the run's requests.
-    pub fn requests(&self) -> impl Iterator<Item = (usize, &'a RequestRow)> + Clone {
-        self.passes.iter().flat_map(|(_, pass)| {
-            let (first, requests) = self.run.requests_of(pass);
-            (first..).zip(requests)
-        })
-    }
+/// Reads the run's tokens once.
+pub fn measure(run: &Run) -> Result<Measurements> {
+    let engine_levels = EngineLevel::all(run);
+    let mut tokens = TokenStats::read(run, &engine_levels)?;
+    let results = engine_levels.iter().map(|engine_level| engine_level.result(&mut tokens)).collect();
+    Ok(Measurements { results, tokens })
+}
 
-    pub fn measured(&self) -> impl Iterator<Item = &'a RequestRow> + Clone {
-        self.requests().map(|(_, request)| request).filter(|request| request.is_measured())
-    }
+pub fn result_of<'a>(results: &'a [LevelResult], engine: &str, level: u32) -> Option<&'a LevelResult> {
+    results.iter().find(|result| result.engine == engine && result.level == level)
+}
 
-    pub fn label(&self) -> String {
-        self.run.manifest.level(self.level).map_or_else(|| format!("level {}", self.level), |level| level.label.clone())
-    }
-
-    /// The measured requests in order, each as its section and its place among the run's requests.
-    pub fn sectioned(&self, sections: Sections) -> Vec<(usize, usize)> {
-        let mut found = Vec::new();
-        for (position, (_, pass)) in self.passes.iter().enumerate() {
-            let (first, requests) = self.run.requests_of(pass);
-            let places: Vec<usize> =
-                (first..first + requests.len()).filter(|place| self.run.requests[*place].is_measured()).collect();
-            for (rank, place) in places.iter().enumerate() {
-                let progress = (rank as f64 + 0.5) / places.len() as f64;
-                found.push((sections.index(position, self.passes.len(), progress), *place));
-            }
-        }
-        found
-    }
-
-    /// The passes that rates are taken from. An interrupted one has a shorter window, so it stands in only where no
-    /// complete one exists.
-    pub fn counted_passes(&self) -> Vec<&'a PassRow> {
-        let with_window = || self.passes.iter().map(|(_, pass)| *pass).filter(|pass| pass.window_seconds() > 0.0);
-        let has_complete = with_window().any(|pass| pass.complete);
-        with_window().filter(|pass| pass.complete || !has_complete).collect()
-    }
-
-    pub fn result(&self, flows: &mut Flows) -> LevelResult {
+impl EngineLevel<'_> {
+    fn result(&self, token_stats: &mut TokenStats) -> LevelResult {
         let level = self.run.manifest.level(self.level);
         let slo = level.and_then(|level| level.slo.as_ref());
-        let gaps = flows.gaps.remove(&(self.engine.clone(), self.level)).unwrap_or_default();
-        let flows = &*flows;
+        let gaps = token_stats.gaps.remove(&(self.engine.clone(), self.level)).unwrap_or_default();
+        let token_stats = &*token_stats;
         let with_window = self.passes.iter().filter(|(_, pass)| pass.window_seconds() > 0.0);
-        let repeats: Vec<Repeat> = with_window.map(|(_, pass)| repeat(self.run, pass, slo, flows)).collect();
+        let repeats: Vec<Repeat> = with_window.map(|(_, pass)| repeat(self.run, pass, slo, token_stats)).collect();
         let counted_passes = self.counted_passes();
         let is_counted = |repeat: &&Repeat| counted_passes.iter().any(|pass| pass.repeat == repeat.repeat);
         let mean =
@@ -224,7 +176,7 @@ impl<'a> EngineLevel<'a> {
         };
         let is_open_loop = level.is_some_and(|level| level.users.is_none());
         let overload = if is_open_loop { overload::find(self) } else { None };
-        let stalls = stalls::find(self, flows);
+        let stalls = stalls::find(self, token_stats);
         let with_intervals = |sample: Sample, is_growing: bool| {
             let mut distribution = sample.distribution()?;
             if is_growing {
@@ -236,31 +188,31 @@ impl<'a> EngineLevel<'a> {
         };
         let sample = |of: &dyn Fn(&RequestRow) -> Option<f64>| {
             let mut sample = Sample::default();
-            for (place, request) in self.requests() {
+            for (position, request) in self.requests() {
                 if let Some(value) = of(request) {
-                    sample.add(flows.requests[place].section.into(), value);
+                    sample.add(token_stats.requests[position].section.into(), value);
                 }
             }
             sample
         };
         let latency = |of: fn(&RequestRow) -> Option<Nanos>, is_growing: bool| {
-            let values = sample(&|request| of(request).filter(|_| counts_for_latency(request)).map(Nanos::as_millis));
+            let values = sample(&|request| of(request).filter(|_| request.counts_for_latency()).map(Nanos::as_millis));
             with_intervals(values, is_growing)
         };
         let speeds = sample(&|request| {
-            request.tpot().filter(|_| counts_for_latency(request)).map(|tpot| 1.0 / tpot.as_secs().max(1e-9))
+            request.tpot().filter(|_| request.counts_for_latency()).map(|tpot| 1.0 / tpot.as_secs().max(1e-9))
         });
         let send_lags =
             sample(&|request| Some((request.sent_ns.filter(|_| request.is_measured())? - request.due_ns).as_millis()));
         let waits_grow = overload.is_some();
         let decode_slows = overload.as_ref().is_some_and(Overload::slows_decode);
-        let timed = self.measured().filter(|request| counts_for_latency(request));
+        let timed = self.measured().filter(|request| request.counts_for_latency());
         let from_events = timed.clone().any(|request| request.output_tokens_source == Some(CountSource::Events));
         let window_s = repeats.iter().map(|repeat| repeat.window_s).sum();
         LevelResult {
             engine: self.engine.to_string(),
             level: self.level,
-            label: self.label(),
+            label: self.run.manifest.label(self.level),
             users: level.and_then(|level| level.users),
             rate: level.and_then(|level| level.rate),
             valid: self.passes.iter().all(|(_, pass)| pass.lost_events == 0),
@@ -289,7 +241,7 @@ impl<'a> EngineLevel<'a> {
                 .unwrap_or(0),
             cached_share: share_of_prompts(timed.clone(), |request| request.cached_tokens),
             ideal_cached_share: share_of_prompts(timed.clone(), |request| Some(request.ideal_cached_tokens)),
-            slo: slo.map(|slo| slo::attainment(slo, self, flows, overload.as_ref(), stalls.as_ref())),
+            slo: slo.map(|slo| slo::attainment(slo, self, token_stats, overload.as_ref(), stalls.as_ref())),
             overload,
             stalls,
             gauges: gauges::during(self),
@@ -315,20 +267,22 @@ impl<'a> EngineLevel<'a> {
 }
 
 /// Whatever happens inside the window counts, also for a request that began in the warm-up.
-fn repeat(run: &Run, pass: &PassRow, slo: Option<&Slo>, flows: &Flows) -> Repeat {
+fn repeat(run: &Run, pass: &PassRow, slo: Option<&Slo>, token_stats: &TokenStats) -> Repeat {
     let ((first, requests), window_s) = (run.requests_of(pass), pass.window_seconds());
     let inside = |time: Option<Nanos>| time.is_some_and(|time| pass.window().contains(&time));
     let tokens = |failed: bool| {
-        let chosen =
-            requests.iter().zip(&flows.requests[first..]).filter(|(request, _)| request.outcome.is_failure() == failed);
-        chosen.fold(0.0, |sum, (_, flow)| sum + flow.window_tokens) / window_s
+        let chosen = requests
+            .iter()
+            .zip(&token_stats.requests[first..])
+            .filter(|(request, _)| request.outcome.is_failure() == failed);
+        chosen.fold(0.0, |sum, (_, stream)| sum + stream.window_tokens) / window_s
     };
     let prefilled = requests.iter().filter(|request| {
         !request.outcome.is_failure() && inside(request.first_token_ns.or(request.end_ns.filter(|_| request.is_ok())))
     });
     let median = |of: fn(&RequestRow) -> Option<Nanos>| {
         stats::median(
-            requests.iter().filter(|request| counts_for_latency(request)).filter_map(of).map(Nanos::as_millis),
+            requests.iter().filter(|request| request.counts_for_latency()).filter_map(of).map(Nanos::as_millis),
         )
     };
     Repeat {
@@ -343,7 +297,7 @@ fn repeat(run: &Run, pass: &PassRow, slo: Option<&Slo>, flows: &Flows) -> Repeat
         ttft_p50_ms: median(RequestRow::ttft),
         tpot_p50_ms: median(RequestRow::tpot),
         end_to_end_p50_ms: median(RequestRow::end_to_end),
-        goodput_tokens_per_s: slo.map(|slo| slo::goodput(slo, run, pass, flows).tokens_per_s),
+        goodput_tokens_per_s: slo.map(|slo| slo::goodput(slo, run, pass, token_stats).tokens_per_s),
         spread: edges::spread_rates(pass, requests),
     }
 }
@@ -355,18 +309,6 @@ fn share_of_prompts<'a>(
 ) -> Option<f64> {
     let pairs = requests.filter_map(|request| Some((f64::from(count(request)?), f64::from(request.prompt_tokens()))));
     pairs.reduce(|a, b| (a.0 + b.0, a.1 + b.1)).filter(|(_, whole)| *whole > 0.0).map(|(part, whole)| part / whole)
-}
-
-/// Each change in the number of requests in flight, in order. At one moment, ends come before starts.
-pub fn in_flight<'a>(requests: impl IntoIterator<Item = &'a RequestRow>) -> impl Iterator<Item = (Nanos, u32)> {
-    let spans = requests.into_iter().filter_map(|request| Some((request.sent_ns?, request.last_seen())));
-    let mut changes: Vec<(Nanos, i32)> =
-        spans.filter(|(sent, end)| end > sent).flat_map(|(sent, end)| [(sent, 1), (end, -1)]).collect();
-    changes.sort_unstable();
-    changes.into_iter().scan(0_u32, |open, (time, change)| {
-        *open = open.saturating_add_signed(change);
-        Some((time, *open))
-    })
 }
 
 fn peak_in_flight(requests: &[RequestRow]) -> u32 {

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::disclosure::weight_bytes;
+use super::precision::weight_bytes;
 use super::results::LevelResult;
 use super::saturation::Saturation;
 use super::sweep::Sweep;
@@ -14,14 +14,14 @@ pub struct Scaling {
     pub name: String,
     /// From the lightest load up. Their figures are in `results`.
     pub levels: Vec<u32>,
-    pub engines: Vec<Curve>,
+    pub engines: Vec<ThroughputCurve>,
     /// Each later engine against the first.
     pub pairs: Vec<Pair>,
     pub published: Vec<PublishedBaseline>,
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Curve {
+pub struct ThroughputCurve {
     pub engine: String,
     pub best_level: u32,
     pub best_output_tokens_per_s: f64,
@@ -75,7 +75,7 @@ pub fn find(run: &Run, results: &[LevelResult]) -> Vec<Scaling> {
     Sweep::of_speed(run, results).into_iter().map(scaling).collect()
 }
 
-fn curve(run: &Run, sweep: &Sweep, engine: &str) -> Option<Curve> {
+fn curve(run: &Run, sweep: &Sweep, engine: &str) -> Option<ThroughputCurve> {
     let points: Vec<(u32, f64)> =
         sweep.results_of(engine).filter_map(|result| Some((result.level, result.throughput()?))).collect();
     let (best_level, best) = points.iter().copied().max_by(|a, b| a.1.total_cmp(&b.1))?;
@@ -83,7 +83,7 @@ fn curve(run: &Run, sweep: &Sweep, engine: &str) -> Option<Curve> {
     let saturation = if unstalled.is_empty() && best > 0.0 { Saturation::Unclear } else { Saturation::of(&unstalled) };
     let alone = sweep.results_of(engine).find(|result| result.users == Some(1));
     let weights = run.manifest.engine(engine).and_then(weight_bytes);
-    Some(Curve {
+    Some(ThroughputCurve {
         engine: engine.to_owned(),
         best_level,
         best_output_tokens_per_s: best,

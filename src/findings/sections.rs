@@ -1,7 +1,5 @@
 //! How a level's requests are cut into sections, whose figures are nearly independent and so give an interval.
 
-use super::results::EngineLevel;
-
 const MIN_REPEATS: usize = 3;
 const MAX_SECTIONS: usize = 10;
 
@@ -19,14 +17,6 @@ pub enum Sections {
 }
 
 impl Sections {
-    pub fn of(engine_level: &EngineLevel) -> Sections {
-        let level = engine_level.run.manifest.level(engine_level.level);
-        if level.is_some_and(|level| level.users.is_none() && !level.independent_repeats) {
-            return Sections::QuarterOfEachRepeat;
-        }
-        Sections::for_repeats(engine_level.passes.len())
-    }
-
     pub fn for_repeats(repeats: usize) -> Sections {
         if repeats >= MIN_REPEATS { Sections::Repeats(repeats) } else { Sections::Quarters }
     }

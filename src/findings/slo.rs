@@ -4,18 +4,18 @@
 
 use std::collections::HashMap;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use super::flow::Flows;
+use super::engine_level::EngineLevel;
+use super::latency::Latency;
 use super::overload::Overload;
-use super::results::EngineLevel;
 use super::stalls::Stalls;
 use super::stats::{mean_and_error, median};
+use super::tokens::TokenStats;
 use crate::model::{CountSource, Outcome, PassRow, RequestRow, Run, Slo};
-use crate::text::{counted, figure, percent};
 use crate::time::Nanos;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Attainment {
     pub passed: bool,
     /// The share of requests that completed within every limit, the omitted ones counted in.
@@ -24,7 +24,40 @@ pub struct Attainment {
     pub omitted_requests: u64,
     pub goodput_requests_per_s: Option<f64>,
     pub goodput_tokens_per_s: Option<f64>,
-    pub misses: Vec<String>,
+    pub misses: Vec<SloMiss>,
+}
+
+/// One reason why a level misses its SLO. Shares are from 0 to 1.
+#[derive(Clone, Debug, PartialEq)]
+pub enum SloMiss {
+    NothingMeasured,
+    /// Too small a share of requests met a time limit. `omitted` were counted that waiting users could not send.
+    Latency {
+        latency: Latency,
+        limit: Nanos,
+        met: f64,
+        required: f64,
+        omitted: u64,
+    },
+    ErrorRate {
+        lost: f64,
+        allowed: f64,
+        includes_unfinished: bool,
+    },
+    /// The share of the window in stalls that were longer than the limits allow.
+    Stalled {
+        share: f64,
+    },
+    /// The requests in flight in the first and the last quarter. Unconfirmed if the window was too short to tell.
+    Backlog {
+        first: f64,
+        last: f64,
+        confirmed: bool,
+    },
+    NotSent {
+        share: f64,
+    },
+    LostEvents,
 }
 
 pub struct Goodput {
@@ -48,11 +81,11 @@ impl Limit {
         [ttft, tpot, end_to_end].into_iter().flatten().collect()
     }
 
-    fn name_and_time(self) -> (&'static str, Nanos) {
+    fn latency_and_time(self) -> (Latency, Nanos) {
         match self {
-            Limit::Ttft(time) => ("TTFT", time),
-            Limit::Tpot(time) => ("TPOT", time),
-            Limit::EndToEnd { limit, .. } => ("end-to-end time", limit),
+            Limit::Ttft(time) => (Latency::Ttft, time),
+            Limit::Tpot(time) => (Latency::Tpot, time),
+            Limit::EndToEnd { limit, .. } => (Latency::EndToEnd, limit),
         }
     }
 
@@ -61,11 +94,13 @@ impl Limit {
         let gaps = f64::from(request.output_tokens.unwrap_or(0).saturating_sub(1));
         let excess = match self {
             Limit::Ttft(limit) => request.ttft().or(request.end_to_end()).map(|ttft| ttft - limit),
-            Limit::Tpot(limit) => pace(request).map(|tpot| (tpot - limit).times(gaps)),
+            Limit::Tpot(limit) => tpot_or_bound(request).map(|tpot| (tpot - limit).times(gaps)),
             Limit::EndToEnd { limit, fixed_length } => {
                 // An answer that stopped early is judged by the time that its planned length would have taken.
-                let rest =
-                    pace(request).filter(|_| fixed_length).unwrap_or_default().times(missing_tokens(request).into());
+                let rest = tpot_or_bound(request)
+                    .filter(|_| fixed_length)
+                    .unwrap_or_default()
+                    .times(missing_tokens(request).into());
                 request.end_to_end().map(|time| time + rest - limit)
             }
         };
@@ -79,7 +114,7 @@ impl Limit {
 }
 
 /// TPOT. For an answer that came in one piece it is not known, and its upper bound stands in.
-fn pace(request: &RequestRow) -> Option<Nanos> {
+fn tpot_or_bound(request: &RequestRow) -> Option<Nanos> {
     let tokens = request.output_tokens.filter(|tokens| *tokens > 1)?;
     request.tpot().or(Some(request.end_to_end()?.times(1.0 / f64::from(tokens))))
 }
@@ -104,14 +139,14 @@ fn is_good(limits: &[Limit], request: &RequestRow) -> bool {
 }
 
 /// Counted as throughput is, by when requests ended and tokens came, so that it is a part of the throughput.
-pub fn goodput(slo: &Slo, run: &Run, pass: &PassRow, flows: &Flows) -> Goodput {
+pub fn goodput(slo: &Slo, run: &Run, pass: &PassRow, token_stats: &TokenStats) -> Goodput {
     let limits = Limit::all(slo, run, pass.level);
     let (first, requests) = run.requests_of(pass);
     let (mut ended, mut tokens) = (0.0, 0.0);
-    for (request, flow) in requests.iter().zip(&flows.requests[first..]) {
+    for (request, stream) in requests.iter().zip(&token_stats.requests[first..]) {
         if is_good(&limits, request) {
             ended += f64::from(pass.window().contains(&request.last_seen()));
-            tokens += flow.window_tokens;
+            tokens += stream.window_tokens;
         }
     }
     Goodput { requests_per_s: ended / pass.window_seconds(), tokens_per_s: tokens / pass.window_seconds() }
@@ -120,7 +155,7 @@ pub fn goodput(slo: &Slo, run: &Run, pass: &PassRow, flows: &Flows) -> Goodput {
 pub fn attainment(
     slo: &Slo,
     engine_level: &EngineLevel,
-    flows: &Flows,
+    token_stats: &TokenStats,
     overload: Option<&Overload>,
     stalls: Option<&Stalls>,
 ) -> Attainment {
@@ -131,55 +166,44 @@ pub fn attainment(
     let allowed = 1.0 - slo.attainment;
     let mut misses = Vec::new();
     if judged.is_empty() {
-        misses.push("no request was measured".to_owned());
+        misses.push(SloMiss::NothingMeasured);
     }
     for limit in &limits {
         let omitted = omitted_requests(engine_level, &[*limit]);
         let met = count(&|request| limit.is_met_by(request)) / (judged.len() as f64 + omitted as f64);
         if met < slo.attainment {
-            let (name, time) = limit.name_and_time();
-            let mut miss = format!(
-                "{name} was within {time} for {} of requests, and {} must be",
-                percent(met),
-                percent(slo.attainment)
-            );
-            if omitted > 0 {
-                miss += &format!(" (counting {} that waiting users could not send)", counted(omitted, "request"));
-            }
-            misses.push(miss);
+            let (latency, limit) = limit.latency_and_time();
+            misses.push(SloMiss::Latency { latency, limit, met, required: slo.attainment, omitted });
         }
     }
     let failed = count(&|request| request.outcome.is_failure());
     let unfinished = count(&was_cut_short) + overdue_requests(engine_level, &judged);
     let lost = (failed + unfinished) / judged.len() as f64;
     if let Some(max) = slo.error_rate.filter(|max| lost > *max) {
-        let fate = if unfinished > 0.0 { "failed, were cut short or were never answered" } else { "failed" };
-        misses.push(format!("{} of requests {fate}, and at most {} may", percent(lost), percent(max)));
+        misses.push(SloMiss::ErrorRate { lost, allowed: max, includes_unfinished: unfinished > 0.0 });
     }
     if let Some(share) = stalls.map(|stalls| share_beyond_limits(slo, stalls)).filter(|share| *share > allowed) {
-        misses.push(format!("it wrote no token for {} of the window, beyond what the limits allow", percent(share)));
+        misses.push(SloMiss::Stalled { share });
     }
     // A rate that the engine cannot serve misses any time limit if it goes on. A recording at its own times does not.
     let level = engine_level.run.manifest.level(engine_level.level);
     let has_rate = level.is_some_and(|level| level.rate.is_some() || level.recording.is_none());
     if let Some(overload) = overload.filter(|_| has_rate && !limits.is_empty()) {
-        let (from, to) = (figure(overload.backlog.0), figure(overload.backlog.1));
-        misses.push(match overload.confirmed {
-            true => format!("its backlog kept growing, from {from} to {to} requests"),
-            false => format!(
-                "the window is too short to tell: the requests in flight were still rising, from {from} to {to}"
-            ),
-        });
+        let (first, last) = overload.backlog;
+        misses.push(SloMiss::Backlog { first, last, confirmed: overload.confirmed });
     }
     let not_sent = (due.len() - judged.len()) as f64 / due.len() as f64;
     if not_sent > allowed {
-        misses.push(format!("{} of requests could not be sent, so this load was not tested", percent(not_sent)));
+        misses.push(SloMiss::NotSent { share: not_sent });
     }
     if engine_level.passes.iter().any(|(_, pass)| pass.lost_events > 0) {
-        misses.push("abreast lost token events, so the times are not known".to_owned());
+        misses.push(SloMiss::LostEvents);
     }
-    let goodputs: Vec<Goodput> =
-        engine_level.counted_passes().into_iter().map(|pass| goodput(slo, engine_level.run, pass, flows)).collect();
+    let goodputs: Vec<Goodput> = engine_level
+        .counted_passes()
+        .into_iter()
+        .map(|pass| goodput(slo, engine_level.run, pass, token_stats))
+        .collect();
     let mean = |of: fn(&Goodput) -> f64| Some(mean_and_error(&goodputs.iter().map(of).collect::<Vec<_>>())?.0);
     let omitted_requests = omitted_requests(engine_level, &limits);
     let good = count(&|request| is_good(&limits, request));

@@ -4,11 +4,13 @@
 
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use super::flow::{Flows, PassFlow};
-use super::results::{EngineLevel, in_flight};
+use super::engine_level::EngineLevel;
+use super::occupancy::in_flight;
+use super::pass_series::PassSeries;
 use super::stats::{distribution, median};
+use super::tokens::TokenStats;
 use crate::model::{PassRow, RequestRow};
 use crate::time::Nanos;
 
@@ -23,7 +25,7 @@ const TIMES_EXPECTED: f64 = 5.0;
 /// The same for the prefills of all waiting requests together, which an engine may run as one batch.
 const TIMES_EXPECTED_BATCH: f64 = 1.5;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Stalls {
     /// The length of each, inside the windows.
     pub seconds: Vec<f64>,
@@ -32,19 +34,19 @@ pub struct Stalls {
 }
 
 /// What the engine takes at this level when nothing holds it up.
-struct Usual {
+struct Baseline {
     prefill_s: f64,
     /// The prompt tokens computed in that time.
     prefill_tokens: f64,
     gap_s: f64,
 }
 
-pub fn find(engine_level: &EngineLevel, flows: &Flows) -> Option<Stalls> {
-    let usual = Usual::of(engine_level, flows);
+pub fn find(engine_level: &EngineLevel, token_stats: &TokenStats) -> Option<Stalls> {
+    let usual = Baseline::of(engine_level, token_stats);
     let mut seconds = Vec::new();
     for (position, pass) in &engine_level.passes {
         let requests = engine_level.run.requests_of(pass).1;
-        for silence in silences(pass, &flows.passes[*position], requests) {
+        for silence in silences(pass, &token_stats.passes[*position], requests) {
             let inside = silence.end.min(pass.window_end_ns) - silence.start.max(pass.window_start_ns);
             if inside > Nanos::ZERO && usual.is_stall(&silence, requests) {
                 seconds.push(inside.as_secs());
@@ -55,14 +57,14 @@ pub fn find(engine_level: &EngineLevel, flows: &Flows) -> Option<Stalls> {
     (!seconds.is_empty()).then(|| Stalls { share: seconds.iter().sum::<f64>() / windows, seconds })
 }
 
-impl Usual {
-    fn of(engine_level: &EngineLevel, flows: &Flows) -> Usual {
+impl Baseline {
+    fn of(engine_level: &EngineLevel, token_stats: &TokenStats) -> Baseline {
         let answered = || engine_level.requests().filter(|(_, request)| request.first_token_ns.is_some());
         // A freeze can delay most requests, so the quickest tenth sets the standard.
         let p10 = |values: Vec<f64>| distribution(values).map(|all| all.curve[10]);
         let ttfts = answered().filter_map(|(_, request)| request.ttft()).map(Nanos::as_secs);
-        let gaps = answered().map(|(position, _)| flows.requests[position].longest_gap.1.as_secs());
-        Usual {
+        let gaps = answered().map(|(position, _)| token_stats.requests[position].longest_gap.1.as_secs());
+        Baseline {
             prefill_s: p10(ttfts.collect()).unwrap_or(0.0),
             prefill_tokens: p10(answered().map(|(_, request)| computed_tokens(request)).collect()).unwrap_or(1.0),
             gap_s: median(gaps).unwrap_or(0.0),
@@ -95,7 +97,7 @@ fn computed_tokens(request: &RequestRow) -> f64 {
 }
 
 /// The times of at least `MIN_STALL` with a request open and no token, to the step of the pass's series.
-fn silences(pass: &PassRow, flow: &PassFlow, requests: &[RequestRow]) -> Vec<Range<Nanos>> {
+fn silences(pass: &PassRow, pass_series: &PassSeries, requests: &[RequestRow]) -> Vec<Range<Nanos>> {
     let mut busy: Vec<Range<Nanos>> = Vec::new();
     let mut busy_since = None;
     for (time, open) in in_flight(requests) {
@@ -108,8 +110,8 @@ fn silences(pass: &PassRow, flow: &PassFlow, requests: &[RequestRow]) -> Vec<Ran
     busy.retain(|span| span.end - span.start >= MIN_STALL);
     let mut found = Vec::new();
     let mut start = pass.start_ns;
-    for steps in flow.tokens.chunk_by(|a, b| (*a == 0.0) == (*b == 0.0)) {
-        let end = start + flow.step.times(steps.len() as f64);
+    for steps in pass_series.tokens.chunk_by(|a, b| (*a == 0.0) == (*b == 0.0)) {
+        let end = start + pass_series.step.times(steps.len() as f64);
         if steps[0] == 0.0 {
             let overlaps = busy.iter().map(|span| span.start.max(start)..span.end.min(end));
             found.extend(overlaps.filter(|overlap| overlap.end - overlap.start >= MIN_STALL));

@@ -1,11 +1,12 @@
 //! Levels that differ only in load.
 
 use super::results::LevelResult;
-use crate::model::{LevelRecord, Run};
+use crate::model::{LevelRecord, LevelRole, Run};
 
 /// One case of one experiment.
 pub struct Sweep<'a> {
     pub first: &'a LevelRecord,
+    pub role: LevelRole,
     /// From the lightest load up.
     pub levels: Vec<u32>,
     results: &'a [LevelResult],
@@ -16,7 +17,8 @@ impl<'a> Sweep<'a> {
     pub fn all(run: &'a Run, results: &'a [LevelResult]) -> Vec<Sweep<'a>> {
         let mut sweeps: Vec<Sweep> = Vec::new();
         for (record, level) in run.manifest.levels.iter().zip(0..) {
-            if run.manifest.is_calibration(level) || results.iter().all(|result| result.level != level) {
+            if run.manifest.role(level) == LevelRole::Calibration || results.iter().all(|result| result.level != level)
+            {
                 continue;
             }
             let is_ours = |sweep: &&mut Sweep| {
@@ -25,7 +27,13 @@ impl<'a> Sweep<'a> {
             };
             match sweeps.iter_mut().find(is_ours) {
                 Some(sweep) => sweep.levels.push(level),
-                None => sweeps.push(Sweep { first: record, levels: vec![level], results, run }),
+                None => sweeps.push(Sweep {
+                    first: record,
+                    role: run.manifest.role(level),
+                    levels: vec![level],
+                    results,
+                    run,
+                }),
             }
         }
         let load = |level: &u32| run.manifest.level(*level).and_then(LevelRecord::load).unwrap_or(0.0);
@@ -33,10 +41,11 @@ impl<'a> Sweep<'a> {
         sweeps
     }
 
-    /// Those that measure speed. Beside a real sweep, a single level is there for some other question.
+    /// The sweeps that measure speed. Where any has several levels, those with a single level are left out.
     pub fn of_speed(run: &'a Run, results: &'a [LevelResult]) -> Vec<Sweep<'a>> {
         let mut sweeps = Sweep::all(run, results);
-        sweeps.retain(|Sweep { first, .. }| !first.overload && !first.unsalted && first.primed_tokens.is_none());
+        // Given prompts may have been cached before the run, so their speed says nothing.
+        sweeps.retain(|sweep| matches!(sweep.role, LevelRole::Speed | LevelRole::Trace) && !sweep.first.unsalted);
         let longest = sweeps.iter().map(|sweep| sweep.levels.len()).max().unwrap_or(0);
         sweeps.retain(|sweep| sweep.levels.len() >= longest.min(2));
         sweeps

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::latency::Latency;
 use super::results::{LevelResult, Repeat};
 use super::stats::{Distribution, Estimate};
 
@@ -58,14 +59,6 @@ pub enum Criterion {
     Tpot,
     /// Each is better in something, and no SLO says which matters.
     TradeOff,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Latency {
-    EndToEnd,
-    Ttft,
-    Tpot,
 }
 
 /// One engine against another. Each ratio is the first's figure over the other's, or the geometric mean over levels.

@@ -10,8 +10,26 @@ use crate::time::{Epoch, Nanos};
 /// The layout of a run folder. Keys and columns may be added without a new one.
 pub const FORMAT: u32 = 1;
 
-/// The experiment by which a study sizes the others.
+/// The name under which a study stores the levels that size its other experiments.
 pub const CALIBRATION: &str = "calibration";
+
+/// The name under which `abreast trace` and a study store their one traced request.
+pub const TRACE: &str = "trace";
+
+/// What a level was run for. Analyses choose their levels by this, and never by a level's name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LevelRole {
+    /// Throughput and latency at a load.
+    Speed,
+    /// A study ran it only to size its other levels.
+    Calibration,
+    /// One request alone, followed by probes.
+    Trace,
+    /// It is meant to overfill the KV cache, so its failures are results.
+    Overload,
+    /// Speed behind a context that is already cached.
+    Depth,
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Manifest {
@@ -187,6 +205,11 @@ impl About {
         self.engines.iter().find(|engine| engine.name == name)
     }
 
+    /// A level's label, or its number if the manifest lacks it.
+    pub fn label(&self, level: u32) -> String {
+        self.level(level).map_or_else(|| format!("level {level}"), |record| record.label.clone())
+    }
+
     /// A level's label, without its load if it is the only level of its case.
     pub fn short_label(&self, level: u32) -> Option<&str> {
         let record = self.level(level)?;
@@ -195,10 +218,30 @@ impl About {
         Some(record.case.as_ref().filter(|_| alike.count() == 1).unwrap_or(&record.label))
     }
 
-    /// Whether a study played this level only to size the others. A workload file of that name gives its name to
-    /// the run's title too, which a study does not.
-    pub fn is_calibration(&self, level: u32) -> bool {
-        self.title != CALIBRATION && self.level(level).is_some_and(|level| level.experiment == CALIBRATION)
+    /// The role follows from what format 1 stores. A level that the manifest lacks counts as one for speed.
+    pub fn role(&self, level: u32) -> LevelRole {
+        let Some(level) = self.level(level) else { return LevelRole::Speed };
+        // A user's workload named `calibration` gives that name to the run's title too, and a study does not.
+        if level.experiment == CALIBRATION && self.title != CALIBRATION {
+            LevelRole::Calibration
+        } else if level.overload {
+            LevelRole::Overload
+        } else if level.primed_tokens.is_some() {
+            LevelRole::Depth
+        } else if level.experiment == TRACE && level.recording.is_none() {
+            LevelRole::Trace
+        } else {
+            LevelRole::Speed
+        }
+    }
+
+    pub fn has_simulated_engine(&self) -> bool {
+        self.engines.iter().any(|engine| engine.simulated)
+    }
+
+    /// An engine's position in the lineup.
+    pub fn engine_index(&self, name: &str) -> Option<usize> {
+        self.engines.iter().position(|engine| engine.name == name)
     }
 
     pub fn level(&self, level: u32) -> Option<&LevelRecord> {

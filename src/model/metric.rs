@@ -40,6 +40,11 @@ impl Metric {
         matches!(self, Metric::TtftSeconds | Metric::PromptLengths)
     }
 
+    /// From the engine's processes and GPUs, and not from its metrics page.
+    pub fn is_sampled_by_abreast(self) -> bool {
+        self >= Metric::CpuSeconds
+    }
+
     /// Amounts add up over labels; shares and temperatures take the highest.
     pub fn join(self, a: f64, b: f64) -> f64 {
         match self {

@@ -13,6 +13,7 @@ mod prefix;
 mod recording;
 mod rows;
 mod run;
+mod series;
 mod shard;
 mod shared_list;
 mod slo;
@@ -25,15 +26,18 @@ pub use engine::{Capacity, EngineRecord, KvPool, LaunchRecord, Published, Trial}
 pub use guide::{Cache, ErrorKind, Guide, KnownError, Reuse};
 pub use hardware::{Gpu, Hardware, WallClock};
 pub use manifest::{
-    About, CALIBRATION, Caveat, FORMAT, LevelRecord, Manifest, Merged, Mode, RecordingRecord, Resume, Status,
+    About, CALIBRATION, Caveat, FORMAT, LevelRecord, LevelRole, Manifest, Merged, Mode, RecordingRecord, Resume,
+    Status, TRACE,
 };
 pub use metric::Metric;
 pub use prefix::{Piece, PrefixIndex, PrefixMap, prefix_hashes, prompt_pieces, scale_to_server_count};
 pub use recording::{Format, Reading, Skipped, TimeUnit};
 pub use rows::{
-    CachedSource, CountSource, Label, MetricRow, Outcome, OutputKind, PassRow, Phase, RequestRow, ReuseRow, TokenEvent,
+    CachedSource, CountSource, Label, MetricRow, Outcome, OutputKind, PassRow, Phase, RequestId, RequestRow, ReuseRow,
+    TokenEvent,
 };
 pub use run::{Run, Streams, sort_requests};
+pub use series::{MetricReading, Metrics};
 pub use shard::Shard;
 pub use shared_list::{ListPool, SharedList};
 pub use slo::Slo;

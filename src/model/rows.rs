@@ -1,14 +1,17 @@
 //! The rows of a run's tables, which analysis/columns.md defines for their readers. Unknown is null, never 0.
 
-use std::sync::Arc;
+use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
 use super::{KvPool, Metric, SharedList, Tokens};
 use crate::time::Nanos;
 
-/// Text that many rows share.
-pub type Label = Arc<str>;
+/// Text that many rows share. It takes one word in each.
+pub type Label = arcstr::ArcStr;
+
+/// Short enough to be held in its row, without an allocation.
+pub type RequestId = smol_str::SmolStr;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -37,6 +40,11 @@ pub enum Outcome {
 }
 
 impl Outcome {
+    /// As the `outcome` column has it.
+    pub fn name(self) -> String {
+        serde_json::json!(self).as_str().unwrap_or_default().to_owned()
+    }
+
     /// Whether it is charged to the engine. What we cancelled, or could not send, is not.
     pub fn is_failure(self) -> bool {
         !matches!(self, Outcome::Ok | Outcome::Cancelled | Outcome::NotSent)
@@ -81,7 +89,7 @@ pub struct RequestRow {
     pub rate: Option<f64>,
     pub repeat: u32,
     pub index: i64,
-    pub request_id: Label,
+    pub request_id: RequestId,
     pub phase: Phase,
     pub user: Option<u32>,
     pub session: Option<u64>,
@@ -170,7 +178,7 @@ pub struct PassRow {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ReuseRow {
     pub engine: Label,
-    pub request_id: Label,
+    pub request_id: RequestId,
     pub level: u32,
     pub prompt_tokens: Tokens,
     pub ideal_tokens: Tokens,
@@ -220,6 +228,11 @@ impl RequestRow {
         self.end_ns.or(self.last_token_ns).or(self.sent_ns).unwrap_or(self.due_ns)
     }
 
+    /// Whether it was due or open at any of these times.
+    pub fn overlaps(&self, times: &RangeInclusive<Nanos>) -> bool {
+        self.due_ns <= *times.end() && self.last_seen().max(self.due_ns) >= *times.start()
+    }
+
     /// As the server counted them, or else as planned.
     pub fn prompt_tokens(&self) -> Tokens {
         self.input_tokens.or(self.planned_input_tokens).or(self.estimated_input_tokens).unwrap_or(0)
@@ -227,6 +240,11 @@ impl RequestRow {
 
     pub fn is_measured(&self) -> bool {
         self.phase == Phase::Measured
+    }
+
+    /// Whether its times enter the latency figures.
+    pub fn counts_for_latency(&self) -> bool {
+        self.is_measured() && self.is_ok() && !self.model_load
     }
 
     pub fn is_ok(&self) -> bool {
@@ -250,7 +268,11 @@ impl RequestRow {
 }
 
 impl PassRow {
-    pub fn window(&self) -> std::ops::RangeInclusive<Nanos> {
+    pub fn holds(&self, request: &RequestRow) -> bool {
+        (self.level, self.repeat, &self.engine) == (request.level, request.repeat, &request.engine)
+    }
+
+    pub fn window(&self) -> RangeInclusive<Nanos> {
         self.window_start_ns..=self.window_end_ns
     }
 

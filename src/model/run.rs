@@ -1,9 +1,12 @@
 //! A run: its manifest and its smaller tables in memory, and its tokens and spans as streams.
 
 use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
 
-use super::{Label, Manifest, MetricRow, PassRow, RequestRow, Span, TokenEvent};
+use hashbrown::HashTable;
+
+use super::{LevelRole, Manifest, Metrics, PassRow, RequestId, RequestRow, Span, TokenEvent};
 use crate::error::Result;
 
 pub struct Run {
@@ -13,9 +16,10 @@ pub struct Run {
     pub passes: Vec<PassRow>,
     /// In order of level, repeat, engine and time, without the abandoned ones.
     pub requests: Vec<RequestRow>,
-    /// In order of time, and only the series that have a name of ours.
-    pub metrics: Vec<MetricRow>,
-    positions: HashMap<Label, usize>,
+    pub metrics: Metrics,
+    /// The position of each request, found by the hash of its id.
+    positions: HashTable<u32>,
+    hasher: RandomState,
     streams: Box<dyn Streams>,
 }
 
@@ -34,7 +38,7 @@ pub trait Streams: Send + Sync {
 }
 
 /// The token events of a run that was built in memory, by request id. Such a run has no spans.
-impl Streams for HashMap<Label, Vec<TokenEvent>> {
+impl Streams for HashMap<RequestId, Vec<TokenEvent>> {
     fn answers(
         &self,
         run: &Run,
@@ -68,14 +72,18 @@ impl Run {
         manifest: Manifest,
         passes: Vec<PassRow>,
         mut requests: Vec<RequestRow>,
-        mut metrics: Vec<MetricRow>,
+        mut metrics: Metrics,
         streams: Box<dyn Streams>,
     ) -> Run {
         sort_requests(&mut requests);
-        metrics.sort_by_key(|row| row.time_ns);
-        let positions =
-            requests.iter().enumerate().map(|(position, request)| (request.request_id.clone(), position)).collect();
-        Run { path, manifest, passes, requests, metrics, positions, streams }
+        metrics.sort();
+        let hasher = RandomState::new();
+        let hash = |position: &u32| hasher.hash_one(requests[*position as usize].request_id.as_str());
+        let mut positions = HashTable::with_capacity(requests.len());
+        for position in (0..).take(requests.len()) {
+            positions.insert_unique(hash(&position), position, hash);
+        }
+        Run { path, manifest, passes, requests, metrics, positions, hasher, streams }
     }
 
     /// Visits each request that has events, with its position in `requests`. Its events are in order.
@@ -98,8 +106,16 @@ impl Run {
         self.streams.spans(self, &mut visit)
     }
 
+    /// Whether the run is one traced request for each engine, and nothing else.
+    pub fn is_trace(&self) -> bool {
+        self.manifest.levels.len() == 1
+            && self.manifest.role(0) == LevelRole::Trace
+            && self.requests.len() <= self.manifest.engines.len()
+    }
+
     pub fn position_of(&self, request_id: &str) -> Option<usize> {
-        self.positions.get(request_id).copied()
+        let has_id = |position: &u32| self.requests[*position as usize].request_id == request_id;
+        self.positions.find(self.hasher.hash_one(request_id), has_id).map(|position| *position as usize)
     }
 
     /// The requests of the pass that `request` is in, itself included.

@@ -1,51 +1,57 @@
-//! Findings for people and for programs: the terminal screen, and the files that are derived from a run's tables.
+//! Findings for people and for programs.
+//!
+//! `wording/` puts them into English. `sections/` and `screens/` arrange that with tables and charts as a `document/`,
+//! which `render/` writes out.
 
 mod chart;
-pub mod comparison;
 pub mod document;
-pub mod grid;
-pub mod html;
-pub mod inspect;
-mod markdown;
-pub mod panel;
-pub mod screen;
-pub mod sheets;
+pub mod render;
+pub mod screens;
+pub mod sections;
 mod spreadsheet;
-pub mod traced;
+mod summary;
+pub mod wording;
 
 use self::document::Document;
+use self::render::{html, markdown};
+use self::summary::Summary;
 use crate::error::Result;
 use crate::findings::Findings;
 use crate::model::Run;
-use crate::tables::{self, Folder, Writer};
+use crate::tables::{Folder, Writer};
 use crate::timeline::{self, Selection};
 
-pub const SUMMARY: &str = "summary.json";
-const CHARTS: &str = "charts";
-
-/// Writes everything that follows from a folder's tables into it.
-pub fn derive(folder: &Folder) -> Result<(Run, Findings)> {
-    derive_from(folder, tables::open(folder)?)
-}
-
-/// The same for a run that is open already.
-pub fn derive_from(folder: &Folder, run: Run) -> Result<(Run, Findings)> {
-    let findings = Findings::of(&run)?;
-    folder.write(SUMMARY, |file| {
-        serde_json::to_writer_pretty(&mut *file, &findings).map_err(Into::into).and_then(|()| writeln!(file))
+/// Writes everything that follows from a run's tables into its folder.
+pub fn derive(folder: &Folder, run: Run) -> Result<Findings> {
+    let findings = Findings::of(run)?;
+    write_reuse_table(folder, &findings)?;
+    folder.write(summary::FILE, |file| {
+        serde_json::to_writer_pretty(&mut *file, &Summary(&findings))?;
+        writeln!(file)
     })?;
-    Writer::write_all(folder, findings.reuse_rows.iter().cloned())?;
-    folder.write(timeline::FILE, |file| timeline::write(&run, &findings, &Selection::within_budget(&run), file))?;
-    folder.write(spreadsheet::FILE, |file| spreadsheet::write(&run, &findings, file))?;
-    publish(&Document::of(&run, &findings), folder)?;
-    Ok((run, findings))
+    let (run, series) = (&findings.run, &findings.measurements.tokens.passes);
+    folder.write(timeline::FILE, |file| timeline::write(run, series, &Selection::within_budget(run), file))?;
+    folder.write(spreadsheet::FILE, |file| spreadsheet::write(run, findings.results(), file))?;
+    write_report(folder, &sections::report(&findings))?;
+    Ok(findings)
 }
 
-fn publish(document: &Document, folder: &Folder) -> Result<()> {
+fn write_reuse_table(folder: &Folder, findings: &Findings) -> Result<()> {
+    let mut table = Writer::create(folder)?;
+    let mut written = Ok(());
+    findings.visit_reuse_rows(&mut |row| {
+        if written.is_ok() {
+            written = table.add([row]);
+        }
+    });
+    written.and_then(|()| table.finish())
+}
+
+fn write_report(folder: &Folder, document: &Document) -> Result<()> {
     let _span = tracing::info_span!("write report").entered();
     folder.write(html::FILE, |file| file.write_all(html::render(document, None).as_bytes()))?;
-    folder.write(markdown::FILE, |file| file.write_all(markdown::render(document).as_bytes()))?;
-    let charts = folder.inner(CHARTS)?;
+    folder.write(markdown::FILE, |file| file.write_all(markdown::render(document, 1).as_bytes()))?;
+    let charts = folder.inner(markdown::CHARTS)?;
     let source = format!("abreast · {}", document.byline.join(" · "));
     document.charts().into_iter().try_for_each(|chart| {
         charts.write(&format!("{}.svg", chart.name), |file| file.write_all(chart.file(&source).as_bytes()))

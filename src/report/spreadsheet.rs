@@ -2,15 +2,15 @@
 
 use std::io;
 
-use crate::findings::{Distribution, Estimate, Findings, LevelResult};
+use crate::findings::{Distribution, Estimate, LevelResult};
 use crate::model::Run;
 use crate::text::printable;
 
 pub const FILE: &str = "results.csv";
 
-pub fn write(run: &Run, findings: &Findings, out: &mut dyn io::Write) -> io::Result<()> {
+pub fn write(run: &Run, results: &[LevelResult], out: &mut dyn io::Write) -> io::Result<()> {
     let mut writer = csv::Writer::from_writer(out);
-    for (position, result) in findings.results.iter().enumerate() {
+    for (position, result) in results.iter().enumerate() {
         let Row(cells) = Row::of(run, result);
         if position == 0 {
             writer.write_record(cells.iter().map(|(name, _)| name))?;

@@ -10,7 +10,6 @@ use crate::text::clipped;
 use crate::{report, tables};
 
 pub struct FinishedRun {
-    pub run: Run,
     pub findings: Findings,
     /// Why it stopped early, or why it counts as failed.
     pub error: Option<Error>,
@@ -37,12 +36,12 @@ impl Runner {
         };
         let run = self.build_tables(&mut error).map_err(with_recovery_help)?;
         // This reads the remaining tables back, so the journal is removed only once all are known to be readable.
-        let (run, findings) = report::derive_from(&folder, run).map_err(with_recovery_help)?;
+        let findings = report::derive(&folder, run).map_err(with_recovery_help)?;
         if error.is_none() || !self.can_resume {
             folder.remove_journals(&self.manifest);
         }
-        let error = error.or_else(|| self.engine_without_completions(&run));
-        Ok(FinishedRun { run, findings, error })
+        let error = error.or_else(|| self.engine_without_completions(&findings.run));
+        Ok(FinishedRun { findings, error })
     }
 
     fn recording_error(&self) -> Option<Error> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::engines::{Lineup, Sizing, Vocabulary};
 use crate::error::{Error, Result};
-use crate::findings::traced::TRACE;
+use crate::model::TRACE;
 use crate::model::{LevelRecord, Manifest, RecordingRecord, Tokens, mix};
 use crate::plan::Demand;
 use crate::plan::{Level, Load, Recorded};

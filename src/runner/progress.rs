@@ -7,14 +7,13 @@ use std::io::IsTerminal;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
-use anstyle::Style;
-
 use crate::findings::stats::median;
 use crate::model::{Manifest, Metric, Phase};
 use crate::plan::{Load, Pass};
 use crate::replay::{JournalEvent, Scrape};
-use crate::report::grid::{self, BOLD, DIM, Grid, RED, paragraph, styled};
-use crate::report::panel::Panel;
+use crate::report::document::{Cell, Table, Tone};
+use crate::report::render::panel::Panel;
+use crate::report::render::terminal::{self, paragraph, styled};
 use crate::text::{count, figure, percent, printable_lines};
 use crate::time::{Epoch, Nanos};
 
@@ -97,7 +96,7 @@ impl Progress {
         let text = printable_lines(&crate::secrets::redact(text));
         let panel = lock(&self.state).panel.clone();
         let is_terminal = std::io::stderr().is_terminal();
-        let text = if is_terminal { paragraph("", Style::new(), &text).trim_end().to_owned() } else { text };
+        let text = if is_terminal { paragraph(&Cell::default(), &text).trim_end().to_owned() } else { text };
         panel.map_or_else(|| print(&text), |panel| panel.aside(|| print(&text)));
     }
 
@@ -286,30 +285,29 @@ impl PassView {
 
     fn card(&self) -> String {
         let column = self.engines.iter().map(|counts| counts.name.chars().count()).fold(COLUMN_WIDTH, usize::max);
-        let engines_per_table = ((grid::width() - LABEL_WIDTH) / (column + grid::GAP)).max(1);
+        let engines_per_table = ((terminal::width() - LABEL_WIDTH) / (column + terminal::GAP)).max(1);
         let length =
-            (LABEL_WIDTH + (column + grid::GAP) * engines_per_table.min(self.engines.len())).min(grid::width());
+            (LABEL_WIDTH + (column + terminal::GAP) * engines_per_table.min(self.engines.len())).min(terminal::width());
         let done = (self.share_done().unwrap_or(0.0) * length as f64) as usize;
-        let bar = "━".repeat(done) + &styled(DIM, &"─".repeat(length - done));
+        let bar = "━".repeat(done) + &styled(Tone::Faint, &"─".repeat(length - done));
         let tables: String =
             self.engines.chunks(engines_per_table).map(|engines| self.table(engines, column)).collect();
-        format!("{}: {}\n{bar}\n{tables}", styled(BOLD, &self.heading), self.status())
+        format!("{}: {}\n{bar}\n{tables}", styled(Tone::Strong, &self.heading), self.status())
     }
 
     fn table(&self, engines: &[EngineCounts], width: usize) -> String {
-        let mut grid = Grid::new(1);
         let columns: Vec<_> = engines.iter().map(|counts| self.figures(counts)).collect();
-        grid.heading(
-            [String::new()].into_iter().chain(engines.iter().map(|counts| format!("{:>width$}", counts.name))),
-        );
+        let mut table =
+            Table::new().text([""]).figures(engines.iter().map(|counts| format!("{:>width$}", counts.name)));
         for (row, (name, _)) in columns.first().into_iter().flatten().enumerate() {
             let cells = columns.iter().map(|column| match column[row].1.as_str() {
-                UNKNOWN => (DIM, UNKNOWN.to_owned()),
-                value => (if *name == "failed" && value != "0" { RED } else { Style::new() }, value.to_owned()),
+                UNKNOWN => Tone::Faint.cell(UNKNOWN),
+                value if *name == "failed" && value != "0" => Tone::Bad.cell(value),
+                value => value.into(),
             });
-            grid.styled_row([(Style::new(), format!("  {name}"))].into_iter().chain(cells));
+            table.push([format!("  {name}").into()].into_iter().chain(cells));
         }
-        grid.render()
+        terminal::table(&table)
     }
 
     fn line(&self) -> String {

@@ -34,7 +34,7 @@ pub fn play_and_search(runner: &mut Runner, levels: Range<usize>) -> Result<()> 
 fn search(runner: &mut Runner, sweep: &[usize]) -> Result<()> {
     let first = runner.level(sweep[0]).clone();
     let mut run = runner.results(sweep.iter().copied())?;
-    let mut results = findings::level_results(&run)?;
+    let mut results = findings::results::measure(&run)?.results;
     // An engine that has dropped out gives no new result, and would otherwise get the same load for ever.
     let mut tried: Vec<(String, Load)> = Vec::new();
     loop {
@@ -52,7 +52,7 @@ fn search(runner: &mut Runner, sweep: &[usize]) -> Result<()> {
         match plan {
             Some(plan) => {
                 run = runner.measure(vec![LevelPlan { chosen_for: Some(engines), ..plan }])?;
-                results.extend(findings::level_results(&run)?);
+                results.extend(findings::results::measure(&run)?.results);
             }
             None => runner.add_caveats(vec![empty_window_caveat(&first, load)]),
         }

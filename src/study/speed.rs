@@ -49,7 +49,7 @@ impl EngineSpeed {
 impl Speeds {
     /// `run` holds only the calibration's levels.
     pub fn of(run: &Run) -> Result<Speeds> {
-        let results = findings::level_results(run)?;
+        let results = findings::results::measure(run)?.results;
         let records = &run.manifest.engines;
         let engines: Vec<EngineSpeed> =
             records.iter().filter_map(|engine| EngineSpeed::of(&engine.name, run, &results)).collect();

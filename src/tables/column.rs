@@ -8,7 +8,7 @@ use parquet::errors::{ParquetError, Result};
 use parquet::file::reader::RowGroupReader;
 use parquet::file::writer::SerializedColumnWriter;
 
-use crate::model::{Label, ListPool, Mark, SharedList, Work};
+use crate::model::{Label, ListPool, Mark, RequestId, SharedList, Work};
 use crate::time::Nanos;
 
 /// Few enough to stay in the CPU's cache between being decoded and being used.
@@ -63,7 +63,7 @@ macro_rules! texts {
     )*};
 }
 
-texts!(Label, std::rc::Rc<str>, String);
+texts!(Label, RequestId, std::sync::Arc<str>, std::rc::Rc<str>, String);
 
 /// Stores enums under the names that they have in JSON.
 macro_rules! named {

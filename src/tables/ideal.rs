@@ -10,7 +10,7 @@ pub fn sort_and_fill(requests: &mut [RequestRow], passes: &[PassRow]) {
     sort_requests(requests);
     for requests in requests.chunk_by_mut(share_a_cache) {
         let mut index = PrefixIndex::default();
-        for pass in passes.iter().filter(|pass| is_pass_of(pass, &requests[0])) {
+        for pass in passes.iter().filter(|pass| pass.holds(&requests[0])) {
             for (id, tokens) in pass.opening_ids.iter().zip(&pass.opening_tokens) {
                 index.add([(ContentId(*id), *tokens)]);
             }
@@ -28,8 +28,4 @@ pub fn sort_and_fill(requests: &mut [RequestRow], passes: &[PassRow]) {
 fn share_a_cache(a: &RequestRow, b: &RequestRow) -> bool {
     let is_same_pass = (a.level, a.repeat, &a.engine) == (b.level, b.repeat, &b.engine);
     is_same_pass && (a.phase == Phase::Abandoned) == (b.phase == Phase::Abandoned)
-}
-
-fn is_pass_of(pass: &PassRow, request: &RequestRow) -> bool {
-    (pass.level, pass.repeat, &pass.engine) == (request.level, request.repeat, &request.engine)
 }

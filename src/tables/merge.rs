@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::{Folder, TokenRow, Writer, build, check_one_run, ideal, read_all, read_batches};
+use super::origin::check_one_run;
+use super::{Folder, TokenRow, Writer, build, ideal, read_all, read_batches};
 use crate::error::{Error, Result};
-use crate::model::{Manifest, Merged, MetricRow, PassRow, RequestRow, Shard, Status, WallClock};
+use crate::model::{Label, Manifest, Merged, MetricRow, PassRow, RequestRow, Shard, Status, WallClock};
 use crate::text::listed;
 use crate::time::Nanos;
 
@@ -129,7 +130,7 @@ fn shifted(mut row: RequestRow, by: Nanos) -> RequestRow {
 }
 
 /// Each pass with the number of shards that played it.
-fn add_pass(passes: &mut BTreeMap<(u32, u32, super::Label), (PassRow, usize)>, mut pass: PassRow, by: Nanos) {
+fn add_pass(passes: &mut BTreeMap<(u32, u32, Label), (PassRow, usize)>, mut pass: PassRow, by: Nanos) {
     for time in [&mut pass.start_ns, &mut pass.window_start_ns, &mut pass.window_end_ns, &mut pass.end_ns] {
         *time = *time + by;
     }

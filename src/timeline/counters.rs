@@ -3,7 +3,8 @@
 use std::io;
 
 use super::trace::Trace;
-use crate::findings::{Findings, gauges, in_flight};
+use crate::findings::occupancy::in_flight;
+use crate::findings::pass_series::PassSeries;
 use crate::model::{Metric, Run};
 use crate::time::Nanos;
 
@@ -25,7 +26,7 @@ const SCRAPED: [(Metric, (&str, &str), f64); 8] = [
 
 pub fn write(
     run: &Run,
-    findings: &Findings,
+    series: &[PassSeries],
     (from, until): (Nanos, Nanos),
     engine: &str,
     pid: u32,
@@ -48,10 +49,10 @@ pub fn write(
     let mut has_kv_gauge = false;
     for (metric, name, scale) in SCRAPED {
         let is_counter = matches!(metric, Metric::Preemptions | Metric::CpuSeconds);
-        let points = gauges::series(run, engine, metric, from..=until);
+        let points = run.metrics.series(engine, metric, from..=until);
         has_kv_gauge |= metric == Metric::KvUsage && !points.is_empty();
         // A rate holds for the time before its reading, and a track shows a value from its time on.
-        let rates = points.windows(2).filter_map(|pair| Some((pair[0].time, pair[1].rate? * scale)));
+        let rates = points.windows(2).filter_map(|pair| Some((pair[0].time, pair[1].rate()? * scale)));
         track(
             name,
             if is_counter {
@@ -62,14 +63,19 @@ pub fn write(
         )?;
     }
     let (mut rates, mut shares, mut tokens) = (Vec::new(), Vec::new(), Vec::new());
-    for (pass, flow) in run.passes.iter().zip(&findings.pass_flows).filter(|(pass, _)| *pass.engine == *engine) {
-        let time = |point: usize| pass.start_ns + flow.step.times(point as f64);
-        let steps = (RATE_STEP.0 / flow.step.0).clamp(1, 25) as usize;
+    for (pass, pass_series) in run
+        .passes
+        .iter()
+        .zip(series)
+        .filter(|(pass, pass_series)| *pass.engine == *engine && !pass_series.times.is_empty())
+    {
+        let time = |point: usize| pass_series.time_of(point);
+        let steps = (RATE_STEP.0 / pass_series.step.0).clamp(1, 25) as usize;
         let rate = |(position, stretch): (usize, &[f64])| {
-            (time(position * steps), stretch.iter().sum::<f64>() / flow.step.as_secs() / stretch.len() as f64)
+            (time(position * steps), stretch.iter().sum::<f64>() / pass_series.step.as_secs() / stretch.len() as f64)
         };
-        rates.extend(flow.tokens.chunks(steps).enumerate().map(rate).chain([(pass.end_ns, 0.0)]));
-        let held = flow
+        rates.extend(pass_series.tokens.chunks(steps).enumerate().map(rate).chain([(pass.end_ns, 0.0)]));
+        let held = pass_series
             .held_tokens
             .iter()
             .enumerate()

@@ -6,9 +6,9 @@ use std::io;
 
 use serde_json::{Value, json};
 
+use super::pids::pid_of;
+use super::selection::Selection;
 use super::trace::{Trace, Track};
-use super::{Selection, pid_of};
-use crate::findings::outcome_name;
 use crate::model::{OutputKind, RequestRow, Run, TokenEvent};
 use crate::time::Nanos;
 
@@ -37,7 +37,7 @@ fn span(request: &RequestRow) -> (Nanos, Nanos) {
     (request.start(), request.last_seen().max(request.start() + Nanos(1)))
 }
 
-/// Gives the lane of each request that shows its tokens, by its place.
+/// Gives the lane of each request that shows its tokens, by its position.
 pub fn write(run: &Run, selection: &Selection, trace: &mut Trace) -> io::Result<HashMap<usize, Track>> {
     let (mut in_order, mut lanes, mut tracks) =
         (selection.requests.clone(), HashMap::<u32, Lanes>::new(), HashMap::new());
@@ -66,7 +66,7 @@ pub fn write(run: &Run, selection: &Selection, trace: &mut Trace) -> io::Result<
 
 fn write_request(request: &RequestRow, is_detailed: bool, track: Track, trace: &mut Trace) -> io::Result<()> {
     let (start, end) = span(request);
-    let outcome = outcome_name(request.outcome);
+    let outcome = request.outcome.name();
     let name = match (request.outcome.is_failure(), request.is_measured()) {
         (true, _) => format!("FAILED {}", request.request_id),
         (false, true) => format!("request {}", request.request_id),

@@ -5,14 +5,15 @@ use std::io;
 
 use serde_json::json;
 
+use super::pids::{FIRST_PID, pid_of};
+use super::selection::Selection;
 use super::spans::{EngineSpans, INSIDE, flow_number};
 use super::trace::{Trace, Track};
-use super::{FIRST_PID, Selection, pid_of};
 use crate::findings::path::Index;
 use crate::model::{Label, Mark, PassRow, RequestRow, Run, Span, Work};
 use crate::time::Nanos;
 
-/// `lanes` holds the client's track for each request, by its place.
+/// `lanes` holds the client's track for each request, by its position.
 pub fn write(run: &Run, selection: &Selection, lanes: &HashMap<usize, Track>, trace: &mut Trace) -> io::Result<()> {
     let (mut written, mut owners) = (Ok(()), HashMap::<u32, Label>::new());
     let read = run.spans(|pass, spans| {

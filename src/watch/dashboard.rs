@@ -1,11 +1,9 @@
 //! The dashboard: the engines side by side, then diagnoses, then notes.
 
-use anstyle::Style;
-
 use super::histogram::Bucket;
 use super::status::{Availability, EngineStatus, Figure};
-use crate::report::grid::{self, BOLD, DIM, Grid, RED, YELLOW, paragraph};
-use crate::report::screen;
+use crate::report::document::{Block, Cell, Document, Note, Section, Table, Tone};
+use crate::report::render::terminal;
 use crate::text::{clipped, count, counted, figure, percent};
 use crate::time::Nanos;
 
@@ -14,28 +12,25 @@ const MIN_COLUMN_WIDTH: usize = 13;
 const MAX_COLUMN_WIDTH: usize = 22;
 const LABELS_WIDTH: usize = 27;
 
-type StyledText = (Style, String);
-
 pub fn render(statuses: &[EngineStatus]) -> String {
-    let room = grid::width() - LABELS_WIDTH;
-    let engines_per_table = (room / (MIN_COLUMN_WIDTH + grid::GAP)).clamp(1, statuses.len().max(1));
-    let column = (room / engines_per_table - grid::GAP).clamp(MIN_COLUMN_WIDTH, MAX_COLUMN_WIDTH);
-    let tables: Vec<String> = statuses.chunks(engines_per_table).map(|statuses| table(statuses, column)).collect();
-    let diagnoses = statuses.iter().flat_map(|status| &status.diagnoses).map(|diagnosis| {
-        screen::diagnosis(&format!("{}: {}", diagnosis.engine, diagnosis.account()), diagnosis.advice.as_deref())
-    });
-    let notes = statuses.iter().flat_map(|status| {
-        status.notes.iter().map(|note| paragraph("note: ", DIM, &format!("{}: {note}", status.name)))
-    });
-    let remarks: String = diagnoses.chain(notes).collect();
-    tables.join("\n") + if remarks.is_empty() { "" } else { "\n" } + &remarks
+    let room = terminal::width() - LABELS_WIDTH;
+    let engines_per_table = (room / (MIN_COLUMN_WIDTH + terminal::GAP)).clamp(1, statuses.len().max(1));
+    let column = (room / engines_per_table - terminal::GAP).clamp(MIN_COLUMN_WIDTH, MAX_COLUMN_WIDTH);
+    let tables = statuses.chunks(engines_per_table).map(|statuses| Block::Table(table(statuses, column)));
+    let diagnoses = statuses.iter().flat_map(|status| &status.diagnoses);
+    let mut notes: Vec<Note> =
+        diagnoses.map(|found| Note::symptom(found.sentence(None), found.advice.clone())).collect();
+    for status in statuses {
+        notes.extend(status.notes.iter().map(|note| Note::remark(format!("{}: {note}", status.name))));
+    }
+    terminal::render(&Document::new("", vec![Section::untitled(tables.chain(Block::notes(notes)))]))
 }
 
-fn table(statuses: &[EngineStatus], column: usize) -> String {
-    let mut grid = Grid::new(2);
-    let mut row = |section: &str, label: &str, cell: &dyn Fn(&EngineStatus) -> StyledText| {
-        let cells = statuses.iter().map(cell).map(|(style, text)| (style, fitted(&text, column)));
-        grid.styled_row([(BOLD, format!("{section:<9}")), (Style::new(), label.to_owned())].into_iter().chain(cells));
+fn table(statuses: &[EngineStatus], column: usize) -> Table {
+    let mut table = Table::new().text(["", ""]).figures(statuses.iter().map(|status| fitted(&status.name, column)));
+    let mut row = |section: &str, label: &str, cell: &dyn Fn(&EngineStatus) -> Cell| {
+        let cells = statuses.iter().map(cell).map(|cell| cell.tone.cell(fitted(&cell.text, column)));
+        table.push([Tone::Strong.cell(format!("{section:<9}")), label.into()].into_iter().chain(cells));
     };
     let exposed = |of: fn(&EngineStatus) -> Figure| {
         statuses.iter().any(|status| matches!(of(status), Figure::Value(_) | Figure::Measuring))
@@ -45,8 +40,7 @@ fn table(statuses: &[EngineStatus], column: usize) -> String {
         seconds.map_or("Lately".into(), |seconds| format!("Last {} s", figure(seconds.round().max(0.1))))
     };
     let whole = |value: f64| count(value as i64);
-    row("", "", &|status| (BOLD, status.name.clone()));
-    row("", "Model", &|status| (Style::new(), status.model.as_deref().map_or("–", file_name).into()));
+    row("", "Model", &|status| status.model.as_deref().map_or("–", file_name).into());
     row("", "State", &state);
     row("Now", "Running", &|status| {
         let slots = status.now.slots.map(|slots| format!(" of {}", count(slots))).unwrap_or_default();
@@ -74,28 +68,28 @@ fn table(statuses: &[EngineStatus], column: usize) -> String {
     if exposed(|status| status.lifetime.preemptions) {
         row("", "Preemptions", &|status| cell(status.lifetime.preemptions, whole));
     }
-    grid.render()
+    table
 }
 
 fn fitted(text: &str, column: usize) -> String {
     format!("{:>column$}", if text.chars().count() > column { clipped(text, column - 1) } else { text.to_owned() })
 }
 
-fn cell<T>(figure: Figure<T>, show: impl Fn(T) -> String) -> StyledText {
+fn cell<T>(figure: Figure<T>, show: impl Fn(T) -> String) -> Cell {
     match figure {
-        Figure::Value(value) => (Style::new(), show(value)),
-        Figure::Measuring => (DIM, "measuring".into()),
-        Figure::NotExposed => (DIM, "not exposed".into()),
-        Figure::Unavailable => (DIM, "–".into()),
+        Figure::Value(value) => show(value).into(),
+        Figure::Measuring => Tone::Faint.cell("measuring"),
+        Figure::NotExposed => Tone::Faint.cell("not exposed"),
+        Figure::Unavailable => Tone::Faint.cell("–"),
     }
 }
 
-fn state(status: &EngineStatus) -> StyledText {
+fn state(status: &EngineStatus) -> Cell {
     match status.state {
-        Availability::Down => (RED, "down".into()),
-        Availability::Silent => (YELLOW, "silent".into()),
-        _ if status.restarts > 0 => (YELLOW, format!("up, {}", counted(status.restarts, "restart"))),
-        _ => (Style::new(), "up".into()),
+        Availability::Down => Tone::Bad.cell("down"),
+        Availability::Silent => Tone::Warning.cell("silent"),
+        _ if status.restarts > 0 => Tone::Warning.cell(format!("up, {}", counted(status.restarts, "restart"))),
+        _ => "up".into(),
     }
 }
 

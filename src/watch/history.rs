@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::histogram::Histogram;
-use crate::findings::diagnosis::{Moment, Pace, Reuse, Signs, Tail};
+use crate::findings::diagnosis::{CacheTotals, DecodeSpeed, GaugeSample, Observations, TtftTail};
 use crate::model::Metric;
 use crate::replay::sampler;
 use crate::time::Nanos;
@@ -106,9 +106,9 @@ impl SnapshotDelta<'_> {
         self.increase(Metric::PromptTokens).or_else(|| Some(self.increase(Metric::ComputedPromptTokens)? + cached))
     }
 
-    fn reuse(&self) -> Option<Reuse> {
+    fn reuse(&self) -> Option<CacheTotals> {
         let started = self.histogram(Metric::TtftSeconds).map(|ttfts| ttfts.count());
-        Some(Reuse {
+        Some(CacheTotals {
             requests: started.or(self.increase(Metric::Requests))?,
             prompt_tokens: self.prompt_tokens()?,
             cached_tokens: self.increase(Metric::CachedTokens)?,
@@ -117,9 +117,9 @@ impl SnapshotDelta<'_> {
     }
 
     /// Uses each bucket's bound that makes the tail look shortest, so that a long tail is never overstated.
-    fn tail(&self) -> Option<Tail> {
+    fn tail(&self) -> Option<TtftTail> {
         let (ttfts, prompts) = (self.histogram(Metric::TtftSeconds)?, self.histogram(Metric::PromptLengths)?);
-        Some(Tail {
+        Some(TtftTail {
             requests: ttfts.count(),
             ttft_p50: Nanos::from_secs(ttfts.percentile(50.0)?.up_to?),
             ttft_p99: Nanos::from_secs(ttfts.percentile(99.0)?.above),
@@ -132,12 +132,12 @@ impl SnapshotDelta<'_> {
 
     /// A step gives each running request one token, so steps are used if the engine does not count tokens as it
     /// generates them.
-    fn pace(&self) -> Option<Pace> {
+    fn speed(&self) -> Option<DecodeSpeed> {
         let running = |snapshot: &Snapshot| snapshot.value(Metric::Running).filter(|running| *running > 0.0);
         let requests = running(self.from)?.midpoint(running(self.to)?);
         let tokens = self.increase(Metric::OutputTokens).map(|tokens| tokens / requests);
         let tokens_per_s = tokens.or(self.increase(Metric::Steps))? / self.seconds();
-        Some(Pace { tokens_per_s, requests, prompt_tokens: None })
+        Some(DecodeSpeed { tokens_per_s, requests, prompt_tokens: None })
     }
 }
 
@@ -177,8 +177,8 @@ impl MetricsHistory {
         if let [from, .., to] = self.last(length) { Some(SnapshotDelta { from, to }) } else { None }
     }
 
-    pub fn signs(&self, slots: Option<u32>) -> Signs {
-        let moment = |snapshot: &Snapshot| Moment {
+    pub fn observations(&self, slots: Option<u32>) -> Observations {
+        let sample = |snapshot: &Snapshot| GaugeSample {
             running: snapshot.value(Metric::Running),
             waiting: snapshot.value(Metric::Waiting),
             kv_usage: snapshot.value(Metric::KvUsage),
@@ -186,47 +186,47 @@ impl MetricsHistory {
             gpu_throttled: snapshot.value(Metric::GpuThrottled) > Some(0.0),
         };
         let recent = self.delta(RECENT_WINDOW);
-        Signs {
+        Observations {
             slots,
-            moments: self.last(RECENT_WINDOW).iter().map(moment).collect(),
+            gauge_samples: self.last(RECENT_WINDOW).iter().map(sample).collect(),
             preemptions: recent.and_then(|delta| delta.increase(Metric::Preemptions)).unwrap_or(0.0),
             reuse: recent.and_then(|delta| delta.reuse()),
             tail: recent.and_then(|delta| delta.tail()),
-            paces: vec![self.paces()],
-            ..Signs::default()
+            decode_speeds: vec![self.decode_speeds()],
+            ..Observations::default()
         }
     }
 
     /// The speeds since the engine was last idle for two snapshots in a row.
-    fn paces(&self) -> Vec<Pace> {
+    fn decode_speeds(&self) -> Vec<DecodeSpeed> {
         let is_idle = |snapshot: &Snapshot| snapshot.value(Metric::Running) <= Some(0.0);
         let start = self.snapshots.windows(2).rposition(|pair| pair.iter().all(is_idle)).unwrap_or(0);
         let mut steps: Vec<&Snapshot> = self.snapshots[start..].iter().collect();
         steps.dedup_by(|later, earlier| later.time - earlier.time < MIN_SPEED_INTERVAL);
-        steps.windows(2).filter_map(|pair| SnapshotDelta { from: pair[0], to: pair[1] }.pace()).collect()
+        steps.windows(2).filter_map(|pair| SnapshotDelta { from: pair[0], to: pair[1] }.speed()).collect()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::findings::diagnosis::Symptom;
+    use crate::findings::diagnosis::{Symptom, SymptomKind};
 
     /// The symptoms after five minutes in which four requests run, and `counter` rises by `rate(second)`.
-    fn symptoms(counter: Metric, rate: impl Fn(f64) -> f64) -> Vec<Symptom> {
+    fn symptoms(counter: Metric, rate: impl Fn(f64) -> f64) -> Vec<SymptomKind> {
         let (mut history, mut total) = (MetricsHistory::default(), 0.0);
         for second in 0..300 {
             total += rate(second as f64);
             let values = BTreeMap::from([(Metric::Running, 4.0), (counter, total)]);
             history.add(Snapshot { time: Nanos::secs(second), values, ..Snapshot::default() });
         }
-        history.signs(None).diagnose("engine", &BTreeMap::new()).iter().map(|diagnosis| diagnosis.code).collect()
+        history.observations(None).symptoms().iter().map(Symptom::kind).collect()
     }
 
     #[test]
     fn a_fall_in_speed_over_minutes_is_seen_in_tokens_or_in_steps() {
         for counter in [Metric::OutputTokens, Metric::Steps] {
-            assert_eq!(symptoms(counter, |second| 400.0 - second / 2.0), [Symptom::Slowing]);
+            assert_eq!(symptoms(counter, |second| 400.0 - second / 2.0), [SymptomKind::Slowing]);
             assert_eq!(symptoms(counter, |second| 400.0 + 50.0 * second.sin()), []);
         }
     }

@@ -5,8 +5,8 @@ use serde::{Serialize, Serializer};
 use super::histogram::Bucket;
 use super::history::{MetricsHistory, RECENT_WINDOW, Snapshot, SnapshotDelta};
 use crate::engines::{Identity, key_help};
-use crate::findings::diagnosis::Diagnosis;
 use crate::model::Metric;
+use crate::report::wording::diagnosis::DiagnosisText;
 use crate::time::Nanos;
 
 /// Rates are over this long, so that they do not flicker.
@@ -58,7 +58,7 @@ pub struct EngineStatus {
     pub lifetime: Lifetime,
     /// Why it is down, what it does not expose and how to turn that on, and how to read its counters.
     pub notes: Vec<String>,
-    pub diagnoses: Vec<Diagnosis>,
+    pub diagnoses: Vec<DiagnosisText>,
 }
 
 #[derive(Serialize)]
@@ -142,7 +142,13 @@ impl EngineStatus {
         let ttfts = || figure(latest, recent_delta, |delta| delta.histogram(Metric::TtftSeconds));
         let cached =
             figure(latest, recent_delta, |delta| delta.increase(Metric::CachedTokens).zip(delta.prompt_tokens()));
-        let diagnoses = identity.map(|identity| history.signs(slots).diagnose(&poll_state.name, &identity.kind.advice));
+        let diagnoses = identity.map(|identity| {
+            let symptoms = history.observations(slots).symptoms();
+            symptoms
+                .iter()
+                .map(|symptom| DiagnosisText::new(&poll_state.name, symptom, &identity.kind.advice))
+                .collect()
+        });
         let simulated = identity.is_some_and(|identity| identity.kind.simulated);
         let simulated_note = simulated.then(|| "its figures are simulated".to_owned());
         let notes =

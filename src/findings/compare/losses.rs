@@ -1,6 +1,6 @@
 //! The change in what an engine did not serve: requests that failed or went unanswered, and time in stalls.
 
-use super::measure::{Change, ChangeVerdict, Half, Measure};
+use super::change::{Change, ChangeVerdict, Measure, MeasuredLevel};
 use crate::findings::LevelResult;
 use crate::findings::sections::Sections;
 use crate::findings::stalls::NOTABLE_SHARE;
@@ -21,14 +21,14 @@ struct Losses {
 }
 
 impl Losses {
-    fn of(half: &Half, sections: Sections) -> Losses {
+    fn of(measured: &MeasuredLevel, sections: Sections) -> Losses {
         let mut counts = vec![(0.0, 0.0); sections.count()];
-        let run = half.engine_level.run;
+        let run = measured.engine_level.run;
         let is_complete = |request: &RequestRow| {
-            half.engine_level.passes.iter().any(|(_, pass)| pass.repeat == request.repeat && pass.complete)
+            measured.engine_level.passes.iter().any(|(_, pass)| pass.repeat == request.repeat && pass.complete)
         };
         let (mut bursts, mut was_lost) = (0.0, false);
-        for (section, position) in half.engine_level.sectioned(sections) {
+        for (section, position) in measured.engine_level.sectioned(sections) {
             let request = &run.requests[position];
             let is_lost = request.outcome.is_failure() || (request.was_cut_off() && is_complete(request));
             bursts += f64::from(is_lost && !was_lost);
@@ -36,7 +36,7 @@ impl Losses {
             counts[section].0 += f64::from(is_lost);
             counts[section].1 += 1.0;
         }
-        let counted = &half.result.requests;
+        let counted = &measured.result.requests;
         let lost = (counted.failed + counted.unanswered) as f64;
         Losses {
             lost,
@@ -67,9 +67,9 @@ fn newcombe(before: &Losses, after: &Losses, variance_factor: f64) -> (f64, f64)
     (change - new_below.hypot(old_above), change + new_above.hypot(old_below))
 }
 
-/// Failures come in bursts, so the interval allows for their length, and holds the one from the sections too. One burst is enough for a
-/// regression, though: any rise counts that independent requests would not show by chance.
-pub fn failed_share(before: &Half, after: &Half, sections: Sections, threshold: f64) -> Change {
+/// Failures come in bursts, so the interval allows for their length, and also holds the interval from the sections.
+/// One burst is still enough for a regression: any rise counts that independent requests would not show by chance.
+pub fn failed_share(before: &MeasuredLevel, after: &MeasuredLevel, sections: Sections, threshold: f64) -> Change {
     let (old, new) = (Losses::of(before, sections), Losses::of(after, sections));
     let change = new.share() - old.share();
     let (independent_low, _) = newcombe(&old, &new, 1.0);
@@ -96,16 +96,17 @@ pub fn failed_share(before: &Half, after: &Half, sections: Sections, threshold: 
 }
 
 /// A closed loop's user whose request hangs sends no other, so the share of such requests is always small.
-fn newly_hangs(before: &Half, after: &Half) -> bool {
-    let slowest_ms = |half: &Half| half.result.end_to_end_ms.as_ref().map_or(0.0, |all| all.max);
+fn newly_hangs(before: &MeasuredLevel, after: &MeasuredLevel) -> bool {
+    let slowest_ms = |measured: &MeasuredLevel| measured.result.end_to_end_ms.as_ref().map_or(0.0, |all| all.max);
     let limit_ms = OVERDUE_FACTOR * slowest_ms(before).max(slowest_ms(after));
-    let hangs = |half: &Half| {
+    let hangs = |measured: &MeasuredLevel| {
         let is_overdue = |request: &RequestRow| {
             request.was_cut_off() && (request.last_seen() - request.start()).as_millis() > limit_ms
         };
-        let mut complete = half.engine_level.passes.iter().map(|(_, pass)| *pass).filter(|pass| pass.complete);
+        let mut complete = measured.engine_level.passes.iter().map(|(_, pass)| *pass).filter(|pass| pass.complete);
         complete.any(|pass| {
-            half.engine_level
+            measured
+                .engine_level
                 .run
                 .requests_of(pass)
                 .1
@@ -116,7 +117,7 @@ fn newly_hangs(before: &Half, after: &Half) -> bool {
     hangs(after) && !hangs(before)
 }
 
-/// None where neither run stalled. A stall is an event and no noise, so it needs no interval.
+/// None where neither run stalled. A stall is not sampling noise, so its change has no interval.
 pub fn stalled_share(before: &LevelResult, after: &LevelResult, threshold: f64) -> Option<Change> {
     let [before, after] = [before, after].map(|result| result.stalls.as_ref().map_or(0.0, |stalls| stalls.share));
     let change = after - before;

@@ -1,11 +1,9 @@
-//! Which engine and level of one run is which of the other, and what has no partner.
+//! Matches the engines and levels of two runs, and lists those without a match.
 
 use serde::Serialize;
 
-use super::Side;
-use super::measure::Half;
-use crate::findings::results::EngineLevel;
-use crate::model::{LevelRecord, Manifest};
+use super::change::MeasuredLevel;
+use crate::model::{LevelRecord, LevelRole, Manifest};
 
 /// An engine at a level that was measured in only one run, or in neither.
 #[derive(Debug, Serialize)]
@@ -30,27 +28,25 @@ pub struct Matching<'a> {
     /// Positions in the two manifests' lists.
     pub engines: Vec<(usize, usize)>,
     pub levels: Vec<(usize, usize)>,
-    pub pairs: Vec<(Half<'a>, Half<'a>)>,
+    pub pairs: Vec<(MeasuredLevel<'a>, MeasuredLevel<'a>)>,
     pub unmatched: Vec<Unmatched>,
 }
 
 impl<'a> Matching<'a> {
-    pub fn of(before: (Side<'a>, &'a [EngineLevel<'a>]), after: (Side<'a>, &'a [EngineLevel<'a>])) -> Matching<'a> {
-        let (old, new) = (&before.0.run.manifest, &after.0.run.manifest);
+    pub fn of(
+        old: &Manifest,
+        new: &Manifest,
+        mut old_levels: Vec<MeasuredLevel<'a>>,
+        mut new_levels: Vec<MeasuredLevel<'a>>,
+    ) -> Matching<'a> {
         let engines = partners(&old.engines, &new.engines, |engine| engine.name.clone());
         let levels = matching_levels(old, new);
-        let measured = |(side, engine_levels): (Side<'a>, &'a [EngineLevel<'a>])| -> Vec<Half<'a>> {
-            let compared =
-                engine_levels.iter().filter(|engine_level| !side.run.manifest.is_calibration(engine_level.level));
-            compared.filter_map(|engine_level| Half::new(side, engine_level)).collect()
-        };
-        let (mut old_halves, mut new_halves) = (measured(before), measured(after));
         let (mut pairs, mut unmatched) = (Vec::new(), Vec::new());
         for (old_level, new_level) in levels.iter().copied() {
             for (old_engine, new_engine) in engines.iter().copied() {
                 let (engine, level) = (&new.engines[new_engine].name, &new.levels[new_level]);
-                let was = take(&mut old_halves, &old.engines[old_engine].name, old_level);
-                let is = take(&mut new_halves, engine, new_level);
+                let was = take(&mut old_levels, &old.engines[old_engine].name, old_level);
+                let is = take(&mut new_levels, engine, new_level);
                 // In a search, each engine plays only the levels that it needs.
                 let is_search = level.slo.as_ref().is_some_and(|slo| slo.search);
                 let reason = match (was, is) {
@@ -67,27 +63,32 @@ impl<'a> Matching<'a> {
                 unmatched.push(Unmatched { engine: engine.clone(), label: level.label.clone(), reason });
             }
         }
-        for (halves, reason) in [(old_halves, Absence::OnlyBefore), (new_halves, Absence::OnlyAfter)] {
-            let alone =
-                |half: Half| Unmatched { engine: half.result.engine.clone(), label: half.engine_level.label(), reason };
-            unmatched.extend(halves.into_iter().map(alone));
+        for (candidates, reason) in [(old_levels, Absence::OnlyBefore), (new_levels, Absence::OnlyAfter)] {
+            let alone = |measured: MeasuredLevel| Unmatched {
+                engine: measured.result.engine.clone(),
+                label: measured.result.label.clone(),
+                reason,
+            };
+            unmatched.extend(candidates.into_iter().map(alone));
         }
         Matching { engines, levels, pairs, unmatched }
     }
 }
 
-fn take<'a>(halves: &mut Vec<Half<'a>>, engine: &str, level: usize) -> Option<Half<'a>> {
-    let position = halves
-        .iter()
-        .position(|half| **half.engine_level.engine == *engine && half.engine_level.level as usize == level)?;
-    Some(halves.remove(position))
+fn take<'a>(candidates: &mut Vec<MeasuredLevel<'a>>, engine: &str, level: usize) -> Option<MeasuredLevel<'a>> {
+    let position = candidates.iter().position(|measured| {
+        **measured.engine_level.engine == *engine && measured.engine_level.level as usize == level
+    })?;
+    Some(candidates.remove(position))
 }
 
 /// By experiment and label, or failing that by label alone.
 fn matching_levels(old: &Manifest, new: &Manifest) -> Vec<(usize, usize)> {
     let by = |key: fn(&LevelRecord) -> (String, String)| {
         let mut pairs = partners(&old.levels, &new.levels, key);
-        pairs.retain(|(a, b)| !old.is_calibration(*a as u32) && !new.is_calibration(*b as u32));
+        pairs.retain(|(a, b)| {
+            old.role(*a as u32) != LevelRole::Calibration && new.role(*b as u32) != LevelRole::Calibration
+        });
         pairs
     };
     let exact = by(|level| (level.experiment.clone(), level.label.clone()));

@@ -3,15 +3,12 @@
 //! Both runs are cut into the same sections, and the interval comes from how the change varies between them.
 //! Latencies of consecutive requests are correlated, so an interval from single requests would be too narrow.
 
-use serde::Serialize;
-
-use super::Side;
+use super::change::{Change, ChangeVerdict, Measure, MeasuredLevel};
 use super::losses;
-use crate::findings::flow::counts_for_latency;
-use crate::findings::results::EngineLevel;
+use crate::findings::engine_level::EngineLevel;
 use crate::findings::sections::Sections;
 use crate::findings::stats::{self, NoInterval, Percentile, sectioning_margin, tail_log_margin};
-use crate::findings::{Distribution, Estimate, LevelResult};
+use crate::findings::{Distribution, Estimate};
 use crate::model::RequestRow;
 use crate::time::Nanos;
 
@@ -25,76 +22,12 @@ const MAX_UNJUDGED_RISE: f64 = 0.25;
 /// An engine that is overloaded only afterwards has regressed if its median latency rose by this much too.
 const MIN_OVERLOAD_RISE: f64 = 0.5;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Measure {
-    OutputTokensPerS,
-    InputTokensPerS,
-    RequestsPerS,
-    TtftP50Ms,
-    TtftP95Ms,
-    TpotP50Ms,
-    TpotP95Ms,
-    EndToEndP50Ms,
-    EndToEndP95Ms,
-    /// Failed, or still unanswered when the drain ended.
-    FailedShare,
-    /// Of the window, without any token while requests were open.
-    StalledShare,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum ChangeVerdict {
-    /// The whole interval lies beyond the threshold.
-    Worse,
-    Better,
-    /// The change is within the threshold, and its interval rules out a regression.
-    Same,
-    /// The interval reaches to both sides of the threshold, or a growing queue allows no interval.
-    Unclear,
-    TooFewSamples,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Change {
-    pub metric: Measure,
-    pub before: f64,
-    pub after: f64,
-    /// After ÷ before − 1; for a share, after − before.
-    pub change: f64,
-    pub interval: Option<(f64, f64)>,
-    pub verdict: ChangeVerdict,
-    /// It is not shown to be worse, and a regression in it cannot be ruled out either.
-    pub may_be_worse: bool,
-}
-
-/// One run's part in a pair.
-pub struct Half<'a> {
-    pub engine_level: &'a EngineLevel<'a>,
-    pub result: &'a LevelResult,
-}
-
 /// A metric in one run.
 struct Value {
     whole: f64,
     sections: Result<Vec<f64>, NoInterval>,
     /// For a latency of an open loop, the effective number of its samples.
     queueing_samples: Option<f64>,
-}
-
-impl Measure {
-    pub fn is_share(self) -> bool {
-        matches!(self, Measure::FailedShare | Measure::StalledShare)
-    }
-
-    pub fn is_rate(self) -> bool {
-        matches!(self, Measure::OutputTokensPerS | Measure::InputTokensPerS | Measure::RequestsPerS)
-    }
-
-    fn is_tail(self) -> bool {
-        matches!(self, Measure::TtftP95Ms | Measure::TpotP95Ms | Measure::EndToEndP95Ms)
-    }
 }
 
 /// The repeats, where both runs have as many and enough of them.
@@ -106,7 +39,7 @@ pub fn sections(before: &EngineLevel, after: &EngineLevel) -> Sections {
     }
 }
 
-pub fn changes(before: &Half, after: &Half, threshold: f64) -> Vec<Change> {
+pub fn changes(before: &MeasuredLevel, after: &MeasuredLevel, threshold: f64) -> Vec<Change> {
     let sections = sections(before.engine_level, after.engine_level);
     let mut changes = Vec::new();
     for ((metric, old), (_, new)) in before.values(sections).into_iter().zip(after.values(sections)) {
@@ -117,16 +50,7 @@ pub fn changes(before: &Half, after: &Half, threshold: f64) -> Vec<Change> {
     changes
 }
 
-impl<'a> Half<'a> {
-    /// None where no request started.
-    pub fn new(side: Side<'a>, engine_level: &'a EngineLevel<'a>) -> Option<Half<'a>> {
-        let result = side
-            .findings
-            .result(engine_level.engine, engine_level.level)
-            .filter(|result| result.requests.started > 0)?;
-        Some(Half { engine_level, result })
-    }
-
+impl MeasuredLevel<'_> {
     fn values(&self, sections: Sections) -> [(Measure, Option<Value>); 9] {
         let result = self.result;
         let written = |request: &RequestRow| request.output_tokens.unwrap_or(0).into();
@@ -147,7 +71,7 @@ impl<'a> Half<'a> {
     }
 
     /// For the sections, each request's amount is spread evenly over its life. Counted at one moment, a round of
-    /// requests that ends at a section's edge would pass for noise.
+    /// requests that ends at a section's edge would look like noise.
     fn rate(&self, rate: &Option<Estimate>, amount: fn(&RequestRow) -> f64, sections: Sections) -> Option<Value> {
         const PARTS: usize = 4;
         let (mut amounts, mut seconds) = (vec![0.0; sections.count()], vec![0.0; sections.count()]);
@@ -188,9 +112,9 @@ impl<'a> Half<'a> {
         let distribution = distribution.as_ref()?;
         let whole = percentile(distribution);
         let mut times = vec![Vec::new(); sections.count()];
-        for (section, place) in self.engine_level.sectioned(sections) {
-            let request = &self.engine_level.run.requests[place];
-            times[section].extend(of(request).filter(|_| counts_for_latency(request)).map(Nanos::as_millis));
+        for (section, position) in self.engine_level.sectioned(sections) {
+            let request = &self.engine_level.run.requests[position];
+            times[section].extend(of(request).filter(|_| request.counts_for_latency()).map(Nanos::as_millis));
         }
         let in_section = |times: Vec<f64>| Some(percentile(&stats::distribution(times)?).value);
         let sections = match whole.no_interval {
@@ -203,7 +127,7 @@ impl<'a> Half<'a> {
     }
 }
 
-/// Half the width of the interval of the logarithm of after ÷ before.
+/// MeasuredLevel the width of the interval of the logarithm of after ÷ before.
 fn log_margin(metric: Measure, before: &Value, after: &Value) -> Option<f64> {
     let (old, new) = (before.sections.as_ref().ok()?, after.sections.as_ref().ok()?);
     let pairs = old.iter().zip(new);

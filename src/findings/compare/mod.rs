@@ -1,28 +1,26 @@
-//! The change from one run to another: each metric with its interval, what differed in the set-up, and whether it
-//! is a regression.
+//! The change from one run to another: each metric with its interval, and whether it is a regression.
 
+mod change;
+mod confounders;
 mod losses;
 mod matching;
 mod measure;
-mod setup;
 
 use serde::Serialize;
 
+pub use change::{Change, ChangeVerdict, Measure, MeasuredLevel};
+pub use confounders::Confounder;
 pub use matching::{Absence, Unmatched};
 #[cfg(test)]
 pub use measure::changes;
-pub use measure::{Change, ChangeVerdict, Half, Measure};
-pub use setup::Difference;
 
 use self::matching::Matching;
-use super::results::EngineLevel;
+use super::Findings;
+use super::engine_level::EngineLevel;
 use super::sections::Sections;
-use super::{Findings, WarningKind};
-use crate::error::{Error, Result};
-use crate::model::{Run, Status};
-use crate::text::listed;
+use super::warnings::{Warning, WarningKind};
+use crate::model::{LevelRole, Status};
 
-/// The doubts about one run that also make a comparison with it doubtful.
 const CARRIED_OVER: [WarningKind; 12] = [
     WarningKind::ShortWindow,
     WarningKind::Stalled,
@@ -38,15 +36,6 @@ const CARRIED_OVER: [WarningKind; 12] = [
     WarningKind::Unfinished,
 ];
 
-const NO_REPEATS: &str = "an engine can settle into another rhythm at each start, which these intervals leave out; \
-                          to count that as noise, run both with --set window.repeats=3";
-
-#[derive(Clone, Copy)]
-pub struct Side<'a> {
-    pub run: &'a Run,
-    pub findings: &'a Findings,
-}
-
 #[derive(Serialize)]
 pub struct Comparison {
     pub before: String,
@@ -56,10 +45,18 @@ pub struct Comparison {
     pub regression: bool,
     /// Besides the changes that may be worse, why a regression cannot be ruled out.
     pub obstacles: Vec<Obstacle>,
-    pub results: Vec<Pair>,
+    pub results: Vec<LevelChanges>,
     pub unmatched: Vec<Unmatched>,
-    pub differences: Vec<Difference>,
-    pub warnings: Vec<String>,
+    #[serde(skip)]
+    pub confounders: Vec<Confounder>,
+    /// A figure is worse by an interval that comes from the quarters of a window, and not from repeats.
+    #[serde(skip)]
+    pub is_worse_without_repeats: bool,
+    /// Each position in the first manifest's list, with its position in the second's.
+    #[serde(skip)]
+    pub matched_engines: Vec<(usize, usize)>,
+    #[serde(skip)]
+    pub matched_levels: Vec<(usize, usize)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -85,7 +82,7 @@ pub enum Obstacle {
 
 /// One engine at one level, in both runs.
 #[derive(Serialize)]
-pub struct Pair {
+pub struct LevelChanges {
     pub engine: String,
     pub label: String,
     pub changes: Vec<Change>,
@@ -93,52 +90,50 @@ pub struct Pair {
     pub unanswered: (u64, u64),
 }
 
-impl Pair {
+impl LevelChanges {
     pub fn is_worse(&self) -> bool {
         self.changes.iter().any(|change| change.verdict == ChangeVerdict::Worse)
     }
 }
 
 impl Comparison {
-    pub fn of(before: Side, after: Side, threshold: f64) -> Result<Comparison> {
+    /// None if no engine was measured at the same level in both runs.
+    pub fn of(before: &Findings, after: &Findings, threshold: f64) -> Option<Comparison> {
         let (old, new) = (&before.run.manifest, &after.run.manifest);
-        let (old_engine_levels, new_engine_levels) = (EngineLevel::all(before.run), EngineLevel::all(after.run));
+        let (old_levels, new_levels) = (EngineLevel::all(&before.run), EngineLevel::all(&after.run));
         let Matching { engines, levels, pairs, unmatched } =
-            Matching::of((before, &old_engine_levels), (after, &new_engine_levels));
+            Matching::of(old, new, measured(before, &old_levels), measured(after, &new_levels));
         let has_lost_level = unmatched.iter().any(|missing| missing.reason == Absence::LostAfter);
         if pairs.is_empty() && !has_lost_level {
-            return Err(nothing_in_common(before.run, after.run));
+            return None;
         }
-        let compare = |(a, b): &(Half, Half)| Pair {
-            engine: either(a.engine_level.engine, b.engine_level.engine),
-            label: either(&a.engine_level.label(), &b.engine_level.label()),
+        let compare = |(a, b): &(MeasuredLevel, MeasuredLevel)| LevelChanges {
+            engine: either(&a.result.engine, &b.result.engine),
+            label: either(&a.result.label, &b.result.label),
             changes: measure::changes(a, b, threshold),
             unanswered: (a.result.requests.unanswered, b.result.requests.unanswered),
         };
-        let results: Vec<Pair> = pairs.iter().map(compare).collect();
-        let engines: Vec<_> = engines.iter().map(|(a, b)| (&old.engines[*a], &new.engines[*b])).collect();
-        let differences = setup::differences(old, new, &engines, &levels);
-        let levels: Vec<_> = levels.iter().map(|(a, b)| (&old.levels[*a], &new.levels[*b])).collect();
-        let mut warnings = setup::doubts(old, new, &engines, &levels);
-        warnings.extend(left_out(&unmatched));
-        warnings.extend(carried_over(before, after));
-        let lacks_repeats =
-            |(a, b): &(Half, Half)| measure::sections(a.engine_level, b.engine_level) == Sections::Quarters;
-        let is_worse_by_interval = |pair: &Pair| {
+        let results: Vec<LevelChanges> = pairs.iter().map(compare).collect();
+        let engine_records: Vec<_> = engines.iter().map(|(a, b)| (&old.engines[*a], &new.engines[*b])).collect();
+        let level_records: Vec<_> = levels.iter().map(|(a, b)| (&old.levels[*a], &new.levels[*b])).collect();
+        let confounders = confounders::find(old, new, &engine_records, &level_records);
+        let lacks_repeats = |(a, b): &(MeasuredLevel, MeasuredLevel)| {
+            measure::sections(a.engine_level, b.engine_level) == Sections::Quarters
+        };
+        let is_worse_by_interval = |pair: &LevelChanges| {
             pair.changes.iter().any(|change| change.verdict == ChangeVerdict::Worse && !change.metric.is_share())
         };
-        if results.iter().zip(&pairs).any(|(result, pair)| is_worse_by_interval(result) && lacks_repeats(pair)) {
-            warnings.push(NO_REPEATS.into());
-        }
+        let is_worse_without_repeats =
+            results.iter().zip(&pairs).any(|(result, pair)| is_worse_by_interval(result) && lacks_repeats(pair));
         let obstacles = [
             (Obstacle::Unmatched, !unmatched.is_empty()),
-            (Obstacle::DifferentRequests, setup::sent_different_requests(old, new, &levels)),
+            (Obstacle::DifferentRequests, confounders.contains(&Confounder::Requests)),
             (Obstacle::PartialRun, old.status == Status::Partial || new.status == Status::Partial),
             (Obstacle::SloMissed, pairs.iter().any(newly_misses_slo)),
             (Obstacle::LessWork, pairs.iter().any(|pair| did_less_work(pair, threshold))),
         ];
         let obstacles: Vec<Obstacle> = obstacles.iter().filter(|(_, holds)| *holds).map(|(which, _)| *which).collect();
-        let regression = has_lost_level || results.iter().any(Pair::is_worse);
+        let regression = has_lost_level || results.iter().any(LevelChanges::is_worse);
         let is_open = results.iter().flat_map(|pair| &pair.changes).any(|change| change.may_be_worse);
         let conclusion = if regression {
             Conclusion::Regression
@@ -147,7 +142,7 @@ impl Comparison {
         } else {
             Conclusion::NoRegression
         };
-        Ok(Comparison {
+        Some(Comparison {
             before: before.run.path.display().to_string(),
             after: after.run.path.display().to_string(),
             threshold,
@@ -156,22 +151,24 @@ impl Comparison {
             obstacles,
             results,
             unmatched,
-            differences,
-            warnings,
+            confounders,
+            is_worse_without_repeats,
+            matched_engines: engines,
+            matched_levels: levels,
         })
     }
 
-    pub fn changes(&self) -> impl Iterator<Item = (&Pair, &Change)> {
+    pub fn changes(&self) -> impl Iterator<Item = (&LevelChanges, &Change)> {
         self.results.iter().flat_map(|pair| pair.changes.iter().map(move |change| (pair, change)))
     }
 
     /// The changes with that verdict.
-    pub fn that_are(&self, verdict: ChangeVerdict) -> impl Iterator<Item = (&Pair, &Change)> {
+    pub fn that_are(&self, verdict: ChangeVerdict) -> impl Iterator<Item = (&LevelChanges, &Change)> {
         self.changes().filter(move |(_, change)| change.verdict == verdict)
     }
 }
 
-fn newly_misses_slo((before, after): &(Half, Half)) -> bool {
+fn newly_misses_slo((before, after): &(MeasuredLevel, MeasuredLevel)) -> bool {
     before
         .result
         .slo
@@ -180,9 +177,9 @@ fn newly_misses_slo((before, after): &(Half, Half)) -> bool {
         .is_some_and(|(before, after)| before.passed && !after.passed)
 }
 
-fn did_less_work((before, after): &(Half, Half), threshold: f64) -> bool {
-    let share = |half: &Half| {
-        let counts = &half.result.requests;
+fn did_less_work((before, after): &(MeasuredLevel, MeasuredLevel), threshold: f64) -> bool {
+    let share = |measured: &MeasuredLevel| {
+        let counts = &measured.result.requests;
         let not_sent = counts.outcomes.get(&crate::model::Outcome::NotSent).copied().unwrap_or(0);
         (counts.short + not_sent) as f64 / counts.started as f64
     };
@@ -193,45 +190,17 @@ fn either(before: &str, after: &str) -> String {
     if before == after { before.to_owned() } else { format!("{before} → {after}") }
 }
 
-fn left_out(unmatched: &[Unmatched]) -> Vec<String> {
-    let reasons = [
-        (Absence::LostAfter, "planned after, and never measured"),
-        (Absence::OnlyBefore, "measured only before, and so not compared"),
-        (Absence::OnlyAfter, "measured only after, and so not compared"),
-        (Absence::InNeither, "planned in both runs, and measured in neither"),
-    ];
-    let warning = |(reason, wording): (Absence, &str)| {
-        let absent = unmatched.iter().filter(|absent| absent.reason == reason);
-        let names: Vec<String> = absent.map(|absent| format!("{} at {}", absent.engine, absent.label)).collect();
-        match names.len() {
-            0 => None,
-            1..=4 => Some(format!("{wording}: {}", names.join("; "))),
-            count => Some(format!("{wording}: {}; and {} more", names[..3].join("; "), count - 3)),
-        }
-    };
-    reasons.into_iter().filter_map(warning).collect()
+/// The warnings about a run that also put a comparison with it in doubt.
+pub fn relevant_warnings(findings: &Findings) -> Vec<Warning> {
+    findings.warnings().iter().filter(|warning| CARRIED_OVER.contains(&warning.problem.kind())).cloned().collect()
 }
 
-fn carried_over(before: Side, after: Side) -> Vec<String> {
-    let [before, after] = [before, after].map(|Side { run, findings }| {
-        let doubts = findings.warnings.iter().filter(|warning| CARRIED_OVER.contains(&warning.code));
-        doubts.map(|warning| warning.sentence(&run.manifest)).collect::<Vec<_>>()
-    });
-    let earlier =
-        before.iter().map(|doubt| if after.contains(doubt) { doubt.clone() } else { format!("before, {doubt}") });
-    earlier.chain(after.iter().filter(|doubt| !before.contains(doubt)).map(|doubt| format!("after, {doubt}"))).collect()
-}
-
-fn nothing_in_common(before: &Run, after: &Run) -> Error {
-    let contents = |run: &Run| {
-        let engines = listed(run.manifest.engines.iter().map(|engine| &engine.name));
-        let levels = listed(run.manifest.levels.iter().take(6).map(|level| &level.label));
-        format!("{} has {engines} at {levels}", run.path.display())
+/// The levels of a run that can be compared.
+fn measured<'a>(findings: &'a Findings, engine_levels: &'a [EngineLevel<'a>]) -> Vec<MeasuredLevel<'a>> {
+    let measured = |engine_level: &'a EngineLevel<'a>| {
+        let result = findings.result(engine_level.engine, engine_level.level)?;
+        let is_compared = result.requests.started > 0 && engine_level.role() != LevelRole::Calibration;
+        is_compared.then_some(MeasuredLevel { engine_level, result })
     };
-    Error::input(format!(
-        "no engine was measured at the same level in both runs: {}; {}",
-        contents(before),
-        contents(after)
-    ))
-    .help("run the same workload in both, and give the engines the same names, as in --engine NAME=URL")
+    engine_levels.iter().filter_map(measured).collect()
 }

@@ -1,10 +1,10 @@
 //! Whether more slots would help an engine whose slots are all busy. They add throughput only if a larger batch does.
 
-use super::{BatchSpeed, MoreSlots};
-use crate::findings::flow::counts_for_latency;
-use crate::findings::results::EngineLevel;
+use super::observations::{BatchSpeed, MoreSlots};
+use crate::findings::cold_start;
+use crate::findings::engine_level::EngineLevel;
+use crate::findings::results::LevelResult;
 use crate::findings::stats::median;
-use crate::findings::{Findings, LevelResult};
 use crate::model::RequestRow;
 use crate::time::Nanos;
 
@@ -13,13 +13,8 @@ const PREFILL_BOUND_SHARE: f64 = 0.6;
 /// A batch within this share of the largest counts as full.
 const FULL_SHARE: f64 = 0.75;
 
-/// `cells` are all of the run's, since lighter levels show the same engine at smaller batches.
-pub fn more_slots(
-    engine_level: &EngineLevel,
-    engine_levels: &[EngineLevel],
-    result: &LevelResult,
-    findings: &Findings,
-) -> MoreSlots {
+/// `engine_levels` are all of the run's, since lighter levels show the same engine at smaller batches.
+pub fn more_slots(engine_level: &EngineLevel, engine_levels: &[EngineLevel], result: &LevelResult) -> MoreSlots {
     if result.slo.as_ref().is_some_and(|slo| slo.passed) {
         return MoreSlots::NotNeeded;
     }
@@ -44,7 +39,7 @@ pub fn more_slots(
     smaller.retain(|speed| speed.requests <= full.requests / 2.0 + 0.1);
     let nearest = smaller.iter().map(|speed| speed.requests).fold(0.0, f64::max);
     let alone = || {
-        let start = findings.cold_start.iter().find(|start| start.engine == result.engine)?;
+        let start = cold_start::of_engine(engine_level.run.manifest.engine(&result.engine)?)?;
         let tpot_ms = start.next_requests.decode_ms_per_token.filter(|ms| *ms > 0.0 && full.requests >= 1.5)?;
         Some(BatchSpeed { requests: 1.0, tokens_per_s: 1e3 / tpot_ms })
     };
@@ -62,7 +57,7 @@ fn typical<'a>(speeds: impl Iterator<Item = &'a BatchSpeed> + Clone) -> Option<B
 /// Of the time that requests held a slot, where the engine says when their prefill began.
 fn prefill_share(engine_level: &EngineLevel) -> Option<f64> {
     let (mut prefill, mut whole) = (Nanos::ZERO, Nanos::ZERO);
-    for request in engine_level.measured().filter(|request| counts_for_latency(request)) {
+    for request in engine_level.measured().filter(|request| request.counts_for_latency()) {
         if let Some(first_token) = request.first_token_ns {
             prefill = prefill + (first_token - request.began_computing());
             whole = whole + (request.last_seen() - request.began_computing());
@@ -77,7 +72,7 @@ fn batch_speeds(engine_level: &EngineLevel) -> Vec<BatchSpeed> {
     for (_, pass) in &engine_level.passes {
         let requests = engine_level.run.requests_of(pass).1;
         let decode_seconds = DecodeSeconds::of(requests);
-        for request in requests.iter().filter(|request| counts_for_latency(request)) {
+        for request in requests.iter().filter(|request| request.counts_for_latency()) {
             let Some(((first, last), tpot)) = request.first_token_ns.zip(request.last_token_ns).zip(request.tpot())
             else {
                 continue;

@@ -1,34 +1,23 @@
 //! What each engine did when its KV cache ran out: to which requests, when, at what cost, and whether it recovered.
 
-mod marks;
+mod incidents;
 
 use serde::Serialize;
 
-pub use self::marks::{Mark, stall};
-use super::flow::{Flows, RequestFlow};
-use super::footprint::{Ledger, own_tokens};
-use super::gauges;
-use super::path::Facts;
-use super::results::EngineLevel;
+pub use self::incidents::{Behaviour, Incident, stall};
+use super::engine_level::EngineLevel;
+use super::occupancy::{Occupancy, own_tokens};
+use super::path::Observed;
 use super::stats::Basis;
-use crate::model::{KvPool, Metric, RequestRow};
+use super::tokens::{StreamStats, TokenStats};
+use crate::model::{KvPool, LevelRole, Metric, RequestRow, Run};
 use crate::time::Nanos;
 
-/// What befalls several requests within this time is one event.
-const ONE_MOMENT: Nanos = Nanos::millis(100);
+/// Incidents of one kind within this time are one event.
+const MAX_EVENT_SPREAD: Nanos = Nanos::millis(100);
 
 /// `summary.json` lists the first so many events of a level, and so many requests of each.
 const MAX_LISTED_EVENTS: usize = 100;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Behaviour {
-    Queued,
-    Preempted,
-    Cut,
-    Rejected,
-    Failed,
-}
 
 /// One engine at one level that was meant to overload it, or at which it ran out.
 #[derive(Clone, Debug, Serialize)]
@@ -65,12 +54,12 @@ pub struct Exhaustion {
     pub lost_tokens: u64,
     /// The tokens of whole answers.
     pub goodput_tokens_per_s: Option<f64>,
-    /// Whether it wrote a whole answer after its last refusal or failure. None if it had no cause or no chance.
+    /// Whether it wrote a whole answer after its last refusal or failure. None if there was none, or no later request.
     pub recovered: Option<bool>,
     pub event_count: usize,
     pub events: Vec<ExhaustionEvent>,
     #[serde(skip)]
-    pub marks: Vec<Mark>,
+    pub incidents: Vec<Incident>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -86,79 +75,66 @@ pub struct ExhaustionEvent {
     pub basis: Basis,
 }
 
-impl Behaviour {
-    pub fn name(self) -> &'static str {
-        match self {
-            Behaviour::Queued => "queued",
-            Behaviour::Preempted => "preempted",
-            Behaviour::Cut => "cut",
-            Behaviour::Rejected => "rejected",
-            Behaviour::Failed => "failed",
-        }
-    }
-}
-
-pub fn find(engine_levels: &[EngineLevel], flows: &Flows, observed: &[Option<Facts>]) -> Vec<Exhaustion> {
+pub fn find(run: &Run, token_stats: &TokenStats, observed: &Observed) -> Vec<Exhaustion> {
+    let engine_levels = EngineLevel::all(run);
     let mut found: Vec<(&EngineLevel, Exhaustion)> = engine_levels
         .iter()
-        .filter_map(|engine_level| Some((engine_level, exhaustion(engine_level, flows, observed)?)))
+        .filter_map(|engine_level| Some((engine_level, exhaustion(engine_level, token_stats, observed)?)))
         .collect();
     let sweep = |engine_level: &EngineLevel| {
         engine_level.run.manifest.level(engine_level.level).map(|level| (level.experiment.clone(), level.case.clone()))
     };
     found.sort_by_key(|(_, exhaustion)| exhaustion.demand_tokens);
-    let mut fallen = Vec::new();
+    let mut sweeps_that_ran_out = Vec::new();
     for (engine_level, exhaustion) in found.iter_mut().filter(|(_, exhaustion)| !exhaustion.behaviour.is_empty()) {
         let key = (engine_level.engine, sweep(engine_level));
-        exhaustion.is_cliff = !fallen.contains(&key);
-        fallen.push(key);
+        exhaustion.is_cliff = !sweeps_that_ran_out.contains(&key);
+        sweeps_that_ran_out.push(key);
     }
     found.sort_by_key(|(engine_level, _)| {
-        (
-            engine_level.level,
-            engine_level.run.manifest.engines.iter().position(|engine| *engine.name == **engine_level.engine),
-        )
+        (engine_level.level, engine_level.run.manifest.engine_index(engine_level.engine))
     });
     found.into_iter().map(|(_, exhaustion)| exhaustion).collect()
 }
 
-fn exhaustion(engine_level: &EngineLevel, flows: &Flows, observed: &[Option<Facts>]) -> Option<Exhaustion> {
-    let (pass_flows, flows) = (&flows.passes, &flows.requests[..]);
+fn exhaustion(engine_level: &EngineLevel, token_stats: &TokenStats, observed: &Observed) -> Option<Exhaustion> {
+    let (pass_series, token_stats) = (&token_stats.passes, &token_stats.requests[..]);
     let (run, passes) = (engine_level.run, || engine_level.passes.iter().map(|(_, pass)| *pass));
-    let is_meant = run.manifest.level(engine_level.level)?.overload;
-    let found: Vec<marks::Found> = passes().map(|pass| marks::find(run, pass, flows, observed, is_meant)).collect();
-    let marks: Vec<Mark> = found.iter().flat_map(|found| found.marks.iter().copied()).collect();
+    let is_overload_test = engine_level.role() == LevelRole::Overload;
+    let found: Vec<incidents::PassIncidents> =
+        passes().map(|pass| incidents::find(run, pass, token_stats, observed, is_overload_test)).collect();
+    let incidents: Vec<Incident> = found.iter().flat_map(|found| found.incidents.iter().copied()).collect();
     let preemptions = found.iter().filter_map(|found| found.preemptions).reduce(u64::saturating_add);
-    let mut behaviour: Vec<Behaviour> = marks.iter().map(|mark| mark.behaviour).collect();
+    let mut behaviour: Vec<Behaviour> = incidents.iter().map(|incident| incident.behaviour).collect();
     behaviour.extend((preemptions > Some(0)).then_some(Behaviour::Preempted));
     behaviour.sort();
     behaviour.dedup();
-    if behaviour.is_empty() && !is_meant {
+    if behaviour.is_empty() && !is_overload_test {
         return None;
     }
-    let of = |behaviour: Behaviour| marks.iter().filter(move |mark| mark.behaviour == behaviour);
-    let seconds = |behaviour| of(behaviour).map(|mark| (mark.until - mark.from).as_secs());
+    let of = |behaviour: Behaviour| incidents.iter().filter(move |incident| incident.behaviour == behaviour);
+    let seconds = |behaviour| of(behaviour).map(|incident| (incident.until - incident.from).as_secs());
     let affected = |behaviour: &Behaviour| {
-        of(*behaviour).map(|mark| mark.position).collect::<std::collections::BTreeSet<_>>().len()
+        of(*behaviour).map(|incident| incident.position).collect::<std::collections::BTreeSet<_>>().len()
     };
-    let lost = marks
+    let lost = incidents
         .iter()
-        .filter(|mark| mark.behaviour >= Behaviour::Cut)
-        .map(|mark| lost_tokens(&run.requests[mark.position]));
+        .filter(|incident| incident.behaviour >= Behaviour::Cut)
+        .map(|incident| lost_tokens(&run.requests[incident.position]));
     let held = engine_level
         .passes
         .iter()
-        .flat_map(|(position, _)| &pass_flows[*position].held_tokens)
+        .flat_map(|(position, _)| &pass_series[*position].held_tokens)
         .fold(0.0, |most, held| held.max(most));
     let capacity_tokens = passes().find_map(|pass| pass.kv_tokens);
-    let gauge = passes()
-        .flat_map(|pass| gauges::series(run, engine_level.engine, Metric::KvUsage, pass.start_ns..=pass.end_ns));
+    let gauge =
+        passes().flat_map(|pass| run.metrics.series(engine_level.engine, Metric::KvUsage, pass.start_ns..=pass.end_ns));
     let gauge = gauge.map(|point| point.value).reduce(f64::max);
     // Blocks that requests share count once in a gauge, and once for each of them here.
     let shares_nothing = engine_level.requests().all(|(_, request)| request.ideal_cached_tokens == 0);
     let derived = capacity_tokens.map(|capacity| (held / capacity as f64).min(1.0));
     let derived = derived.filter(|derived| gauge.is_none_or(|gauge| shares_nothing && *derived > gauge + 0.05));
-    let events = events(engine_level, &marks);
+    let events = events(engine_level, &incidents);
     Some(Exhaustion {
         engine: engine_level.engine.to_string(),
         level: engine_level.level,
@@ -179,16 +155,16 @@ fn exhaustion(engine_level: &EngineLevel, flows: &Flows, observed: &[Option<Fact
         stalled_s: seconds(Behaviour::Preempted).fold(0.0, |sum, stall| sum + stall),
         longest_stall_s: seconds(Behaviour::Preempted).fold(0.0, f64::max),
         lost_tokens: lost.sum(),
-        goodput_tokens_per_s: goodput(engine_level, flows),
-        recovered: recovered(engine_level, &marks),
+        goodput_tokens_per_s: goodput(engine_level, token_stats),
+        recovered: recovered(engine_level, &incidents),
         event_count: events.len(),
         events: events.into_iter().take(MAX_LISTED_EVENTS).collect(),
-        marks,
+        incidents,
     })
 }
 
 fn is_whole(request: &RequestRow) -> bool {
-    request.is_ok() && !marks::is_cut(request)
+    request.is_ok() && !incidents::is_cut(request)
 }
 
 fn lost_tokens(request: &RequestRow) -> u64 {
@@ -202,7 +178,7 @@ fn demand(engine_level: &EngineLevel) -> u64 {
         let wanted = |request: &RequestRow| {
             Some((request.sent_ns?, request.last_seen(), own_tokens(engine_level.run, pass, request)))
         };
-        let peak = Ledger::new(engine_level.run.requests_of(pass).1.iter().filter_map(wanted)).peak();
+        let peak = Occupancy::new(engine_level.run.requests_of(pass).1.iter().filter_map(wanted)).peak();
         let first_of_each_user =
             engine_level.run.requests_of(pass).1.iter().filter(|request| request.due_ns == pass.start_ns);
         peak.max(first_of_each_user.map(|request| own_tokens(engine_level.run, pass, request)).sum())
@@ -210,15 +186,18 @@ fn demand(engine_level: &EngineLevel) -> u64 {
     engine_level.passes.iter().map(peak).max().unwrap_or(0)
 }
 
-fn goodput(engine_level: &EngineLevel, flows: &[RequestFlow]) -> Option<f64> {
+fn goodput(engine_level: &EngineLevel, token_stats: &[StreamStats]) -> Option<f64> {
     let whole = engine_level.requests().filter(|(_, request)| is_whole(request));
-    let tokens = whole.fold(0.0, |sum, (position, _)| sum + flows[position].window_tokens);
+    let tokens = whole.fold(0.0, |sum, (position, _)| sum + token_stats[position].window_tokens);
     let seconds: f64 = engine_level.passes.iter().map(|(_, pass)| pass.window_seconds()).sum();
     (seconds > 0.0).then(|| tokens / seconds)
 }
 
-fn recovered(engine_level: &EngineLevel, marks: &[Mark]) -> Option<bool> {
-    let last = marks.iter().filter(|mark| mark.behaviour >= Behaviour::Rejected).max_by_key(|mark| mark.until)?;
+fn recovered(engine_level: &EngineLevel, incidents: &[Incident]) -> Option<bool> {
+    let last = incidents
+        .iter()
+        .filter(|incident| incident.behaviour >= Behaviour::Rejected)
+        .max_by_key(|incident| incident.until)?;
     if engine_level.requests().any(|(_, request)| is_whole(request) && request.last_token_ns > Some(last.until)) {
         return Some(true);
     }
@@ -229,22 +208,25 @@ fn recovered(engine_level: &EngineLevel, marks: &[Mark]) -> Option<bool> {
     is_down.then_some(false)
 }
 
-fn events(engine_level: &EngineLevel, marks: &[Mark]) -> Vec<ExhaustionEvent> {
-    let mut marks = marks.to_vec();
-    marks.sort_by_key(|mark| (mark.behaviour, mark.from));
+fn events(engine_level: &EngineLevel, incidents: &[Incident]) -> Vec<ExhaustionEvent> {
+    let mut incidents = incidents.to_vec();
+    incidents.sort_by_key(|incident| (incident.behaviour, incident.from));
     let mut events: Vec<ExhaustionEvent> = Vec::new();
-    for mark in marks {
-        let request = &engine_level.run.requests[mark.position];
-        if events.last().is_none_or(|last| last.behaviour != mark.behaviour || mark.from - last.time_ns > ONE_MOMENT) {
+    for incident in incidents {
+        let request = &engine_level.run.requests[incident.position];
+        if events
+            .last()
+            .is_none_or(|last| last.behaviour != incident.behaviour || incident.from - last.time_ns > MAX_EVENT_SPREAD)
+        {
             let pass = engine_level.passes.iter().find(|(_, pass)| pass.repeat == request.repeat);
             events.push(ExhaustionEvent {
-                behaviour: mark.behaviour,
+                behaviour: incident.behaviour,
                 repeat: request.repeat,
-                time_ns: mark.from,
-                after_s: pass.map_or(0.0, |(_, pass)| (mark.from - pass.start_ns).as_secs()),
+                time_ns: incident.from,
+                after_s: pass.map_or(0.0, |(_, pass)| (incident.from - pass.start_ns).as_secs()),
                 requests: 0,
                 request_ids: Vec::new(),
-                basis: mark.basis,
+                basis: incident.basis,
             });
         }
         if let Some(event) = events.last_mut() {

@@ -1,13 +1,14 @@
 //! Where one request's time went and why, from the best evidence that the run has of it.
 
-mod sentences;
+mod choice;
 mod unprobed;
 
 use std::collections::HashMap;
 
 use serde::Serialize;
 
-use super::path::{Breakdown, ClientTimes, Facts, Index, RequestPath, Stall};
+pub use self::choice::{MedianRequest, RequestSearch, time_taken};
+use super::path::{Breakdown, ClientTimes, Decisions, Index, RequestPath, Stall};
 use crate::error::Result;
 use crate::model::{PassRow, RequestRow, Run};
 use crate::time::Nanos;
@@ -25,8 +26,18 @@ pub struct Explanation {
     /// The longest first.
     pub stalls: Vec<Stall>,
     /// What probes saw the engine decide.
-    pub facts: Option<Facts>,
-    pub sentences: Vec<String>,
+    pub facts: Option<Decisions>,
+    #[serde(skip)]
+    pub request: RequestRow,
+    /// How many tokens had come by each of its events.
+    #[serde(skip)]
+    pub tokens_by_event: Vec<u64>,
+    /// How many other requests the engine had when it was sent.
+    #[serde(skip)]
+    pub open_when_sent: usize,
+    /// None where its level completed too few requests.
+    #[serde(skip)]
+    pub median_request: Option<MedianRequest>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -41,52 +52,52 @@ pub enum Evidence {
 }
 
 impl Explanation {
-    /// Of the request at this position in the run's.
+    /// Of the request at this position in the run.
     pub fn of(run: &Run, position: usize) -> Result<Option<Explanation>> {
-        let mut subjects = Subjects::read(run, [position].into_iter())?;
+        let mut followed_requests = FollowedRequests::read(run, [position].into_iter())?;
         run.spans(|pass, spans| {
-            if subjects.any_in(pass) {
-                subjects.follow(pass, &Index::new(spans));
+            if followed_requests.any_in(pass) {
+                followed_requests.follow(pass, &Index::new(spans));
             }
         })?;
-        Ok(subjects.explain(position))
+        Ok(followed_requests.explain(position))
     }
 }
 
-/// The few requests that are looked at closely, by their positions in the run's.
-pub(super) struct Subjects<'a> {
+/// The few requests whose tokens and paths are kept, by their positions in the run.
+pub(super) struct FollowedRequests<'a> {
     run: &'a Run,
-    chosen: HashMap<usize, Subject>,
+    chosen: HashMap<usize, Followed>,
 }
 
 #[derive(Default)]
-struct Subject {
+struct Followed {
     /// Each event with output, and the tokens that had come by then.
     times: Vec<Nanos>,
     tokens: Vec<u64>,
     path: Option<RequestPath>,
 }
 
-impl Subject {
+impl Followed {
     fn client_times(&self, request: &RequestRow) -> ClientTimes<'_> {
         let end = request.last_seen();
         ClientTimes { sent: request.sent_ns.unwrap_or(end), tokens: &self.times, end }
     }
 }
 
-impl<'a> Subjects<'a> {
-    pub fn read(run: &'a Run, positions: impl Iterator<Item = usize>) -> Result<Subjects<'a>> {
+impl<'a> FollowedRequests<'a> {
+    pub fn read(run: &'a Run, positions: impl Iterator<Item = usize>) -> Result<FollowedRequests<'a>> {
         let positions: Vec<usize> = positions.collect();
-        let mut chosen: HashMap<usize, Subject> =
-            positions.iter().map(|position| (*position, Subject::default())).collect();
+        let mut chosen: HashMap<usize, Followed> =
+            positions.iter().map(|position| (*position, Followed::default())).collect();
         run.some_answers(positions.into_iter(), |position, events| {
-            let Some(Subject { times, tokens, .. }) = chosen.get_mut(&position) else { return };
+            let Some(Followed { times, tokens, .. }) = chosen.get_mut(&position) else { return };
             for event in events {
                 times.push(event.time_ns);
                 tokens.push(tokens.last().unwrap_or(&0) + u64::from(event.tokens));
             }
         })?;
-        Ok(Subjects { run, chosen })
+        Ok(FollowedRequests { run, chosen })
     }
 
     fn any_in(&self, pass: &PassRow) -> bool {
@@ -97,9 +108,9 @@ impl<'a> Subjects<'a> {
     /// Finds the paths of those that ran in `pass`.
     pub fn follow(&mut self, pass: &PassRow, index: &Index) {
         let (first, requests) = self.run.requests_of(pass);
-        for (position, subject) in &mut self.chosen {
+        for (position, followed) in &mut self.chosen {
             if let Some(request) = position.checked_sub(first).and_then(|at| requests.get(at)) {
-                subject.path = index.path(&request.request_id, subject.client_times(request));
+                followed.path = index.path(&request.request_id, followed.client_times(request));
             }
         }
     }
@@ -109,19 +120,24 @@ impl<'a> Subjects<'a> {
     }
 
     pub fn explain(&self, position: usize) -> Option<Explanation> {
-        let (request, subject) = (self.run.requests.get(position)?, self.chosen.get(&position)?);
+        let (request, followed) = (self.run.requests.get(position)?, self.chosen.get(&position)?);
         let peers = self.run.peers_of(request);
         let is_whole = |path: &&RequestPath| {
             path.facts.is_some() && path.stages.accounted().is_some_and(|share| share >= ENOUGH_ACCOUNTED)
         };
-        let (evidence, stages, stalls, facts) = match subject.path.as_ref().filter(is_whole) {
+        let (evidence, stages, stalls, facts) = match followed.path.as_ref().filter(is_whole) {
             Some(path) => (Evidence::Probes, path.stages.clone(), path.stalls.clone(), path.facts.clone()),
             None => {
-                let (evidence, stages, stalls) = unprobed::account(request, peers, subject.client_times(request));
+                let (stages, stalls) = unprobed::stages_and_stalls(request, peers, followed.client_times(request));
+                let evidence =
+                    if unprobed::has_reported_phases(request) { Evidence::Reported } else { Evidence::Client };
                 (evidence, stages, stalls, None)
             }
         };
-        let mut explanation = Explanation {
+        let was_open = |peer: &&RequestRow| {
+            peer.sent_ns.is_some() && peer.sent_ns < request.sent_ns && Some(peer.last_seen()) > request.sent_ns
+        };
+        Some(Explanation {
             engine: request.engine.to_string(),
             level: request.level,
             request_id: request.request_id.to_string(),
@@ -129,9 +145,10 @@ impl<'a> Subjects<'a> {
             stages,
             stalls,
             facts,
-            sentences: Vec::new(),
-        };
-        explanation.sentences = sentences::of(&explanation, self.run, request, &subject.tokens);
-        Some(explanation)
+            request: request.clone(),
+            tokens_by_event: followed.tokens.clone(),
+            open_when_sent: peers.iter().filter(was_open).count(),
+            median_request: MedianRequest::of_level(self.run, request),
+        })
     }
 }

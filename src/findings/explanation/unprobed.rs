@@ -1,18 +1,21 @@
 //! A request's stages and stalls without probes: from the phases that its engine reports, and from when the
 //! requests beside it got their first tokens.
 
-use super::Evidence;
-use crate::findings::path::{Breakdown, ClientTimes, Interval, Prefill, RequestStage, Shares, Stall, stalls_in};
+use crate::findings::path::{Breakdown, ClientTimes, Interval, Partition, Prefill, RequestStage, Stall, stalls_in};
 use crate::model::RequestRow;
 use crate::time::Nanos;
 
-pub fn account(request: &RequestRow, peers: &[RequestRow], times: ClientTimes) -> (Evidence, Breakdown, Vec<Stall>) {
+/// Whether the engine said when the request's prefill began.
+pub fn has_reported_phases(request: &RequestRow) -> bool {
+    request.admitted_ns.or(request.server_prefill_ns).is_some()
+}
+
+pub fn stages_and_stalls(request: &RequestRow, peers: &[RequestRow], times: ClientTimes) -> (Breakdown, Vec<Stall>) {
     let between = |start, end| Interval { start, end };
     let first_token = request.first_token_ns.unwrap_or(times.end);
-    let mut shares = Shares::of(between(times.sent, times.end));
+    let mut shares = Partition::of(between(times.sent, times.end));
     shares.claim(request.last_token_ns.map(|last| (between(first_token, last), RequestStage::Decode)));
-    let is_reported = request.admitted_ns.or(request.server_prefill_ns).is_some();
-    if is_reported {
+    if has_reported_phases(request) {
         // The engine gives lengths and no times, so its phases are laid end to end, back from the first token.
         let began = request.server_prefill_ns.map_or(request.began_computing(), |prefill| first_token - prefill);
         shares.claim([(between(began, first_token), RequestStage::Prefill)]);
@@ -25,10 +28,10 @@ pub fn account(request: &RequestRow, peers: &[RequestRow], times: ClientTimes) -
     }
     let timeline = shares.finish(RequestStage::Unaccounted);
     let stalls = stalls_in(&timeline, times, |gap| prefills_during(request, peers, gap));
-    (if is_reported { Evidence::Reported } else { Evidence::Client }, Breakdown::of(&timeline), stalls)
+    (Breakdown::of(&timeline), stalls)
 }
 
-/// Without a reported start, a prefill is placed only by its end, and so counts in the gap that holds that.
+/// Of a prefill without a reported start only the end is known, so it counts in the gap in which it ended.
 fn prefills_during(request: &RequestRow, peers: &[RequestRow], gap: Interval) -> (Vec<Prefill>, Nanos) {
     // The step that ends a gap gives its tokens out one request after another.
     let slack = gap.length().times(0.1);
@@ -41,7 +44,7 @@ fn prefills_during(request: &RequestRow, peers: &[RequestRow], gap: Interval) ->
         Interval { start, end }.overlap(gap).filter(|time| time.length() > slack)
     };
     let found: Vec<(Interval, &RequestRow)> = peers.iter().filter_map(|peer| Some((during(peer)?, peer))).collect();
-    let mut shares = Shares::of(gap);
+    let mut shares = Partition::of(gap);
     shares.claim(found.iter().copied());
     let prefills = found.iter().map(|(time, peer)| Prefill {
         request_id: peer.request_id.to_string(),

@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use super::index::{Request, thread_of};
+use super::index::{IndexedRequest, thread_of};
 use crate::model::{Span, Work};
 use crate::time::Nanos;
 
 /// All of a request's calls of one function on one thread. Times include the calls inside.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Call {
     pub name: String,
     pub file: Option<String>,
@@ -36,7 +36,7 @@ pub struct Call {
 }
 
 /// In the order in which the request reached them.
-pub(super) fn folded(request: &Request, sent: Nanos) -> Vec<Call> {
+pub(super) fn folded(request: &IndexedRequest, sent: Nanos) -> Vec<Call> {
     let index = request.index;
     let key = |at: usize| {
         let span = &index.spans[at];

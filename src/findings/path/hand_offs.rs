@@ -5,13 +5,14 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use super::index::{Request, Thread, thread_of};
+use super::index::{IndexedRequest, Thread, thread_of};
+use crate::findings::stats::median_by;
 use crate::model::{Mark, Span};
 use crate::time::Nanos;
 
-/// One passing of a request. `from` and `to` are places among the indexed spans.
+/// One hand-off of a request. `from` and `to` are positions in the indexed spans.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Crossing {
     pub from: usize,
@@ -20,7 +21,7 @@ pub struct Crossing {
     pub received: Nanos,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct HandOffs {
     /// One by one, in order.
     pub first_token: Vec<HandOff>,
@@ -28,11 +29,44 @@ pub struct HandOffs {
     pub steady: Vec<HandOff>,
 }
 
+/// The hand-offs on one token's way, added up.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct HandOffTotal {
+    pub count: usize,
+    pub between_processes: usize,
+    /// The sum of their medians.
+    pub time: Nanos,
+}
+
+impl HandOffs {
+    pub fn of_first_token(&self) -> HandOffTotal {
+        total(self.first_token.iter().map(|hand_off| (hand_off, 1)))
+    }
+
+    /// A route counts as often as the typical later token takes it: twice, once, or not at all.
+    pub fn of_later_token(&self, later_tokens: usize) -> HandOffTotal {
+        let per_token = |hand_off: &HandOff| (hand_off.count + later_tokens / 2) / later_tokens.max(1);
+        total(self.steady.iter().map(|hand_off| (hand_off, per_token(hand_off))))
+    }
+}
+
+fn total<'a>(hand_offs: impl Iterator<Item = (&'a HandOff, usize)>) -> HandOffTotal {
+    let mut total = HandOffTotal::default();
+    for (hand_off, times) in hand_offs {
+        total.count += times;
+        total.time = total.time + hand_off.median_ns.times(times as f64);
+        if hand_off.crosses == Boundary::Process {
+            total.between_processes += times;
+        }
+    }
+    total
+}
+
 /// Its times run from the sender's mark to the receiver's, and so include any wait for a busy receiver.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct HandOff {
-    pub from: End,
-    pub to: End,
+    pub from: HandOffEnd,
+    pub to: HandOffEnd,
     pub crosses: Boundary,
     pub through: String,
     /// When the first began, from the request being sent.
@@ -43,8 +77,8 @@ pub struct HandOff {
     pub max_ns: Nanos,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct End {
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct HandOffEnd {
     pub function: String,
     pub pid: u32,
     pub tid: u32,
@@ -52,7 +86,7 @@ pub struct End {
     pub thread: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Boundary {
     Thread,
@@ -82,24 +116,29 @@ impl Channel {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Side {
+enum Direction {
     Send,
     Receive,
 }
 
 /// In the order in which they were sent.
-pub(super) fn crossings(request: &Request) -> Vec<Crossing> {
+pub(super) fn crossings(request: &IndexedRequest) -> Vec<Crossing> {
     let spans = request.index.spans;
     let mut marks = Vec::new();
     for visit in request.visits() {
         let span = visit.span;
         if let Some(channel) = span.sends.as_deref().filter(|_| !span.resumed) {
-            marks.push((if span.sends_after { span.end_ns } else { span.start_ns }, Side::Send, visit.at, channel));
+            marks.push((
+                if span.sends_after { span.end_ns } else { span.start_ns },
+                Direction::Send,
+                visit.at,
+                channel,
+            ));
         }
         if let Some(channel) = span.receives.as_deref() {
             marks.push((
                 if request.index.only_blocks(visit.at) { span.end_ns } else { span.start_ns },
-                Side::Receive,
+                Direction::Receive,
                 visit.at,
                 channel,
             ));
@@ -110,7 +149,7 @@ pub(super) fn crossings(request: &Request) -> Vec<Crossing> {
     let mut crossings = Vec::new();
     for (time, side, at, name) in marks {
         let (channel, thread) = (channels.entry(name).or_default(), thread_of(&spans[at]));
-        if side == Side::Send {
+        if side == Direction::Send {
             channel.waiting.push_back((at, time));
         } else if let Some((from, sent)) = channel.take(thread).filter(|(from, _)| thread_of(&spans[*from]) != thread) {
             crossings.push(Crossing { from, to: at, sent, received: time });
@@ -120,7 +159,7 @@ pub(super) fn crossings(request: &Request) -> Vec<Crossing> {
     crossings
 }
 
-pub(super) fn summarised(request: &Request, crossings: &[Crossing], sent: Nanos) -> HandOffs {
+pub(super) fn summarised(request: &IndexedRequest, crossings: &[Crossing], sent: Nanos) -> HandOffs {
     let spans = request.index.spans;
     let decoding = request.marked(Mark::Batch).find(|visit| visit.prefill_tokens() == 0);
     let decoding = decoding.map_or(Nanos::NEVER, |visit| visit.span.start_ns);
@@ -144,17 +183,14 @@ pub(super) fn summarised(request: &Request, crossings: &[Crossing], sent: Nanos)
     hand_offs
 }
 
-fn hand_off(from: &Span, to: &Span, at_ns: Nanos, mut times: Vec<Nanos>) -> HandOff {
-    let end = |span: &Span| End {
+fn hand_off(from: &Span, to: &Span, at_ns: Nanos, times: Vec<Nanos>) -> HandOff {
+    let end = |span: &Span| HandOffEnd {
         function: span.name.to_string(),
         pid: span.pid,
         tid: span.tid,
         process: span.process.as_deref().map(str::to_owned),
         thread: span.thread.as_deref().map(str::to_owned),
     };
-    times.sort_unstable();
-    let ranked = |rank: usize| times.get(rank).copied().unwrap_or_default();
-    let last = times.len().saturating_sub(1);
     HandOff {
         from: end(from),
         to: end(to),
@@ -162,8 +198,25 @@ fn hand_off(from: &Span, to: &Span, at_ns: Nanos, mut times: Vec<Nanos>) -> Hand
         through: from.sends.as_deref().unwrap_or_default().to_owned(),
         at_ns,
         count: times.len(),
-        median_ns: ranked(last / 2),
-        min_ns: ranked(0),
-        max_ns: ranked(last),
+        median_ns: median_by(times.iter().copied(), Nanos::cmp).unwrap_or_default(),
+        min_ns: times.iter().copied().min().unwrap_or_default(),
+        max_ns: times.iter().copied().max().unwrap_or_default(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn route(between_processes: bool, count: usize) -> HandOff {
+        let receiver = Span { pid: between_processes.into(), ..Span::default() };
+        hand_off(&Span::default(), &receiver, Nanos::ZERO, vec![Nanos::millis(1); count])
+    }
+
+    #[test]
+    fn a_route_counts_as_often_as_each_later_token_takes_it() {
+        let steady = vec![route(true, 15), route(true, 30), route(false, 16), route(false, 1)];
+        let total = HandOffs { steady, ..HandOffs::default() }.of_later_token(15);
+        assert_eq!(total, HandOffTotal { count: 4, between_processes: 3, time: Nanos::millis(4) });
     }
 }

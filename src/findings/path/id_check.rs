@@ -1,4 +1,4 @@
-//! Checks on a known request that the probes read ids aright. An engine's next version may keep them elsewhere.
+//! Checks on a known request that the probes read request ids correctly. An engine's next version may keep them elsewhere.
 
 use std::ops::RangeInclusive;
 
@@ -7,6 +7,29 @@ use crate::time::Nanos;
 
 /// An engine that schedules ahead may begin one more batch after a request's last token.
 const LATE_BATCH: Nanos = Nanos::secs(1);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum IdProblem {
+    /// No span has the request's id.
+    NeverSeen,
+    NotFollowedTo(PathPoint),
+    /// Its batches lie outside the time in which the client had it open.
+    OtherClock,
+    /// The prompt's tokens by the batches, and by the server's usage.
+    PromptLength {
+        seen: u64,
+        reported: u64,
+    },
+}
+
+/// What every completed request passes through.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PathPoint {
+    Queue,
+    Batch,
+    Model,
+    Response,
+}
 
 /// What is wrong with how the spans follow `request_id`, which must have completed. Empty if nothing is.
 ///
@@ -17,35 +40,31 @@ pub fn check_ids(
     request_id: &str,
     life: RangeInclusive<Nanos>,
     input_tokens: Option<u64>,
-) -> Vec<String> {
+) -> Vec<IdProblem> {
     let own: Vec<(&Span, usize)> = spans
         .iter()
         .filter_map(|span| Some((span, span.request_ids.iter().position(|id| id == request_id)?)))
         .collect();
     if own.is_empty() {
-        return vec![format!(
-            "no probe saw the request {request_id}; its X-Request-Id must reach the engine over plain HTTP"
-        )];
+        return vec![IdProblem::NeverSeen];
     }
     let mut problems = Vec::new();
     let reached = |work| own.iter().any(|(span, _)| span.stage == work);
     let batched = own.iter().any(|(span, _)| span.mark == Some(Mark::Batch));
-    for (was_seen, place) in [
-        (reached(Work::Queue), "the queue"),
-        (batched, "a batch"),
-        (reached(Work::Forward), "the model"),
-        (reached(Work::Write), "its answer"),
+    for (was_seen, point) in [
+        (reached(Work::Queue), PathPoint::Queue),
+        (batched, PathPoint::Batch),
+        (reached(Work::Forward), PathPoint::Model),
+        (reached(Work::Write), PathPoint::Response),
     ] {
         if !was_seen {
-            problems.push(format!("the request {request_id} could not be followed to {place}"));
+            problems.push(IdProblem::NotFollowedTo(point));
         }
     }
     if own.iter().any(|(span, _)| {
         span.mark == Some(Mark::Batch) && !(*life.start()..=*life.end() + LATE_BATCH).contains(&span.start_ns)
     }) {
-        problems.push(format!(
-            "the batches of {request_id} lie outside its time: the engine's clock is not this machine's"
-        ));
+        problems.push(IdProblem::OtherClock);
     }
     let prefilled = own.iter().filter(|(span, _)| span.mark == Some(Mark::Batch)).filter_map(|&(span, at)| {
         let tokens = span.prefill_tokens.get(at).filter(|tokens| **tokens > 0)?;
@@ -55,9 +74,7 @@ pub fn check_ids(
     if let (Some(seen), Some(reported), false) = (prefilled.max(), input_tokens, preempted)
         && seen != reported
     {
-        problems.push(format!(
-            "the batches of {request_id} show a prompt of {seen} tokens, and the server reports {reported}"
-        ));
+        problems.push(IdProblem::PromptLength { seen, reported });
     }
     problems
 }
@@ -77,18 +94,18 @@ mod tests {
 
     #[test]
     fn cached_and_computed_tokens_must_make_the_prompt() {
-        assert_eq!(check_ids(&followed(), "r", LIFE, Some(42)), [""; 0]);
-        assert!(check_ids(&followed(), "r", LIFE, Some(43))[0].contains("42 tokens, and the server reports 43"));
+        assert_eq!(check_ids(&followed(), "r", LIFE, Some(42)), []);
+        assert_eq!(check_ids(&followed(), "r", LIFE, Some(43)), [IdProblem::PromptLength { seen: 42, reported: 43 }]);
     }
 
     #[test]
     fn another_machines_clock_is_noticed() {
-        assert!(check_ids(&followed(), "r", Nanos(5)..=Nanos(9), None)[0].contains("clock"));
+        assert_eq!(check_ids(&followed(), "r", Nanos(5)..=Nanos(9), None), [IdProblem::OtherClock]);
     }
 
     #[test]
-    fn it_says_where_the_trail_ends() {
-        assert_eq!(check_ids(&followed()[..2], "r", LIFE, None), ["the request r could not be followed to its answer"]);
-        assert!(check_ids(&followed(), "unseen", LIFE, None)[0].starts_with("no probe saw"));
+    fn it_names_the_first_point_that_the_request_was_not_followed_to() {
+        assert_eq!(check_ids(&followed()[..2], "r", LIFE, None), [IdProblem::NotFollowedTo(PathPoint::Response)]);
+        assert_eq!(check_ids(&followed(), "unseen", LIFE, None), [IdProblem::NeverSeen]);
     }
 }

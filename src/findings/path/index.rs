@@ -12,21 +12,21 @@ const MAX_BATCHES_IN_FLIGHT: usize = 4;
 
 pub(super) type Thread = (u32, u32);
 
-/// The spans of one engine. A span is known by its place in the slice given.
+/// The spans of one engine. A span is known by its position in the slice.
 pub struct Index<'a> {
     pub(super) spans: &'a [Span],
-    pub(super) links: Vec<Links>,
+    pub(super) links: Vec<SpanLinks>,
     /// When each thread was at work for any request.
     pub(super) busy: HashMap<Thread, Vec<Interval>>,
     /// The model's runs that held some prefill, by start.
     pub(super) prefills: Vec<usize>,
-    /// Each request's spans by start, with its place among their `request_ids`.
+    /// Each request's spans by start, with its position in their `request_ids`.
     requests: HashMap<&'a str, Vec<(usize, usize)>>,
 }
 
-/// How one span stands to the others.
+/// How one span relates to the others.
 #[derive(Clone, Default)]
-pub(super) struct Links {
+pub(super) struct SpanLinks {
     pub parent: Option<usize>,
     /// When it ran and no span inside it did.
     pub own_time: Vec<Interval>,
@@ -35,7 +35,7 @@ pub(super) struct Links {
 }
 
 /// One request's part of the index.
-pub(super) struct Request<'a> {
+pub(super) struct IndexedRequest<'a> {
     pub index: &'a Index<'a>,
     pub id: &'a str,
     visits: &'a [(usize, usize)],
@@ -46,7 +46,8 @@ pub(super) struct Request<'a> {
 pub(super) struct Visit<'a> {
     pub at: usize,
     pub span: &'a Span,
-    place: usize,
+    /// The request's position in the span's `request_ids`.
+    id_index: usize,
 }
 
 pub(super) fn thread_of(span: &Span) -> Thread {
@@ -66,16 +67,16 @@ impl<'a> Index<'a> {
     pub fn new(spans: &'a [Span]) -> Index<'a> {
         let mut order: Vec<usize> = (0..spans.len()).collect();
         order.sort_by_key(|at| (spans[*at].start_ns, Reverse(spans[*at].end_ns)));
-        let links = vec![Links::default(); spans.len()];
+        let links = vec![SpanLinks::default(); spans.len()];
         let mut index = Index { spans, links, busy: HashMap::new(), prefills: Vec::new(), requests: HashMap::new() };
         let mut threads: HashMap<Thread, Vec<usize>> = HashMap::new();
         for &at in &order {
             threads.entry(thread_of(&spans[at])).or_default().push(at);
-            for (place, id) in spans[at].request_ids.iter().enumerate() {
+            for (id_index, id) in spans[at].request_ids.iter().enumerate() {
                 let visits = index.requests.entry(id).or_default();
                 // A request for several answers is in a batch once for each.
                 if visits.last().is_none_or(|(last, _)| *last != at) {
-                    visits.push((at, place));
+                    visits.push((at, id_index));
                 }
             }
         }
@@ -91,7 +92,7 @@ impl<'a> Index<'a> {
     fn nest(&mut self, order: &[usize]) -> Vec<Interval> {
         let (spans, mut busy) = (self.spans, Vec::<Interval>::new());
         let mut reached = Nanos(i64::MIN);
-        let mut run = |links: &mut [Links], at: usize, until: Nanos| {
+        let mut run = |links: &mut [SpanLinks], at: usize, until: Nanos| {
             let Some(time) = interval_of(&spans[at]).overlap(Interval { start: reached, end: until }) else { return };
             reached = time.end;
             links[at].own_time.push(time);
@@ -116,7 +117,8 @@ impl<'a> Index<'a> {
         busy
     }
 
-    /// A thread runs batches in the order that they were made, so it is on the first that fits and is new to it.
+    /// SpanLinks each model run to its batch. A thread runs batches in order, so that is the first batch with the same
+    /// requests that the thread has not run yet.
     fn match_batches(&mut self, order: &[usize]) {
         let spans = self.spans;
         let mut batches = Vec::new();
@@ -152,16 +154,16 @@ impl<'a> Index<'a> {
         self.spans[at].stage == Work::Wait && self.links[at].own_time == [interval_of(&self.spans[at])]
     }
 
-    pub(super) fn request(&self, id: &str) -> Option<Request<'_>> {
-        self.requests.get_key_value(id).map(|(id, visits)| Request { index: self, id, visits })
+    pub(super) fn request(&self, id: &str) -> Option<IndexedRequest<'_>> {
+        self.requests.get_key_value(id).map(|(id, visits)| IndexedRequest { index: self, id, visits })
     }
 }
 
-impl<'a> Request<'a> {
+impl<'a> IndexedRequest<'a> {
     /// By start.
     pub fn visits(&self) -> impl DoubleEndedIterator<Item = Visit<'a>> + use<'a> {
         let spans = self.index.spans;
-        self.visits.iter().map(move |&(at, place)| Visit { at, span: &spans[at], place })
+        self.visits.iter().map(move |&(at, id_index)| Visit { at, span: &spans[at], id_index })
     }
 
     pub fn marked(&self, mark: Mark) -> impl DoubleEndedIterator<Item = Visit<'a>> + use<'a> {
@@ -171,10 +173,10 @@ impl<'a> Request<'a> {
 
 impl Visit<'_> {
     pub fn prefill_tokens(&self) -> u32 {
-        self.span.prefill_tokens.get(self.place).copied().unwrap_or(0)
+        self.span.prefill_tokens.get(self.id_index).copied().unwrap_or(0)
     }
 
     pub fn position(&self) -> Option<u32> {
-        self.span.positions.get(self.place).copied()
+        self.span.positions.get(self.id_index).copied()
     }
 }

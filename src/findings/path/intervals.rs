@@ -1,10 +1,19 @@
-//! Stretches of time, and a way to share one out among overlapping claims.
+//! Intervals of time, and the division of one interval among labels whose own intervals overlap.
 
 use crate::time::Nanos;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Interval {
     pub start: Nanos,
+    pub end: Nanos,
+}
+
+/// What the client saw of a request, on the spans' clock.
+#[derive(Clone, Copy, Debug)]
+pub struct ClientTimes<'a> {
+    pub sent: Nanos,
+    /// Each event that carried output.
+    pub tokens: &'a [Nanos],
     pub end: Nanos,
 }
 
@@ -25,16 +34,16 @@ pub fn within(sorted: &[Interval], window: Interval) -> impl Iterator<Item = Int
     sorted[first..].iter().map_while(move |interval| interval.overlap(window))
 }
 
-/// A stretch of time in which each moment goes to the first label that claims it.
-pub struct Shares<Label> {
+/// An interval in which each moment goes to the first label that claims it.
+pub struct Partition<Label> {
     claimed: Vec<(Interval, Label)>,
     /// In order.
     pub free: Vec<Interval>,
 }
 
-impl<Label: Copy> Shares<Label> {
+impl<Label: Copy> Partition<Label> {
     pub fn of(whole: Interval) -> Self {
-        Shares { claimed: Vec::new(), free: Vec::from_iter(whole.overlap(whole)) }
+        Partition { claimed: Vec::new(), free: Vec::from_iter(whole.overlap(whole)) }
     }
 
     /// Every moment in order, with `rest` for those that nothing claimed.
@@ -77,7 +86,7 @@ mod tests {
 
     #[test]
     fn each_moment_goes_to_its_first_claim() {
-        let mut shares = Shares::of(from(0, 100));
+        let mut shares = Partition::of(from(0, 100));
         shares.claim([(from(30, 40), 'a'), (from(-5, 10), 'a')]);
         shares.claim([(from(20, 60), 'b'), (from(50, 70), 'c'), (from(90, 80), 'd')]);
         shares.claimed.sort();

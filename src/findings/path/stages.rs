@@ -1,22 +1,21 @@
-//! Shares a request's time out among stages and named waits.
+//! Divides a request's time among stages and named waits.
 //!
 //! An engine does several things for a request at once, such as writing one token while it computes the next. Each
 //! moment goes to one stage: the model first, then other work for the request, then whatever it was seen to wait for.
 //! A moment with no such evidence stays unaccounted.
 
 use std::collections::{BTreeMap, HashSet};
-use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::ClientTimes;
 use super::hand_offs::Crossing;
-use super::index::{Request, Thread, Visit, thread_of};
-use super::intervals::{Interval, Shares, within};
+use super::index::{IndexedRequest, Thread, Visit, thread_of};
+use super::intervals::{Interval, Partition, within};
 use crate::model::{Mark, Work};
 use crate::time::Nanos;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RequestStage {
     /// From the client's write until the server first takes the request up.
@@ -49,34 +48,7 @@ pub enum RequestStage {
     Unaccounted,
 }
 
-impl fmt::Display for RequestStage {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(match self {
-            RequestStage::Arrival => "reaching the server",
-            RequestStage::Http => "HTTP",
-            RequestStage::Template => "template",
-            RequestStage::Tokenize => "tokenize",
-            RequestStage::Queue => "queue",
-            RequestStage::BeforePrefill => "wait before prefill",
-            RequestStage::BeforeFirstToken => "wait for a first token",
-            RequestStage::CacheLookup => "cache lookup",
-            RequestStage::Schedule => "schedule",
-            RequestStage::Prefill => "prefill",
-            RequestStage::Decode => "decode",
-            RequestStage::Sample => "sample",
-            RequestStage::Detokenize => "detokenize",
-            RequestStage::Write => "write",
-            RequestStage::HandOff => "hand-offs",
-            RequestStage::BehindPrefill => "batched with others' prefill",
-            RequestStage::BehindOthers => "behind other requests",
-            RequestStage::Preempted => "preempted",
-            RequestStage::Delivery => "reaching the client",
-            RequestStage::Unaccounted => "unaccounted",
-        })
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Breakdown {
     /// From sent to end.
     pub total_ns: Nanos,
@@ -84,7 +56,7 @@ pub struct Breakdown {
     pub stages: Vec<StageTime>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct StageTime {
     pub stage: RequestStage,
     /// Its share of the total. These add up to it.
@@ -132,8 +104,8 @@ impl Breakdown {
 /// Every moment from sent to end, in order, with its stage.
 pub type Timeline = Vec<(Interval, RequestStage)>;
 
-pub(super) fn timeline(request: &Request, crossings: &[Crossing], times: ClientTimes) -> Timeline {
-    let mut shares = Shares::of(Interval { start: times.sent, end: times.end });
+pub(super) fn timeline(request: &IndexedRequest, crossings: &[Crossing], times: ClientTimes) -> Timeline {
+    let mut shares = Partition::of(Interval { start: times.sent, end: times.end });
     let (model, other): (Vec<_>, Vec<_>) = work(request).partition(|(_, stage)| {
         matches!(
             stage,
@@ -158,7 +130,7 @@ pub(super) fn timeline(request: &Request, crossings: &[Crossing], times: ClientT
     shares.finish(RequestStage::Unaccounted)
 }
 
-pub(super) fn breakdown(request: &Request, timeline: &Timeline, times: ClientTimes) -> Breakdown {
+pub(super) fn breakdown(request: &IndexedRequest, timeline: &Timeline, times: ClientTimes) -> Breakdown {
     let mut breakdown = Breakdown::of(timeline);
     for (stage, busy) in totals(work(request), Interval { start: times.sent, end: times.end }) {
         breakdown.count(stage, Nanos::ZERO, busy);
@@ -179,12 +151,12 @@ pub(super) fn totals(
 }
 
 /// When a function was running for the request.
-fn work<'a>(request: &'a Request) -> impl Iterator<Item = (Interval, RequestStage)> + 'a {
+fn work<'a>(request: &'a IndexedRequest) -> impl Iterator<Item = (Interval, RequestStage)> + 'a {
     let staged = request.visits().filter_map(|visit| Some((visit.at, stage_of(request, visit)?)));
     staged.flat_map(|(at, stage)| request.index.links[at].own_time.iter().map(move |time| (*time, stage)))
 }
 
-fn stage_of(request: &Request, visit: Visit) -> Option<RequestStage> {
+fn stage_of(request: &IndexedRequest, visit: Visit) -> Option<RequestStage> {
     Some(match visit.span.stage {
         Work::Wait => return None,
         Work::Http => RequestStage::Http,
@@ -210,7 +182,7 @@ fn stage_of(request: &Request, visit: Visit) -> Option<RequestStage> {
 }
 
 /// From joining the queue, and from each preemption, until the next batch, or until the engine gave the request up.
-fn out_of_batches(request: &Request) -> Vec<(Interval, RequestStage)> {
+fn out_of_batches(request: &IndexedRequest) -> Vec<(Interval, RequestStage)> {
     let mut waits = Vec::new();
     let mut since = request
         .visits()
@@ -233,7 +205,7 @@ fn out_of_batches(request: &Request) -> Vec<(Interval, RequestStage)> {
 
 /// The threads that could hold the request up, and when: the engine's while it was in batches, and its others
 /// before and after that.
-fn needed_threads(request: &Request, crossings: &[Crossing], times: ClientTimes) -> Vec<(Thread, Interval)> {
+fn needed_threads(request: &IndexedRequest, crossings: &[Crossing], times: ClientTimes) -> Vec<(Thread, Interval)> {
     let in_engine = |visit: &Visit| visit.span.stage == Work::Forward || visit.span.mark == Some(Mark::Batch);
     let first = request.visits().find(in_engine).map_or(times.end, |visit| visit.span.start_ns);
     let engine: HashSet<Thread> = request.visits().filter(in_engine).map(|visit| thread_of(visit.span)).collect();
@@ -257,7 +229,7 @@ fn needed_threads(request: &Request, crossings: &[Crossing], times: ClientTimes)
 }
 
 /// The request's own work has been claimed, so whatever else the thread did was for others.
-fn claim_for_others(shares: &mut Shares<RequestStage>, request: &Request, thread: Thread, window: Interval) {
+fn claim_for_others(shares: &mut Partition<RequestStage>, request: &IndexedRequest, thread: Thread, window: Interval) {
     let busy = request.index.busy.get(&thread).map_or(&[][..], Vec::as_slice);
     let claims: Vec<_> = within(&shares.free, window).flat_map(|gap| within(busy, gap)).collect();
     if !claims.is_empty() {
@@ -266,7 +238,7 @@ fn claim_for_others(shares: &mut Shares<RequestStage>, request: &Request, thread
 }
 
 /// Named only when the probes saw the request's very first and last steps: otherwise they would hide what was missed.
-fn on_the_wire(request: &Request, times: ClientTimes) -> impl Iterator<Item = (Interval, RequestStage)> {
+fn on_the_wire(request: &IndexedRequest, times: ClientTimes) -> impl Iterator<Item = (Interval, RequestStage)> {
     let working = || request.visits().map(|visit| visit.span).filter(|span| span.stage != Work::Wait);
     let first = working().find(|span| span.end_ns >= times.sent).filter(|span| span.stage == Work::Http);
     let written = working().filter(|span| span.stage == Work::Write).map(|span| span.end_ns).max();

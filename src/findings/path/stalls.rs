@@ -3,20 +3,21 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::ClientTimes;
-use super::index::{Request, interval_of};
+use super::index::{IndexedRequest, interval_of};
 use super::intervals::Interval;
 use super::stages::{RequestStage, Timeline, totals};
+use crate::findings::stats::median_by;
 use crate::time::Nanos;
 
 const MAX_STALLS: usize = 3;
 const MAX_PREFILLS: usize = 5;
 /// A wait is a stall when it is this many times the usual gap between the request's events.
-const UNUSUAL: f64 = 3.0;
+const STALL_FACTOR: f64 = 3.0;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Stall {
     /// How many events with output had come before it: 0 is the wait for the first token.
     pub after_events: usize,
@@ -33,7 +34,7 @@ pub struct Stall {
     pub others_prefill_ns: Nanos,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Prefill {
     pub request_id: String,
     /// Computed in the batches that ran during the stall.
@@ -52,9 +53,9 @@ pub fn stalls_in(
     let ends = times.tokens.iter().chain([&times.end]);
     let mut gaps: Vec<_> = starts.zip(ends).map(|(&start, &end)| Interval { start, end }).enumerate().collect();
     gaps.sort_by_key(|(_, gap)| Reverse(gap.length()));
-    let between: Vec<_> = gaps.iter().filter(|(events, _)| (1..times.tokens.len()).contains(events)).collect();
-    let usual = between.get(between.len() / 2).map_or(Nanos::ZERO, |(_, gap)| gap.length());
-    let stalls = gaps.iter().take(MAX_STALLS).filter(|(_, gap)| gap.length() > usual.times(UNUSUAL));
+    let between_events = gaps.iter().filter(|(events, _)| (1..times.tokens.len()).contains(events));
+    let usual = median_by(between_events.map(|(_, gap)| gap.length()), Nanos::cmp).unwrap_or_default();
+    let stalls = gaps.iter().take(MAX_STALLS).filter(|(_, gap)| gap.length() > usual.times(STALL_FACTOR));
     let explain = |&(after_events, gap): &(usize, Interval)| {
         let mut stages = Vec::from_iter(totals(timeline.iter().copied(), gap));
         stages.sort_by_key(|(_, time)| Reverse(*time));
@@ -75,7 +76,7 @@ pub fn stalls_in(
     stalls.map(explain).collect()
 }
 
-pub(super) fn prefills_during(request: &Request, gap: Interval) -> (Vec<Prefill>, Nanos) {
+pub(super) fn prefills_during(request: &IndexedRequest, gap: Interval) -> (Vec<Prefill>, Nanos) {
     let index = request.index;
     let begun = index.prefills.partition_point(|at| index.spans[*at].start_ns < gap.end);
     let mut others: BTreeMap<&str, (u64, Nanos)> = BTreeMap::new();

@@ -1,8 +1,10 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::hand_offs::HandOffs;
 use super::*;
 use crate::model::{Mark, Span, Work};
+use crate::time::Nanos;
 
 const HTTP: (u32, u32) = (1, 10);
 const ENGINE: (u32, u32) = (2, 20);
@@ -48,7 +50,7 @@ fn token(waiting_since: i64, at: i64) -> [Span; 3] {
     ]
 }
 
-/// Request `a` gets three tokens. Between the last two, `b` is prefilled: first alone, then in a batch with `a`.
+/// IndexedRequest `a` gets three tokens. Between the last two, `b` is prefilled: first alone, then in a batch with `a`.
 fn story() -> Vec<Span> {
     let mut spans = vec![
         span("handle", HTTP, [5, 1006], Work::Http, "a"),
@@ -150,9 +152,15 @@ fn a_preemption_lasts_until_the_next_batch() {
     spans.push(Span { mark: Some(Mark::Preempted), ..span("preempt", ENGINE, [207, 208], Work::Schedule, "a") });
     let path = path_of_a(&spans);
     assert_eq!(path.stages.time_in(RequestStage::Preempted), Nanos(492));
-    let counts =
-        Facts { preemptions: 1, batches: 3, batch_seats: 4, largest_batch: 2, companions: 1, ..Facts::default() };
-    assert_eq!(path.facts, Some(Facts { cached_tokens: Some(64), prefill_tokens: 30, ..counts }));
+    let counts = Decisions {
+        preemptions: 1,
+        batches: 3,
+        batch_seats: 4,
+        largest_batch: 2,
+        companions: 1,
+        ..Decisions::default()
+    };
+    assert_eq!(path.facts, Some(Decisions { cached_tokens: Some(64), prefill_tokens: 30, ..counts }));
 }
 
 #[test]

@@ -3,18 +3,32 @@
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap, VecDeque};
 
-use super::Missed;
+use serde::Serialize;
+
+use super::lookup::{left_behind, lookup_time};
 use super::slots::Slots;
-use crate::findings::footprint::{Ledger, reuse_of, whole_tokens};
-use crate::findings::path::Facts;
+use crate::findings::occupancy::{Occupancy, reuse_of, whole_tokens};
+use crate::findings::path::Observed;
 use crate::model::{
-    ContentId, PassRow, Piece, PrefixIndex, RequestRow, Reuse, Run, Tokens, prefix_hashes, prompt_pieces,
+    ContentId, PassRow, PrefixIndex, RequestRow, Reuse, Run, Tokens, prefix_hashes, prompt_pieces,
     scale_to_server_count,
 };
 use crate::time::Nanos;
 
-/// How many places a request may be moved back, to behind the one whose tokens it found.
+/// How many requests may wait at once for an earlier one to explain their hit.
 const MAX_DEFERRED: usize = 64;
+
+/// The tokens that an ideal cache would have reused and the engine did not, by cause.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct MissedTokens {
+    /// Outside a whole block, or the prompt's last token, which is always computed.
+    pub rounding: u64,
+    /// Still being computed for another request.
+    pub in_flight: u64,
+    pub evicted: u64,
+    pub other_slot: u64,
+    pub unexplained: u64,
+}
 
 pub struct Lookup<'a> {
     pub request: &'a RequestRow,
@@ -23,11 +37,12 @@ pub struct Lookup<'a> {
     pub cached: Option<Tokens>,
 }
 
-pub struct Replay<'a> {
+pub struct CacheModel<'a> {
     pass: &'a PassRow,
     requests: &'a [RequestRow],
-    /// What probes saw of each.
-    observed: &'a [Option<Facts>],
+    /// The position of the first of them in the run.
+    first: usize,
+    observed: &'a Observed,
     block_tokens: Tokens,
     /// Every earlier prompt and live answer.
     offered: PrefixIndex,
@@ -36,27 +51,15 @@ pub struct Replay<'a> {
     /// Of those, what had been computed by now.
     computed: PrefixIndex,
     computing: BinaryHeap<Reverse<(Nanos, usize)>>,
-    /// When each piece was last let go of.
+    /// When the last request that held each piece ended.
     released: HashMap<u64, Nanos>,
-    footprints: Ledger,
+    footprints: Occupancy,
     slots: Option<Slots>,
 }
 
-/// When the engine looked in its cache, as far as it tells; otherwise when the request was sent.
-pub fn lookup_time(request: &RequestRow) -> Nanos {
-    let tells = request.admitted_ns.is_some() || request.server_prefill_ns.is_some();
-    if tells { request.began_computing() } else { request.sent_ns.unwrap_or(request.due_ns) }
-}
-
-/// Its prompt and, where later prompts quote it, its answer less `dropped` tokens.
-pub fn left_behind(request: &RequestRow, dropped: Tokens) -> impl Iterator<Item = Piece> + Clone {
-    let answer = request.answer_id.map(ContentId).zip(request.output_tokens);
-    prompt_pieces(request).chain(answer.map(|(content, tokens)| (content, tokens.saturating_sub(dropped))))
-}
-
-impl<'a> Replay<'a> {
-    pub fn new(run: &'a Run, pass: &'a PassRow, observed: &'a [Option<Facts>], block_tokens: Tokens) -> Replay<'a> {
-        let requests = run.requests_of(pass).1;
+impl<'a> CacheModel<'a> {
+    pub fn new(run: &'a Run, pass: &'a PassRow, observed: &'a Observed, block_tokens: Tokens) -> CacheModel<'a> {
+        let (first, requests) = run.requests_of(pass);
         let openings = || pass.opening_ids.iter().copied().map(ContentId).zip(pass.opening_tokens.iter().copied());
         let opened = || {
             let mut seen = PrefixIndex::default();
@@ -65,9 +68,10 @@ impl<'a> Replay<'a> {
         };
         let served = requests.iter().filter(|request| request.first_token_ns.is_some());
         let footprint = |request| (lookup_time(request), request.last_seen(), whole_tokens(pass, request));
-        Replay {
+        CacheModel {
             pass,
             requests,
+            first,
             observed,
             block_tokens,
             offered: opened(),
@@ -75,42 +79,47 @@ impl<'a> Replay<'a> {
             computed: opened(),
             computing: BinaryHeap::new(),
             released: HashMap::new(),
-            footprints: Ledger::new(served.map(footprint)),
+            footprints: Occupancy::new(served.map(footprint)),
             slots: (reuse_of(run, &pass.engine) == Some(Reuse::Slots)).then(|| Slots::new(pass.slots, openings())),
         }
     }
 
-    /// Requests that come at once may be taken in any order. One that found more than those before it offer was
-    /// taken later than it seems, and is put off until one of its contemporaries explains its hit.
-    pub fn play(mut self, cached: &dyn Fn(&Lookup) -> Option<Tokens>) -> Vec<(Lookup<'a>, Missed)> {
+    /// Visits each request in the order in which the engine looked it up. That order is unknown among requests that
+    /// arrive together, so one whose hit no earlier request explains is deferred until another one does.
+    pub fn play(
+        mut self,
+        cached: &dyn Fn(&Lookup) -> Option<Tokens>,
+        visit: &mut dyn FnMut((Lookup<'a>, MissedTokens)),
+    ) {
         let requests = self.requests;
         let served = |position: &usize| requests[*position].first_token_ns.is_some() || requests[*position].is_ok();
         let mut order: Vec<usize> = (0..requests.len()).filter(served).collect();
         order.sort_by_key(|position| lookup_time(&requests[*position]));
-        let (mut found, mut put_off) = (Vec::new(), VecDeque::new());
+        let mut deferred = VecDeque::new();
         for position in order {
             let sent = requests[position].sent_ns;
             let is_past = |other: &mut usize| requests[*other].first_token_ns < sent;
-            while let Some(other) = put_off.pop_front_if(is_past) {
-                found.push(self.take(other, cached));
+            while let Some(other) = deferred.pop_front_if(is_past) {
+                visit(self.take(other, cached));
             }
-            if self.is_early(position) && put_off.len() < MAX_DEFERRED {
-                put_off.push_back(position);
+            if self.is_early(position) && deferred.len() < MAX_DEFERRED {
+                deferred.push_back(position);
                 continue;
             }
-            found.push(self.take(position, cached));
+            visit(self.take(position, cached));
             while let Some(other) =
-                put_off.iter().position(|other| !self.is_early(*other)).and_then(|at| put_off.remove(at))
+                deferred.iter().position(|other| !self.is_early(*other)).and_then(|at| deferred.remove(at))
             {
-                found.push(self.take(other, cached));
+                visit(self.take(other, cached));
             }
         }
-        found.extend(put_off.into_iter().map(|position| self.take(position, cached)));
-        found
+        for position in deferred {
+            visit(self.take(position, cached));
+        }
     }
 
     fn known_hit(&self, position: usize) -> Option<Tokens> {
-        self.requests[position].cached_tokens.or_else(|| self.observed[position].as_ref()?.cached_tokens)
+        self.requests[position].cached_tokens.or_else(|| self.observed.get(&(self.first + position))?.cached_tokens)
     }
 
     fn is_early(&self, position: usize) -> bool {
@@ -118,7 +127,7 @@ impl<'a> Replay<'a> {
         self.known_hit(position) > Some(scale_to_server_count(request, self.offered.find(prompt_pieces(request))))
     }
 
-    fn take(&mut self, position: usize, cached: &dyn Fn(&Lookup) -> Option<Tokens>) -> (Lookup<'a>, Missed) {
+    fn take(&mut self, position: usize, cached: &dyn Fn(&Lookup) -> Option<Tokens>) -> (Lookup<'a>, MissedTokens) {
         let (request, block) = (&self.requests[position], self.block_tokens);
         let now = lookup_time(request);
         while let Some(Reverse((_, done))) = self.computing.peek().copied().filter(|Reverse((time, _))| *time <= now) {
@@ -136,13 +145,17 @@ impl<'a> Replay<'a> {
         let ready = usable(find(&self.computed)).max(hit).min(attainable.max(hit));
         let (in_a_slot, was_lost) = match &mut self.slots {
             Some(slots) => (
-                usable(slots.take(request, hit, self.observed[position].as_ref().and_then(|facts| facts.slot)))
-                    .clamp(hit, ready),
+                usable(slots.take(
+                    request,
+                    hit,
+                    self.observed.get(&(self.first + position)).and_then(|facts| facts.slot),
+                ))
+                .clamp(hit, ready),
                 true,
             ),
             None => (hit, self.could_be_evicted(request, hit, now)),
         };
-        let missed = Missed {
+        let missed = MissedTokens {
             rounding: ideal.saturating_sub(attainable.max(hit)).into(),
             in_flight: attainable.saturating_sub(ready).into(),
             other_slot: (in_a_slot - hit).into(),

@@ -1,6 +1,6 @@
 //! What a computed prompt token adds to an engine's TTFT, from requests that had the engine to themselves.
 
-use crate::findings::footprint::Ledger;
+use crate::findings::occupancy::Occupancy;
 use crate::findings::stats::median;
 use crate::model::{EngineRecord, RequestRow, Run, Tokens};
 use crate::time::Nanos;
@@ -61,7 +61,8 @@ impl PrefillCost {
 fn alone<'a>(run: &'a Run, engine: &'a str) -> impl Iterator<Item = &'a RequestRow> {
     run.passes.iter().filter(move |pass| *pass.engine == *engine).flat_map(|pass| {
         let requests = run.requests_of(pass).1;
-        let open = Ledger::new(requests.iter().filter_map(|request| Some((request.sent_ns?, request.last_seen(), 1))));
+        let open =
+            Occupancy::new(requests.iter().filter_map(|request| Some((request.sent_ns?, request.last_seen(), 1))));
         requests.iter().filter(move |request| {
             let waiting =
                 request.sent_ns.zip(request.first_token_ns).filter(|_| request.is_ok() && !request.model_load);

@@ -1,9 +1,9 @@
-//! What each slot holds, for an engine whose slots share nothing.
+//! What each slot holds, for an engine whose slots do not share their caches.
 //!
 //! Only probes see which slot the engine chose. Without them it is taken to be the idle one that gives the reported
 //! hit, or else the one that has been idle longest.
 
-use super::causes::{left_behind, lookup_time};
+use super::lookup::{left_behind, lookup_time};
 use crate::model::{Piece, RequestRow, Tokens, prefix_hashes, prompt_pieces, scale_to_server_count};
 use crate::time::Nanos;
 

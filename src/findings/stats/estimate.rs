@@ -1,14 +1,23 @@
 //! Means and ratios over repeats.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::t_95;
 
 /// Keeps the ends of an interval finite.
 const MAX_LOG_MARGIN: f64 = 20.0;
 
+/// How a figure was obtained.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Basis {
+    Measured,
+    Derived,
+    Estimated,
+}
+
 /// A figure from `n` repeats.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Estimate {
     pub value: f64,
     /// The 95% interval; None with a single repeat, and for a latency while the queue is growing.

@@ -1,6 +1,6 @@
 //! Percentiles of a series of latencies, with intervals that allow for correlation between consecutive values.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::{Z_95, sectioning_margin};
 
@@ -45,7 +45,7 @@ struct Values {
     count: u64,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Distribution {
     pub n: u64,
     /// How many independent samples would say as much, going by the correlation of consecutive ones.
@@ -63,7 +63,7 @@ pub struct Distribution {
     pub curve: Vec<f64>,
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Percentile {
     pub value: f64,
     /// The 95% interval.
@@ -73,7 +73,7 @@ pub struct Percentile {
 }
 
 /// Why a percentile has no interval.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum NoInterval {
     TooFewSamples,
@@ -265,12 +265,6 @@ pub fn distribution(values: impl IntoIterator<Item = f64>) -> Option<Distributio
     sample.distribution()
 }
 
-pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
-    let mut values: Vec<f64> = values.into_iter().collect();
-    let rank = values.len().checked_sub(1)? / 2;
-    Some(values.select_nth_unstable_by(rank, f64::total_cmp).1.max(0.0))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -280,7 +274,6 @@ mod tests {
         let of = |n: u32| distribution((1..=n).rev().map(f64::from)).unwrap();
         assert_eq!([of(10).p50.value, of(10).p90.value, of(10).p99.value, of(200).p99.value], [5.0, 9.0, 10.0, 198.0]);
         assert_eq!([of(458).p99.too_few_samples, of(459).p99.too_few_samples], [true, false]);
-        assert_eq!((median((1..=10).map(f64::from)), median([])), (Some(5.0), None));
         assert!(distribution([]).is_none());
     }
 

@@ -1,11 +1,13 @@
 //! What the findings claim about queues whose behaviour is planted.
 
 use super::queue::{Engine, Load, Plan, engine, plan, slo};
-use crate::findings::diagnosis::Symptom;
+use crate::findings::diagnosis::{SlotsEffect, Symptom};
 use crate::findings::explanation::Explanation;
+use crate::findings::latency::Latency;
 use crate::findings::saturation::Saturation;
-use crate::findings::verdict::{Contest, Criterion, Latency};
-use crate::findings::{Findings, Verdict, WarningKind};
+use crate::findings::verdict::{Contest, Criterion};
+use crate::findings::warnings::WarningKind;
+use crate::findings::{Findings, Verdict};
 use crate::model::Outcome;
 use crate::text::figure;
 use crate::time::Nanos;
@@ -19,15 +21,15 @@ fn repeated(loads: &[Load]) -> Plan {
 }
 
 fn saturation(loads: &[Load], engine: Engine) -> Saturation {
-    repeated(loads).findings(&[engine]).scaling[0].engines[0].saturation
+    repeated(loads).findings(&[engine]).scaling()[0].engines[0].saturation
 }
 
 fn contest(findings: &Findings) -> &Contest {
-    &findings.scaling[0].pairs[0].points[0].contest
+    &findings.scaling()[0].pairs[0].points[0].contest
 }
 
 fn warned(findings: &Findings, code: WarningKind) -> Vec<&str> {
-    let warnings = findings.warnings.iter().filter(|warning| warning.code == code);
+    let warnings = findings.warnings().iter().filter(|warning| warning.problem.kind() == code);
     warnings.map(|warning| warning.engine.as_deref().unwrap()).collect()
 }
 
@@ -44,16 +46,16 @@ fn a_knee_is_claimed_only_where_more_load_was_seen_to_add_little() {
 fn an_engine_that_wrote_nothing_is_not_gaining() {
     let mut tables = plan(&[Load::Users(1), Load::Users(2)]).tables(&[roomy("a")]);
     tables.requests.iter_mut().for_each(|request| request.outcome = Outcome::EngineError);
-    assert_eq!(Findings::of(&tables.into_run()).unwrap().scaling[0].engines[0].saturation, Saturation::NoOutput);
+    assert_eq!(Findings::of(tables.into_run()).unwrap().scaling()[0].engines[0].saturation, Saturation::NoOutput);
 }
 
 #[test]
 fn a_rate_that_an_engine_cannot_serve_is_named_as_overload() {
     let findings = repeated(&[Load::Rate(4.0), Load::Rate(16.0)]).findings(&[engine("small"), roomy("large")]);
-    let curves = &findings.scaling[0].engines;
+    let curves = &findings.scaling()[0].engines;
     assert_eq!((curves[0].saturation, curves[1].saturation), (Saturation::Overloaded { level: 1 }, Saturation::KeptUp));
     assert_eq!(warned(&findings, WarningKind::Overloaded), ["small"]);
-    let contest = &findings.scaling[0].pairs[0].points[1].contest;
+    let contest = &findings.scaling()[0].pairs[0].points[1].contest;
     assert_eq!((contest.verdict, contest.decided_by), (Verdict::Ahead, Criterion::Overload));
     assert_eq!(contest.ttft_ratio.as_ref().unwrap().interval, None);
 }
@@ -61,16 +63,16 @@ fn a_rate_that_an_engine_cannot_serve_is_named_as_overload() {
 #[test]
 fn a_burst_is_overload_and_a_large_batch_that_fills_from_empty_is_not() {
     let burst = Plan { window: 0.05, ..plan(&[Load::Rate(1000.0)]) }.findings(&[engine("a")]);
-    assert!(burst.results[0].overload.is_some());
+    assert!(burst.results()[0].overload.is_some());
     let slow_answers = Engine { slots: 1000, tpot: 2.0, ..engine("a") };
-    assert!(plan(&[Load::Rate(20.0)]).findings(&[slow_answers]).results[0].overload.is_none());
+    assert!(plan(&[Load::Rate(20.0)]).findings(&[slow_answers]).results()[0].overload.is_none());
 }
 
 #[test]
 fn a_ratio_is_that_of_the_two_figures_beside_it() {
     let uneven = Engine { slowdown: |repeat| [0.5, 1.4, 1.5][repeat as usize], ..roomy("b") };
     let findings = repeated(&[Load::Users(4)]).findings(&[roomy("a"), uneven]);
-    let (a, b, contest) = (&findings.results[0], &findings.results[1], contest(&findings));
+    let (a, b, contest) = (&findings.results()[0], &findings.results()[1], contest(&findings));
     assert!(
         (contest.throughput_ratio.as_ref().unwrap().value * a.throughput().unwrap() - b.throughput().unwrap()).abs()
             < 1e-6
@@ -100,7 +102,7 @@ fn settings_that_miss_the_slo_rank_below_those_that_meet_it_however_fast_they_ar
     ];
     for repeats in [1, 3] {
         let findings = Plan { slo: slo(Some(0.04), None), repeats, ..plan(&[Load::Users(4)]) }.findings(&engines);
-        let entries = &findings.ranking[0].entries;
+        let entries = &findings.ranking()[0].entries;
         assert_eq!((&*entries[0].engine, entries[1].rank, entries[1].decided_by), ("meets", 2, Criterion::Slo));
         assert_eq!((contest(&findings).verdict, contest(&findings).decided_by), (Verdict::Ahead, Criterion::Slo));
     }
@@ -116,14 +118,13 @@ fn a_threefold_tpot_gap_is_stated_although_throughput_is_equal() {
     assert_eq!((contest.verdict, contest.decided_by), (Verdict::Unclear, Criterion::TradeOff));
     let gaps: Vec<_> = contest.latency_gaps.iter().map(|gap| (gap.latency, gap.ahead, gap.confirmed)).collect();
     assert_eq!(gaps, [(Latency::Ttft, true, true), (Latency::Tpot, false, true)]);
-    let said = findings.answers[0].sentences.join(" ");
-    assert!(said.contains("batches's median TPOT is 3×"), "{said}");
+    assert!((contest.tpot_ratio.as_ref().unwrap().value - 3.0).abs() < 0.05);
 }
 
 #[test]
 fn goodput_is_a_part_of_throughput() {
     let plan = Plan { slo: slo(Some(1000.0), None), ..repeated(&[Load::Rate(5.0), Load::Rate(30.0), Load::Users(8)]) };
-    for result in plan.findings(&[engine("a")]).results {
+    for result in plan.findings(&[engine("a")]).measurements.results {
         let slo = result.slo.as_ref().unwrap();
         assert_eq!(slo.goodput_tokens_per_s, result.throughput());
         assert_eq!(slo.goodput_requests_per_s, result.requests_per_s.map(|rate| rate.value));
@@ -135,7 +136,7 @@ fn drift_is_found_in_the_engine_that_had_it() {
     let drifting = Engine { slowdown: |repeat| [1.0, 1.1, 1.3][repeat as usize], ..roomy("drifting") };
     let findings = repeated(&[Load::Users(1), Load::Users(4)]).findings(&[roomy("steady"), drifting]);
     assert_eq!(warned(&findings, WarningKind::Drift), ["drifting"]);
-    let drift = &findings.drift[0];
+    let drift = &findings.drift()[0];
     assert!(
         (drift.fastest_repeat, drift.slowest_repeat) == (0, 2) && (drift.tpot_ratio - 1.3).abs() < 0.01,
         "{drift:?}"
@@ -147,7 +148,8 @@ fn a_request_is_set_against_the_median_of_all_repeats_of_its_level() {
     let slow_at_last = Engine { noise: 0.0, slowdown: |repeat| if repeat == 2 { 4.0 } else { 1.0 }, ..engine("a") };
     let run = repeated(&[Load::Users(1)]).run(&[slow_at_last]);
     let explanation = Explanation::of(&run, run.requests.len() - 1).unwrap().unwrap();
-    assert!(explanation.sentences[0].contains("4 times the median request of its level"), "{explanation:?}");
+    let median = explanation.median_request.unwrap().end_to_end;
+    assert_eq!(figure(explanation.request.end_to_end().unwrap().as_secs() / median.as_secs()), "4");
 }
 
 #[test]
@@ -158,8 +160,8 @@ fn neither_gap_around_a_merged_read_counts() {
         answer[20].time_ns = answer[21].time_ns;
         answer[21].merged = true;
     }
-    let findings = Findings::of(&tables.into_run()).unwrap();
-    let result = &findings.results[0];
+    let findings = Findings::of(tables.into_run()).unwrap();
+    let result = &findings.results()[0];
     assert_eq!(figure(result.token_gap_ms.as_ref().unwrap().max), "17");
     assert_eq!(result.events.unseen_gaps, 3 * result.requests.completed);
     assert_eq!(warned(&findings, WarningKind::MergedEvents), ["a"]);
@@ -183,8 +185,10 @@ fn more_slots_are_advised_only_where_they_would_help() {
     let advice = |engine: Engine, slo| {
         let findings =
             Plan { slo, ..plan(&[Load::Users(2), Load::Users(8)]) }.findings(&[Engine { slots: 4, ..engine }]);
-        let busy = findings.diagnoses.into_iter().find(|diagnosis| diagnosis.code == Symptom::SlotsBusy);
-        busy.map(|diagnosis| diagnosis.advice.unwrap().starts_with("raise --slots"))
+        findings.diagnoses().iter().find_map(|diagnosis| match diagnosis.symptom {
+            Symptom::SlotsBusy { more_slots, .. } => Some(matches!(more_slots, SlotsEffect::Gain(..))),
+            _ => None,
+        })
     };
     assert_eq!(advice(engine("batches for free"), None), Some(true));
     assert_eq!(advice(Engine { batch_cost: 0.02, ..engine("gains nothing from a batch") }, None), Some(false));
@@ -200,7 +204,7 @@ fn one_long_prefill_is_no_stall() {
         Plan { window: 2.0, ..plan(&[Load::Users(1)]) }.tables(&[Engine { freeze: Some((0.0, 1.0)), ..engine("a") }]);
     assert!(tables.requests[0].ttft() > Some(Nanos::secs(1)));
     tables.requests[0].planned_input_tokens = Some(5000);
-    assert!(Findings::of(&tables.into_run()).unwrap().results[0].stalls.is_none());
+    assert!(Findings::of(tables.into_run()).unwrap().results()[0].stalls.is_none());
 }
 
 #[test]
@@ -215,7 +219,7 @@ fn users_in_step_do_not_make_the_slower_engine_the_faster() {
         (contest(&findings).verdict, warned(&findings, WarningKind::ShortWindow)),
         (Verdict::Unclear, vec!["fast", "slow"])
     );
-    let (low, high) = findings.results[1].requests_per_s.as_ref().unwrap().interval.unwrap();
+    let (low, high) = findings.results()[1].requests_per_s.as_ref().unwrap().interval.unwrap();
     assert!((low - 1e-6..high).contains(&(4.0 / 1.25)), "{low} to {high}");
 }
 
@@ -225,6 +229,6 @@ fn an_engine_that_loses_a_third_of_its_requests_is_behind_however_fast_it_is() {
     for request in tables.requests.iter_mut().filter(|request| &*request.engine == "lossy" && request.index % 3 == 0) {
         request.outcome = Outcome::EngineError;
     }
-    let findings = Findings::of(&tables.into_run()).unwrap();
+    let findings = Findings::of(tables.into_run()).unwrap();
     assert_eq!((contest(&findings).verdict, contest(&findings).decided_by), (Verdict::Behind, Criterion::Losses));
 }

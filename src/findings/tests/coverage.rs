@@ -7,8 +7,9 @@ use rand_chacha::ChaCha8Rng;
 use rand_distr::{Exp1, StandardNormal};
 
 use super::queue::{Engine, Load, Plan, engine, plan};
-use crate::findings::compare::{Half, Measure, changes};
-use crate::findings::results::{self, EngineLevel};
+use crate::findings::compare::{Measure, MeasuredLevel, changes};
+use crate::findings::engine_level::EngineLevel;
+use crate::findings::results;
 use crate::findings::stats::NoInterval;
 use crate::findings::verdict::Contest;
 use crate::findings::{Distribution, LevelResult, Verdict};
@@ -113,7 +114,7 @@ fn percentiles_of_a_single_repeat() {
             let mut tally = Tally::default();
             for seed in 0..SEEDS {
                 let run = queue_plan(load, requests, 1, seed).run(&engines()[..1]);
-                tally.add_latencies(&results::of(&run).unwrap()[0], &truth, percents);
+                tally.add_latencies(&results::measure(&run).unwrap().results[0], &truth, percents);
             }
             tally.assert_covers(&format!("{requests} requests at load {load}"));
         }
@@ -127,7 +128,7 @@ fn percentiles_rates_ratios_and_changes_of_three_repeats() {
         let mut tally = Tally::default();
         for seed in 0..SEEDS {
             let run = queue_plan(load, 100.0, 3, seed).run(&engines());
-            let (engine_levels, results) = (EngineLevel::all(&run), results::of(&run).unwrap());
+            let (engine_levels, results) = (EngineLevel::all(&run), results::measure(&run).unwrap().results);
             let (usual, faster) = (&results[0], &results[1]);
             tally.add_latencies(usual, &truth, &[50, 90, 95]);
             let rate = load / service_time();
@@ -153,7 +154,13 @@ fn changes_between_single_repeats() {
         let mut tally = Tally::default();
         for seed in 0..SEEDS {
             let run = queue_plan(load, 300.0, 1, seed).run(&engines());
-            add_changes(&mut tally, &EngineLevel::all(&run), &results::of(&run).unwrap(), &truth, &faster_truth);
+            add_changes(
+                &mut tally,
+                &EngineLevel::all(&run),
+                &results::measure(&run).unwrap().results,
+                &truth,
+                &faster_truth,
+            );
         }
         tally.assert_covers(&format!("load {load}"));
     }
@@ -167,8 +174,8 @@ fn add_changes(
     before: &Truth,
     after: &Truth,
 ) {
-    let half = |engine: usize| Half { engine_level: &engine_levels[engine], result: &results[engine] };
-    for change in changes(&half(0), &half(1), 0.05) {
+    let measured = |engine: usize| MeasuredLevel { engine_level: &engine_levels[engine], result: &results[engine] };
+    for change in changes(&measured(0), &measured(1), 0.05) {
         let ratio = |of: fn(&Truth) -> &Vec<f64>, percent| at(of(after), percent) / at(of(before), percent);
         let true_ratio = match change.metric {
             Measure::OutputTokensPerS | Measure::InputTokensPerS | Measure::RequestsPerS => 1.0,
@@ -201,9 +208,10 @@ fn changes_in_the_failed_share() {
                 request.outcome = Outcome::Timeout;
             }
             let run = tables.into_run();
-            let (engine_levels, results) = (EngineLevel::all(&run), results::of(&run).unwrap());
-            let half = |engine: usize| Half { engine_level: &engine_levels[engine], result: &results[engine] };
-            let all = changes(&half(0), &half(1), 0.05);
+            let (engine_levels, results) = (EngineLevel::all(&run), results::measure(&run).unwrap().results);
+            let measured =
+                |engine: usize| MeasuredLevel { engine_level: &engine_levels[engine], result: &results[engine] };
+            let all = changes(&measured(0), &measured(1), 0.05);
             let failed = all.iter().find(|change| change.metric == Measure::FailedShare).unwrap();
             tally.add("change in the failed share", failed.interval, true_change);
         }
@@ -215,7 +223,8 @@ fn changes_in_the_failed_share() {
 fn a_growing_queue_has_no_interval_and_a_stable_one_is_rarely_taken_for_it() {
     let overloaded = |load: f64| {
         let is_overloaded = |seed: &u64| {
-            let result = results::of(&queue_plan(load, 200.0, 1, *seed).run(&engines()[..1])).unwrap().remove(0);
+            let result =
+                results::measure(&queue_plan(load, 200.0, 1, *seed).run(&engines()[..1])).unwrap().results.remove(0);
             let ttft = result.ttft_ms.unwrap().p50;
             assert_eq!(result.overload.is_some(), ttft.no_interval == Some(NoInterval::QueueGrowing));
             result.overload.is_some() && ttft.interval.is_none()
@@ -233,9 +242,9 @@ fn equal_engines_rarely_get_a_gap_or_a_drift() {
         for seed in 0..100 {
             let [usual, _] = engines();
             let run = queue_plan(load, 60.0, 3, seed).run(&[Engine { name: "twin", ..usual.clone() }, usual]);
-            let results = results::of(&run).unwrap();
+            let results = results::measure(&run).unwrap().results;
             gaps += u32::from(Verdict::is_gap(Contest::of(&[&results[0]], &[&results[1]]).verdict));
-            drifts += crate::findings::drift::find(&run, &EngineLevel::all(&run)).len();
+            drifts += crate::findings::drift::find(&run).len();
         }
         assert!(gaps <= 10 && drifts <= 10, "at load {load}: {gaps} gaps in 100 runs, {drifts} drifts in 200");
     }

@@ -1,14 +1,14 @@
 //! A gate passes only what was shown to be good.
 
 use super::queue::{Engine, Load, Plan, engine, plan, slo};
-use crate::findings::compare::{Absence, ChangeVerdict, Comparison, Conclusion, Measure, Obstacle, Side};
-use crate::findings::{Findings, WarningKind};
+use crate::findings::Findings;
+use crate::findings::compare::{Absence, ChangeVerdict, Comparison, Conclusion, Measure, Obstacle};
+use crate::findings::warnings::WarningKind;
 use crate::model::{Outcome, RequestRow, Run, Slo};
 use crate::time::{Nanos, Period};
 
-fn compare(before: &Run, after: &Run) -> Comparison {
-    let [old, new] = [before, after].map(|run| Findings::of(run).unwrap());
-    Comparison::of(Side { run: before, findings: &old }, Side { run: after, findings: &new }, 0.05).unwrap()
+fn compare(before: &Findings, after: Run) -> Comparison {
+    Comparison::of(before, &Findings::of(after).unwrap(), 0.05).unwrap()
 }
 
 fn worse(comparison: &Comparison) -> Vec<Measure> {
@@ -27,10 +27,10 @@ fn frozen(from: f64, until: f64) -> Engine {
 fn equal_runs_are_no_regression_and_a_fifth_slower_is_one() {
     for load in [Load::Users(4), Load::Rate(20.0)] {
         let plan = plan(&[load]);
-        let before = plan.run(&[roomy()]);
+        let before = plan.findings(&[roomy()]);
         let twin = Engine { name: "b", ..roomy() };
-        assert_eq!(compare(&before, &plan.run(&[twin])).conclusion, Conclusion::NoRegression);
-        let slower = compare(&before, &plan.run(&[Engine { tpot: 0.024, ..roomy() }]));
+        assert_eq!(compare(&before, plan.run(&[twin])).conclusion, Conclusion::NoRegression);
+        let slower = compare(&before, plan.run(&[Engine { tpot: 0.024, ..roomy() }]));
         assert!(slower.conclusion == Conclusion::Regression && worse(&slower).contains(&Measure::TpotP50Ms));
     }
 }
@@ -42,7 +42,7 @@ fn a_level_that_the_second_run_planned_and_never_measured_is_a_regression() {
         let mut after = plan.tables(&[roomy()]);
         after.passes.retain(|pass| pass.level < first_lost);
         after.requests.retain(|request| request.level < first_lost);
-        let compared = compare(&plan.run(&[roomy()]), &after.into_run());
+        let compared = compare(&plan.findings(&[roomy()]), after.into_run());
         assert_eq!((compared.conclusion, compared.unmatched[0].reason), (Conclusion::Regression, Absence::LostAfter));
         assert_eq!(compared.unmatched.len() as u32, 2 - first_lost);
     }
@@ -52,10 +52,10 @@ fn a_level_that_the_second_run_planned_and_never_measured_is_a_regression() {
 fn an_engine_that_freezes_is_a_regression_whether_or_not_it_recovers() {
     for load in [Load::Users(4), Load::Rate(20.0)] {
         let plan = Plan { drain: 1.0, ..plan(&[load]) };
-        let before = plan.run(&[roomy()]);
-        let for_good = compare(&before, &plan.run(&[frozen(5.0, 1e5)]));
+        let before = plan.findings(&[roomy()]);
+        let for_good = compare(&before, plan.run(&[frozen(5.0, 1e5)]));
         assert!(worse(&for_good).contains(&Measure::FailedShare), "{:?}", worse(&for_good));
-        let for_a_while = compare(&before, &plan.run(&[frozen(2.0, 5.0)]));
+        let for_a_while = compare(&before, plan.run(&[frozen(2.0, 5.0)]));
         let (_, stalled) = for_a_while.changes().find(|(_, change)| change.metric == Measure::StalledShare).unwrap();
         assert!(stalled.verdict == ChangeVerdict::Worse && (stalled.after - 0.3).abs() < 0.02, "{stalled:?}");
     }
@@ -64,7 +64,7 @@ fn an_engine_that_freezes_is_a_regression_whether_or_not_it_recovers() {
 #[test]
 fn an_engine_that_no_longer_keeps_up_is_a_regression() {
     let plan = Plan { window: 30.0, ..plan(&[Load::Rate(7.0)]) };
-    let compared = compare(&plan.run(&[engine("a")]), &plan.run(&[Engine { prefill: 0.15, ..engine("a") }]));
+    let compared = compare(&plan.findings(&[engine("a")]), plan.run(&[Engine { prefill: 0.15, ..engine("a") }]));
     assert!(worse(&compared).contains(&Measure::TtftP50Ms), "{:?}", worse(&compared));
 }
 
@@ -77,19 +77,21 @@ fn too_few_requests_other_levels_or_a_wide_interval_are_inconclusive() {
     for pass in before.passes.iter_mut().chain(&mut after.passes) {
         pass.window_end_ns = pass.end_ns;
     }
-    assert_eq!(compare(&before.into_run(), &after.into_run()).conclusion, Conclusion::Inconclusive);
+    assert_eq!(
+        compare(&Findings::of(before.into_run()).unwrap(), after.into_run()).conclusion,
+        Conclusion::Inconclusive
+    );
 
     let [a, b] = [1, 4].map(|users| plan(&[Load::Users(2), Load::Users(users)]).run(&[roomy()]));
-    let compared = compare(&a, &b);
+    let compared = compare(&Findings::of(a).unwrap(), b);
     assert_eq!((compared.conclusion, compared.obstacles), (Conclusion::Inconclusive, vec![Obstacle::Unmatched]));
 
     let noisy = |name| Plan { window: 3.0, ..plan(&[Load::Users(1)]) }.run(&[Engine { noise: 0.5, ..engine(name) }]);
-    assert_eq!(compare(&noisy("a"), &noisy("b")).conclusion, Conclusion::Inconclusive);
+    assert_eq!(compare(&Findings::of(noisy("a")).unwrap(), noisy("b")).conclusion, Conclusion::Inconclusive);
 }
 
 fn misses_slo(plan: &Plan, engine: Engine) -> bool {
-    let run = plan.run(&[engine]);
-    Findings::of(&run).unwrap().misses_slo(&run)
+    plan.findings(&[engine]).misses_slo()
 }
 
 #[test]
@@ -100,8 +102,8 @@ fn a_closed_loop_misses_any_slo_on_an_engine_that_froze_for_most_of_the_window()
         assert!(!misses_slo(&plan, roomy()));
         for (from, until) in [(4.05, 11.05), (1.05, 9.0), (5.05, 1e5)] {
             assert!(misses_slo(&plan, frozen(from, until)), "{:?} from {from}", plan.slo);
-            let warnings = plan.findings(&[frozen(from, until)]).warnings;
-            assert!(warnings.iter().any(|warning| warning.code == WarningKind::Stalled));
+            let findings = plan.findings(&[frozen(from, until)]);
+            assert!(findings.warnings().iter().any(|warning| warning.problem.kind() == WarningKind::Stalled));
         }
     }
 }
@@ -117,7 +119,7 @@ fn a_user_whose_request_hangs_counts_with_all_that_the_user_would_have_sent() {
     tables.requests[hanging].outcome = Outcome::Cancelled;
     tables.requests[hanging].end_ns = Some(tables.passes[0].window_end_ns);
     tables.requests.retain(|request| request.user != Some(0) || request.index <= index);
-    let slo = Findings::of(&tables.into_run()).unwrap().results.remove(0).slo.unwrap();
+    let slo = Findings::of(tables.into_run()).unwrap().measurements.results.remove(0).slo.unwrap();
     // One of four users was held up for 70% of the window.
     assert!(!slo.passed && (slo.good_share.unwrap() - (1.0 - 0.7 / 4.0)).abs() < 0.01, "{slo:?}");
 }
@@ -138,7 +140,7 @@ fn a_rate_that_cannot_be_served_misses_an_slo_that_the_window_was_too_short_to_b
 fn a_window_that_ends_before_the_batch_has_filled_passes_no_slo_and_claims_no_overload() {
     let batching = Engine { slots: 1000, tpot: 0.2, batch_cost: 0.02, ..engine("a") };
     let plan = Plan { slo: slo(Some(1.0), None), window: 3.0, ..plan(&[Load::Rate(60.0)]) };
-    let result = plan.findings(&[batching]).results.remove(0);
+    let result = plan.findings(&[batching]).measurements.results.remove(0);
     assert_eq!((result.overload.unwrap().confirmed, result.slo.unwrap().passed), (false, false));
 }
 
@@ -148,7 +150,7 @@ fn answers_that_are_cut_stopped_early_or_sent_in_one_piece_earn_no_pass() {
         let mut tables = Plan { slo, ..plan(&[Load::Users(1)]) }.tables(&[roomy()]);
         tables.manifest.levels[0].fixed_length = true;
         tables.requests.iter_mut().for_each(change);
-        Findings::of(&tables.into_run()).unwrap().results.remove(0).slo.unwrap().passed
+        Findings::of(tables.into_run()).unwrap().measurements.results.remove(0).slo.unwrap().passed
     };
     let within = |millis| Some(Slo { e2e: Some(Period(Nanos::millis(millis))), ..Slo::default() });
     let stopped_halfway: fn(&mut RequestRow) = |request| request.planned_output_tokens = 10;
@@ -170,10 +172,10 @@ fn a_request_that_hangs_from_the_warmup_on_counts_against_the_window() {
     tables.requests[0].outcome = Outcome::Cancelled;
     tables.requests[0].end_ns = Some(tables.passes[0].end_ns);
     tables.requests.retain(|request| request.user != Some(0) || request.index == 0);
-    let run = tables.into_run();
-    let findings = Findings::of(&run).unwrap();
+    let findings = Findings::of(tables.into_run()).unwrap();
     assert!(
-        findings.misses_slo(&run) && findings.warnings.iter().any(|warning| warning.code == WarningKind::Unfinished)
+        findings.misses_slo()
+            && findings.warnings().iter().any(|warning| warning.problem.kind() == WarningKind::Unfinished)
     );
-    assert!(worse(&compare(&plan.run(&[roomy()]), &run)).contains(&Measure::FailedShare));
+    assert!(worse(&compare(&plan.findings(&[roomy()]), findings.run)).contains(&Measure::FailedShare));
 }

@@ -8,8 +8,8 @@ use rand_distr::{Exp1, StandardNormal};
 
 use crate::findings::Findings;
 use crate::model::{
-    About, CountSource, EngineRecord, FORMAT, Label, LevelRecord, Manifest, Outcome, PassRow, Phase, RequestRow, Run,
-    Slo, Status, TokenEvent, mix,
+    About, CountSource, EngineRecord, FORMAT, LevelRecord, Manifest, Metrics, Outcome, PassRow, Phase, RequestId,
+    RequestRow, Run, Slo, Status, TokenEvent, mix,
 };
 use crate::time::{Epoch, Nanos, Period};
 
@@ -54,7 +54,7 @@ pub struct Tables {
     pub manifest: Manifest,
     pub passes: Vec<PassRow>,
     pub requests: Vec<RequestRow>,
-    pub tokens: HashMap<Label, Vec<TokenEvent>>,
+    pub tokens: HashMap<RequestId, Vec<TokenEvent>>,
 }
 
 /// A request of the default plan takes 0.1 s on it.
@@ -93,7 +93,7 @@ pub fn slo(ttft: Option<f64>, tpot: Option<f64>) -> Option<Slo> {
 
 impl Plan {
     pub fn findings(&self, engines: &[Engine]) -> Findings {
-        Findings::of(&self.run(engines)).unwrap()
+        Findings::of(self.run(engines)).unwrap()
     }
 
     pub fn run(&self, engines: &[Engine]) -> Run {
@@ -104,7 +104,6 @@ impl Plan {
         let record = |engine: &Engine| {
             let mut record = EngineRecord { name: engine.name.into(), exact_lengths: true, ..EngineRecord::default() };
             record.simulated = true;
-            record.guide.advice.insert("slots_busy".into(), "raise --slots".into());
             record
         };
         let about = About {
@@ -247,6 +246,6 @@ fn earliest(times: &[f64]) -> Option<usize> {
 
 impl Tables {
     pub fn into_run(self) -> Run {
-        Run::new("memory".into(), self.manifest, self.passes, self.requests, Vec::new(), Box::new(self.tokens))
+        Run::new("memory".into(), self.manifest, self.passes, self.requests, Metrics::default(), Box::new(self.tokens))
     }
 }

@@ -1,289 +1,196 @@
-//! Doubts about one engine's figures.
+//! Warnings about one engine's requests: their outcomes, lengths and timing, and what the engine did not report.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use super::{CLIENT_REMEDY, LevelResult, Warning, WarningKind, client_delay_ms, outcome_name};
-use crate::model::{CountSource, EngineRecord, Outcome, PassRow, RequestRow, Run, Status};
-use crate::text::{clipped, count, counted, figure, listed, percent};
+use super::warning::{Affected, Problem, Warning};
+use crate::findings::results::LevelResult;
+use crate::findings::send_lag::client_delay_ms;
+use crate::model::{CountSource, EngineRecord, LevelRole, Outcome, PassRow, RequestRow, Run, Status};
 use crate::time::Nanos;
 
+/// From this share on, the gaps that were left out could have been the 99th percentile.
+const NOTABLE_UNSEEN_SHARE: f64 = 0.01;
+
 pub fn find(run: &Run, engine: &EngineRecord, results: &[LevelResult]) -> Vec<Warning> {
+    let passes: Vec<&PassRow> = run.passes.iter().filter(|pass| *pass.engine == engine.name).collect();
     let mut requests = Vec::new();
-    for pass in run.passes.iter().filter(|pass| *pass.engine == engine.name) {
+    for pass in &passes {
         requests.extend(run.requests_of(pass).1.iter().filter(|request| pass.is_answerable_for(request)));
     }
     let results = results.iter().filter(|result| result.engine == engine.name).collect();
-    let check = EngineCheck { run, engine, requests, results };
-    let found = [check.outcomes(), check.lengths(), check.timing(), check.reporting()].into_iter().flatten();
-    found.chain(check.fewer_users()).map(|warning| Warning { engine: Some(engine.name.clone()), ..warning }).collect()
+    let mut review = EngineReview { run, engine, passes, requests, results, warnings: Vec::new() };
+    review.outcomes();
+    review.users();
+    review.lengths();
+    review.timing();
+    review.reporting();
+    review.warnings
 }
 
-struct EngineCheck<'a> {
+struct EngineReview<'a> {
     run: &'a Run,
     engine: &'a EngineRecord,
+    passes: Vec<&'a PassRow>,
     requests: Vec<&'a RequestRow>,
     results: Vec<&'a LevelResult>,
+    warnings: Vec<Warning>,
 }
 
-impl EngineCheck<'_> {
-    /// A warning about the requests that `applies` to, if there are any. `say` gets "3 of 40 requests" and the first.
-    fn about(
-        &self,
-        code: WarningKind,
+impl EngineReview<'_> {
+    fn warn(&mut self, problem: Problem) {
+        self.warnings.push(Warning::new(problem));
+    }
+
+    /// Does nothing if there are no such levels.
+    fn warn_at(&mut self, levels: Vec<u32>, problem: Problem) {
+        if !levels.is_empty() {
+            self.warnings.push(Warning::at(levels, problem));
+        }
+    }
+
+    /// Warns of the requests that `applies` to, if there are any. `problem` gets the first as the example.
+    fn warn_of_requests(
+        &mut self,
         applies: impl Fn(&RequestRow) -> bool,
-        say: impl FnOnce(String, &RequestRow) -> (String, String),
-    ) -> Option<Warning> {
-        let chosen: Vec<&&RequestRow> = self.requests.iter().filter(|request| applies(request)).collect();
-        let (message, remedy) =
-            say(format!("{} of {}", count(chosen.len()), counted(self.requests.len(), "request")), chosen.first()?);
-        Some(Warning::new(code, message, remedy).at(chosen.iter().map(|request| request.level)))
+        problem: impl FnOnce(Affected, &RequestRow) -> Problem,
+    ) {
+        let chosen: Vec<&RequestRow> = self.requests.iter().copied().filter(|request| applies(request)).collect();
+        if let Some(first) = chosen.first() {
+            let affected = Affected { requests: chosen.len(), of: self.requests.len() };
+            self.warn_at(chosen.iter().map(|request| request.level).collect(), problem(affected, first));
+        }
     }
 
-    fn is_expected(&self, request: &RequestRow) -> bool {
-        self.run.manifest.level(request.level).is_some_and(|level| level.overload)
+    fn levels_of_passes(&self, applies: fn(&PassRow) -> bool) -> Vec<u32> {
+        self.passes.iter().filter(|pass| applies(pass)).map(|pass| pass.level).collect()
     }
 
-    fn outcomes(&self) -> Vec<Warning> {
-        let died = self.engine.died.iter().map(|death| {
-            Warning::new(
-                WarningKind::EngineDied,
-                format!("during the run {death}"),
-                "its whole log is in the run's logs folder",
-            )
-        });
-        let known = |request: &RequestRow| {
-            self.engine.guide.explain(request.error.as_deref()?).map(|known| known.remedy.as_str())
+    fn outcomes(&mut self) {
+        let (engine, manifest) = (self.engine, &self.run.manifest);
+        if let Some(log_tail) = engine.died.clone() {
+            self.warn(Problem::EngineDied { log_tail });
+        }
+        // Failures share a warning if they have the same outcome and the same known remedy.
+        let failure_group = |request: &RequestRow| {
+            let is_unexpected = request.outcome.is_failure() && manifest.role(request.level) != LevelRole::Overload;
+            let known = request.error.as_deref().and_then(|error| engine.guide.explain(error));
+            is_unexpected.then_some((request.outcome, known.map(|known| &known.remedy)))
         };
-        let failures =
-            self.requests.iter().filter(|request| request.outcome.is_failure() && !self.is_expected(request));
-        let groups: BTreeMap<_, ()> = failures.map(|request| ((request.outcome, known(request)), ())).collect();
-        let failed = groups.into_keys().filter_map(|(outcome, remedy)| {
-            self.about(
-                WarningKind::Failures,
-                |request| (request.outcome, known(request)) == (outcome, remedy) && !self.is_expected(request),
-                |some, first| {
-                    let message = format!(
-                        "{some} failed ({}): {}",
-                        outcome_name(outcome),
-                        clipped(first.error.as_deref().unwrap_or_default(), 240)
-                    );
-                    (message, remedy.unwrap_or(usual_remedy(outcome)).to_owned())
-                },
-            )
-        });
-        let is_whole = self.run.manifest.status == Status::Complete;
-        let not_sent = self.about(
-            WarningKind::NotSent,
-            |request| request.outcome == Outcome::NotSent && is_whole,
-            |some, first| {
-                (
-                    format!("{some} were not sent: {}", first.error.as_deref().unwrap_or_default()),
-                    "this is not the engine's doing; run `abreast doctor`".into(),
-                )
-            },
-        );
-        let is_cut_off = |request: &RequestRow| request.was_cut_off() && is_whole;
-        let unfinished = self.about(WarningKind::Unfinished, is_cut_off, |some, _| {
-            (
-                format!("{some} were still open when the drain ended, so latencies leave out the slowest"),
-                "raise window.drain if they were only slow; if they hung, see its log".into(),
-            )
-        });
-        died.chain(failed).chain(not_sent).chain(unfinished).collect()
+        let groups: BTreeSet<_> = self.requests.iter().filter_map(|request| failure_group(request)).collect();
+        for group in groups {
+            self.warn_of_requests(
+                |request| failure_group(request) == Some(group),
+                |affected, first| Problem::Failures { affected, outcome: first.outcome, error: first.error.clone() },
+            );
+        }
+        // In a run that was stopped, requests that are unsent or unfinished are to be expected.
+        if manifest.status == Status::Complete {
+            self.warn_of_requests(
+                |request| request.outcome == Outcome::NotSent,
+                |affected, first| Problem::NotSent { affected, error: first.error.clone() },
+            );
+            self.warn_of_requests(RequestRow::was_cut_off, |affected, _| Problem::Unfinished(affected));
+        }
     }
 
     /// Whether all of a level's users had begun within the first tenth of its window. A shard has only some of them.
-    fn fewer_users(&self) -> Option<Warning> {
+    fn users(&mut self) {
         let manifest = &self.run.manifest;
-        let is_part = manifest.shard.is_some() || manifest.merged.is_some();
-        let shortfall = |pass: &PassRow| {
+        if manifest.shard.is_some() || manifest.merged.is_some() {
+            return;
+        }
+        let mut levels = Vec::new();
+        let mut example = None;
+        for pass in self.passes.iter().filter(|pass| pass.complete) {
+            let Some(planned) = manifest.level(pass.level).and_then(|level| level.users) else { continue };
             let early = pass.window_start_ns + (pass.window_end_ns - pass.window_start_ns).times(0.1);
-            let begun = self.run.requests_of(pass).1.iter().filter(|request| request.due_ns <= early);
-            let begun = begun.filter_map(|request| request.user).collect::<BTreeSet<_>>().len();
-            let planned = manifest.level(pass.level)?.users? as usize;
-            (begun < planned).then_some((pass.level, begun, planned))
-        };
-        let passes =
-            self.run.passes.iter().filter(|pass| *pass.engine == self.engine.name && pass.complete && !is_part);
-        let short: Vec<_> = passes.filter_map(shortfall).collect();
-        let (_, begun, planned) = short.last()?;
-        let message =
-            format!("only {begun} of {planned} users had begun a tenth into the window, so the load was lighter");
-        let remedy = "make window.warmup as long as arrival.stagger, and plan at least one request for each user";
-        Some(Warning::new(WarningKind::FewerUsers, message, remedy).at(short.iter().map(|(level, ..)| *level)))
+            let early_requests = self.run.requests_of(pass).1.iter().filter(|request| request.due_ns <= early);
+            let begun = early_requests.filter_map(|request| request.user).collect::<BTreeSet<_>>().len();
+            if begun < planned as usize {
+                levels.push(pass.level);
+                example = Some(Problem::FewerUsers { begun, planned: planned as usize });
+            }
+        }
+        if let Some(problem) = example {
+            self.warn_at(levels, problem);
+        }
     }
 
-    fn lengths(&self) -> Vec<Warning> {
-        let is_fixed = |request: &RequestRow| {
-            self.run.manifest.level(request.level).is_some_and(|level| level.fixed_length && !level.overload)
+    fn lengths(&mut self) {
+        let manifest = &self.run.manifest;
+        let must_be_whole = |level: u32| {
+            manifest.level(level).is_some_and(|level| level.fixed_length) && manifest.role(level) != LevelRole::Overload
         };
-        let short = self.about(
-            WarningKind::ShortAnswers,
-            |request| request.is_short() && is_fixed(request),
-            |some, first| {
-                let remedy = match first.finish_reason.as_deref() {
-                    Some("length") => self
-                        .engine
-                        .guide
-                        .advice
-                        .get("context")
-                        .map_or("it ran out of context; raise its limit", String::as_str),
-                    _ => {
-                        "it does not go on past its end token; look for an option that makes it, \
-                      and add that under [request.body]"
-                    }
-                };
-                let (got, planned) = (first.output_tokens.unwrap_or(0), first.planned_output_tokens);
-                (format!("{some} got a short answer, such as {got} of {planned} tokens"), remedy.into())
+        self.warn_of_requests(
+            |request| request.is_short() && must_be_whole(request.level),
+            |affected, first| Problem::ShortAnswers {
+                affected,
+                tokens: first.output_tokens.unwrap_or(0),
+                planned: first.planned_output_tokens,
+                reached_context_limit: first.finish_reason.as_deref() == Some("length"),
             },
         );
-        let differs = |request: &RequestRow| {
-            request.input_tokens.zip(request.planned_input_tokens).is_some_and(|(counted, planned)| counted != planned)
-        };
-        let inexact = self.about(WarningKind::InputLengths, differs, |some, first| {
-            let (counted, planned) = (first.input_tokens.unwrap_or(0), first.planned_input_tokens.unwrap_or(0));
-            let remedy = match self.engine.template_tokens.filter(|template| planned <= *template && counted > planned)
-            {
-                Some(template) => {
-                    format!("its chat template alone takes {template} tokens; give the lengths a `min` above that")
-                }
-                None => "compare by the `input_tokens` column, or use endpoint = \"completions\"".into(),
-            };
-            (format!("{some} were not as long as planned, such as {counted} tokens for {planned}"), remedy)
-        });
-        let approximate = (!self.engine.exact_lengths).then(|| {
-            Warning::new(
-                WarningKind::ApproximateLengths,
-                "it has no /tokenize, so prompt lengths are approximate",
-                "name its tokenizer's path in an engine file, if it has one",
-            )
-        });
-        short.into_iter().chain(inexact).chain(approximate).collect()
-    }
-
-    fn timing(&self) -> Vec<Warning> {
-        let passes = || self.run.passes.iter().filter(|pass| *pass.engine == self.engine.name);
-        let mut warnings = Vec::new();
-        let mut add = |code, levels: Vec<u32>, message: String, remedy: &str| {
-            warnings.extend((!levels.is_empty()).then(|| Warning::new(code, message, remedy).at(levels)))
-        };
-        let lost: u64 = passes().map(|pass| pass.lost_events).fold(0, u64::saturating_add);
-        let levels = passes().filter(|pass| pass.lost_events > 0).map(|pass| pass.level).collect();
-        add(
-            WarningKind::LostEvents,
-            levels,
-            format!("{} were lost because the disk fell behind, so the level is invalid", counted(lost, "token event")),
-            "write the run to a faster disk",
-        );
-        let levels = passes().filter(|pass| pass.clock_steps > 0).map(|pass| pass.level).collect();
-        add(
-            WarningKind::ClockStep,
-            levels,
-            "the system clock was stepped, and token times within 20 ms of that may be off".into(),
-            "let NTP slew the clock, and run again",
-        );
-        let late: Vec<(u32, f64)> =
-            self.results.iter().filter_map(|result| Some((result.level, client_delay_ms(self.run, result)?))).collect();
-        let worst = Nanos::from_secs(late.iter().map(|(_, lag)| lag / 1e3).fold(0.0, f64::max));
-        let message =
-            format!("requests went out up to {worst} late (p99), through abreast itself or through connecting");
-        add(WarningKind::ClientLimit, late.iter().map(|(level, _)| *level).collect(), message, CLIENT_REMEDY);
-        // From a hundredth on, the gaps that were left out could have been the 99th percentile.
-        let merged: Vec<&&LevelResult> = self.results.iter().filter(|result| unseen_share(result) >= 0.01).collect();
-        let share = merged.iter().map(|result| unseen_share(result)).fold(0.0, f64::max);
-        let delay = passes().map(|pass| pass.longest_read_delay_ns).max().unwrap_or_default();
-        let message = format!(
-            "up to {} of the gaps between events were not seen, because events came in one read with another; \
-             the gap percentiles leave them out",
-            percent(share)
-        );
-        let remedy = format!(
-            "abreast read at most {delay} late; if that is below a token's gap, the server or a proxy buffers the stream"
-        );
-        add(WarningKind::MergedEvents, merged.iter().map(|result| result.level).collect(), message, &remedy);
-        warnings.extend(self.about(
-            WarningKind::ModelLoad,
-            |request| request.model_load,
-            |some, _| {
-                (
-                    format!("{some} waited for a router to load the model, and are left out of the latencies"),
-                    "use --mode alternate, which loads it before each level".into(),
-                )
+        self.warn_of_requests(
+            |request| {
+                request.input_tokens.zip(request.planned_input_tokens).is_some_and(|(got, planned)| got != planned)
             },
-        ));
-        warnings
+            |affected, first| Problem::InputLengths {
+                affected,
+                tokens: first.input_tokens.unwrap_or(0),
+                planned: first.planned_input_tokens.unwrap_or(0),
+            },
+        );
+        if !self.engine.exact_lengths {
+            self.warn(Problem::NoTokenizer);
+        }
     }
 
-    fn reporting(&self) -> Vec<Warning> {
-        let (EngineRecord { guide, refused_options, name, .. }, completed) =
-            (self.engine, || self.requests.iter().filter(|request| request.is_ok()));
-        let uncounted = self.about(
-            WarningKind::UncountedTokens,
+    fn timing(&mut self) {
+        let lost = self.passes.iter().map(|pass| pass.lost_events).fold(0, u64::saturating_add);
+        self.warn_at(self.levels_of_passes(|pass| pass.lost_events > 0), Problem::LostEvents(lost));
+        self.warn_at(self.levels_of_passes(|pass| pass.clock_steps > 0), Problem::ClockStep);
+
+        let lags = self.results.iter().filter_map(|result| Some((result.level, client_delay_ms(self.run, result)?)));
+        let (levels, lags_ms): (Vec<u32>, Vec<f64>) = lags.unzip();
+        let p99 = Nanos::from_secs(lags_ms.into_iter().fold(0.0, f64::max) / 1e3);
+        self.warn_at(levels, Problem::SendLag { p99 });
+
+        let shares = self.results.iter().map(|result| (result.level, unseen_share(result)));
+        let (levels, shares): (Vec<u32>, Vec<f64>) = shares.filter(|(_, share)| *share >= NOTABLE_UNSEEN_SHARE).unzip();
+        let unseen_share = shares.into_iter().fold(0.0, f64::max);
+        let longest_read_delay = self.passes.iter().map(|pass| pass.longest_read_delay_ns).max().unwrap_or_default();
+        self.warn_at(levels, Problem::MergedEvents { unseen_share, longest_read_delay });
+
+        self.warn_of_requests(|request| request.model_load, |affected, _| Problem::ModelLoad(affected));
+    }
+
+    fn reporting(&mut self) {
+        let engine = self.engine;
+        self.warn_of_requests(
             |request| request.is_ok() && request.output_tokens_source == Some(CountSource::Events),
-            |some, _| {
-                (
-                    format!("{some} came without usage, so their tokens are estimated by counting events"),
-                    "let it send usage for stream_options.include_usage".into(),
-                )
-            },
+            |affected, _| Problem::NoUsage(affected),
         );
-        let bundled = self
-            .results
-            .iter()
-            .filter(|result| result.events.uncounted * 2 > result.events.events)
-            .map(|result| result.events)
-            .next()
-            .map(|events| {
-                let message = format!(
-                    "its events hold {} tokens on average without saying how many each, \
-                     so only gaps between events are known",
-                    figure(events.tokens as f64 / events.events as f64)
-                );
-                Warning::new(WarningKind::UncountedTokens, message, "compare by TPOT")
-            });
-        let refused = (!refused_options.is_empty()).then(|| {
-            Warning::new(
-                WarningKind::RefusedOptions,
-                format!("it refused {}, so requests went without", listed(refused_options)),
-                "an engine file can give its own spelling",
-            )
-        });
-        let could_reuse =
-            completed().any(|request| request.ideal_cached_tokens > self.engine.template_tokens.unwrap_or(0) + 1);
-        let silent = (could_reuse && completed().all(|request| request.cached_tokens.is_none())).then(|| {
-            let remedy = guide
-                .advice
-                .get("cached_tokens")
-                .map_or("let it send usage.prompt_tokens_details.cached_tokens", String::as_str);
-            Warning::new(
-                WarningKind::NoCachedTokens,
-                "it reports no cached tokens, so its reuse is only estimated",
-                remedy,
-            )
-        });
-        let has_metrics = self
-            .run
-            .metrics
-            .iter()
-            .any(|row| *row.engine == *name && row.name < Some(crate::model::Metric::CpuSeconds));
-        let no_metrics = guide.enable_metrics.as_ref().filter(|_| !has_metrics && !self.requests.is_empty());
-        let no_metrics = no_metrics
-            .map(|remedy| Warning::new(WarningKind::NoMetrics, "it gave no metrics, so its queue is unknown", remedy));
-        [uncounted, bundled, refused, silent, no_metrics].into_iter().flatten().collect()
+        let mut event_counts = self.results.iter().map(|result| result.events);
+        if let Some(counts) = event_counts.find(|counts| counts.uncounted * 2 > counts.events) {
+            self.warn(Problem::SeveralTokensPerEvent { mean: counts.tokens as f64 / counts.events as f64 });
+        }
+        if !engine.refused_options.is_empty() {
+            self.warn(Problem::RefusedOptions(engine.refused_options.clone()));
+        }
+        let completed = || self.requests.iter().filter(|request| request.is_ok());
+        let template_tokens = engine.template_tokens.unwrap_or(0);
+        let could_reuse = completed().any(|request| request.ideal_cached_tokens > template_tokens + 1);
+        if could_reuse && completed().all(|request| request.cached_tokens.is_none()) {
+            self.warn(Problem::NoCachedTokens);
+        }
+        let can_have_metrics = engine.guide.enable_metrics.is_some() && !self.requests.is_empty();
+        if can_have_metrics && !self.run.metrics.was_scraped(&engine.name) {
+            self.warn(Problem::NoMetrics);
+        }
     }
 }
 
 fn unseen_share(result: &LevelResult) -> f64 {
     let seen = result.event_gap_ms.as_ref().map_or(0, |gaps| gaps.n);
     result.events.unseen_gaps as f64 / (seen + result.events.unseen_gaps).max(1) as f64
-}
-
-fn usual_remedy(outcome: Outcome) -> &'static str {
-    match outcome {
-        Outcome::Timeout => "if it was only slow, raise stall_timeout or lower the load",
-        Outcome::ConnectError => "it was down or its backlog was full; see its log",
-        Outcome::Truncated => "see whether it crashed, or whether a proxy cut the stream",
-        Outcome::ProtocolError => "check what stands between abreast and the engine",
-        _ => "see its log, and the `error` column of requests.parquet",
-    }
 }

@@ -4,7 +4,7 @@ use maud::{Markup, html};
 
 use super::marks::{across, block, marker, placed, tenth, text_width};
 use super::{Axis, Drawing, Ink, Key, Reading, Swatch};
-use crate::report::sheets::Sheet;
+use crate::report::document::table::Table;
 use crate::text::{clipped, figure};
 
 const THICKNESS: f64 = 16.0;
@@ -157,16 +157,16 @@ impl Bars {
             .collect()
     }
 
-    fn values(&self) -> Sheet {
+    fn values(&self) -> Table {
         let keys = self.part_keys();
-        let columns = ["<".into(), "<".into(), self.axis.heading()].into_iter();
-        let columns = columns.chain(Reading::COLUMNS.map(String::from)).chain(keys.iter().map(|key| key.label.clone()));
+        let table = Table::new().text(["", ""]).figures([self.axis.heading()]).figures(Reading::COLUMNS);
+        let table = table.figures(keys.iter().map(|key| &key.label));
         let rows = self.bars().map(|(group, bar)| {
             let part = |key: &&Key| bar.parts_and_marks().find(|part| part.key.label == key.label);
             let parts = keys.iter().map(|key| part(key).map_or(String::new(), |part| figure(part.value)));
             [group.name.clone(), bar.name.clone()].into_iter().chain(bar.reading.cells()).chain(parts).collect()
         });
-        super::values(columns, rows)
+        table.with_rows(rows).without_empty_columns()
     }
 }
 

@@ -6,6 +6,7 @@ use maud::{Markup, html};
 
 use super::marks::{tenth, text_width};
 use super::{Drawing, Ink};
+use crate::report::document::table::Table;
 use crate::text::clipped;
 
 const HEAD: f64 = 50.0;
@@ -78,8 +79,8 @@ impl Lanes {
                 }
             }
         };
-        let columns = ["<Thread", "<Step", "<Source", "At", "Took"];
-        let values = super::values(columns, self.steps.iter().map(|step| self.cells(step).to_vec()));
+        let table = Table::new().text(["Thread", "Step", "Source"]).figures(["At", "Took"]);
+        let values = table.with_rows(self.steps.iter().map(|step| self.cells(step).to_vec())).without_empty_columns();
         let least_width = Some(tenth(took_end + 16.0 + widest_place));
         Drawing { legend: Vec::new(), margins: (0.0, 0.0), least_width, values, height: foot, body }
     }

@@ -4,7 +4,7 @@ use maud::{Markup, html};
 
 use super::marks::{RIGHT, across, marker, path_through, placed, stretched, tenth};
 use super::{Axis, Drawing, Ink, Key, Reading, Swatch};
-use crate::report::sheets::Sheet;
+use crate::report::document::table::Table;
 use crate::text::{clipped, figure};
 
 const TOP: f64 = 28.0;
@@ -117,14 +117,14 @@ impl Lines {
             .collect()
     }
 
-    fn values(&self) -> Sheet {
-        let columns = ["<Engine".into(), "<At".into(), self.x.heading(), self.y.heading()];
+    fn values(&self) -> Table {
+        let table = Table::new().text(["Engine", "At"]).figures([self.x.heading(), self.y.heading()]);
         let rows = self.series.iter().flat_map(|series| {
             series.points.iter().map(|point| {
                 let x = if self.shows_x(point) { figure(point.x) } else { String::new() };
                 [series.name.clone(), point.label.clone(), x].into_iter().chain(point.y.cells()).collect()
             })
         });
-        super::values(columns.into_iter().chain(Reading::COLUMNS.map(String::from)), rows)
+        table.figures(Reading::COLUMNS).with_rows(rows).without_empty_columns()
     }
 }

@@ -1,10 +1,11 @@
 //! Charts as SVG, for the page and as files of their own. Nothing here knows what is being drawn.
 //!
-//! Across, everything stands at a percentage of the plot's width; down, at a pixel. So one drawing fits a phone and a
-//! desk, and its text keeps its size.
+//! Horizontal positions are percentages of the plot's width, and vertical ones are pixels. So one drawing fits a screen
+//! of any width, and its text keeps its size.
 
 mod axis;
 mod bars;
+mod drawing;
 mod lanes;
 mod lines;
 mod marks;
@@ -14,13 +15,13 @@ use maud::{Markup, PreEscaped, html};
 
 pub use self::axis::Axis;
 pub use self::bars::{Bar, Bars, Group, Part};
+pub use self::drawing::{Drawing, Reading};
 pub use self::lanes::{Lane, LaneStep, Lanes};
 pub use self::lines::{Lines, Point, Series};
 pub use self::marks::{Ink, Key, Swatch};
 use self::marks::{WIDTH, tenth, text_width};
-pub use self::waterfall::{Request, Stall, Waterfall};
-use super::sheets::Sheet;
-use crate::text::{clipped, figure, printable_lines};
+pub use self::waterfall::{Pause, Waterfall, WaterfallRow};
+use crate::text::{clipped, printable_lines};
 
 pub const STYLE: &str = include_str!("chart.css");
 
@@ -35,61 +36,6 @@ pub struct Chart {
     /// How to read it.
     pub caption: String,
     pub drawing: Drawing,
-}
-
-pub struct Drawing {
-    pub legend: Vec<Key>,
-    /// The room for labels to the left and to the right of the plot.
-    pub margins: (f64, f64),
-    /// What it needs between them, if it cannot shrink to a phone.
-    pub least_width: Option<f64>,
-    /// All that it shows, as numbers.
-    pub values: Sheet,
-    height: f64,
-    body: Markup,
-}
-
-/// A value as a chart shows it.
-#[derive(Clone, Debug, Default)]
-pub struct Reading {
-    pub value: f64,
-    pub interval: Option<(f64, f64)>,
-    /// Why a percentile has no interval.
-    pub no_interval: Option<&'static str>,
-    /// The requests that failed beside it.
-    pub failed: u64,
-    /// What it rests on, such as "3 repeats".
-    pub basis: String,
-}
-
-impl Reading {
-    const COLUMNS: [&str; 3] = ["95% interval", "From", "Failed"];
-
-    fn interval_text(&self) -> Option<String> {
-        self.interval.map(|(low, high)| format!("{} to {}", figure(low), figure(high)))
-    }
-
-    /// Its value, and then what stands under [`Reading::COLUMNS`].
-    fn cells(&self) -> [String; 4] {
-        let missing = self.no_interval.unwrap_or_default();
-        let failed = if self.failed > 0 { crate::text::count(self.failed) } else { String::new() };
-        [figure(self.value), self.interval_text().unwrap_or(missing.into()), self.basis.clone(), failed]
-    }
-
-    fn hover(&self, subject: &str, axis: &Axis) -> String {
-        let mut lines = vec![subject.to_owned(), axis.quantity(self.value)];
-        lines.extend(self.interval_text().map(|interval| format!("95% interval {interval}")));
-        lines.extend(self.no_interval.map(|reason| format!("no interval: {reason}")));
-        lines.extend((!self.basis.is_empty()).then(|| format!("from {}", self.basis)));
-        lines.extend((self.failed > 0).then(|| crate::text::counted(self.failed, "request") + " failed"));
-        lines.join("\n")
-    }
-
-    /// What an axis must hold of it. An interval from two repeats would otherwise flatten everything else.
-    pub fn extent(&self) -> [f64; 3] {
-        let (low, high) = self.interval.unwrap_or((self.value, self.value));
-        [low.max(self.value / 1.5), self.value, high.min(self.value * 1.5)]
-    }
 }
 
 impl Chart {
@@ -152,11 +98,6 @@ impl Chart {
     }
 }
 
-/// A column whose name starts with `<` holds words.
-fn values(columns: impl IntoIterator<Item = impl AsRef<str>>, rows: impl IntoIterator<Item = Vec<String>>) -> Sheet {
-    Sheet::new("", columns).with_rows(rows).without_empty_columns()
-}
-
 fn wrapped(text: &str, width: f64) -> Vec<String> {
     let mut lines: Vec<String> = Vec::new();
     for word in text.split_whitespace() {
@@ -198,6 +139,6 @@ mod tests {
             drawing.body.0.contains(r#"x="0%" y="3" width="30%""#)
                 && drawing.body.0.contains(r#"x="30%" y="3" width="45%""#)
         );
-        assert_eq!(drawing.values.rows, [["a", "75", "30", "45"]]);
+        assert_eq!(drawing.values.rows, [["a", "75", "30", "45"].map(Into::into)]);
     }
 }

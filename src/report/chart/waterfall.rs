@@ -4,7 +4,7 @@ use maud::{Markup, html};
 
 use super::marks::{RIGHT, WIDTH, across, marker, path_through, placed, stretched, tenth};
 use super::{Axis, Drawing, Ink, Key, Swatch};
-use crate::report::sheets::Sheet;
+use crate::report::document::table::Table;
 use crate::text::figure;
 
 const GAUGE_TOP: f64 = 28.0;
@@ -26,22 +26,22 @@ pub struct Waterfall {
     pub capacity: Option<f64>,
     /// Above the bars.
     pub heading: String,
-    pub requests: Vec<Request>,
+    pub requests: Vec<WaterfallRow>,
 }
 
-pub struct Request {
+pub struct WaterfallRow {
     pub id: String,
     pub start: f64,
     pub first_token: Option<f64>,
     pub end: f64,
-    pub stall: Option<Stall>,
+    pub stall: Option<Pause>,
     pub failed: bool,
     /// What happened to it, in words.
     pub ending: String,
 }
 
 #[derive(Clone, Copy)]
-pub struct Stall {
+pub struct Pause {
     pub from: f64,
     pub to: f64,
     pub is_preemption: bool,
@@ -53,8 +53,8 @@ impl Waterfall {
         let pitch = (ROWS_HEIGHT / self.requests.len().max(1) as f64).clamp(3.0, 14.0).floor();
         let foot = ROWS_TOP + pitch * self.requests.len() as f64 + 4.0;
         let rows = || self.requests.iter().zip((0..).map(|row| ROWS_TOP + pitch * f64::from(row)));
-        let bars = |span: fn(&Request) -> Option<(f64, f64)>| -> String {
-            let bar = |(request, y): (&Request, f64)| {
+        let bars = |span: fn(&WaterfallRow) -> Option<(f64, f64)>| -> String {
+            let bar = |(request, y): (&WaterfallRow, f64)| {
                 let (from, to) = span(request).map(|(from, to)| (self.time.at(from), self.time.at(to)))?;
                 let length = tenth(((to - from) * WIDTH).max(0.8));
                 Some(format!("M{} {y}h{length}v{}h-{length}z", tenth(from * WIDTH), pitch - 1.0))
@@ -122,7 +122,7 @@ impl Waterfall {
     }
 
     fn legend(&self) -> Vec<Key> {
-        let any = |is: fn(&Request) -> bool| self.requests.iter().any(is);
+        let any = |is: fn(&WaterfallRow) -> bool| self.requests.iter().any(is);
         [Key::new(self.ink, Swatch::Light, "before the first token"), Key::new(self.ink, Swatch::Solid, "writing")]
             .into_iter()
             .chain(
@@ -137,19 +137,20 @@ impl Waterfall {
             .collect()
     }
 
-    fn values(&self) -> Sheet {
-        let columns = ["<Request", "<What happened", "Start (s)", "First token (s)", "End (s)", "Stall (s)"];
+    fn values(&self) -> Table {
+        let table = Table::new().text(["Request", "What happened"]);
+        let table = table.figures(["Start (s)", "First token (s)", "End (s)", "Stall (s)"]);
         let rows = self.requests.iter().map(|request| {
             let stall = request.stall.map(|stall| stall.to - stall.from);
             let times = [Some(request.start), request.first_token, Some(request.end), stall];
             let times = times.map(|time| time.map_or(String::new(), |time| format!("{time:.3}")));
             [request.id.clone(), request.ending.clone()].into_iter().chain(times).collect()
         });
-        super::values(columns, rows)
+        table.with_rows(rows).without_empty_columns()
     }
 }
 
-impl Request {
+impl WaterfallRow {
     fn stall_span(&self, is_preemption: bool) -> Option<(f64, f64)> {
         self.stall.filter(|stall| stall.is_preemption == is_preemption).map(|stall| (stall.from, stall.to))
     }
@@ -158,7 +159,7 @@ impl Request {
         let lasting = |from: f64, to: f64| crate::time::Nanos::from_secs(to - from);
         let mut lines = vec![self.id.clone(), self.ending.clone(), format!("{} in all", lasting(self.start, self.end))];
         lines.extend(self.first_token.map(|first| format!("TTFT {}", lasting(self.start, first))));
-        lines.extend(self.stall.map(|Stall { from, to, .. }| format!("stalled for {}", lasting(from, to))));
+        lines.extend(self.stall.map(|Pause { from, to, .. }| format!("stalled for {}", lasting(from, to))));
         lines.join("\n")
     }
 }

@@ -22,7 +22,7 @@ pub fn open(folder: &Folder) -> Result<Run> {
 /// An epoch from which the run's times go on. The monotonic clock restarts at a reboot, so the wall clock is used.
 pub fn continued_epoch(run: &Run) -> Epoch {
     let now = Epoch::now();
-    let last_scrape = run.metrics.last().map(|row| row.time_ns);
+    let last_scrape = run.metrics.last_time();
     let last_recorded = run.passes.iter().map(|pass| pass.end_ns).chain(last_scrape).max().unwrap_or_default();
     let elapsed = (now.unix_ns - run.manifest.epoch.unix_ns).max(last_recorded + Nanos::secs(2));
     Epoch { monotonic_ns: now.monotonic_ns - elapsed, unix_ns: now.unix_ns - elapsed }

@@ -20,11 +20,17 @@ use crate::input::contain_panic;
 use crate::model::Manifest;
 use crate::time::Nanos;
 
-/// A row group is closed once it has this many rows, and rows are read this many at a time.
+/// A row group is closed once it has this many rows.
 const GROUP_ROWS: usize = 1 << 16;
+
+/// Rows are read this many at a time, few enough to stay in the CPU's cache while each column is filled in.
+const READ_ROWS: usize = 1 << 11;
 
 /// Rows that were added together are split at this many, since other readers hold a whole row group in memory.
 const MAX_GROUP_ROWS: usize = 1 << 20;
+
+/// The columns, of any table, that bound when a row's events happened.
+const TIME_COLUMNS: [&str; 6] = ["time_ns", "start_ns", "due_ns", "sent_ns", "last_token_ns", "end_ns"];
 
 /// The key in a file's metadata under which it names its run.
 const RUN_KEY: &str = "abreast.run";
@@ -102,7 +108,7 @@ impl<T: Table> Writer<T> {
     /// A table of measurements. It names its run, so that it is not read along with another run's tables.
     pub fn of_run(folder: &Folder, manifest: &Manifest) -> Result<Writer<T>> {
         let mut writer = Writer::create(folder)?;
-        let run = format!("{}-{}", manifest.epoch.unix_ns.0, manifest.salt);
+        let run = format!("{}-{}", i64::from(manifest.epoch.unix_ns), manifest.salt);
         writer.file.append_key_value_metadata(KeyValue::new(RUN_KEY.into(), run));
         Ok(writer)
     }
@@ -168,30 +174,46 @@ pub fn run_of(folder: &Folder, file: &str) -> Result<Option<String>> {
     Ok(metadata.find(|entry| entry.key == RUN_KEY).and_then(|entry| entry.value.clone()))
 }
 
-/// Gives all rows in order, a batch at a time, so that a row group of any size can be read.
-pub fn read_batches<T: Table>(folder: &Folder, each: impl FnMut(&mut Vec<T>) -> Result<()>) -> Result<()> {
-    read_some_batches(folder, |_| true, each)
+/// The part of a table that is read.
+pub struct Part<'a> {
+    /// None for all. The others keep their defaults.
+    pub columns: Option<&'a [&'a str]>,
+    /// A row group is skipped if all its times are known to lie in a range for which this is false.
+    pub has_times: &'a dyn Fn(RangeInclusive<Nanos>) -> bool,
 }
 
-/// Passes over each row group whose `time_ns` is known to lie in a range that is not wanted.
-fn read_some_batches<T: Table>(
+impl<'a> Part<'a> {
+    pub const WHOLE: Part<'static> = Part { columns: None, has_times: &|_| true };
+
+    pub fn with_times(has_times: &'a dyn Fn(RangeInclusive<Nanos>) -> bool) -> Part<'a> {
+        Part { columns: None, has_times }
+    }
+}
+
+/// Gives all rows in order, a batch at a time, so that a row group of any size can be read.
+pub fn read_batches<T: Table>(folder: &Folder, each: impl FnMut(&mut Vec<T>) -> Result<()>) -> Result<()> {
+    read_some_batches(folder, &Part::WHOLE, each)
+}
+
+/// As [`read_batches`], for a part of the table.
+pub fn read_some_batches<T: Table>(
     folder: &Folder,
-    is_wanted: impl Fn(RangeInclusive<Nanos>) -> bool,
+    part: &Part,
     mut each: impl FnMut(&mut Vec<T>) -> Result<()>,
 ) -> Result<()> {
     let file = open(folder, T::FILE)?;
     let failed = |cause: String| unreadable(folder, T::FILE, cause);
     let mut rows = Vec::new();
     for (number, group) in file.metadata().row_groups().iter().enumerate() {
-        if times_in(group).is_some_and(|times| !is_wanted(times)) {
+        if times_in(group).is_some_and(|times| !(part.has_times)(times)) {
             continue;
         }
-        let mut columns = contain_panic(|| column_readers::<T>(&*file.get_row_group(number)?)).map_err(failed)?;
+        let mut columns = contain_panic(|| column_readers::<T>(&*file.get_row_group(number)?, part)).map_err(failed)?;
         let claimed = group.num_rows();
         let mut left = usize::try_from(claimed).map_err(|_| failed(format!("a row group claims {claimed} rows")))?;
         while left > 0 {
             rows.clear();
-            rows.resize(left.min(GROUP_ROWS), T::default());
+            rows.resize(left.min(READ_ROWS), T::default());
             left -= rows.len();
             contain_panic(|| columns.iter_mut().try_for_each(|read| read(&mut rows))).map_err(failed)?;
             each(&mut rows)?;
@@ -200,11 +222,13 @@ fn read_some_batches<T: Table>(
     Ok(())
 }
 
-fn column_readers<T: Table>(group: &dyn RowGroupReader) -> ParquetResult<Vec<column::Reader<T>>> {
+fn column_readers<T: Table>(group: &dyn RowGroupReader, part: &Part) -> ParquetResult<Vec<column::Reader<T>>> {
     let mut readers = Vec::new();
     for (position, column) in group.metadata().columns().iter().enumerate() {
         let name = column.column_path().parts().first().map_or("", String::as_str);
-        readers.extend(T::column_reader(name, group, position).transpose()?);
+        if part.columns.is_none_or(|columns| columns.contains(&name)) {
+            readers.extend(T::column_reader(name, group, position).transpose()?);
+        }
     }
     if readers.is_empty() {
         return Err(ParquetError::General("it has none of this table's columns".into()));
@@ -215,13 +239,13 @@ fn column_readers<T: Table>(group: &dyn RowGroupReader) -> ParquetResult<Vec<col
 /// Gives each chunk of consecutive rows that belong together, whole, wherever the row groups end.
 pub fn read_chunks<T: Table>(
     folder: &Folder,
-    is_wanted: impl Fn(RangeInclusive<Nanos>) -> bool,
+    part: &Part,
     belong_together: impl Fn(&T, &T) -> bool,
     mut each: impl FnMut(&mut [T]) -> Result<()>,
 ) -> Result<()> {
     // The last chunk of a batch waits here, since the next batch may continue it.
     let mut pending: Vec<T> = Vec::new();
-    read_some_batches(folder, is_wanted, |rows: &mut Vec<T>| {
+    read_some_batches(folder, part, |rows: &mut Vec<T>| {
         if let Some(last) = pending.last() {
             let continuing = rows.iter().take_while(|row| belong_together(last, row)).count();
             pending.extend(rows.drain(..continuing));
@@ -237,11 +261,17 @@ pub fn read_chunks<T: Table>(
     if pending.is_empty() { Ok(()) } else { each(&mut pending) }
 }
 
+/// From the earliest to the latest time in a row group. None if the file's statistics do not say.
 fn times_in(group: &RowGroupMetaData) -> Option<RangeInclusive<Nanos>> {
-    match group.columns().iter().find(|column| column.column_descr().name() == "time_ns")?.statistics()? {
-        Statistics::Int64(times) => Some(Nanos(*times.min_opt()?)..=Nanos(*times.max_opt()?)),
-        _ => None,
+    let mut bounds = Vec::new();
+    for column in group.columns().iter().filter(|column| TIME_COLUMNS.contains(&column.column_descr().name())) {
+        let Statistics::Int64(times) = column.statistics()? else { return None };
+        let is_all_null = times.null_count_opt() == u64::try_from(group.num_rows()).ok();
+        if !is_all_null {
+            bounds.extend([*times.min_opt()?, *times.max_opt()?]);
+        }
     }
+    Some(Nanos(*bounds.iter().min()?)..=Nanos(*bounds.iter().max()?))
 }
 
 pub fn read_all<T: Table>(folder: &Folder) -> Result<Vec<T>> {

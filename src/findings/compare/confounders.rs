@@ -1,0 +1,66 @@
+//! Differences between two runs that could explain a change in place of the one that is being tested.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+
+use crate::model::{EngineRecord, LevelRecord, Manifest};
+use crate::secrets::HIDDEN;
+
+/// A new build or setting is usually what a comparison is for, so it is not among these.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Confounder {
+    Requests,
+    Model,
+    Hardware,
+    /// The mode, or the number of engines.
+    Schedule,
+    OnlyOneSimulated,
+    /// Variables whose values are not stored, so that a change in them cannot be seen.
+    HiddenVariables(BTreeSet<String>),
+    /// An attached engine may have had the second run's prompts cached.
+    SameSalt,
+}
+
+pub fn find(
+    before: &Manifest,
+    after: &Manifest,
+    engines: &[(&EngineRecord, &EngineRecord)],
+    levels: &[(&LevelRecord, &LevelRecord)],
+) -> Vec<Confounder> {
+    let machine = |manifest: &Manifest| {
+        let hardware = &manifest.hardware;
+        let gpus: Vec<_> = hardware.gpus.iter().map(|gpu| gpu.model.clone()).collect();
+        (hardware.cpu.clone(), hardware.cpu_count, gpus)
+    };
+    let schedule =
+        |manifest: &Manifest| (manifest.engines.len() > 1).then_some((manifest.mode, manifest.engines.len()));
+    let any = |differs: fn(&EngineRecord, &EngineRecord) -> bool| engines.iter().any(|(old, new)| differs(old, new));
+    let variables = engines.iter().flat_map(|(_, new)| &new.launches).flat_map(|launch| &launch.env);
+    let hidden: BTreeSet<String> =
+        variables.filter(|(_, value)| *value == HIDDEN).map(|(name, _)| name.clone()).collect();
+    let reuses_salt = before.salt == after.salt && before.epoch != after.epoch;
+    let candidates = [
+        (sent_different_requests(before, after, levels), Confounder::Requests),
+        (any(|old, new| old.model != new.model), Confounder::Model),
+        (machine(before) != machine(after), Confounder::Hardware),
+        (schedule(before) != schedule(after), Confounder::Schedule),
+        (any(|old, new| old.simulated != new.simulated), Confounder::OnlyOneSimulated),
+        (!hidden.is_empty(), Confounder::HiddenVariables(hidden)),
+        (reuses_salt && any(|_, new| new.launches.is_empty()), Confounder::SameSalt),
+    ];
+    candidates.into_iter().filter(|(holds, _)| *holds).map(|(_, confounder)| confounder).collect()
+}
+
+fn sent_different_requests(before: &Manifest, after: &Manifest, levels: &[(&LevelRecord, &LevelRecord)]) -> bool {
+    let sent = |manifest: &Manifest, level: &LevelRecord| {
+        let workload = manifest.workloads.get(level.workload).unwrap_or(&Value::Null);
+        let encoding = (workload["endpoint"].clone(), workload["request"]["body"].clone());
+        (level.digest, level.rate, level.fixed_length, encoding)
+    };
+    // Runs of earlier releases sent the first repeat's arrivals and lengths in every repeat.
+    let draws_differ = |old: &LevelRecord, new: &LevelRecord| {
+        old.independent_repeats != new.independent_repeats && old.repeats.min(new.repeats) > 1 && old.users.is_none()
+    };
+    levels.iter().any(|(old, new)| sent(before, old) != sent(after, new) || draws_differ(old, new))
+}

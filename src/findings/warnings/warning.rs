@@ -1,0 +1,219 @@
+//! What a warning is about.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+
+use crate::findings::drift::Drift;
+use crate::findings::fairness::{Check, Handicap, Sharing};
+use crate::findings::overload::Overload;
+use crate::findings::path::IdProblem;
+use crate::findings::stalls::Stalls;
+use crate::model::{Caveat, Label, Missed, Outcome, RequestId, Shard, Skipped, Tokens};
+use crate::time::Nanos;
+
+/// A warning's `code` in `summary.json`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum WarningKind {
+    Simulated,
+    Partial,
+    EngineDied,
+    LostEvents,
+    Failures,
+    Stalled,
+    Overloaded,
+    ShortWindow,
+    NotSent,
+    ClientLimit,
+    FewerUsers,
+    Unfair,
+    SharedHandicap,
+    Drift,
+    Uncontrolled,
+    ShortAnswers,
+    InputLengths,
+    ApproximateLengths,
+    UncountedTokens,
+    MergedEvents,
+    ModelLoad,
+    Unfinished,
+    ClockStep,
+    RefusedOptions,
+    SkippedRows,
+    NoCachedTokens,
+    NoMetrics,
+    Probes,
+    Shards,
+}
+
+#[derive(Clone, Debug)]
+pub struct Warning {
+    /// None where it is about the whole run.
+    pub engine: Option<String>,
+    /// Empty where it is about all levels.
+    pub levels: Vec<u32>,
+    pub problem: Problem,
+}
+
+/// How many of an engine's requests have a problem.
+#[derive(Clone, Copy, Debug)]
+pub struct Affected {
+    pub requests: usize,
+    pub of: usize,
+}
+
+/// Where several requests or levels have a problem, its figures are those of one of them.
+#[derive(Clone, Debug)]
+pub enum Problem {
+    // The whole run.
+    Simulated {
+        engines: Vec<String>,
+    },
+    Partial,
+    OneShard(Shard),
+    MissingShards {
+        shards: u32,
+        missing: Vec<u32>,
+    },
+    /// None if a shard's clock was not synchronized.
+    ShardClocksApart(Option<Nanos>),
+    Uncontrolled(Caveat),
+    SkippedRows(Vec<Skipped>),
+    FailedCheck(Check),
+    Handicap(Handicap),
+
+    // One engine's requests.
+    EngineDied {
+        log_tail: String,
+    },
+    Failures {
+        affected: Affected,
+        outcome: Outcome,
+        error: Option<Label>,
+    },
+    NotSent {
+        affected: Affected,
+        error: Option<Label>,
+    },
+    /// They were still open when the drain ended.
+    Unfinished(Affected),
+    FewerUsers {
+        begun: usize,
+        planned: usize,
+    },
+    ShortAnswers {
+        affected: Affected,
+        tokens: Tokens,
+        planned: Tokens,
+        reached_context_limit: bool,
+    },
+    InputLengths {
+        affected: Affected,
+        tokens: Tokens,
+        planned: Tokens,
+    },
+    NoTokenizer,
+    LostEvents(u64),
+    ClockStep,
+    SendLag {
+        p99: Nanos,
+    },
+    MergedEvents {
+        unseen_share: f64,
+        longest_read_delay: Nanos,
+    },
+    ModelLoad(Affected),
+    NoUsage(Affected),
+    SeveralTokensPerEvent {
+        mean: f64,
+    },
+    RefusedOptions(Vec<String>),
+    NoCachedTokens,
+    NoMetrics,
+
+    // One engine's steady state.
+    Stalled {
+        level: u32,
+        stalls: Stalls,
+    },
+    Overloaded {
+        level: u32,
+        overload: Overload,
+        served_per_s: f64,
+    },
+    /// The requests in flight were still rising when the window ended.
+    StillFilling,
+    /// Output tokens a second as counted inside the window, and with each request spread over its cycle.
+    WindowEdges {
+        level: u32,
+        counted: f64,
+        spread: f64,
+    },
+    Drift(Drift),
+
+    // One engine's probes.
+    NoProbes {
+        notes: Vec<String>,
+    },
+    MissedProbes(Vec<Missed>),
+    ProbeIds {
+        request_id: RequestId,
+        problem: IdProblem,
+    },
+    NoRequestFollowed,
+    LostProbeEvents(u64),
+    ProbeNotes(Vec<String>),
+}
+
+impl Warning {
+    pub fn new(problem: Problem) -> Warning {
+        Warning::at([], problem)
+    }
+
+    pub fn at(levels: impl IntoIterator<Item = u32>, problem: Problem) -> Warning {
+        Warning { engine: None, levels: BTreeSet::from_iter(levels).into_iter().collect(), problem }
+    }
+}
+
+impl Problem {
+    pub fn kind(&self) -> WarningKind {
+        match self {
+            Problem::Simulated { .. } => WarningKind::Simulated,
+            Problem::Partial => WarningKind::Partial,
+            Problem::OneShard(_) | Problem::MissingShards { .. } | Problem::ShardClocksApart(_) => WarningKind::Shards,
+            Problem::Uncontrolled(_) => WarningKind::Uncontrolled,
+            Problem::SkippedRows(_) => WarningKind::SkippedRows,
+            Problem::FailedCheck(_) => WarningKind::Unfair,
+            Problem::Handicap(handicap) if handicap.sharing == Sharing::NotShared => WarningKind::Unfair,
+            Problem::Handicap(_) => WarningKind::SharedHandicap,
+            Problem::EngineDied { .. } => WarningKind::EngineDied,
+            Problem::Failures { .. } => WarningKind::Failures,
+            Problem::NotSent { .. } => WarningKind::NotSent,
+            Problem::Unfinished(_) => WarningKind::Unfinished,
+            Problem::FewerUsers { .. } => WarningKind::FewerUsers,
+            Problem::ShortAnswers { .. } => WarningKind::ShortAnswers,
+            Problem::InputLengths { .. } => WarningKind::InputLengths,
+            Problem::NoTokenizer => WarningKind::ApproximateLengths,
+            Problem::LostEvents(_) => WarningKind::LostEvents,
+            Problem::ClockStep => WarningKind::ClockStep,
+            Problem::SendLag { .. } => WarningKind::ClientLimit,
+            Problem::MergedEvents { .. } => WarningKind::MergedEvents,
+            Problem::ModelLoad(_) => WarningKind::ModelLoad,
+            Problem::NoUsage(_) | Problem::SeveralTokensPerEvent { .. } => WarningKind::UncountedTokens,
+            Problem::RefusedOptions(_) => WarningKind::RefusedOptions,
+            Problem::NoCachedTokens => WarningKind::NoCachedTokens,
+            Problem::NoMetrics => WarningKind::NoMetrics,
+            Problem::Stalled { .. } => WarningKind::Stalled,
+            Problem::Overloaded { .. } => WarningKind::Overloaded,
+            Problem::StillFilling | Problem::WindowEdges { .. } => WarningKind::ShortWindow,
+            Problem::Drift(_) => WarningKind::Drift,
+            Problem::NoProbes { .. }
+            | Problem::MissedProbes(_)
+            | Problem::ProbeIds { .. }
+            | Problem::NoRequestFollowed
+            | Problem::LostProbeEvents(_)
+            | Problem::ProbeNotes(_) => WarningKind::Probes,
+        }
+    }
+}

@@ -1,0 +1,6 @@
+//! Writes a document for the terminal, as HTML or as Markdown. In each, text from users and servers stays text.
+
+pub mod html;
+pub mod markdown;
+pub mod panel;
+pub mod terminal;

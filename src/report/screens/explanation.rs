@@ -1,0 +1,30 @@
+//! The screen of `abreast explain`.
+
+use crate::findings::explanation::{Evidence, Explanation};
+use crate::model::Manifest;
+use crate::report::document::{Block, Document, Section};
+use crate::report::sections::stages::{self, StageColumn};
+use crate::report::wording::explanation::sentences;
+
+pub fn document(manifest: &Manifest, explanation: &Explanation) -> Document {
+    let Explanation { engine, request_id, level, stages, evidence, .. } = explanation;
+    let indented = |sentence: String| Block::Labelled(" ".into(), sentence);
+    let mut blocks: Vec<Block> = sentences(explanation).into_iter().map(indented).collect();
+    if !stages.stages.is_empty() {
+        blocks.push(Block::Table(stages::table(&[StageColumn {
+            heading: "",
+            stages,
+            requests: 1,
+            figures: Vec::new(),
+        }])));
+    }
+    let source = match evidence {
+        Evidence::Probes => "Observed by probes inside the engine.",
+        Evidence::Reported => {
+            "From the phases that the engine reports, and causes are inferred; `run --probe` observes them."
+        }
+        Evidence::Client => "From the client's times alone, and causes are inferred; `run --probe` observes them.",
+    };
+    let title = format!("Request {request_id}, on {engine} ({})", manifest.label(*level));
+    Document::new(title, vec![Section::untitled(blocks), Section::untitled([Block::Aside(source.into())])])
+}

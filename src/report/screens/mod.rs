@@ -1,0 +1,9 @@
+//! What each command prints, as a document.
+
+pub mod comparison;
+pub mod explanation;
+pub mod inspect;
+mod path;
+mod results;
+pub mod run;
+mod trace;

@@ -1,0 +1,202 @@
+//! Single requests: one's path through each engine, and the slowest with their causes.
+
+use super::input::ReportInput;
+use super::stages::{self, StageColumn};
+use crate::findings::explanation::{Evidence, Explanation};
+use crate::findings::path::{Boundary, Breakdown, Call, HandOff, RequestStage};
+use crate::findings::probes::{EnginePath, ProbedLevel};
+use crate::model::Work;
+use crate::report::chart::{Axis, Bar, Bars, Chart, Group, Key, Lane, LaneStep, Lanes, Part, Reading, Swatch};
+use crate::report::document::{Block, ExplainedRequest};
+use crate::report::wording::explanation::sentences;
+use crate::text::count;
+use crate::time::Nanos;
+
+/// Stages are too many to tell apart in one bar, so it shows these kinds of them.
+const KINDS: [(&str, Swatch); 7] = [
+    ("waiting to start", Swatch::Striped),
+    ("queue and prefill", Swatch::Light),
+    ("prefill", Swatch::Medium),
+    ("decode", Swatch::Solid),
+    ("held up by others", Swatch::Dotted),
+    ("the rest of the server", Swatch::Faint),
+    ("unaccounted", Swatch::Outline),
+];
+
+fn kind_of(stage: RequestStage) -> usize {
+    match stage {
+        RequestStage::Queue | RequestStage::BeforePrefill => 0,
+        RequestStage::BeforeFirstToken => 1,
+        RequestStage::Prefill => 2,
+        RequestStage::Decode => 3,
+        RequestStage::BehindPrefill | RequestStage::BehindOthers | RequestStage::Preempted => 4,
+        RequestStage::Unaccounted => 6,
+        _ => 5,
+    }
+}
+
+pub fn paths(source: ReportInput) -> Vec<Block> {
+    let mut blocks = Vec::from_iter(Block::charts(side_by_side(source)));
+    for traced in &source.findings.probes.paths {
+        blocks.extend(Block::charts(swim_lanes(source, traced)));
+        blocks.push(Block::Timeline(traced.path.request_id.clone()));
+    }
+    blocks.extend(Block::charts(under_load(source)));
+    blocks
+}
+
+fn side_by_side(source: ReportInput) -> Option<Chart> {
+    let columns: Vec<_> =
+        source.findings.probes.paths.iter().map(|traced| (&*traced.engine, &traced.path.stages)).collect();
+    let bars: Vec<Bar> = columns.iter().map(|(engine, stages)| stacked(source, engine, stages, 1)).collect();
+    let groups = Some(vec![Group { name: String::new(), bars }]).filter(|_| !columns.is_empty())?;
+    let caption = "As probes inside each engine observed it. The table of values lists every stage.";
+    let mut chart = time_chart("stages", "Where one request's time went", caption, groups);
+    let columns =
+        columns.into_iter().map(|(heading, stages)| StageColumn { heading, stages, requests: 1, figures: Vec::new() });
+    chart.drawing.values = stages::table(&columns.collect::<Vec<_>>());
+    Some(chart)
+}
+
+pub fn slowest(source: ReportInput) -> Vec<Block> {
+    let slowest = &source.findings.probes.slowest;
+    // A trace has one request, and its path says all that there is to say.
+    let is_told = source.run.is_trace() && source.findings.probes.paths.len() == slowest.len();
+    let groups = source.run.manifest.engines.iter().map(|engine| {
+        let ours = slowest.iter().filter(|explanation| explanation.engine == engine.name);
+        let bar = |explanation: &Explanation| Bar {
+            name: explanation.request_id.clone(),
+            ..stacked(source, &engine.name, &explanation.stages, 1)
+        };
+        Group { name: engine.name.clone(), bars: ours.map(bar).collect() }
+    });
+    let groups: Vec<Group> = groups.filter(|group| !group.bars.is_empty() && !is_told).collect();
+    let caption = match slowest.iter().filter(|explanation| explanation.evidence == Evidence::Probes).count() {
+        0 => "From the client's times and what each engine reports. Without --probe, causes are inferred.",
+        all if all == slowest.len() => "As probes inside each engine observed it.",
+        _ => "Probes followed only some of them. For the others, decode is all the time after the first token.",
+    };
+    let case = |explanation: &Explanation| ExplainedRequest {
+        request_id: explanation.request_id.clone(),
+        ink: source.ink(&explanation.engine),
+        setting: format!("{} at {}", explanation.engine, source.label(explanation.level)),
+        sentences: sentences(explanation),
+    };
+    let mut blocks = Vec::new();
+    if !groups.is_empty() {
+        let (first, others): (Vec<&Explanation>, Vec<_>) = slowest.iter().partition(|explanation| {
+            slowest
+                .iter()
+                .find(|other| other.engine == explanation.engine)
+                .is_some_and(|first| first.request_id == explanation.request_id)
+        });
+        blocks.extend(Block::charts([time_chart("slowest", "Each engine's slowest requests", caption, groups)]));
+        blocks.push(Block::Requests(first.into_iter().map(case).collect()));
+        let others = (!others.is_empty()).then(|| vec![Block::Requests(others.into_iter().map(case).collect())]);
+        blocks.extend(others.map(|others| Block::folded("The next slowest", others)));
+    }
+    blocks
+}
+
+/// `stages` is the sum over `requests`.
+fn stacked(source: ReportInput, engine: &str, stages: &Breakdown, requests: u64) -> Bar {
+    let (ink, millis) = (source.ink(engine), |time: Nanos| time.as_millis() / requests.max(1) as f64);
+    let part = |(kind, (label, swatch)): (usize, (&str, Swatch))| Part {
+        key: Key::new(ink, swatch, label),
+        value: stages.stages.iter().filter(|time| kind_of(time.stage) == kind).map(|time| millis(time.time_ns)).sum(),
+    };
+    let reading = Reading { value: millis(stages.total_ns), ..Reading::default() };
+    Bar { parts: KINDS.into_iter().enumerate().map(part).collect(), ..Bar::new(engine, ink, reading) }
+}
+
+fn time_chart(name: &str, title: &str, caption: &str, groups: Vec<Group>) -> Chart {
+    let axis = Axis::linear("Time", "ms", groups.iter().flat_map(|group| &group.bars).map(|bar| bar.reading.value));
+    Chart::new(name, title, caption, Bars { axis, groups }.draw())
+}
+
+fn under_load(source: ReportInput) -> Option<Chart> {
+    let mut levels: Vec<&ProbedLevel> =
+        source.findings.probes.levels.iter().filter(|level| level.requests > 1).collect();
+    levels.sort_by_key(|level| (level.level, source.run.manifest.engine_index(&level.engine)));
+    let group = |engines: &[&ProbedLevel]| Group {
+        name: source.label(engines[0].level).to_owned(),
+        bars: engines.iter().map(|level| stacked(source, &level.engine, &level.stages, level.requests)).collect(),
+    };
+    let groups: Vec<Group> = levels.chunk_by(|a, b| a.level == b.level).map(group).collect();
+    (!groups.is_empty()).then(|| {
+        time_chart(
+            "stages-by-level",
+            "Where the mean request's time went",
+            "Over all that probes followed from start to end.",
+            groups,
+        )
+    })
+}
+
+fn lane(pid: u32, tid: u32, process: &Option<String>, thread: &Option<String>) -> Lane {
+    Lane {
+        pid,
+        process: process.clone().unwrap_or(format!("process {pid}")),
+        thread: thread.clone().unwrap_or(format!("thread {tid}")),
+    }
+}
+
+fn swim_lanes(source: ReportInput, EnginePath { engine, level, path }: &EnginePath) -> Option<Chart> {
+    let hand_offs = &path.hand_offs.first_token;
+    let ends = hand_offs.iter().flat_map(|hand_off| [&hand_off.from, &hand_off.to]);
+    let seen = path.calls.iter().map(|call| (call.pid, call.tid, &call.process, &call.thread));
+    let mut threads: Vec<(u32, Lane)> = Vec::new();
+    for (pid, tid, process, thread) in seen.chain(ends.map(|end| (end.pid, end.tid, &end.process, &end.thread))) {
+        if threads.iter().all(|(known, lane)| (lane.pid, *known) != (pid, tid)) {
+            let beside = threads.iter().rposition(|(_, lane)| lane.pid == pid).map_or(threads.len(), |last| last + 1);
+            threads.insert(beside, (tid, lane(pid, tid, process, thread)));
+        }
+    }
+    let lane_of =
+        |pid: u32, tid: u32| threads.iter().position(|(known, lane)| (lane.pid, *known) == (pid, tid)).unwrap_or(0);
+    let calls = path.calls.iter().map(|call| (call.at_ns, step(call, lane_of(call.pid, call.tid))));
+    let crossings = hand_offs.iter().map(|hand_off @ HandOff { from, to, .. }| {
+        (hand_off.at_ns, crossing(hand_off, lane_of(from.pid, from.tid), lane_of(to.pid, to.tid)))
+    });
+    let mut steps: Vec<(Nanos, LaneStep)> = calls.chain(crossings).collect();
+    steps.sort_by_key(|(at, _)| *at);
+    let steps = steps.into_iter().map(|(_, step)| step).collect();
+    let lanes = Lanes { ink: source.ink(engine), lanes: threads.into_iter().map(|(_, lane)| lane).collect(), steps };
+    let caption = format!(
+        "Request {} at {}. A lane is a thread, and a grey band a process. Each function stands where it was first reached, \
+         with the time of all its calls; a pale one only waited. The arrows are the first token's hand-offs.",
+        path.request_id,
+        source.label(*level)
+    );
+    Some(Chart::new(
+        &format!("path-{}", source.run.manifest.engine_index(engine)?),
+        format!("Through {engine}"),
+        caption,
+        lanes.draw(),
+    ))
+}
+
+fn crossing(hand_off: &HandOff, from: usize, to: usize) -> LaneStep {
+    let crosses = if hand_off.crosses == Boundary::Process { "process" } else { "thread" };
+    LaneStep::HandOff {
+        from,
+        to,
+        through: format!("to another {crosses}: {}", hand_off.through),
+        took: hand_off.median_ns.to_string(),
+    }
+}
+
+fn step(call: &Call, lane: usize) -> LaneStep {
+    let file = call.file.clone().unwrap_or_default();
+    LaneStep::Call {
+        lane,
+        depth: call.depth,
+        at: call.at_ns.to_string(),
+        name: if call.calls > 1 { format!("{} ×{}", call.name, count(call.calls)) } else { call.name.clone() },
+        place: call.line.map_or(file.clone(), |line| format!("{file}:{line}")),
+        // A run folder may be a stranger's, and another kind of link could run a script.
+        link: call.link.clone().filter(|link| link.starts_with("https://")),
+        took: call.total_ns.to_string(),
+        waits: call.stage == Work::Wait,
+    }
+}

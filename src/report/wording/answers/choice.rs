@@ -1,0 +1,126 @@
+//! "So which one?": which engine for which load, or that the data cannot tell.
+
+use super::writer::Writer;
+use crate::findings::choice::{Pick, Reason, pick};
+use crate::findings::latency::Latency;
+use crate::findings::reuse::{MAX_EQUAL_SHARE_GAP, ReuseTotal};
+use crate::findings::scaling::Scaling;
+use crate::findings::verdict::{Contest, Criterion};
+use crate::report::wording::fairness::unfairness;
+use crate::text::{counted, figure, listed, percent};
+
+pub fn write(writer: &mut Writer) {
+    if writer.engines().count() < 2 {
+        return;
+    }
+    writer.say_all(unfairness(writer.findings.fairness(), &writer.run.manifest));
+    writer.findings.scaling().iter().for_each(|scaling| by_load(writer, scaling));
+    writer.end_cases();
+    by_reuse(writer);
+    by_exhaustion(writer);
+    writer.caveat(match writer.run.manifest.has_simulated_engine() {
+        true => "Simulated engines took part, so this says nothing of real ones.".into(),
+        false => "This holds for this model, hardware and workload, and for no other.".into(),
+    });
+}
+
+fn by_load(writer: &mut Writer, scaling: &Scaling) {
+    let results =
+        |level: u32| writer.findings.results().iter().filter(move |result| result.level == level && result.valid);
+    let contested = scaling.levels.iter().copied().filter(|level| results(*level).count() > 1);
+    let picks: Vec<(u32, Pick)> = contested.map(|level| (level, pick(&results(level).collect::<Vec<_>>()))).collect();
+    writer.begin_case(&scaling.name, writer.findings.scaling().len());
+    for same in picks.chunk_by(|a, b| a.1 == b.1) {
+        let (from, to) = (writer.load(same[0].0), writer.load(same[same.len() - 1].0));
+        let loads = match same.len() {
+            all if all == picks.len() && all > 1 => format!("At every load from {from} to {to}"),
+            1 if picks.len() == 1 => "For this load".into(),
+            1 => format!("At {from}"),
+            _ => format!("From {} to {to}", from.split(' ').next().unwrap_or(from)),
+        };
+        writer.say(format!("{loads}, {}.", wording(&same[0].1)));
+    }
+    if let Some((level, Pick::One(winner, _))) = picks.last() {
+        what_others_do_better(writer, *level, winner);
+    }
+}
+
+fn wording(pick: &Pick) -> String {
+    match pick {
+        Pick::One(engine, Some(Reason::Speed)) => format!("{engine} is the faster"),
+        Pick::One(engine, Some(Reason::Other(criterion))) => match criterion {
+            Criterion::Completion => format!("only {engine} completes requests"),
+            Criterion::Slo => format!("only {engine} meets the SLO"),
+            Criterion::Goodput => format!("no engine meets the SLO, and {engine} serves the most within it"),
+            Criterion::Overload => format!("only {engine} is not overloaded"),
+            Criterion::Losses => format!("{engine} loses the fewest requests"),
+            Criterion::EndToEnd => format!("{engine} has the shorter end-to-end time"),
+            Criterion::Ttft => format!("{engine} has the shorter TTFT"),
+            Criterion::Tpot => format!("{engine} has the shorter TPOT"),
+            Criterion::Throughput | Criterion::TradeOff => format!("{engine} is ahead"),
+        },
+        Pick::One(engine, None) => format!("{engine} is ahead"),
+        Pick::Any(engines) => format!("{} are as fast as each other", listed(engines)),
+        Pick::TradeOff(engines) => format!("{} trade one latency for another, so an SLO must decide", listed(engines)),
+        Pick::CannotTell => "the data cannot tell which is faster".into(),
+    }
+}
+
+/// The engine that is ahead is not always the one that begins sooner, or that writes each answer faster.
+fn what_others_do_better(writer: &mut Writer, level: u32, winner: &str) {
+    let Some(ours) = writer.findings.result(winner, level) else { return };
+    for theirs in writer.findings.results().iter().filter(|result| result.level == level && result.engine != winner) {
+        if theirs.lost_share() > ours.lost_share() {
+            continue;
+        }
+        let contest = Contest::of(&[theirs], &[ours]);
+        let better = contest.latency_gaps.iter().filter(|gap| gap.ahead && gap.confirmed);
+        let told = |latency: Latency| {
+            let (short, long) = (figure(latency.median_ms(theirs)?), figure(latency.median_ms(ours)?));
+            Some(format!("{} ({short} against {long} ms)", latency.name()))
+        };
+        let better = listed(better.filter_map(|gap| told(gap.latency)));
+        if !better.is_empty() {
+            writer.say(format!("Yet at {}, {} has the shorter median {better}.", writer.load(level), theirs.engine));
+        }
+    }
+}
+
+/// It speaks of tokens and not of time: the same tokens save more time on an engine whose prefill is slower.
+fn by_reuse(writer: &mut Writer) {
+    let totals = ReuseTotal::all(writer.run, writer.findings.reuse());
+    let [best, rest @ ..] = &totals[..] else { return };
+    let share_of = |total: &ReuseTotal| format!("{} for {}", percent(total.reused_share()), total.engine);
+    let shares = listed(totals.iter().map(share_of));
+    let leaders = totals.iter().take_while(|total| best.reused_share() - total.reused_share() <= MAX_EQUAL_SHARE_GAP);
+    let leaders: Vec<&str> = leaders.map(|total| total.engine).collect();
+    if leaders.len() < totals.len() {
+        writer.say(format!(
+            "On these prompts, {} reused the most tokens. As a share of the ideal, it was {shares}.",
+            listed(leaders)
+        ));
+    } else if !rest.is_empty() {
+        writer.say(format!("Over all cases they reuse about the same share of the ideal: {shares}."));
+    }
+}
+
+fn by_exhaustion(writer: &mut Writer) {
+    let mut lossless = Vec::new();
+    let mut losses = Vec::new();
+    for engine in writer.engines() {
+        let own = writer.findings.kv_exhaustion().iter().filter(|found| found.engine == engine);
+        let ran_out: Vec<_> = own.filter(|found| !found.behaviour.is_empty()).collect();
+        match ran_out.iter().map(|found| found.lost_tokens).sum::<u64>() {
+            _ if ran_out.is_empty() => {}
+            0 => lossless.push(engine),
+            lost => losses.push(format!("{engine} lost {}", counted(lost, "planned output token"))),
+        }
+    }
+    if !lossless.is_empty() && !losses.is_empty() {
+        writer.say(format!(
+            "When the KV cache filled, {} only delayed requests. {}, in requests that were cut short, rejected or failed.",
+            listed(lossless),
+            listed(losses)
+        ));
+    }
+}

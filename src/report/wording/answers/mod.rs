@@ -1,0 +1,87 @@
+//! The answer to each of the report's questions. Every sentence is made from figures that `summary.json` has too.
+
+mod choice;
+mod contest;
+mod crossings;
+mod exhaustion;
+mod extras;
+mod ranking;
+mod reuse;
+mod speed;
+mod writer;
+
+use serde::Serialize;
+
+use self::writer::Writer;
+use crate::findings::Findings;
+use crate::report::document::Answer;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Question {
+    Scaling,
+    Greedy,
+    Reuse,
+    Crossings,
+    Exhaustion,
+    Depth,
+    ColdStart,
+    Ranking,
+    Capacity,
+    Choice,
+}
+
+impl Question {
+    pub const ALL: [Question; 10] = [
+        Question::Scaling,
+        Question::Greedy,
+        Question::Reuse,
+        Question::Crossings,
+        Question::Exhaustion,
+        Question::Depth,
+        Question::ColdStart,
+        Question::Ranking,
+        Question::Capacity,
+        Question::Choice,
+    ];
+
+    /// None where the run has no data for it.
+    pub fn answer(self, findings: &Findings) -> Option<Answer> {
+        let write = match self {
+            Question::Scaling => speed::scaling,
+            Question::Greedy => speed::greedy,
+            Question::Reuse => reuse::write,
+            Question::Crossings => crossings::write,
+            Question::Exhaustion => exhaustion::write,
+            Question::Depth => extras::depth,
+            Question::ColdStart => extras::cold_start,
+            Question::Ranking => ranking::write,
+            Question::Capacity => extras::capacity,
+            Question::Choice => choice::write,
+        };
+        let mut writer = Writer::new(findings, self.title(findings));
+        write(&mut writer);
+        writer.finish()
+    }
+
+    pub fn title(self, findings: &Findings) -> &'static str {
+        let is_contest = findings.run.manifest.engines.len() > 1;
+        let is_sweep = findings.scaling().iter().any(|scaling| scaling.levels.len() > 1);
+        match self {
+            Question::Scaling if is_contest && !is_sweep => "Which engine is faster?",
+            Question::Scaling if !is_contest && is_sweep => "What happens as the load grows?",
+            Question::Scaling if !is_contest => "How fast is it?",
+            Question::Reuse if !is_contest => "How much of a prompt is reused?",
+            Question::Scaling => "How far does one engine pull ahead as the load grows?",
+            Question::Greedy => "Do the answers themselves differ?",
+            Question::Reuse => "Who reuses a prompt better?",
+            Question::Crossings => "Where does a request cross a thread or process boundary?",
+            Question::Exhaustion => "What happens when the KV cache runs out?",
+            Question::Depth => "What does a deep context cost?",
+            Question::ColdStart => "How long does a cold start take?",
+            Question::Ranking => "Which settings are best?",
+            Question::Capacity => "How much load meets the SLO?",
+            Question::Choice => "So which one?",
+        }
+    }
+}

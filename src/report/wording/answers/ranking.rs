@@ -1,0 +1,74 @@
+//! The answer about which settings are best.
+
+use super::contest::{gap_size, is_worth_stating};
+use super::writer::Writer;
+use crate::findings::ranking::{Ranked, Ranking};
+use crate::findings::verdict::{Criterion, Verdict};
+use crate::report::wording::names::times;
+use crate::text::listed;
+
+pub fn write(writer: &mut Writer) {
+    let all = writer.findings.ranking();
+    for ranking in all {
+        writer.begin_case(&ranking.name, all.len());
+        writer.say(winners(ranking));
+        let first = &ranking.entries[0].engine;
+        for entry in &ranking.entries[1..] {
+            if entry.verdict != Verdict::Equal {
+                writer.say(format!("{} {}{}.", name(entry), verdict_clause(entry, first), latency_gaps(entry, first)));
+            }
+        }
+    }
+}
+
+fn name(entry: &Ranked) -> String {
+    match &entry.settings[..] {
+        [only] => format!("{} ({only})", entry.engine),
+        [first, second] => format!("{} ({first}, {second})", entry.engine),
+        _ => entry.engine.clone(),
+    }
+}
+
+fn winners(ranking: &Ranking) -> String {
+    let (best, rest): (Vec<&Ranked>, Vec<&Ranked>) = ranking.entries.iter().partition(|entry| entry.rank == 1);
+    let names = listed(best.iter().copied().map(name));
+    let is_by_speed = |entry: &&Ranked| matches!(entry.decided_by, Criterion::Throughput | Criterion::EndToEnd);
+    let before_others = if rest.is_empty() { "" } else { ", which rank first" };
+    match best.len() {
+        1 if rest.iter().all(is_by_speed) => format!("{names} is the fastest."),
+        1 => format!("{names} ranks first."),
+        _ if best.iter().all(|entry| entry.verdict == Verdict::Equal) => {
+            format!("There is no real difference between {names}{before_others}.")
+        }
+        _ if best.iter().any(|entry| entry.decided_by == Criterion::TradeOff) => {
+            format!("{names} share the first rank, since they trade one latency for another; an SLO would decide.")
+        }
+        _ => format!("The data cannot tell {names} apart{before_others}."),
+    }
+}
+
+fn verdict_clause(entry: &Ranked, first: &str) -> String {
+    let speed = entry.relative_speed.as_ref().map_or("none".into(), times);
+    let speed = format!("has {speed} of {first}'s speed");
+    match (entry.verdict, entry.decided_by) {
+        (Verdict::Behind, Criterion::Completion) => format!("completes no request at a load where {first} does"),
+        (Verdict::Behind, Criterion::Slo) => format!("misses the SLO at a load where {first} meets it, and {speed}"),
+        (Verdict::Behind, Criterion::Goodput) => format!("serves less within the SLO than {first}, and {speed}"),
+        (Verdict::Behind, Criterion::Overload) => format!("is overloaded at a rate where {first} is not, and {speed}"),
+        (Verdict::Behind, Criterion::Losses) => format!("loses more requests than {first}, and {speed}"),
+        _ => speed,
+    }
+}
+
+fn latency_gaps(entry: &Ranked, first: &str) -> String {
+    let Some(contest) = &entry.against_first else { return String::new() };
+    let gaps = contest.latency_gaps.iter().filter(|gap| is_worth_stating(contest, gap)).filter_map(|gap| {
+        let (size, latency) = (times(&gap_size(contest, gap)?), gap.latency.name());
+        Some(match gap.ahead {
+            true => format!("{first}'s median {latency} is {size} its own"),
+            false => format!("its median {latency} is {size} {first}'s"),
+        })
+    });
+    let gaps = listed(gaps);
+    if gaps.is_empty() { gaps } else { format!("; {gaps}") }
+}

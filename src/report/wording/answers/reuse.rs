@@ -1,0 +1,82 @@
+//! The answer about prefix reuse.
+
+use super::writer::Writer;
+use crate::findings::reuse::{MAX_EQUAL_SHARE_GAP, ReuseResult, ReuseTotal};
+use crate::model::CachedSource;
+use crate::text::{counted, figure, listed, percent};
+
+pub fn write(writer: &mut Writer) {
+    let totals = ReuseTotal::all(writer.run, writer.findings.reuse());
+    if let [best, rest @ ..] = &totals[..] {
+        let others = listed(rest.iter().map(|total| format!("{} {}", total.engine, percent(total.reused_share()))));
+        let others = if rest.is_empty() { others } else { format!(", and {others}") };
+        writer.say(format!(
+            "{} reused {} of the tokens that an ideal cache would have{others}.",
+            best.engine,
+            percent(best.reused_share())
+        ));
+    }
+    writer.say_all(totals.iter().filter_map(misses));
+    widest_gap(writer, &totals);
+    saving(writer, &totals);
+    for result in writer.findings.reuse() {
+        let how = match result.cached_tokens_source {
+            Some(CachedSource::Server | CachedSource::Probes) => continue,
+            Some(CachedSource::Counters) => "estimated from its counters",
+            Some(CachedSource::Timing) => "estimated from timing",
+            None => "unknown where timing does not show it",
+        };
+        writer.caveat(format!("{} reports no cached tokens, so its reuse is {how}.", result.engine));
+    }
+}
+
+fn misses(total: &ReuseTotal) -> Option<String> {
+    let block = total.results.first()?.granularity.block_tokens;
+    let phrases = [
+        if block > 1 {
+            format!("fell outside its {block}-token blocks")
+        } else {
+            "was the last token, which is always computed".into()
+        },
+        "was still being computed for another request".into(),
+        "had been evicted".into(),
+        "was held in another slot".into(),
+        "is unexplained".into(),
+    ];
+    let share = |cause: usize| total.share_of_ideal(|result| result.missed_tokens.named()[cause].1);
+    let mut causes: Vec<(f64, String)> =
+        (0..).map(share).take(phrases.len()).zip(phrases).filter(|(share, _)| *share >= 0.005).collect();
+    causes.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let causes = listed(causes.iter().map(|(share, phrase)| format!("{} {phrase}", percent(*share))));
+    (!causes.is_empty()).then(|| format!("For {}, {causes}.", total.engine))
+}
+
+fn widest_gap(writer: &mut Writer, totals: &[ReuseTotal]) {
+    let share = |result: &ReuseResult| result.planned_hits() as f64 / result.prompt_tokens.max(1) as f64;
+    let all = || totals.iter().flat_map(|total| &total.results);
+    let pairs = all().flat_map(|a| all().filter(move |b| b.level == a.level).map(move |b| (a, b, share(a) - share(b))));
+    let has_several = all().any(|a| all().any(|b| a.level != b.level));
+    if let Some((a, b, _)) =
+        pairs.max_by(|x, y| x.2.total_cmp(&y.2)).filter(|(.., gap)| *gap > 2.0 * MAX_EQUAL_SHARE_GAP && has_several)
+    {
+        let (ours, theirs) = (percent(share(a)), percent(share(b)));
+        let label = writer.label(a.level);
+        writer.say(format!(
+            "They differ most in “{label}”: {} found {ours} of the prompts cached, and {} {theirs}.",
+            a.engine, b.engine
+        ));
+    }
+}
+
+fn saving(writer: &mut Writer, totals: &[ReuseTotal]) {
+    let best = |total: &ReuseTotal| {
+        let known = total.results.iter().filter_map(|result| Some((result, result.ttft_saved_ms?)));
+        let (result, saved) = known.max_by(|a, b| a.1.total_cmp(&b.1)).filter(|(_, saved)| *saved > 0.0)?;
+        let tokens = counted(result.planned_hits() / result.requests.max(1) as u64, "token");
+        Some(format!("{} ms on {} (for {tokens})", figure(saved), total.engine))
+    };
+    let savings = listed(totals.iter().filter_map(best));
+    if !savings.is_empty() {
+        writer.say(format!("At best, reuse took an estimated {savings} off a request's TTFT."));
+    }
+}

@@ -1,0 +1,63 @@
+//! Collects the sentences and caveats of one answer.
+
+use crate::findings::Findings;
+use crate::model::Run;
+use crate::report::document::{Answer, Sentence};
+
+pub struct Writer<'a> {
+    pub run: &'a Run,
+    pub findings: &'a Findings,
+    answer: Answer,
+    /// The case that the next sentence begins.
+    next_case: Option<String>,
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(findings: &'a Findings, title: &'static str) -> Writer<'a> {
+        Writer { run: &findings.run, findings, answer: Answer { title, ..Answer::default() }, next_case: None }
+    }
+
+    /// None if nothing was said.
+    pub fn finish(self) -> Option<Answer> {
+        (!self.answer.sentences.is_empty()).then_some(self.answer)
+    }
+
+    /// Puts what follows under the heading `name`, unless it is the only one of the answer's `cases`.
+    pub fn begin_case(&mut self, name: &str, cases: usize) {
+        self.next_case = (cases > 1).then(|| name.to_owned());
+    }
+
+    /// What follows is about the whole run again. It gets a heading if earlier sentences have one.
+    pub fn end_cases(&mut self) {
+        let has_cases = self.answer.sentences.iter().any(|sentence| sentence.case.is_some());
+        self.next_case = has_cases.then(|| "the whole run".to_owned());
+    }
+
+    pub fn say(&mut self, text: String) {
+        self.answer.sentences.push(Sentence { case: self.next_case.take(), text });
+    }
+
+    pub fn say_all(&mut self, sentences: impl IntoIterator<Item = String>) {
+        sentences.into_iter().for_each(|sentence| self.say(sentence));
+    }
+
+    pub fn caveat(&mut self, caveat: String) {
+        if !self.answer.caveats.contains(&caveat) {
+            self.answer.caveats.push(caveat);
+        }
+    }
+
+    pub fn engines(&self) -> impl Iterator<Item = &'a str> + use<'a> {
+        self.run.manifest.engines.iter().map(|engine| engine.name.as_str())
+    }
+
+    /// A level with its case, as in "split pool, 4 users".
+    pub fn label(&self, level: u32) -> &'a str {
+        self.run.manifest.short_label(level).unwrap_or("?")
+    }
+
+    /// A level without its case, as in "4 users".
+    pub fn load(&self, level: u32) -> &'a str {
+        self.run.manifest.level(level).map_or("?", |level| level.load_label())
+    }
+}

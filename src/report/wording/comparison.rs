@@ -1,0 +1,116 @@
+//! A comparison of two runs with its warnings and its differences in set-up, as `compare --json` prints it.
+
+use serde::Serialize;
+
+use super::setup::{self, Difference};
+use super::warnings;
+use crate::error::{Error, Result};
+use crate::findings::Findings;
+use crate::findings::compare::{Absence, Comparison, Confounder, Unmatched, relevant_warnings};
+use crate::model::Run;
+use crate::text::listed;
+
+const NO_REPEATS: &str = "an engine's speed can differ from one start to the next, which these intervals leave out; \
+                          to count that as noise, run both with --set window.repeats=3";
+
+#[derive(Serialize)]
+pub struct ComparisonText {
+    #[serde(flatten)]
+    pub comparison: Comparison,
+    pub differences: Vec<Difference>,
+    pub warnings: Vec<String>,
+}
+
+impl ComparisonText {
+    pub fn of(before: &Findings, after: &Findings, threshold: f64) -> Result<ComparisonText> {
+        let comparison =
+            Comparison::of(before, after, threshold).ok_or_else(|| nothing_in_common(&before.run, &after.run))?;
+        let (old, new) = (&before.run.manifest, &after.run.manifest);
+        let differences = setup::differences(old, new, &comparison.matched_engines, &comparison.matched_levels);
+        let mut warnings = confounders(&comparison.confounders);
+        warnings.extend(left_out(&comparison.unmatched));
+        warnings.extend(carried_over(before, after));
+        if comparison.is_worse_without_repeats {
+            warnings.push(NO_REPEATS.into());
+        }
+        Ok(ComparisonText { comparison, differences, warnings })
+    }
+}
+
+fn confounders(confounders: &[Confounder]) -> Vec<String> {
+    let mut reasons = Vec::new();
+    let mut warnings = Vec::new();
+    for confounder in confounders {
+        match confounder {
+            Confounder::Requests => reasons.push("their workloads sent different requests"),
+            Confounder::Model => reasons.push("an engine served another model"),
+            Confounder::Hardware => reasons.push("they ran on different hardware"),
+            Confounder::Schedule => reasons.push("they differ in --mode, or in how many engines ran at once"),
+            Confounder::OnlyOneSimulated => reasons.push("only one is simulated"),
+            Confounder::HiddenVariables(names) => {
+                warnings.push(format!(
+                    "the values of {} are not stored, so a change in them cannot be seen",
+                    listed(names)
+                ));
+            }
+            Confounder::SameSalt => {
+                warnings.push(
+                    "both had the same --salt, so an engine that stayed up may have had the prompts cached".into(),
+                );
+            }
+        }
+    }
+    if !reasons.is_empty() {
+        let reasons = listed(reasons);
+        warnings.insert(0, format!("the runs are not comparable: {reasons}, so a change may be due to that alone"));
+    }
+    warnings
+}
+
+fn left_out(unmatched: &[Unmatched]) -> Vec<String> {
+    let reasons = [
+        (Absence::LostAfter, "planned after, and never measured"),
+        (Absence::OnlyBefore, "measured only before, and so not compared"),
+        (Absence::OnlyAfter, "measured only after, and so not compared"),
+        (Absence::InNeither, "planned in both runs, and measured in neither"),
+    ];
+    let warning = |(reason, wording): (Absence, &str)| {
+        let absent = unmatched.iter().filter(|absent| absent.reason == reason);
+        let names: Vec<String> = absent.map(|absent| format!("{} at {}", absent.engine, absent.label)).collect();
+        match names.len() {
+            0 => None,
+            1..=4 => Some(format!("{wording}: {}", names.join("; "))),
+            count => Some(format!("{wording}: {}; and {} more", names[..3].join("; "), count - 3)),
+        }
+    };
+    reasons.into_iter().filter_map(warning).collect()
+}
+
+/// A warning that only one of the runs has says which.
+fn carried_over(before: &Findings, after: &Findings) -> Vec<String> {
+    let [before, after] = [before, after].map(|findings| {
+        let manifest = &findings.run.manifest;
+        let texts = warnings::describe(&relevant_warnings(findings), manifest);
+        texts.iter().map(|warning| warning.sentence(manifest)).collect::<Vec<_>>()
+    });
+    let mut all = Vec::new();
+    for warning in &before {
+        all.push(if after.contains(warning) { warning.clone() } else { format!("before, {warning}") });
+    }
+    all.extend(after.iter().filter(|warning| !before.contains(warning)).map(|warning| format!("after, {warning}")));
+    all
+}
+
+fn nothing_in_common(before: &Run, after: &Run) -> Error {
+    let contents = |run: &Run| {
+        let engines = listed(run.manifest.engines.iter().map(|engine| &engine.name));
+        let levels = listed(run.manifest.levels.iter().take(6).map(|level| &level.label));
+        format!("{} has {engines} at {levels}", run.path.display())
+    };
+    Error::input(format!(
+        "no engine was measured at the same level in both runs: {}; {}",
+        contents(before),
+        contents(after)
+    ))
+    .help("run the same workload in both, and give the engines the same names, as in --engine NAME=URL")
+}

@@ -1,0 +1,88 @@
+//! What the findings' kinds and stages are called.
+
+use std::fmt;
+
+use crate::findings::Estimate;
+use crate::findings::exhaustion::Behaviour;
+use crate::findings::latency::Latency;
+use crate::findings::path::RequestStage;
+use crate::findings::reuse::MissedTokens;
+use crate::model::Manifest;
+use crate::text::figure;
+
+impl fmt::Display for RequestStage {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(match self {
+            RequestStage::Arrival => "reaching the server",
+            RequestStage::Http => "HTTP",
+            RequestStage::Template => "template",
+            RequestStage::Tokenize => "tokenize",
+            RequestStage::Queue => "queue",
+            RequestStage::BeforePrefill => "wait before prefill",
+            RequestStage::BeforeFirstToken => "wait for a first token",
+            RequestStage::CacheLookup => "cache lookup",
+            RequestStage::Schedule => "schedule",
+            RequestStage::Prefill => "prefill",
+            RequestStage::Decode => "decode",
+            RequestStage::Sample => "sample",
+            RequestStage::Detokenize => "detokenize",
+            RequestStage::Write => "write",
+            RequestStage::HandOff => "hand-offs",
+            RequestStage::BehindPrefill => "batched with others' prefill",
+            RequestStage::BehindOthers => "behind other requests",
+            RequestStage::Preempted => "preempted",
+            RequestStage::Delivery => "reaching the client",
+            RequestStage::Unaccounted => "unaccounted",
+        })
+    }
+}
+
+impl Behaviour {
+    pub fn name(self) -> &'static str {
+        match self {
+            Behaviour::Queued => "queued",
+            Behaviour::Preempted => "preempted",
+            Behaviour::Cut => "cut",
+            Behaviour::Rejected => "rejected",
+            Behaviour::Failed => "failed",
+        }
+    }
+}
+
+impl Latency {
+    pub fn name(self) -> &'static str {
+        match self {
+            Latency::EndToEnd => "end-to-end time",
+            Latency::Ttft => "TTFT",
+            Latency::Tpot => "TPOT",
+        }
+    }
+}
+
+impl MissedTokens {
+    pub fn named(&self) -> [(&'static str, u64); 5] {
+        [
+            ("block rounding", self.rounding),
+            ("still being computed", self.in_flight),
+            ("evicted", self.evicted),
+            ("held in another slot", self.other_slot),
+            ("unexplained", self.unexplained),
+        ]
+    }
+}
+
+/// "2.1× (1.9 to 2.3)".
+pub fn times(ratio: &Estimate) -> String {
+    let interval = ratio.interval.map(|(low, high)| format!(" ({} to {})", figure(low), figure(high)));
+    format!("{}×{}", figure(ratio.value), interval.unwrap_or_default())
+}
+
+/// As in " at 4 users". Nothing where they are all of the run's levels, or none.
+pub fn at_levels(levels: &[u32], manifest: &Manifest) -> String {
+    let labels = levels.iter().filter_map(|level| manifest.level(*level)).map(|level| &*level.label);
+    match levels.len() {
+        count if count == 0 || count == manifest.levels.len() => String::new(),
+        1..=3 => format!(" at {}", labels.collect::<Vec<_>>().join("; ")),
+        count => format!(" at {count} levels"),
+    }
+}
