@@ -114,6 +114,9 @@ impl fmt::Display for Error {
             write!(f, "{}:{}: ", location.origin, location.line_number)?;
         }
         f.write_str(&self.message)?;
-        self.help.iter().try_for_each(|help| write!(f, " ({help})"))
+        if let Some(help) = &self.help {
+            write!(f, " ({help})")?;
+        }
+        Ok(())
     }
 }

@@ -106,7 +106,8 @@ fn take_credentials(url: &mut Url) -> Option<String> {
         return None;
     }
     let decoded = |part: &str| percent_encoding::percent_decode_str(part).decode_utf8_lossy().into_owned();
-    let (user, password) = (decoded(url.username()), decoded(url.password().unwrap_or_default()));
+    let user = decoded(url.username());
+    let password = decoded(url.password().unwrap_or_default());
     let encoded = base64::engine::general_purpose::STANDARD.encode(format!("{user}:{password}"));
     [url.password().unwrap_or(url.username()), &password, &encoded].into_iter().for_each(secrets::remember);
     url.set_username("").and(url.set_password(None)).ok()?;

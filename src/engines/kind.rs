@@ -62,7 +62,7 @@ pub struct Launch {
     /// Each is a flag with its value. One with a placeholder that has no value is left out.
     pub args: Vec<Vec<String>>,
     pub env: BTreeMap<String, String>,
-    /// Variables that are settings, so that a run stores their values. A `*` at the end stands for any rest.
+    /// Variables that are settings, so that a run stores their values. A `*` at the end matches any suffix.
     pub env_settings: Vec<String>,
     /// A path that answers 200 once the engine is ready. By default `/v1/models`.
     pub ready: Option<String>,
@@ -201,8 +201,12 @@ impl Kind {
         if let Some(launch) = &kind.launch {
             launch.check_placeholders(document)?;
         }
-        kind.build.iter().try_for_each(|rules| rules.validate(document))?;
-        kind.probes.iter().try_for_each(Probes::validate).map_err(|why| document.error_at("probes", why))?;
+        if let Some(rules) = &kind.build {
+            rules.validate(document)?;
+        }
+        if let Some(probes) = &kind.probes {
+            probes.validate().map_err(|why| document.error_at("probes", why))?;
+        }
         Ok(Arc::new(kind))
     }
 
@@ -274,11 +278,10 @@ impl FactSource {
                 "give exactly one of `path` with `pointer`, `model`, `metric`, `flag`, `log` and `package`".into()
             );
         }
-        self.log.iter().try_for_each(|pattern| {
-            regex_lite::Regex::new(pattern)
-                .map(drop)
-                .map_err(|cause| format!("`log` is not a regular expression: {cause}"))
-        })
+        if let Some(pattern) = &self.log {
+            regex_lite::Regex::new(pattern).map_err(|cause| format!("`log` is not a regular expression: {cause}"))?;
+        }
+        Ok(())
     }
 }
 

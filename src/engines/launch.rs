@@ -100,7 +100,8 @@ impl EngineProcess {
             if let Some(report) = self.exit_report() {
                 return Err(Error::engine(format!("before it was ready, {report}")));
             }
-            let (http, path) = (http.clone(), path.to_owned());
+            let http = http.clone();
+            let path = path.to_owned();
             let answered = interrupt.run_blocking(move || http.get_within(&path, Duration::from_secs(2)))?;
             let waited = monotonic() - self.started;
             if answered.is_ok_and(|reply| reply.status == 200) {
@@ -146,7 +147,8 @@ impl EngineProcess {
 
     /// Describes the failure if the engine is running and does not answer at `path`.
     pub fn hang_report(&self, http: &Http, path: &str, interrupt: Interrupt) -> Option<String> {
-        let (http, path) = (http.clone(), path.to_owned());
+        let http = http.clone();
+        let path = path.to_owned();
         let answered = interrupt.run_blocking(move || http.get_within(&path, HEALTH_TIMEOUT.to_duration())).ok()?;
         answered.err().map(|cause| format!("it stopped answering ({cause}). {}", self.log_tail()))
     }

@@ -258,7 +258,9 @@ impl EngineTable {
         secrets::redact_command(
             &[launch_settings.command.clone().unwrap_or_default(), launch_settings.args.clone()].concat(),
         );
-        launch_settings.env.iter().for_each(|(name, value)| drop(secrets::redact_named(name, value)));
+        for (name, value) in &launch_settings.env {
+            secrets::redact_named(name, value);
+        }
         Ok(launch_settings)
     }
 
@@ -291,7 +293,9 @@ fn find_kind(name: &str, document: &Document, key: &str) -> Result<Arc<Kind>> {
 
 fn key_from_variable(variable: Option<&str>) -> std::result::Result<Option<String>, String> {
     let key = std::env::var(variable.unwrap_or(KEY_VARIABLE)).ok().filter(|key| !key.trim().is_empty());
-    key.iter().for_each(|key| secrets::remember(key.trim()));
+    if let Some(key) = &key {
+        secrets::remember(key.trim());
+    }
     match variable {
         Some(variable)
             if key.is_none() && variable.chars().all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_') =>
@@ -314,9 +318,10 @@ pub fn unused_name(kind: &str, is_taken: impl Fn(&str) -> bool) -> String {
 
 fn check_name(name: &str) -> std::result::Result<(), String> {
     let usable = !name.trim().is_empty() && name.chars().count() <= 60 && !name.contains(char::is_control);
-    usable
-        .then_some(())
-        .ok_or_else(|| "an engine's name has from 1 to 60 characters, none of them a control character".into())
+    if !usable {
+        return Err("an engine's name has from 1 to 60 characters, none of them a control character".into());
+    }
+    Ok(())
 }
 
 fn check_names(entries: &[LineupEntry]) -> std::result::Result<(), (usize, String)> {

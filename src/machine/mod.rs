@@ -50,7 +50,7 @@ pub fn find_program(name: &str, env: &BTreeMap<String, String>) -> Option<PathBu
     std::env::split_paths(&search).map(|folder| folder.join(name)).find(|path| path.is_file())
 }
 
-/// Raises the limit on open files as far as is allowed, and gives it.
+/// Raises the limit on open files as far as is allowed, and returns it.
 pub fn raise_file_limit() -> u64 {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     // macOS refuses a limit that it calls unlimited, and any above 10,240 on older versions.

@@ -31,7 +31,8 @@ impl Level {
                 _ => vec![Load::Stages],
             },
         };
-        let (workload, recorded) = (Arc::new(workload), recorded.map(Arc::new));
+        let workload = Arc::new(workload);
+        let recorded = recorded.map(Arc::new);
         loads.into_iter().map(|load| Level { workload: workload.clone(), load, recorded: recorded.clone() }).collect()
     }
 

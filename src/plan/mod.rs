@@ -1,5 +1,5 @@
-//! The plan: which requests a workload stands for, and when each is released. It is generated lazily, the same for
-//! every engine.
+//! The plan: the requests of a workload, and when each is sent. It is generated lazily, and is the same for every
+//! engine.
 
 mod arrivals;
 mod demand;

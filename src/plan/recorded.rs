@@ -102,7 +102,8 @@ impl Recorded {
     pub fn changes(&self) -> Vec<String> {
         let Settings { from, until, sample, max_idle, .. } = &self.settings;
         let end = until.map_or("the end".into(), |until| until.0.to_string());
-        let (input, output) = (self.length_scale(), self.output_scale());
+        let input = self.length_scale();
+        let output = self.output_scale();
         let changes = [
             (from.0 > Nanos::ZERO || until.is_some()).then(|| format!("the slice from {} to {end}", from.0)),
             sample.map(|share| format!("{} of sessions", percent(share))),

@@ -1,7 +1,8 @@
 //! Times functions inside an unmodified engine, and attributes each call to its requests.
 //!
-//! [`prepare`] prepares a folder and gives the environment that makes an engine record its calls there. [`collect`] reads
-//! the folder back as [`Span`]s. Which functions are probed, and how their ids are read, is data: see [`Probes`].
+//! [`prepare()`] sets up a folder, and returns the environment that makes an engine record its calls there.
+//! [`collect()`] reads the folder back as spans. Which functions are probed, and how their ids are read, is data: see
+//! [`Probes`].
 
 mod attribute;
 mod collect;

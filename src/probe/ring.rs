@@ -113,7 +113,10 @@ impl RingHeader {
     fn parse(bytes: &[u8]) -> Option<RingHeader> {
         let mut fields = Fields(bytes.strip_prefix(&MAGIC)?);
         let mut word = || fields.take(u64::from_ne_bytes);
-        let (capacity, head, _, pid) = (word()?, word()?, word()?, word()?);
+        let capacity = word()?;
+        let head = word()?;
+        let _writers_own = word()?;
+        let pid = word()?;
         (capacity > 0 && capacity.is_multiple_of(8)).then_some(RingHeader { capacity, head, pid: pid.try_into().ok()? })
     }
 
@@ -187,7 +190,8 @@ fn key(fields: &mut Fields, names: &mut IdInterner) -> Option<CallKey> {
     let length = fields.take(u16::from_ne_bytes)?;
     let number = fields.take(i32::from_ne_bytes)?;
     let mut count = || fields.take(i32::from_ne_bytes).map(|count| u32::try_from(count).ok());
-    let (tokens, position) = (count()?, count()?);
+    let tokens = count()?;
+    let position = count()?;
     let text = String::from_utf8_lossy(fields.0.split_off(..usize::from(length))?);
     let name = Some(text.trim_ascii()).filter(|text| !text.is_empty()).map(|text| names.intern(text));
     let id = match kind {

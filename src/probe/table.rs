@@ -194,7 +194,8 @@ impl Probes {
 impl ProbePoint {
     /// Each name that the function may have, with its file.
     pub(super) fn names(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
-        let (name, file) = (self.name.as_str(), self.file.as_deref());
+        let name = self.name.as_str();
+        let file = self.file.as_deref();
         let others =
             self.also.iter().map(move |other| (other.name.as_deref().unwrap_or(name), other.file.as_deref().or(file)));
         std::iter::once((name, file)).chain(others)

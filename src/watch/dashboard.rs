@@ -99,7 +99,8 @@ fn file_name(model: &str) -> &str {
 }
 
 fn bucket(Bucket { above, up_to }: Bucket) -> String {
-    let (low, high) = (Nanos::from_secs(above).to_string(), up_to.map(|bound| Nanos::from_secs(bound).to_string()));
+    let low = Nanos::from_secs(above).to_string();
+    let high = up_to.map(|bound| Nanos::from_secs(bound).to_string());
     match (high, low.rsplit_once(' ')) {
         (None, _) => format!("over {low}"),
         (Some(high), _) if above <= 0.0 => format!("up to {high}"),

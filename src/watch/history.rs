@@ -118,7 +118,8 @@ impl SnapshotDelta<'_> {
 
     /// Uses each bucket's bound that makes the tail look shortest, so that a long tail is never overstated.
     fn tail(&self) -> Option<TtftTail> {
-        let (ttfts, prompts) = (self.histogram(Metric::TtftSeconds)?, self.histogram(Metric::PromptLengths)?);
+        let ttfts = self.histogram(Metric::TtftSeconds)?;
+        let prompts = self.histogram(Metric::PromptLengths)?;
         Some(TtftTail {
             requests: ttfts.count(),
             ttft_p50: Nanos::from_secs(ttfts.percentile(50.0)?.up_to?),

@@ -185,7 +185,10 @@ impl Poller {
     fn poll(&self, known: Option<Identity>) -> PollResult {
         // An engine without a metrics page is identified at each poll, to check that it is still up.
         let known = known.filter(|identity| identity.kind.metrics.path.is_some());
-        let identity = known.map_or_else(|| Identity::find(&self.entry, self.http.clone(), None), Ok)?;
+        let identity = match known {
+            Some(identity) => identity,
+            None => Identity::find(&self.entry, self.http.clone(), None)?,
+        };
         let (mut series, metrics_status) = match sampler::scrape(&self.http, &identity.kind.metrics, &identity.model) {
             Ok(series) => (series, None),
             Err(NoReading::Absent(status)) => (Vec::new(), Some(status)),

@@ -201,7 +201,8 @@ impl EngineStatus {
 
 impl PollState<'_> {
     fn metrics_note(&self) -> Option<String> {
-        let (latest, metrics) = (self.history.latest()?, &self.identity?.kind.metrics);
+        let latest = self.history.latest()?;
+        let metrics = &self.identity?.kind.metrics;
         if latest.has_no_engine_metrics() {
             return Some(match (self.metrics_status, &metrics.enable) {
                 (Some(401 | 403), _) => format!("its metrics need a key: {}", key_help()),

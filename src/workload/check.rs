@@ -36,7 +36,9 @@ struct Checker<'a> {
 pub fn check(workload: &Workload, document: &Document) -> Result<()> {
     let checker = Checker { workload, document };
     checker.traffic()?;
-    workload.arrival.iter().try_for_each(|arrival| checker.arrival(arrival))?;
+    if let Some(arrival) = &workload.arrival {
+        checker.arrival(arrival)?;
+    }
     checker.prefix()?;
     checker.conversation()?;
     checker.recording()?;

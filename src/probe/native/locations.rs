@@ -31,7 +31,8 @@ impl SourceLocations {
             declared.extend(found.into_iter().map(|(address, declaration)| ((module_index, address), declaration)));
         }
         let build_root = defined().find_map(|(target, (module_index, function))| {
-            let (path, file) = (&declared.get(&(*module_index, function.address))?.path, Path::new(target.file?));
+            let path = &declared.get(&(*module_index, function.address))?.path;
+            let file = Path::new(target.file?);
             path.ancestors().nth(file.components().count()).filter(|_| path.ends_with(file)).map(Path::to_owned)
         });
         let files: Vec<&str> = targets.iter().filter_map(|target| target.file).collect();

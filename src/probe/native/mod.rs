@@ -32,9 +32,12 @@ const LIBRARY_NAME: &str = "libabreast-probe.so";
 
 pub fn prepare(probes: &Probes, program: &[String], env: &Environment, folder: &str) -> Result<ProbeSetup> {
     let program = program.first().and_then(|name| crate::machine::find_program(name, env.0)?.canonicalize().ok());
-    let planner = match obstacle(program.as_deref()).map_or_else(this_program, Err) {
-        Ok(planner) => planner,
-        Err(obstacle) => return Ok(ProbeSetup { env: Vec::new(), obstacle: Some(obstacle) }),
+    let blocked = |obstacle| Ok(ProbeSetup { env: Vec::new(), obstacle: Some(obstacle) });
+    if let Some(obstacle) = obstacle(program.as_deref()) {
+        return blocked(obstacle);
+    }
+    let Some(planner) = std::env::current_exe().ok().and_then(|path| path.into_os_string().into_string().ok()) else {
+        return blocked("abreast cannot find its own program, which native probes need".to_owned());
     };
     let library = format!("{folder}/{LIBRARY_NAME}");
     replace_file(Path::new(&library), LIBRARY)?;
@@ -50,11 +53,6 @@ pub fn prepare(probes: &Probes, program: &[String], env: &Environment, folder: &
     variables.push(("ABREAST_PROBE_MODULES".to_owned(), words.join("/")));
     variables.push(("ABREAST_PROBE_PLANNER".to_owned(), planner));
     Ok(ProbeSetup { env: variables, obstacle: None })
-}
-
-fn this_program() -> std::result::Result<String, String> {
-    let path = std::env::current_exe().ok().and_then(|path| path.into_os_string().into_string().ok());
-    path.ok_or_else(|| "abreast cannot find its own program, which native probes need".to_owned())
 }
 
 /// Why `program` cannot load the library. None for a script, since the program that it starts is not known yet.
@@ -77,7 +75,7 @@ fn obstacle(program: Option<&Path>) -> Option<String> {
     Some(format!("{} {reason}, so probes cannot be loaded into it", program.display()))
 }
 
-/// If this process was started by the preloaded library, prints its plan and gives the code to exit with.
+/// If this process was started by the preloaded library, prints its plan and returns the exit code.
 ///
 /// `main` must call this before it reads its arguments.
 pub fn answer_preloaded_library() -> Option<ExitCode> {

@@ -46,7 +46,8 @@ fn modified(path: &Path) -> Option<SystemTime> {
 
 fn definition_line(text: &str, signature: &str) -> Option<u32> {
     let mut scopes = without_parameters(signature).rsplit("::");
-    let (name, class) = (scopes.next()?, scopes.next());
+    let name = scopes.next()?;
+    let class = scopes.next();
     let wanted = signature.split_once('(').and_then(|(_, rest)| parameters(rest)).map(|(list, _)| overload_key(&list));
     // Only a return type may stand before the name, which rules out calls and comments.
     let head =

@@ -133,8 +133,8 @@ impl ColumnLayout {
                 Error::file("read", &settings.path, "its times hold only minutes and seconds, so their hour is lost");
             return Err(error.help("a spreadsheet saves what it shows: format the column as yyyy-mm-dd hh:mm:ss.000"));
         }
-        if let (Some(column), true) =
-            (self.columns[Time as usize], texts().any(|text| ambiguous_day_and_month(text).is_some()))
+        if let Some(column) = self.columns[Time as usize]
+            && texts().any(|text| ambiguous_day_and_month(text).is_some())
         {
             let day_first = match settings.day_first {
                 Some(given) => given,
@@ -148,8 +148,10 @@ impl ColumnLayout {
         if let Some(default_size) = self.reading.block_tokens {
             let stated = sample.iter().find_map(|row| self.cell(row, BlockTokens)?.tokens(self.comma).ok());
             let given = settings.block_tokens.or(stated.filter(|tokens| *tokens > 0));
-            self.reading.block_tokens =
-                Some(given.map_or_else(|| self.block_tokens(settings, sample, default_size), Ok)?);
+            self.reading.block_tokens = match given {
+                Some(tokens) => Some(tokens),
+                None => Some(self.block_tokens(settings, sample, default_size)?),
+            };
         }
         Ok(())
     }
@@ -228,7 +230,8 @@ impl ColumnLayout {
                 .map(|cell| cell.tokens(self.comma).map_err(|why| format!("`{}` {why}", self.name(field))))
         };
         let missing = |field| format!("`{}` is missing", self.name(field));
-        let (input, output) = (tokens(Input).transpose()?, tokens(Output).transpose()?);
+        let input = tokens(Input).transpose()?;
+        let output = tokens(Output).transpose()?;
         let detail = self.detail(cells, input)?;
         let text_tokens = detail.as_ref().and_then(|detail| match &detail.prompt {
             KnownPrompt::Segments(text) => Some(total_tokens(text)),

@@ -47,7 +47,7 @@ impl Records {
         Ok(Records { reader: builder.from_reader(Box::new(bytes)), record_bytes, header, record: ByteRecord::new() })
     }
 
-    /// Moves to the next row that is not empty, and gives the line on which it ends.
+    /// Moves to the next row that is not empty, and returns the line on which it ends.
     fn advance(&mut self) -> csv::Result<Option<u64>> {
         while self.reader.read_byte_record(&mut self.record)? {
             if !self.record.as_slice().trim_ascii().is_empty() {

@@ -150,7 +150,8 @@ impl TraceReader {
                 .map_or(Err("is missing"), |cell| cell.tokens(CommaMeaning::Unknown))
                 .map_err(|why| format!("`{name}` {why}"))
         };
-        let (input, output) = (tokens("in")?, tokens("out")?);
+        let input = tokens("in")?;
+        let output = tokens("out")?;
         let ids = cell(request, "hash_ids").and_then(CellValue::ids).unwrap_or_default();
         let id = mix(self.session, self.entries.len() as u64);
         let think_time = self.time(request, "think_time");
