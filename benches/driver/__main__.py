@@ -22,12 +22,12 @@ def main() -> None:
     if len(os.sched_getaffinity(0)) < 2:
         sys.exit("error: the server and the client each need a core")
     taking_part = clients.ALL[: 1 if arguments.alone else 2 if arguments.rust else None]
-    print(f"| Measure | Goal | {' | '.join(client.name for client in taking_part)} |")
-    print(f"|---|---|{'--:|' * len(taking_part)}")
+    print(f"| Measure | {' | '.join(client.name for client in taking_part)} |")
+    print(f"|---|{'--:|' * len(taking_part)}")
     for name in arguments.parts or measures.PARTS:
         for row in measures.PARTS[name](taking_part):
             cells = [row.cells.get(client.name, "") for client in taking_part]
-            print(f"| {row.measure} | {row.goal} | {' | '.join(cells)} |", flush=True)
+            print(f"| {row.measure} | {' | '.join(cells)} |", flush=True)
     print(f"\nLinux {platform.release()}, {os.cpu_count()} cores. {os.environ.get('PEERS', '')}")
 
 

@@ -19,7 +19,7 @@ class Report:
     """One request, in nanoseconds."""
 
     ttft: float
-    gaps: list[float]
+    itls: list[float]
     # Only abreast gives these: the TTFT without connecting, and each token's monotonic time.
     ttft_from_write: float | None = None
     times: list[int] | None = None
@@ -60,7 +60,7 @@ def abreast_reports(folder: Path) -> dict[str, Report]:
     return {
         request: Report(
             ttft=times[0] - sent + connecting,
-            gaps=[later - earlier for earlier, later in pairwise(times)],
+            itls=[later - earlier for earlier, later in pairwise(times)],
             ttft_from_write=times[0] - sent,
             times=[epoch + time for time in times],
         )

@@ -20,7 +20,6 @@ Truth = list[dict[str, Any]]
 @dataclass
 class Row:
     measure: str
-    goal: str
     cells: dict[str, str]
 
 
@@ -49,22 +48,20 @@ class Results:
         values = [figures[key] for figures in self.figures[client] if key in figures]
         return statistics.median(values) if values else None
 
-    def row(self, measure: str, goal: str, key: str, unit: str) -> Row:
+    def row(self, measure: str, key: str, unit: str) -> Row:
         def cell(client: str) -> str:
             if (value := self.median(client, key)) is not None:
                 return f"{value:,.0f} {unit}" if abs(value) >= 10 else f"{value:.2g} {unit}"
             return "" if any(self.figures[client]) else "failed"
 
-        return Row(measure, goal, {client: cell(client).strip() for client in self.figures})
+        return Row(measure, {client: cell(client).strip() for client in self.figures})
 
 
 def once(client: Client, load: Load, read: Callable[[Trial], Figures]) -> Figures:
     with rig.serving(load) as bench:
         cost = rig.run(client.command(load, bench), bench.folder)
-        everything = bench.truth()
-        truth = [row for row in everything if row["request_id"] or client is FLOOR][
-            -load.requests :
-        ]
+        identified = [row for row in bench.truth() if row["request_id"] or client is FLOOR]
+        truth = identified[-load.requests :]
         return {} if cost.failure else read(Trial(client, load, bench.folder, cost, truth))
 
 
@@ -78,12 +75,12 @@ def errors(trial: Trial) -> Figures:
     pairs = [
         (reports[row["request_id"]], row) for row in trial.truth if row["request_id"] in reports
     ]
-    found: dict[str, list[float]] = {"ttft": [], "gap": [], "ttft_from_write": [], "time": []}
+    found: dict[str, list[float]] = {"ttft": [], "itl": [], "ttft_from_write": [], "time": []}
     for report, row in pairs:
         ttft, times = row["first_token_ns"] - row["arrival_ns"], row["token_ns"]
         found["ttft"].append(report.ttft - ttft)
-        found["gap"] += [
-            gap - (b - a) for gap, (a, b) in zip(report.gaps, pairwise(times), strict=False)
+        found["itl"] += [
+            gap - (b - a) for gap, (a, b) in zip(report.itls, pairwise(times), strict=False)
         ]
         if report.times and report.ttft_from_write:
             found["ttft_from_write"].append(report.ttft_from_write - ttft)
@@ -94,16 +91,16 @@ def errors(trial: Trial) -> Figures:
 
 
 def error_rows(results: Results, setting: str) -> Iterator[Row]:
-    yield results.row(f"Error of each token's time, p99, {setting}", "0.1 ms", "time", "ms")
-    yield results.row("… of each gap", "0.1 ms", "gap", "ms")
-    yield results.row("… of TTFT, from the write", "0.1 ms", "ttft_from_write", "ms")
-    yield results.row("… of TTFT, with connecting", "", "ttft", "ms")
+    yield results.row(f"Error of each token's time, p99, {setting}", "time", "ms")
+    yield results.row("… of ITL", "itl", "ms")
+    yield results.row("… of TTFT, from the write", "ttft_from_write", "ms")
+    yield results.row("… of TTFT, with connecting", "ttft", "ms")
 
 
 def accuracy(clients: Sequence[Client]) -> Iterator[Row]:
     results = Results(clients, Load(requests=2000, streams=1000, log_tokens=True), errors)
     yield from error_rows(results, "1,000 streams")
-    yield results.row("Peak memory in that run", "", "peak_mb", "MB")
+    yield results.row("Peak memory in that run", "peak_mb", "MB")
 
 
 def crowded(clients: Sequence[Client]) -> Iterator[Row]:
@@ -113,9 +110,9 @@ def crowded(clients: Sequence[Client]) -> Iterator[Row]:
 
 
 def lateness(trial: Trial) -> Figures:
-    """By the server's clock, from the schedule that the most punctual request fits."""
+    """On the server's clock, with the schedule shifted so that the earliest request is on time."""
     offsets = [
-        row["arrival_ns"] - place * 1e9 / trial.load.rate for place, row in enumerate(trial.truth)
+        row["arrival_ns"] - index * 1e9 / trial.load.rate for index, row in enumerate(trial.truth)
     ]
     earliest, tenth = min(offsets), len(offsets) // 10
     span = (trial.truth[-1]["arrival_ns"] - trial.truth[0]["arrival_ns"]) / 1e9
@@ -128,9 +125,9 @@ def lateness(trial: Trial) -> Figures:
 
 def schedule(clients: Sequence[Client]) -> Iterator[Row]:
     results = Results(clients, Load(requests=10_000, rate=2000, tokens=4), lateness)
-    yield results.row("Send lateness at 2,000 requests a second, p99", "0.25 ms", "late", "ms")
-    yield results.row("… drift over 10,000 requests", "none", "drift", "ms")
-    yield results.row("… rate reached", "2,000", "rate", "")
+    yield results.row("Send lateness at 2,000 requests a second, p99", "late", "ms")
+    yield results.row("… drift over 10,000 requests", "drift", "ms")
+    yield results.row("… rate reached", "rate", "")
 
 
 def costs(trial: Trial) -> Figures:
@@ -144,20 +141,20 @@ def costs(trial: Trial) -> Figures:
 def cost(clients: Sequence[Client]) -> Iterator[Row]:
     load = Load(requests=2000, streams=500, tokens=200)
     results = Results(clients, load, costs)
-    floor = Results([FLOOR], load, costs).median(FLOOR.name, "cpu") or 0
-    yield results.row("CPU a token, whole process, 500 streams", "vllm-bench's", "cpu", "µs")
-    yield results.row(
-        "… the replay alone", f"1.3 times a bare epoll loop's {floor:.2g} µs", "replay", "µs"
-    )
-    yield results.row("Peak memory in that run", "vllm-bench's", "peak_mb", "MB")
+    floor = Results([FLOOR], load, costs).median(FLOOR.name, "cpu")
+    yield results.row("CPU time per token, whole process, 500 streams", "cpu", "µs")
+    yield results.row("… the replay alone", "replay", "µs")
+    floor_cell = "failed" if floor is None else f"{floor:.2g} µs"
+    yield Row("… a bare epoll loop that only reads the streams", {ABREAST.name: floor_cell})
+    yield results.row("Peak memory in that run", "peak_mb", "MB")
 
 
 def launch(clients: Sequence[Client]) -> Iterator[Row]:
     def waits(trial: Trial) -> Figures:
         return {"first": (trial.truth[0]["arrival_ns"] - trial.cost.began_ns) / 1e6}
 
-    results = Results(clients, Load(requests=8, streams=1, tokens=4, ttft_ms=0, gap_ms=0), waits)
-    yield results.row("Launch to the first request of the load", "50 ms", "first", "ms")
+    results = Results(clients, Load(requests=8, streams=1, tokens=4, ttft_ms=0, itl_ms=0), waits)
+    yield results.row("Launch to the first request of the load", "first", "ms")
 
 
 def streams(_: Sequence[Client]) -> Iterator[Row]:
@@ -167,13 +164,11 @@ def streams(_: Sequence[Client]) -> Iterator[Row]:
         return {"open": result["peak_in_flight"], "failed": missing, "peak_mb": trial.cost.peak_mb}
 
     results = Results(
-        [replace(ABREAST, repeats=1)], Load(requests=10_000, streams=10_000, gap_ms=200), held
+        [replace(ABREAST, repeats=1)], Load(requests=10_000, streams=10_000, itl_ms=200), held
     )
-    yield results.row(
-        "Streams open at once on one core, at 5 tokens a second", "10,000", "open", ""
-    )
-    yield results.row("… failed", "0", "failed", "")
-    yield results.row("… peak memory", "300 MB", "peak_mb", "MB")
+    yield results.row("Streams open at once on one core, at 5 tokens a second", "open", "")
+    yield results.row("… failed", "failed", "")
+    yield results.row("… peak memory", "peak_mb", "MB")
 
 
 def rebuilt(trial: Trial) -> Figures:
@@ -191,22 +186,18 @@ def rebuilt(trial: Trial) -> Figures:
 
 
 def size(_: Sequence[Client]) -> Iterator[Row]:
-    load, alone = (
-        Load(requests=50_000, streams=200, tokens=1000, ttft_ms=0, gap_ms=0),
-        [replace(ABREAST, repeats=1)],
-    )
-    tenth, whole = (
-        Results(alone, replace(load, requests=5000), rebuilt),
-        Results(alone, load, rebuilt),
-    )
+    load = Load(requests=50_000, streams=200, tokens=1000, ttft_ms=0, itl_ms=0)
+    alone = [replace(ABREAST, repeats=1)]
+    tenth = Results(alone, replace(load, requests=5000), rebuilt)
+    whole = Results(alone, load, rebuilt)
     yield whole.row(
-        "50 million tokens: memory gained after the run's first quarter", "none", "growth", "MB"
+        "50 million tokens: memory gained after the run's first quarter", "growth", "MB"
     )
-    yield whole.row("… peak memory, with its report", "", "peak_mb", "MB")
-    yield whole.row("… `abreast report`", "30 s", "seconds", "s")
-    yield tenth.row("… the same for a tenth of the tokens", "a tenth", "seconds", "s")
-    yield whole.row("… peak memory of `abreast report`", "500 MB", "report_mb", "MB")
-    yield whole.row("… on disk, for each token", "8 bytes", "bytes", "bytes")
+    yield whole.row("… peak memory, with its report", "peak_mb", "MB")
+    yield whole.row("… `abreast report`", "seconds", "s")
+    yield tenth.row("… the same for a tenth of the tokens", "seconds", "s")
+    yield whole.row("… peak memory of `abreast report`", "report_mb", "MB")
+    yield whole.row("… on disk, for each token", "bytes", "bytes")
 
 
 def prompts(_: Sequence[Client]) -> Iterator[Row]:
@@ -215,10 +206,8 @@ def prompts(_: Sequence[Client]) -> Iterator[Row]:
         return {"lag": result["send_lag_ms"]["p99"]["value"]} | lateness(trial)
 
     results = Results([ABREAST], Load(requests=500, rate=50, prompt=100_000, tokens=4), lag)
-    yield results.row(
-        "Prompts of 100,000 tokens at 50 a second: send lag, p99", "on time", "lag", "ms"
-    )
-    yield results.row("… lateness of their last byte at the server, p99", "", "late", "ms")
+    yield results.row("Prompts of 100,000 tokens at 50 a second: send lag, p99", "lag", "ms")
+    yield results.row("… lateness of their last byte at the server, p99", "late", "ms")
 
 
 PARTS: dict[str, Callable[[Sequence[Client]], Iterator[Row]]] = {

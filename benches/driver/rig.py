@@ -18,7 +18,7 @@ from typing import Any
 Command = Sequence[str | Path]
 
 CLIENT_CORE, SERVER_CORE = sorted(os.sched_getaffinity(0))[0], sorted(os.sched_getaffinity(0))[-1]
-PATIENCE_SECONDS = 900
+TIMEOUT_SECONDS = 900
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Load:
     prompt: int = 32
     tokens: int = 100
     ttft_ms: float = 50
-    gap_ms: float = 20
+    itl_ms: float = 20
     log_tokens: bool = False
 
 
@@ -69,11 +69,11 @@ def pinned(core: int, command: Command) -> list[str]:
 @contextmanager
 def serving(load: Load) -> Iterator[Bench]:
     with tempfile.TemporaryDirectory() as name:
-        beat = [
+        timing = [
             "--ttft-ms",
             str(load.ttft_ms),
             "--itl-ms",
-            str(load.gap_ms),
+            str(load.itl_ms),
             *["--log-tokens"] * load.log_tokens,
         ]
         command = [
@@ -82,7 +82,7 @@ def serving(load: Load) -> Iterator[Bench]:
             "0",
             "--log",
             f"{name}/truth.jsonl",
-            *beat,
+            *timing,
         ]
         with subprocess.Popen(
             pinned(SERVER_CORE, command), stdout=subprocess.PIPE, text=True
@@ -109,11 +109,13 @@ def busy_loops(count: int) -> Iterator[None]:
 
 
 def run(command: Command, folder: Path) -> Cost:
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     os.sched_setaffinity(0, {SERVER_CORE})
     print(f"  running {Path(command[0]).name}", file=sys.stderr)
-    cost, said, is_over = Cost(time.monotonic_ns()), [], threading.Event()
+    cost = Cost(time.monotonic_ns())
+    lines = []
+    is_over = threading.Event()
     weighed = pinned(CLIENT_CORE, [f"{os.environ['RIG']}/weigh", "cost", *command])
     output = subprocess.PIPE
     with subprocess.Popen(weighed, cwd=folder, stdout=output, stderr=subprocess.STDOUT) as client:
@@ -121,7 +123,7 @@ def run(command: Command, folder: Path) -> Cost:
         pid = int(client.stdout.readline())
         threading.Thread(target=watch, args=(pid, cost, is_over)).start()
         for line in client.stdout:
-            said.append(line.decode(errors="replace"))
+            lines.append(line.decode(errors="replace"))
             if line.startswith(b"[1/1]") and b" completed, " in line:
                 cost.replay_cpu_seconds = sum(stat(pid)[11:13]) / os.sysconf("SC_CLK_TCK")
         is_over.set()
@@ -130,7 +132,7 @@ def run(command: Command, folder: Path) -> Cost:
     cost.peak_mb = peak_kib * 1024 / 1e6
     if client.returncode != 0:
         cost.failure = f"exit {client.returncode}"
-        print("".join(said[-15:]), file=sys.stderr)
+        print("".join(lines[-15:]), file=sys.stderr)
     return cost
 
 
@@ -139,7 +141,7 @@ def watch(pid: int, cost: Cost, is_over: threading.Event) -> None:
         while not is_over.wait(1):
             if cost.replay_cpu_seconds is None:
                 cost.memory_mb.append(stat(pid)[21] * resource.getpagesize() / 1e6)
-            if time.monotonic_ns() - cost.began_ns > PATIENCE_SECONDS * 1e9:
+            if time.monotonic_ns() - cost.began_ns > TIMEOUT_SECONDS * 1e9:
                 os.kill(pid, signal.SIGTERM)
 
 

@@ -10,6 +10,7 @@ import sys
 if sys.version_info[:2] < (3, 10):  # noqa: UP036
     sys.exit("error: this needs Python 3.10 or later.\n  fix: put a newer python3 first on PATH")
 
+import benchmarks
 import linters
 import peers
 import quickstart
@@ -23,6 +24,7 @@ COMMANDS = {
     "test": testing.main,
     "test-slow": slow.main,
     "bench": peers.main,
+    "measure": benchmarks.main,
     "linters": linters.main,
     "targets": targets.main,
 }

@@ -1,5 +1,5 @@
-//! Runs a command, prints its process id, and writes down its CPU seconds and peak KiB. A child starts with its parent's peak memory as its
-//! own, so the parent has to be as small as this one.
+//! Runs a command, prints its process id, and writes its CPU seconds and peak KiB to a file. A child inherits its
+//! parent's peak memory, so it is measured from this small program.
 
 use std::error::Error;
 use std::process::{Command, ExitCode};

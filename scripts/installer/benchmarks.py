@@ -1,0 +1,17 @@
+"""`benches/growth` and `benches/large-recording`: builds abreast, and runs their script."""
+
+import os
+
+import cargo
+import steps
+import testing
+from cache import Cache
+
+
+def main(arguments: list[str]) -> None:
+    script, *options = arguments
+    python = Cache().get(testing.READERS) / "bin/python"
+    needs_program = not any(option.startswith(("--abreast", "--help", "-h")) for option in options)
+    if needs_program:
+        options += ["--abreast", os.environ.get("ABREAST") or cargo.build()]
+    steps.become([str(python), "-B", str(cargo.PROJECT / "benches/driver" / script), *options], {})
