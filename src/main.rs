@@ -4,7 +4,8 @@
 //!
 //! ```text
 //! workload ─► plan ─► replay ─► journal ─► tables ─► findings ─► report
-//! wire, probe ─► engines ─┘                             └─► timeline
+//!                       ▲                               └─► timeline
+//! wire ─► protocol ─► engines ◄─ probe
 //! ```
 //!
 //! `model` holds the types of a run, which all of them share.

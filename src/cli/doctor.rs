@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::output::{Done, print};
-use crate::doctor::{self, Check};
+use crate::doctor::{self, DoctorCheck};
 use crate::engines::Lineup;
 use crate::error::{Exit, Result};
 use crate::interrupt::Interrupt;
@@ -24,7 +24,7 @@ pub fn main(Arguments { lineup, json }: Arguments) -> Result<Done> {
     let lineup = lineup.as_deref().map(Lineup::open).transpose()?;
     let checkup = doctor::examine(lineup.as_ref(), Interrupt::install())?;
     let width = checkup.checks.iter().map(|check| check.name.chars().count()).max().unwrap_or(0);
-    let line = |Check { name, finding, remedy }: &Check| {
+    let line = |DoctorCheck { name, finding, remedy }: &DoctorCheck| {
         let (mark, tone) = if remedy.is_none() { ("ok", Tone::Good) } else { ("!!", Tone::Warning) };
         let remedy =
             remedy.as_ref().map(|remedy| paragraph(&Tone::Faint.cell(format!("{:width$}      → ", "")), remedy));

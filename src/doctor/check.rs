@@ -3,19 +3,19 @@
 use serde::Serialize;
 
 #[derive(Serialize)]
-pub struct Check {
+pub struct DoctorCheck {
     pub name: String,
     pub finding: String,
     /// None if the check passed.
     pub remedy: Option<String>,
 }
 
-impl Check {
-    pub(super) fn new(name: &str, finding: String) -> Check {
-        Check { name: name.into(), finding, remedy: None }
+impl DoctorCheck {
+    pub(super) fn new(name: &str, finding: String) -> DoctorCheck {
+        DoctorCheck { name: name.into(), finding, remedy: None }
     }
 
-    pub(super) fn remedy_unless(self, is_fine: bool, remedy: &str) -> Check {
-        Check { remedy: (!is_fine).then(|| remedy.into()), ..self }
+    pub(super) fn remedy_unless(self, is_fine: bool, remedy: &str) -> DoctorCheck {
+        DoctorCheck { remedy: (!is_fine).then(|| remedy.into()), ..self }
     }
 }

@@ -7,7 +7,7 @@ mod system;
 
 use serde::Serialize;
 
-pub use check::Check;
+pub use check::DoctorCheck;
 
 use crate::engines::Lineup;
 use crate::error::Result;
@@ -15,7 +15,7 @@ use crate::interrupt::Interrupt;
 
 #[derive(Serialize)]
 pub struct Checkup {
-    pub checks: Vec<Check>,
+    pub checks: Vec<DoctorCheck>,
     #[serde(flatten)]
     pub measured: self_test::SelfTest,
 }

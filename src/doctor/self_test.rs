@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::check::Check;
+use super::check::DoctorCheck;
 use super::clock_server;
 use crate::engines::Lineup;
 use crate::error::Result;
@@ -96,7 +96,7 @@ fn token_error(run: &Run) -> Result<Option<Distribution>> {
 }
 
 impl SelfTest {
-    pub fn checks(&self) -> [Check; 3] {
+    pub fn checks(&self) -> [DoctorCheck; 3] {
         let spread = |all: &Distribution| {
             format!("{} ms at the median, {} ms at p99", figure(all.p50.value), figure(all.p99.value))
         };
@@ -109,14 +109,14 @@ impl SelfTest {
             .map(|(rate, lag)| format!("at least {} requests a second, sent late by {}", count(rate), spread(lag)));
         let free_core = "give abreast a core that nothing else uses, as with taskset";
         [
-            Check::new("Receive times", stamps.into())
+            DoctorCheck::new("Receive times", stamps.into())
                 .remedy_unless(self.kernel_stamps, "for the most accurate times, send from Linux outside a sandbox"),
-            Check::new(
+            DoctorCheck::new(
                 "Token time error",
                 error.map_or("no token came".into(), |error| format!("{}, over {STREAMS} streams", spread(error))),
             )
             .remedy_unless(error.is_some_and(|error| error.p99.value < 1.0), free_core),
-            Check::new(
+            DoctorCheck::new(
                 "Highest rate",
                 rate.unwrap_or(format!("not even {FIRST_RATE} requests a second went out within {ON_TIME_MS} ms")),
             )

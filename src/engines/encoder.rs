@@ -13,7 +13,7 @@ use crate::time::Nanos;
 use crate::workload::{Role, Segment, TextSource};
 
 /// The engine's own earlier answers in a conversation.
-pub type Answers = HashMap<ContentId, String>;
+pub type LiveAnswers = HashMap<ContentId, String>;
 
 /// How a prompt is sent.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -92,7 +92,7 @@ impl RequestEncoder {
             .into()
     }
 
-    pub fn encode(&self, request: &Request, answers: &Answers) -> EncodedRequest {
+    pub fn encode(&self, request: &Request, answers: &LiveAnswers) -> EncodedRequest {
         let messages = self.messages(&request.prompt);
         let roles: Vec<Role> = messages.iter().map(|message| message.role).collect();
         let outgoing = OutgoingRequest {
@@ -175,7 +175,7 @@ impl RequestEncoder {
         lengths
     }
 
-    fn write_content(&self, message: &Message, answers: &Answers, body: &mut String) {
+    fn write_content(&self, message: &Message, answers: &LiveAnswers, body: &mut String) {
         if self.form == PromptForm::Chat && message.segments[0].is_exact() {
             body.push_str(FIRST_WORD);
         }

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::kind::{FactSource, Kind};
 use super::{Http, LaunchCommand, path_for, weights};
 use crate::model::{Capacity, KvPool};
-use crate::wire::prometheus::{self, Sample};
+use crate::wire::prometheus::{self, PrometheusSample};
 
 /// A slow metrics page must not delay the run, so its facts are left unknown after this long.
 const SCRAPE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(3);
@@ -54,7 +54,7 @@ impl FactReader<'_> {
         facts
     }
 
-    fn scrape(&self) -> Option<Vec<Sample>> {
+    fn scrape(&self) -> Option<Vec<PrometheusSample>> {
         let path = path_for(self.kind.metrics.path.as_deref()?, self.model);
         Some(prometheus::parse(&self.http.get_within(&path, SCRAPE_TIMEOUT).ok()?.body))
     }
@@ -64,7 +64,7 @@ impl FactReader<'_> {
         &self,
         source: &FactSource,
         pages: &mut HashMap<String, Option<Value>>,
-        metrics: &mut Option<Vec<Sample>>,
+        metrics: &mut Option<Vec<PrometheusSample>>,
     ) -> Option<String> {
         let get = |path: &str| self.http.get(&path_for(path, self.model)).ok();
         let as_text =

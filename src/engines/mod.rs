@@ -22,7 +22,7 @@ mod weights;
 
 pub use address::Address;
 pub use command::LaunchCommand;
-pub use encoder::{Answers, RequestEncoder};
+pub use encoder::{LiveAnswers, RequestEncoder};
 pub use facts::LaunchInfo;
 pub use flags::flag_value;
 pub use handicaps::inspect_build;

@@ -9,7 +9,7 @@ use super::http::{Reply, read_reply, root_cause};
 use super::kind::RequestFields;
 use super::template::Template;
 use super::vocabulary::Vocabulary;
-use super::{Answers, Identity, RequestEncoder, key_help};
+use super::{Identity, LiveAnswers, RequestEncoder, key_help};
 use crate::error::{Error, Result};
 use crate::model::{ContentId, Outcome, Tokens, Trial};
 use crate::plan::Demand;
@@ -167,7 +167,7 @@ impl Identity {
     }
 
     fn send_trial(&self, encoder: &RequestEncoder, roles: &[Role]) -> std::result::Result<Trial, TrialFailure> {
-        let body = encoder.encode(&trial_request(encoder, roles), &Answers::new()).body;
+        let body = encoder.encode(&trial_request(encoder, roles), &LiveAnswers::new()).body;
         let sent = monotonic();
         let unanswered = |cause| (None, RequestStatus::new(Outcome::ConnectError, cause));
         let mut response =

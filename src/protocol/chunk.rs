@@ -23,7 +23,7 @@ struct Chunk<'a> {
     object: Option<Raw<'a>>,
     #[serde(borrow, deserialize_with = "first_item")]
     choices: Option<Choice<'a>>,
-    usage: Option<Usage>,
+    usage: Option<ChunkUsage>,
     #[serde(borrow)]
     timings: Option<Timings<'a>>,
     #[serde(borrow)]
@@ -57,7 +57,7 @@ struct Choice<'a> {
     token_ids: Option<Raw<'a>>,
     #[serde(borrow)]
     finish_reason: Option<Raw<'a>>,
-    usage: Option<Usage>,
+    usage: Option<ChunkUsage>,
 }
 
 #[derive(Default, Deserialize)]
@@ -82,7 +82,7 @@ struct Delta<'a> {
 
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(default)]
-struct Usage {
+struct ChunkUsage {
     prompt_tokens: Option<Count>,
     completion_tokens: Option<Count>,
     prompt_tokens_details: Option<InputDetails>,

@@ -32,12 +32,12 @@ struct ResponseObject<'a> {
     #[serde(borrow)]
     error: Option<Raw<'a>>,
     output: Option<Vec<Value>>,
-    usage: Option<Usage>,
+    usage: Option<ResponsesUsage>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Usage {
+struct ResponsesUsage {
     input_tokens: Option<Count>,
     output_tokens: Option<Count>,
     input_tokens_details: Option<InputDetails>,

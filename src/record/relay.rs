@@ -125,7 +125,7 @@ impl Relay {
         let mut url = self.upstream.url(head.uri.path());
         let query = url.query().into_iter().chain(head.uri.query()).collect::<Vec<_>>().join("&");
         url.set_query(Some(query.as_str()).filter(|query| !query.is_empty()));
-        let Ok(body) = request_body(CopyingBody::new(body, open.clone(), Side::Request)).await else {
+        let Ok(body) = request_body(CopyingBody::new(body, open.clone(), Direction::Request)).await else {
             return listen::whole(400, "text/plain", "the request broke off");
         };
         match self.client.request(head.method, url).headers(headers).body(body).send().await {
@@ -135,7 +135,7 @@ impl Relay {
                 if let Some(open) = &open {
                     open.exchange().status = Some(head.status.as_u16());
                 }
-                Response::from_parts(head, Box::pin(CopyingBody::new(body, open, Side::Response)))
+                Response::from_parts(head, Box::pin(CopyingBody::new(body, open, Direction::Response)))
             }
             Err(cause) => {
                 if let Some(open) = &open {
@@ -186,7 +186,7 @@ fn drop_hop_headers(headers: &mut HeaderMap) {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Side {
+enum Direction {
     Request,
     Response,
 }
@@ -195,25 +195,25 @@ enum Side {
 struct CopyingBody<B> {
     body: B,
     open: Option<Arc<OpenExchange>>,
-    side: Side,
+    direction: Direction,
     /// Held back for one poll, in which the chunks before it are flushed.
     error: Option<io::Error>,
 }
 
 impl<B> CopyingBody<B> {
-    fn new(body: B, open: Option<Arc<OpenExchange>>, side: Side) -> CopyingBody<B> {
-        CopyingBody { body, open, side, error: None }
+    fn new(body: B, open: Option<Arc<OpenExchange>>, direction: Direction) -> CopyingBody<B> {
+        CopyingBody { body, open, direction, error: None }
     }
 
     fn copy(&self, chunk: &[u8], end: Option<UpstreamEnd>) {
         let Some(mut exchange) = self.open.as_deref().map(OpenExchange::exchange) else { return };
-        if self.side == Side::Response {
+        if self.direction == Direction::Response {
             exchange.upstream_end = end;
         }
         if exchange.discard_reason.is_some() {
             return;
         }
-        let copy = if self.side == Side::Request { &mut exchange.request } else { &mut exchange.response };
+        let copy = if self.direction == Direction::Request { &mut exchange.request } else { &mut exchange.response };
         copy.extend_from_slice(chunk);
         if copy.len() > MAX_COPY_BYTES {
             exchange.discard_copies("the request or its answer is past the limit of 32 MiB");

@@ -118,13 +118,13 @@ pub struct Scrape {
     pub engine: u32,
     pub time: Nanos,
     /// Series that no earlier scrape had, each with its number.
-    pub new_series: Vec<(u64, Series)>,
+    pub new_series: Vec<(u64, MetricSeries)>,
     pub values: Vec<(u64, f64)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Series {
+pub struct MetricSeries {
     pub name: Option<Metric>,
     pub source_name: String,
     /// As a JSON object.

@@ -13,7 +13,7 @@ use super::events::{Ended, JournalEvent, Released};
 use super::socket::Timestamps;
 use super::transfer::Transfer;
 use super::worker::Worker;
-use crate::engines::{Answers, root_cause};
+use crate::engines::{LiveAnswers, root_cause};
 use crate::model::{Outcome, Tokens};
 use crate::protocol::{Output, RequestStatus, ResponseDecoder, StreamEnd};
 use crate::time::Nanos;
@@ -33,7 +33,7 @@ const MAX_TEXT_BYTES: usize = 64 << 20;
 static NEXT_KEY: AtomicU64 = AtomicU64::new(0);
 
 /// The engine's earlier answers in a conversation, which later prompts quote.
-pub type SharedAnswers = Rc<RefCell<Answers>>;
+pub type SharedAnswers = Rc<RefCell<LiveAnswers>>;
 
 pub struct Finished {
     pub end: Nanos,

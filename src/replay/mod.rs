@@ -19,7 +19,7 @@ mod worker;
 
 pub use connection::Destination;
 pub use event_queue::{EventReceiver, EventSender, channel};
-pub use events::{Ended, JournalEvent, PassRecord, Released, Scrape, Series};
+pub use events::{Ended, JournalEvent, MetricSeries, PassRecord, Released, Scrape};
 pub use generator::{LoadGenerator, Target};
 pub use system::{CLOCK_NAME, Timer};
 pub use worker::MAX_SPARE_CONNECTIONS;

@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use super::event_queue::EventSender;
-use super::events::{JournalEvent, Scrape, Series};
+use super::events::{JournalEvent, MetricSeries, Scrape};
 use crate::engines::kind::Metrics;
 use crate::engines::{Http, Identity, path_for};
 use crate::machine::{self, Gpus};
@@ -21,7 +21,7 @@ const EDGE_TIMEOUT: Duration = Duration::from_secs(1);
 /// Beyond these, series that map to no `Metric` are left out.
 const MAX_SERIES: usize = 5000;
 
-pub type Reading = Vec<(Series, f64)>;
+pub type SeriesValues = Vec<(MetricSeries, f64)>;
 
 /// Why a metrics page gave no reading.
 #[derive(Clone, Debug, PartialEq)]
@@ -65,7 +65,7 @@ impl Sampler {
     ) -> Sampler {
         Sampler::start(engine, interval, epoch, event_sender, move || {
             let pids = supervisor.map(machine::descendants);
-            let mut reading = Reading::new();
+            let mut reading = SeriesValues::new();
             if let Some(usage) = pids.as_deref().and_then(machine::usage) {
                 reading.push((sampled(Metric::CpuSeconds, "proc:cpu_seconds", "{}"), usage.cpu_seconds));
                 reading.push((sampled(Metric::MemoryBytes, "proc:resident_bytes", "{}"), usage.memory_bytes as f64));
@@ -81,7 +81,7 @@ impl Sampler {
         interval: Nanos,
         epoch: Epoch,
         event_sender: EventSender,
-        mut read: impl FnMut() -> Option<Reading> + Send + 'static,
+        mut read: impl FnMut() -> Option<SeriesValues> + Send + 'static,
     ) -> Sampler {
         let (triggers, triggered) = mpsc::channel();
         std::thread::spawn(move || {
@@ -96,11 +96,11 @@ impl Sampler {
                 let Some(reading) = tracing::info_span!("sample", engine).in_scope(&mut read) else { return };
                 let mut scrape = Scrape { engine, time: epoch.elapsed(), ..Scrape::default() };
                 for (series, value) in reading {
-                    let number = *numbers.entry(series).or_insert_with_key(|series: &Series| {
+                    let number = *numbers.entry(series).or_insert_with_key(|series: &MetricSeries| {
                         let number = ContentId::of_text(&format!("{}{}", series.source_name, series.labels)).0 >> 24;
                         scrape.new_series.push((
                             number,
-                            Series { labels: crate::secrets::redact(&series.labels), ..series.clone() },
+                            MetricSeries { labels: crate::secrets::redact(&series.labels), ..series.clone() },
                         ));
                         number
                     });
@@ -130,8 +130,8 @@ impl Sampler {
     }
 }
 
-fn sampled(name: Metric, source: &str, labels: &str) -> Series {
-    Series {
+fn sampled(name: Metric, source: &str, labels: &str) -> MetricSeries {
+    MetricSeries {
         name: Some(name),
         source_name: source.into(),
         labels: labels.into(),
@@ -140,8 +140,8 @@ fn sampled(name: Metric, source: &str, labels: &str) -> Series {
 }
 
 /// Of the GPUs on which any of `pids` computes, or of all.
-pub fn of_gpus(gpus: &Gpus, pids: Option<&[u32]>) -> Reading {
-    let mut reading = Reading::new();
+pub fn of_gpus(gpus: &Gpus, pids: Option<&[u32]>) -> SeriesValues {
+    let mut reading = SeriesValues::new();
     for gpu in gpus.sample(pids) {
         let values = [
             (Metric::GpuUsage, "nvml:utilization", gpu.usage),
@@ -158,7 +158,7 @@ pub fn of_gpus(gpus: &Gpus, pids: Option<&[u32]>) -> Reading {
     reading
 }
 
-pub fn scrape(http: &Http, metrics: &Metrics, model: &str) -> Result<Reading, NoReading> {
+pub fn scrape(http: &Http, metrics: &Metrics, model: &str) -> Result<SeriesValues, NoReading> {
     let path = metrics.path.as_ref().ok_or(NoReading::Absent(404))?;
     let reply = http.get(&path_for(path, model)).map_err(NoReading::Failed)?;
     match reply.status {
@@ -176,12 +176,12 @@ pub fn scrape(http: &Http, metrics: &Metrics, model: &str) -> Result<Reading, No
             metric_by_source.insert(source_name.clone(), *metric);
         }
     }
-    let mut reading = Reading::new();
+    let mut reading = SeriesValues::new();
     for (position, sample) in samples.into_iter().enumerate() {
         let name = metric_by_source.get(&sample.name).copied();
         if position < MAX_SERIES || name.is_some() {
             let labels = serde_json::to_string(&sample.labels).unwrap_or_default();
-            let series = Series { name, source_name: sample.name, labels, is_counter: sample.is_counter };
+            let series = MetricSeries { name, source_name: sample.name, labels, is_counter: sample.is_counter };
             reading.push((series, sample.value));
         }
     }

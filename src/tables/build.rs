@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::journal;
 use crate::model::{CountSource, Label, ListPool, Manifest, MetricRow, Outcome, PassRow, Phase, RequestRow, Tokens};
 use crate::protocol::Output;
-use crate::replay::{Ended, JournalEvent, PassRecord, Released, Scrape, Series};
+use crate::replay::{Ended, JournalEvent, MetricSeries, PassRecord, Released, Scrape};
 use crate::time::Nanos;
 
 /// Writes the tables of `source`'s journal into `out`. Gives the count of bytes at the journal's end that were unreadable.
@@ -286,7 +286,7 @@ impl Builder<'_> {
     fn scrape(&mut self, Scrape { engine, time, new_series, values }: Scrape) -> Result<()> {
         // If an engine hung and the run was then killed, scrapes alone show how long it went on.
         self.latest = self.latest.max(time);
-        for (number, Series { name, source_name, labels, is_counter }) in new_series {
+        for (number, MetricSeries { name, source_name, labels, is_counter }) in new_series {
             let row = MetricRow {
                 engine: self.engine(engine),
                 name,

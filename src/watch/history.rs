@@ -46,7 +46,7 @@ static EMPTY_SNAPSHOT: Snapshot =
     Snapshot { time: Nanos::ZERO, values: BTreeMap::new(), histograms: BTreeMap::new(), counters: BTreeMap::new() };
 
 impl Snapshot {
-    pub fn new(time: Nanos, scraped: sampler::Reading) -> Snapshot {
+    pub fn new(time: Nanos, scraped: sampler::SeriesValues) -> Snapshot {
         let mut snapshot = Snapshot { time, ..Snapshot::default() };
         for (series, value) in scraped {
             let Some(metric) = series.name else { continue };

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 const MAX_SAMPLES: usize = 100_000;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Sample {
+pub struct PrometheusSample {
     pub name: String,
     pub labels: BTreeMap<String, String>,
     pub value: f64,
@@ -14,7 +14,7 @@ pub struct Sample {
     pub is_counter: bool,
 }
 
-pub fn parse(page: &str) -> Vec<Sample> {
+pub fn parse(page: &str) -> Vec<PrometheusSample> {
     let mut samples = Vec::new();
     // The name and the type in the latest `# TYPE` line.
     let mut family = ("", "");
@@ -33,7 +33,7 @@ pub fn parse(page: &str) -> Vec<Sample> {
     samples
 }
 
-fn sample(line: &str, (family, kind): (&str, &str)) -> Option<Sample> {
+fn sample(line: &str, (family, kind): (&str, &str)) -> Option<PrometheusSample> {
     let end = line.find(|c: char| !c.is_ascii_alphanumeric() && c != '_' && c != ':')?;
     let name = &line[..end];
     let rest = line[end..].trim_start();
@@ -44,7 +44,7 @@ fn sample(line: &str, (family, kind): (&str, &str)) -> Option<Sample> {
         ("gauge", Some("")) => false,
         _ => name.ends_with("_total"),
     };
-    (!name.is_empty()).then(|| Sample { name: name.to_owned(), labels, value, is_counter })
+    (!name.is_empty()).then(|| PrometheusSample { name: name.to_owned(), labels, value, is_counter })
 }
 
 fn labels(mut text: &str) -> Option<(BTreeMap<String, String>, &str)> {

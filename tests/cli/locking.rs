@@ -23,9 +23,10 @@ fn no_command_writes_into_a_live_study_and_a_kill_releases_the_lock() {
     scratch.await_journal("run", "e0.l2.r0.1\"", 1);
     let before = files(&scratch);
     let run = format!("run w.toml --engine {} --out run", mock.url);
-    for refused in [&format!("{line} --resume"), &line, &run, "report run", "report run --out run", "explain run"] {
+    for refused in [&format!("{line} --resume"), &line, &run, "report run", "report run --out run"] {
         scratch.run(refused).exits(2).says("in use");
     }
+    scratch.run("explain run").exits(2).says("no tables yet");
     scratch.ok("report run --out copy");
     assert!(files(&scratch) == before);
     study.end_with(Signal::KILL);
