@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 
 import apt
 import other_versions
@@ -23,5 +24,6 @@ def slurm(cache: Cache) -> str:
 
 def main(_: list[str]) -> None:
     cache = Cache()
-    os.environ.update(other_versions.prepare(cache), ABREAST_TEST_SLURM=slurm(cache))
-    testing.main(["--test", "cli", "--", "tracing::other_versions", "slurm"])
+    variables = testing.prepare() | other_versions.prepare(cache)
+    variables["ABREAST_TEST_SLURM"] = slurm(cache)
+    sys.exit(testing.run(["--test", "cli", "--", *testing.SLOW_TESTS], variables, unavailable=()))

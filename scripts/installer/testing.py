@@ -1,19 +1,25 @@
 """`scripts/test`: installs what the tests need, and tells them where it is through variables."""
 
 import os
+import re
 import shlex
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import browser
 import cargo
+import cpus
 import engines
 import lineups
 import packages
-import steps
 from cache import Cache
-from messages import SetupError, say
+from messages import SetupError
 
 RECORDINGS = "ABREAST_TEST_RECORDINGS"
+RECORDING_TESTS = ("real_recordings::",)
+SLOW_TESTS = ("slurm::", "tracing::other_versions::")
 
 READERS = packages.environment(
     "readers", "pyarrow, DuckDB and openai", 500, packages.PYTHON, [packages.PINS / "readers.txt"]
@@ -26,23 +32,43 @@ def main(arguments: list[str]) -> None:
         for name, value in prepare().items():
             print(f"export {name}={shlex.quote(value)}")
         return
-    command = [cargo.find(), "test", "--locked", *with_ignored_tests(arguments)]
+    cargo.find()
     variables = prepare()
-    os.chdir(cargo.PROJECT)
-    steps.become(command, variables)
+    unavailable = SLOW_TESTS if RECORDINGS in variables else SLOW_TESTS + RECORDING_TESTS
+    sys.exit(run(arguments, variables, unavailable))
 
 
-def with_ignored_tests(arguments: list[str]) -> list[str]:
-    if {"--ignored", "--include-ignored"} & set(arguments):
-        return arguments
+def run(arguments: list[str], variables: Mapping[str, str], unavailable: Sequence[str]) -> int:
+    """Runs the plain tests, and then those marked `#[ignore]` but for the `unavailable` modules.
+
+    Cargo reports each test once: as passed, as failed, or as ignored with the reason.
+    """
     split = arguments.index("--") if "--" in arguments else len(arguments)
-    return [*arguments[:split], "--", "--include-ignored", *arguments[split + 1 :]]
+    command = [cargo.find(), "test", "--locked", "--no-fail-fast", *arguments[:split], "--"]
+    command += arguments[split + 1 :]
+    env = {**os.environ, **variables}
+    heavy = [*command, "--ignored", *skipping(unavailable)]
+    listing = subprocess.run(
+        [*heavy, "--list"], cwd=cargo.PROJECT, env=env, stdout=subprocess.PIPE, text=True
+    )
+    if listing.returncode != 0:
+        return listing.returncode
+    heavy_tests = re.findall(r"^(\S+): test$", listing.stdout, re.MULTILINE)
+    status = subprocess.call([*command, *skipping(heavy_tests)], cwd=cargo.PROJECT, env=env)
+    if not heavy_tests:
+        return status
+    # A real engine or a browser keeps a core busy, and would delay the other tests' mocks.
+    env.setdefault("RUST_TEST_THREADS", str(min(2, cpus.usable())))
+    return subprocess.call(heavy, cwd=cargo.PROJECT, env=env) or status
+
+
+def skipping(names: Sequence[str]) -> list[str]:
+    return [f"--skip={name}" for name in names]
 
 
 def recordings() -> dict[str, str]:
     folder = os.environ.get(RECORDINGS)
     if not folder:
-        say(f"The tests on public recordings are skipped: {RECORDINGS} does not name their folder.")
         return {}
     if not Path(folder).is_dir():
         raise SetupError(f"{RECORDINGS} is {folder}, which is no folder", "correct it, or unset it")
@@ -61,7 +87,6 @@ def prepare() -> dict[str, str]:
         variables["PATH"] = path
     return variables | {
         "ABREAST_TEST_LINEUP": str(lineup["tiny"]),
-        "ABREAST_TEST_SMOL_LINEUP": str(lineup["smol"]),
         "ABREAST_TEST_PYTHON": str(cache.get(READERS) / "bin/python"),
         "ABREAST_TEST_OLLAMA": str(cache.get(OLLAMA) / "bin/ollama"),
         "ABREAST_TEST_PROBE_PYTHON": str(cache.get(READERS) / "bin/python"),

@@ -63,8 +63,11 @@ fn highest_rate(runner: &mut Runner) -> Result<Option<(u32, Distribution)>> {
     let mut misses = 0;
     let mut rate = FIRST_RATE;
     while rate <= MAX_RATE && misses < 2 {
+        // The server shares this process's file descriptors. Once the client has taken them all, the server can accept
+        // nothing, and only the timeout ends the trial.
         let load = format!(
-            "lengths.output = 1\narrival = {{ process = \"constant\", rate = {rate} }}\nwindow.duration = \"1s\""
+            "stall_timeout = \"2s\"\nlengths.output = 1\n\
+             arrival = {{ process = \"constant\", rate = {rate} }}\nwindow.duration = \"1s\""
         );
         let result = findings::results::measure(&measure_load(runner, &load)?)?.results.pop();
         let lag = result

@@ -13,7 +13,7 @@ fn found<'a>(summary: &'a Value, code: &str) -> Vec<&'a Value> {
 
 /// Runs `workload` on both mocks. Returns the diagnosis `code`, which the first must have and the second must not.
 #[track_caller]
-fn only_in_the_first(code: &str, workload: &str, flags: [&str; 2]) -> Value {
+fn diagnose_only_the_first(code: &str, workload: &str, flags: [&str; 2]) -> Value {
     let scratch = Scratch::new();
     scratch.write("load.toml", workload);
     let [ill, well] = flags.map(|flags| scratch.mock(flags));
@@ -36,7 +36,8 @@ fn closed(users: u32, input: u32, output: u32, rest: &str) -> String {
 #[test]
 fn requests_wait_with_all_slots_busy_whether_or_not_the_engine_has_metrics() {
     for flags in ["--slots 2", "--slots 2 --hide metrics"] {
-        let found = only_in_the_first("slots_busy", &closed(6, 32, 30, "window.requests = 12"), [flags, "--slots 6"]);
+        let found =
+            diagnose_only_the_first("slots_busy", &closed(6, 32, 30, "window.requests = 12"), [flags, "--slots 6"]);
         assert_names(&found["evidence"], &["2 ", "4 "]);
         assert_names(&found["advice"], &["--slots"]);
     }
@@ -46,7 +47,7 @@ fn requests_wait_with_all_slots_busy_whether_or_not_the_engine_has_metrics() {
 fn the_kv_cache_is_above_nine_tenths() {
     // Four requests of 256 tokens each take all of 1,024, and a quarter of 4,096.
     let workload = closed(4, 226, 30, "window.requests = 16");
-    let found = only_in_the_first("kv_full", &workload, ["--kv-tokens 1024", "--kv-tokens 4096"]);
+    let found = diagnose_only_the_first("kv_full", &workload, ["--kv-tokens 1024", "--kv-tokens 4096"]);
     assert_names(&found["evidence"], &["90%"]);
     assert_names(&found["advice"], &["--kv-tokens"]);
 }
@@ -54,7 +55,7 @@ fn the_kv_cache_is_above_nine_tenths() {
 #[test]
 fn a_full_kv_cache_shows_in_preemptions_too() {
     let flags = ["--kv-tokens 256 --when-full preempt", "--when-full preempt"];
-    let found = only_in_the_first("kv_full", &closed(4, 32, 60, "window.requests = 4"), flags);
+    let found = diagnose_only_the_first("kv_full", &closed(4, 32, 60, "window.requests = 4"), flags);
     assert_names(&found["evidence"], &["preempt"]);
 }
 
@@ -62,7 +63,7 @@ fn a_full_kv_cache_shows_in_preemptions_too() {
 fn long_prompts_that_share_their_start_are_not_reused() {
     let workload = closed(1, 1000, 2, "prefix = { ratio = 0.8, groups = 1 }\nwindow.requests = 10");
     // Nine of the ten prompts could have had 800 of their 1,000 tokens from the cache.
-    let found = only_in_the_first("no_reuse", &workload, ["--no-prefix-cache", ""]);
+    let found = diagnose_only_the_first("no_reuse", &workload, ["--no-prefix-cache", ""]);
     assert_names(&found["evidence"], &["0%", "72%"]);
     assert_names(&found["advice"], &["--no-prefix-cache"]);
 }
@@ -81,13 +82,13 @@ fn a_few_long_prompts_make_the_tail() {
     let workload = "lengths = { input = { dist = 'histogram', values = [50, 2000], weights = [9, 1] }, output = 2 }\n\
                     arrival = { process = 'closed', users = 8 }\nwindow.requests = 64";
     let flags = ["--ttft 200ms --prefill-per-token 1ms", "--ttft 400ms"];
-    assert_names(&only_in_the_first("long_prompts", workload, flags)["evidence"], &["50", "2,000"]);
+    assert_names(&diagnose_only_the_first("long_prompts", workload, flags)["evidence"], &["50", "2,000"]);
 }
 
 #[test]
 fn speed_falls_under_steady_load() {
     let flags = ["--tpot 10ms --slowdown 20ms", "--tpot 20ms"];
-    let found = only_in_the_first("slowing", &closed(8, 32, 20, "window.requests = 64"), flags);
+    let found = diagnose_only_the_first("slowing", &closed(8, 32, 20, "window.requests = 64"), flags);
     assert_names(&found["advice"], &["--slowdown"]);
 }
 

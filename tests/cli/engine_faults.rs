@@ -8,28 +8,28 @@ use crate::scripted::Scripted;
 
 const RUN: &str = "run w.toml --out run --lineup lineup.toml";
 
-/// A sound mock, and one that `script` starts.
+/// Writes a lineup of a healthy mock, and one that `script` starts.
 fn write_lineup(scratch: &Scratch, script: &str, keys: &str) {
     scratch.write("engine.sh", script.replace("MOCK", &format!("exec {BINARY} \"$@\"")));
     let shaky = format!("name = 'shaky'\nkind = 'mock'\ncommand = ['sh', 'engine.sh']\n{keys}");
     scratch.write("lineup.toml", format!("[[engine]]\nname = 'sound'\nkind = 'mock'\n[[engine]]\n{shaky}"));
 }
 
-/// Starts two levels of four requests, and sends `blow` to the shaky engine in its third, which never ends by itself.
-fn strike(scratch: &Scratch, blow: Signal, second_start: &str, flags: &str) -> Started {
+/// Starts two levels of four requests, and sends `ending` to the shaky engine in its third, which never ends by itself.
+fn signal_engine(scratch: &Scratch, ending: Signal, second_start: &str, flags: &str) -> Started {
     let script =
         format!("[ -e pid ] && {{ {second_start}; }}\necho $$ > pid\necho my last words\nMOCK --fault stall:3");
     write_lineup(scratch, &script, "");
     let run = scratch.start(&format!("{RUN} --set arrival.users=[1,1] {flags}"));
     scratch.await_journal("run", "e1.l0.r0.2\"", 1);
-    signal(scratch.read("pid").trim().parse().unwrap(), blow);
+    signal(scratch.read("pid").trim().parse().unwrap(), ending);
     run
 }
 
 #[test]
 fn an_engine_that_dies_fails_its_own_requests_and_is_started_again() {
     let scratch = Scratch::new().with_workload();
-    strike(&scratch, Signal::KILL, "MOCK", "").wait().exits(0);
+    signal_engine(&scratch, Signal::KILL, "MOCK", "").wait().exits(0);
     let outcomes = ["ok", "ok", "truncated", "connect_error", "ok", "ok", "ok", "ok"];
     assert_eq!(column(&scratch.requests("shaky"), "outcome"), json!(outcomes));
     assert_eq!(column(&scratch.requests("sound"), "outcome"), json!(vec!["ok"; 8]));
@@ -39,7 +39,7 @@ fn an_engine_that_dies_fails_its_own_requests_and_is_started_again() {
 #[test]
 fn an_engine_that_cannot_start_again_drops_out_and_the_other_goes_on() {
     let scratch = Scratch::new().with_workload();
-    strike(&scratch, Signal::KILL, "echo out of memory; exit 7", "")
+    signal_engine(&scratch, Signal::KILL, "echo out of memory; exit 7", "")
         .wait()
         .exits(3)
         .says("code 7")
@@ -51,7 +51,7 @@ fn an_engine_that_cannot_start_again_drops_out_and_the_other_goes_on() {
 #[test]
 fn an_engine_that_hangs_times_out_and_is_replaced() {
     let scratch = Scratch::new().with_workload();
-    let run = strike(&scratch, Signal::STOP, "MOCK", "--set stall_timeout=4s");
+    let run = signal_engine(&scratch, Signal::STOP, "MOCK", "--set stall_timeout=4s");
     let frozen = scratch.read("pid").trim().parse().unwrap();
     run.wait().exits(0);
     assert_eq!(scratch.assert_warning("engine_died", &["my last words"])["engine"], "shaky");
@@ -122,13 +122,13 @@ fn no_process_of_an_engine_outlives_abreast_however_it_ends() {
 
 #[test]
 #[cfg(target_os = "linux")]
-fn a_killed_keeper_leaves_none_of_its_engines_children() {
+fn a_killed_supervisor_leaves_none_of_its_engines_children() {
     let scratch = Scratch::new().with_workload();
-    write_lineup(&scratch, "echo $PPID > keeper\nsleep 600 &\necho $! > child\nMOCK", "");
+    write_lineup(&scratch, "echo $PPID > supervisor\nsleep 600 &\necho $! > child\nMOCK", "");
     let run = scratch.start(&format!("{RUN} --set window.duration=1h"));
     scratch.await_journal("run", "\"outcome\":\"ok\"", 1);
-    let [keeper, child] = ["keeper", "child"].map(|name| scratch.read(name).trim().parse().unwrap());
-    signal(keeper, Signal::KILL);
+    let [supervisor, child] = ["supervisor", "child"].map(|name| scratch.read(name).trim().parse().unwrap());
+    signal(supervisor, Signal::KILL);
     run.end_with(Signal::INT).exits(130);
     eventually("the end of the engine's child", || !is_alive(child));
 }

@@ -33,7 +33,7 @@ fn commands(page: &str) -> Vec<String> {
 
 /// The same command against `url` and `mocks.toml`, and short. One that would go on for ever, or wait for another,
 /// is only parsed.
-fn harmless(command: &str, url: &str) -> String {
+fn shortened(command: &str, url: &str) -> String {
     let mut words: Vec<String> =
         command.split_whitespace().filter(|word| !word.starts_with('[')).map(str::to_owned).collect();
     for place in 1..words.len() {
@@ -68,9 +68,9 @@ fn every_command_runs() {
         let mock = scratch.mock("--ttft 1ms --tpot 1ms");
         scratch.write("recording.jsonl", RECORDING);
         if page.contains("traces/RUN") {
-            scratch.ok(&harmless("run chat --lineup any --out traces/RUN", &mock.url));
+            scratch.ok(&shortened("run chat --lineup any --out traces/RUN", &mock.url));
         }
-        for line in commands(&page).iter().map(|command| harmless(command, &mock.url)) {
+        for line in commands(&page).iter().map(|command| shortened(command, &mock.url)) {
             let output = scratch.run(&line);
             let is_gate = ["capacity", "compare", "slo."].iter().any(|word| line.contains(word));
             assert!(output.code == 0 || (output.code == 1 && is_gate), "{}: {line}\n{}", path.display(), output.stderr);

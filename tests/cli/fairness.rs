@@ -1,10 +1,11 @@
 //! The fairness check `build`, and what is disclosed of an engine that was launched differently for each level.
 
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::harness::{BINARY, Scratch, Server, assert_names, column, eventually, installed, project_path};
+use crate::harness::{BINARY, Scratch, assert_names, column, project_path};
+use crate::installed;
 
 /// The mock as a real engine, whose device and handicap are planted in its variables.
 const ACME: &str = r#"
@@ -101,9 +102,7 @@ fn an_engine_on_the_cpu_is_handicapped_beside_one_on_a_gpu() {
 #[cfg_attr(not(target_os = "linux"), ignore = "reads /proc")]
 fn a_single_attached_engine_is_read_through_its_port_unless_the_listener_is_another_program() {
     let scratch = acme();
-    let port = free_port();
-    let mut command = Command::new(BINARY);
-    let server = serve(command.args(["mock", "--tpot", "1ms"]).env("ACME_EAGER", "1"), port);
+    let server = installed::serve(Command::new(BINARY).args(["mock", "--tpot", "1ms"]).env("ACME_EAGER", "1"));
     scratch.write("lineup.toml", format!("[[engine]]\nname = 'a'\nkind = 'acme.toml'\nurl = '{}'\n", server.url));
     scratch.ok("run w.toml --out run --lineup lineup.toml").says("unset ACME_EAGER");
     assert_eq!(build(&scratch), json!(["unfair", [["a", "eager mode"]]]));
@@ -226,36 +225,16 @@ fn compare_sets_the_launches_of_one_level_against_each_other() {
     );
 }
 
-fn free_port() -> u16 {
-    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
-}
-
-fn serve(command: &mut Command, port: u16) -> Server {
-    let command = command.args(["--port", &port.to_string()]).stdout(Stdio::null()).stderr(Stdio::null());
-    let server = Server { child: command.spawn().unwrap(), url: format!("http://127.0.0.1:{port}") };
-    let is_ready = || {
-        use std::io::{Read, Write};
-        let mut stream = std::net::TcpStream::connect(("127.0.0.1", port)).ok()?;
-        stream.write_all(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n").ok()?;
-        let mut start = [0; 12];
-        stream.read_exact(&mut start).ok()?;
-        Some(start.ends_with(b"200"))
-    };
-    eventually("the server is ready", || is_ready() == Some(true));
-    server
-}
-
 #[test]
 #[ignore = "needs llama.cpp; run scripts/test"]
 fn conda_forges_llama_cpp_lacks_the_vector_instructions_of_this_cpu_whether_launched_or_attached() {
     let cpu = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     assert!(cpu.contains(" avx2"), "the test engines need a CPU with AVX2");
     let missing: &[&str] = if cpu.contains(" avx512f") { &["AVX2", "AVX-512"] } else { &["AVX2"] };
-    let lineup: toml::Table = std::fs::read_to_string(installed("ABREAST_TEST_LINEUP")).unwrap().parse().unwrap();
-    let entry = &lineup["engine"][0];
-    let (program, model) = (entry["command"][0].as_str().unwrap(), entry["model"].as_str().unwrap());
+    let llama = installed::entry("llama.cpp");
+    let (program, model) = (installed::program(&llama), installed::model(&llama));
 
-    let scratch = Scratch::alone().with_workload();
+    let scratch = Scratch::new().with_workload();
     // Without a log line, the library is the only evidence.
     let args = "['-t', '1', '-lv', '1', '--device', 'none']";
     let entry = format!("[[engine]]\nkind = 'llama.cpp'\ncommand = [{program:?}]\nmodel = {model:?}\nargs = {args}");
@@ -271,7 +250,7 @@ fn conda_forges_llama_cpp_lacks_the_vector_instructions_of_this_cpu_whether_laun
     assert_lacks_vector_instructions();
     assert_names(&scratch.check("build")["detail"], &["ruled out", "debug build"]);
 
-    let server = serve(Command::new(program).args(["-m", model, "-t", "1", "--device", "none"]), free_port());
+    let server = installed::serve(Command::new(program).args(["-m", model, "-t", "1", "--device", "none"]));
     scratch.replay(&server.url, "").exits(0);
     assert_lacks_vector_instructions();
 }

@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
 use std::time::{Duration, Instant};
 
 use parquet::file::reader::SerializedFileReader;
@@ -11,20 +11,13 @@ use parquet::record::Field;
 use rustix::process::{Pid, Signal};
 use serde_json::Value;
 
+use crate::installed;
+
 pub const BINARY: &str = env!("CARGO_BIN_EXE_abreast");
 
-/// Real engines and browsers take every core, so they run while no other test does.
-static MACHINE: RwLock<()> = RwLock::new(());
-
-enum Share {
-    Part { _guard: RwLockReadGuard<'static, ()> },
-    Whole { _guard: RwLockWriteGuard<'static, ()> },
-}
-
-/// A test makes exactly one.
+/// A temporary folder, in which a test runs its commands.
 pub struct Scratch {
     folder: tempfile::TempDir,
-    _share: Share,
 }
 
 pub struct Output {
@@ -43,21 +36,6 @@ pub fn words(line: &str) -> Vec<String> {
     line.split(is_gap).filter(|word| !word.is_empty()).map(|word| word.replace('\'', "")).collect()
 }
 
-/// A variable that `scripts/test` sets.
-pub fn installed(variable: &str) -> String {
-    std::env::var(variable).unwrap_or_else(|_| panic!("{variable} is not set; run this test through scripts/test"))
-}
-
-pub fn installed_for_slow_tests(variable: &str) -> Option<PathBuf> {
-    use std::io::Write;
-    let path = std::env::var_os(variable).map(PathBuf::from);
-    if path.is_none() {
-        // Written past the test runner, which would swallow it.
-        let _ = writeln!(std::io::stderr(), "skipped: {variable} is set only by scripts/test-slow");
-    }
-    path
-}
-
 pub fn project_path(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
@@ -67,7 +45,7 @@ pub fn project_path(path: &str) -> PathBuf {
 pub fn eventually(what: &str, mut has_happened: impl FnMut() -> bool) {
     let deadline = Instant::now() + Duration::from_secs(400);
     while !has_happened() {
-        assert!(Instant::now() < deadline, "waited in vain for: {what}");
+        assert!(Instant::now() < deadline, "timed out waiting for {what}");
         std::thread::sleep(Duration::from_millis(20));
     }
 }
@@ -109,15 +87,7 @@ pub fn assert_names(message: &Value, parts: &[&str]) {
 
 impl Scratch {
     pub fn new() -> Scratch {
-        Scratch::with(Share::Part { _guard: MACHINE.read().unwrap_or_else(PoisonError::into_inner) })
-    }
-
-    pub fn alone() -> Scratch {
-        Scratch::with(Share::Whole { _guard: MACHINE.write().unwrap_or_else(PoisonError::into_inner) })
-    }
-
-    fn with(share: Share) -> Scratch {
-        Scratch { folder: tempfile::tempdir().unwrap(), _share: share }
+        Scratch { folder: tempfile::tempdir().unwrap() }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -272,9 +242,11 @@ impl Scratch {
     /// Runs Python with pyarrow, duckdb and openai in the scratch folder.
     #[track_caller]
     pub fn python(&self, code: &str) -> String {
-        Output::of(Command::new(installed("ABREAST_TEST_PYTHON")).args(["-c", code]).current_dir(self.folder.path()))
-            .exits(0)
-            .stdout
+        Output::of(
+            Command::new(installed::variable("ABREAST_TEST_PYTHON")).args(["-c", code]).current_dir(self.folder.path()),
+        )
+        .exits(0)
+        .stdout
     }
 
     /// Opens a report's file or address in Chromium, which must find no problem, and gives what it saw.

@@ -213,7 +213,7 @@ fn open_refuses_what_is_no_run_or_no_web_address() {
 #[test]
 #[ignore = "needs Chromium; run scripts/test"]
 fn in_a_browser_six_engines_fit_and_markup_stays_text() {
-    let scratch = Scratch::alone();
+    let scratch = Scratch::new();
     let mocks = [
         "--tpot 1ms",
         "--slots 1",
@@ -233,7 +233,7 @@ fn in_a_browser_six_engines_fit_and_markup_stays_text() {
 #[test]
 #[ignore = "needs Chromium and Perfetto; run scripts/test"]
 fn in_a_browser_one_click_leads_into_perfetto() {
-    let scratch = Scratch::alone();
+    let scratch = Scratch::new();
     run_on(&scratch, &["--tpot 1ms"], "--set arrival.users=1");
     let server = scratch.serve("open run --perfetto http://localhost:18109");
     let sql = "select distinct string_value id from args where key = 'args.request_id'";

@@ -1,6 +1,7 @@
 //! abreast as its users meet it: through the command line and the files that it writes.
 //!
-//! Tests that need real engines, Python or a browser are ignored by plain `cargo test`; `scripts/test` runs them.
+//! Tests that need real engines, Python, a browser or the public recordings are ignored by plain `cargo test`.
+//! `scripts/test` runs them afterwards, two at a time, since each keeps a core busy.
 
 mod analyses;
 mod compare;
@@ -16,6 +17,7 @@ mod generate;
 mod harness;
 mod html;
 mod idle_shards;
+mod installed;
 mod layers;
 mod limits;
 mod lineups;

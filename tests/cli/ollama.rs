@@ -1,16 +1,17 @@
 //! Real Ollama, of which abreast knows nothing but its engine file.
 
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::process::{Command, Stdio};
 
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::{Output, Scratch, Server, column, eventually, installed, int, signal};
+use crate::harness::{Output, Scratch, Server, column, eventually, int, signal};
+use crate::installed;
 
 /// Ollama with its home, and so its models, in the scratch folder.
 fn ollama(scratch: &Scratch, address: &str) -> Command {
-    let mut command = Command::new(installed("ABREAST_TEST_OLLAMA"));
+    let mut command = Command::new(installed::variable("ABREAST_TEST_OLLAMA"));
     command.current_dir(scratch.path("")).env("HOME", scratch.path("")).env_remove("OLLAMA_MODELS");
     command.env("OLLAMA_HOST", address).env("OLLAMA_NO_CLOUD", "1");
     command
@@ -19,11 +20,10 @@ fn ollama(scratch: &Scratch, address: &str) -> Command {
 #[test]
 #[ignore = "needs Ollama; run scripts/test"]
 fn ollama_is_detected_and_launched_and_never_measured_with_another_model_than_was_named() {
-    let scratch = Scratch::alone().with_workload();
-    let lineup: toml::Table = std::fs::read_to_string(installed("ABREAST_TEST_LINEUP")).unwrap().parse().unwrap();
-    scratch
-        .write("Modelfile", format!("FROM {}\nPARAMETER num_thread 1", lineup["engine"][0]["model"].as_str().unwrap()));
-    let url = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+    let scratch = Scratch::new().with_workload();
+    let llama = installed::entry("llama.cpp");
+    scratch.write("Modelfile", format!("FROM {}\nPARAMETER num_thread 1", installed::model(&llama)));
+    let url = format!("127.0.0.1:{}", installed::free_port());
     let child = ollama(&scratch, &url).arg("serve").stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
     let mut server = Server { child, url };
     eventually("Ollama's start", || TcpStream::connect(&server.url).is_ok());
@@ -34,7 +34,7 @@ fn ollama_is_detected_and_launched_and_never_measured_with_another_model_than_wa
     server.child.wait().unwrap();
 
     let launch = |model: &str, folder: &str| {
-        let (program, home) = (installed("ABREAST_TEST_OLLAMA"), scratch.path(""));
+        let (program, home) = (installed::variable("ABREAST_TEST_OLLAMA"), scratch.path(""));
         let env = format!("{{ HOME = '{0}', OLLAMA_MODELS = '{0}/.ollama/models' }}", home.display());
         scratch.write(
             "lineup.toml",

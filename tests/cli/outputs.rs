@@ -72,7 +72,7 @@ print('waiting' in metrics['name'].to_pylist(), set(tokens['request_id']) == set
 #[test]
 #[ignore = "needs Chromium and Perfetto; run scripts/test"]
 fn the_timeline_and_the_profile_import_into_perfetto() {
-    let scratch = Scratch::alone().with_workload();
+    let scratch = Scratch::new().with_workload();
     run_with_failures(&scratch, "--self-trace");
     let slices = "select p.name engine, count(distinct t.utid) lanes, sum(s.name = 'first token') firsts, \
                   sum(s.name = 'token') later, sum(s.name glob 'FAILED*') failed from slice s \

@@ -1,9 +1,13 @@
-//! Real llama.cpp and real vLLM. vLLM takes a minute to start, so each test is one run with one start.
+//! Real llama.cpp and real vLLM. vLLM is slow to start, so each test starts it once at most.
+
+use std::process::Command;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{Scratch, column, eventually, installed, int, is_alive, signal};
+use crate::harness::{Scratch, column, eventually, int, is_alive, signal};
+use crate::installed;
+use crate::record::{lines, numbers, recorder, stop};
 
 const CASES: &str = r#"
 keep_text = true
@@ -38,16 +42,15 @@ prefix.tokens = 96
 arrival.users = 1
 "#;
 
-fn line(flags: &str) -> String {
-    format!("run w.toml --out run --lineup '{}' {flags}", installed("ABREAST_TEST_LINEUP"))
-}
+const RUN: &str = "run w.toml --out run --lineup lineup.toml";
 
 #[test]
 #[ignore = "needs llama.cpp and vLLM; run scripts/test"]
 fn both_engines_get_the_same_requests_with_exact_token_counts() {
-    let scratch = Scratch::alone();
+    let scratch = Scratch::new();
     scratch.write("w.toml", CASES);
-    scratch.ok(&line(""));
+    installed::write_lineup_of_both(&scratch);
+    scratch.ok(RUN);
     let (llama, vllm, tokens) =
         (scratch.requests("llama.cpp"), scratch.requests("vllm"), scratch.table("run/tokens.parquet"));
     for name in ["level", "index", "user", "prompt", "input_tokens", "output_tokens"] {
@@ -81,17 +84,18 @@ fn both_engines_get_the_same_requests_with_exact_token_counts() {
 #[test]
 #[ignore = "needs llama.cpp and vLLM; run scripts/test"]
 fn a_killed_engine_is_restarted_and_a_killed_abreast_leaves_its_run_and_no_process() {
-    let scratch = Scratch::alone();
+    let scratch = Scratch::new();
     let cases = "[[case]]\nname = 'a'\nwindow.duration = '8s'\n[[case]]\nname = 'b'\nwindow.duration = '1h'";
     scratch.write("w.toml", format!("lengths = {{ input = 64, output = 200 }}\narrival.users = 2\n{cases}"));
-    let run = scratch.start(&line(""));
+    installed::write_lineup_of_both(&scratch);
+    let run = scratch.start(RUN);
     scratch.await_journal("run", "e0.l0.r0.1\"", 1);
     let is_llama = |(_, command): &(u32, String)| command.split(' ').next().unwrap().ends_with("llama-server");
     signal(run.descendants().into_iter().find(is_llama).unwrap().0, Signal::KILL);
     ["e0.l1.r0.2\"", "e1.l1.r0.2\""].iter().for_each(|id| scratch.await_journal("run", id, 1));
     let processes = run.descendants();
-    assert!(processes.len() >= 5, "two keepers, llama.cpp and vLLM's several: {processes:?}");
-    the_card_shows_both_at_work(&scratch, &processes);
+    assert!(processes.len() >= 5, "two supervisors, llama.cpp and vLLM's several: {processes:?}");
+    assert_watch_shows_both_busy(&scratch, &processes);
     run.end_with(Signal::KILL);
     eventually("the end of every process", || !processes.iter().any(|(pid, _)| is_alive(*pid)));
 
@@ -107,7 +111,7 @@ fn a_killed_engine_is_restarted_and_a_killed_abreast_leaves_its_run_and_no_proce
 }
 
 /// Both have two users, and have answered some.
-fn the_card_shows_both_at_work(scratch: &Scratch, processes: &[(u32, String)]) {
+fn assert_watch_shows_both_busy(scratch: &Scratch, processes: &[(u32, String)]) {
     let url = |program: &str| {
         let (_, command) = processes.iter().find(|(_, command)| command.contains(program)).unwrap();
         format!("127.0.0.1:{}", command.split(' ').skip_while(|word| *word != "--port").nth(1).unwrap())
@@ -126,4 +130,46 @@ fn the_card_shows_both_at_work(scratch: &Scratch, processes: &[(u32, String)]) {
         json!([llama["now"]["running"], llama["now"]["slots"], vllm["now"]["running"]]) == json!([2.0, 2, 2.0])
             && moving.iter().all(|figure| figure.as_f64() > Some(0.0))
     });
+}
+
+/// Chats that are streamed and not, with usage and without, and a completion.
+const CLIENT: &str = r#"
+import openai
+client = openai.OpenAI(base_url=URL, api_key="sk-not-for-the-file")
+model = client.models.list().data[0].id
+rules = " ".join(f"Rule {number}: answer briefly." for number in range(30))
+for user, streams in enumerate([False, True]):
+    messages = [{"role": "system", "content": rules}]
+    for turn in range(3):
+        messages.append({"role": "user", "content": f"{user} asks for the {turn}th time. " * 12})
+        ask = dict(model=model, messages=messages, max_tokens=6 + turn, temperature=0)
+        if streams:
+            chunks = client.chat.completions.create(**ask, stream=True, stream_options={"include_usage": turn > 0})
+            answer = "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
+        else:
+            answer = client.chat.completions.create(**ask).choices[0].message.content
+        messages.append({"role": "assistant", "content": answer})
+client.completions.create(model=model, prompt="Once upon a time " * 20, max_tokens=5, temperature=0)
+"#;
+
+#[test]
+#[ignore = "needs llama.cpp and Python; run scripts/test"]
+fn the_openai_client_recorded_and_replayed_gives_the_same_lengths_and_reuse() {
+    let scratch = Scratch::new();
+    let llama = installed::entry("llama.cpp");
+    let mut command = Command::new(installed::program(&llama));
+    command.args(["-m", installed::model(&llama), "--host", "127.0.0.1", "-np", "1", "-c", "2048"]);
+    let engine = installed::serve(command.args(installed::arguments(&llama)));
+    let recorder = recorder(&scratch, &engine.url, "");
+    scratch.python(&CLIENT.replace("URL", &format!("{:?}", recorder.url)));
+    assert_eq!(stop(recorder).0, Some(0));
+    scratch.ok(&format!("run rec.jsonl --engine {} --set arrival.users=1 --out run", engine.url));
+    let (recorded, replayed) = (lines(&scratch, "rec.jsonl"), scratch.table("run/requests.parquet"));
+    assert_eq!(numbers(&recorded, "session"), [0, 0, 0, 1, 1, 1, 2]);
+    assert!(recorded.iter().all(|row| row["estimated"].is_null()), "{recorded:?}");
+    for column in ["input_tokens", "output_tokens"] {
+        assert_eq!(numbers(&replayed, column), numbers(&recorded, column));
+    }
+    let (before, after) = (numbers(&recorded, "cached_tokens"), numbers(&replayed, "cached_tokens"));
+    assert!(before[2] > 300 && before.iter().zip(&after).all(|(a, b)| (a - b).abs() < 32), "{before:?} {after:?}");
 }

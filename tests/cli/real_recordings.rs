@@ -1,28 +1,24 @@
-//! The public recordings in the folder that ABREAST_TEST_RECORDINGS names, and recordings on real engines.
+//! The public recordings in the folder that ABREAST_TEST_RECORDINGS names: inspected, and replayed on real engines.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::harness::{Scratch, installed};
-use crate::record::{lines, numbers, recorder, stop};
+use crate::harness::Scratch;
+use crate::installed;
+use crate::record::numbers;
 
 /// vLLM's, as its engine file launches it.
 const BLOCK: i64 = 32;
 
-fn public_folder(test: &str) -> Option<PathBuf> {
-    let folder = std::env::var_os("ABREAST_TEST_RECORDINGS").map(PathBuf::from);
-    if folder.is_none() {
-        // The test runner would swallow `eprintln!`.
-        let _ = writeln!(std::io::stderr(), "skipped {test}: ABREAST_TEST_RECORDINGS is not set");
-    }
-    folder
+fn public_folder() -> PathBuf {
+    installed::variable("ABREAST_TEST_RECORDINGS").into()
 }
 
 #[test]
+#[ignore = "needs the public recordings; set ABREAST_TEST_RECORDINGS and run scripts/test"]
 fn inspect_gives_the_figures_that_a_separate_script_computed() {
-    let Some(folder) = public_folder("the figures of public recordings") else { return };
+    let folder = public_folder();
     let scratch = Scratch::new();
     let expected: Value = serde_json::from_slice(&std::fs::read(folder.join("expected.json")).unwrap()).unwrap();
     let rounded = |value: &Value, scale: f64| value.as_f64().map(|value| (value * scale).round());
@@ -85,12 +81,13 @@ fn public_cases(folder: &Path) -> String {
 }
 
 #[test]
-#[ignore = "needs real engines; run scripts/test"]
+#[ignore = "needs the public recordings and both engines; set ABREAST_TEST_RECORDINGS and run scripts/test"]
 fn public_recordings_replay_on_both_engines_and_vllm_reuses_what_is_predicted() {
-    let Some(folder) = public_folder("the replay of public recordings") else { return };
-    let scratch = Scratch::alone();
+    let folder = public_folder();
+    let scratch = Scratch::new();
     scratch.write("public.toml", public_cases(&folder));
-    scratch.ok(&format!("run public.toml --lineup '{}' --out run", installed("ABREAST_TEST_LINEUP")));
+    installed::write_lineup_of_both(&scratch);
+    scratch.ok("run public.toml --lineup lineup.toml --out run");
     let rows = scratch.table("run/requests.parquet");
     for level in 0..4 {
         let vllm = served_as_planned(&rows, level);
@@ -102,61 +99,4 @@ fn public_recordings_replay_on_both_engines_and_vllm_reuses_what_is_predicted() 
             assert_eq!(numbers(&vllm, "cached_tokens"), predicted, "level {level}");
         }
     }
-}
-
-/// Chats that are streamed and not, with usage and without, and a completion.
-const CLIENT: &str = r#"
-import openai
-client = openai.OpenAI(base_url=URL, api_key="sk-not-for-the-file")
-model = client.models.list().data[0].id
-rules = " ".join(f"Rule {number}: answer briefly." for number in range(30))
-for user, streams in enumerate([False, True]):
-    messages = [{"role": "system", "content": rules}]
-    for turn in range(3):
-        messages.append({"role": "user", "content": f"{user} asks for the {turn}th time. " * 12})
-        ask = dict(model=model, messages=messages, max_tokens=6 + turn, temperature=0)
-        if streams:
-            chunks = client.chat.completions.create(**ask, stream=True, stream_options={"include_usage": turn > 0})
-            answer = "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
-        else:
-            answer = client.chat.completions.create(**ask).choices[0].message.content
-        messages.append({"role": "assistant", "content": answer})
-client.completions.create(model=model, prompt="Once upon a time " * 20, max_tokens=5, temperature=0)
-"#;
-
-#[test]
-#[ignore = "needs llama.cpp and Python; run scripts/test"]
-fn the_openai_client_recorded_and_replayed_gives_the_same_lengths_and_reuse() {
-    let scratch = Scratch::alone();
-    let engine = llama_server(&scratch);
-    let recorder = recorder(&scratch, &engine.url, "");
-    scratch.python(&CLIENT.replace("URL", &format!("{:?}", recorder.url)));
-    assert_eq!(stop(recorder).0, Some(0));
-    scratch.ok(&format!("run rec.jsonl --engine {} --set arrival.users=1 --out run", engine.url));
-    let (recorded, replayed) = (lines(&scratch, "rec.jsonl"), scratch.table("run/requests.parquet"));
-    assert_eq!(numbers(&recorded, "session"), [0, 0, 0, 1, 1, 1, 2]);
-    assert!(recorded.iter().all(|row| row["estimated"].is_null()), "{recorded:?}");
-    for column in ["input_tokens", "output_tokens"] {
-        assert_eq!(numbers(&replayed, column), numbers(&recorded, column));
-    }
-    let (before, after) = (numbers(&recorded, "cached_tokens"), numbers(&replayed, "cached_tokens"));
-    assert!(before[2] > 300 && before.iter().zip(&after).all(|(a, b)| (a - b).abs() < BLOCK), "{before:?} {after:?}");
-}
-
-/// The test lineup's llama.cpp, with one slot.
-fn llama_server(scratch: &Scratch) -> crate::harness::Server {
-    let lineup: toml::Table = std::fs::read_to_string(installed("ABREAST_TEST_LINEUP")).unwrap().parse().unwrap();
-    let entry = &lineup["engine"][0];
-    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
-    let mut command = std::process::Command::new(entry["command"][0].as_str().unwrap());
-    command.args(["-m", entry["model"].as_str().unwrap(), "--host", "127.0.0.1", "--port", &port, "-np", "1"]);
-    command.args(["-c", "2048"]).args(entry["args"].as_array().unwrap().iter().filter_map(toml::Value::as_str));
-    let child = command.stderr(std::fs::File::create(scratch.path("llama.log")).unwrap()).spawn().unwrap();
-    let server = crate::harness::Server { child, url: format!("http://127.0.0.1:{port}") };
-    let is_ready = |_| {
-        std::thread::sleep(std::time::Duration::from_millis(100));
-        scratch.read("llama.log").contains("listening on")
-    };
-    assert!((0..600).any(is_ready), "{}", scratch.read("llama.log"));
-    server
 }

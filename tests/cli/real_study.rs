@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Scratch, column, installed, int};
+use crate::harness::{Scratch, column, int};
+use crate::installed;
 
 fn of(scratch: &Scratch, key: &str, engine: &str, label: &str) -> Value {
     let levels = scratch.json("run/manifest.json")["levels"].take();
@@ -18,11 +19,13 @@ fn without_chance(tokens: &Value, planned: i64) -> i64 {
 #[test]
 #[ignore = "needs llama.cpp and vLLM; run scripts/test"]
 fn reuse_and_exhaustion_agree_with_the_engines_own_counts() {
-    let scratch = Scratch::alone();
+    let scratch = Scratch::new();
     let sizes = "--set reuse.lengths.input=600 --set exhaustion.cache.kv_tokens=1024 --set exhaustion.arrival.users=[2,4] \
         --set exhaustion.lengths={input=160,output=160} --set exhaustion.window.requests=5";
-    let lineup = installed("ABREAST_TEST_LINEUP");
-    scratch.ok(&format!("study --quick --only greedy,reuse,exhaustion,trace --lineup '{lineup}' --out run {sizes}"));
+    // Pinned, for the fairness check `device`.
+    let vllm = installed::without_worker_process(installed::pinned_entry("vllm"));
+    installed::write_lineup(&scratch, vec![installed::pinned_entry("llama.cpp"), vllm]);
+    scratch.ok(&format!("study --quick --only greedy,reuse,exhaustion,trace --lineup lineup.toml --out run {sizes}"));
 
     let mut rows = scratch.table("run/reuse.parquet");
     let levels = scratch.json("run/manifest.json")["levels"].take();
@@ -74,11 +77,10 @@ fn reuse_and_exhaustion_agree_with_the_engines_own_counts() {
 #[test]
 #[ignore = "needs llama.cpp; run scripts/test"]
 fn llama_cpp_misses_a_warm_prefix_that_another_slot_holds() {
-    let scratch = Scratch::alone();
-    let lineup = std::fs::read_to_string(installed("ABREAST_TEST_LINEUP")).unwrap();
-    scratch.write("llama.toml", &lineup[..lineup.rfind("[[engine]]").unwrap()]);
+    let scratch = Scratch::new();
+    installed::write_lineup(&scratch, vec![installed::entry("llama.cpp")]);
     scratch.write("w.toml", "lengths = { input = 600, output = 64 }\nprefix = { tokens = 512, prime = true }\narrival.users = 4\nwindow.requests = 4\n");
-    scratch.ok("run w.toml --lineup llama.toml --out run");
+    scratch.ok("run w.toml --lineup lineup.toml --out run");
     let mut rows = scratch.table("run/reuse.parquet");
     rows.sort_by_key(|row| int(&row["cached_tokens"]));
     let near = |name: &str, planned: [i64; 4]| {

@@ -65,31 +65,40 @@ fn an_attached_engine_that_has_changed_is_refused_and_the_change_is_named() {
 
 #[test]
 fn a_study_whose_attached_engine_dies_is_partial_and_a_resume_measures_the_lost_repeats() {
-    for (first_lost, kept_repeats) in [("e1.l2.r1.0\"", 4), ("e1.l1.r0.0\"", 1)] {
-        let scratch = Scratch::new();
-        let (sound, dying) = (scratch.mock(FAST), scratch.mock("--ttft 100ms --tpot 1ms"));
-        let (url, line) = (dying.url.clone(), format!("{STUDY} --engine a={} --engine b={}", sound.url, dying.url));
-        let study = scratch.start(&line);
-        scratch.await_journal("run", first_lost, 1);
-        drop(dying);
-        study.wait().exits(3);
-        assert_eq!(scratch.json("run/manifest.json")["status"], "partial");
-        let first_passes = |scratch: &Scratch| {
-            let mut passes = scratch.table("run/passes.parquet");
-            passes.sort_by_key(|pass| pass["start_ns"].as_i64());
-            passes[..2 * kept_repeats].to_vec()
-        };
-        let kept = first_passes(&scratch);
+    resume_after_an_engine_died_at("e1.l2.r1.0\"", 4);
+}
 
-        let _again = mock_at(&scratch, &url, "");
-        scratch.ok(&format!("{line} --resume"));
-        assert_eq!(scratch.json("run/manifest.json")["status"], "complete");
-        assert_eq!((scratch.table("run/passes.parquet").len(), first_passes(&scratch)), (12, kept));
-        let (abandoned, counted): (Vec<_>, Vec<_>) =
-            scratch.requests("b").into_iter().partition(|request| request["phase"] == "abandoned");
-        assert!(counted.iter().all(|request| request["outcome"] == "ok"));
-        assert!(abandoned.iter().any(|request| request["outcome"] != "ok"));
-    }
+#[test]
+fn a_study_whose_attached_engine_dies_in_the_calibration_is_resumed_from_there() {
+    resume_after_an_engine_died_at("e1.l1.r0.0\"", 1);
+}
+
+fn resume_after_an_engine_died_at(first_lost: &str, kept_repeats: usize) {
+    let scratch = Scratch::new();
+    let (sound, dying) = (scratch.mock(FAST), scratch.mock("--ttft 100ms --tpot 1ms"));
+    let url = dying.url.clone();
+    // The window must outlast the time that the test needs to see the request and kill the engine.
+    let line = format!("{STUDY} --set scaling.window.duration=2s --engine a={} --engine b={url}", sound.url);
+    let study = scratch.start(&line);
+    scratch.await_journal("run", first_lost, 1);
+    drop(dying);
+    study.wait().exits(3);
+    assert_eq!(scratch.json("run/manifest.json")["status"], "partial");
+    let first_passes = |scratch: &Scratch| {
+        let mut passes = scratch.table("run/passes.parquet");
+        passes.sort_by_key(|pass| pass["start_ns"].as_i64());
+        passes[..2 * kept_repeats].to_vec()
+    };
+    let kept = first_passes(&scratch);
+
+    let _again = mock_at(&scratch, &url, "");
+    scratch.ok(&format!("{line} --resume"));
+    assert_eq!(scratch.json("run/manifest.json")["status"], "complete");
+    assert_eq!((scratch.table("run/passes.parquet").len(), first_passes(&scratch)), (12, kept));
+    let (abandoned, counted): (Vec<_>, Vec<_>) =
+        scratch.requests("b").into_iter().partition(|request| request["phase"] == "abandoned");
+    assert!(counted.iter().all(|request| request["outcome"] == "ok"));
+    assert!(abandoned.iter().any(|request| request["outcome"] != "ok"));
 }
 
 #[test]

@@ -26,7 +26,7 @@ fn assert_no_key(scratch: &Scratch, output: &Output) {
 }
 
 /// Repeats all that it was sent, in errors, in a metric's label, and where a long message is cut.
-fn blabbing() -> Scripted {
+fn echoing_server() -> Scripted {
     Scripted::start(|asked, peer| {
         let all = format!("{} {:?} {}", asked.path, asked.headers.values(), asked.body["user_key"]).replace('"', "");
         let key = asked.headers["authorization"].split(' ').next_back().unwrap_or_default();
@@ -43,7 +43,7 @@ fn blabbing() -> Scripted {
 #[test]
 fn keys_in_urls_headers_and_the_environment_are_sent_and_never_kept() {
     let scratch = Scratch::new().with_workload();
-    let (a, b) = (blabbing(), blabbing());
+    let (a, b) = (echoing_server(), echoing_server());
     let headers = "request.headers.X-Api-Key = 'S3CRET-in-file'\nrequest.body.user_key = 'S3CRET-in-body'";
     scratch.write("w.toml", scratch.read("w.toml") + headers);
     let url = a.url.replace("http://", "me:S3CRET%2Fword@") + "/v1?sig=S3CRET%2Bquery";

@@ -1,12 +1,13 @@
 //! `deploy/slurm.sbatch` under a real Slurm of one node, which the test sets up on loopback.
 
 use std::net::TcpListener;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use serde_json::json;
 
-use crate::harness::{BINARY, Output, Scratch, Server, column, eventually, installed_for_slow_tests, project_path};
+use crate::harness::{BINARY, Output, Scratch, Server, column, eventually, project_path};
+use crate::installed;
 
 fn configuration(folder: &Path) -> String {
     let ports = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
@@ -27,8 +28,8 @@ fn configuration(folder: &Path) -> String {
 #[test]
 #[ignore = "needs Slurm; run scripts/test-slow"]
 fn three_tasks_send_one_plan_and_the_job_merges_them() {
-    let Some(controller) = installed_for_slow_tests("ABREAST_TEST_SLURM") else { return };
-    let scratch = Scratch::alone().with_workload();
+    let controller = PathBuf::from(installed::variable("ABREAST_TEST_SLURM"));
+    let scratch = Scratch::new().with_workload();
     scratch.write("slurm.conf", configuration(&scratch.path("")));
     ["state", "spool"].iter().for_each(|name| std::fs::create_dir(scratch.path(name)).unwrap());
     let folder = |program: &Path| program.parent().unwrap().display().to_string();

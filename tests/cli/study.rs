@@ -65,24 +65,31 @@ fn the_full_study_states_its_duration_and_launches_anew_with_a_slot_for_each_use
 }
 
 #[test]
-fn an_interrupted_or_killed_study_goes_on_where_it_stopped() {
-    for (end, code) in [(Signal::INT, 130), (Signal::KILL, -1)] {
-        let scratch = Scratch::new().with_mocks(&[("a", ""), ("b", "")]);
-        let line = format!("study --lineup mocks.toml --out run {SHORT} --set scaling.window.duration=2s");
-        let study = scratch.start(&line);
-        scratch.await_journal("run", "e1.l3.r1.0\"", 1);
-        study.end_with(end).exits(code);
-        scratch.run(&format!("{line} --resume --quick")).exits(2).says("a and b");
-        scratch.run(&format!("{line} --resume --set scaling.lengths.output=9")).exits(2).says("1 user");
-        let said = scratch.ok(&format!("{line} --resume")).stderr;
-        assert!(!said.contains("1 user, repeat 1") && said.contains("3 users, repeat 2"), "{said}");
-        let passes = scratch.table("run/passes.parquet");
-        assert_eq!((passes.len(), passes.iter().all(|pass| pass["complete"] == true)), (12, true));
-        assert!(scratch.table("run/requests.parquet").iter().any(|request| request["phase"] == "abandoned"));
-        assert_eq!(scratch.json("run/manifest.json")["status"], "complete");
-        assert_eq!(scratch.found("scaling")[0]["pairs"][0]["points"][0]["throughput_ratio"]["n"], 2);
-        scratch.run(&format!("{line} --resume")).exits(2).says("nothing");
-    }
+fn an_interrupted_study_goes_on_where_it_stopped() {
+    resume_after(Signal::INT, 130);
+}
+
+#[test]
+fn a_killed_study_goes_on_where_it_stopped() {
+    resume_after(Signal::KILL, -1);
+}
+
+fn resume_after(end: Signal, code: i32) {
+    let scratch = Scratch::new().with_mocks(&[("a", ""), ("b", "")]);
+    let line = format!("study --lineup mocks.toml --out run {SHORT} --set scaling.window.duration=2s");
+    let study = scratch.start(&line);
+    scratch.await_journal("run", "e1.l3.r1.0\"", 1);
+    study.end_with(end).exits(code);
+    scratch.run(&format!("{line} --resume --quick")).exits(2).says("a and b");
+    scratch.run(&format!("{line} --resume --set scaling.lengths.output=9")).exits(2).says("1 user");
+    let said = scratch.ok(&format!("{line} --resume")).stderr;
+    assert!(!said.contains("1 user, repeat 1") && said.contains("3 users, repeat 2"), "{said}");
+    let passes = scratch.table("run/passes.parquet");
+    assert_eq!((passes.len(), passes.iter().all(|pass| pass["complete"] == true)), (12, true));
+    assert!(scratch.table("run/requests.parquet").iter().any(|request| request["phase"] == "abandoned"));
+    assert_eq!(scratch.json("run/manifest.json")["status"], "complete");
+    assert_eq!(scratch.found("scaling")[0]["pairs"][0]["points"][0]["throughput_ratio"]["n"], 2);
+    scratch.run(&format!("{line} --resume")).exits(2).says("nothing");
 }
 
 #[test]

@@ -1,11 +1,12 @@
 //! Probes on other versions than the pinned ones, which `scripts/test-slow` installs.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
 use super::rig::{self, LOAD, rows};
-use crate::harness::{Scratch, installed_for_slow_tests, project_path};
+use crate::harness::{Scratch, project_path};
+use crate::installed;
 
 /// Gives the path of a traced request.
 fn follow_through_llama(scratch: &Scratch, server: &Path) -> Value {
@@ -24,27 +25,27 @@ fn follow_through_llama(scratch: &Scratch, server: &Path) -> Value {
 }
 
 #[test]
-#[ignore = "needs scripts/test-slow"]
+#[ignore = "needs another version of the engine; run scripts/test-slow"]
 fn an_older_llama_cpp_is_followed() {
-    let Some(server) = installed_for_slow_tests("ABREAST_TEST_OLD_LLAMA") else { return };
-    let path = follow_through_llama(&Scratch::alone(), &server);
+    let server = PathBuf::from(installed::variable("ABREAST_TEST_OLD_LLAMA"));
+    let path = follow_through_llama(&Scratch::new(), &server);
     let decode = rows(&path["calls"]).find(|call| call["name"] == "llama_decode").unwrap();
     assert_eq!(decode["link"], "https://github.com/ggml-org/llama.cpp/blob/b8646/src/llama-context.cpp");
 }
 
 #[test]
-#[ignore = "needs scripts/test-slow"]
+#[ignore = "needs another version of the engine; run scripts/test-slow"]
 fn the_newest_llama_cpp_is_followed_to_its_lines() {
-    let Some(source) = installed_for_slow_tests("ABREAST_TEST_NEW_LLAMA_SOURCE") else { return };
-    let path = follow_through_llama(&Scratch::alone(), &source.join("build/bin/llama-server"));
+    let source = PathBuf::from(installed::variable("ABREAST_TEST_NEW_LLAMA_SOURCE"));
+    let path = follow_through_llama(&Scratch::new(), &source.join("build/bin/llama-server"));
     assert!(rows(&path["calls"]).any(|call| call["name"] == "llama_process"), "{path}");
     assert!(rig::count_true_lines(&path, &source) >= 20);
 }
 
 #[test]
-#[ignore = "needs scripts/test-slow"]
+#[ignore = "needs another version of the engine; run scripts/test-slow"]
 fn the_newest_vllm_defines_every_probed_function() {
-    let Some(source) = installed_for_slow_tests("ABREAST_TEST_NEW_VLLM_SOURCE") else { return };
+    let source = PathBuf::from(installed::variable("ABREAST_TEST_NEW_VLLM_SOURCE"));
     let code = format!(
         "
 import pathlib, tomllib

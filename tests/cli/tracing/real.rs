@@ -5,7 +5,8 @@ use std::process::Command;
 use serde_json::Value;
 
 use super::rig::{self, LOAD, Wrapped, rows};
-use crate::harness::{Output, Scratch, Started, eventually, installed, is_alive};
+use crate::harness::{Output, Scratch, Started, eventually, is_alive};
+use crate::installed;
 
 const ARROWS: &str = "
     select distinct a.process_name || ' / ' || a.thread_name || ' > ' || b.process_name || ' / ' || b.thread_name arrow
@@ -30,11 +31,11 @@ const HAND_OFFS: [&str; 15] = [
     "vllm: Worker / worker loop > vllm: EngineCore / engine loop",
 ];
 
-/// One test, since vLLM takes a minute to start.
+/// One test, since vLLM is slow to start.
 #[test]
-#[ignore = "needs the real engines and Perfetto"]
+#[ignore = "needs llama.cpp, vLLM and Perfetto; run scripts/test"]
 fn requests_are_followed_through_both_engines() {
-    let scratch = Scratch::alone();
+    let scratch = Scratch::new();
     let vllm_flags = "serve {model} --max-model-len 512 --block-size 32 --num-gpu-blocks-override 33 \
         --enable-prompt-tokens-details";
     let mut engines = [
@@ -42,10 +43,11 @@ fn requests_are_followed_through_both_engines() {
         Wrapped::start(&scratch, "vllm", vllm_flags),
     ];
     scratch.write("load.toml", LOAD);
-    scratch.ok(&format!("run load.toml --lineup '{}' --salt 1 --out stock", installed("ABREAST_TEST_LINEUP")));
+    installed::write_lineup_of_both(&scratch);
+    scratch.ok("run load.toml --lineup lineup.toml --salt 1 --out stock");
     engines.iter_mut().for_each(Wrapped::wait_until_ready);
     let on_wrapped = |line: &str| {
-        let line = format!("{line} --engine {} --engine {}", engines[0].address, engines[1].address);
+        let line = format!("{line} --engine 127.0.0.1:{} --engine 127.0.0.1:{}", engines[0].port, engines[1].port);
         Output::of(scratch.command(&line).env("TMPDIR", scratch.path(""))).exits(0)
     };
 
@@ -64,8 +66,8 @@ fn requests_are_followed_through_both_engines() {
 
     on_wrapped("trace --out trace").says("vllm/v1/engine/core.py:").says("ZMQ input socket");
     let summary = scratch.json("trace/summary.json");
-    assert_eq!(rig::doubts(&summary), [&Value::Null; 0]);
-    let site_packages = rig::program(&rig::entry("vllm")).with_file_name("../lib/python3.12/site-packages");
+    assert_eq!(rig::probe_warnings(&summary), [&Value::Null; 0]);
+    let site_packages = installed::program(&installed::entry("vllm")).with_file_name("../lib/python3.12/site-packages");
     assert!(rig::count_true_lines(&summary["paths"][1], &site_packages) >= 30);
     assert!(rows(&summary["paths"][0]["calls"]).all(|call| call["line"].is_null()), "it has no source here");
     perfetto_shows_the_hand_offs(&scratch, &summary);
@@ -97,10 +99,10 @@ fn perfetto_shows_the_hand_offs(scratch: &Scratch, summary: &Value) {
 }
 
 #[test]
-#[ignore = "needs the real llama.cpp"]
+#[ignore = "needs llama.cpp; run scripts/test"]
 fn a_killed_run_keeps_its_spans_and_the_next_clears_its_buffers() {
-    let scratch = Scratch::alone();
-    rig::llama_lineup(&scratch, rig::program(&rig::entry("llama.cpp")), toml::Table::new());
+    let scratch = Scratch::new();
+    rig::llama_lineup(&scratch, installed::program(&installed::entry("llama.cpp")), toml::Table::new());
     scratch.write("endless.toml", LOAD.replace("requests = 8", "duration = '1h'"));
     let with_own_buffers = |line: &str| {
         let mut command = scratch.command(line);
@@ -112,12 +114,11 @@ fn a_killed_run_keeps_its_spans_and_the_next_clears_its_buffers() {
         let mut passes = std::fs::read_dir(scratch.path("killed/journal-spans")).into_iter().flatten().flatten();
         passes.any(|pass| pass.path().join("spans.parquet").exists())
     };
-    while !has_spans() {
+    eventually("the spans of the first pass", || {
         assert!(is_alive(run.pid()));
-        std::thread::sleep(std::time::Duration::from_millis(50));
-    }
-    // The journal is flushed within a second.
-    std::thread::sleep(std::time::Duration::from_secs(2));
+        has_spans()
+    });
+    scratch.await_journal("killed", "e0.l1.r0.0\"", 1);
     let engine = run.descendants();
     drop(run);
     eventually("its engine has ended", || !engine.iter().any(|(pid, _)| is_alive(*pid)));
@@ -134,12 +135,12 @@ fn a_killed_run_keeps_its_spans_and_the_next_clears_its_buffers() {
 }
 
 #[test]
-#[ignore = "needs the real llama.cpp"]
+#[ignore = "needs llama.cpp; run scripts/test"]
 fn a_stripped_server_falls_back_and_says_what_is_missing() {
-    let scratch = Scratch::alone();
-    let (entry, stripped) = (rig::entry("llama.cpp"), scratch.path("llama-server"));
-    Output::of(Command::new("strip").arg(rig::program(&entry)).arg("-o").arg(&stripped)).exits(0);
-    let libraries = rig::program(&entry).with_file_name("../lib").display().to_string();
+    let scratch = Scratch::new();
+    let (entry, stripped) = (installed::entry("llama.cpp"), scratch.path("llama-server"));
+    Output::of(Command::new("strip").arg(installed::program(&entry)).arg("-o").arg(&stripped)).exits(0);
+    let libraries = installed::program(&entry).with_file_name("../lib").display().to_string();
     rig::llama_lineup(&scratch, &stripped, toml::toml! { env = { LD_LIBRARY_PATH = libraries } });
     scratch.ok("trace --lineup lineup.toml --out run").says("llama_decode");
     scratch.assert_warning("probes", &["stripped"]);

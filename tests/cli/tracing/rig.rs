@@ -1,15 +1,14 @@
 //! Real engines for the tracing tests, and the checks that every version of them must pass.
 
-use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Stdio};
-use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::Value;
 
-use crate::harness::{Scratch, installed};
+use crate::harness::Scratch;
+use crate::installed;
 
 /// One user and then eight, who together need more than 1,024 tokens of KV cache.
 pub const LOAD: &str = "
@@ -25,58 +24,37 @@ pub const LOAD: &str = "
     arrival = { users = 8 }
     window = { requests = 8 }";
 
-/// The tests' `[[engine]]` table for this kind, with the tiny model.
-pub fn entry(kind: &str) -> toml::Table {
-    let lineup: toml::Table = std::fs::read_to_string(installed("ABREAST_TEST_LINEUP")).unwrap().parse().unwrap();
-    let mut entries = lineup["engine"].as_array().unwrap().iter();
-    entries.find(|entry| entry["kind"].as_str() == Some(kind)).unwrap().as_table().unwrap().clone()
-}
-
-pub fn program(entry: &toml::Table) -> &Path {
-    Path::new(entry["command"][0].as_str().unwrap())
-}
-
 /// Writes `lineup.toml` with this llama-server alone.
 pub fn llama_lineup(scratch: &Scratch, server: &Path, more: toml::Table) {
-    let mut entry = entry("llama.cpp");
+    let mut entry = installed::entry("llama.cpp");
     entry.insert("command".into(), vec![server.to_str().unwrap()].into());
     entry.extend(more);
-    scratch.write("lineup.toml", toml::Table::from_iter([("engine".into(), vec![entry].into())]).to_string());
+    installed::write_lineup(scratch, vec![entry]);
 }
 
 /// An engine under `abreast probe`. Dropping it ends all its processes.
 pub struct Wrapped {
     child: Child,
-    pub address: String,
+    pub port: u16,
 }
 
 impl Wrapped {
     /// `flags` go first, with `{model}` filled in.
     pub fn start(scratch: &Scratch, kind: &str, flags: &str) -> Wrapped {
-        let entry = entry(kind);
-        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-        let flags = flags.replace("{model}", &format!("'{}'", entry["model"].as_str().unwrap()));
-        let program = program(&entry).display();
+        let entry = installed::entry(kind);
+        let port = installed::free_port();
+        let flags = flags.replace("{model}", &format!("'{}'", installed::model(&entry)));
+        let program = installed::program(&entry).display();
         let mut command = scratch.command(&format!("probe -- '{program}' {flags} --host 127.0.0.1 --port {port}"));
-        command.args(entry["args"].as_array().unwrap().iter().map(|word| word.as_str().unwrap()));
+        command.args(installed::arguments(&entry));
         command.envs(entry["env"].as_table().unwrap().iter().map(|(name, value)| (name, value.as_str().unwrap())));
         command.env("VLLM_NO_USAGE_STATS", "1").env("TMPDIR", scratch.path(""));
         let child = command.process_group(0).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-        Wrapped { child, address: format!("127.0.0.1:{port}") }
+        Wrapped { child, port }
     }
 
     pub fn wait_until_ready(&mut self) {
-        use std::io::Write;
-        let is_healthy = |address: &str| {
-            let mut socket = std::net::TcpStream::connect(address)?;
-            socket.write_all(b"GET /health HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")?;
-            std::io::read_to_string(socket).map(|answer| answer.starts_with("HTTP/1.1 200"))
-        };
-        let deadline = Instant::now() + Duration::from_secs(900);
-        while !is_healthy(&self.address).unwrap_or(false) {
-            assert!(self.child.try_wait().unwrap().is_none() && Instant::now() < deadline, "the engine did not start");
-            std::thread::sleep(Duration::from_millis(200));
-        }
+        installed::wait_until_healthy(&mut self.child, self.port);
     }
 }
 
@@ -91,8 +69,7 @@ pub fn rows(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().unwrap().iter()
 }
 
-/// The engines that a run's summary doubts the probes of.
-pub fn doubts(summary: &Value) -> Vec<&Value> {
+pub fn probe_warnings(summary: &Value) -> Vec<&Value> {
     rows(&summary["warnings"]).filter(|warning| warning["code"] == "probes").collect()
 }
 
@@ -113,7 +90,7 @@ pub fn answers(scratch: &Scratch, run: &str) -> Vec<(String, String)> {
 pub fn assert_followed(scratch: &Scratch, run: &str) {
     let summary = scratch.json(&format!("{run}/summary.json"));
     let requests = scratch.table(&format!("{run}/requests.parquet"));
-    assert_eq!(doubts(&summary), [&Value::Null; 0]);
+    assert_eq!(probe_warnings(&summary), [&Value::Null; 0]);
     assert_eq!(rows(&summary["probed"]).count(), rows(&summary["results"]).count());
     for level in rows(&summary["probed"]) {
         let own =
