@@ -1,6 +1,6 @@
 """Installs what abreast's scripts need into a cache folder, then hands over to the real command.
 
-Runs on the machine's own Python with the standard library alone. `conda_create.py` and
+Runs on the machine's own Python with the standard library alone. `conda.py` and
 `convert.py` are the exceptions: they run as programs of their own, with their libraries.
 """
 
@@ -12,6 +12,7 @@ if sys.version_info[:2] < (3, 10):  # noqa: UP036
 
 import benchmarks
 import linters
+import packages
 import peers
 import quickstart
 import slow
@@ -27,6 +28,7 @@ COMMANDS = {
     "measure": benchmarks.main,
     "linters": linters.main,
     "targets": targets.main,
+    "lock": packages.write_lock,
 }
 
 
@@ -43,7 +45,7 @@ def main(arguments: list[str]) -> int:
         say(str(from_os_error(error)))
         return 1
     except KeyboardInterrupt:
-        say("\nInterrupted. Run the same command again to carry on.")
+        say("\nInterrupted. Run the same command again to continue.")
         return 130
     return 0
 

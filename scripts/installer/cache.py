@@ -1,4 +1,4 @@
-"""The cache folder: a part in it is either whole and stamped, or is built again.
+"""The cache folder. Each part in it is stamped once it is complete, and is otherwise built again.
 
 Parts are built in place, not renamed into place, because conda packages record their own path.
 """
@@ -31,7 +31,7 @@ class Part:
     recipe: Sequence[str | Path]
     build: Callable[["Cache", Path], None]
     can_resume: bool = False
-    """Whether `build` can carry on in the folder that an interrupted one left."""
+    """Whether `build` can continue in the folder that an interrupted one left."""
 
 
 class Cache:
@@ -90,7 +90,7 @@ class Cache:
                 fcntl.flock(lock, fcntl.LOCK_UN)
 
     def _claim(self) -> None:
-        """Parts are deleted to be rebuilt, which must never hit someone's own `vllm` folder."""
+        """Refuses a folder with other files, since rebuilding a part deletes its subfolder."""
         self.root.mkdir(parents=True, exist_ok=True)
         if any(self.root.iterdir()) and not (self.root / LOCK).exists():
             raise SetupError(
@@ -100,7 +100,7 @@ class Cache:
         (self.root / LOCK).touch()
 
     def _install(self, part: Part, folder: Path) -> None:
-        # The stamp goes first, so that a half-deleted part never passes for a whole one.
+        # The stamp goes first, so that a half-deleted part is never taken for a complete one.
         (folder / STAMP).unlink(missing_ok=True)
         resumes = part.can_resume and is_stamped(STARTED, part, folder)
         if folder.exists() and not resumes:
@@ -111,7 +111,7 @@ class Cache:
                 f"{part.title} needs about {part.megabytes} MB, and {self.root} has {free} MB free",
                 f"free some space, or {MOVE_THE_CACHE}",
             )
-        verb = "Carrying on installing" if resumes else "Installing"
+        verb = "Continuing to install" if resumes else "Installing"
         say(f"{verb} {part.title} into {folder} (about {part.megabytes} MB)")
         started = time.monotonic()
         folder.mkdir(exist_ok=True)

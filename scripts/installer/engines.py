@@ -11,18 +11,10 @@ from pathlib import Path
 import packages
 import steps
 from cache import Cache, Part
+from conda_specs import LLAMA_BUILD, SPECS
 from messages import SetupError, say
 
-LLAMA_BUILD = "9222"
 VLLM_VERSION = "0.32.0"
-# The wheel asks for torch==2.13.0+cpu, which only PyTorch's own index has: the same release.
-VLLM_SPECS = (
-    *packages.PYTHON,
-    "pytorch ==2.13.0 cpu_mkl*",
-    "torchvision ==0.28.0",
-    "numpy ==2.3.5",
-    "libnuma ==2.0.18",
-)
 VLLM_PINS = (packages.PINS / "vllm-wheel.txt", packages.PINS / "vllm.txt")
 VLLM_ENV = {
     "VLLM_HOST_IP": "127.0.0.1",
@@ -57,17 +49,17 @@ class Kind:
     program: str
     variable: str
     part: Part
-    lacking: Callable[[], str | None]
+    missing_requirement: Callable[[], str | None]
     """What our build needs and this machine does not have."""
 
 
-def llama_lacking() -> str | None:
+def llama_missing_requirement() -> str | None:
     if platform.system() == "Darwin" or platform.libc_ver()[0] == "glibc":
         return None
     return "macOS, or Linux with glibc"
 
 
-def vllm_lacking() -> str | None:
+def vllm_missing_requirement() -> str | None:
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         return "Linux on x86-64"
     libc, version = platform.libc_ver()
@@ -80,7 +72,7 @@ def vllm_lacking() -> str | None:
 
 def build_vllm(cache: Cache, folder: Path) -> None:
     say(COMMUNITY_NOTICE)
-    packages.conda_create(cache, folder, VLLM_SPECS)
+    packages.conda_create(cache, "vllm", folder)
     for pins in VLLM_PINS:
         packages.pip_install(cache, folder, pins)
     # `vllm serve` looks its version up under the name "vllm", which this wheel does not register.
@@ -98,17 +90,15 @@ LLAMA = Kind(
     name="llama.cpp",
     program="llama-server",
     variable="ABREAST_LLAMA_SERVER",
-    part=packages.environment(
-        "llama.cpp", f"llama.cpp b{LLAMA_BUILD}", 1000, [f"llama.cpp =={LLAMA_BUILD} cpu*"]
-    ),
-    lacking=llama_lacking,
+    part=packages.environment("llama.cpp", f"llama.cpp b{LLAMA_BUILD}", 1000),
+    missing_requirement=llama_missing_requirement,
 )
 VLLM = Kind(
     name="vLLM",
     program="vllm",
     variable="ABREAST_VLLM",
-    part=Part("vllm", f"vLLM {VLLM_VERSION}", 2900, [*VLLM_SPECS, *VLLM_PINS], build_vllm),
-    lacking=vllm_lacking,
+    part=Part("vllm", f"vLLM {VLLM_VERSION}", 2900, [*SPECS["vllm"], *VLLM_PINS], build_vllm),
+    missing_requirement=vllm_missing_requirement,
 )
 
 
@@ -125,9 +115,9 @@ def users_own(kind: Kind) -> Engine | None:
 
 
 def require_support(kind: Kind, fix: str) -> None:
-    if lacking := kind.lacking():
+    if missing := kind.missing_requirement():
         machine = f"{platform.system()} on {platform.machine()}"
-        raise SetupError(f"the pinned {kind.name} needs {lacking}, and this is {machine}", fix)
+        raise SetupError(f"the pinned {kind.name} needs {missing}, and this is {machine}", fix)
 
 
 def pinned(cache: Cache, kind: Kind) -> Engine:
@@ -135,7 +125,7 @@ def pinned(cache: Cache, kind: Kind) -> Engine:
     return Engine(cache.root / kind.part.name / "bin" / kind.program, Origin.PREBUILT, kind.part)
 
 
-def ours(cache: Cache, kind: Kind) -> Engine:
+def install_pinned(cache: Cache, kind: Kind) -> Engine:
     """Our prebuilt engine, after installing it if need be."""
     cache.get(kind.part)
     return pinned(cache, kind)

@@ -28,7 +28,7 @@ def run_together(jobs: Mapping[str, Callable[[], object]]) -> dict[str, object]:
         else:
             outcomes.put((name, None))
 
-    with endings_as_interrupts():
+    with signals_as_interrupts():
         try:
             for name in jobs:
                 # A daemon, so that a stalled download cannot hold up Ctrl-C.
@@ -60,11 +60,11 @@ def wait(running: list[str], outcomes: queue.Queue[Outcome]) -> None:
 
 
 @contextmanager
-def endings_as_interrupts() -> Iterator[None]:
-    """The jobs' programs are out of the terminal's reach, so its signals must be passed on."""
-    endings = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+def signals_as_interrupts() -> Iterator[None]:
+    """The jobs' programs are in sessions of their own, so the terminal's signals miss them."""
+    signals = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
     # Under nohup, SIGHUP is ignored and must stay so.
-    taken = [number for number in endings if signal.getsignal(number) == signal.SIG_DFL]
+    taken = [number for number in signals if signal.getsignal(number) == signal.SIG_DFL]
     for number in taken:
         signal.signal(number, signal.default_int_handler)
     try:

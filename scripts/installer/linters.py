@@ -3,17 +3,9 @@
 import packages
 from cache import Cache
 
-LINTERS = packages.environment(
-    "linters",
-    "ruff, mypy and ShellCheck",
-    450,
-    [*packages.PYTHON, "shellcheck ==0.11.0"],
-    # The others hold the libraries whose types mypy checks our calls against.
-    [
-        packages.PINS / name
-        for name in ("linters.txt", "converter.txt", "rattler.txt", "readers.txt")
-    ],
-)
+# The last three hold the libraries whose types mypy checks our calls against.
+PINS = ["linters.txt", "converter.txt", "rattler.txt", "readers.txt"]
+LINTERS = packages.environment("linters", "ruff, mypy and ShellCheck", 450, PINS)
 
 
 def main(_: list[str]) -> None:

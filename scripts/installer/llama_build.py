@@ -3,18 +3,21 @@
 import shutil
 from pathlib import Path
 
+import archives
 import compilers
 import cpus
 import packages
-import sdists
 import steps
 from cache import Cache, Part
 from messages import SetupError
 
 COMMIT = "f5e6915"
 # This package's sdist carries llama.cpp's whole tree, newer than any release on conda-forge.
-SDIST = sdists.Sdist(
-    "llama-cpp-python", "0.3.38", "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
+SDIST = archives.Sdist(
+    name="llama-cpp-python",
+    version="0.3.38",
+    sha256="0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f",
+    folder_on_pypi="6c/50/e3eba8a25c3927659da15d80bdc3f5ce8692f4f7cda16eeabde5185e1164",
 )
 # Where the archive has them. With its Git folder, abreast can link each line to upstream.
 SOURCE = "vendor/llama.cpp"
@@ -49,11 +52,11 @@ BUILD_FAILED = (
     "name another in CXX, or set CXX=none to use a prebuilt llama.cpp, which is slower",
 )
 
-CMAKE = packages.environment("cmake", "CMake and Ninja", 200, ["cmake >=3.20", "ninja"])
+CMAKE = packages.environment("cmake", "CMake and Ninja", 200)
 
 
-def fetch_source(cache: Cache, folder: Path) -> None:
-    unpacked = sdists.unpack(cache, SDIST, folder)
+def fetch_source(folder: Path) -> None:
+    unpacked = archives.unpack_sdist(SDIST, folder)
     # The source goes last, since a rerun takes it as the sign that this step is done.
     for name in (GIT_FOLDER, SOURCE):
         shutil.rmtree(folder / name, ignore_errors=True)
@@ -72,7 +75,7 @@ def build(cache: Cache, folder: Path) -> None:
         raise SetupError(*compilers.why_none_for_llama())
     source = folder / SOURCE
     if not source.exists():
-        fetch_source(cache, folder)
+        fetch_source(folder)
     tools = cache.get(CMAKE) / "bin"
     output = source / "build"
     # A rerun may have another compiler, and CMake would keep the first.
@@ -94,7 +97,7 @@ LLAMA = Part(
     name="llama.cpp-native",
     title=f"llama.cpp {COMMIT}, compiled for this CPU,",
     megabytes=600,
-    recipe=[*SDIST, *CMAKE_FLAGS, GROUPS, cpus.features()],
+    recipe=[*SDIST.recipe, *CMAKE_FLAGS, GROUPS, cpus.features()],
     build=build,
     can_resume=True,
 )

@@ -11,7 +11,11 @@ NO_NETWORK = (
     "a download server could not be reached",
     "check the network and HTTPS_PROXY, then run this again; finished parts are kept",
 )
-UNKNOWN = ("see its output above", "run this again once that is put right; finished parts are kept")
+WRONG_HASH = (
+    "a download is not the file that was pinned",
+    "check which mirror or proxy serves it; do not use that file",
+)
+UNKNOWN = ("see its output above", "fix that, then run this again; finished parts are kept")
 
 # The first match wins: a download that fails on a certificate also reports a failed connection.
 SYMPTOMS = {
@@ -20,9 +24,10 @@ SYMPTOMS = {
         "a download server's certificate is not trusted",
         "set SSL_CERT_FILE to a bundle that holds your network's certificate authority",
     ),
-    r"do not match the hashes|checksum mismatch|hash mismatch": (
-        "a download is not the file that was pinned",
-        "check which mirror or proxy serves it; do not use that file",
+    r"do not match the hashes|checksum mismatch|hash mismatch": WRONG_HASH,
+    r"conda.lock is out of date": (
+        "conda_specs.py was changed, and conda.lock was not",
+        "run `python3 scripts/installer lock`",
     ),
     r"name resolution|name or service not known|dns error|connection (refused|reset)|timed out"
     r"|network is unreachable|error sending request|connect(ion)?error|proxyerror"

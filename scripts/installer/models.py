@@ -13,7 +13,7 @@ NAMES = ("smol", "tiny")
 PROGRAM = packages.HERE / "convert.py"
 
 CONVERTER = packages.environment(
-    "converter", "the model converter", 300, packages.PYTHON, [packages.PINS / "converter.txt"]
+    "converter", "the model converter", 300, ["converter.txt"], base="python"
 )
 
 

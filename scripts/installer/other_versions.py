@@ -2,25 +2,26 @@
 
 from pathlib import Path
 
+import archives
 import llama_build
 import packages
-import sdists
 from cache import Cache, Part
+from conda_specs import OLD_LLAMA_BUILD
 
-OLD_BUILD = "8646"
-NEW_VLLM = sdists.Sdist(
-    "vllm", "0.35.0", "758a8282ddf63ef398bed8a94f4721f7030c97b87a9224ff3fae7039d83a538a"
+NEW_VLLM = archives.Sdist(
+    name="vllm",
+    version="0.35.0",
+    sha256="758a8282ddf63ef398bed8a94f4721f7030c97b87a9224ff3fae7039d83a538a",
+    folder_on_pypi="64/c3/9929190a0ccfb44c3f70183decc1d10a1189b0b9547aa347b6a79479a5c1",
 )
 
 
-def unpack_vllm(cache: Cache, folder: Path) -> None:
-    sdists.unpack(cache, NEW_VLLM, folder).rename(folder / "source")
+def unpack_vllm(_: Cache, folder: Path) -> None:
+    archives.unpack_sdist(NEW_VLLM, folder).rename(folder / "source")
 
 
-OLD_LLAMA = packages.environment(
-    "llama.cpp-old", f"llama.cpp b{OLD_BUILD}", 1000, [f"llama.cpp =={OLD_BUILD} cpu*"]
-)
-VLLM_SOURCE = Part("vllm-source", "the newest vLLM's source", 200, NEW_VLLM, unpack_vllm)
+OLD_LLAMA = packages.environment("llama.cpp-old", f"llama.cpp b{OLD_LLAMA_BUILD}", 1000)
+VLLM_SOURCE = Part("vllm-source", "the newest vLLM's source", 200, NEW_VLLM.recipe, unpack_vllm)
 
 
 def prepare(cache: Cache) -> dict[str, str]:

@@ -21,7 +21,7 @@ BENCHES = cargo.PROJECT / "benches"
 
 # Only vllm-bench's mm-processor command needs crates from git, so it is left out.
 # The serving benchmark is unchanged.
-CUTS = {
+SOURCE_EDITS = {
     "Cargo.toml": [
         (r"^members = \[.*?\]", 'members = ["src/bench", "src/build-info", "src/tracing"]'),
         (r"^\[patch.crates-io\]\npcre2[^\n]*\n", ""),
@@ -44,9 +44,9 @@ def build_vllm_bench(cache: Cache, folder: Path) -> None:
     source = Path(
         shutil.copytree(cache.get(other_versions.VLLM_SOURCE) / "source/rust", folder / "source")
     )
-    for name, cuts in CUTS.items():
+    for name, edits in SOURCE_EDITS.items():
         text = (source / name).read_text()
-        for pattern, replacement in cuts:
+        for pattern, replacement in edits:
             text = re.sub(pattern, replacement, text, flags=re.S | re.M)
         (source / name).write_text(text)
     build: steps.Command = [cargo.find(), "build", "--release", "-p", "vllm-bench"]
@@ -62,7 +62,7 @@ def build_vllm_bench(cache: Cache, folder: Path) -> None:
 
 
 def build_aiperf(cache: Cache, folder: Path) -> None:
-    packages.conda_create(cache, folder, packages.PYTHON)
+    packages.conda_create(cache, "python", folder)
     steps.run(
         cache,
         "fetching it",
@@ -71,7 +71,11 @@ def build_aiperf(cache: Cache, folder: Path) -> None:
 
 
 VLLM_BENCH = Part(
-    "vllm-bench", "vllm-bench", 2000, [*other_versions.NEW_VLLM, repr(CUTS)], build_vllm_bench
+    "vllm-bench",
+    "vllm-bench",
+    2000,
+    [*other_versions.NEW_VLLM.recipe, repr(SOURCE_EDITS)],
+    build_vllm_bench,
 )
 AIPERF = Part("aiperf", f"aiperf {AIPERF_VERSION}", 1200, [AIPERF_VERSION], build_aiperf)
 
@@ -95,15 +99,15 @@ def main(arguments: list[str]) -> None:
         *arguments,
     ]
     if {"--help", "-h"} & set(arguments):
-        steps.become(driver, {})
+        steps.exec_command(driver, {})
     programs = {"ABREAST": os.environ.get("ABREAST") or cargo.build(), "RIG": str(build_rig())}
     if "--alone" not in arguments:
         programs |= {
             "VLLM_BENCH": str(cache.get(VLLM_BENCH) / "vllm-bench"),
-            "VLLM": str(engines.ours(cache, engines.VLLM).program),
+            "VLLM": str(engines.install_pinned(cache, engines.VLLM).program),
             "AIPERF": str(cache.get(AIPERF) / "bin/aiperf"),
             "TOKENIZER": str(cache.get(models.MODELS) / "tiny"),
             "PEERS": f"vllm-bench {other_versions.NEW_VLLM.version}, vLLM {engines.VLLM_VERSION}, "
             f"aiperf {AIPERF_VERSION}",
         }
-    steps.become(driver, programs)
+    steps.exec_command(driver, programs)

@@ -15,6 +15,7 @@ import llama_build
 import models
 import steps
 from cache import Cache, Part
+from conda_specs import LLAMA_BUILD
 from engines import Engine, Origin
 from messages import say
 
@@ -26,9 +27,9 @@ DOWNLOAD_MINUTES = 2
 STUDY_MINUTES = 10
 
 NO_COMPILER_NOTICE = f"""\
-Note: {{cause}}, so llama.cpp will be conda-forge's prebuilt b{engines.LLAMA_BUILD}.
+Note: {{cause}}, so llama.cpp will be conda-forge's prebuilt b{LLAMA_BUILD}.
   On x86-64 it lacks AVX and all later vector instructions, which can halve its speed, and the
-  report will flag the contest as unfair. Its traces have no line numbers.
+  report will flag the comparison as unfair. Its traces have no line numbers.
   fix: {{fix}}, and run this again"""
 EAGER_NOTICE = """\
 Note: PyTorch has no C++20 compiler with OpenMP, so vLLM will run in eager mode, which is slower.
@@ -45,7 +46,7 @@ def main(arguments: list[str]) -> None:
     if arguments == QUICK_STUDY:
         say(f"The quick study takes about {STUDY_MINUTES} minutes. Keep the machine idle for it.")
     say(f"$ {shlex.join(command)}")
-    steps.become(command, {})
+    steps.exec_command(command, {})
 
 
 def needs_lineup(arguments: list[str]) -> bool:
@@ -55,7 +56,7 @@ def needs_lineup(arguments: list[str]) -> bool:
 
 def prepare(cache: Cache, is_quick_study: bool) -> tuple[str, Path]:
     """Builds and installs what is missing. Returns abreast, and the lineup of the real model."""
-    # Whatever rules this machine out is found before anything is downloaded.
+    # An unsupported machine is refused before anything is downloaded.
     cargo.find()
     llama = own_or_supported(engines.LLAMA) or our_llama(cache)
     vllm = own_or_supported(engines.VLLM) or engines.pinned(cache, engines.VLLM)

@@ -1,4 +1,4 @@
-"""Runs other programs: an install step quietly into the log, or the final command in our place."""
+"""Runs other programs: an install step, with its output in the log, or the final command."""
 
 import os
 import shlex
@@ -19,7 +19,14 @@ HEARTBEAT_SECONDS = 30
 SHOWN_LINES = 12
 
 # These would mix the user's packages into ours, or send ours elsewhere.
-LEAKS = ("PYTHONPATH", "PYTHONHOME", "PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PIP_CONSTRAINT")
+UNSET_VARIABLES = (
+    "PYTHONPATH",
+    "PYTHONHOME",
+    "PIP_TARGET",
+    "PIP_PREFIX",
+    "PIP_ROOT",
+    "PIP_CONSTRAINT",
+)
 
 
 def run(
@@ -67,7 +74,7 @@ def wait_with_heartbeat(child: children.Child) -> int:
 
 
 def environment() -> dict[str, str]:
-    inherited = {name: value for name, value in os.environ.items() if name not in LEAKS}
+    inherited = {name: value for name, value in os.environ.items() if name not in UNSET_VARIABLES}
     # pip and Node each take a private certificate authority from a variable of their own.
     bundle = os.environ.get("SSL_CERT_FILE")
     trust = {"PIP_CERT": bundle, "NODE_EXTRA_CA_CERTS": bundle} if bundle else {}
@@ -85,7 +92,7 @@ def output_of(command: Command) -> str | None:
         return None
 
 
-def become(command: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
+def exec_command(command: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
     """Replaces this process, so that signals and the exit status are the command's own."""
     # Python ignores these, and ignoring would be inherited.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):

@@ -1,4 +1,4 @@
-"""Type-checks abreast for systems that it is not tested on, with the oldest Rust it takes."""
+"""Type-checks abreast for systems that it is not tested on, with its oldest supported Rust."""
 
 import json
 import os
@@ -8,18 +8,10 @@ from pathlib import Path
 import packages
 from cache import Cache
 from cargo import PROJECT
+from conda_specs import RUST_TARGETS
 from messages import SetupError, say
 
-VERSION = "1.93.1"
-TARGETS = ("aarch64-apple-darwin", "aarch64-unknown-linux-gnu")
-
-# A standard library suits only the very compiler that built it, so the compiler comes along.
-RUST = packages.environment(
-    "rust",
-    "Rust with the standard libraries of macOS and Arm Linux",
-    2000,
-    [f"{name} =={VERSION}" for name in ("rust", *(f"rust-std-{target}" for target in TARGETS))],
-)
+RUST = packages.environment("rust", "Rust with the standard libraries of macOS and Arm Linux", 2000)
 
 
 def native_libraries(cargo: Path, target: str, env: dict[str, str]) -> list[str]:
@@ -37,11 +29,11 @@ def main(_: list[str]) -> None:
     cargo, env = programs / "cargo", {**os.environ, "RUSTC": str(programs / "rustc")}
     command = [str(cargo), "check", "--locked", "--all-targets"]
     command += ["--target-dir=target/other-systems"]
-    for target in TARGETS:
+    for target in RUST_TARGETS:
         command += ["--target", target]
         # Nothing is linked, so their build scripts are skipped, and no C cross-compiler is needed.
         for library in native_libraries(cargo, target, env):
             command += ["--config", f"target.{target}.{library}.rustc-link-lib=[]"]
-    say(f"Type-checking for {' and '.join(TARGETS)}")
+    say(f"Type-checking for {' and '.join(RUST_TARGETS)}")
     os.chdir(PROJECT)
     os.execve(cargo, command, env)

@@ -22,9 +22,9 @@ RECORDING_TESTS = ("real_recordings::",)
 SLOW_TESTS = ("slurm::", "tracing::other_versions::")
 
 READERS = packages.environment(
-    "readers", "pyarrow, DuckDB and openai", 500, packages.PYTHON, [packages.PINS / "readers.txt"]
+    "readers", "pyarrow, DuckDB and openai", 500, ["readers.txt"], base="python"
 )
-OLLAMA = packages.environment("ollama", "Ollama", 100, ["ollama ==0.24.0 cpu*"])
+OLLAMA = packages.environment("ollama", "Ollama", 100)
 
 
 def main(arguments: list[str]) -> None:
@@ -81,7 +81,8 @@ def prepare() -> dict[str, str]:
     for kind in (engines.LLAMA, engines.VLLM):
         engines.require_support(kind, "run plain `cargo test`, which needs no engine")
     cache = Cache()
-    llama, vllm = engines.ours(cache, engines.LLAMA), engines.ours(cache, engines.VLLM)
+    llama = engines.install_pinned(cache, engines.LLAMA)
+    vllm = engines.install_pinned(cache, engines.VLLM)
     lineup = lineups.write(cache, llama, vllm, eager=True, prefix="test-")
     if (path := browser.search_path(cache)) != os.environ.get("PATH"):
         variables["PATH"] = path
