@@ -85,7 +85,7 @@ fn repeats_are_interleaved_and_each_has_its_own_draws_which_are_the_same_on_ever
 }
 
 #[test]
-fn one_repeat_calls_no_gap_real() {
+fn one_repeat_gives_no_interval_and_no_verdict() {
     let scratch = Scratch::new().with_workload().with_mocks(&[("a", "--tpot 1ms"), ("b", "--tpot 30ms")]);
     run(&scratch, "w.toml", "").exits(0);
     let point = &scratch.found("scaling")[0]["pairs"][0]["points"][0];
@@ -93,7 +93,7 @@ fn one_repeat_calls_no_gap_real() {
 }
 
 #[test]
-fn greedy_answers_part_at_the_planted_token() {
+fn greedy_answers_diverge_at_the_planted_token() {
     let scratch = Scratch::new().with_mocks(&[
         ("a", "--tpot 1ms"),
         ("same", "--tpot 1ms --tokens-per-event 3"),
@@ -262,7 +262,7 @@ fn the_depth_table_counts_only_the_prompt_beyond_the_depth_and_no_model_load() {
 }
 
 #[test]
-fn a_planted_load_time_is_the_cold_starts_load() {
+fn a_planted_model_load_time_shows_in_the_cold_start() {
     let scratch = Scratch::new().with_workload().with_mocks(&[("a", "--load-time 1500ms")]);
     run(&scratch, "w.toml", "").exits(0);
     let found = &scratch.found("cold_start")[0];
@@ -273,7 +273,7 @@ fn a_planted_load_time_is_the_cold_starts_load() {
 }
 
 #[test]
-fn the_search_finds_each_engines_slots_and_only_a_hopeless_engine_fails_the_gate() {
+fn the_search_finds_each_engines_slots_and_exits_with_1_only_if_no_load_meets_the_slo() {
     let scratch = Scratch::new().with_mocks(&[("three", "--slots 3 --tpot 100ms"), ("five", "--slots 5 --tpot 100ms")]);
     let slo = "slo = { ttft = \"500ms\", search = true }";
     scratch.write(
@@ -299,7 +299,7 @@ fn the_search_finds_each_engines_slots_and_only_a_hopeless_engine_fails_the_gate
 }
 
 #[test]
-fn each_uneven_condition_is_named() {
+fn each_unfair_condition_fails_its_check() {
     let scratch = Scratch::new().with_workload();
     let (a, b) = (scratch.mock("--kv-tokens 4096"), scratch.mock("--kv-tokens 8192 --fault short:2"));
     let entry = |name: &str, url: &str, facts: &str| {

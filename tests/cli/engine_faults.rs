@@ -1,4 +1,4 @@
-//! Engines that die, hang, restart or never become ready; and that none outlives abreast.
+//! Engines that die, hang, restart or never become ready; and that no engine outlives abreast.
 
 use rustix::process::Signal;
 use serde_json::json;

@@ -31,7 +31,7 @@ fn commands(page: &str) -> Vec<String> {
     found
 }
 
-/// The same command against `url` and `mocks.toml`, and short. One that would go on for ever, or wait for another,
+/// The same command against `url` and `mocks.toml`, and short. One that would never end, or wait for another,
 /// is only parsed.
 fn shortened(command: &str, url: &str) -> String {
     let mut words: Vec<String> =

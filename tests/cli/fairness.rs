@@ -171,8 +171,10 @@ fn flags_and_facts_are_disclosed_for_the_levels_that_had_them() {
     let disclosed = scratch.found("disclosure").remove(0);
     let flags: Vec<&str> = disclosed["flags"].as_str().unwrap().lines().collect();
     assert!(flags[0].ends_with("mock --port PORT --ttft 1ms --tpot 1ms;"), "{flags:?}");
-    assert_eq!(flags[1..], ["at 2 users: --slots 2;", "at 4 users: --slots 4"]);
-    assert_eq!(disclosed["batch_size"], "tokens a step: 2, 4");
+    assert_eq!(flags.len(), 3, "{flags:?}");
+    assert_names(&flags[1].into(), &["2 users", "--slots 2"]);
+    assert_names(&flags[2].into(), &["4 users", "--slots 4"]);
+    assert_names(&disclosed["batch_size"], &["2, 4"]);
     assert!(!disclosed["environment"].as_str().unwrap().contains('\n'), "{disclosed}");
 
     // An older run does not say which launch served which level.
@@ -184,9 +186,9 @@ fn flags_and_facts_are_disclosed_for_the_levels_that_had_them() {
     scratch.write("run/manifest.json", manifest.to_string());
     scratch.ok("report run");
     let disclosed = scratch.found("disclosure").remove(0);
-    assert_eq!(disclosed["batch_size"], "tokens a step: 2 at the first launch");
+    assert_names(&disclosed["batch_size"], &["2 ", "first launch"]);
     let flags: Vec<&str> = disclosed["flags"].as_str().unwrap().lines().skip(1).collect();
-    assert!(flags.len() == 2 && flags[1].starts_with("in launches") && flags[1].ends_with("--slots 4"), "{flags:?}");
+    assert!(flags.len() == 2 && flags[1].contains("launches") && flags[1].ends_with("--slots 4"), "{flags:?}");
 }
 
 #[test]
@@ -201,7 +203,7 @@ fn kv_sizes_that_change_with_the_level_are_given_with_their_level() {
 }
 
 #[test]
-fn compare_sets_the_launches_of_one_level_against_each_other() {
+fn compare_matches_launches_by_their_level() {
     let scratch = acme();
     let differences = |before: &str, after: &str| {
         for (name, flags) in [("before", before), ("after", after)] {

@@ -109,7 +109,7 @@ fn running_out_of_file_descriptors_anyway_is_not_charged_to_the_engine() {
 }
 
 #[test]
-fn a_strangers_folder_makes_abreast_neither_run_nor_overwrite_anything() {
+fn an_untrusted_run_folder_cannot_run_a_command_or_overwrite_a_file() {
     let scratch = Scratch::new().with_workload();
     killed_run(&scratch);
     scratch.write("precious", "mine");

@@ -40,7 +40,7 @@ pub fn project_path(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
-/// Waits for what must happen. The limit is far above what even a loaded machine needs.
+/// Polls until `has_happened`. The time limit only ends a hung test, and is far above what a loaded machine needs.
 #[track_caller]
 pub fn eventually(what: &str, mut has_happened: impl FnMut() -> bool) {
     let deadline = Instant::now() + Duration::from_secs(400);
@@ -204,7 +204,7 @@ impl Scratch {
         Started::of(&mut self.command(line))
     }
 
-    /// Waits until the journal in `run` holds `text` that many times. Outcomes stand there as `"outcome":"ok"`.
+    /// Waits until the journal in `run` holds `text` that many times. Outcomes are written as `"outcome":"ok"`.
     #[track_caller]
     pub fn await_journal(&self, run: &str, text: &str, times: usize) {
         let journal = || std::fs::read(self.path(run).join("journal.bin")).unwrap_or_default();
@@ -249,14 +249,14 @@ impl Scratch {
         .stdout
     }
 
-    /// Opens a report's file or address in Chromium, which must find no problem, and gives what it saw.
+    /// Opens a report's file or address in Chromium, which must find no problem, and returns what it saw.
     #[track_caller]
     pub fn browse(&self, report: &str, flags: &[&str]) -> Value {
         let mut command = Command::new(project_path("scripts/report-check"));
         Output::of(command.arg(report).args(flags).current_dir(self.folder.path())).exits(0).json()
     }
 
-    /// Imports a trace into the real Perfetto, which must find no error, and gives each query's rows.
+    /// Imports a trace into the real Perfetto, which must find no error, and returns each query's rows.
     #[track_caller]
     pub fn perfetto(&self, trace: &str, queries: &[&str]) -> Vec<Vec<Value>> {
         let mut command = Command::new(project_path("scripts/perfetto-check"));
@@ -359,7 +359,7 @@ impl Drop for Started {
     }
 }
 
-/// One that has ended counts as gone, even if nothing has collected it.
+/// A zombie counts as ended.
 pub fn is_alive(pid: u32) -> bool {
     let state = Output::of(Command::new("ps").args(["-o", "stat=", "-p", &pid.to_string()])).stdout;
     !state.trim().is_empty() && !state.trim().starts_with('Z')

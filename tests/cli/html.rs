@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::harness::{Scratch, Server, assert_names};
 use crate::scripted::Scripted;
 
-/// It would act in a page, in Markdown and in a spreadsheet. `<u>` and `<img>` stand nowhere in a report.
+/// Unescaped, it would be markup in HTML, Markdown and a spreadsheet. A report has no `<u>` or `<img>` of its own.
 const MARKUP: &str = "=1+1;@x </title></style></script><u>x</u><img src=x onerror=alert(1)>\"'|[a](b)\n# h\u{1b}[2J";
 
 const WORKLOAD: &str = "
@@ -128,7 +128,7 @@ fn markup_stays_text_in_every_export() {
 }
 
 #[test]
-fn links_in_a_strangers_folder_are_replaced_and_not_followed() {
+fn links_in_an_untrusted_folder_are_replaced_and_not_followed() {
     let scratch = Scratch::new();
     run_on(&scratch, &["--tpot 1ms"], "");
     std::fs::create_dir(scratch.path("mine")).unwrap();
@@ -204,7 +204,7 @@ fn over_ssh_open_says_what_to_forward() {
 }
 
 #[test]
-fn open_refuses_what_is_no_run_or_no_web_address() {
+fn open_refuses_a_missing_run_and_a_perfetto_address_that_is_not_http() {
     let scratch = Scratch::new();
     scratch.run("open nowhere").exits(2).says("nowhere");
     scratch.run("open nowhere --perfetto javascript:alert(1)").exits(2).says("http://");

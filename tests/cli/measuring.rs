@@ -150,7 +150,7 @@ fn the_only_cache_hits_are_the_planned_ones() {
 }
 
 #[test]
-fn each_way_to_meet_a_full_cache_shows_in_the_requests() {
+fn each_policy_for_a_full_cache_shows_in_the_requests() {
     let scratch = Scratch::new().with_workload();
     let ways = ["queue", "preempt", "cut", "reject", "fail"];
     // Either request fits, and the two together do not.
@@ -167,7 +167,7 @@ fn each_way_to_meet_a_full_cache_shows_in_the_requests() {
 }
 
 #[test]
-fn gaps_between_events_are_not_passed_off_as_gaps_between_tokens() {
+fn gaps_between_events_of_several_tokens_are_not_reported_as_itl() {
     let scratch = Scratch::new().with_workload();
     let mock = scratch.mock("--tokens-per-event 5 --tpot 40ms");
     scratch.replay(&mock.url, "").exits(0);

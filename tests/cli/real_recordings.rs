@@ -51,7 +51,7 @@ fn inspect_gives_the_figures_that_a_separate_script_computed() {
     }
 }
 
-/// Every engine served every request at its planned lengths. Gives vLLM's rows.
+/// Every engine served every request at its planned lengths. Returns vLLM's rows.
 #[track_caller]
 fn served_as_planned(rows: &[Value], level: i64) -> Vec<Value> {
     let of = |engine: &str| -> Vec<Value> {

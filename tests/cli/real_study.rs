@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use crate::harness::{Scratch, column, int};
 use crate::installed;
 
+/// The entry of the list `key` in `summary.json` for one engine and level.
 fn of(scratch: &Scratch, key: &str, engine: &str, label: &str) -> Value {
     let levels = scratch.json("run/manifest.json")["levels"].take();
     let is_it = |found: &Value| found["engine"] == engine && levels[int(&found["level"]) as usize]["label"] == label;
@@ -25,6 +26,8 @@ fn reuse_and_exhaustion_agree_with_the_engines_own_counts() {
     // Pinned, for the fairness check `device`.
     let vllm = installed::without_worker_process(installed::pinned_entry("vllm"));
     installed::write_lineup(&scratch, vec![installed::pinned_entry("llama.cpp"), vllm]);
+    // 4, 6 and 8 slots all divide this pool evenly, so only the exhaustion experiment launches vLLM again.
+    scratch.write("lineup.toml", scratch.read("lineup.toml").replace("kv_tokens = 16384", "kv_tokens = 12288"));
     scratch.ok(&format!("study --quick --only greedy,reuse,exhaustion,trace --lineup lineup.toml --out run {sizes}"));
 
     let mut rows = scratch.table("run/reuse.parquet");

@@ -17,7 +17,7 @@ pub fn recorder(scratch: &Scratch, upstream: &str, flags: &str) -> Server {
     scratch.serve(&format!("record --port 0 --upstream {upstream} --out rec.jsonl {flags}"))
 }
 
-/// Presses Ctrl-C, and gives the exit code and the rest of stdout.
+/// Presses Ctrl-C, and returns the exit code and the rest of stdout.
 pub fn stop(mut recorder: Server) -> (Option<i32>, String) {
     kill_process(Pid::from_child(&recorder.child), Signal::INT).unwrap();
     let said = std::io::read_to_string(recorder.child.stdout.take().unwrap()).unwrap();
@@ -45,7 +45,7 @@ fn post(recorder: &Server, path: &str, body: &Value) -> String {
     std::io::read_to_string(send(recorder, path, &body.to_string())).unwrap()
 }
 
-/// Asks the mock, and gives the answer's text. A word is one of its tokens.
+/// Asks the mock, and returns the answer's text. A word is one of its tokens.
 fn chat(recorder: &Server, messages: &[(&str, &str)], tokens: u32) -> String {
     let messages: Vec<Value> = messages.iter().map(|(role, text)| json!({"role": role, "content": text})).collect();
     let body =

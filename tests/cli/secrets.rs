@@ -25,7 +25,7 @@ fn assert_no_key(scratch: &Scratch, output: &Output) {
     }
 }
 
-/// Repeats all that it was sent, in errors, in a metric's label, and where a long message is cut.
+/// Echoes the request in its errors, in a metric's label, and at the place where a long message is truncated.
 fn echoing_server() -> Scripted {
     Scripted::start(|asked, peer| {
         let all = format!("{} {:?} {}", asked.path, asked.headers.values(), asked.body["user_key"]).replace('"', "");

@@ -34,7 +34,7 @@ fn play(script: &Value, piece_bytes: usize, peer: &mut Peer) -> std::io::Result<
 }
 
 #[test]
-fn every_awkward_stream_is_read_rightly_whole_and_in_pieces() {
+fn every_awkward_stream_is_read_correctly_whole_and_in_pieces() {
     let scratch = Scratch::new().with_workload();
     let files = std::fs::read_dir(project_path("tests/fixtures/streams")).unwrap();
     let scripts: Vec<Value> =
@@ -91,7 +91,7 @@ fn a_token_has_the_time_of_its_arrival_even_if_abreast_is_not_running_then() {
 }
 
 #[test]
-fn what_never_ends_is_left_at_a_stated_limit_and_under_a_cap_on_memory() {
+fn an_endless_stream_is_cut_at_a_stated_limit_and_memory_stays_bounded() {
     let scratch = Scratch::new().with_workload();
     let server = Scripted::start(|asked, peer| {
         let event = |text: &str| format!("data: {{\"choices\":[{{\"text\":\"{text}\"}}]}}\n\n");

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::harness::{Output, Scratch};
 
-/// A long answer, and then a prompt whose prefill the mock lets hold it up for two seconds.
+/// A long answer, and then a prompt whose prefill stalls that answer for two seconds.
 const STALL: &str = "timestamp,input_length,output_length\n0,20,400\n700,4000,2\n";
 const STALLING_MOCK: &str = "--tpot 10ms --prefill-per-token 500us --prefill-chunk 4000";
 
@@ -18,7 +18,7 @@ fn slices<'a>(timeline: &'a Value, category: &'a str) -> impl Iterator<Item = &'
 }
 
 #[test]
-fn without_probes_a_stall_is_laid_to_the_prefill_that_ran_then() {
+fn without_probes_a_stall_is_attributed_to_the_prefill_that_ran_then() {
     let scratch = Scratch::new();
     let mock = scratch.mock(STALLING_MOCK);
     scratch.write("stall.csv", STALL);

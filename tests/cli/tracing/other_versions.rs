@@ -8,7 +8,7 @@ use super::rig::{self, LOAD, rows};
 use crate::harness::{Scratch, project_path};
 use crate::installed;
 
-/// Gives the path of a traced request.
+/// Returns the path of a traced request.
 fn follow_through_llama(scratch: &Scratch, server: &Path) -> Value {
     rig::llama_lineup(scratch, server, toml::Table::new());
     scratch.write("load.toml", LOAD);

@@ -103,7 +103,7 @@ pub fn assert_followed(scratch: &Scratch, run: &str) {
     }
 }
 
-/// Each call of a traced path that has a file in `root` has a line there that names it. Gives how many there are.
+/// Each call of a traced path that has a file in `root` has a line there that names it. Returns how many there are.
 pub fn count_true_lines(path: &Value, root: &Path) -> usize {
     let check = |call: &Value| {
         let text = std::fs::read_to_string(root.join(call["file"].as_str()?)).ok()?;
