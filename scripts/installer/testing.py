@@ -18,6 +18,7 @@ from cache import Cache
 from messages import SetupError
 
 RECORDINGS = "ABREAST_TEST_RECORDINGS"
+CARGO_FLAGS = ("--locked", "--no-fail-fast")
 RECORDING_TESTS = ("real_recordings::",)
 SLOW_TESTS = ("slurm::", "tracing::other_versions::")
 
@@ -44,9 +45,12 @@ def run(arguments: list[str], variables: Mapping[str, str], unavailable: Sequenc
     Cargo reports each test once: as passed, as failed, or as ignored with the reason.
     """
     split = arguments.index("--") if "--" in arguments else len(arguments)
-    command = [cargo.find(), "test", "--locked", "--no-fail-fast", *arguments[:split], "--"]
-    command += arguments[split + 1 :]
+    cargo_arguments = [word for word in arguments[:split] if word not in CARGO_FLAGS]
+    test_arguments = arguments[split + 1 :]
+    command = [cargo.find(), "test", *CARGO_FLAGS, *cargo_arguments, "--", *test_arguments]
     env = {**os.environ, **variables}
+    if {"--ignored", "--include-ignored"} & set(test_arguments):
+        return subprocess.call(command, cwd=cargo.PROJECT, env=env)
     heavy = [*command, "--ignored", *skipping(unavailable)]
     listing = subprocess.run(
         [*heavy, "--list"], cwd=cargo.PROJECT, env=env, stdout=subprocess.PIPE, text=True
