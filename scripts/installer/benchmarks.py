@@ -14,4 +14,6 @@ def main(arguments: list[str]) -> None:
     needs_program = not any(option.startswith(("--abreast", "--help", "-h")) for option in options)
     if needs_program:
         options += ["--abreast", os.environ.get("ABREAST") or cargo.build()]
-    steps.become([str(python), "-B", str(cargo.PROJECT / "benches/driver" / script), *options], {})
+    steps.exec_command(
+        [str(python), "-B", str(cargo.PROJECT / "benches/driver" / script), *options], {}
+    )
