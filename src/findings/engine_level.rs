@@ -68,7 +68,7 @@ impl<'a> EngineLevel<'a> {
         found
     }
 
-    /// The passes that rates are taken from. An interrupted one has a shorter window, so it stands in only where no
+    /// The passes that rates are taken from. An interrupted one has a shorter window, so it is used only where no
     /// complete one exists.
     pub fn counted_passes(&self) -> Vec<&'a PassRow> {
         let with_window = || self.passes.iter().map(|(_, pass)| *pass).filter(|pass| pass.window_seconds() > 0.0);

@@ -7,10 +7,10 @@ use serde::Serialize;
 use crate::model::{Label, Run};
 use crate::text::clipped;
 
-/// Characters shown on each side of the place where two answers part.
+/// Characters shown on each side of the first difference between two answers.
 const CONTEXT: usize = 32;
 
-/// The answers of one engine at one level, set against those of another engine or another level.
+/// The answers of one engine at one level, compared with those of another engine or another level.
 #[derive(Clone, Debug, Serialize)]
 pub struct Agreement {
     pub engine: String,
@@ -35,25 +35,25 @@ pub struct Divergence {
     pub other_text: String,
 }
 
-type Events = [(Label, u32)];
+type TextEvents = [(Label, u32)];
 
 /// By prompt, the position of the first request that had it.
-type Answers<'a> = BTreeMap<&'a str, usize>;
+type RequestsByPrompt<'a> = BTreeMap<&'a str, usize>;
 
 /// Only for answers that end by themselves: the engines carry on past the end token in different ways.
 pub fn find(run: &Run, texts: &HashMap<usize, Vec<(Label, u32)>>) -> Vec<Agreement> {
-    let mut sets: BTreeMap<(u32, usize), Answers> = BTreeMap::new();
+    let mut sets: BTreeMap<(u32, usize), RequestsByPrompt> = BTreeMap::new();
     for (position, request) in run.requests.iter().enumerate().filter(|(position, _)| texts.contains_key(position)) {
-        let is_fit = run.manifest.level(request.level).is_some_and(|level| level.greedy && !level.fixed_length);
+        let is_comparable = run.manifest.level(request.level).is_some_and(|level| level.greedy && !level.fixed_length);
         let engine = run.manifest.engines.iter().position(|engine| *engine.name == *request.engine);
-        if let (true, Some(engine), Some(prompt)) = (is_fit && request.is_ok(), engine, &request.prompt) {
+        if let (true, Some(engine), Some(prompt)) = (is_comparable && request.is_ok(), engine, &request.prompt) {
             sets.entry((request.level, engine)).or_default().entry(prompt).or_insert(position);
         }
     }
     let mut agreements = Vec::new();
     for (key @ (level, engine), answers) in &sets {
         let earlier = || sets.range(..key);
-        let shares_a_prompt = |others: &Answers| answers.keys().any(|prompt| others.contains_key(prompt));
+        let shares_a_prompt = |others: &RequestsByPrompt| answers.keys().any(|prompt| others.contains_key(prompt));
         let first_engine = earlier().find(|((other, _), _)| other == level);
         let first_level = earlier().find(|((_, other), others)| other == engine && shares_a_prompt(others));
         let others = first_engine.into_iter().chain(first_level);
@@ -65,13 +65,13 @@ pub fn find(run: &Run, texts: &HashMap<usize, Vec<(Label, u32)>>) -> Vec<Agreeme
 fn compare(
     run: &Run,
     texts: &HashMap<usize, Vec<(Label, u32)>>,
-    ours: &Answers,
-    theirs: &Answers,
+    ours: &RequestsByPrompt,
+    theirs: &RequestsByPrompt,
 ) -> Option<Agreement> {
     let pairs: Vec<(usize, usize)> = ours.iter().filter_map(|(prompt, a)| Some((*a, *theirs.get(prompt)?))).collect();
     let divergence = |(a, b): &(usize, usize)| {
         let (request_id, other_request_id) = (&run.requests[*a].request_id, &run.requests[*b].request_id);
-        part(&texts[a], &texts[b]).map(|divergence| Divergence {
+        first_difference(&texts[a], &texts[b]).map(|divergence| Divergence {
             request_id: request_id.to_string(),
             other_request_id: other_request_id.to_string(),
             ..divergence
@@ -93,8 +93,8 @@ fn compare(
 }
 
 /// Engines cut the same text into different events, so the texts are compared whole.
-fn part(ours: &Events, theirs: &Events) -> Option<Divergence> {
-    let whole = |events: &Events| events.iter().map(|(text, _)| &**text).collect::<String>();
+fn first_difference(ours: &TextEvents, theirs: &TextEvents) -> Option<Divergence> {
+    let whole = |events: &TextEvents| events.iter().map(|(text, _)| &**text).collect::<String>();
     let (text, other) = (whole(ours), whole(theirs));
     let same: usize = text.chars().zip(other.chars()).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum();
     // An answer that the limit cut inside a character may end in a stand-in for it.
@@ -129,17 +129,20 @@ mod tests {
 
     #[test]
     fn the_same_text_in_other_events_is_the_same_answer() {
-        assert!(part(&events(&[("a", 1), ("🙂", 3), ("b", 1)]), &events(&[("a🙂", 4), ("b", 1), ("", 1)])).is_none());
+        assert!(
+            first_difference(&events(&[("a", 1), ("🙂", 3), ("b", 1)]), &events(&[("a🙂", 4), ("b", 1), ("", 1)]))
+                .is_none()
+        );
     }
 
     #[test]
-    fn answers_part_at_the_token_that_holds_the_first_other_character() {
+    fn answers_diverge_at_the_token_that_holds_the_first_other_character() {
         let ours = events(&[("a", 1), ("🙂", 3), (" cat", 1)]);
-        let divergence = part(&ours, &events(&[("a🙂 cow", 5)])).unwrap();
+        let divergence = first_difference(&ours, &events(&[("a🙂 cow", 5)])).unwrap();
         assert_eq!(
             (divergence.token, &*divergence.before, &*divergence.text, &*divergence.other_text),
             (5, "a🙂", " cat", " cow")
         );
-        assert_eq!(part(&ours, &events(&[("a", 1)])).unwrap().token, 2);
+        assert_eq!(first_difference(&ours, &events(&[("a", 1)])).unwrap().token, 2);
     }
 }

@@ -56,18 +56,18 @@ pub struct Findings {
     pub run: Run,
     pub measurements: Measurements,
     pub probes: ProbeFindings,
-    cache: Cache,
+    memo: Memo,
 }
 
 #[derive(Default)]
-struct Cache {
+struct Memo {
     capacity: OnceLock<Vec<capacity::SloCapacity>>,
     cold_start: OnceLock<Vec<cold_start::ColdStart>>,
     depth: OnceLock<Vec<depth::Depth>>,
     diagnoses: OnceLock<Vec<diagnosis::Diagnosis>>,
     drift: OnceLock<Vec<drift::Drift>>,
     exhaustion: OnceLock<Vec<exhaustion::Exhaustion>>,
-    fairness: OnceLock<Vec<fairness::Check>>,
+    fairness: OnceLock<Vec<fairness::FairnessCheck>>,
     greedy: OnceLock<Vec<greedy::Agreement>>,
     ranking: OnceLock<Vec<ranking::Ranking>>,
     reuse: OnceLock<reuse::PrefixReuse>,
@@ -80,7 +80,7 @@ impl Findings {
     pub fn of(run: Run) -> Result<Findings> {
         let measurements = results::measure(&run)?;
         let probes = ProbeFindings::of(&run)?;
-        Ok(Findings { run, measurements, probes, cache: Cache::default() })
+        Ok(Findings { run, measurements, probes, memo: Memo::default() })
     }
 
     pub fn results(&self) -> &[LevelResult] {
@@ -92,7 +92,7 @@ impl Findings {
     }
 
     pub fn capacity(&self) -> &[capacity::SloCapacity] {
-        self.cache.capacity.get_or_init(|| capacity::find(&self.run, self.results()))
+        self.memo.capacity.get_or_init(|| capacity::find(&self.run, self.results()))
     }
 
     pub fn misses_slo(&self) -> bool {
@@ -100,36 +100,36 @@ impl Findings {
     }
 
     pub fn cold_start(&self) -> &[cold_start::ColdStart] {
-        self.cache.cold_start.get_or_init(|| cold_start::find(&self.run))
+        self.memo.cold_start.get_or_init(|| cold_start::find(&self.run))
     }
 
     pub fn depth(&self) -> &[depth::Depth] {
-        self.cache.depth.get_or_init(|| depth::find(&self.run, &self.measurements.tokens))
+        self.memo.depth.get_or_init(|| depth::find(&self.run, &self.measurements.tokens))
     }
 
     pub fn diagnoses(&self) -> &[diagnosis::Diagnosis] {
-        self.cache.diagnoses.get_or_init(|| diagnosis::find(&self.run, &self.measurements))
+        self.memo.diagnoses.get_or_init(|| diagnosis::find(&self.run, &self.measurements))
     }
 
     pub fn drift(&self) -> &[drift::Drift] {
-        self.cache.drift.get_or_init(|| drift::find(&self.run))
+        self.memo.drift.get_or_init(|| drift::find(&self.run))
     }
 
     pub fn kv_exhaustion(&self) -> &[exhaustion::Exhaustion] {
         let find = || exhaustion::find(&self.run, &self.measurements.tokens, &self.probes.observed);
-        self.cache.exhaustion.get_or_init(find)
+        self.memo.exhaustion.get_or_init(find)
     }
 
-    pub fn fairness(&self) -> &[fairness::Check] {
-        self.cache.fairness.get_or_init(|| fairness::check(&self.run, &self.prefix_reuse().unplanned))
+    pub fn fairness(&self) -> &[fairness::FairnessCheck] {
+        self.memo.fairness.get_or_init(|| fairness::check(&self.run, &self.prefix_reuse().unplanned))
     }
 
     pub fn greedy(&self) -> &[greedy::Agreement] {
-        self.cache.greedy.get_or_init(|| greedy::find(&self.run, &self.measurements.tokens.texts))
+        self.memo.greedy.get_or_init(|| greedy::find(&self.run, &self.measurements.tokens.texts))
     }
 
     pub fn ranking(&self) -> &[ranking::Ranking] {
-        self.cache.ranking.get_or_init(|| ranking::find(&self.run, self.results()))
+        self.memo.ranking.get_or_init(|| ranking::find(&self.run, self.results()))
     }
 
     pub fn reuse(&self) -> &[reuse::ReuseResult] {
@@ -139,19 +139,19 @@ impl Findings {
     /// The rows are not kept, so this runs the analysis of reuse each time. Call it before [`Findings::reuse`].
     pub fn visit_reuse_rows(&self, visit: &mut dyn FnMut(ReuseRow)) {
         let found = reuse::find(&self.run, &self.probes.observed, visit);
-        self.cache.reuse.get_or_init(|| found);
+        self.memo.reuse.get_or_init(|| found);
     }
 
     fn prefix_reuse(&self) -> &reuse::PrefixReuse {
-        self.cache.reuse.get_or_init(|| reuse::find(&self.run, &self.probes.observed, &mut drop))
+        self.memo.reuse.get_or_init(|| reuse::find(&self.run, &self.probes.observed, &mut drop))
     }
 
     pub fn scaling(&self) -> &[scaling::Scaling] {
-        self.cache.scaling.get_or_init(|| scaling::find(&self.run, self.results()))
+        self.memo.scaling.get_or_init(|| scaling::find(&self.run, self.results()))
     }
 
     pub fn warnings(&self) -> &[warnings::Warning] {
         let find = || warnings::find(&self.run, self.results(), self.drift(), &self.probes, self.fairness());
-        self.cache.warnings.get_or_init(find)
+        self.memo.warnings.get_or_init(find)
     }
 }

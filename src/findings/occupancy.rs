@@ -47,14 +47,23 @@ impl Occupancy {
 }
 
 /// Each change in the number of requests in flight, in order. At one moment, ends come before starts.
-pub fn in_flight<'a>(requests: impl IntoIterator<Item = &'a RequestRow>) -> impl Iterator<Item = (Nanos, u32)> {
+pub fn in_flight<'a>(
+    requests: impl IntoIterator<Item = &'a RequestRow>,
+) -> impl ExactSizeIterator<Item = (Nanos, u32)> {
     let spans = requests.into_iter().filter_map(|request| Some((request.sent_ns?, request.last_seen())));
-    let mut changes: Vec<(Nanos, i32)> =
-        spans.filter(|(sent, end)| end > sent).flat_map(|(sent, end)| [(sent, 1), (end, -1)]).collect();
-    changes.sort_unstable();
-    changes.into_iter().scan(0_u32, |open, (time, change)| {
-        *open = open.saturating_add_signed(change);
-        Some((time, *open))
+    let (mut starts, mut ends): (Vec<Nanos>, Vec<Nanos>) = spans.filter(|(sent, end)| end > sent).unzip();
+    starts.sort_unstable();
+    ends.sort_unstable();
+    let (mut started, mut ended) = (0, 0);
+    (0..2 * starts.len()).map(move |_| {
+        let time = if started < starts.len() && starts[started] < ends[ended] {
+            started += 1;
+            starts[started - 1]
+        } else {
+            ended += 1;
+            ends[ended - 1]
+        };
+        (time, (started - ended) as u32)
     })
 }
 

@@ -16,7 +16,7 @@ pub struct Scaling {
     pub levels: Vec<u32>,
     pub engines: Vec<ThroughputCurve>,
     /// Each later engine against the first.
-    pub pairs: Vec<Pair>,
+    pub pairs: Vec<EnginePair>,
     pub published: Vec<PublishedBaseline>,
 }
 
@@ -34,10 +34,10 @@ pub struct ThroughputCurve {
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Pair {
+pub struct EnginePair {
     pub engine: String,
     pub baseline: String,
-    pub points: Vec<Point>,
+    pub points: Vec<LevelContest>,
     /// From this level up, the same engine is ahead at every one.
     pub gap_from_level: Option<u32>,
     /// The levels between which the lead changes hands.
@@ -46,7 +46,7 @@ pub struct Pair {
 
 /// The engine against the baseline at one level.
 #[derive(Clone, Debug, Serialize)]
-pub struct Point {
+pub struct LevelContest {
     pub level: u32,
     #[serde(flatten)]
     pub contest: Contest,
@@ -94,16 +94,16 @@ fn curve(run: &Run, sweep: &Sweep, engine: &str) -> Option<ThroughputCurve> {
     })
 }
 
-fn pair(sweep: &Sweep, engine: &str, baseline: &str) -> Pair {
+fn pair(sweep: &Sweep, engine: &str, baseline: &str) -> EnginePair {
     let both = |level: &u32| {
         let contest = Contest::of(&[sweep.result(engine, *level)?], &[sweep.result(baseline, *level)?]);
-        Some(Point { level: *level, contest })
+        Some(LevelContest { level: *level, contest })
     };
-    let points: Vec<Point> = sweep.levels.iter().filter_map(both).collect();
+    let points: Vec<LevelContest> = sweep.levels.iter().filter_map(both).collect();
     let last_lead = points.last().map(|point| point.contest.verdict).filter(|verdict| verdict.is_gap());
-    let gaps: Vec<&Point> = points.iter().filter(|point| point.contest.verdict.is_gap()).collect();
+    let gaps: Vec<&LevelContest> = points.iter().filter(|point| point.contest.verdict.is_gap()).collect();
     let changes = gaps.windows(2).filter(|two| two[0].contest.verdict != two[1].contest.verdict);
-    Pair {
+    EnginePair {
         engine: engine.to_owned(),
         baseline: baseline.to_owned(),
         gap_from_level: points
@@ -131,9 +131,9 @@ fn published(run: &Run, sweep: &Sweep) -> Vec<PublishedBaseline> {
     run.manifest.published.iter().map(beside).collect()
 }
 
-impl Pair {
+impl EnginePair {
     /// The engine that is ahead at `point`, or without a verdict the one that was faster; and then the other.
-    pub fn order(&self, point: &Point) -> (&str, &str) {
+    pub fn order(&self, point: &LevelContest) -> (&str, &str) {
         let baseline_leads = match point.contest.verdict {
             Verdict::Ahead => false,
             Verdict::Behind => true,

@@ -113,7 +113,7 @@ impl Limit {
     }
 }
 
-/// TPOT. For an answer that came in one piece it is not known, and its upper bound stands in.
+/// TPOT. For an answer that came in one piece it is not known, and its upper bound is used.
 fn tpot_or_bound(request: &RequestRow) -> Option<Nanos> {
     let tokens = request.output_tokens.filter(|tokens| *tokens > 1)?;
     request.tpot().or(Some(request.end_to_end()?.times(1.0 / f64::from(tokens))))

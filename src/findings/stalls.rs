@@ -19,7 +19,7 @@ const MIN_STALL: Nanos = Nanos::millis(500);
 /// Of the window.
 pub const NOTABLE_SHARE: f64 = 0.05;
 
-/// A silence is a stall when it lasts this many times the longest that the level's own requests lead one to expect.
+/// A time without tokens is a stall when it is this many times the longest prefill or gap that is expected at the level.
 const TIMES_EXPECTED: f64 = 5.0;
 
 /// The same for the prefills of all waiting requests together, which an engine may run as one batch.
@@ -60,7 +60,7 @@ pub fn find(engine_level: &EngineLevel, token_stats: &TokenStats) -> Option<Stal
 impl Baseline {
     fn of(engine_level: &EngineLevel, token_stats: &TokenStats) -> Baseline {
         let answered = || engine_level.requests().filter(|(_, request)| request.first_token_ns.is_some());
-        // A freeze can delay most requests, so the quickest tenth sets the standard.
+        // A freeze can delay most requests, so the baseline is the 10th percentile.
         let p10 = |values: Vec<f64>| distribution(values).map(|all| all.curve[10]);
         let ttfts = answered().filter_map(|(_, request)| request.ttft()).map(Nanos::as_secs);
         let gaps = answered().map(|(position, _)| token_stats.requests[position].longest_gap.1.as_secs());

@@ -8,7 +8,7 @@ use super::latency::Latency;
 use super::results::{LevelResult, Repeat};
 use super::stats::{Distribution, Estimate};
 
-/// A smaller gap is not called real, however narrow its interval.
+/// A smaller ratio is not reported as a lead, however narrow its interval.
 const MIN_GAP: f64 = 1.03;
 
 /// Two engines are called equal only if the interval rules out a gap of this size. It is also the smallest gap in TTFT
@@ -271,7 +271,7 @@ fn by_slo(ours: &[&LevelResult], theirs: &[&LevelResult]) -> Option<(Verdict, Cr
     (is_ahead != is_behind).then_some((Verdict::ahead_if(is_ahead), Criterion::Slo))
 }
 
-/// Of two equal engines near their limit one may just be seen to overload, so its latency must show it too.
+/// Of two equal engines near their limit, one may be found overloaded by chance, so its latency must be longer too.
 fn by_overload(levels: &[Matched]) -> Option<(Verdict, Criterion)> {
     let only = |a: &LevelResult, b: &LevelResult| {
         let times = Latency::EndToEnd.median_ms(a).zip(Latency::EndToEnd.median_ms(b));

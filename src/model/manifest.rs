@@ -91,7 +91,7 @@ pub enum Mode {
     Alternate,
 }
 
-/// A level is numbered by its place in this list.
+/// A level is numbered by its position in this list.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct LevelRecord {
@@ -101,7 +101,7 @@ pub struct LevelRecord {
     pub label: String,
     pub users: Option<u32>,
     pub rate: Option<f64>,
-    /// Its place in `workloads`.
+    /// Its position in `workloads`.
     pub workload: usize,
     pub repeats: u32,
     /// Each repeat drew its own arrivals. False for a recording at its own times, and in runs of earlier releases.

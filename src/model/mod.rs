@@ -37,7 +37,7 @@ pub use rows::{
     TokenEvent,
 };
 pub use run::{Run, Streams, sort_requests};
-pub use series::{MetricReading, Metrics};
+pub use series::{MetricReading, MetricStore};
 pub use shard::Shard;
 pub use shared_list::{ListPool, SharedList};
 pub use slo::Slo;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use hashbrown::HashTable;
 
-use super::{LevelRole, Manifest, Metrics, PassRow, RequestId, RequestRow, Span, TokenEvent};
+use super::{LevelRole, Manifest, MetricStore, PassRow, RequestId, RequestRow, Span, TokenEvent};
 use crate::error::Result;
 
 pub struct Run {
@@ -16,7 +16,7 @@ pub struct Run {
     pub passes: Vec<PassRow>,
     /// In order of level, repeat, engine and time, without the abandoned ones.
     pub requests: Vec<RequestRow>,
-    pub metrics: Metrics,
+    pub metrics: MetricStore,
     /// The position of each request, found by the hash of its id.
     positions: HashTable<u32>,
     hasher: RandomState,
@@ -72,7 +72,7 @@ impl Run {
         manifest: Manifest,
         passes: Vec<PassRow>,
         mut requests: Vec<RequestRow>,
-        mut metrics: Metrics,
+        mut metrics: MetricStore,
         streams: Box<dyn Streams>,
     ) -> Run {
         sort_requests(&mut requests);

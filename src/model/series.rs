@@ -9,7 +9,7 @@ use crate::time::Nanos;
 /// Keeps only what analyses read, so that a day of readings fits in memory: no series without a name of ours, no
 /// histogram buckets, and one reading for all labels of a metric.
 #[derive(Default)]
-pub struct Metrics {
+pub struct MetricStore {
     engines: BTreeMap<Label, EngineMetrics>,
 }
 
@@ -51,8 +51,8 @@ impl MetricReading {
     }
 }
 
-impl Metrics {
-    /// Call [`Metrics::sort`] after the last row.
+impl MetricStore {
+    /// Call [`MetricStore::sort`] after the last row.
     pub fn add(&mut self, row: &MetricRow) {
         let Some(metric) = row.name else { return };
         let engine = self.engines.entry(row.engine.clone()).or_default();
@@ -122,7 +122,7 @@ mod tests {
 
     #[test]
     fn a_counters_labels_add_up_in_whatever_order_their_rows_come() {
-        let mut metrics = Metrics::default();
+        let mut metrics = MetricStore::default();
         for (time, value, increase) in [(2, 5.0, Some(2.0)), (1, 3.0, None), (2, 7.0, None), (2, 1.0, Some(1.0))] {
             let name = Some(Metric::Requests);
             metrics.add(&MetricRow {

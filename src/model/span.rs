@@ -95,7 +95,7 @@ impl Span {
     }
 
     /// `file:line`, or as much of it as is known.
-    pub fn place(&self) -> Option<String> {
+    pub fn source_location(&self) -> Option<String> {
         let file = self.file.as_deref()?;
         Some(self.line.map_or_else(|| file.to_owned(), |line| format!("{file}:{line}")))
     }

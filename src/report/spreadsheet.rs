@@ -11,7 +11,7 @@ pub const FILE: &str = "results.csv";
 pub fn write(run: &Run, results: &[LevelResult], out: &mut dyn io::Write) -> io::Result<()> {
     let mut writer = csv::Writer::from_writer(out);
     for (position, result) in results.iter().enumerate() {
-        let Row(cells) = Row::of(run, result);
+        let CsvRow(cells) = CsvRow::of(run, result);
         if position == 0 {
             writer.write_record(cells.iter().map(|(name, _)| name))?;
         }
@@ -21,12 +21,12 @@ pub fn write(run: &Run, results: &[LevelResult], out: &mut dyn io::Write) -> io:
 }
 
 /// Each cell with its column's name.
-struct Row(Vec<(String, String)>);
+struct CsvRow(Vec<(String, String)>);
 
-impl Row {
-    fn of(run: &Run, result: &LevelResult) -> Row {
+impl CsvRow {
+    fn of(run: &Run, result: &LevelResult) -> CsvRow {
         let (engine, level) = (run.manifest.engine(&result.engine), run.manifest.level(result.level));
-        let mut row = Row(Vec::new());
+        let mut row = CsvRow(Vec::new());
         row.text("engine", &result.engine);
         row.text("model", engine.map_or("", |engine| &engine.model));
         row.value("simulated", engine.map(|engine| engine.simulated));

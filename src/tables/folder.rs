@@ -1,5 +1,5 @@
-//! The files of a run folder. Each is written under another name and renamed into place, so none is ever half there,
-//! and a link planted in a stranger's folder is replaced and not followed.
+//! The files of a run folder. Each is written under another name and renamed into place, so none is ever incomplete,
+//! and a symbolic link in an untrusted folder is replaced and not followed.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
@@ -31,7 +31,7 @@ pub struct Draft {
 impl Folder {
     pub const DEFAULT_PARENT: &str = "traces";
 
-    /// What a resumed study checks its engines' environment against. It goes when the journal does.
+    /// What a resumed study checks its engines' environment against. It is removed with the journal.
     pub const ENVIRONMENT: &str = "journal-environment.json";
 
     /// A new or empty folder, or one in which an engine only failed to start. It is locked.
@@ -87,7 +87,7 @@ impl Folder {
         path.join(MANIFEST).is_file()
     }
 
-    /// Removes the folder if nothing came of it.
+    /// Removes the folder if nothing was written to it.
     pub fn remove_if_empty(&self) {
         let _ = fs::remove_dir(self.path.join(LOGS));
         let _ = fs::remove_dir(&self.path);
@@ -127,7 +127,7 @@ impl Folder {
         self.journal_path(0).is_file()
     }
 
-    /// The first goes first, since the others mean nothing without it.
+    /// Removes the first journal first, since the others are not read without it.
     pub fn remove_journals(&self, manifest: &Manifest) {
         (0..=manifest.resumes.len()).for_each(|resumes| _ = fs::remove_file(self.journal_path(resumes)));
         let _ = fs::remove_dir_all(self.journal_spans());

@@ -6,7 +6,7 @@ use super::build::passes_and_requests;
 use super::folder::Folder;
 use crate::error::Result;
 use crate::journal;
-use crate::model::{Label, Manifest, Metrics, PassRow, Phase, Run, Span, Streams, TokenEvent};
+use crate::model::{Label, Manifest, MetricStore, PassRow, Phase, Run, Span, Streams, TokenEvent};
 use crate::protocol::Output;
 use crate::replay::JournalEvent;
 
@@ -32,7 +32,7 @@ pub fn read_levels(folder: &Folder, manifest: &Manifest, levels: &[u32], from: J
         tail.read(resumes, |event| if is_wanted(&event) { on_event(event) } else { Ok(()) })
     })?;
     requests.retain(|request| request.phase != Phase::Abandoned);
-    Ok(Run::new(folder.path.clone(), manifest.clone(), passes, requests, Metrics::default(), Box::new(tail)))
+    Ok(Run::new(folder.path.clone(), manifest.clone(), passes, requests, MetricStore::default(), Box::new(tail)))
 }
 
 /// Tokens are read again whenever they are needed, since even one level's may not fit in memory.

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{Access, Folder, Table, TokenRow, build};
+use super::{Access, Folder, StoredRow, TokenRow, build};
 use crate::error::{Error, Result};
 use crate::model::{MetricRow, PassRow, RequestRow};
 

@@ -112,7 +112,7 @@ fn uncertainty(clocks: &[WallClock]) -> Option<Nanos> {
     pairs.map(apart).try_fold(Nanos::ZERO, |most, apart| Some(most.max(apart?)))
 }
 
-fn copy<T: super::Table>(source: &Folder, out: &mut Writer<T>, change: impl Fn(&mut T)) -> Result<()> {
+fn copy<T: super::StoredRow>(source: &Folder, out: &mut Writer<T>, change: impl Fn(&mut T)) -> Result<()> {
     read_batches(source, |rows: &mut Vec<T>| {
         rows.iter_mut().for_each(&change);
         out.add(rows.drain(..))

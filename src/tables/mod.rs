@@ -26,4 +26,4 @@ pub use open::{open, open_during, open_path, scan_requests};
 pub use replayed::as_recording;
 pub use rows::TokenRow;
 pub use spans::keep_spans;
-pub use table::{Table, Writer, read_all, read_batches};
+pub use table::{StoredRow, Writer, read_all, read_batches};

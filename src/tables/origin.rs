@@ -1,11 +1,11 @@
 //! Checks that the tables in a folder come from one run.
 
 use super::table::{run_of, unreadable};
-use super::{Folder, Table, TokenRow, spans};
+use super::{Folder, StoredRow, TokenRow, spans};
 use crate::error::Result;
 use crate::model::{MetricRow, PassRow, RequestRow, Span};
 
-/// Tables that name no run are taken on trust here.
+/// Tables that name no run are not checked.
 pub fn check_one_run(folder: &Folder) -> Result<()> {
     let mut files = vec![PassRow::FILE, RequestRow::FILE, TokenRow::FILE, MetricRow::FILE];
     files.extend(spans::has_spans(folder).then_some(Span::FILE));

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use std::fs;
 use std::ops::RangeInclusive;
 
-use super::table::{Part, columns, read_chunks, unreadable};
-use super::{Folder, Table, Writer, read_all};
+use super::table::{ReadFilter, columns, read_chunks, unreadable};
+use super::{Folder, StoredRow, Writer, read_all};
 use crate::error::{Error, Result};
 use crate::model::{ContentId, Manifest, PassRow, Run, Span};
 use crate::time::Nanos;
@@ -74,5 +74,5 @@ pub(super) fn read(folder: &Folder, run: &Run, visit: &mut dyn FnMut(&PassRow, &
         let margin = |pass: &PassRow| (pass.start_ns - MAX_OVERHANG, pass.end_ns + MAX_OVERHANG);
         run.passes.iter().map(margin).any(|(start, end)| start <= *times.end() && end >= *times.start())
     };
-    read_chunks(folder, &Part::with_times(&overlaps_a_pass), |a, b| pass_of(a) == pass_of(b), visit_pass)
+    read_chunks(folder, &ReadFilter::with_times(&overlaps_a_pass), |a, b| pass_of(a) == pass_of(b), visit_pass)
 }

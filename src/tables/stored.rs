@@ -4,14 +4,14 @@
 use std::collections::HashSet;
 use std::ops::RangeInclusive;
 
-use super::table::{Part, read_chunks, unreadable};
-use super::{Folder, Table, TokenRow, spans};
+use super::table::{ReadFilter, read_chunks, unreadable};
+use super::{Folder, StoredRow, TokenRow, spans};
 use crate::error::{Error, Result};
 use crate::model::{PassRow, RequestId, RequestRow, Run, Span, Streams, TokenEvent};
 use crate::text::clipped;
 use crate::time::Nanos;
 
-pub struct Stored {
+pub struct StoredStreams {
     pub folder: Folder,
     pub left_out: LeftOut,
 }
@@ -24,7 +24,7 @@ pub enum LeftOut {
     Unknown,
 }
 
-impl Streams for Stored {
+impl Streams for StoredStreams {
     fn spans(&self, run: &Run, visit: &mut dyn FnMut(&PassRow, &[Span])) -> Result<()> {
         spans::read(&self.folder, run, visit)
     }
@@ -65,7 +65,7 @@ impl Streams for Stored {
         };
         read_chunks(
             &self.folder,
-            &Part::with_times(&may_hold_wanted),
+            &ReadFilter::with_times(&may_hold_wanted),
             |a: &TokenRow, b| a.request_id == b.request_id,
             check_and_visit,
         )?;
@@ -78,7 +78,7 @@ impl Streams for Stored {
     }
 }
 
-impl Stored {
+impl StoredStreams {
     fn may_be_left_out(&self, request_id: &str) -> bool {
         match &self.left_out {
             LeftOut::Abandoned(ids) => ids.contains(request_id),

@@ -14,13 +14,13 @@ use crate::time::Nanos;
 
 /// One engine's lanes. A request takes the lowest that is free.
 #[derive(Default)]
-struct Lanes {
+struct LaneAllocator {
     busy: BinaryHeap<Reverse<(Nanos, u32)>>,
     free: BinaryHeap<Reverse<u32>>,
     count: u32,
 }
 
-impl Lanes {
+impl LaneAllocator {
     fn take(&mut self, (start, end): (Nanos, Nanos)) -> u32 {
         while let Some(Reverse((_, lane))) = self.busy.peek().copied().filter(|Reverse((until, _))| *until <= start) {
             self.busy.pop();
@@ -40,7 +40,7 @@ fn span(request: &RequestRow) -> (Nanos, Nanos) {
 /// Gives the lane of each request that shows its tokens, by its position.
 pub fn write(run: &Run, selection: &Selection, trace: &mut Trace) -> io::Result<HashMap<usize, Track>> {
     let (mut in_order, mut lanes, mut tracks) =
-        (selection.requests.clone(), HashMap::<u32, Lanes>::new(), HashMap::new());
+        (selection.requests.clone(), HashMap::<u32, LaneAllocator>::new(), HashMap::new());
     in_order.sort_by_key(|position| run.requests[*position].start());
     for position in in_order {
         let request = &run.requests[position];

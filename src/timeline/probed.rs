@@ -96,7 +96,7 @@ fn setbacks<'a>(spans: impl Iterator<Item = &'a Span>, lane: Track, trace: &mut 
             mark.name(),
             "setback",
             span.start_ns,
-            &json!({"function": span.name, "source": span.place()}),
+            &json!({"function": span.name, "source": span.source_location()}),
         )
     })
 }

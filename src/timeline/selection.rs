@@ -26,12 +26,13 @@ pub struct Selection {
 impl Selection {
     /// Everything if it fits; otherwise failures first, and then each level's first requests.
     pub fn within_budget(run: &Run) -> Selection {
-        let mut order: Vec<(bool, bool, usize, usize)> = Vec::new();
+        let mut order: Vec<(bool, bool, u32, u32)> = Vec::new();
         for pass in &run.passes {
             let (first, requests) = run.requests_of(pass);
             let warmups = requests.iter().take_while(|request| request.due_ns < pass.window_start_ns).count();
             let rank = |(position, request): (usize, &RequestRow)| {
-                (!request.outcome.is_failure(), !request.is_measured(), position.abs_diff(warmups), first + position)
+                let from_window_start = position.abs_diff(warmups) as u32;
+                (!request.outcome.is_failure(), !request.is_measured(), from_window_start, (first + position) as u32)
             };
             order.extend(requests.iter().enumerate().map(rank));
         }
@@ -40,7 +41,7 @@ impl Selection {
         let failures = order.partition_point(|(is_fine, ..)| !is_fine);
         let first_failures = failures.min(MAX_REQUESTS / 4);
         order[first_failures..].rotate_left(failures - first_failures);
-        let order: Vec<usize> = order.into_iter().map(|(.., position)| position).collect();
+        let order: Vec<usize> = order.into_iter().map(|(.., position)| position as usize).collect();
         // A trace lasts a second or so, and would be lost among the gauges of an engine's start.
         let first = run.passes.iter().map(|pass| pass.start_ns).min().filter(|_| run.is_trace());
         let whole_run = (first.map_or(Nanos(i64::MIN), |first| first - Nanos::millis(100)), Nanos::NEVER);

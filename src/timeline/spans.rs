@@ -94,7 +94,7 @@ impl EngineSpans<'_> {
         };
         let link = self.links.zip(span.file.as_deref()).and_then(|(links, file)| links.to(file, span.line));
         let texts = [
-            ("source", span.place()),
+            ("source", span.source_location()),
             ("requests", Some(span.request_ids.join(" "))),
             ("mark", span.mark.map(|mark| mark.name().to_owned())),
             ("tokens", counts(&span.tokens)),

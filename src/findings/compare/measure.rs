@@ -23,7 +23,7 @@ const MAX_UNJUDGED_RISE: f64 = 0.25;
 const MIN_OVERLOAD_RISE: f64 = 0.5;
 
 /// A metric in one run.
-struct Value {
+struct SectionedValue {
     whole: f64,
     sections: Result<Vec<f64>, NoInterval>,
     /// For a latency of an open loop, the effective number of its samples.
@@ -51,7 +51,7 @@ pub fn changes(before: &MeasuredLevel, after: &MeasuredLevel, threshold: f64) ->
 }
 
 impl MeasuredLevel<'_> {
-    fn values(&self, sections: Sections) -> [(Measure, Option<Value>); 9] {
+    fn values(&self, sections: Sections) -> [(Measure, Option<SectionedValue>); 9] {
         let result = self.result;
         let written = |request: &RequestRow| request.output_tokens.unwrap_or(0).into();
         let read = |request: &RequestRow| request.prompt_tokens().into();
@@ -72,7 +72,12 @@ impl MeasuredLevel<'_> {
 
     /// For the sections, each request's amount is spread evenly over its life. Counted at one moment, a round of
     /// requests that ends at a section's edge would look like noise.
-    fn rate(&self, rate: &Option<Estimate>, amount: fn(&RequestRow) -> f64, sections: Sections) -> Option<Value> {
+    fn rate(
+        &self,
+        rate: &Option<Estimate>,
+        amount: fn(&RequestRow) -> f64,
+        sections: Sections,
+    ) -> Option<SectionedValue> {
         const PARTS: usize = 4;
         let (mut amounts, mut seconds) = (vec![0.0; sections.count()], vec![0.0; sections.count()]);
         for (position, (_, pass)) in self.engine_level.passes.iter().enumerate() {
@@ -95,7 +100,7 @@ impl MeasuredLevel<'_> {
         }
         let rates = amounts.iter().zip(&seconds).map(|(amount, seconds)| amount / seconds).collect();
         let is_enough = self.result.valid && self.result.requests.started >= MIN_REQUESTS;
-        Some(Value {
+        Some(SectionedValue {
             whole: rate.as_ref()?.value,
             sections: if is_enough { Ok(rates) } else { Err(NoInterval::TooFewSamples) },
             queueing_samples: None,
@@ -108,7 +113,7 @@ impl MeasuredLevel<'_> {
         of: fn(&RequestRow) -> Option<Nanos>,
         percentile: fn(&Distribution) -> Percentile,
         sections: Sections,
-    ) -> Option<Value> {
+    ) -> Option<SectionedValue> {
         let distribution = distribution.as_ref()?;
         let whole = percentile(distribution);
         let mut times = vec![Vec::new(); sections.count()];
@@ -123,12 +128,12 @@ impl MeasuredLevel<'_> {
             _ => times.into_iter().map(in_section).collect::<Option<_>>().ok_or(NoInterval::TooFewSamples),
         };
         let queueing_samples = self.result.users.is_none().then_some(distribution.effective_n);
-        Some(Value { whole: whole.value, sections, queueing_samples })
+        Some(SectionedValue { whole: whole.value, sections, queueing_samples })
     }
 }
 
 /// MeasuredLevel the width of the interval of the logarithm of after ÷ before.
-fn log_margin(metric: Measure, before: &Value, after: &Value) -> Option<f64> {
+fn log_margin(metric: Measure, before: &SectionedValue, after: &SectionedValue) -> Option<f64> {
     let (old, new) = (before.sections.as_ref().ok()?, after.sections.as_ref().ok()?);
     let pairs = old.iter().zip(new);
     // A rate can be 0 in a section, so its deviations are linear and not logarithms.
@@ -144,7 +149,7 @@ fn log_margin(metric: Measure, before: &Value, after: &Value) -> Option<f64> {
     Some(margin.hypot(unseen_share * (after.whole / before.whole).ln()).min(20.0))
 }
 
-fn relative(metric: Measure, before: Value, after: Value, threshold: f64) -> Option<Change> {
+fn relative(metric: Measure, before: SectionedValue, after: SectionedValue, threshold: f64) -> Option<Change> {
     let ratio = Some(after.whole / before.whole).filter(|ratio| ratio.is_finite())?;
     let change = ratio - 1.0;
     let interval = match log_margin(metric, &before, &after) {
@@ -155,7 +160,7 @@ fn relative(metric: Measure, before: Value, after: Value, threshold: f64) -> Opt
     // From here on a positive number is a change for the worse.
     let harm = if metric.is_rate() { -change } else { change };
     let harms = interval.map(|(low, high)| if metric.is_rate() { (-high, -low) } else { (low, high) });
-    let is_growing = |value: &Value| value.sections == Err(NoInterval::QueueGrowing);
+    let is_growing = |value: &SectionedValue| value.sections == Err(NoInterval::QueueGrowing);
     let (verdict, may_be_worse) = match harms {
         Some((least, _)) if least > threshold => (ChangeVerdict::Worse, false),
         Some((_, most)) if most < -threshold => (ChangeVerdict::Better, false),

@@ -137,7 +137,7 @@ fn queued<'a>(
     })
 }
 
-/// The engine lets go of a request in its last step, before the client has seen the end of it.
+/// The engine frees a request's cache in its last step, before the client has seen the end of it.
 fn last_step(request: &RequestRow) -> Nanos {
     request.last_token_ns.unwrap_or(request.last_seen()) - request.tpot().unwrap_or_default().times(0.5)
 }

@@ -21,7 +21,7 @@ pub struct Explanation {
     pub engine: String,
     pub level: u32,
     pub request_id: String,
-    pub evidence: Evidence,
+    pub evidence: TimingSource,
     pub stages: Breakdown,
     /// The longest first.
     pub stalls: Vec<Stall>,
@@ -42,7 +42,7 @@ pub struct Explanation {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Evidence {
+pub enum TimingSource {
     /// Observed inside the engine.
     Probes,
     /// The phases that the engine reports in its answers. Causes are inferred.
@@ -126,11 +126,11 @@ impl<'a> FollowedRequests<'a> {
             path.facts.is_some() && path.stages.accounted().is_some_and(|share| share >= ENOUGH_ACCOUNTED)
         };
         let (evidence, stages, stalls, facts) = match followed.path.as_ref().filter(is_whole) {
-            Some(path) => (Evidence::Probes, path.stages.clone(), path.stalls.clone(), path.facts.clone()),
+            Some(path) => (TimingSource::Probes, path.stages.clone(), path.stalls.clone(), path.facts.clone()),
             None => {
                 let (stages, stalls) = unprobed::stages_and_stalls(request, peers, followed.client_times(request));
                 let evidence =
-                    if unprobed::has_reported_phases(request) { Evidence::Reported } else { Evidence::Client };
+                    if unprobed::has_reported_phases(request) { TimingSource::Reported } else { TimingSource::Client };
                 (evidence, stages, stalls, None)
             }
         };

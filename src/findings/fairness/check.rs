@@ -6,7 +6,7 @@ use super::handicaps::{EngineBuild, Sharing};
 use crate::model::{Label, Tokens};
 
 #[derive(Clone, Debug)]
-pub struct Check {
+pub struct FairnessCheck {
     pub kind: CheckKind,
     pub result: CheckResult,
 }
@@ -104,7 +104,7 @@ impl DeviceSharing {
     }
 }
 
-impl Check {
+impl FairnessCheck {
     pub fn status(&self) -> CheckStatus {
         use CheckResult::*;
         match &self.result {

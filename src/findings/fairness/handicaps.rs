@@ -62,7 +62,7 @@ pub enum NotChecked {
 
 /// What one launch showed of one kind of handicap.
 #[derive(Clone, PartialEq)]
-enum Observation {
+enum Sighting {
     Present { phrase: Option<String> },
     Absent,
     Unknown(Unseen),
@@ -70,7 +70,7 @@ enum Observation {
 
 struct LaunchCheck {
     kind: HandicapKind,
-    observation: Observation,
+    sighting: Sighting,
     seen_in: String,
     remedy: String,
 }
@@ -123,12 +123,12 @@ fn of_engine(manifest: &Manifest, engine: &EngineRecord) -> EngineBuild {
     }
     let all_checks = || by_launch.iter().flatten();
     for (position, check) in all_checks().enumerate() {
-        let is_same = |other: &LaunchCheck| other.kind == check.kind && other.observation == check.observation;
+        let is_same = |other: &LaunchCheck| other.kind == check.kind && other.sighting == check.sighting;
         if all_checks().take(position).any(is_same) {
             continue;
         }
-        match &check.observation {
-            Observation::Present { phrase } => {
+        match &check.sighting {
+            Sighting::Present { phrase } => {
                 let with_it = launches.iter().zip(&by_launch).filter(|(_, checks)| checks.iter().any(is_same));
                 let levels = with_it.flat_map(|(launch, _)| launch.levels.iter().flatten().copied());
                 let is_in_all = by_launch.iter().all(|checks| checks.iter().any(is_same));
@@ -142,12 +142,12 @@ fn of_engine(manifest: &Manifest, engine: &EngineRecord) -> EngineBuild {
                     sharing: Sharing::NotShared,
                 });
             }
-            Observation::Absent => {
+            Sighting::Absent => {
                 if all_checks().filter(|other| other.kind == check.kind).all(is_same) {
                     build.ruled_out.push(check.kind.clone());
                 }
             }
-            Observation::Unknown(reason) => match build.not_seen.iter_mut().find(|(known, _)| known == reason) {
+            Sighting::Unknown(reason) => match build.not_seen.iter_mut().find(|(known, _)| known == reason) {
                 Some((_, kinds)) => kinds.push(check.kind.clone()),
                 None => build.not_seen.push((reason.clone(), vec![check.kind.clone()])),
             },
@@ -172,34 +172,32 @@ fn machine_has_gpu(manifest: &Manifest) -> bool {
 fn checks(record: &BuildRecord, machine_has_gpu: bool) -> Vec<LaunchCheck> {
     let mut checks = Vec::new();
     for handicap in &record.handicaps {
-        let (observation, seen_in, remedy) = match handicap.presence.clone() {
+        let (sighting, seen_in, remedy) = match handicap.presence.clone() {
             Presence::Present { phrase, seen_in, remedy } => {
-                (Observation::Present { phrase: Some(phrase) }, seen_in, remedy)
+                (Sighting::Present { phrase: Some(phrase) }, seen_in, remedy)
             }
-            Presence::Absent => (Observation::Absent, String::new(), String::new()),
-            Presence::Unknown { reason } => {
-                (Observation::Unknown(Unseen::Recorded(reason)), String::new(), String::new())
-            }
+            Presence::Absent => (Sighting::Absent, String::new(), String::new()),
+            Presence::Unknown { reason } => (Sighting::Unknown(Unseen::Recorded(reason)), String::new(), String::new()),
         };
-        checks.push(LaunchCheck { kind: HandicapKind::Listed(handicap.name.clone()), observation, seen_in, remedy });
+        checks.push(LaunchCheck { kind: HandicapKind::Listed(handicap.name.clone()), sighting, seen_in, remedy });
     }
     let Some(gpu) = &record.gpu else { return checks };
-    let observation = match (gpu.is_used, &record.not_seen_here) {
-        (Some(true), _) => Observation::Absent,
-        (_, Some(reason)) => Observation::Unknown(Unseen::Recorded(reason.clone())),
+    let sighting = match (gpu.is_used, &record.not_seen_here) {
+        (Some(true), _) => Sighting::Absent,
+        (_, Some(reason)) => Sighting::Unknown(Unseen::Recorded(reason.clone())),
         _ if !machine_has_gpu => return checks,
-        (None, None) => Observation::Unknown(Unseen::Device),
-        (Some(false), None) => Observation::Present { phrase: None },
+        (None, None) => Sighting::Unknown(Unseen::Device),
+        (Some(false), None) => Sighting::Present { phrase: None },
     };
     let seen_in = gpu.seen_in.clone().unwrap_or_default();
-    checks.push(LaunchCheck { kind: HandicapKind::UnusedGpu, observation, seen_in, remedy: gpu.remedy.clone() });
+    checks.push(LaunchCheck { kind: HandicapKind::UnusedGpu, sighting, seen_in, remedy: gpu.remedy.clone() });
     checks
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::findings::fairness::{Check, CheckKind, CheckResult, CheckStatus};
+    use crate::findings::fairness::{CheckKind, CheckResult, CheckStatus, FairnessCheck};
     use crate::model::{About, FORMAT, HandicapRecord, LaunchRecord, LevelRecord, Status};
     use crate::time::Epoch;
 
@@ -220,7 +218,7 @@ mod tests {
             ..About::default()
         };
         let builds = find(&Manifest { format: FORMAT, status: Status::Complete, epoch: Epoch::now(), about });
-        Check { kind: CheckKind::Build, result: CheckResult::Builds(builds) }.status()
+        FairnessCheck { kind: CheckKind::Build, result: CheckResult::Builds(builds) }.status()
     }
 
     #[test]

@@ -5,7 +5,7 @@ mod handicaps;
 
 use std::collections::{BTreeSet, HashMap};
 
-pub use self::check::{Check, CheckKind, CheckResult, CheckStatus, DeviceSharing};
+pub use self::check::{CheckKind, CheckResult, CheckStatus, DeviceSharing, FairnessCheck};
 pub use self::handicaps::{EngineBuild, Handicap, HandicapKind, NotChecked, Sharing, Unseen};
 use super::precision::{parameters, precision};
 use super::reuse::UnplannedHits;
@@ -17,7 +17,7 @@ const MAX_PARAMETER_RATIO: f64 = 1.3;
 type RequestPair<'a> = (&'a RequestRow, &'a RequestRow);
 
 /// `unplanned_hits` are those of each engine, in the lineup's order.
-pub fn check(run: &Run, unplanned_hits: &[UnplannedHits]) -> Vec<Check> {
+pub fn check(run: &Run, unplanned_hits: &[UnplannedHits]) -> Vec<FairnessCheck> {
     let mut results = Vec::new();
     if run.manifest.engines.len() > 1 {
         let pairs = request_pairs(run);
@@ -32,7 +32,7 @@ pub fn check(run: &Run, unplanned_hits: &[UnplannedHits]) -> Vec<Check> {
     }
     results.push((CheckKind::CacheHits, cache_hits(run, unplanned_hits)));
     results.push((CheckKind::Build, CheckResult::Builds(handicaps::find(&run.manifest))));
-    results.into_iter().map(|(kind, result)| Check { kind, result }).collect()
+    results.into_iter().map(|(kind, result)| FairnessCheck { kind, result }).collect()
 }
 
 /// Each measured request with the first other engine's that has its index.

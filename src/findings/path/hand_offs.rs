@@ -97,13 +97,13 @@ pub enum Boundary {
 #[derive(Default)]
 struct Channel {
     waiting: VecDeque<(usize, Nanos)>,
-    /// The last thing taken from it, and the threads that have had it.
+    /// The last message that was received from it, and the threads that have received that.
     last: Option<(usize, Nanos)>,
     had_by: Vec<Thread>,
 }
 
 impl Channel {
-    /// With nothing waiting, a new thread takes the last thing again: it was broadcast, or put back.
+    /// If no message is waiting, a new thread receives the last one again: it was broadcast, or put back.
     fn take(&mut self, thread: Thread) -> Option<(usize, Nanos)> {
         if let Some(next) = self.waiting.pop_front() {
             self.last = Some(next);

@@ -15,7 +15,7 @@ const BIN_SHIFT: u32 = 23 - BIN_BITS;
 /// the tail's standard error is the smallest that gave 90% coverage on simulated queues at 80% load.
 const TAIL_ALLOWANCE: f64 = 1.5;
 
-/// An upper end that is extrapolated further than this many times the observed tail says nothing.
+/// An interval whose upper end is extrapolated to more than this many times the observed tail is left out.
 const MAX_TAIL_FACTOR: f64 = 30.0;
 
 /// The fewest requests of an open loop that give a p50, p90, p95 and p99 an interval. In fewer, a queue at 80% load often
@@ -48,7 +48,7 @@ struct Values {
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Distribution {
     pub n: u64,
-    /// How many independent samples would say as much, going by the correlation of consecutive ones.
+    /// The effective sample size, from the correlation of consecutive samples.
     pub effective_n: f64,
     pub mean: f64,
     pub sd: Option<f64>,
@@ -104,7 +104,7 @@ impl Sample {
         }
     }
 
-    /// How many independent values would say as much, from the correlation between consecutive ones.
+    /// The effective sample size, from the correlation between consecutive values.
     fn effective_count(&self) -> f64 {
         let correlation = 1.0 - self.squared_steps / (2.0 * self.squared_deviations);
         let correlation = if correlation.is_nan() { 0.0 } else { correlation.clamp(0.0, 1.0) };
@@ -217,8 +217,8 @@ fn interval(percent: u64, whole: &Values, sections: &[Values], effective_count: 
     let tail_factor = tail_log_margin(share, effective_count).exp();
     let extrapolated = base + (value - base) * tail_factor;
 
-    let says_nothing = tail_factor > MAX_TAIL_FACTOR && extrapolated > 2.0 * value;
-    (!says_nothing).then_some((low.min(value / factor), high.max(value * factor).max(extrapolated)))
+    let is_too_wide = tail_factor > MAX_TAIL_FACTOR && extrapolated > 2.0 * value;
+    (!is_too_wide).then_some((low.min(value / factor), high.max(value * factor).max(extrapolated)))
 }
 
 /// Half the width of the interval of the logarithm of how far a percentile lies above the p10, in an exponential tail.

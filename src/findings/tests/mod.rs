@@ -1,6 +1,7 @@
 //! The analyses on runs that are built in memory from simulated queues, whose truth is known.
 
 mod claims;
+mod conditions;
 mod coverage;
 mod gates;
 mod queue;

@@ -8,7 +8,7 @@ use rand_distr::{Exp1, StandardNormal};
 
 use crate::findings::Findings;
 use crate::model::{
-    About, CountSource, EngineRecord, FORMAT, LevelRecord, Manifest, Metrics, Outcome, PassRow, Phase, RequestId,
+    About, CountSource, EngineRecord, FORMAT, LevelRecord, Manifest, MetricStore, Outcome, PassRow, Phase, RequestId,
     RequestRow, Run, Slo, Status, TokenEvent, mix,
 };
 use crate::time::{Epoch, Nanos, Period};
@@ -246,6 +246,13 @@ fn earliest(times: &[f64]) -> Option<usize> {
 
 impl Tables {
     pub fn into_run(self) -> Run {
-        Run::new("memory".into(), self.manifest, self.passes, self.requests, Metrics::default(), Box::new(self.tokens))
+        Run::new(
+            "memory".into(),
+            self.manifest,
+            self.passes,
+            self.requests,
+            MetricStore::default(),
+            Box::new(self.tokens),
+        )
     }
 }

@@ -9,7 +9,7 @@ mod warning;
 pub use warning::{Affected, Problem, Warning, WarningKind};
 
 use super::drift::Drift;
-use super::fairness::Check;
+use super::fairness::FairnessCheck;
 use super::probes::ProbeFindings;
 use super::results::LevelResult;
 use crate::model::Run;
@@ -20,7 +20,7 @@ pub fn find(
     results: &[LevelResult],
     drift: &[Drift],
     probes: &ProbeFindings,
-    fairness: &[Check],
+    fairness: &[FairnessCheck],
 ) -> Vec<Warning> {
     let mut warnings = run::find(&run.manifest, fairness);
     for engine in &run.manifest.engines {

@@ -1,13 +1,13 @@
 //! Warnings about a run as a whole.
 
 use super::warning::{Problem, Warning};
-use crate::findings::fairness::{Check, CheckResult, CheckStatus};
+use crate::findings::fairness::{CheckResult, CheckStatus, FairnessCheck};
 use crate::model::{Manifest, Skipped, Status};
 use crate::time::Nanos;
 
 const MAX_SHARD_CLOCK_ERROR: Nanos = Nanos::millis(50);
 
-pub fn find(manifest: &Manifest, fairness: &[Check]) -> Vec<Warning> {
+pub fn find(manifest: &Manifest, fairness: &[FairnessCheck]) -> Vec<Warning> {
     let mut problems = Vec::new();
     let simulated = manifest.engines.iter().filter(|engine| engine.simulated);
     let engines: Vec<String> = simulated.map(|engine| engine.name.clone()).collect();

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 use crate::findings::drift::Drift;
-use crate::findings::fairness::{Check, Handicap, Sharing};
+use crate::findings::fairness::{FairnessCheck, Handicap, Sharing};
 use crate::findings::overload::Overload;
 use crate::findings::path::IdProblem;
 use crate::findings::stalls::Stalls;
@@ -80,7 +80,7 @@ pub enum Problem {
     ShardClocksApart(Option<Nanos>),
     Uncontrolled(Caveat),
     SkippedRows(Vec<Skipped>),
-    FailedCheck(Check),
+    FailedCheck(FairnessCheck),
     Handicap(Handicap),
 
     // One engine's requests.

@@ -8,7 +8,7 @@ use crate::text::figure;
 /// As many labels as a phone has room for.
 const MAX_TICKS: usize = 6;
 
-/// The width of a chart there, with its margins.
+/// The width of a chart on a phone, with its margins.
 const PHONE: f64 = 320.0;
 
 /// Values further apart than this factor go on a logarithmic scale, where one is allowed.
@@ -43,7 +43,7 @@ impl Axis {
         axis
     }
 
-    /// Linear, unless that would press most values against zero. A logarithmic scale has no place for zero itself.
+    /// Linear, unless most values would then be too close to zero to read. A logarithmic scale cannot show zero.
     pub fn fitting(name: &str, unit: &str, values: impl IntoIterator<Item = f64>) -> Axis {
         let values: Vec<f64> = values.into_iter().collect();
         match bounds(values.iter().copied()) {

@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 
 use super::marks::{across, block, marker, placed, tenth, text_width};
-use super::{Axis, Drawing, Ink, Key, Reading, Swatch};
+use super::{Axis, Colour, Drawing, Key, PlottedValue, Swatch};
 use crate::report::document::table::Table;
 use crate::text::{clipped, figure};
 
@@ -30,8 +30,8 @@ pub struct Group {
 
 pub struct Bar {
     pub name: String,
-    pub ink: Ink,
-    pub reading: Reading,
+    pub colour: Colour,
+    pub reading: PlottedValue,
     /// Written at its end.
     pub label: String,
     /// With none, the bar is as long as its reading.
@@ -46,8 +46,15 @@ pub struct Part {
 }
 
 impl Bar {
-    pub fn new(name: &str, ink: Ink, reading: Reading) -> Bar {
-        Bar { name: name.to_owned(), ink, label: figure(reading.value), reading, parts: Vec::new(), marks: Vec::new() }
+    pub fn new(name: &str, colour: Colour, reading: PlottedValue) -> Bar {
+        Bar {
+            name: name.to_owned(),
+            colour,
+            label: figure(reading.value),
+            reading,
+            parts: Vec::new(),
+            marks: Vec::new(),
+        }
     }
 
     fn parts_and_marks(&self) -> impl Iterator<Item = &Part> {
@@ -93,7 +100,7 @@ impl Bars {
         let subject = if group.name.is_empty() { bar.name.clone() } else { format!("{}, {}", bar.name, group.name) };
         let stretch = |key: &Key, from: f64, to: f64, hover: &str| {
             let (x, width) = (across(self.axis.at(from)), across(self.axis.at(to) - self.axis.at(from)));
-            html! { g class=(key.ink.class()) { (block(key.swatch, (&x, &width), (y, THICKNESS), Some(hover))) } }
+            html! { g class=(key.colour.class()) { (block(key.swatch, (&x, &width), (y, THICKNESS), Some(hover))) } }
         };
         let (mut end, mut blocks) = (0.0, Vec::new());
         for Part { key, value } in bar.parts.iter().filter(|part| part.value > 0.0) {
@@ -104,7 +111,7 @@ impl Bars {
         if bar.parts.is_empty() {
             let swatch = if bar.reading.no_interval.is_some() { Swatch::Outline } else { Swatch::Solid };
             end = bar.reading.value;
-            blocks.push(stretch(&Key::new(bar.ink, swatch, ""), 0.0, end, &bar.reading.hover(&subject, &self.axis)));
+            blocks.push(stretch(&Key::new(bar.colour, swatch, ""), 0.0, end, &bar.reading.hover(&subject, &self.axis)));
         }
         let middle = y + THICKNESS / 2.0;
         let end = bar
@@ -117,7 +124,7 @@ impl Bars {
             @for block in blocks { (block) }
             @for Part { key, value } in bar.marks.iter().filter(|mark| mark.value > 0.0) {
                 (placed(self.axis.at(*value), middle, html! {
-                    g class=(key.ink.class()) { (marker(key.ink, key.swatch)) title { (subject) "\n" (key.label) ": " (self.axis.quantity(*value)) } }
+                    g class=(key.colour.class()) { (marker(key.colour, key.swatch)) title { (subject) "\n" (key.label) ": " (self.axis.quantity(*value)) } }
                 }))
             }
             @if let Some((low, high)) = bar.reading.interval {
@@ -127,7 +134,7 @@ impl Bars {
                 }
             }
             (placed(self.axis.at(end), middle, html! {
-                @if bar.reading.failed > 0 { g.plain transform="translate(9)" { (marker(Ink::Plain, Swatch::Cross)) } }
+                @if bar.reading.failed > 0 { g.plain transform="translate(9)" { (marker(Colour::Plain, Swatch::Cross)) } }
                 text.strong.halo x=(if bar.reading.failed > 0 { 18 } else { 7 }) y="4" { (bar.label) }
             }))
         }
@@ -147,19 +154,21 @@ impl Bars {
     }
 
     fn legend(&self) -> Vec<Key> {
-        let any = |is: fn(&Reading) -> bool| self.bars().any(|(_, bar)| is(&bar.reading));
+        let any = |is: fn(&PlottedValue) -> bool| self.bars().any(|(_, bar)| is(&bar.reading));
         // A part's shade means the same in every engine's colour.
         self.part_keys()
             .into_iter()
-            .map(|key| Key { ink: Ink::Plain, ..key.clone() })
-            .chain(any(|bar| bar.no_interval.is_some()).then(|| Key::new(Ink::Plain, Swatch::Outline, "no interval")))
-            .chain(any(|bar| bar.failed > 0).then(|| Key::new(Ink::Plain, Swatch::Cross, "some requests failed")))
+            .map(|key| Key { colour: Colour::Plain, ..key.clone() })
+            .chain(
+                any(|bar| bar.no_interval.is_some()).then(|| Key::new(Colour::Plain, Swatch::Outline, "no interval")),
+            )
+            .chain(any(|bar| bar.failed > 0).then(|| Key::new(Colour::Plain, Swatch::Cross, "some requests failed")))
             .collect()
     }
 
     fn values(&self) -> Table {
         let keys = self.part_keys();
-        let table = Table::new().text(["", ""]).figures([self.axis.heading()]).figures(Reading::COLUMNS);
+        let table = Table::new().text(["", ""]).figures([self.axis.heading()]).figures(PlottedValue::COLUMNS);
         let table = table.figures(keys.iter().map(|key| &key.label));
         let rows = self.bars().map(|(group, bar)| {
             let part = |key: &&Key| bar.parts_and_marks().find(|part| part.key.label == key.label);

@@ -21,25 +21,25 @@ pub struct Drawing {
 
 /// A value as a chart shows it.
 #[derive(Clone, Debug, Default)]
-pub struct Reading {
+pub struct PlottedValue {
     pub value: f64,
     pub interval: Option<(f64, f64)>,
     /// Why a percentile has no interval.
     pub no_interval: Option<&'static str>,
     /// The requests that failed beside it.
     pub failed: u64,
-    /// What it rests on, such as "3 repeats".
+    /// What it was computed from, such as "3 repeats".
     pub basis: String,
 }
 
-impl Reading {
+impl PlottedValue {
     pub(super) const COLUMNS: [&str; 3] = ["95% interval", "From", "Failed"];
 
     fn interval_text(&self) -> Option<String> {
         self.interval.map(|(low, high)| format!("{} to {}", figure(low), figure(high)))
     }
 
-    /// Its value, and then what stands under [`Reading::COLUMNS`].
+    /// Its value, and then what stands under [`PlottedValue::COLUMNS`].
     pub(super) fn cells(&self) -> [String; 4] {
         let missing = self.no_interval.unwrap_or_default();
         let failed = if self.failed > 0 { crate::text::count(self.failed) } else { String::new() };
@@ -55,7 +55,7 @@ impl Reading {
         lines.join("\n")
     }
 
-    /// What an axis must hold of it. An interval from two repeats would otherwise flatten everything else.
+    /// The values that an axis must cover. A very wide interval is cut, since it would make all others unreadable.
     pub fn extent(&self) -> [f64; 3] {
         let (low, high) = self.interval.unwrap_or((self.value, self.value));
         [low.max(self.value / 1.5), self.value, high.min(self.value * 1.5)]

@@ -5,7 +5,7 @@
 use maud::{Markup, html};
 
 use super::marks::{tenth, text_width};
-use super::{Drawing, Ink};
+use super::{Colour, Drawing};
 use crate::report::document::table::Table;
 use crate::text::clipped;
 
@@ -16,7 +16,7 @@ const INDENT: f64 = 9.0;
 const MAX_NAME_CHARS: usize = 52;
 
 pub struct Lanes {
-    pub ink: Ink,
+    pub colour: Colour,
     /// Those of one process stand together.
     pub lanes: Vec<Lane>,
     pub steps: Vec<LaneStep>,
@@ -34,7 +34,7 @@ pub enum LaneStep {
         depth: usize,
         at: String,
         name: String,
-        place: String,
+        source: String,
         link: Option<String>,
         took: String,
         waits: bool,
@@ -55,7 +55,7 @@ impl Lane {
 
 impl Lanes {
     pub fn draw(self) -> Drawing {
-        let widest_place = self.steps.iter().map(|step| text_width(&step.place())).fold(60.0, f64::max);
+        let widest_source = self.steps.iter().map(|step| text_width(&step.source())).fold(60.0, f64::max);
         let widest_time = self.steps.iter().map(|step| text_width(step.took())).fold(40.0, f64::max);
         let labels_end =
             self.steps.iter().map(|step| self.label_end(step)).fold(self.left_of(self.lanes.len()), f64::max);
@@ -71,17 +71,17 @@ impl Lanes {
                     (self.step(step))
                     text.end x=(took_end) y="14" { (step.took()) }
                     rect.target width="100%" height=(ROW) { title { (self.cells(step).join("\n").trim().replace("\n\n", "\n")) } }
-                    @let place = html! { text.code x=(took_end + 16.0) y="14" { (step.place()) } };
+                    @let source = html! { text.code x=(took_end + 16.0) y="14" { (step.source()) } };
                     @match step {
-                        LaneStep::Call { link: Some(link), .. } => a href=(link) rel="noreferrer" { (place) },
-                        _ => (place),
+                        LaneStep::Call { link: Some(link), .. } => a href=(link) rel="noreferrer" { (source) },
+                        _ => (source),
                     }
                 }
             }
         };
         let table = Table::new().text(["Thread", "Step", "Source"]).figures(["At", "Took"]);
         let values = table.with_rows(self.steps.iter().map(|step| self.cells(step).to_vec())).without_empty_columns();
-        let least_width = Some(tenth(took_end + 16.0 + widest_place));
+        let least_width = Some(tenth(took_end + 16.0 + widest_source));
         Drawing { legend: Vec::new(), margins: (0.0, 0.0), least_width, values, height: foot, body }
     }
 
@@ -136,9 +136,9 @@ impl Lanes {
                 rect.band x=(x) width=(width) height=(foot) rx="4" {}
                 text.strong.bold x=(x + 7.0) y="18" { (fitted(&lanes[0].process, lanes.len())) title { (lanes[0].process) } }
             }
-            @for (place, lane) in self.lanes.iter().enumerate() {
-                text x=(self.left_of(place) + 7.0) y="38" { (fitted(&lane.thread, 1)) title { (lane.thread) } }
-                path.rule d=(self.rail_path(place)) {}
+            @for (position, lane) in self.lanes.iter().enumerate() {
+                text x=(self.left_of(position) + 7.0) y="38" { (fitted(&lane.thread, 1)) title { (lane.thread) } }
+                path.rule d=(self.rail_path(position)) {}
             }
         }
     }
@@ -149,12 +149,12 @@ impl Lanes {
             @match step {
                 LaneStep::Call { lane, at, waits, .. } => {
                     text.end x=(TIMES - 12.0) y="14" { (at) }
-                    rect class={(self.ink.class()) @if *waits { " light" } @else { " solid" }} x=(self.rail(*lane) - 4.0) y="1" width="8" height=(ROW - 2.0) rx="2" {}
+                    rect class={(self.colour.class()) @if *waits { " light" } @else { " solid" }} x=(self.rail(*lane) - 4.0) y="1" width="8" height=(ROW - 2.0) rx="2" {}
                     text.code.strong[!waits] x=(x) y="14" { (label) }
                 }
                 LaneStep::HandOff { from, to, .. } => {
                     @let back = if to > from { -7 } else { 7 };
-                    g class=(self.ink.class()) {
+                    g class=(self.colour.class()) {
                         path.line d={"M" (self.rail(*from)) " 1v9H" (self.rail(*to) + f64::from(back))} {}
                         path.solid d={"M" (self.rail(*to)) " 10l" (back) " -4v8z"} {}
                     }
@@ -167,8 +167,8 @@ impl Lanes {
     fn cells(&self, step: &LaneStep) -> [String; 5] {
         let named = |lane: &usize| self.lanes.get(*lane).map_or(String::new(), Lane::name);
         match step {
-            LaneStep::Call { lane, at, name, place, took, .. } => {
-                [named(lane), name.clone(), place.clone(), at.clone(), took.clone()]
+            LaneStep::Call { lane, at, name, source, took, .. } => {
+                [named(lane), name.clone(), source.clone(), at.clone(), took.clone()]
             }
             LaneStep::HandOff { from, to, through, took } => {
                 [named(from), format!("to {}, {through}", named(to)), String::new(), String::new(), took.clone()]
@@ -184,9 +184,9 @@ impl LaneStep {
     }
 
     /// Without its folders, which the hover has.
-    fn place(&self) -> String {
+    fn source(&self) -> String {
         match self {
-            LaneStep::Call { place, .. } => clipped(place.rsplit('/').next().unwrap_or(place), 40),
+            LaneStep::Call { source, .. } => clipped(source.rsplit('/').next().unwrap_or(source), 40),
             LaneStep::HandOff { .. } => String::new(),
         }
     }

@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 
 use super::marks::{RIGHT, across, marker, path_through, placed, stretched, tenth};
-use super::{Axis, Drawing, Ink, Key, Reading, Swatch};
+use super::{Axis, Colour, Drawing, Key, PlottedValue, Swatch};
 use crate::report::document::table::Table;
 use crate::text::{clipped, figure};
 
@@ -13,14 +13,14 @@ const FOOT: f64 = 228.0;
 pub struct Lines {
     pub x: Axis,
     pub y: Axis,
-    pub series: Vec<Series>,
+    pub series: Vec<Line>,
     /// A height to compare with.
     pub mark: Option<(f64, Key)>,
 }
 
-pub struct Series {
+pub struct Line {
     pub name: String,
-    pub ink: Ink,
+    pub colour: Colour,
     pub points: Vec<Point>,
     /// What the line runs through, where that is more than the points.
     pub curve: Vec<(f64, f64)>,
@@ -28,7 +28,7 @@ pub struct Series {
 
 pub struct Point {
     pub x: f64,
-    pub y: Reading,
+    pub y: PlottedValue,
     /// What it is, such as "8 users".
     pub label: String,
     /// Written beside it.
@@ -43,11 +43,11 @@ impl Lines {
             (self.y.vertical(TOP, FOOT, margin))
             @if let Some((value, key)) = &self.mark {
                 @let y = tenth(self.height_of(*value));
-                line class={(key.ink.class()) " dashed"} x2="100%" y1=(y) y2=(y) {}
+                line class={(key.colour.class()) " dashed"} x2="100%" y1=(y) y2=(y) {}
             }
             (stretched(FOOT, html! { @for series in &self.series { (self.line(series)) } }))
             @for series in &self.series {
-                g class=(series.ink.class()) { @for point in &series.points { (self.point(series, point)) } }
+                g class=(series.colour.class()) { @for point in &series.points { (self.point(series, point)) } }
             }
         };
         let (legend, values) = (self.legend(), self.values());
@@ -58,14 +58,14 @@ impl Lines {
         self.y.height_of(value, TOP, FOOT)
     }
 
-    fn line(&self, series: &Series) -> Markup {
+    fn line(&self, series: &Line) -> Markup {
         let own: Vec<(f64, f64)> = series.points.iter().map(|point| (point.x, point.y.value)).collect();
         let through = if series.curve.is_empty() { &own } else { &series.curve };
         let path = path_through(through.iter().map(|(x, y)| (self.x.at(*x), self.height_of(*y))));
-        html! { path class={(series.ink.class()) " line"} d=(path) {} }
+        html! { path class={(series.colour.class()) " line"} d=(path) {} }
     }
 
-    fn point(&self, series: &Series, point: &Point) -> Markup {
+    fn point(&self, series: &Line, point: &Point) -> Markup {
         let (share, y) = (self.x.at(point.x), self.height_of(point.y.value));
         let mut hover = point.y.hover(&format!("{}, {}", series.name, point.label), &self.y);
         if self.shows_x(point) {
@@ -81,8 +81,8 @@ impl Lines {
                 }
             }
             (placed(share, y, html! {
-                (marker(series.ink, swatch))
-                @if point.y.failed > 0 { g transform="translate(10 -9)" { (marker(series.ink, Swatch::Cross)) } }
+                (marker(series.colour, swatch))
+                @if point.y.failed > 0 { g transform="translate(10 -9)" { (marker(series.colour, Swatch::Cross)) } }
                 @if let Some(tag) = point.tag.as_ref().filter(|_| !self.is_crowded(point)) { text.middle.halo.small y="-9" { (tag) } }
                 circle.target r="11" { title { (hover) } }
             }))
@@ -105,15 +105,17 @@ impl Lines {
     }
 
     fn legend(&self) -> Vec<Key> {
-        let any =
-            |is: fn(&Reading) -> bool| self.series.iter().flat_map(|series| &series.points).any(|point| is(&point.y));
-        let engines = self.series.iter().map(|series| Key::new(series.ink, Swatch::Marker, clipped(&series.name, 40)));
+        let any = |is: fn(&PlottedValue) -> bool| {
+            self.series.iter().flat_map(|series| &series.points).any(|point| is(&point.y))
+        };
+        let engines =
+            self.series.iter().map(|series| Key::new(series.colour, Swatch::Marker, clipped(&series.name, 40)));
         self.mark
             .iter()
             .map(|(_, key)| key.clone())
             .chain(engines)
-            .chain(any(|y| y.no_interval.is_some()).then(|| Key::new(Ink::Plain, Swatch::Hollow, "no interval")))
-            .chain(any(|y| y.failed > 0).then(|| Key::new(Ink::Plain, Swatch::Cross, "some requests failed")))
+            .chain(any(|y| y.no_interval.is_some()).then(|| Key::new(Colour::Plain, Swatch::Hollow, "no interval")))
+            .chain(any(|y| y.failed > 0).then(|| Key::new(Colour::Plain, Swatch::Cross, "some requests failed")))
             .collect()
     }
 
@@ -125,6 +127,6 @@ impl Lines {
                 [series.name.clone(), point.label.clone(), x].into_iter().chain(point.y.cells()).collect()
             })
         });
-        table.figures(Reading::COLUMNS).with_rows(rows).without_empty_columns()
+        table.figures(PlottedValue::COLUMNS).with_rows(rows).without_empty_columns()
     }
 }

@@ -1,4 +1,4 @@
-//! What every kind of chart draws with: inks, markers, legend keys and coordinates.
+//! What every kind of chart draws with: colours, markers, legend keys and coordinates.
 
 use std::fmt::Write;
 
@@ -21,9 +21,9 @@ const SHAPES: [&str; 6] = [
     "M-1.7-5h3.4v3.3h3.3v3.4h-3.3v3.3h-3.4v-3.3h-3.3v-3.4h3.3z",
 ];
 
-/// Colour means an engine, and nothing else does.
+/// Colours are used only to tell engines apart.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Ink {
+pub enum Colour {
     /// By its position in the lineup.
     Engine(usize),
     Plain,
@@ -49,24 +49,24 @@ pub enum Swatch {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Key {
-    pub ink: Ink,
+    pub colour: Colour,
     pub swatch: Swatch,
     pub label: String,
 }
 
-impl Ink {
+impl Colour {
     pub fn class(self) -> String {
         match self {
-            Ink::Engine(position) => format!("e{}", position % SHAPES.len()),
-            Ink::Plain => "plain".into(),
+            Colour::Engine(position) => format!("e{}", position % SHAPES.len()),
+            Colour::Plain => "plain".into(),
         }
     }
 
     /// Past the sixth engine, colours come again with other shapes.
     fn shape(self) -> &'static str {
         match self {
-            Ink::Engine(position) => SHAPES[(position + position / SHAPES.len()) % SHAPES.len()],
-            Ink::Plain => SHAPES[0],
+            Colour::Engine(position) => SHAPES[(position + position / SHAPES.len()) % SHAPES.len()],
+            Colour::Plain => SHAPES[0],
         }
     }
 }
@@ -78,16 +78,16 @@ impl Swatch {
 }
 
 impl Key {
-    pub fn new(ink: Ink, swatch: Swatch, label: impl Into<String>) -> Key {
-        Key { ink, swatch, label: label.into() }
+    pub fn new(colour: Colour, swatch: Swatch, label: impl Into<String>) -> Key {
+        Key { colour, swatch, label: label.into() }
     }
 
     /// In a box of 20 by 14.
     pub fn sample(&self) -> Markup {
         html! {
-            g class=(self.ink.class()) {
+            g class=(self.colour.class()) {
                 @match self.swatch {
-                    Swatch::Marker | Swatch::Hollow | Swatch::Cross | Swatch::Tick | Swatch::Pointer => g transform=(if self.swatch == Swatch::Pointer { "translate(10 13)" } else { "translate(10 7)" }) { (marker(self.ink, self.swatch)) },
+                    Swatch::Marker | Swatch::Hollow | Swatch::Cross | Swatch::Tick | Swatch::Pointer => g transform=(if self.swatch == Swatch::Pointer { "translate(10 13)" } else { "translate(10 7)" }) { (marker(self.colour, self.swatch)) },
                     Swatch::Dashed => path.dashed d="M1 7h18" {},
                     _ => (block(self.swatch, ("2", "16"), (1.0, 12.0), None)),
                 }
@@ -97,12 +97,12 @@ impl Key {
 }
 
 /// Centred on the origin.
-pub(super) fn marker(ink: Ink, swatch: Swatch) -> Markup {
+pub(super) fn marker(colour: Colour, swatch: Swatch) -> Markup {
     let shape = match swatch {
         Swatch::Cross => "M-3.2-3.2 3.2 3.2M-3.2 3.2 3.2-3.2",
         Swatch::Tick => "M-1-9h2v18h-2z",
         Swatch::Pointer => "M0-3-4-10h8z",
-        _ => ink.shape(),
+        _ => colour.shape(),
     };
     html! { path class=(swatch.class()) d=(shape) {} }
 }

@@ -15,12 +15,12 @@ use maud::{Markup, PreEscaped, html};
 
 pub use self::axis::Axis;
 pub use self::bars::{Bar, Bars, Group, Part};
-pub use self::drawing::{Drawing, Reading};
+pub use self::drawing::{Drawing, PlottedValue};
 pub use self::lanes::{Lane, LaneStep, Lanes};
-pub use self::lines::{Lines, Point, Series};
-pub use self::marks::{Ink, Key, Swatch};
+pub use self::lines::{Line, Lines, Point};
+pub use self::marks::{Colour, Key, Swatch};
 use self::marks::{WIDTH, tenth, text_width};
-pub use self::waterfall::{Pause, Waterfall, WaterfallRow};
+pub use self::waterfall::{StallSpan, Waterfall, WaterfallRow};
 use crate::text::{clipped, printable_lines};
 
 pub const STYLE: &str = include_str!("chart.css");
@@ -113,14 +113,14 @@ fn wrapped(text: &str, width: f64) -> Vec<String> {
 mod tests {
     use super::*;
 
-    fn reading(value: f64, interval: (f64, f64)) -> Reading {
-        Reading { value, interval: Some(interval), ..Reading::default() }
+    fn reading(value: f64, interval: (f64, f64)) -> PlottedValue {
+        PlottedValue { value, interval: Some(interval), ..PlottedValue::default() }
     }
 
     #[test]
     fn a_point_and_its_whisker_stand_where_the_axes_say() {
         let point = Point { x: 25.0, y: reading(750.0, (500.0, 4000.0)), label: String::new(), tag: None };
-        let series = vec![Series { name: "a".into(), ink: Ink::Engine(0), points: vec![point], curve: Vec::new() }];
+        let series = vec![Line { name: "a".into(), colour: Colour::Engine(0), points: vec![point], curve: Vec::new() }];
         let lines = Lines { x: Axis::linear("", "", [100.0]), y: Axis::linear("", "", [1000.0]), series, mark: None };
         // The plot runs from 228 at 0 up to 28 at 1,000.
         let svg = lines.draw().body.0;
@@ -130,9 +130,10 @@ mod tests {
 
     #[test]
     fn the_parts_of_a_bar_follow_each_other() {
-        let part = |label: &str, value| Part { key: Key::new(Ink::Plain, Swatch::Solid, label), value };
+        let part = |label: &str, value| Part { key: Key::new(Colour::Plain, Swatch::Solid, label), value };
         let parts = vec![part("first", 30.0), part("absent", 0.0), part("second", 45.0)];
-        let bar = Bar { parts, ..Bar::new("a", Ink::Plain, Reading { value: 75.0, ..Reading::default() }) };
+        let bar =
+            Bar { parts, ..Bar::new("a", Colour::Plain, PlottedValue { value: 75.0, ..PlottedValue::default() }) };
         let groups = vec![Group { name: String::new(), bars: vec![bar] }];
         let drawing = Bars { axis: Axis::linear("Time", "ms", [100.0]), groups }.draw();
         assert!(

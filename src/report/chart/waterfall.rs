@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 
 use super::marks::{RIGHT, WIDTH, across, marker, path_through, placed, stretched, tenth};
-use super::{Axis, Drawing, Ink, Key, Swatch};
+use super::{Axis, Colour, Drawing, Key, Swatch};
 use crate::report::document::table::Table;
 use crate::text::figure;
 
@@ -17,7 +17,7 @@ const STRETCHES: usize = 24;
 
 /// Times are in seconds.
 pub struct Waterfall {
-    pub ink: Ink,
+    pub colour: Colour,
     pub time: Axis,
     pub gauge: Axis,
     /// In order of time.
@@ -34,14 +34,14 @@ pub struct WaterfallRow {
     pub start: f64,
     pub first_token: Option<f64>,
     pub end: f64,
-    pub stall: Option<Pause>,
+    pub stall: Option<StallSpan>,
     pub failed: bool,
     /// What happened to it, in words.
     pub ending: String,
 }
 
 #[derive(Clone, Copy)]
-pub struct Pause {
+pub struct StallSpan {
     pub from: f64,
     pub to: f64,
     pub is_preemption: bool,
@@ -65,7 +65,7 @@ impl Waterfall {
             (self.time.horizontal(ROWS_TOP, foot, margin + RIGHT))
             (self.gauge.vertical(GAUGE_TOP, GAUGE_FOOT, margin))
             text x=(-margin) y=(ROWS_TOP - 8.0) { (self.heading) }
-            g class=(self.ink.class()) {
+            g class=(self.colour.class()) {
                 (self.gauge_plot())
                 (stretched(foot, html! {
                     path.light d=(bars(|request| Some((request.start, request.first_token.unwrap_or(request.end))))) {}
@@ -77,7 +77,7 @@ impl Waterfall {
             }
             g.plain {
                 @for (request, y) in rows().filter(|(request, _)| request.failed) {
-                    (placed(self.time.at(request.end), y + (pitch - 1.0) / 2.0, html! { g transform="translate(6)" { (marker(Ink::Plain, Swatch::Cross)) } }))
+                    (placed(self.time.at(request.end), y + (pitch - 1.0) / 2.0, html! { g transform="translate(6)" { (marker(Colour::Plain, Swatch::Cross)) } }))
                 }
             }
             @for (request, y) in rows() {
@@ -123,18 +123,21 @@ impl Waterfall {
 
     fn legend(&self) -> Vec<Key> {
         let any = |is: fn(&WaterfallRow) -> bool| self.requests.iter().any(is);
-        [Key::new(self.ink, Swatch::Light, "before the first token"), Key::new(self.ink, Swatch::Solid, "writing")]
-            .into_iter()
-            .chain(
-                any(|request| request.stall_span(false).is_some())
-                    .then(|| Key::new(Ink::Plain, Swatch::Light, "stalled")),
-            )
-            .chain(
-                any(|request| request.stall_span(true).is_some())
-                    .then(|| Key::new(Ink::Plain, Swatch::Solid, "preempted")),
-            )
-            .chain(any(|request| request.failed).then(|| Key::new(Ink::Plain, Swatch::Cross, "failed or cut short")))
-            .collect()
+        [
+            Key::new(self.colour, Swatch::Light, "before the first token"),
+            Key::new(self.colour, Swatch::Solid, "writing"),
+        ]
+        .into_iter()
+        .chain(
+            any(|request| request.stall_span(false).is_some())
+                .then(|| Key::new(Colour::Plain, Swatch::Light, "stalled")),
+        )
+        .chain(
+            any(|request| request.stall_span(true).is_some())
+                .then(|| Key::new(Colour::Plain, Swatch::Solid, "preempted")),
+        )
+        .chain(any(|request| request.failed).then(|| Key::new(Colour::Plain, Swatch::Cross, "failed or cut short")))
+        .collect()
     }
 
     fn values(&self) -> Table {
@@ -159,7 +162,7 @@ impl WaterfallRow {
         let lasting = |from: f64, to: f64| crate::time::Nanos::from_secs(to - from);
         let mut lines = vec![self.id.clone(), self.ending.clone(), format!("{} in all", lasting(self.start, self.end))];
         lines.extend(self.first_token.map(|first| format!("TTFT {}", lasting(self.start, first))));
-        lines.extend(self.stall.map(|Pause { from, to, .. }| format!("stalled for {}", lasting(from, to))));
+        lines.extend(self.stall.map(|StallSpan { from, to, .. }| format!("stalled for {}", lasting(from, to))));
         lines.join("\n")
     }
 }

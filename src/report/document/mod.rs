@@ -8,7 +8,7 @@ pub mod table;
 use std::path::PathBuf;
 
 pub use self::table::{Cell, NONE, Table, Tone};
-use super::chart::{Chart, Ink};
+use super::chart::{Chart, Colour};
 
 #[derive(Default)]
 pub struct Document {
@@ -24,7 +24,7 @@ pub struct Document {
 /// An engine in the legend at the head of a report.
 pub struct EngineKey {
     pub name: String,
-    pub ink: Ink,
+    pub colour: Colour,
     /// Its version and its model.
     pub about: String,
 }
@@ -82,7 +82,7 @@ pub enum Block {
 
 pub struct ExplainedRequest {
     pub request_id: String,
-    pub ink: Ink,
+    pub colour: Colour,
     /// Its engine and level.
     pub setting: String,
     pub sentences: Vec<String>,

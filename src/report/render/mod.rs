@@ -4,3 +4,5 @@ pub mod html;
 pub mod markdown;
 pub mod panel;
 pub mod terminal;
+#[cfg(test)]
+mod tests;

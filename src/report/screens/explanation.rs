@@ -1,6 +1,6 @@
 //! The screen of `abreast explain`.
 
-use crate::findings::explanation::{Evidence, Explanation};
+use crate::findings::explanation::{Explanation, TimingSource};
 use crate::model::Manifest;
 use crate::report::document::{Block, Document, Section};
 use crate::report::sections::stages::{self, StageColumn};
@@ -19,11 +19,11 @@ pub fn document(manifest: &Manifest, explanation: &Explanation) -> Document {
         }])));
     }
     let source = match evidence {
-        Evidence::Probes => "Observed by probes inside the engine.",
-        Evidence::Reported => {
+        TimingSource::Probes => "Observed by probes inside the engine.",
+        TimingSource::Reported => {
             "From the phases that the engine reports, and causes are inferred; `run --probe` observes them."
         }
-        Evidence::Client => "From the client's times alone, and causes are inferred; `run --probe` observes them.",
+        TimingSource::Client => "From the client's times alone, and causes are inferred; `run --probe` observes them.",
     };
     let title = format!("Request {request_id}, on {engine} ({})", manifest.label(*level));
     Document::new(title, vec![Section::untitled(blocks), Section::untitled([Block::Aside(source.into())])])

@@ -2,7 +2,7 @@
 
 use std::io::IsTerminal;
 
-use crate::findings::explanation::Evidence;
+use crate::findings::explanation::TimingSource;
 use crate::findings::path::{Boundary, Call, HandOff, HandOffEnd, RequestPath};
 use crate::model::{Coverage, EngineRecord, Means, Work};
 use crate::report::document::{Block, Section, Table, Tone};
@@ -13,11 +13,12 @@ use crate::time::Nanos;
 /// The four columns of figures, and the gaps between all six.
 const FIGURES_WIDTH: usize = 44;
 
-pub fn section(engine: &EngineRecord, path: Option<&RequestPath>, evidence: Evidence) -> Section {
+pub fn section(engine: &EngineRecord, path: Option<&RequestPath>, evidence: TimingSource) -> Section {
     let version = engine.facts.get("version").map_or(String::new(), |version| format!(" {version}"));
     let title = format!("{}{version}", engine.name);
     let Some((path, coverage)) = path.zip(engine.probes.as_ref()) else {
-        let known = if evidence == Evidence::Reported { "the phases that it reports" } else { "the client's times" };
+        let known =
+            if evidence == TimingSource::Reported { "the phases that it reports" } else { "the client's times" };
         return Section::new(
             title,
             [Block::Text(format!("No probe saw the request, so only {known} are shown below."))],

@@ -7,7 +7,7 @@ use crate::findings::exhaustion::{self, Behaviour, Exhaustion, Incident};
 use crate::findings::pass_series::PassSeries;
 use crate::findings::sweep::Sweep;
 use crate::model::{LevelRole, Metric, MetricReading, PassRow};
-use crate::report::chart::{Axis, Chart, Pause, Waterfall, WaterfallRow};
+use crate::report::chart::{Axis, Chart, StallSpan, Waterfall, WaterfallRow};
 use crate::report::document::Block;
 use crate::text::{count, counted};
 use crate::time::Nanos;
@@ -110,7 +110,7 @@ fn waterfall(source: ReportInput, pass: &PassRow, series: &PassSeries, seconds: 
     };
     let time = Axis::until("Time", "s", seconds);
     let drawing =
-        Waterfall { ink: source.ink(&pass.engine), time, gauge, readings, capacity, heading, requests }.draw();
+        Waterfall { colour: source.colour(&pass.engine), time, gauge, readings, capacity, heading, requests }.draw();
     let name = format!("kv-{}-{}", pass.level, source.run.manifest.engine_index(&pass.engine)?);
     Some(Chart::new(&name, format!("{}: {}", pass.engine, source.label(pass.level)), caption, drawing))
 }
@@ -151,7 +151,7 @@ fn gauge(
 
 fn request(source: ReportInput, pass: &PassRow, position: usize, incidents: &[&Incident]) -> WaterfallRow {
     let (row, since) = (&source.run.requests[position], |time: Nanos| (time - pass.start_ns).as_secs());
-    let span = |incident: &Incident, is_preemption| Pause {
+    let span = |incident: &Incident, is_preemption| StallSpan {
         from: since(incident.from),
         to: since(incident.until),
         is_preemption,

@@ -7,7 +7,7 @@ use crate::findings::depth::{Depth, MeanAndSd};
 use crate::findings::ranking::Ranking;
 use crate::findings::sweep::Sweep;
 use crate::findings::{Basis, LevelResult};
-use crate::report::chart::{Axis, Bar, Bars, Chart, Group, Key, Lines, Part, Point, Reading, Swatch};
+use crate::report::chart::{Axis, Bar, Bars, Chart, Group, Key, Lines, Part, PlottedValue, Point, Swatch};
 use crate::report::document::Block;
 use crate::text::{count, counted, figure};
 
@@ -23,7 +23,7 @@ pub fn depth(source: ReportInput) -> Vec<Block> {
             let depth = depths.iter().find(|depth| depth.engine == result.engine && depth.level == result.level)?;
             let MeanAndSd { mean, sd, n } = of(depth)?;
             let basis = counted(n, "request") + &sd.map_or(String::new(), |sd| format!(", sd {}", figure(sd)));
-            let y = Reading { basis, failed: result.requests.failed, ..plain(mean) };
+            let y = PlottedValue { basis, failed: result.requests.failed, ..plain(mean) };
             Some(Point {
                 x: depth.depth_tokens.into(),
                 y,
@@ -38,7 +38,7 @@ pub fn depth(source: ReportInput) -> Vec<Block> {
         has_line.then(|| Chart::new(name, title, "Higher is better.", Lines { x, y, series, mark: None }.draw()))
     };
     let charts = [
-        chart("depth-prompt", format!("Reading {} more prompt tokens", count(first.prompt_tokens)), |depth| {
+        chart("depth-prompt", format!("PlottedValue {} more prompt tokens", count(first.prompt_tokens)), |depth| {
             depth.prompt_tokens_per_s
         }),
         chart("depth-output", format!("Writing {}", counted(first.output_tokens, "token")), |depth| {
@@ -61,11 +61,12 @@ pub fn cold_start(source: ReportInput) -> Vec<Block> {
         name: name.into(),
         bars: starts.iter().filter_map(bar).collect(),
     };
-    let whole =
-        |start: &ColdStart, value: Option<f64>| Some(Bar::new(&start.engine, source.ink(&start.engine), plain(value?)));
+    let whole = |start: &ColdStart, value: Option<f64>| {
+        Some(Bar::new(&start.engine, source.colour(&start.engine), plain(value?)))
+    };
     let split = |start: &ColdStart, split: TtftSplit| {
         let part = |swatch, label: &str, value: Option<f64>| {
-            Some(Part { key: Key::new(source.ink(&start.engine), swatch, label), value: value? })
+            Some(Part { key: Key::new(source.colour(&start.engine), swatch, label), value: value? })
         };
         let parts = part(Swatch::Striped, "loading and waiting", split.load_ms).zip(part(
             Swatch::Solid,
@@ -103,7 +104,7 @@ pub fn ranking(source: ReportInput) -> Vec<Block> {
         let bars = ranking.entries.iter().enumerate().filter_map(|(position, entry)| {
             let reading = if position == 0 { plain(1.0) } else { of_estimate(entry.relative_speed.as_ref()?) };
             let label = format!("{}×, rank {}", figure(reading.value), entry.rank);
-            Some(Bar { label, ..Bar::new(&entry.engine, source.ink(&entry.engine), reading) })
+            Some(Bar { label, ..Bar::new(&entry.engine, source.colour(&entry.engine), reading) })
         });
         Group { name: ranking.name.clone(), bars: bars.collect() }
     };

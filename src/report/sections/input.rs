@@ -2,7 +2,7 @@
 
 use crate::findings::Findings;
 use crate::model::Run;
-use crate::report::chart::Ink;
+use crate::report::chart::Colour;
 
 #[derive(Clone, Copy)]
 pub struct ReportInput<'a> {
@@ -20,7 +20,7 @@ impl<'a> ReportInput<'a> {
         self.findings.scaling().iter().flat_map(|scaling| scaling.levels.iter().copied())
     }
 
-    pub fn ink(self, engine: &str) -> Ink {
-        self.run.manifest.engine_index(engine).map_or(Ink::Plain, Ink::Engine)
+    pub fn colour(self, engine: &str) -> Colour {
+        self.run.manifest.engine_index(engine).map_or(Colour::Plain, Colour::Engine)
     }
 }

@@ -3,7 +3,7 @@
 use super::input::ReportInput;
 use super::readings::{Levels, of_percentile};
 use crate::findings::{Distribution, LevelResult};
-use crate::report::chart::{Axis, Chart, Lines, Point, Reading, Series};
+use crate::report::chart::{Axis, Chart, Line, Lines, PlottedValue, Point};
 use crate::report::document::Block;
 
 /// Besides the last, which is always shown.
@@ -48,15 +48,15 @@ fn chart(source: ReportInput, level: &[&LevelResult], (name, short, title, of): 
             let failed = if x == 99.0 { result.requests.failed } else { 0 };
             Point {
                 x,
-                y: Reading { failed, ..of_percentile(distribution, percentile) },
+                y: PlottedValue { failed, ..of_percentile(distribution, percentile) },
                 label: format!("p{x}"),
                 tag: None,
             }
         });
         let curve = (0..).map(f64::from).zip(distribution.curve.iter().copied()).collect();
-        Some(Series { name: result.engine.clone(), ink: source.ink(&result.engine), points: points.into(), curve })
+        Some(Line { name: result.engine.clone(), colour: source.colour(&result.engine), points: points.into(), curve })
     };
-    let series: Vec<Series> = level.iter().filter_map(series).collect();
+    let series: Vec<Line> = level.iter().filter_map(series).collect();
     // The very quickest gap is often microseconds, and would stretch the axis over decades that hold nothing.
     let y = Axis::fitting(
         short,

@@ -3,8 +3,8 @@
 use super::input::ReportInput;
 use super::readings::{Levels, of_estimate, of_percentile, p50};
 use crate::findings::LevelResult;
-use crate::findings::scaling::{Pair, Scaling};
-use crate::report::chart::{Axis, Chart, Key, Lines, Point, Reading, Swatch};
+use crate::findings::scaling::{EnginePair, Scaling};
+use crate::report::chart::{Axis, Chart, Key, Lines, PlottedValue, Point, Swatch};
 use crate::report::document::Block;
 use crate::text::{clipped, figure};
 
@@ -29,11 +29,11 @@ pub fn blocks(source: ReportInput) -> Vec<Block> {
     blocks
 }
 
-fn total(result: &LevelResult) -> Option<Reading> {
+fn total(result: &LevelResult) -> Option<PlottedValue> {
     result.output_tokens_per_s.as_ref().map(of_estimate)
 }
 
-fn charts(levels: &Levels, pairs: &[Pair]) -> Vec<Chart> {
+fn charts(levels: &Levels, pairs: &[EnginePair]) -> Vec<Chart> {
     let chart = |name: &str, title: &str, caption: &str, drawing| Some(Chart::new(name, title, caption, drawing?));
     let ttft_p90 = |result: &LevelResult| result.ttft_ms.as_ref().map(|all| of_percentile(all, all.p90));
     let whole = || {
@@ -72,7 +72,7 @@ fn charts(levels: &Levels, pairs: &[Pair]) -> Vec<Chart> {
 }
 
 /// Engines that keep up with an open loop all have its throughput, so there the ratio is of their times.
-fn ratio(levels: &Levels, pairs: &[Pair]) -> Option<Chart> {
+fn ratio(levels: &Levels, pairs: &[EnginePair]) -> Option<Chart> {
     let baseline = &pairs.first()?.baseline;
     let by_latency = pairs.iter().flat_map(|pair| &pair.points).any(|point| point.contest.by_latency);
     let series = levels.series(|result| {
@@ -87,7 +87,7 @@ fn ratio(levels: &Levels, pairs: &[Pair]) -> Option<Chart> {
         let failed = result.requests.failed + levels.source.findings.result(baseline, result.level)?.requests.failed;
         Some(Point {
             x: result.load()?,
-            y: Reading { failed, ..of_estimate(ratio) },
+            y: PlottedValue { failed, ..of_estimate(ratio) },
             label: result.label.clone(),
             tag: None,
         })
@@ -100,7 +100,7 @@ fn ratio(levels: &Levels, pairs: &[Pair]) -> Option<Chart> {
             x: levels.load_axis(),
             y,
             series,
-            mark: Some((1.0, Key::new(levels.source.ink(baseline), Swatch::Dashed, clipped(baseline, 40)))),
+            mark: Some((1.0, Key::new(levels.source.colour(baseline), Swatch::Dashed, clipped(baseline, 40)))),
         };
         Chart::new("ratio", format!("{what} relative to {baseline}"), caption, lines.draw())
     })
@@ -110,7 +110,7 @@ fn trade_off(levels: &Levels) -> Option<Chart> {
     let series = levels.series(|result| {
         Some(Point {
             x: total(result)?.value,
-            y: Reading { failed: result.requests.failed, ..p50(result.output_tokens_per_s_per_request.as_ref())? },
+            y: PlottedValue { failed: result.requests.failed, ..p50(result.output_tokens_per_s_per_request.as_ref())? },
             label: result.label.clone(),
             tag: result.load().map(figure),
         })

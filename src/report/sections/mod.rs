@@ -48,7 +48,7 @@ fn engine_key(source: ReportInput, engine: &EngineRecord) -> EngineKey {
     let version = engine.facts.get("version").map(String::as_str);
     let parts = [version, engine.model.rsplit('/').next(), engine.simulated.then_some("simulated")];
     let parts: Vec<&str> = parts.into_iter().flatten().filter(|part| !part.is_empty()).collect();
-    EngineKey { name: engine.name.clone(), ink: source.ink(&engine.name), about: parts.join(" · ") }
+    EngineKey { name: engine.name.clone(), colour: source.colour(&engine.name), about: parts.join(" · ") }
 }
 
 /// Those that the run has data for.

@@ -3,29 +3,29 @@
 use super::input::ReportInput;
 use crate::findings::stats::{NoInterval, Percentile};
 use crate::findings::{Distribution, Estimate, LevelResult};
-use crate::report::chart::{Axis, Bar, Bars, Drawing, Group, Lines, Point, Reading, Series};
+use crate::report::chart::{Axis, Bar, Bars, Drawing, Group, Line, Lines, PlottedValue, Point};
 use crate::text::counted;
 
-pub fn of_estimate(estimate: &Estimate) -> Reading {
+pub fn of_estimate(estimate: &Estimate) -> PlottedValue {
     let basis = counted(estimate.n, "repeat");
-    Reading { value: estimate.value, interval: estimate.interval, basis, ..Reading::default() }
+    PlottedValue { value: estimate.value, interval: estimate.interval, basis, ..PlottedValue::default() }
 }
 
-pub fn of_percentile(distribution: &Distribution, percentile: Percentile) -> Reading {
+pub fn of_percentile(distribution: &Distribution, percentile: Percentile) -> PlottedValue {
     let Percentile { value, interval, no_interval, .. } = percentile;
     let no_interval = no_interval.map(|reason| match reason {
         NoInterval::TooFewSamples => "too few samples",
         NoInterval::Correlated => "too few independent samples",
         NoInterval::QueueGrowing => "the queue was growing",
     });
-    Reading { value, interval, no_interval, failed: 0, basis: counted(distribution.n, "sample") }
+    PlottedValue { value, interval, no_interval, failed: 0, basis: counted(distribution.n, "sample") }
 }
 
-pub fn plain(value: f64) -> Reading {
-    Reading { value, ..Reading::default() }
+pub fn plain(value: f64) -> PlottedValue {
+    PlottedValue { value, ..PlottedValue::default() }
 }
 
-pub fn p50(distribution: Option<&Distribution>) -> Option<Reading> {
+pub fn p50(distribution: Option<&Distribution>) -> Option<PlottedValue> {
     distribution.map(|distribution| of_percentile(distribution, distribution.p50))
 }
 
@@ -67,12 +67,12 @@ impl<'a> Levels<'a> {
     }
 
     /// Each engine that has a point, with its points in order of load.
-    pub fn series(&self, point: impl Fn(&LevelResult) -> Option<Point>) -> Vec<Series> {
+    pub fn series(&self, point: impl Fn(&LevelResult) -> Option<Point>) -> Vec<Line> {
         let mut by_load = self.results.clone();
         by_load.sort_by(|a, b| a.load().unwrap_or(0.0).total_cmp(&b.load().unwrap_or(0.0)));
-        let series = self.source.run.manifest.engines.iter().map(|engine| Series {
+        let series = self.source.run.manifest.engines.iter().map(|engine| Line {
             name: engine.name.clone(),
-            ink: self.source.ink(&engine.name),
+            colour: self.source.colour(&engine.name),
             points: by_load
                 .iter()
                 .filter(|result| result.engine == engine.name)
@@ -84,8 +84,8 @@ impl<'a> Levels<'a> {
     }
 
     /// None where no engine has the figure. Each reading carries its level's failed requests.
-    pub fn draw(&self, name: &str, unit: &str, read: impl Fn(&LevelResult) -> Option<Reading>) -> Option<Drawing> {
-        let read = |result: &LevelResult| Some(Reading { failed: result.requests.failed, ..read(result)? });
+    pub fn draw(&self, name: &str, unit: &str, read: impl Fn(&LevelResult) -> Option<PlottedValue>) -> Option<Drawing> {
+        let read = |result: &LevelResult| Some(PlottedValue { failed: result.requests.failed, ..read(result)? });
         let extent: Vec<f64> = self.results.iter().filter_map(|result| read(result)).flat_map(|y| y.extent()).collect();
         if extent.is_empty() {
             return None;
@@ -102,7 +102,7 @@ impl<'a> Levels<'a> {
             );
         }
         let bar =
-            |result: &&LevelResult| Some(Bar::new(&result.engine, self.source.ink(&result.engine), read(result)?));
+            |result: &&LevelResult| Some(Bar::new(&result.engine, self.source.colour(&result.engine), read(result)?));
         let groups = self
             .by_level()
             .map(|level| Group { name: level[0].label.clone(), bars: level.iter().filter_map(bar).collect() });

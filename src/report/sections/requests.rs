@@ -2,11 +2,11 @@
 
 use super::input::ReportInput;
 use super::stages::{self, StageColumn};
-use crate::findings::explanation::{Evidence, Explanation};
+use crate::findings::explanation::{Explanation, TimingSource};
 use crate::findings::path::{Boundary, Breakdown, Call, HandOff, RequestStage};
 use crate::findings::probes::{EnginePath, ProbedLevel};
 use crate::model::Work;
-use crate::report::chart::{Axis, Bar, Bars, Chart, Group, Key, Lane, LaneStep, Lanes, Part, Reading, Swatch};
+use crate::report::chart::{Axis, Bar, Bars, Chart, Group, Key, Lane, LaneStep, Lanes, Part, PlottedValue, Swatch};
 use crate::report::document::{Block, ExplainedRequest};
 use crate::report::wording::explanation::sentences;
 use crate::text::count;
@@ -71,14 +71,14 @@ pub fn slowest(source: ReportInput) -> Vec<Block> {
         Group { name: engine.name.clone(), bars: ours.map(bar).collect() }
     });
     let groups: Vec<Group> = groups.filter(|group| !group.bars.is_empty() && !is_told).collect();
-    let caption = match slowest.iter().filter(|explanation| explanation.evidence == Evidence::Probes).count() {
+    let caption = match slowest.iter().filter(|explanation| explanation.evidence == TimingSource::Probes).count() {
         0 => "From the client's times and what each engine reports. Without --probe, causes are inferred.",
         all if all == slowest.len() => "As probes inside each engine observed it.",
         _ => "Probes followed only some of them. For the others, decode is all the time after the first token.",
     };
     let case = |explanation: &Explanation| ExplainedRequest {
         request_id: explanation.request_id.clone(),
-        ink: source.ink(&explanation.engine),
+        colour: source.colour(&explanation.engine),
         setting: format!("{} at {}", explanation.engine, source.label(explanation.level)),
         sentences: sentences(explanation),
     };
@@ -100,13 +100,13 @@ pub fn slowest(source: ReportInput) -> Vec<Block> {
 
 /// `stages` is the sum over `requests`.
 fn stacked(source: ReportInput, engine: &str, stages: &Breakdown, requests: u64) -> Bar {
-    let (ink, millis) = (source.ink(engine), |time: Nanos| time.as_millis() / requests.max(1) as f64);
+    let (colour, millis) = (source.colour(engine), |time: Nanos| time.as_millis() / requests.max(1) as f64);
     let part = |(kind, (label, swatch)): (usize, (&str, Swatch))| Part {
-        key: Key::new(ink, swatch, label),
+        key: Key::new(colour, swatch, label),
         value: stages.stages.iter().filter(|time| kind_of(time.stage) == kind).map(|time| millis(time.time_ns)).sum(),
     };
-    let reading = Reading { value: millis(stages.total_ns), ..Reading::default() };
-    Bar { parts: KINDS.into_iter().enumerate().map(part).collect(), ..Bar::new(engine, ink, reading) }
+    let reading = PlottedValue { value: millis(stages.total_ns), ..PlottedValue::default() };
+    Bar { parts: KINDS.into_iter().enumerate().map(part).collect(), ..Bar::new(engine, colour, reading) }
 }
 
 fn time_chart(name: &str, title: &str, caption: &str, groups: Vec<Group>) -> Chart {
@@ -161,7 +161,8 @@ fn swim_lanes(source: ReportInput, EnginePath { engine, level, path }: &EnginePa
     let mut steps: Vec<(Nanos, LaneStep)> = calls.chain(crossings).collect();
     steps.sort_by_key(|(at, _)| *at);
     let steps = steps.into_iter().map(|(_, step)| step).collect();
-    let lanes = Lanes { ink: source.ink(engine), lanes: threads.into_iter().map(|(_, lane)| lane).collect(), steps };
+    let lanes =
+        Lanes { colour: source.colour(engine), lanes: threads.into_iter().map(|(_, lane)| lane).collect(), steps };
     let caption = format!(
         "Request {} at {}. A lane is a thread, and a grey band a process. Each function stands where it was first reached, \
          with the time of all its calls; a pale one only waited. The arrows are the first token's hand-offs.",
@@ -193,7 +194,7 @@ fn step(call: &Call, lane: usize) -> LaneStep {
         depth: call.depth,
         at: call.at_ns.to_string(),
         name: if call.calls > 1 { format!("{} ×{}", call.name, count(call.calls)) } else { call.name.clone() },
-        place: call.line.map_or(file.clone(), |line| format!("{file}:{line}")),
+        source: call.line.map_or(file.clone(), |line| format!("{file}:{line}")),
         // A run folder may be a stranger's, and another kind of link could run a script.
         link: call.link.clone().filter(|link| link.starts_with("https://")),
         took: call.total_ns.to_string(),

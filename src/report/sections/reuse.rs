@@ -4,7 +4,7 @@ use super::input::ReportInput;
 use super::readings::{Levels, p50};
 use crate::findings::reuse::ReuseResult;
 use crate::model::CachedSource;
-use crate::report::chart::{Axis, Bar, Bars, Chart, Group, Ink, Key, Part, Reading, Swatch};
+use crate::report::chart::{Axis, Bar, Bars, Chart, Colour, Group, Key, Part, PlottedValue, Swatch};
 use crate::report::document::Block;
 use crate::text::counted;
 
@@ -37,9 +37,10 @@ pub fn blocks(source: ReportInput) -> Vec<Block> {
 }
 
 fn bar(source: ReportInput, result: &ReuseResult) -> Option<Bar> {
-    let (ink, share) =
-        (source.ink(&result.engine), |tokens: u64| 100.0 * tokens as f64 / result.prompt_tokens.max(1) as f64);
-    let part = |ink, swatch, label: &str, tokens| Part { key: Key::new(ink, swatch, label), value: share(tokens) };
+    let (colour, share) =
+        (source.colour(&result.engine), |tokens: u64| 100.0 * tokens as f64 / result.prompt_tokens.max(1) as f64);
+    let part =
+        |colour, swatch, label: &str, tokens| Part { key: Key::new(colour, swatch, label), value: share(tokens) };
     let cached = result.cached_tokens?;
     // Rounding comes last, since it is what lies between the attainable and the ideal.
     let mut missed: Vec<Part> = result
@@ -47,20 +48,21 @@ fn bar(source: ReportInput, result: &ReuseResult) -> Option<Bar> {
         .named()
         .into_iter()
         .zip(CAUSES)
-        .map(|((cause, tokens), swatch)| part(ink, swatch, cause, tokens))
+        .map(|((cause, tokens), swatch)| part(colour, swatch, cause, tokens))
         .collect();
     missed.rotate_left(1);
     let is_counted = matches!(result.cached_tokens_source, Some(CachedSource::Server | CachedSource::Probes));
     let label =
         format!("{}{:.0} of {:.0}", if is_counted { "" } else { "~" }, share(cached), share(result.ideal_tokens));
-    let reading = Reading { value: share(cached), basis: counted(result.requests, "request"), ..Reading::default() };
+    let reading =
+        PlottedValue { value: share(cached), basis: counted(result.requests, "request"), ..PlottedValue::default() };
     Some(Bar {
         label,
-        parts: [part(ink, Swatch::Solid, "reused", cached)].into_iter().chain(missed).collect(),
+        parts: [part(colour, Swatch::Solid, "reused", cached)].into_iter().chain(missed).collect(),
         marks: vec![
-            part(Ink::Plain, Swatch::Pointer, "attainable", result.attainable_tokens),
-            part(Ink::Plain, Swatch::Tick, "ideal", result.ideal_tokens),
+            part(Colour::Plain, Swatch::Pointer, "attainable", result.attainable_tokens),
+            part(Colour::Plain, Swatch::Tick, "ideal", result.ideal_tokens),
         ],
-        ..Bar::new(&result.engine, ink, reading)
+        ..Bar::new(&result.engine, colour, reading)
     })
 }

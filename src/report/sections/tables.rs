@@ -6,7 +6,7 @@ use crate::findings::latency::Latency;
 use crate::findings::path::{Boundary, HandOffEnd};
 use crate::findings::ranking::Ranking;
 use crate::findings::reuse::{MissedTokens, ReuseResult};
-use crate::findings::scaling::{Pair, Scaling};
+use crate::findings::scaling::{EnginePair, Scaling};
 use crate::findings::stats::Percentile;
 use crate::findings::verdict::Criterion;
 use crate::findings::{Basis, Distribution, Estimate, Findings, LevelResult, Verdict};
@@ -119,7 +119,7 @@ fn criterion(criterion: Criterion) -> &'static str {
     }
 }
 
-fn ratios(run: &Run, pair: &Pair) -> Table {
+fn ratios(run: &Run, pair: &EnginePair) -> Table {
     let rows = pair.points.iter().map(|point| {
         let contest = &point.contest;
         let ratios = [&contest.throughput_ratio, &contest.ttft_ratio, &contest.tpot_ratio]

@@ -22,7 +22,7 @@ pub struct Disclosure {
     pub items: Map<String, Value>,
 }
 
-type Item = (&'static str, Option<String>);
+type DisclosureItem = (&'static str, Option<String>);
 
 pub fn describe(run: &Run, results: &[LevelResult]) -> Vec<Disclosure> {
     let disclose = |engine: &EngineRecord| {
@@ -30,7 +30,7 @@ pub fn describe(run: &Run, results: &[LevelResult]) -> Vec<Disclosure> {
         let here = engine.is_local.then_some(&run.manifest.hardware);
         let items = [software(&run.manifest, engine), hardware(here), load(run, engine, &results), used(&results)];
         let items = items.into_iter().flatten();
-        let stated = |(item, found): Item| {
+        let stated = |(item, found): DisclosureItem| {
             let fact = describe_facts(&run.manifest, engine, |facts| match item {
                 "kv_precision" => kv_precision_as_stated(facts),
                 _ => facts.get(item).cloned(),
@@ -46,7 +46,7 @@ fn kv_precision_as_stated(facts: &BTreeMap<String, String>) -> Option<String> {
     if values_precision(facts).is_some() { kv_precision(facts) } else { facts.get("kv_precision").cloned() }
 }
 
-fn software(manifest: &Manifest, engine: &EngineRecord) -> Vec<Item> {
+fn software(manifest: &Manifest, engine: &EngineRecord) -> Vec<DisclosureItem> {
     let flags = match launches::measured(manifest, engine)[..] {
         [only] => Some(shell_line(&only.command)),
         _ => describe_words(manifest, engine, launches::flags),
@@ -64,7 +64,7 @@ fn software(manifest: &Manifest, engine: &EngineRecord) -> Vec<Item> {
 }
 
 /// What abreast sees is the engine's own hardware only if the engine is on this machine.
-fn hardware(here: Option<&Hardware>) -> Vec<Item> {
+fn hardware(here: Option<&Hardware>) -> Vec<DisclosureItem> {
     let gpus = here.map(|hardware| &hardware.gpus[..]).filter(|gpus| !gpus.is_empty());
     let each = |of: fn(&crate::model::Gpu) -> Option<String>| distinct(gpus?.iter().filter_map(of));
     vec![
@@ -93,7 +93,7 @@ fn hardware(here: Option<&Hardware>) -> Vec<Item> {
     ]
 }
 
-fn load(run: &Run, engine: &EngineRecord, results: &[&LevelResult]) -> Vec<Item> {
+fn load(run: &Run, engine: &EngineRecord, results: &[&LevelResult]) -> Vec<DisclosureItem> {
     let levels = || {
         let played = results.iter().filter(|result| run.manifest.role(result.level) != LevelRole::Calibration);
         played.filter_map(|result| run.manifest.level(result.level))
@@ -149,7 +149,7 @@ fn is_experiment(manifest: &Manifest, level: u32) -> bool {
 fn facts_by_launch<'a>(
     manifest: &Manifest,
     engine: &'a EngineRecord,
-) -> impl Iterator<Item = &'a BTreeMap<String, String>> + use<'a> {
+) -> impl Iterator<DisclosureItem = &'a BTreeMap<String, String>> + use<'a> {
     let of_launches = launches::measured(manifest, engine).into_iter().map(|launch| launches::facts(engine, launch));
     of_launches.chain(engine.launches.is_empty().then_some(&engine.facts))
 }
@@ -180,7 +180,7 @@ fn caching(engine: &EngineRecord, block_tokens: Option<String>) -> Option<String
     )
 }
 
-fn used(results: &[&LevelResult]) -> Vec<Item> {
+fn used(results: &[&LevelResult]) -> Vec<DisclosureItem> {
     let gauges = |metric: Metric| results.iter().filter_map(move |result| result.gauges.get(&metric));
     let peak = |metric| gauges(metric).map(|gauge| gauge.max).reduce(f64::max);
     let busiest = |metric| gauges(metric).map(|gauge| gauge.mean).reduce(f64::max);
@@ -204,7 +204,7 @@ fn gibibytes(bytes: f64) -> String {
 }
 
 /// Each value once, in the order in which they first come.
-fn distinct(values: impl Iterator<Item = String>) -> Option<String> {
+fn distinct(values: impl Iterator<DisclosureItem = String>) -> Option<String> {
     let mut kept: Vec<String> = Vec::new();
     values.for_each(|value| kept.extend((!kept.contains(&value)).then_some(value)));
     let gap = if kept.iter().any(|value| value.contains([' ', ','])) { " | " } else { ", " };

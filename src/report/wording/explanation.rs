@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use crate::findings::explanation::{Evidence, Explanation, MedianRequest};
+use crate::findings::explanation::{Explanation, MedianRequest, TimingSource};
 use crate::findings::path::{Decisions, RequestStage, Stall};
 use crate::model::RequestRow;
 use crate::text::{clipped, count, counted, figure, listed, percent};
@@ -95,11 +95,11 @@ fn cache(request: &RequestRow, facts: Option<&Decisions>) -> Option<String> {
 }
 
 /// The wait for a first token is mentioned only if it is known to hold more than the request's own prefill.
-fn waited(stall: &Stall, evidence: Evidence, tokens: &[u64]) -> Option<String> {
+fn waited(stall: &Stall, evidence: TimingSource, tokens: &[u64]) -> Option<String> {
     let length = stall.length_ns;
     let parts: Vec<_> = largest(stall.stages.iter().copied(), length).collect();
     let told = listed(parts.iter().map(|(stage, time)| format!("{stage} ({time})")));
-    let is_observed = evidence == Evidence::Probes;
+    let is_observed = evidence == TimingSource::Probes;
     let others = others(stall);
     let Some(before) = stall.after_events.checked_sub(1) else {
         let is_own = parts.first().is_some_and(|(stage, _)| *stage == RequestStage::Prefill);
@@ -108,8 +108,9 @@ fn waited(stall: &Stall, evidence: Evidence, tokens: &[u64]) -> Option<String> {
             (true, false) => format!(", behind {others}"),
             (false, _) => format!(", during {others}"),
         });
-        let told = if evidence == Evidence::Client || parts.is_empty() { String::new() } else { format!(": {told}") };
-        let is_plain = behind.is_none() && (evidence == Evidence::Client || (is_own && parts.len() == 1));
+        let told =
+            if evidence == TimingSource::Client || parts.is_empty() { String::new() } else { format!(": {told}") };
+        let is_plain = behind.is_none() && (evidence == TimingSource::Client || (is_own && parts.len() == 1));
         return (!is_plain)
             .then(|| format!("It waited {length} for a first token{}{told}.", behind.unwrap_or_default()));
     };
@@ -190,14 +191,14 @@ mod tests {
     fn a_stall_is_attributed_to_a_prefill_that_fills_it_and_hedged_unless_observed() {
         let stall = stall(2, &[(RequestStage::BehindPrefill, 1900)], 1900);
         let [observed, inferred] =
-            [Evidence::Probes, Evidence::Reported].map(|by| waited(&stall, by, &[1, 5]).unwrap());
+            [TimingSource::Probes, TimingSource::Reported].map(|by| waited(&stall, by, &[1, 5]).unwrap());
         assert_eq!(observed, "After token 5 it stalled 2 s behind the 4,000-token prefill of request 31.");
         assert!(inferred.contains("probably behind the 4,000-token prefill"), "{inferred}");
     }
 
     #[test]
     fn a_wait_for_a_slot_or_for_kv_room_is_not_attributed_to_a_prefill_that_merely_ran_then() {
-        let said = |stall: Stall| waited(&stall, Evidence::Probes, &[1]).unwrap();
+        let said = |stall: Stall| waited(&stall, TimingSource::Probes, &[1]).unwrap();
         let queued = stall(0, &[(RequestStage::Queue, 1800), (RequestStage::Prefill, 200)], 300);
         assert_eq!(said(queued), "It waited 2 s for a first token: queue (1.8 s) and prefill (200 ms).");
         assert_eq!(

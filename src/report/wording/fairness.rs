@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 use crate::findings::fairness::{
-    Check, CheckKind, CheckResult, CheckStatus, DeviceSharing, EngineBuild, Handicap, HandicapKind, NotChecked,
+    CheckKind, CheckResult, CheckStatus, DeviceSharing, EngineBuild, FairnessCheck, Handicap, HandicapKind, NotChecked,
     Sharing, Unseen,
 };
 use crate::findings::precision::{kv_precision, parameters, precision};
@@ -33,7 +33,7 @@ struct HandicapText {
     may_be_shared: bool,
 }
 
-pub fn describe(checks: &[Check], manifest: &Manifest) -> Vec<CheckText> {
+pub fn describe(checks: &[FairnessCheck], manifest: &Manifest) -> Vec<CheckText> {
     let handicap_text = |handicap: &Handicap| HandicapText {
         engine: handicap.engine.clone(),
         name: name(&handicap.kind).to_owned(),
@@ -43,7 +43,7 @@ pub fn describe(checks: &[Check], manifest: &Manifest) -> Vec<CheckText> {
         shared: handicap.sharing == Sharing::Shared,
         may_be_shared: handicap.sharing == Sharing::MaybeShared,
     };
-    let text = |check: &Check| CheckText {
+    let text = |check: &FairnessCheck| CheckText {
         check: check.kind,
         status: check.status(),
         detail: detail(check, manifest),
@@ -53,7 +53,7 @@ pub fn describe(checks: &[Check], manifest: &Manifest) -> Vec<CheckText> {
 }
 
 /// What made the contest unfair, for the head of a report. None if nothing did, or there was only one engine.
-pub fn unfairness(checks: &[Check], manifest: &Manifest) -> Option<String> {
+pub fn unfairness(checks: &[FairnessCheck], manifest: &Manifest) -> Option<String> {
     let mut reasons = Vec::new();
     for check in checks.iter().filter(|check| check.status() == CheckStatus::Unfair) {
         match check.kind {
@@ -93,7 +93,7 @@ pub fn remedy(kind: CheckKind) -> &'static str {
     }
 }
 
-pub fn detail(check: &Check, manifest: &Manifest) -> String {
+pub fn detail(check: &FairnessCheck, manifest: &Manifest) -> String {
     let engines = &manifest.engines;
     let noun = if check.kind == CheckKind::OutputTokens { "answer" } else { "prompt" };
     let mut detail = match &check.result {
@@ -168,12 +168,12 @@ fn device(both: &str, sharing: DeviceSharing) -> String {
     }
 }
 
-fn handicaps(check: &Check) -> impl Iterator<Item = &Handicap> {
+fn handicaps(check: &FairnessCheck) -> impl Iterator<Item = &Handicap> {
     let builds = if let CheckResult::Builds(builds) = &check.result { &builds[..] } else { &[] };
     builds.iter().flat_map(|build| &build.handicaps)
 }
 
-fn of_builds(check: &Check, builds: &[EngineBuild], engines: &[EngineRecord]) -> String {
+fn of_builds(check: &FairnessCheck, builds: &[EngineBuild], engines: &[EngineRecord]) -> String {
     let mut parts: Vec<String> = handicaps(check).map(with_evidence).collect();
     if handicaps(check).any(|handicap| handicap.sharing == Sharing::Shared) && check.status() != CheckStatus::Unfair {
         parts.push("the engines have these handicaps alike".into());

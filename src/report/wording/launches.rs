@@ -39,7 +39,7 @@ impl serde::Serialize for Setting {
 }
 
 /// Launches for which something had the same value.
-struct Group<T> {
+struct LaunchGroup<T> {
     value: T,
     /// Such as "at 8 users and 16 users", or "in launch 2" if the run does not name the levels.
     scope: String,
@@ -50,7 +50,7 @@ fn group_by<T: PartialEq>(
     manifest: &Manifest,
     engine: &EngineRecord,
     value_of: impl Fn(&LaunchRecord) -> T,
-) -> Vec<Group<T>> {
+) -> Vec<LaunchGroup<T>> {
     let launches = measured(manifest, engine);
     let mut groups: Vec<(T, Vec<usize>)> = Vec::new();
     for (index, launch) in launches.iter().enumerate() {
@@ -68,7 +68,7 @@ fn group_by<T: PartialEq>(
         let noun = if members.len() == 1 { "launch" } else { "launches" };
         format!("in {noun} {}", listed(members.iter().map(|index| index + 1)))
     };
-    groups.into_iter().map(|(value, members)| Group { value, scope: scope(&members) }).collect()
+    groups.into_iter().map(|(value, members)| LaunchGroup { value, scope: scope(&members) }).collect()
 }
 
 /// By their labels. In a run with several experiments, one that is there whole is named alone.
@@ -124,7 +124,7 @@ pub fn describe_facts(
         [] => value_of(&engine.facts),
         [only] => only.value.clone(),
         _ => {
-            let line = |group: &Group<Option<String>>| {
+            let line = |group: &LaunchGroup<Option<String>>| {
                 format!("{}: {}", group.scope, group.value.as_deref().unwrap_or("unknown"))
             };
             Some(groups.iter().map(line).collect::<Vec<_>>().join(LINE_BREAK))

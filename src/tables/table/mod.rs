@@ -35,7 +35,7 @@ const TIME_COLUMNS: [&str; 6] = ["time_ns", "start_ns", "due_ns", "sent_ns", "la
 /// The key in a file's metadata under which it names its run.
 const RUN_KEY: &str = "abreast.run";
 
-pub trait Table: Clone + Default {
+pub trait StoredRow: Clone + Default {
     const FILE: &str;
     fn schema() -> String;
     fn write_columns(rows: &[Self], group: &mut SerializedRowGroupWriter<File>) -> ParquetResult<()>;
@@ -50,7 +50,7 @@ pub trait Table: Clone + Default {
 /// Makes a table of a struct, with a column for each of the fields named.
 macro_rules! columns {
     ($file:literal => $row:ident { $($name:ident,)* }) => {
-        impl $crate::tables::Table for $row {
+        impl $crate::tables::StoredRow for $row {
             const FILE: &str = $file;
 
             fn schema() -> String {
@@ -82,7 +82,7 @@ pub struct Writer<T> {
     rows: Vec<T>,
 }
 
-impl<T: Table> Writer<T> {
+impl<T: StoredRow> Writer<T> {
     pub fn create(folder: &Folder) -> Result<Writer<T>> {
         let (draft, file) = folder.draft(T::FILE)?;
         let schema =
@@ -133,7 +133,7 @@ impl<T: Table> Writer<T> {
         written.map(drop).map_err(|cause| self.draft.failed(cause))
     }
 
-    /// The file is on disk before it has its name, since the journal may go once it has.
+    /// Syncs the file before it renames it, since the journal may be removed right after.
     pub fn finish(mut self) -> Result<()> {
         if !self.rows.is_empty() {
             self.flush()?;
@@ -174,41 +174,42 @@ pub fn run_of(folder: &Folder, file: &str) -> Result<Option<String>> {
     Ok(metadata.find(|entry| entry.key == RUN_KEY).and_then(|entry| entry.value.clone()))
 }
 
-/// The part of a table that is read.
-pub struct Part<'a> {
+/// Which columns and row groups of a table are read.
+pub struct ReadFilter<'a> {
     /// None for all. The others keep their defaults.
     pub columns: Option<&'a [&'a str]>,
     /// A row group is skipped if all its times are known to lie in a range for which this is false.
     pub has_times: &'a dyn Fn(RangeInclusive<Nanos>) -> bool,
 }
 
-impl<'a> Part<'a> {
-    pub const WHOLE: Part<'static> = Part { columns: None, has_times: &|_| true };
+impl<'a> ReadFilter<'a> {
+    pub const WHOLE: ReadFilter<'static> = ReadFilter { columns: None, has_times: &|_| true };
 
-    pub fn with_times(has_times: &'a dyn Fn(RangeInclusive<Nanos>) -> bool) -> Part<'a> {
-        Part { columns: None, has_times }
+    pub fn with_times(has_times: &'a dyn Fn(RangeInclusive<Nanos>) -> bool) -> ReadFilter<'a> {
+        ReadFilter { columns: None, has_times }
     }
 }
 
 /// Gives all rows in order, a batch at a time, so that a row group of any size can be read.
-pub fn read_batches<T: Table>(folder: &Folder, each: impl FnMut(&mut Vec<T>) -> Result<()>) -> Result<()> {
-    read_some_batches(folder, &Part::WHOLE, each)
+pub fn read_batches<T: StoredRow>(folder: &Folder, each: impl FnMut(&mut Vec<T>) -> Result<()>) -> Result<()> {
+    read_some_batches(folder, &ReadFilter::WHOLE, each)
 }
 
-/// As [`read_batches`], for a part of the table.
-pub fn read_some_batches<T: Table>(
+/// As [`read_batches`], for only some columns or row groups.
+pub fn read_some_batches<T: StoredRow>(
     folder: &Folder,
-    part: &Part,
+    filter: &ReadFilter,
     mut each: impl FnMut(&mut Vec<T>) -> Result<()>,
 ) -> Result<()> {
     let file = open(folder, T::FILE)?;
     let failed = |cause: String| unreadable(folder, T::FILE, cause);
     let mut rows = Vec::new();
     for (number, group) in file.metadata().row_groups().iter().enumerate() {
-        if times_in(group).is_some_and(|times| !(part.has_times)(times)) {
+        if times_in(group).is_some_and(|times| !(filter.has_times)(times)) {
             continue;
         }
-        let mut columns = contain_panic(|| column_readers::<T>(&*file.get_row_group(number)?, part)).map_err(failed)?;
+        let mut columns =
+            contain_panic(|| column_readers::<T>(&*file.get_row_group(number)?, filter)).map_err(failed)?;
         let claimed = group.num_rows();
         let mut left = usize::try_from(claimed).map_err(|_| failed(format!("a row group claims {claimed} rows")))?;
         while left > 0 {
@@ -222,11 +223,14 @@ pub fn read_some_batches<T: Table>(
     Ok(())
 }
 
-fn column_readers<T: Table>(group: &dyn RowGroupReader, part: &Part) -> ParquetResult<Vec<column::Reader<T>>> {
+fn column_readers<T: StoredRow>(
+    group: &dyn RowGroupReader,
+    filter: &ReadFilter,
+) -> ParquetResult<Vec<column::Reader<T>>> {
     let mut readers = Vec::new();
     for (position, column) in group.metadata().columns().iter().enumerate() {
         let name = column.column_path().parts().first().map_or("", String::as_str);
-        if part.columns.is_none_or(|columns| columns.contains(&name)) {
+        if filter.columns.is_none_or(|columns| columns.contains(&name)) {
             readers.extend(T::column_reader(name, group, position).transpose()?);
         }
     }
@@ -237,15 +241,15 @@ fn column_readers<T: Table>(group: &dyn RowGroupReader, part: &Part) -> ParquetR
 }
 
 /// Gives each chunk of consecutive rows that belong together, whole, wherever the row groups end.
-pub fn read_chunks<T: Table>(
+pub fn read_chunks<T: StoredRow>(
     folder: &Folder,
-    part: &Part,
+    filter: &ReadFilter,
     belong_together: impl Fn(&T, &T) -> bool,
     mut each: impl FnMut(&mut [T]) -> Result<()>,
 ) -> Result<()> {
     // The last chunk of a batch waits here, since the next batch may continue it.
     let mut pending: Vec<T> = Vec::new();
-    read_some_batches(folder, part, |rows: &mut Vec<T>| {
+    read_some_batches(folder, filter, |rows: &mut Vec<T>| {
         if let Some(last) = pending.last() {
             let continuing = rows.iter().take_while(|row| belong_together(last, row)).count();
             pending.extend(rows.drain(..continuing));
@@ -274,7 +278,7 @@ fn times_in(group: &RowGroupMetaData) -> Option<RangeInclusive<Nanos>> {
     Some(Nanos(*bounds.iter().min()?)..=Nanos(*bounds.iter().max()?))
 }
 
-pub fn read_all<T: Table>(folder: &Folder) -> Result<Vec<T>> {
+pub fn read_all<T: StoredRow>(folder: &Folder) -> Result<Vec<T>> {
     let mut all = Vec::new();
     read_batches(folder, |rows| {
         all.append(rows);

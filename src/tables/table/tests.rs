@@ -29,7 +29,7 @@ fn rows_that_are_too_many_for_one_group_are_split_and_read_back_together() {
         read.push(chunk.len());
         Ok(())
     };
-    read_chunks(&folder, &Part::WHOLE, LevelRow::eq, note_length).unwrap();
+    read_chunks(&folder, &ReadFilter::WHOLE, LevelRow::eq, note_length).unwrap();
     assert_eq!(read, lengths);
 }
 

@@ -69,7 +69,7 @@ fn header(document: &Document, is_served: bool) -> Markup {
             h1 { (document.title) }
             ul.entrants {
                 @for engine in &document.engines {
-                    li { (sample(&Key::new(engine.ink, Swatch::Marker, ""))) b { (engine.name) } " " span { (engine.about) } }
+                    li { (sample(&Key::new(engine.colour, Swatch::Marker, ""))) b { (engine.name) } " " span { (engine.about) } }
                 }
             }
             nav aria-label="Contents" {
@@ -144,7 +144,7 @@ fn timeline(request_id: &str) -> Markup {
 fn request(request: &ExplainedRequest) -> Markup {
     html! {
         li {
-            p { (sample(&Key::new(request.ink, Swatch::Marker, ""))) b { (request.setting) } " " code.aside { (request.request_id) } }
+            p { (sample(&Key::new(request.colour, Swatch::Marker, ""))) b { (request.setting) } " " code.aside { (request.request_id) } }
             @for sentence in &request.sentences { p { (sentence) } }
             (timeline(&request.request_id))
         }

@@ -1,6 +1,6 @@
 //! "So which one?": which engine for which load, or that the data cannot tell.
 
-use super::writer::Writer;
+use super::writer::AnswerWriter;
 use crate::findings::choice::{Pick, Reason, pick};
 use crate::findings::latency::Latency;
 use crate::findings::reuse::{MAX_EQUAL_SHARE_GAP, ReuseTotal};
@@ -9,7 +9,7 @@ use crate::findings::verdict::{Contest, Criterion};
 use crate::report::wording::fairness::unfairness;
 use crate::text::{counted, figure, listed, percent};
 
-pub fn write(writer: &mut Writer) {
+pub fn write(writer: &mut AnswerWriter) {
     if writer.engines().count() < 2 {
         return;
     }
@@ -24,7 +24,7 @@ pub fn write(writer: &mut Writer) {
     });
 }
 
-fn by_load(writer: &mut Writer, scaling: &Scaling) {
+fn by_load(writer: &mut AnswerWriter, scaling: &Scaling) {
     let results =
         |level: u32| writer.findings.results().iter().filter(move |result| result.level == level && result.valid);
     let contested = scaling.levels.iter().copied().filter(|level| results(*level).count() > 1);
@@ -67,7 +67,7 @@ fn wording(pick: &Pick) -> String {
 }
 
 /// The engine that is ahead is not always the one that begins sooner, or that writes each answer faster.
-fn what_others_do_better(writer: &mut Writer, level: u32, winner: &str) {
+fn what_others_do_better(writer: &mut AnswerWriter, level: u32, winner: &str) {
     let Some(ours) = writer.findings.result(winner, level) else { return };
     for theirs in writer.findings.results().iter().filter(|result| result.level == level && result.engine != winner) {
         if theirs.lost_share() > ours.lost_share() {
@@ -87,7 +87,7 @@ fn what_others_do_better(writer: &mut Writer, level: u32, winner: &str) {
 }
 
 /// It speaks of tokens and not of time: the same tokens save more time on an engine whose prefill is slower.
-fn by_reuse(writer: &mut Writer) {
+fn by_reuse(writer: &mut AnswerWriter) {
     let totals = ReuseTotal::all(writer.run, writer.findings.reuse());
     let [best, rest @ ..] = &totals[..] else { return };
     let share_of = |total: &ReuseTotal| format!("{} for {}", percent(total.reused_share()), total.engine);
@@ -104,7 +104,7 @@ fn by_reuse(writer: &mut Writer) {
     }
 }
 
-fn by_exhaustion(writer: &mut Writer) {
+fn by_exhaustion(writer: &mut AnswerWriter) {
     let mut lossless = Vec::new();
     let mut losses = Vec::new();
     for engine in writer.engines() {

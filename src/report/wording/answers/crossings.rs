@@ -1,10 +1,10 @@
 //! The answer about thread and process boundaries.
 
-use super::writer::Writer;
+use super::writer::AnswerWriter;
 use crate::findings::path::HandOffTotal;
 use crate::text::{counted, listed};
 
-pub fn write(writer: &mut Writer) {
+pub fn write(writer: &mut AnswerWriter) {
     for traced in &writer.findings.probes.paths {
         let (engine, hand_offs) = (&traced.engine, &traced.path.hand_offs);
         let mut threads: Vec<(u32, u32)> = traced.path.calls.iter().map(|call| (call.pid, call.tid)).collect();

@@ -1,13 +1,13 @@
 //! The answer about a full KV cache.
 
-use super::writer::Writer;
+use super::writer::AnswerWriter;
 use crate::findings::Basis;
 use crate::findings::exhaustion::{Behaviour, Exhaustion};
 use crate::model::KvPool;
 use crate::text::{count, counted, figure, listed, percent};
 use crate::time::Nanos;
 
-pub fn write(writer: &mut Writer) {
+pub fn write(writer: &mut AnswerWriter) {
     for engine in writer.engines() {
         let ours = || writer.findings.kv_exhaustion().iter().filter(move |found| found.engine == engine);
         let cliffs: Vec<&Exhaustion> = ours().filter(|found| found.is_cliff).collect();

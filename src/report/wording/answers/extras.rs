@@ -1,11 +1,11 @@
 //! The answers about depth, cold start and capacity.
 
-use super::writer::Writer;
+use super::writer::AnswerWriter;
 use crate::findings::depth::{Depth, MeanAndSd};
 use crate::text::{count, figure};
 use crate::time::Nanos;
 
-pub fn depth(writer: &mut Writer) {
+pub fn depth(writer: &mut AnswerWriter) {
     for engine in writer.engines() {
         let ours = || {
             writer
@@ -31,7 +31,7 @@ pub fn depth(writer: &mut Writer) {
     }
 }
 
-pub fn cold_start(writer: &mut Writer) {
+pub fn cold_start(writer: &mut AnswerWriter) {
     for start in writer.findings.cold_start() {
         let time = |ms: Option<f64>| ms.map_or("?".into(), |ms| Nanos::from_secs(ms / 1e3).to_string());
         let ready =
@@ -47,7 +47,7 @@ pub fn cold_start(writer: &mut Writer) {
     }
 }
 
-pub fn capacity(writer: &mut Writer) {
+pub fn capacity(writer: &mut AnswerWriter) {
     let all = writer.findings.capacity();
     let names = all.chunk_by(|a, b| a.name == b.name).count();
     for (position, capacity) in all.iter().enumerate() {

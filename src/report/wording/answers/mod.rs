@@ -12,7 +12,7 @@ mod writer;
 
 use serde::Serialize;
 
-use self::writer::Writer;
+use self::writer::AnswerWriter;
 use crate::findings::Findings;
 use crate::report::document::Answer;
 
@@ -59,7 +59,7 @@ impl Question {
             Question::Capacity => extras::capacity,
             Question::Choice => choice::write,
         };
-        let mut writer = Writer::new(findings, self.title(findings));
+        let mut writer = AnswerWriter::new(findings, self.title(findings));
         write(&mut writer);
         writer.finish()
     }

@@ -1,13 +1,13 @@
 //! The answer about which settings are best.
 
 use super::contest::{gap_size, is_worth_stating};
-use super::writer::Writer;
+use super::writer::AnswerWriter;
 use crate::findings::ranking::{Ranked, Ranking};
 use crate::findings::verdict::{Criterion, Verdict};
 use crate::report::wording::names::times;
 use crate::text::listed;
 
-pub fn write(writer: &mut Writer) {
+pub fn write(writer: &mut AnswerWriter) {
     let all = writer.findings.ranking();
     for ranking in all {
         writer.begin_case(&ranking.name, all.len());

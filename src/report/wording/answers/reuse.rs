@@ -1,11 +1,11 @@
 //! The answer about prefix reuse.
 
-use super::writer::Writer;
+use super::writer::AnswerWriter;
 use crate::findings::reuse::{MAX_EQUAL_SHARE_GAP, ReuseResult, ReuseTotal};
 use crate::model::CachedSource;
 use crate::text::{counted, figure, listed, percent};
 
-pub fn write(writer: &mut Writer) {
+pub fn write(writer: &mut AnswerWriter) {
     let totals = ReuseTotal::all(writer.run, writer.findings.reuse());
     if let [best, rest @ ..] = &totals[..] {
         let others = listed(rest.iter().map(|total| format!("{} {}", total.engine, percent(total.reused_share()))));
@@ -51,7 +51,7 @@ fn misses(total: &ReuseTotal) -> Option<String> {
     (!causes.is_empty()).then(|| format!("For {}, {causes}.", total.engine))
 }
 
-fn widest_gap(writer: &mut Writer, totals: &[ReuseTotal]) {
+fn widest_gap(writer: &mut AnswerWriter, totals: &[ReuseTotal]) {
     let share = |result: &ReuseResult| result.planned_hits() as f64 / result.prompt_tokens.max(1) as f64;
     let all = || totals.iter().flat_map(|total| &total.results);
     let pairs = all().flat_map(|a| all().filter(move |b| b.level == a.level).map(move |b| (a, b, share(a) - share(b))));
@@ -68,7 +68,7 @@ fn widest_gap(writer: &mut Writer, totals: &[ReuseTotal]) {
     }
 }
 
-fn saving(writer: &mut Writer, totals: &[ReuseTotal]) {
+fn saving(writer: &mut AnswerWriter, totals: &[ReuseTotal]) {
     let best = |total: &ReuseTotal| {
         let known = total.results.iter().filter_map(|result| Some((result, result.ttft_saved_ms?)));
         let (result, saved) = known.max_by(|a, b| a.1.total_cmp(&b.1)).filter(|(_, saved)| *saved > 0.0)?;

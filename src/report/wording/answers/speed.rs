@@ -1,15 +1,15 @@
 //! The answers about load: who is ahead, from where, and whether they still write the same words.
 
 use super::contest;
-use super::writer::Writer;
+use super::writer::AnswerWriter;
 use crate::findings::greedy::Agreement;
 use crate::findings::saturation::{KNEE_SHARE, Saturation};
-use crate::findings::scaling::{Pair, Point, Scaling, ThroughputCurve};
+use crate::findings::scaling::{EnginePair, LevelContest, Scaling, ThroughputCurve};
 use crate::findings::verdict::Criterion;
 use crate::findings::{LevelResult, Verdict};
 use crate::text::{count, counted, figure, listed, percent};
 
-pub fn scaling(writer: &mut Writer) {
+pub fn scaling(writer: &mut AnswerWriter) {
     let all = writer.findings.scaling();
     for scaling in all {
         writer.begin_case(&scaling.name, all.len());
@@ -22,7 +22,7 @@ pub fn scaling(writer: &mut Writer) {
     }
 }
 
-fn lead(writer: &mut Writer, pair: &Pair) {
+fn lead(writer: &mut AnswerWriter, pair: &EnginePair) {
     let ends = pair.points.first().into_iter().chain(pair.points.last().filter(|_| pair.points.len() > 1));
     let ends: Vec<String> = ends.flat_map(|point| verdict_clause(writer, pair, point)).collect();
     writer.say_all(ends);
@@ -36,7 +36,7 @@ fn lead(writer: &mut Writer, pair: &Pair) {
             writer.load(*after)
         ));
     }
-    let is_unrepeated = |point: &Point| point.contest.speed_ratio().is_some_and(|ratio| ratio.n == 1);
+    let is_unrepeated = |point: &LevelContest| point.contest.speed_ratio().is_some_and(|ratio| ratio.n == 1);
     let in_what = leading_criteria(pair);
     match (pair.gap_from_level, &pair.points[..]) {
         (_, [] | [_]) => {}
@@ -68,7 +68,7 @@ fn lead(writer: &mut Writer, pair: &Pair) {
 }
 
 /// Says so where the lead at the heaviest loads is only in TTFT or TPOT at some of them, and not in speed.
-fn leading_criteria(pair: &Pair) -> String {
+fn leading_criteria(pair: &EnginePair) -> String {
     let leading = pair.points.iter().skip_while(|point| Some(point.level) != pair.gap_from_level);
     let criteria: Vec<Criterion> = leading.map(|point| point.contest.decided_by).collect();
     let named = [(Criterion::Ttft, "TTFT"), (Criterion::Tpot, "TPOT")];
@@ -80,11 +80,11 @@ fn leading_criteria(pair: &Pair) -> String {
     format!(", though {}only in median {latencies}", if is_everywhere { "" } else { "at some loads " })
 }
 
-fn shows_no_gap(point: &Point) -> bool {
+fn shows_no_gap(point: &LevelContest) -> bool {
     !point.contest.verdict.is_gap() && point.contest.latency_gaps.is_empty() && point.contest.speed_ratio().is_some()
 }
 
-fn verdict_clause(writer: &Writer, pair: &Pair, point: &Point) -> Vec<String> {
+fn verdict_clause(writer: &AnswerWriter, pair: &EnginePair, point: &LevelContest) -> Vec<String> {
     let has_load = writer.run.manifest.level(point.level).is_some_and(|level| level.load().is_some());
     let at = if has_load { format!("At {}", writer.load(point.level)) } else { "Here".into() };
     let (first, second) = pair.order(point);
@@ -92,7 +92,7 @@ fn verdict_clause(writer: &Writer, pair: &Pair, point: &Point) -> Vec<String> {
     results.map_or(Vec::new(), |(first, second)| contest::sentences(&at, first, second))
 }
 
-fn knee(writer: &Writer, scaling: &Scaling, curve: &ThroughputCurve) -> Option<String> {
+fn knee(writer: &AnswerWriter, scaling: &Scaling, curve: &ThroughputCurve) -> Option<String> {
     let results: Vec<&LevelResult> = scaling
         .levels
         .iter()
@@ -160,7 +160,7 @@ fn ceiling(curve: &ThroughputCurve) -> Option<String> {
     ))
 }
 
-fn published(writer: &mut Writer, scaling: &Scaling) {
+fn published(writer: &mut AnswerWriter, scaling: &Scaling) {
     for beside in &scaling.published {
         let (claimed, users) = (figure(beside.published_output_tokens_per_s), counted(beside.users, "user"));
         let here = beside.measured_output_tokens_per_s.map_or("that was not measured here".into(), |measured| {
@@ -170,7 +170,7 @@ fn published(writer: &mut Writer, scaling: &Scaling) {
     }
 }
 
-fn failures(writer: &mut Writer, scaling: &Scaling) {
+fn failures(writer: &mut AnswerWriter, scaling: &Scaling) {
     for engine in writer.engines() {
         let results = scaling.levels.iter().filter_map(|level| writer.findings.result(engine, *level));
         let (failed, started) =
@@ -189,7 +189,7 @@ fn failures(writer: &mut Writer, scaling: &Scaling) {
     }
 }
 
-pub fn greedy(writer: &mut Writer) {
+pub fn greedy(writer: &mut AnswerWriter) {
     let (between, within): (Vec<&Agreement>, Vec<&Agreement>) =
         writer.findings.greedy().iter().partition(|agreement| agreement.engine != agreement.other_engine);
     let total = |all: &[&Agreement], of: fn(&Agreement) -> usize| all.iter().copied().map(of).sum::<usize>();

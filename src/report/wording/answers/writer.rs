@@ -4,7 +4,7 @@ use crate::findings::Findings;
 use crate::model::Run;
 use crate::report::document::{Answer, Sentence};
 
-pub struct Writer<'a> {
+pub struct AnswerWriter<'a> {
     pub run: &'a Run,
     pub findings: &'a Findings,
     answer: Answer,
@@ -12,9 +12,9 @@ pub struct Writer<'a> {
     next_case: Option<String>,
 }
 
-impl<'a> Writer<'a> {
-    pub fn new(findings: &'a Findings, title: &'static str) -> Writer<'a> {
-        Writer { run: &findings.run, findings, answer: Answer { title, ..Answer::default() }, next_case: None }
+impl<'a> AnswerWriter<'a> {
+    pub fn new(findings: &'a Findings, title: &'static str) -> AnswerWriter<'a> {
+        AnswerWriter { run: &findings.run, findings, answer: Answer { title, ..Answer::default() }, next_case: None }
     }
 
     /// None if nothing was said.
