@@ -16,10 +16,6 @@ const BASE: usize = 4;
 /// Analysis reads the run model, and nothing that talks to engines or to the disk.
 const IMPORTS_OF_FINDINGS: [&str; 6] = ["error", "text", "time", "secrets", "model", "findings"];
 
-/// Folders whose cycles are not yet removed.
-const FOLDERS_WITH_CYCLES: &[&str] =
-    &["cli", "doctor", "findings", "record", "replay", "report", "runner", "study", "timeline"];
-
 /// Each file's text, by its path below `src/`.
 type Sources = BTreeMap<String, String>;
 
@@ -223,8 +219,7 @@ fn a_planted_cycle_is_found_through_groups_aliases_reexports_and_paths_in_code()
 
 #[test]
 fn no_files_import_each_other_in_a_cycle() {
-    let mut imports = imports_in_cycles(&graph_of_the_crate());
-    imports.retain(|import| !FOLDERS_WITH_CYCLES.contains(&top_level_module(import)));
+    let imports = imports_in_cycles(&graph_of_the_crate());
     assert!(imports.is_empty(), "move what these files share to a file of its own:\n{}", imports.join("\n"));
 }
 
@@ -246,4 +241,25 @@ fn no_stage_imports_a_later_one_and_analysis_imports_only_the_model() {
         }
     }
     assert_eq!(forbidden, [""; 0]);
+}
+
+#[test]
+fn analyses_write_no_sentences() {
+    let root = project_path("src");
+    let mut sources = Sources::new();
+    read_sources(&root, &root, &mut sources);
+    let has_sentence = |line: &&str| {
+        let mut literals = line.split('"').skip(1).step_by(2);
+        !line.trim_start().starts_with("//")
+            && literals.any(|text| text.split(' ').filter(|word| word.len() > 1).count() > 2)
+    };
+    let lines_with_sentences = |folder: &str| -> Vec<&str> {
+        let texts = sources.iter().filter(|(name, _)| name.starts_with(folder)).map(|(_, text)| text);
+        texts
+            .flat_map(|text| text.split("#[cfg(test)]\nmod tests {").next().unwrap().lines())
+            .filter(has_sentence)
+            .collect()
+    };
+    assert_eq!(lines_with_sentences("findings/"), [""; 0], "these belong in report/wording/");
+    assert!(lines_with_sentences("report/wording/").len() > 100);
 }

@@ -38,7 +38,7 @@ pub fn depth(source: ReportInput) -> Vec<Block> {
         has_line.then(|| Chart::new(name, title, "Higher is better.", Lines { x, y, series, mark: None }.draw()))
     };
     let charts = [
-        chart("depth-prompt", format!("PlottedValue {} more prompt tokens", count(first.prompt_tokens)), |depth| {
+        chart("depth-prompt", format!("Reading {} more prompt tokens", count(first.prompt_tokens)), |depth| {
             depth.prompt_tokens_per_s
         }),
         chart("depth-output", format!("Writing {}", counted(first.output_tokens, "token")), |depth| {

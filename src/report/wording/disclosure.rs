@@ -149,7 +149,7 @@ fn is_experiment(manifest: &Manifest, level: u32) -> bool {
 fn facts_by_launch<'a>(
     manifest: &Manifest,
     engine: &'a EngineRecord,
-) -> impl Iterator<DisclosureItem = &'a BTreeMap<String, String>> + use<'a> {
+) -> impl Iterator<Item = &'a BTreeMap<String, String>> + use<'a> {
     let of_launches = launches::measured(manifest, engine).into_iter().map(|launch| launches::facts(engine, launch));
     of_launches.chain(engine.launches.is_empty().then_some(&engine.facts))
 }
@@ -204,7 +204,7 @@ fn gibibytes(bytes: f64) -> String {
 }
 
 /// Each value once, in the order in which they first come.
-fn distinct(values: impl Iterator<DisclosureItem = String>) -> Option<String> {
+fn distinct(values: impl Iterator<Item = String>) -> Option<String> {
     let mut kept: Vec<String> = Vec::new();
     values.for_each(|value| kept.extend((!kept.contains(&value)).then_some(value)));
     let gap = if kept.iter().any(|value| value.contains([' ', ','])) { " | " } else { ", " };

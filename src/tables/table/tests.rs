@@ -57,3 +57,29 @@ fn a_row_group_of_over_a_gibibyte_of_spans_opens() {
     read_batches(&folder, count).unwrap();
     assert_eq!(read, written);
 }
+
+#[test]
+fn a_row_group_is_skipped_only_if_none_of_its_requests_was_open_at_the_wanted_time() {
+    use crate::model::RequestRow;
+
+    let scratch = tempfile::tempdir().unwrap();
+    let folder = Folder::create(scratch.path()).unwrap();
+    let mut writer = Writer::create(&folder).unwrap();
+    // The first group has a request that outlasts the second group. No request of the third has an end.
+    for (due, end) in [(0, Some(50)), (20, Some(30)), (60, None)] {
+        let row = RequestRow { due_ns: Nanos(due), end_ns: end.map(Nanos), ..RequestRow::default() };
+        writer.add([row]).and_then(|()| writer.flush()).unwrap();
+    }
+    writer.finish().unwrap();
+    let read_at = |time: i64| {
+        let mut dues = Vec::new();
+        let has_time = |times: RangeInclusive<Nanos>| times.contains(&Nanos(time));
+        let collect = |rows: &mut Vec<RequestRow>| {
+            dues.extend(rows.iter().map(|row| row.due_ns.0));
+            Ok(())
+        };
+        read_some_batches(&folder, &ReadFilter::with_times(&has_time), collect).unwrap();
+        dues
+    };
+    assert_eq!([25, 40, 55, 60].map(read_at), [vec![0, 20], vec![0], vec![], vec![60]]);
+}

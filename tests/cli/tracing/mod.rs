@@ -52,6 +52,19 @@ fn a_requests_timeline_holds_it_and_those_beside_it_only() {
 }
 
 #[test]
+fn explain_reads_part_of_a_run_and_says_what_the_report_says_from_all_of_it() {
+    let scratch = Scratch::new();
+    scratch.ok(&format!("report {} --out run", crate::harness::project_path("traces/example").display()));
+    let slowest = scratch.found("slowest");
+    assert_eq!(slowest.len(), 6);
+    for (rank, request) in slowest.iter().enumerate() {
+        let id = if rank == 0 { "" } else { request["request_id"].as_str().unwrap() };
+        let sentences = request["sentences"].as_array().unwrap();
+        sentences.iter().fold(scratch.ok(&format!("explain run {id}")), |output, sentence| output.shows(sentence));
+    }
+}
+
+#[test]
 fn a_failed_request_is_explained_with_its_error() {
     let scratch = Scratch::new();
     let mock = scratch.mock("--fault http-error:1");
