@@ -1,6 +1,6 @@
 //! `abreast generate`: the files that follow from the code, for shells, `man` and editors.
 
-use clap::{Command, CommandFactory, ValueEnum};
+use clap::{Command, ValueEnum};
 use clap_complete::Shell;
 use clap_mangen::Man;
 use schemars::JsonSchema;
@@ -36,12 +36,13 @@ enum What {
     EngineSchema,
 }
 
-pub fn main(arguments: &Arguments) -> Result<Done> {
+/// `command` is abreast's whole command line.
+pub fn main(arguments: &Arguments, command: Command) -> Result<Done> {
     print(&match arguments.what {
-        What::Bash => completions(Shell::Bash),
-        What::Zsh => completions(Shell::Zsh),
-        What::Fish => completions(Shell::Fish),
-        What::Man => man_page().map_err(|cause| Error::input(format!("cannot write the man page: {cause}")))?,
+        What::Bash => completions(Shell::Bash, command),
+        What::Zsh => completions(Shell::Zsh, command),
+        What::Fish => completions(Shell::Fish, command),
+        What::Man => man_page(command).map_err(|cause| Error::input(format!("cannot write the man page: {cause}")))?,
         What::WorkloadSchema => schema::<Workload>(),
         What::LineupSchema => schema::<LineupFile>(),
         What::EngineSchema => schema::<Kind>(),
@@ -49,22 +50,23 @@ pub fn main(arguments: &Arguments) -> Result<Done> {
     Ok(Exit::Done.into())
 }
 
-fn completions(shell: Shell) -> String {
+fn completions(shell: Shell, mut command: Command) -> String {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut super::Arguments::command(), env!("CARGO_PKG_NAME"), &mut script);
+    clap_complete::generate(shell, &mut command, env!("CARGO_PKG_NAME"), &mut script);
     String::from_utf8_lossy(&script).into_owned()
 }
 
 /// One page, with a section for each command.
-fn man_page() -> std::io::Result<String> {
-    let mut command = super::Arguments::command().disable_help_subcommand(true);
+fn man_page(command: Command) -> std::io::Result<String> {
+    let mut command = command.disable_help_subcommand(true);
     command.build();
     let (top, mut page) = (Man::new(command.clone()), Vec::new());
     top.render_title(&mut page)?;
     top.render_name_section(&mut page)?;
     top.render_synopsis_section(&mut page)?;
     top.render_options_section(&mut page)?;
-    let mut page = String::from_utf8_lossy(&page).into_owned() + ".SH NOTES\n" + super::AFTER_HELP + "\n";
+    let notes = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+    let mut page = format!("{}.SH NOTES\n{notes}\n", String::from_utf8_lossy(&page));
     for command in command.get_subcommands().filter(|command| !command.is_hide_set()) {
         page += &man_section(command)?;
     }

@@ -114,7 +114,7 @@ fn execute(command: Command) -> Result<Done> {
         Command::Compare(arguments) => compare::main(arguments),
         Command::Watch(arguments) => watch::main(arguments),
         Command::Record(arguments) => record::main(arguments),
-        Command::Generate(arguments) => generate::main(&arguments),
+        Command::Generate(arguments) => generate::main(&arguments, <Arguments as clap::CommandFactory>::command()),
         Command::Doctor(arguments) => doctor::main(arguments),
         Command::Mock(settings) => mock::serve(settings, Interrupt::install(), |port| {
             print(&format!("listening on http://127.0.0.1:{port}\n"))

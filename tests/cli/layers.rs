@@ -251,7 +251,7 @@ fn analyses_write_no_sentences() {
     let has_sentence = |line: &&str| {
         let mut literals = line.split('"').skip(1).step_by(2);
         !line.trim_start().starts_with("//")
-            && literals.any(|text| text.split(' ').filter(|word| word.len() > 1).count() > 2)
+            && literals.any(|text| text.split(' ').filter(|word| word.starts_with(char::is_alphabetic)).count() > 2)
     };
     let lines_with_sentences = |folder: &str| -> Vec<&str> {
         let texts = sources.iter().filter(|(name, _)| name.starts_with(folder)).map(|(_, text)| text);
