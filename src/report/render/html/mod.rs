@@ -11,7 +11,7 @@ use crate::text::printable_lines;
 pub const FILE: &str = "report.html";
 
 const STYLE: &str = include_str!("page.css");
-const SCRIPT: &str = include_str!("page.js");
+const SCRIPT: &str = concat!(include_str!("perfetto.js"), include_str!("page.js"));
 
 /// What stays in view of an answer that is more than twice as long, as with many engines.
 const FIRST_SENTENCES: usize = 5;
