@@ -26,7 +26,7 @@ pub fn render(document: &Document, perfetto: Option<&Url>) -> String {
         html lang="en" {
             head {
                 meta charset="utf-8";
-                meta http-equiv="Content-Security-Policy" content=(policy(perfetto.is_some()));
+                meta http-equiv="Content-Security-Policy" content=(policy(perfetto));
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 meta name="color-scheme" content="light dark";
                 title { (document.title) }
@@ -52,11 +52,16 @@ pub fn render(document: &Document, perfetto: Option<&Url>) -> String {
     printable_lines(&page.0) + "\n"
 }
 
-/// The browser runs our script and no other, and fetches nothing but a timeline from the server that sent the page.
-fn policy(is_served: bool) -> String {
+/// The browser runs our script and no other, and fetches only from the server that sent the page. It may also ask
+/// whether Perfetto is up. A policy cannot name an IPv6 address, so then it names only the scheme.
+fn policy(perfetto: Option<&Url>) -> String {
     let digest = ring::digest::digest(&ring::digest::SHA256, printable_lines(SCRIPT).as_bytes());
     let hash = base64::engine::general_purpose::STANDARD.encode(digest);
-    let fetches = if is_served { "; connect-src 'self'" } else { "" };
+    let fetches = match perfetto.map(|url| (url, url.host())) {
+        Some((url, Some(url::Host::Ipv6(_)))) => format!("; connect-src 'self' {}:", url.scheme()),
+        Some((url, _)) => format!("; connect-src 'self' {}", url.origin().ascii_serialization()),
+        None => String::new(),
+    };
     format!(
         "default-src 'none'; base-uri 'none'; style-src 'unsafe-inline'; img-src data:; script-src 'sha256-{hash}'{fetches}"
     )
