@@ -1,4 +1,4 @@
-// Headless Chromium and the local copy of the Perfetto UI, for perfetto-check and report-check.
+// Headless Chromium and the local copy of the Perfetto UI, for the scripts that check in a browser.
 "use strict";
 
 const fs = require("node:fs");
@@ -9,6 +9,11 @@ const TIMEOUT_MS = 300_000;
 
 // Nothing listens there: the UI's files are answered from disk.
 const PERFETTO = "http://localhost:18109";
+
+// Perfetto files some losses under the severity "info", so those are picked by name.
+const ERRORS = `select name, severity, value from stats where value > 0 and (
+  severity in ('error', 'data_loss') or name = 'misplaced_end_event'
+  or name glob 'flow_*' or name glob 'json_*' or name glob 'slice_*' or name glob 'track_event_*')`;
 
 function findHome() {
   const home = process.env.ABREAST_PERFETTO_HOME;
@@ -81,4 +86,4 @@ function query(page, sql) {
   }, sql);
 }
 
-module.exports = { PERFETTO, newContext, query, withBrowser };
+module.exports = { ERRORS, PERFETTO, newContext, query, withBrowser };

@@ -4,13 +4,16 @@ use std::path::PathBuf;
 
 use super::{Done, print};
 use crate::error::{Error, Exit, Result};
+use crate::findings::Findings;
+use crate::findings::MAX_LAST_READING_DELAY;
 use crate::findings::explanation::{Explanation, RequestSearch};
+use crate::model::{RequestRow, Run};
 use crate::report::document::{Block, Document, Section, Tone};
 use crate::report::render::terminal;
 use crate::report::screens;
 use crate::tables::{self, Access, Folder, file_name};
 use crate::text::{clipped, listed};
-use crate::timeline;
+use crate::timeline::{self, Format, Timeline};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -22,28 +25,59 @@ pub struct Arguments {
 
 const MAX_SUGGESTED_IDS: usize = 4;
 
+/// In a run of up to this many requests and tokens, the request's whole pass is analysed for its timeline.
+const MAX_ANALYSED_REQUESTS: u64 = 20_000;
+const MAX_ANALYSED_TOKENS: u64 = 2_000_000;
+
 /// Only the time of the one request is read whole, so that a large run is explained as quickly as a small one.
 pub fn main(arguments: &Arguments) -> Result<Done> {
     let folder = Folder::open(&arguments.run)?;
     let wanted = arguments.request_id.as_deref().map(str::trim);
     let mut search = RequestSearch::new(wanted);
-    tables::scan_requests(&folder, |request| search.add(request))?;
+    let (mut requests, mut tokens) = (0, 0);
+    tables::scan_requests(&folder, |request| {
+        search.add(request);
+        requests += 1;
+        tokens += u64::from(request.output_tokens.unwrap_or(0));
+    })?;
     let Some((request, median_request)) = search.finish() else { return Err(not_found(&folder, wanted)?) };
 
-    let run = tables::open_during(&folder, request.due_ns..=request.last_seen().max(request.due_ns))?;
-    let changed = || Error::input("the run's requests.parquet changed while it was being read").help("try again");
+    let window = timeline::window_around(&request);
+    let run = tables::open_during(&folder, window.start.min(request.due_ns)..=window.end.max(request.due_ns))?;
     let position = run.position_of(&request.request_id).ok_or_else(changed)?;
     let explanation = Explanation { median_request, ..Explanation::of(&run, position)?.ok_or_else(changed)? };
     print(&terminal::render(&screens::explanation::document(&run.manifest, &explanation)));
 
+    let is_small = requests <= MAX_ANALYSED_REQUESTS && tokens <= MAX_ANALYSED_TOKENS;
+    let findings = if is_small { findings_of_pass(&folder, &run, &run.requests[position])? } else { None };
+    let timeline = match &findings {
+        Some(findings) => {
+            Timeline::of_request(findings, findings.run.position_of(&request.request_id).ok_or_else(changed)?)?
+        }
+        None => Timeline::of_request_without_findings(&run, position)?,
+    };
     let folder = folder.locked(Access::Shared)?;
     let name = format!("timeline-{}.json", file_name(&request.request_id));
-    folder.write(&name, |file| timeline::write_around(&run, position, file)).map_err(|error| {
+    folder.write(&name, |file| timeline.write(Format::Chrome, file)).map_err(|error| {
         error.help("for the timeline, copy the run to where you may write, with `abreast report --out`")
     })?;
     let path = Block::Path(Tone::Faint.cell("Its timeline, with its neighbours:"), folder.path.join(name));
     print(&terminal::render(&Document::new("", vec![Section::untitled([path])])));
     Ok(Done { exit: Exit::Done, folder: Some(folder.path) })
+}
+
+fn changed() -> Error {
+    Error::input("the run's requests.parquet changed while it was being read").help("try again")
+}
+
+/// Without probes, which stalls were preemptions follows from all the stalls of a pass and the engine's counter.
+fn findings_of_pass(folder: &Folder, run: &Run, request: &RequestRow) -> Result<Option<Findings>> {
+    let Some(pass) = run.passes.iter().find(|pass| pass.holds(request)) else { return Ok(None) };
+    let simultaneous = run.passes.iter().filter(|other| other.start_ns == pass.start_ns);
+    let end = simultaneous.map(|other| other.end_ns).fold(pass.end_ns, Ord::max) + MAX_LAST_READING_DELAY;
+    let window = timeline::window_around(request);
+    let times = pass.start_ns.min(window.start).min(request.due_ns)..=end.max(window.end);
+    Findings::of(tables::open_during(folder, times)?).map(Some)
 }
 
 fn not_found(folder: &Folder, id: Option<&str>) -> Result<Error> {

@@ -17,9 +17,9 @@ use crate::findings::Findings;
 use crate::interrupt::Interrupt;
 use crate::listen::{self, Body};
 use crate::report::render::html;
-use crate::report::sections;
+use crate::report::{named, sections};
 use crate::tables;
-use crate::timeline::{self, Selection};
+use crate::timeline::{self, Format, Timeline, link};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -38,12 +38,15 @@ pub struct Arguments {
 struct Site {
     findings: Findings,
     page: bytes::Bytes,
+    named_requests: Vec<usize>,
+    perfetto: Url,
 }
 
 pub fn main(arguments: Arguments) -> Result<Done> {
     let findings = Findings::of(tables::open_path(&arguments.run)?)?;
-    let page = html::render(&sections::report(&findings), Some(&arguments.perfetto)).into();
-    let site = Site { findings, page };
+    let page = html::render(&sections::report(&findings), Some(&arguments.perfetto));
+    let named_requests = named::requests(&findings, &page);
+    let site = Site { findings, page: page.into(), named_requests, perfetto: arguments.perfetto };
     listen::serve(arguments.port, Interrupt::install(), announce, move |request| {
         let mut response = site.answer(&request);
         response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
@@ -66,27 +69,49 @@ impl Site {
         if ![Method::GET, Method::HEAD].contains(request.method()) {
             return refusal(405, "This report can only be read.");
         }
+        let query = request.uri().query().unwrap_or("");
         match request.uri().path().strip_prefix('/') {
             Some("" | html::FILE) => listen::whole(200, "text/html; charset=utf-8", self.page.clone()),
-            Some(timeline::FILE) => self.timeline(request.uri().query().unwrap_or("")),
+            Some(timeline::FILE) => self.with_request(query, |position| self.timeline(position, Format::Chrome)),
+            Some("timeline.pftrace") => self.with_request(query, |position| self.timeline(position, Format::Protobuf)),
+            Some("perfetto-link") => self.with_request(query, |position| self.link(position)),
             _ => refusal(404, "Only the report and its timeline are served."),
         }
     }
 
-    fn timeline(&self, query: &str) -> Response<Body> {
-        let run = &self.findings.run;
+    /// Answers for the request that the query names, by its position, or for the whole run if it names none.
+    fn with_request(&self, query: &str, answer: impl FnOnce(Option<usize>) -> Response<Body>) -> Response<Body> {
         let wanted = url::form_urlencoded::parse(query.as_bytes()).find(|(name, _)| name == "request");
-        let series = &self.findings.measurements.tokens.passes;
-        let mut json = Vec::new();
-        let written = match wanted.map(|(_, id)| run.position_of(&id)) {
-            None => timeline::write(run, series, &Selection::within_budget(run), &mut json),
-            Some(Some(position)) => timeline::write_around(run, position, &mut json),
-            Some(None) => return refusal(404, "This run has no such request."),
-        };
-        match written {
-            Ok(()) => listen::whole(200, "application/json", json),
-            Err(cause) => refusal(500, &format!("The timeline could not be made: {cause}")),
+        match wanted.map(|(_, id)| self.findings.run.position_of(&id)) {
+            Some(None) => refusal(404, "This run has no such request."),
+            found => answer(found.flatten()),
         }
+    }
+
+    fn timeline(&self, position: Option<usize>, format: Format) -> Response<Body> {
+        let timeline = match position {
+            Some(position) => Timeline::of_request(&self.findings, position),
+            None => Ok(Timeline::of_run(&self.findings, &self.named_requests)),
+        };
+        let mut bytes = Vec::new();
+        let written = match timeline {
+            Ok(timeline) => timeline.write(format, &mut bytes).map_err(|cause| cause.to_string()),
+            Err(cause) => Err(cause.to_string()),
+        };
+        match (written, format) {
+            (Ok(()), Format::Chrome) => listen::whole(200, "application/json", bytes),
+            (Ok(()), Format::Protobuf) => listen::whole(200, "application/octet-stream", bytes),
+            (Err(cause), _) => refusal(500, &format!("The timeline could not be made: {cause}")),
+        }
+    }
+
+    fn link(&self, position: Option<usize>) -> Response<Body> {
+        let run = &self.findings.run;
+        let link = match position {
+            Some(position) => link::to_request(&self.perfetto, &run.requests[position]),
+            None => link::to_run(&self.perfetto, run),
+        };
+        listen::whole(200, "text/plain; charset=utf-8", String::from(link))
     }
 }
 

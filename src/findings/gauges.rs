@@ -9,7 +9,7 @@ use crate::model::{Metric, MetricReading, PassRow, Run};
 use crate::time::Nanos;
 
 /// The reading that follows a pass may come this much later, and still belongs to it.
-const MAX_LAST_READING_DELAY: Nanos = Nanos::millis(1100);
+pub const MAX_LAST_READING_DELAY: Nanos = Nanos::millis(1100);
 
 /// For a counter, of its rate a second.
 #[derive(Clone, Copy, Debug, Serialize)]

@@ -42,6 +42,7 @@ pub mod warnings;
 
 use std::sync::OnceLock;
 
+pub use gauges::MAX_LAST_READING_DELAY;
 pub use results::LevelResult;
 pub use stats::{Basis, Distribution, Estimate};
 pub use verdict::Verdict;

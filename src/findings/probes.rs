@@ -19,6 +19,8 @@ pub struct ProbeFindings {
     pub slowest: Vec<Explanation>,
     pub levels: Vec<ProbedLevel>,
     pub observed: Observed,
+    /// The positions of the requests that have any span, in ascending order.
+    pub seen: Vec<usize>,
     /// No other finding rests on the spans of these.
     pub misread_passes: Vec<MisreadPass>,
 }
@@ -73,11 +75,15 @@ impl ProbeFindings {
         run.spans(|pass, spans| {
             let index = Index::new(spans);
             followed_requests.follow(pass, &index);
+            let (first, requests) = run.requests_of(pass);
+            let seen = (first..).zip(requests).filter(|(_, row)| index.spans_of(&row.request_id).next().is_some());
+            found.seen.extend(seen.map(|(position, _)| position));
             match check(run, pass, spans) {
                 Some(misread) => found.misread_passes.push(misread),
                 None => found.add(run, pass, &index),
             }
         })?;
+        found.seen.sort_unstable();
         found.slowest = slowest.iter().filter_map(|position| followed_requests.explain(*position)).collect();
         found.paths = examples
             .iter()

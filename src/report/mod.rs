@@ -5,6 +5,7 @@
 
 mod chart;
 pub mod document;
+pub mod named;
 pub mod render;
 pub mod screens;
 pub mod sections;
@@ -19,7 +20,7 @@ use crate::error::Result;
 use crate::findings::Findings;
 use crate::model::Run;
 use crate::tables::{Folder, Writer};
-use crate::timeline::{self, Selection};
+use crate::timeline::{self, Format, Timeline};
 
 /// Writes everything that follows from a run's tables into its folder.
 pub fn derive(folder: &Folder, run: Run) -> Result<Findings> {
@@ -29,10 +30,10 @@ pub fn derive(folder: &Folder, run: Run) -> Result<Findings> {
         serde_json::to_writer_pretty(&mut *file, &Summary(&findings))?;
         writeln!(file)
     })?;
-    let (run, series) = (&findings.run, &findings.measurements.tokens.passes);
-    folder.write(timeline::FILE, |file| timeline::write(run, series, &Selection::within_budget(run), file))?;
-    folder.write(spreadsheet::FILE, |file| spreadsheet::write(run, findings.results(), file))?;
-    write_report(folder, &sections::report(&findings))?;
+    folder.write(spreadsheet::FILE, |file| spreadsheet::write(&findings.run, findings.results(), file))?;
+    let page = write_report(folder, &sections::report(&findings))?;
+    let timeline = Timeline::of_run(&findings, &named::requests(&findings, &page));
+    folder.write(timeline::FILE, |file| timeline.write(Format::Chrome, file))?;
     Ok(findings)
 }
 
@@ -47,13 +48,16 @@ fn write_reuse_table(folder: &Folder, findings: &Findings) -> Result<()> {
     written.and_then(|()| table.finish())
 }
 
-fn write_report(folder: &Folder, document: &Document) -> Result<()> {
+/// Returns the HTML page.
+fn write_report(folder: &Folder, document: &Document) -> Result<String> {
     let _span = tracing::info_span!("write report").entered();
-    folder.write(html::FILE, |file| file.write_all(html::render(document, None).as_bytes()))?;
+    let page = html::render(document, None);
+    folder.write(html::FILE, |file| file.write_all(page.as_bytes()))?;
     folder.write(markdown::FILE, |file| file.write_all(markdown::render(document, 1).as_bytes()))?;
     let charts = folder.inner(markdown::CHARTS)?;
     let source = format!("abreast · {}", document.byline.join(" · "));
     document.charts().into_iter().try_for_each(|chart| {
         charts.write(&format!("{}.svg", chart.name), |file| file.write_all(chart.file(&source).as_bytes()))
-    })
+    })?;
+    Ok(page)
 }

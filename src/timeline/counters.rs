@@ -3,9 +3,11 @@
 use std::io;
 use std::ops::RangeInclusive;
 
-use super::trace::Trace;
+use super::layout::EngineTracks;
+use super::trace::{Trace, Track};
 use crate::findings::occupancy::in_flight;
 use crate::findings::pass_series::PassSeries;
+use crate::findings::path::Interval;
 use crate::model::{Metric, Run};
 use crate::time::Nanos;
 
@@ -15,14 +17,14 @@ const MAX_POINTS: usize = 10_000;
 const RATE_STEP: Nanos = Nanos::millis(500);
 
 const SCRAPED: [(Metric, TrackName, f64); 8] = [
-    (Metric::Waiting, ("queue", "(requests)"), 1.0),
-    (Metric::Running, ("running", "(requests)"), 1.0),
-    (Metric::KvUsage, ("KV use", "(%)"), 100.0),
-    (Metric::Preemptions, ("preemptions", "(a second)"), 1.0),
-    (Metric::CpuSeconds, ("CPU", "(cores)"), 1.0),
-    (Metric::MemoryBytes, ("memory", "(GiB)"), 1.0 / (1_u64 << 30) as f64),
-    (Metric::GpuUsage, ("GPU", "(%)"), 100.0),
-    (Metric::GpuWatts, ("GPU power", "(W)"), 1.0),
+    (Metric::Waiting, ("queue", "requests"), 1.0),
+    (Metric::Running, ("running", "requests"), 1.0),
+    (Metric::KvUsage, ("KV use", "%"), 100.0),
+    (Metric::Preemptions, ("preemptions", "a second"), 1.0),
+    (Metric::CpuSeconds, ("CPU", "cores"), 1.0),
+    (Metric::MemoryBytes, ("memory", "GiB"), 1.0 / (1_u64 << 30) as f64),
+    (Metric::GpuUsage, ("GPU", "%"), 100.0),
+    (Metric::GpuWatts, ("GPU power", "W"), 1.0),
 ];
 
 /// A track's name and its unit.
@@ -32,15 +34,16 @@ type TrackName<'a> = (&'a str, &'a str);
 pub fn write(
     run: &Run,
     series: &[PassSeries],
-    (from, until): (Nanos, Nanos),
-    engine: &str,
-    pid: u32,
+    window: Interval,
+    engine: &EngineTracks,
     trace: &mut Trace,
 ) -> io::Result<()> {
-    let mut tracks = Tracks { trace, pid, times: from..=until };
+    let Interval { start: from, end: until } = window;
+    let mut tracks = Tracks { trace, group: engine.metrics, times: from..=until };
+    let engine = engine.name;
     let requests =
         run.requests.iter().filter(|request| *request.engine == *engine && request.overlaps(&(from..=until)));
-    tracks.write(("in flight", "(requests)"), in_flight(requests).map(|(time, open)| (time, open.into())))?;
+    tracks.write(("in flight", "requests"), in_flight(requests).map(|(time, open)| (time, open.into())))?;
     for (metric, name, scale) in SCRAPED {
         let readings = run.metrics.series(engine, metric, from..=until);
         if matches!(metric, Metric::Preemptions | Metric::CpuSeconds) {
@@ -72,26 +75,30 @@ pub fn write(
             None => kv_tokens.extend(held),
         }
     }
-    tracks.write(("output", "(tokens a second)"), rates)?;
-    tracks.write(("KV use", "(%, derived)"), kv_shares)?;
-    tracks.write(("KV use", "(tokens, derived)"), kv_tokens)
+    tracks.write(("output", "tokens a second"), rates)?;
+    tracks.write(("KV use", "%, derived"), kv_shares)?;
+    tracks.write(("KV use", "tokens, derived"), kv_tokens)
 }
 
 struct Tracks<'a, 'b> {
     trace: &'a mut Trace<'b>,
-    pid: u32,
+    group: Track,
     times: RangeInclusive<Nanos>,
 }
 
 impl Tracks<'_, '_> {
     /// `points` are in order of time. Too many are thinned to the highest value of each group, and the last of all.
-    fn write<P>(&mut self, name: TrackName, points: P) -> io::Result<()>
+    fn write<P>(&mut self, (name, unit): TrackName, points: P) -> io::Result<()>
     where
         P: IntoIterator<Item = (Nanos, f64), IntoIter: ExactSizeIterator>,
     {
         let points = points.into_iter();
         let group_size = points.len().div_ceil(MAX_POINTS).max(1);
-        let mut points = points.filter(|(time, _)| self.times.contains(time));
+        let mut points = points.filter(|(time, _)| self.times.contains(time)).peekable();
+        if points.peek().is_none() {
+            return Ok(());
+        }
+        let track = self.trace.counter_track(self.group, name, unit)?;
         let mut last = None;
         while let Some((time, mut highest)) = points.next() {
             last = Some((time, highest));
@@ -99,10 +106,10 @@ impl Tracks<'_, '_> {
                 highest = highest.max(point.1);
                 last = Some(point);
             }
-            self.trace.counter(self.pid, name, time, highest.max(0.0))?;
+            self.trace.counter(track, time, highest.max(0.0))?;
         }
         match last {
-            Some((time, value)) if group_size > 1 => self.trace.counter(self.pid, name, time, value),
+            Some((time, value)) if group_size > 1 => self.trace.counter(track, time, value),
             _ => Ok(()),
         }
     }

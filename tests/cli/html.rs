@@ -236,7 +236,7 @@ fn in_a_browser_one_click_leads_into_perfetto() {
     let scratch = Scratch::new();
     run_on(&scratch, &["--tpot 1ms"], "--set arrival.users=1");
     let server = scratch.serve("open run --perfetto http://localhost:18109");
-    let sql = "select distinct string_value id from args where key = 'args.request_id'";
+    let sql = "select distinct string_value id from args where key = 'debug.request_id'";
     let found = scratch.browse(&server.url, &["--click", "#timeline", "--click", "button[data-request]", "--sql", sql]);
     let ids = |click: usize| {
         found["perfetto"][click].as_array().unwrap().iter().map(|row| &row["id"]).collect::<Vec<&Value>>()

@@ -25,6 +25,7 @@ mod locking;
 mod measuring;
 mod ollama;
 mod outputs;
+mod perfetto;
 mod real_engines;
 mod real_recordings;
 mod real_study;

@@ -75,14 +75,15 @@ fn the_timeline_and_the_profile_import_into_perfetto() {
     let scratch = Scratch::new().with_workload();
     run_with_failures(&scratch, "--self-trace");
     let slices = "select p.name engine, count(distinct t.utid) lanes, sum(s.name = 'first token') firsts, \
-                  sum(s.name = 'token') later, sum(s.name glob 'FAILED*') failed from slice s \
+                  sum(s.name = 'token' or s.name = 'STALL' and extract_arg(s.arg_set_id, 'args.tokens') = 1) later, \
+                  sum(s.name glob 'FAILED*') failed from slice s \
                   join thread_track k on s.track_id = k.id join thread t using (utid) join process p using (upid) \
-                  where t.name = 'lane' group by 1 order by 1";
+                  where t.name glob 'client lane*' group by 1 order by 1";
     let counters = "select distinct name from counter_track";
     let found = scratch.perfetto("run/timeline.json", &[slices, counters]);
     let expected = [
-        json!({"engine": "bad (simulated)", "lanes": 2, "firsts": 6, "later": 44, "failed": 2}),
-        json!({"engine": "good (simulated)", "lanes": 2, "firsts": 6, "later": 54, "failed": 0}),
+        json!({"engine": "bad (simulated) · group", "lanes": 2, "firsts": 6, "later": 44, "failed": 2}),
+        json!({"engine": "good (simulated) · group", "lanes": 2, "firsts": 6, "later": 54, "failed": 0}),
     ];
     assert_eq!(found[0], expected);
     for counter in ["in flight", "queue", "KV use", "output"] {

@@ -151,9 +151,16 @@ fn preempted(position: usize, request: &RequestRow, stream: &StreamStats) -> Inc
 
 pub fn stall(position: usize, request: &RequestRow, stream: &StreamStats) -> Option<Incident> {
     let (from, gap) = stream.longest_gap;
-    let others = request.output_tokens?.checked_sub(2).filter(|others| *others > 0)?;
-    let usual = (request.last_token_ns? - request.first_token_ns? - gap).times(f64::from(others).recip());
     let incident =
         Incident { position, behaviour: Behaviour::Preempted, from, until: from + gap, basis: Basis::Estimated };
-    (gap > usual.times(STALL_FACTOR).max(MIN_STALL)).then_some(incident)
+    is_stall(request, gap).then_some(incident)
+}
+
+/// `gap` lies between two of the request's tokens.
+pub fn is_stall(request: &RequestRow, gap: Nanos) -> bool {
+    let usual = || {
+        let others = request.output_tokens?.checked_sub(2).filter(|others| *others > 0)?;
+        Some((request.last_token_ns? - request.first_token_ns? - gap).times(f64::from(others).recip()))
+    };
+    usual().is_some_and(|usual| gap > usual.times(STALL_FACTOR).max(MIN_STALL))
 }

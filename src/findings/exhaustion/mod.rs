@@ -4,7 +4,7 @@ mod incidents;
 
 use serde::Serialize;
 
-pub use self::incidents::{Behaviour, Incident, stall};
+pub use self::incidents::{Behaviour, Incident, is_cut, is_stall, stall};
 use super::engine_level::EngineLevel;
 use super::occupancy::{Occupancy, own_tokens};
 use super::path::Observed;

@@ -2,6 +2,7 @@
 //!
 //! Make one [`Index`] of an engine's spans, then ask it about any number of requests.
 
+mod batches;
 mod calls;
 mod decisions;
 mod hand_offs;
@@ -12,6 +13,7 @@ mod request_path;
 mod stages;
 mod stalls;
 
+pub use self::batches::Batch;
 pub use self::calls::Call;
 pub use self::decisions::{Decisions, Observed};
 pub use self::hand_offs::{Boundary, Crossing, HandOff, HandOffEnd, HandOffTotal};
@@ -20,7 +22,7 @@ pub use self::index::Index;
 pub use self::intervals::{ClientTimes, Interval, Partition};
 pub use self::request_path::RequestPath;
 pub use self::stages::{Breakdown, RequestStage, StageTime};
-pub use self::stalls::{Prefill, Stall, stalls_in};
+pub use self::stalls::{Prefill, STALL_FACTOR, Stall, stalls_in};
 
 #[cfg(test)]
 mod tests;

@@ -15,7 +15,7 @@ use crate::time::Nanos;
 const MAX_STALLS: usize = 3;
 const MAX_PREFILLS: usize = 5;
 /// A wait is a stall when it is this many times the usual gap between the request's events.
-const STALL_FACTOR: f64 = 3.0;
+pub const STALL_FACTOR: f64 = 3.0;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Stall {

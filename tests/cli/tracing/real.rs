@@ -8,27 +8,32 @@ use super::rig::{self, LOAD, Wrapped, rows};
 use crate::harness::{Output, Scratch, Started, eventually, is_alive};
 use crate::installed;
 
+/// The names are taken without their numbers.
 const ARROWS: &str = "
-    select distinct a.process_name || ' / ' || a.thread_name || ' > ' || b.process_name || ' / ' || b.thread_name arrow
-    from flow join thread_slice a on a.id = slice_out join thread_slice b on b.id = slice_in order by 1";
+    with named as (
+        select id, replace(process_name, ' · group', '') engine,
+            rtrim(replace(thread_name, ' · track', ''), ' 0123456789') track
+        from thread_slice)
+    select distinct a.engine || ' / ' || a.track || ' > ' || b.track arrow
+    from flow join named a on a.id = slice_out join named b on b.id = slice_in order by 1";
 
 /// As the engines' source has them.
 const HAND_OFFS: [&str; 15] = [
-    "llama.cpp / lane > llama.cpp: server / HTTP worker",
-    "llama.cpp: server / HTTP worker > llama.cpp / lane",
-    "llama.cpp: server / HTTP worker > llama.cpp: server / main loop",
-    "llama.cpp: server / listener > llama.cpp: server / HTTP worker",
-    "llama.cpp: server / main loop > llama.cpp: server / HTTP worker",
-    "vllm / lane > vllm: API server / event loop",
-    "vllm: API server / event loop > vllm / lane",
-    "vllm: API server / event loop > vllm: API server / render pool",
-    "vllm: API server / event loop > vllm: EngineCore / input",
-    "vllm: API server / render pool > vllm: API server / event loop",
-    "vllm: EngineCore / engine loop > vllm: EngineCore / output",
-    "vllm: EngineCore / engine loop > vllm: Worker / worker loop",
-    "vllm: EngineCore / input > vllm: EngineCore / engine loop",
-    "vllm: EngineCore / output > vllm: API server / event loop",
-    "vllm: Worker / worker loop > vllm: EngineCore / engine loop",
+    "llama.cpp / client lane > server: HTTP worker",
+    "llama.cpp / server: HTTP worker > client lane",
+    "llama.cpp / server: HTTP worker > server: main loop",
+    "llama.cpp / server: listener > server: HTTP worker",
+    "llama.cpp / server: main loop > server: HTTP worker",
+    "vllm / API server: event loop > API server: render pool",
+    "vllm / API server: event loop > EngineCore: input",
+    "vllm / API server: event loop > client lane",
+    "vllm / API server: render pool > API server: event loop",
+    "vllm / EngineCore: engine loop > EngineCore: output",
+    "vllm / EngineCore: engine loop > Worker: worker loop",
+    "vllm / EngineCore: input > EngineCore: engine loop",
+    "vllm / EngineCore: output > API server: event loop",
+    "vllm / Worker: worker loop > EngineCore: engine loop",
+    "vllm / client lane > API server: event loop",
 ];
 
 /// One test, since vLLM is slow to start.
