@@ -1,7 +1,7 @@
 //! `abreast inspect`.
 
 use super::output::{Done, print};
-use super::run::NamedWorkload;
+use super::workload::WorkloadFlags;
 use crate::error::{Error, Exit, Result};
 use crate::report::render::terminal;
 use crate::report::screens::inspect::Inspection;
@@ -9,14 +9,14 @@ use crate::runner::levels_of;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    #[command(flatten)]
-    workload: NamedWorkload,
     /// Print JSON
     #[arg(long)]
     json: bool,
     /// Also give the hits of an LRU cache of this many tokens
     #[arg(long, value_name = "N")]
     cache_tokens: Option<u64>,
+    #[command(flatten)]
+    workload: WorkloadFlags,
 }
 
 pub fn main(arguments: &Arguments) -> Result<Done> {

@@ -1,5 +1,6 @@
 //! The command line: one file for each command, and the one place where errors become exit codes.
 
+mod announce;
 mod compare;
 mod doctor;
 mod engines;
@@ -8,6 +9,7 @@ mod generate;
 mod inspect;
 mod open;
 mod output;
+mod percentiles;
 mod probe;
 mod record;
 mod report;
@@ -16,7 +18,9 @@ mod self_trace;
 mod shard;
 mod study;
 mod trace;
+mod vllm_bench;
 mod watch;
+mod workload;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -30,7 +34,8 @@ use crate::interrupt::Interrupt;
 use crate::{mock, secrets};
 
 const AFTER_HELP: &str = "\
-A first try:  abreast run chat --engine localhost:8080 --engine localhost:8000
+A benchmark:   abreast run --engine localhost:8000 --input-len 512 --output-len 128 --concurrency 1,4,16
+Two engines:   abreast run chat --engine localhost:8080 --engine localhost:8000 --repeats 3
 
 Exit codes: 0 done; 1 a gate failed; 2 bad usage or input; 3 an engine could not be reached or started, stopped
 answering, or completed no request; 130 interrupted. Whatever was measured is written in every case.";
@@ -48,7 +53,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Replay a workload or a recording, and report
+    /// Benchmark one or more engines, with fixed lengths, a workload or a recording
     Run(run::Arguments),
     /// Answer the four questions in one report: scaling, prefix reuse, the request's path and KV exhaustion
     Study(study::Arguments),

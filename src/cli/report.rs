@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use super::engines::new_folder;
 use super::output::{Done, print};
+use super::percentiles::Percentiles;
 use crate::error::{Exit, Result};
 use crate::report::render::terminal;
 use crate::report::{self, screens};
@@ -17,6 +18,8 @@ pub struct Arguments {
     /// Write to this new folder, and leave the runs as they are [default for shards: traces/<date>-<workload>]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
+    #[command(flatten)]
+    percentiles: Percentiles,
 }
 
 pub fn main(arguments: &Arguments) -> Result<Done> {
@@ -30,7 +33,11 @@ pub fn main(arguments: &Arguments) -> Result<Done> {
             folder
         }
     };
-    let findings = report::derive(&folder, tables::open(&folder)?)?;
+    let mut run = tables::open(&folder)?;
+    if let Some(percentiles) = arguments.percentiles.asked() {
+        run.manifest.percentiles = percentiles;
+    }
+    let findings = report::derive(&folder, run)?;
     print(&terminal::render(&screens::run::document(&findings)));
     Ok(Done { exit: Exit::Done, folder: Some(folder.path) })
 }

@@ -170,6 +170,15 @@ mod tests {
     }
 
     #[test]
+    fn every_setting_of_a_matrix_gets_a_cache_in_which_the_most_slots_hold_the_longest_request() {
+        let lineup = "engine = [{ kind = 'llama.cpp', model = 'm', vary = { -np = [2, 8], --mlock = [true, false] } }]";
+        let commands = commands(lineup, 2, 300);
+        let endings = commands.iter().map(|command| command.split_once("--threads-http 12 ").unwrap().1);
+        assert_eq!(endings.collect::<Vec<_>>(), ["-np 2 --mlock", "-np 2", "-np 8 --mlock", "-np 8"]);
+        assert!(commands.iter().all(|command| command.contains("--ctx-size 4096") && !command.contains("--parallel")));
+    }
+
+    #[test]
     fn the_users_flags_replace_ours_in_any_spelling() {
         let lineup = "kv_tokens = 4096\nengine = [{ kind = 'llama.cpp', model = 'm', args = ['-c', 999] }, \
                       { kind = 'vllm', model = 'm', args = ['--block_size=128'] }]";

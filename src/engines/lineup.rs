@@ -9,6 +9,7 @@ use serde::Deserialize;
 
 use super::Address;
 use super::kind::Kind;
+use super::matrix::{Combination, Vary, VaryError};
 use crate::error::{Error, Result};
 use crate::input::Document;
 use crate::model::{KvPool, Published, Tokens};
@@ -20,6 +21,7 @@ use crate::time::{Nanos, Period};
 pub const KEY_VARIABLE: &str = "ABREAST_API_KEY";
 
 const MAX_ENGINES: usize = 64;
+const MAX_NAME_CHARS: usize = 60;
 
 /// The engines of a run. The same kind may appear twice, with other settings, another model or another build.
 #[derive(Debug, Deserialize, JsonSchema)]
@@ -56,6 +58,9 @@ struct EngineTable {
     args: Vec<StringOrNumber>,
     #[serde(default)]
     env: BTreeMap<String, StringOrNumber>,
+    /// Flags or variables, each with a list of values. There is one entry for each combination.
+    #[serde(default)]
+    vary: Vary,
     /// The CPUs to pin it to, as in "0-3,8".
     cpus: Option<StringOrNumber>,
     /// The environment variable that holds its API key.
@@ -96,6 +101,8 @@ pub struct Lineup {
     pub memory_bandwidth_gb_s: Option<f64>,
     pub published: Vec<Published>,
     pub entries: Vec<LineupEntry>,
+    /// For each `[[engine]]` with `vary`, the names of its entries.
+    pub matrices: Vec<Vec<String>>,
 }
 
 #[derive(Clone)]
@@ -154,13 +161,24 @@ impl Lineup {
     pub fn open(path: &Path) -> Result<Lineup> {
         let document = Document::open(path)?.ignoring_case()?;
         let file: LineupFile = document.read()?;
-        let entries = file
-            .engine
-            .iter()
-            .enumerate()
-            .map(|(position, table)| table.entry(&document, &format!("engine.{position}")));
-        let entries = entries.collect::<Result<Vec<_>>>()?;
-        check_names(&entries).map_err(|(position, why)| document.error_at(&format!("engine.{position}.name"), why))?;
+        let (mut entries, mut matrices) = (Vec::new(), Vec::new());
+        // For each entry, the position of its table.
+        let mut tables = Vec::new();
+        for (position, table) in file.engine.iter().enumerate().take(MAX_ENGINES + 1) {
+            let key = format!("engine.{position}");
+            let entry = table.entry(&document, &key)?;
+            if table.vary.is_empty() {
+                entries.push(entry);
+            } else {
+                let matrix = table.matrix(&entry, &entries, &document, &key)?;
+                matrices.push(matrix.iter().filter_map(|entry| entry.name.clone()).collect());
+                entries.extend(matrix);
+            }
+            tables.resize(entries.len(), position);
+        }
+        check_names(&entries).map_err(|(position, why)| {
+            document.error_at(&format!("engine.{}.name", tables.get(position).unwrap_or(&0)), why)
+        })?;
         if file.kv_tokens.is_some_and(|tokens| tokens < 256) {
             return Err(document.error_at("kv_tokens", "a KV cache holds at least 256 tokens"));
         }
@@ -168,7 +186,7 @@ impl Lineup {
             return Err(document.error_at("memory_bandwidth_gb_s", "give the bandwidth in GB/s, as in 3350"));
         }
         let LineupFile { kv_tokens, kv_pool, memory_bandwidth_gb_s, published, .. } = file;
-        Ok(Lineup { kv_tokens, kv_pool, memory_bandwidth_gb_s, published, entries })
+        Ok(Lineup { kv_tokens, kv_pool, memory_bandwidth_gb_s, published, entries, matrices })
     }
 }
 
@@ -184,6 +202,7 @@ impl EngineTable {
                     ("command", self.command.is_some()),
                     ("args", !self.args.is_empty()),
                     ("env", !self.env.is_empty()),
+                    ("vary", !self.vary.is_empty()),
                     ("cpus", self.cpus.is_some()),
                 ];
                 if let Some((key, _)) = launch_keys.iter().find(|(_, given)| *given) {
@@ -226,6 +245,48 @@ impl EngineTable {
             probe_dir: self.probe_dir.as_deref().map(|path| path_at("probe_dir", path)),
             disclosure: self.disclosure.iter().map(|(fact, value)| (fact.clone(), value.text())).collect(),
         })
+    }
+
+    /// The entries that `vary` makes of `base`. Each is named after its values, or numbered if that is too long.
+    fn matrix(
+        &self,
+        base: &LineupEntry,
+        earlier: &[LineupEntry],
+        document: &Document,
+        table: &str,
+    ) -> Result<Vec<LineupEntry>> {
+        let error_at = |key: &str, message: String| document.error_at(&format!("{table}.vary.{key}"), message);
+        let (Deployment::Launched(settings), Some(kind)) = (&base.deployment, &base.kind) else {
+            return Ok(Vec::new());
+        };
+        let combinations = self.vary.combinations(MAX_ENGINES);
+        let combinations =
+            combinations.map_err(|VaryError { key, message, help }| error_at(&key, message).help(help))?;
+        let is_fixed = |key: &&str| {
+            let spellings = kind.launch.as_ref().map_or(vec![*key], |launch| launch.spellings_of(key));
+            settings.env.contains_key(*key) || super::flag_value(&settings.args, &spellings).is_some()
+        };
+        if let Some(key) = self.vary.keys().find(is_fixed) {
+            return Err(
+                error_at(key, format!("`{key}` is varied, and `args` or `env` sets it too")).help("remove it there")
+            );
+        }
+        let is_taken = |name: &str| {
+            earlier.iter().filter_map(|entry| entry.name.as_deref()).any(|other| other.split(' ').next() == Some(name))
+        };
+        let stem = base.name.clone().unwrap_or_else(|| unused_name(&kind.name, is_taken));
+        let labelled =
+            |combination: &Combination| [std::slice::from_ref(&stem), &combination.labels].concat().join(" ");
+        let labels_fit =
+            combinations.iter().map(labelled).all(|name| check_name(&name).is_ok() && secrets::redact(&name) == name);
+        let entry = |(combination, number): (&Combination, u32)| {
+            let mut settings = settings.clone();
+            settings.args.extend(combination.args.iter().cloned());
+            settings.env.extend(combination.env.iter().cloned());
+            let name = if labels_fit { labelled(combination) } else { format!("{stem} #{number}") };
+            LineupEntry { name: Some(name), deployment: Deployment::Launched(settings), ..base.clone() }
+        };
+        Ok(combinations.iter().zip(1..).map(entry).collect())
     }
 
     /// The key that its own flags or variables make a launched engine ask for.
@@ -317,7 +378,7 @@ pub fn unused_name(kind: &str, is_taken: impl Fn(&str) -> bool) -> String {
 }
 
 fn check_name(name: &str) -> std::result::Result<(), String> {
-    let usable = !name.trim().is_empty() && name.chars().count() <= 60 && !name.contains(char::is_control);
+    let usable = !name.trim().is_empty() && name.chars().count() <= MAX_NAME_CHARS && !name.contains(char::is_control);
     if !usable {
         return Err("an engine's name has from 1 to 60 characters, none of them a control character".into());
     }

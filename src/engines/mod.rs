@@ -11,6 +11,7 @@ mod identity;
 pub mod kind;
 mod launch;
 mod lineup;
+mod matrix;
 mod placeholders;
 mod preflight;
 mod sizing;

@@ -1,6 +1,6 @@
 //! How large a cache, and how many slots, launched engines get. All get the same number of tokens.
 
-use super::{Deployment, Lineup};
+use super::{Deployment, Lineup, LineupEntry, flag_value};
 use crate::model::{KvPool, Tokens};
 use crate::workload::CacheRequest;
 
@@ -20,11 +20,21 @@ pub struct Sizing {
     /// The longest request, prompt and answer together.
     pub context_tokens: Tokens,
     pub connections: u32,
+    /// The most slots that any entry has, since its own flags may give it more.
+    most_slots: u32,
 }
 
 /// llama.cpp stops one token short of its limit.
 fn context_for(longest: Tokens) -> Tokens {
     longest.saturating_add(TOKEN_MULTIPLE) / TOKEN_MULTIPLE * TOKEN_MULTIPLE
+}
+
+/// The number that an entry's own `args` give to the flag that abreast sets the slots with.
+fn own_slots(entry: &LineupEntry) -> Option<u32> {
+    let Deployment::Launched(settings) = &entry.deployment else { return None };
+    let launch = entry.kind.as_ref()?.launch.as_ref()?;
+    let flag = launch.args.iter().find(|group| group.iter().any(|word| word == "{slots}"))?.first()?;
+    flag_value(&settings.args, &launch.spellings_of(flag))?.parse().ok()
 }
 
 impl Sizing {
@@ -48,7 +58,8 @@ impl Sizing {
         };
         let kv_tokens = split.map(in_whole_slots).or(budget);
         let context_tokens = context_tokens.min(kv_tokens.unwrap_or(Tokens::MAX));
-        Sizing { slots, kv_tokens, kv_pool, context_tokens, connections: users.unwrap_or(256).max(slots) }
+        let most_slots = lineup.entries.iter().filter_map(own_slots).fold(slots, u32::max);
+        Sizing { slots, kv_tokens, kv_pool, context_tokens, connections: users.unwrap_or(256).max(slots), most_slots }
     }
 
     /// The same, with room for a request of `longest` tokens if the cache has it.
@@ -58,6 +69,6 @@ impl Sizing {
 
     /// The cache size for an engine that must be given one. By default every slot has room for the longest request.
     pub fn pool_tokens(&self) -> Tokens {
-        self.kv_tokens.unwrap_or(self.context_tokens.saturating_mul(self.slots))
+        self.kv_tokens.unwrap_or(self.context_tokens.saturating_mul(self.most_slots))
     }
 }

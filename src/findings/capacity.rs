@@ -13,7 +13,7 @@ pub struct SloCapacity {
     pub engine: String,
     /// The heaviest that passed, of those lighter than any that missed.
     pub passing_level: Option<u32>,
-    /// That level's users, or requests a second.
+    /// That level's users, requests a second, or recording's speed.
     pub passing_load: Option<f64>,
     pub goodput_requests_per_s: Option<f64>,
     pub goodput_tokens_per_s: Option<f64>,
@@ -52,10 +52,28 @@ fn capacity(run: &Run, results: &[LevelResult], sweep: &Sweep, engine: &str) -> 
     }
 }
 
-/// Whether the run fails its gate. A search looks for the load that misses, so it fails only if no load passes.
+/// Whether the run fails its gate. With a matrix it fails only if no engine meets the SLO.
 pub fn misses_slo(run: &Run, capacities: &[SloCapacity]) -> bool {
-    capacities.iter().any(|capacity| {
-        let slo = capacity.failing_level.and_then(|level| run.manifest.level(level)?.slo.as_ref());
-        slo.is_some_and(|slo| !slo.search || capacity.passing_level.is_none())
-    })
+    if run.manifest.matrices.is_empty() || capacities.is_empty() {
+        return capacities.iter().any(|capacity| fails(run, capacity));
+    }
+    !run.manifest.engines.iter().any(|engine| meets_slo(run, capacities, &engine.name))
+}
+
+/// Whether an engine was measured at every load that has an SLO, or in a search at any, and fails nowhere.
+pub fn meets_slo(run: &Run, capacities: &[SloCapacity], engine: &str) -> bool {
+    let own = || capacities.iter().filter(|capacity| capacity.engine == engine);
+    let was_played = |level: u32, by: Option<&str>| {
+        run.passes.iter().any(|pass| pass.level == level && by.is_none_or(|engine| *pass.engine == *engine))
+    };
+    let mut required =
+        run.manifest.levels.iter().zip(0..).filter(|(level, _)| level.slo.as_ref().is_some_and(|slo| !slo.search));
+    let has_every_level = required.all(|(_, level)| was_played(level, Some(engine)) || !was_played(level, None));
+    has_every_level && own().next().is_some() && !own().any(|capacity| fails(run, capacity))
+}
+
+/// A search looks for the load that misses, so it fails only if no load passes.
+fn fails(run: &Run, capacity: &SloCapacity) -> bool {
+    let slo = capacity.failing_level.and_then(|level| run.manifest.level(level)?.slo.as_ref());
+    slo.is_some_and(|slo| !slo.search || capacity.passing_level.is_none())
 }

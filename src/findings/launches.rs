@@ -1,6 +1,7 @@
 //! How an engine was set up at each level. A launched engine is started anew, with other flags, when a level needs it.
 
 use std::collections::BTreeMap;
+use std::slice::from_ref;
 
 use crate::model::{EngineRecord, FOLDER_VARIABLE, LaunchRecord, LevelRole, Manifest};
 use crate::text::{flags_with_values, shell_line};
@@ -53,6 +54,17 @@ pub fn environment(launch: &LaunchRecord) -> BTreeMap<String, String> {
 /// Each variable as `NAME=value`, as a shell would read it.
 pub fn variables(launch: &LaunchRecord) -> Vec<String> {
     environment(launch).iter().map(|(name, value)| shell_line(&[format!("{name}={value}")])).collect()
+}
+
+/// A line that starts the engine in a shell with the same settings, on its default port and without probes.
+pub fn command_line(launch: &LaunchRecord) -> String {
+    let folder = launch.env.get(FOLDER_VARIABLE);
+    let is_setting = |value: &String| folder.is_none_or(|folder| !value.contains(folder.as_str()));
+    let variables = launch.env.iter().filter(|(_, value)| is_setting(value));
+    let variables =
+        variables.map(|(name, value)| format!("{}={}", shell_line(from_ref(name)), shell_line(from_ref(value))));
+    let flags = flags_with_values(&launch.command).filter(|flag| flag[0] != "--port").map(shell_line);
+    variables.chain(flags).collect::<Vec<_>>().join(" ")
 }
 
 fn without_port(launch: &LaunchRecord, word: &str) -> String {

@@ -23,6 +23,10 @@ pub struct Ranked {
     pub engine: String,
     /// What sets it apart from the others of its kind.
     pub settings: Vec<Setting>,
+    /// The heaviest level at which it met the SLO, or else the heaviest that it played.
+    pub level: u32,
+    /// The line that launched it for that level. None for an attached engine.
+    pub command: Option<String>,
     /// Its speed over the first entry's: the geometric mean over the levels.
     pub relative_speed: Option<Estimate>,
     /// Against the first entry.
@@ -68,12 +72,18 @@ fn rank(run: &Run, sweep: &Sweep) -> Option<Ranking> {
     };
     let reference = (0..engines.len()).find(|engine| speed(*engine, *engine).is_some())?;
     let count = |engine: usize, verdict| contests[engine].iter().filter(|contest| contest.verdict == verdict).count();
+    // An engine that dropped out after the light loads must not rank above one that met the SLO at all of them.
+    let meets_slo = |engine: usize| {
+        results[engine].len() == sweep.levels.len()
+            && results[engine].iter().all(|result| result.slo.as_ref().is_some_and(|slo| slo.passed))
+    };
     let mut order: Vec<usize> = (0..engines.len()).collect();
     order.sort_by(|a, b| {
         let value = |engine: usize| speed(engine, reference).map_or(0.0, |ratio| ratio.value);
+        let by_slo = meets_slo(*b).cmp(&meets_slo(*a));
         let by_defeats = count(*a, Verdict::Behind).cmp(&count(*b, Verdict::Behind));
         let by_wins = count(*b, Verdict::Ahead).cmp(&count(*a, Verdict::Ahead));
-        by_defeats.then(by_wins).then(value(*b).total_cmp(&value(*a)))
+        by_slo.then(by_defeats).then(by_wins).then(value(*b).total_cmp(&value(*a)))
     });
     let first = order[0];
     let mut entries = Vec::new();
@@ -88,10 +98,16 @@ fn rank(run: &Run, sweep: &Sweep) -> Option<Ranking> {
             Some(own) if engine == first => Some(Estimate { interval: own.interval.map(|_| (1.0, 1.0)), ..own }),
             other => other,
         };
+        let passed = results[engine].iter().take_while(|result| result.slo.as_ref().is_none_or(|slo| slo.passed));
+        let level = passed.last().or(results[engine].last())?.level;
+        let record = run.manifest.engine(engines[engine]);
+        let launch = record.and_then(|record| launches::at_level(record, level).pop());
         entries.push(Ranked {
+            level,
+            command: launch.map(launches::command_line),
             rank: rank_start + 1,
             engine: engines[engine].to_owned(),
-            settings: run.manifest.engine(engines[engine]).map(|record| settings(run, record)).unwrap_or_default(),
+            settings: record.map(|record| settings(run, record)).unwrap_or_default(),
             relative_speed,
             verdict: if engine == first { Verdict::Equal } else { contest.verdict },
             decided_by: contest.decided_by,

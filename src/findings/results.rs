@@ -24,11 +24,14 @@ pub struct LevelResult {
     pub label: String,
     pub users: Option<u32>,
     pub rate: Option<f64>,
+    /// Of a recording at its own times, where a sweep or a search varies that.
+    pub speed: Option<f64>,
     /// False if abreast lost some of its events.
     pub valid: bool,
     /// Over all repeats.
     pub window_s: f64,
     pub requests: RequestCounts,
+    pub totals: Totals,
     pub ttft_ms: Option<Distribution>,
     /// TTFT including the time to connect, as most other tools measure it.
     pub ttft_with_connect_ms: Option<Distribution>,
@@ -87,9 +90,9 @@ impl LevelResult {
         in_window.max(self.overload.as_ref().map_or(0.0, |overload| overload.completions_per_s))
     }
 
-    /// Users, or requests a second.
+    /// Users, requests a second, or a recording's speed.
     pub fn load(&self) -> Option<f64> {
-        self.users.map(f64::from).or(self.rate)
+        self.users.map(f64::from).or(self.rate).or(self.speed)
     }
 
     /// The share of requests that failed or were left unanswered.
@@ -120,6 +123,16 @@ pub struct RequestCounts {
     pub unanswered: u64,
     pub open_at_window_end: u64,
     pub outcomes: BTreeMap<Outcome, u64>,
+}
+
+/// Over all repeats, of the requests that started inside the window.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Totals {
+    /// From the start of the window to the end of the last of those requests.
+    pub duration_s: f64,
+    /// Of those that completed.
+    pub input_tokens: u64,
+    pub output_tokens: u64,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -178,7 +191,7 @@ impl EngineLevel<'_> {
         let overload = if is_open_loop { overload::find(self) } else { None };
         let stalls = stalls::find(self, token_stats);
         let with_intervals = |sample: Sample, is_growing: bool| {
-            let mut distribution = sample.distribution()?;
+            let mut distribution = sample.distribution_with(&self.run.manifest.percentiles)?;
             if is_growing {
                 distribution.withhold_intervals(NoInterval::QueueGrowing);
             } else if is_open_loop {
@@ -215,9 +228,11 @@ impl EngineLevel<'_> {
             label: self.run.manifest.label(self.level),
             users: level.and_then(|level| level.users),
             rate: level.and_then(|level| level.rate),
+            speed: level.and_then(|level| level.speed),
             valid: self.passes.iter().all(|(_, pass)| pass.lost_events == 0),
             window_s,
             requests: self.counts(),
+            totals: self.totals(),
             ttft_ms: latency(RequestRow::ttft, waits_grow),
             ttft_with_connect_ms: latency(|request| Some(request.ttft()? + request.connect_ns?), waits_grow),
             tpot_ms: latency(RequestRow::tpot, decode_slows),
@@ -247,6 +262,22 @@ impl EngineLevel<'_> {
             gauges: gauges::during(self),
             repeats,
         }
+    }
+
+    fn totals(&self) -> Totals {
+        let mut totals = Totals::default();
+        for (_, pass) in &self.passes {
+            let mut end = pass.window_end_ns;
+            for request in self.run.requests_of(pass).1.iter().filter(|request| request.is_measured()) {
+                end = end.max(request.last_seen());
+                if request.is_ok() {
+                    totals.input_tokens += u64::from(request.prompt_tokens());
+                    totals.output_tokens += u64::from(request.output_tokens.unwrap_or(0));
+                }
+            }
+            totals.duration_s += (end - pass.window_start_ns).max(Nanos::ZERO).as_secs();
+        }
+        totals
     }
 
     fn counts(&self) -> RequestCounts {

@@ -188,7 +188,9 @@ pub fn attainment(
     // A rate that the engine cannot serve misses any time limit if it goes on. A recording at its own times does not.
     let level = engine_level.run.manifest.level(engine_level.level);
     let has_rate = level.is_some_and(|level| level.rate.is_some() || level.recording.is_none());
-    if let Some(overload) = overload.filter(|_| has_rate && !limits.is_empty()) {
+    // A search is for a load that can go on, so there a recording's speed counts as a rate once the overload is certain.
+    let is_too_much = |overload: &&Overload| has_rate || (slo.search && overload.confirmed);
+    if let Some(overload) = overload.filter(is_too_much).filter(|_| !limits.is_empty()) {
         let (first, last) = overload.backlog;
         misses.push(SloMiss::Backlog { first, last, confirmed: overload.confirmed });
     }

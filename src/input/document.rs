@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::text::closest;
 
 /// Tables whose keys are passed on as they are, so that their letter case matters.
-const CASE_SENSITIVE_TABLES: [&str; 4] = ["body", "headers", "env", "disclosure"];
+const CASE_SENSITIVE_TABLES: [&str; 5] = ["body", "headers", "env", "disclosure", "vary"];
 
 /// Keys whose value is one of a few words.
 const ENUM_KEYS: [&str; 8] = ["dist", "endpoint", "format", "history", "kv_pool", "popularity", "process", "time_unit"];
@@ -24,6 +24,24 @@ pub struct Document {
     /// Their spans do not overlap: each source starts where the one before it ends.
     sources: Vec<Rc<TomlSource>>,
     table: DeTable<'static>,
+    aliases: KeyPairs,
+}
+
+/// Pairs of dotted keys, such as `arrival.users`.
+pub type KeyPairs = &'static [(&'static str, &'static str)];
+
+/// A `KEY=VALUE` from the command line.
+pub struct Override {
+    /// The flag that gave it, for errors to name.
+    pub flag: &'static str,
+    pub text: String,
+}
+
+impl Override {
+    /// From the values of `--set`.
+    pub fn all(texts: &[String]) -> Vec<Override> {
+        texts.iter().map(|text| Override { flag: "--set", text: text.clone() }).collect()
+    }
 }
 
 struct TomlSource {
@@ -44,7 +62,7 @@ impl Document {
     }
 
     fn parse(origin: &str, folder: &Path, text: String) -> Result<Document> {
-        let mut document = Document { sources: Vec::new(), table: DeTable::new() };
+        let mut document = Document { sources: Vec::new(), table: DeTable::new(), aliases: &[] };
         document.table = document.add_source(origin, folder, text)?;
         Ok(document)
     }
@@ -63,18 +81,25 @@ impl Document {
         Ok(self)
     }
 
-    /// Applies `KEY=VALUE` settings. See [`Document::overlay`] for `conflicts`.
-    pub fn set(&mut self, settings: &[String], conflicts: &[(&str, &str)]) -> Result<()> {
+    /// Reads the first key of each pair as the second, here and in everything that is merged in later.
+    pub fn with_aliases(mut self, aliases: KeyPairs) -> Result<Document> {
+        self.aliases = aliases;
+        self.table = self.without_aliases(self.table.clone())?;
+        Ok(self)
+    }
+
+    /// See [`Document::overlay`] for `conflicts`.
+    pub fn set(&mut self, overrides: &[Override], conflicts: KeyPairs) -> Result<()> {
         let mut layer = DeTable::new();
-        for setting in settings {
+        for Override { flag, text: setting } in overrides {
             let Some((key, value)) = setting.split_once('=') else {
                 let error = Error::input(format!("--set {setting} has no value"));
                 return Err(error.help("write --set KEY=VALUE, as in --set arrival.users=8"));
             };
             let is_toml = DeValue::parse(value.trim()).is_ok() || value.starts_with(['[', '{', '"']);
             let value = if is_toml { value.to_owned() } else { toml::Value::from(value).to_string() };
-            let table = self.add_source("--set", Path::new(""), format!("{key}={value}"))?;
-            merge(&mut layer, self.lowercased(table)?);
+            let table = self.add_source(flag, Path::new(""), format!("{key}={value}"))?;
+            merge(&mut layer, self.without_aliases(self.lowercased(table)?)?);
         }
         self.overlay(layer, conflicts);
         Ok(())
@@ -82,7 +107,7 @@ impl Document {
 
     /// One document for each table of the array `key`, merged over the other keys. Without the array, just this
     /// document.
-    pub fn variants(mut self, key: &str, conflicts: &[(&str, &str)]) -> Result<Vec<Document>> {
+    pub fn variants(mut self, key: &str, conflicts: KeyPairs) -> Result<Vec<Document>> {
         let Some(list) = self.table.remove(key) else { return Ok(vec![self]) };
         let not_tables = || self.locate(Error::input(format!("write each one as a [[{key}]] table")), list.span());
         let items = list.get_ref().as_array().filter(|items| !items.is_empty()).ok_or_else(not_tables)?;
@@ -92,19 +117,17 @@ impl Document {
         }
         let variant = |item: &Spanned<DeValue<'static>>| {
             let mut variant = self.clone();
-            variant.overlay(item.get_ref().as_table().ok_or_else(not_tables)?.clone(), conflicts);
+            let layer = item.get_ref().as_table().ok_or_else(not_tables)?.clone();
+            variant.overlay(self.without_aliases(layer)?, conflicts);
             Ok(variant)
         };
         items.iter().map(variant).collect()
     }
 
     /// Merges `layer` in. Where it has the first key of a pair of `conflicts`, the document's second key is removed.
-    fn overlay(&mut self, layer: DeTable<'static>, conflicts: &[(&str, &str)]) {
+    fn overlay(&mut self, layer: DeTable<'static>, conflicts: KeyPairs) {
         for (_, dropped) in conflicts.iter().filter(|(kept, _)| find(&layer, kept).is_some()) {
-            let Some((table, key)) = dropped.split_once('.') else { continue };
-            if let Some(DeValue::Table(table)) = self.table.get_mut(table).map(Spanned::get_mut) {
-                table.remove(key);
-            }
+            remove(&mut self.table, dropped);
         }
         merge(&mut self.table, layer);
     }
@@ -116,6 +139,12 @@ impl Document {
 
     pub fn has(&self, key: &str) -> bool {
         find(&self.table, key).is_some()
+    }
+
+    /// Whether the command line gave this key.
+    pub fn is_overridden(&self, key: &str) -> bool {
+        let first_override = self.sources.get(1).map_or(usize::MAX, |source| source.start);
+        find(&self.table, key).is_some_and(|value| value.span().start >= first_override)
     }
 
     /// An error at `key`, a dotted path such as `engine.1.model`, or at the nearest table around it.
@@ -168,9 +197,34 @@ impl Document {
                     None => format!("the choices here are {}", known.join(", ")),
                 })
             }
+            None if self.is_at_comma(error) => Error::input(message).help("write a list in brackets, as in [1, 4, 16]"),
             None => Error::input(message),
         };
         self.locate(explained, error.span().unwrap_or(0..0))
+    }
+
+    fn is_at_comma(&self, error: &toml::de::Error) -> bool {
+        let rest = |span: Range<usize>| {
+            let source = self.source_at(span.start)?;
+            source.text.get(span.start - source.start..)
+        };
+        error.span().and_then(rest).is_some_and(|rest| rest.starts_with(','))
+    }
+
+    fn without_aliases(&self, mut table: DeTable<'static>) -> Result<DeTable<'static>> {
+        for (alias, key) in self.aliases {
+            let Some((value, (outer, inner))) = remove(&mut table, alias).zip(key.split_once('.')) else { continue };
+            let span = value.span();
+            if find(&table, key).is_some() {
+                let error = Error::input(format!("`{alias}` is another name for `{key}`, which is given too"));
+                return Err(self.locate(error.help("remove one of them"), span));
+            }
+            let table_of =
+                |name: &'static str, value| DeTable::from_iter([(Spanned::new(span.clone(), name.into()), value)]);
+            let inner = Spanned::new(span.clone(), DeValue::Table(table_of(inner, value)));
+            merge(&mut table, table_of(outer, inner));
+        }
+        Ok(table)
     }
 
     fn lowercased(&self, table: DeTable<'static>) -> Result<DeTable<'static>> {
@@ -206,6 +260,14 @@ fn find<'a>(table: &'a DeTable<'static>, key: &str) -> Option<&'a Spanned<DeValu
         DeValue::Array(items) => items.get(part.parse::<usize>().ok()?),
         _ => None,
     })
+}
+
+fn remove(table: &mut DeTable<'static>, key: &str) -> Option<Spanned<DeValue<'static>>> {
+    let Some((outer, inner)) = key.split_once('.') else { return table.remove(key) };
+    match table.get_mut(outer)?.get_mut() {
+        DeValue::Table(outer) => remove(outer, inner),
+        _ => None,
+    }
 }
 
 /// Tables merge key by key, except that one naming a `dist` is a whole new distribution.

@@ -8,7 +8,7 @@ use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
-pub use document::Document;
+pub use document::{Document, KeyPairs, Override};
 
 use crate::error::{Error, Result};
 

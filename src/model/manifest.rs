@@ -1,9 +1,11 @@
 //! `manifest.json`: what was run, on what, and how. It holds no secrets, and nothing in it is ever executed.
 
+use std::collections::HashMap;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{EngineRecord, Hardware, Published, Reading, Shard, Skipped, Slo, Tokens, WallClock};
+use super::{EngineRecord, FirstRows, Hardware, Published, Reading, Shard, Skipped, Slo, Tokens, WallClock};
 use crate::text::counted;
 use crate::time::{Epoch, Nanos};
 
@@ -62,6 +64,10 @@ pub struct About {
     pub workloads: Vec<Value>,
     pub memory_bandwidth_gb_s: Option<f64>,
     pub published: Vec<Published>,
+    /// For each `[[engine]]` with `vary`, the names of the engines that it expanded to.
+    pub matrices: Vec<Vec<String>>,
+    /// The percentiles that were asked for, besides the usual ones.
+    pub percentiles: Vec<f64>,
     pub shard: Option<Shard>,
     /// The start that shards agreed on, and this machine's clock then.
     pub start_unix_ns: Option<Nanos>,
@@ -101,6 +107,8 @@ pub struct LevelRecord {
     pub label: String,
     pub users: Option<u32>,
     pub rate: Option<f64>,
+    /// Of a recording at its own times, where a sweep or a search varies that.
+    pub speed: Option<f64>,
     /// Its position in `workloads`.
     pub workload: usize,
     pub repeats: u32,
@@ -127,6 +135,9 @@ pub struct RecordingRecord {
     pub reading: Reading,
     pub changes: Vec<String>,
     pub skipped: Skipped,
+    /// Stored at the end of a run, for a level whose window ended before the slice did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub first_rows: Option<FirstRows>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -188,9 +199,9 @@ impl Merged {
 }
 
 impl LevelRecord {
-    /// Its users, or its requests a second.
+    /// Its users, its requests a second, or its recording's speed.
     pub fn load(&self) -> Option<f64> {
-        self.users.map(f64::from).or(self.rate)
+        self.users.map(f64::from).or(self.rate).or(self.speed)
     }
 
     /// Its label without its case.
@@ -233,6 +244,29 @@ impl About {
         } else {
             LevelRole::Speed
         }
+    }
+
+    pub fn is_in_a_matrix(&self, engine: &str) -> bool {
+        self.matrices.iter().flatten().any(|name| name == engine)
+    }
+
+    /// Whether all engines are settings of one `[[engine]]`, so that they differ on purpose.
+    pub fn is_one_matrix(&self) -> bool {
+        matches!(&self.matrices[..], [names] if names.len() == self.engines.len())
+    }
+
+    /// Each level's place when the levels of each case are in order of load. A search plays them in another order.
+    pub fn order_by_load(&self) -> impl Fn(u32) -> usize + use<> {
+        let mut first_of_case = HashMap::new();
+        let mut levels = Vec::new();
+        for (position, level) in self.levels.iter().enumerate() {
+            let case = *first_of_case.entry((&level.experiment, &level.case)).or_insert(position);
+            levels.push((case, level.load().unwrap_or(0.0), position));
+        }
+        levels.sort_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
+        let places: HashMap<usize, usize> =
+            levels.iter().zip(0..).map(|((.., level), place)| (*level, place)).collect();
+        move |level| places.get(&(level as usize)).copied().unwrap_or(level as usize)
     }
 
     pub fn has_simulated_engine(&self) -> bool {

@@ -31,7 +31,7 @@ pub use manifest::{
 };
 pub use metric::Metric;
 pub use prefix::{Piece, PrefixIndex, PrefixMap, prefix_hashes, prompt_pieces, scale_to_server_count};
-pub use recording::{Format, Reading, Skipped, TimeUnit};
+pub use recording::{FirstRows, Format, MeanLengths, Reading, Skipped, TimeUnit};
 pub use rows::{
     CachedSource, CountSource, Label, MetricRow, Outcome, OutputKind, PassRow, Phase, RequestId, RequestRow, ReuseRow,
     TokenEvent,

@@ -74,6 +74,23 @@ pub enum TimeUnit {
     Ns,
 }
 
+/// The first rows of a recording, which were all that a level sent, beside the whole slice.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct FirstRows {
+    pub sent: MeanLengths,
+    pub slice: MeanLengths,
+    /// False if the slice goes on after the requests that `slice` is of.
+    pub is_slice_whole: bool,
+}
+
+/// As planned, so that the length of a text is an estimate.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct MeanLengths {
+    pub requests: u64,
+    pub input_tokens: f64,
+    pub output_tokens: f64,
+}
+
 /// Rows that cannot be sent, by reason.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Skipped(pub BTreeMap<String, SkippedLines>);

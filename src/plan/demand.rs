@@ -2,12 +2,11 @@
 
 use std::collections::HashMap;
 
-use super::interleave::interleaved;
 use super::{LengthCounts, Level, Load, Request};
 use crate::error::{Error, Result};
-use crate::model::{Phase, Tokens, mix};
+use crate::model::{Tokens, mix};
 use crate::time::Nanos;
-use crate::workload::{MAX_TOKENS, Role};
+use crate::workload::{MAX_TOKENS, Role, TextSource};
 
 /// In a closed loop with a duration, the engine's speed decides the number of requests. This many are the sample.
 const CLOSED_LOOP_SAMPLE_REQUESTS: u64 = 2000;
@@ -41,6 +40,8 @@ pub struct Demand {
     pub has_conversations: bool,
     pub has_system_prompts: bool,
     pub has_text: bool,
+    /// Some prompt has generated words that another may repeat.
+    pub has_shared_words: bool,
     /// A hash of the scanned requests, before salting.
     pub digest: u64,
 }
@@ -81,6 +82,7 @@ impl Demand {
         self.has_conversations |= other.has_conversations;
         self.has_system_prompts |= other.has_system_prompts;
         self.has_text |= other.has_text;
+        self.has_shared_words |= other.has_shared_words;
         self.is_whole &= other.is_whole;
     }
 
@@ -102,7 +104,7 @@ impl Demand {
 /// recording at its recorded times has the same requests in every repeat.
 pub fn distinct_repeats(level: &Level) -> impl Iterator<Item = (Level, u64)> {
     let repeats = level.workload.window.repeats;
-    let (distinct, copies) = if level.load == Load::Recorded { (1, repeats) } else { (repeats, 1) };
+    let (distinct, copies) = if level.load.is_recorded() { (1, repeats) } else { (repeats, 1) };
     (0..distinct).map(move |repeat| (level.for_repeat(repeat), u64::from(copies)))
 }
 
@@ -118,7 +120,7 @@ pub fn scan(level: &Level, max_requests: u64, mut visit: impl FnMut(&Request)) -
     let mut demand = Demand::default();
     let mut releases = HashMap::new();
     let mut segments_left = max_requests.max(MAX_SCANNED_REQUESTS).saturating_mul(MAX_SEGMENTS_PER_REQUEST);
-    for request in interleaved(level.unsalted_sessions(Phase::Measured), level.load) {
+    for request in level.measured_requests() {
         if demand.requests == max_requests || segments_left == 0 {
             return demand;
         }
@@ -143,6 +145,7 @@ pub fn scan(level: &Level, max_requests: u64, mut visit: impl FnMut(&Request)) -
         for segment in request.prompt.iter() {
             demand.has_system_prompts |= segment.role == Role::System;
             demand.has_text |= !segment.is_exact();
+            demand.has_shared_words |= matches!(segment.source, TextSource::Words | TextSource::Block);
             demand.digest = mix(demand.digest ^ segment.content.0, segment.tokens.into());
         }
         visit(&request);

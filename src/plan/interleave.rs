@@ -11,7 +11,7 @@ const MAX_WAITING: usize = 20_000;
 
 pub fn interleaved(sessions: Sessions, load: Load) -> Box<dyn Iterator<Item = Request>> {
     match load {
-        Load::Recorded => Box::new(sessions.flat_map(|session| session.requests)),
+        Load::Recorded { .. } => Box::new(sessions.flat_map(|session| session.requests)),
         Load::Users(users) => Box::new(round_robin(sessions, users as usize)),
         Load::Rate(_) | Load::Stages => Box::new(in_release_order(sessions)),
     }

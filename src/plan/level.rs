@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Load, Recorded, Sessions, arrivals, random, synthetic};
+use super::interleave::interleaved;
+use super::{Load, Recorded, Request, Sessions, arrivals, random, synthetic};
 use crate::model::{Phase, mix};
 use crate::time::Nanos;
 use crate::workload::{ArrivalProcess, Workload};
@@ -24,7 +25,10 @@ impl Level {
     /// A level for each value of the workload's sweep.
     pub fn sweep(workload: Workload, recorded: Option<Recorded>) -> Vec<Level> {
         let loads = match &workload.arrival {
-            None => vec![Load::Recorded],
+            None => recorded_speeds(&workload, recorded.as_ref())
+                .into_iter()
+                .map(|speed| Load::Recorded { speed })
+                .collect(),
             Some(arrival) => match (&arrival.users, &arrival.rate) {
                 (Some(users), _) => users.values().iter().copied().map(Load::Users).collect(),
                 (_, Some(rates)) => rates.values().iter().copied().map(Load::Rate).collect(),
@@ -75,6 +79,11 @@ impl Level {
         }
     }
 
+    /// The requests of its window, in the order in which an engine with no latency would get them.
+    pub fn measured_requests(&self) -> impl Iterator<Item = Request> + use<> {
+        interleaved(self.unsalted_sessions(Phase::Measured), self.load)
+    }
+
     /// Every session of a phase, before salting. Recorded rows that cannot be sent are still included.
     pub(super) fn unsalted_sessions(&self, phase: Phase) -> Sessions {
         let seed = if phase == Phase::Measured { self.workload.seed } else { mix(self.workload.seed, phase as u64) };
@@ -106,5 +115,13 @@ impl Level {
             });
             (session.requests.first()?.at < end).then_some(session)
         }))
+    }
+}
+
+/// A search starts from the speed that the recording would otherwise be played at.
+fn recorded_speeds(workload: &Workload, recorded: Option<&Recorded>) -> Vec<Option<f64>> {
+    match workload.recording.as_ref().map(|recording| recording.speeds()) {
+        Some(speeds @ [_, _, ..]) => speeds.iter().copied().map(Some).collect(),
+        _ => vec![recorded.filter(|_| workload.slo.search).map(Recorded::speed)],
     }
 }

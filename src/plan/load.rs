@@ -9,7 +9,20 @@ pub enum Load {
     Users(u32),
     Rate(f64),
     Stages,
-    Recorded,
+    /// A recording at its own times. It has a speed where that is what a sweep or a search varies.
+    Recorded {
+        speed: Option<f64>,
+    },
+}
+
+impl Load {
+    pub fn is_recorded(self) -> bool {
+        matches!(self, Load::Recorded { .. })
+    }
+
+    pub fn speed(self) -> Option<f64> {
+        if let Load::Recorded { speed } = self { speed } else { None }
+    }
 }
 
 impl fmt::Display for Load {
@@ -18,7 +31,8 @@ impl fmt::Display for Load {
             Load::Users(users) => counted(*users, "user"),
             Load::Rate(rate) => format!("{} req/s", figure(*rate)),
             Load::Stages => "rate in stages".into(),
-            Load::Recorded => "as recorded".into(),
+            Load::Recorded { speed: Some(speed) } => format!("{}× speed", figure(*speed)),
+            Load::Recorded { speed: None } => "as recorded".into(),
         })
     }
 }

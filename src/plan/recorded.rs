@@ -43,7 +43,7 @@ impl Recorded {
             recording: Arc::new(recording),
             settings: settings.clone(),
             seed,
-            speed: settings.speed.unwrap_or(1.0),
+            speed: if let [speed] = settings.speeds() { *speed } else { 1.0 },
             fit_scale: 1.0,
             read_problems: Arc::default(),
         };
@@ -52,7 +52,7 @@ impl Recorded {
             let error = Error::input(format!("{} has no times to slice or to speed up", settings.path.display()));
             return Err(error.help("set its pace with arrival.rate, and its size with window.requests"));
         }
-        let first = recorded.requests().find(Request::is_sendable);
+        let first = recorded.sendable_requests().next();
         let Some(first) = first else {
             let ReadProblems { skipped, broken } = recorded.read_problems();
             if let Some(cause) = broken.or(skipped.sentences().next()) {
@@ -62,7 +62,7 @@ impl Recorded {
             return Err(error.help("widen recording.from and recording.until, or raise recording.sample"));
         };
         if let Some(rate) = settings.rate {
-            let sendable = recorded.requests().filter(Request::is_sendable);
+            let sendable = recorded.sendable_requests();
             let (gaps, last) = sendable.enumerate().last().map_or((0, first.at), |(gaps, last)| (gaps, last.at));
             if last == first.at {
                 let error = Error::input("all recorded requests arrive at one moment, so no speed gives them a rate");
@@ -75,6 +75,11 @@ impl Recorded {
 
     pub fn reading(&self) -> Reading {
         self.recording.reading
+    }
+
+    /// The speed of a level that has none of its own.
+    pub fn speed(&self) -> f64 {
+        self.speed
     }
 
     pub fn is_streamed(&self) -> bool {
@@ -98,8 +103,13 @@ impl Recorded {
         Recorded { fit_scale: self.fit_scale * scale, ..self.clone() }
     }
 
-    /// How what is sent differs from what was recorded.
-    pub fn changes(&self) -> Vec<String> {
+    /// All of the slice, in recorded order.
+    pub fn sendable_requests(&self) -> impl Iterator<Item = Request> + use<> {
+        self.requests().filter(Request::is_sendable)
+    }
+
+    /// How what is sent differs from what was recorded. The speed is left out where it is the load, which has its label.
+    pub fn changes(&self, load: Load) -> Vec<String> {
         let Settings { from, until, sample, max_idle, .. } = &self.settings;
         let end = until.map_or("the end".into(), |until| until.0.to_string());
         let input = self.length_scale();
@@ -108,7 +118,7 @@ impl Recorded {
             (from.0 > Nanos::ZERO || until.is_some()).then(|| format!("the slice from {} to {end}", from.0)),
             sample.map(|share| format!("{} of sessions", percent(share))),
             max_idle.map(|idle| format!("idle gaps cut to {}", idle.0)),
-            (self.speed != 1.0).then(|| format!("{}× speed", figure(self.speed))),
+            (self.speed != 1.0 && load.speed().is_none()).then(|| format!("{}× speed", figure(self.speed))),
             (input != 1.0 || output != 1.0).then(|| {
                 let why = if self.fit_scale == 1.0 { "" } else { ", which fits every engine" };
                 format!("lengths ×{} in and ×{} out{why}", figure(input), figure(output))
@@ -139,8 +149,9 @@ impl Recorded {
 
     pub(super) fn sessions(&self, workload: &Arc<Workload>, load: Load) -> Sessions {
         let as_session = |(request, number)| Session { number, requests: vec![request], think_time: Nanos::ZERO };
-        let requests = self.turns(workload.clone());
-        if load == Load::Recorded {
+        let paced = Recorded { speed: load.speed().unwrap_or(self.speed), ..self.clone() };
+        let requests = paced.turns(workload.clone());
+        if load.is_recorded() {
             return Box::new(requests.zip(0..).map(as_session));
         }
         // Under an arrival process, a session is a whole conversation. A streamed file is not regrouped, so each

@@ -45,7 +45,7 @@ impl Request {
         total_tokens(&self.prompt)
     }
 
-    pub(super) fn is_sendable(&self) -> bool {
+    pub fn is_sendable(&self) -> bool {
         self.output_tokens > 0 && self.prompt.iter().any(|segment| segment.tokens > 0)
     }
 }

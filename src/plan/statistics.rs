@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use super::demand::{MAX_SCANNED_REQUESTS, scan};
 use super::lru::LruCaches;
-use super::{Demand, LengthCounts, Level, Load, Request, synthetic};
+use super::{Demand, LengthCounts, Level, Request, synthetic};
 use crate::model::{Piece, PrefixIndex};
 use crate::time::Nanos;
 use crate::workload::{History, TextSource};
@@ -33,7 +33,7 @@ impl PlanStatistics {
         };
         let demand = scan(level, max_requests, |request| {
             output.add(request.output_tokens, 1);
-            if request.after.is_none() || level.load == Load::Recorded {
+            if request.after.is_none() || level.load.is_recorded() {
                 arrivals.add(request.at);
             }
             if let Some((session, turn)) = request.turn {

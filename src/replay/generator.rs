@@ -132,7 +132,7 @@ fn preparation_time(pass: &Pass, targets: &[Target]) -> Nanos {
     let first_requests = match pass.level.load {
         Load::Users(users) => users as usize,
         Load::Rate(rate) => (rate / 10.0) as usize,
-        Load::Stages | Load::Recorded => 0,
+        Load::Stages | Load::Recorded { .. } => 0,
     };
     let prepared = first_requests.saturating_mul(targets.len()).min(MAX_PREPARED_REQUESTS);
     let connect_time = targets.iter().map(|target| target.destination.connect_time).max().unwrap_or_default();

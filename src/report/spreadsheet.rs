@@ -51,15 +51,27 @@ impl CsvRow {
         row.estimate("input_tokens_per_s", result.input_tokens_per_s.as_ref());
         row.estimate("output_tokens_per_s", result.output_tokens_per_s.as_ref());
         row.value("output_tokens_basis", serde_json::json!(result.output_tokens_basis).as_str());
-        row.distribution("ttft_ms", result.ttft_ms.as_ref());
-        row.distribution("tpot_ms", result.tpot_ms.as_ref());
-        row.distribution("event_gap_ms", result.event_gap_ms.as_ref());
-        row.distribution("token_gap_ms", result.token_gap_ms.as_ref());
-        row.distribution("end_to_end_ms", result.end_to_end_ms.as_ref());
+        let latencies = [
+            ("ttft_ms", result.ttft_ms.as_ref()),
+            ("tpot_ms", result.tpot_ms.as_ref()),
+            ("event_gap_ms", result.event_gap_ms.as_ref()),
+            ("token_gap_ms", result.token_gap_ms.as_ref()),
+            ("end_to_end_ms", result.end_to_end_ms.as_ref()),
+        ];
+        for (name, distribution) in latencies {
+            row.distribution(name, distribution);
+        }
         row.value("cached_share", result.cached_share);
         row.value("ideal_cached_share", result.ideal_cached_share);
         row.value("slo_passed", result.slo.as_ref().map(|slo| slo.passed));
         row.value("goodput_requests_per_s", result.slo.as_ref().and_then(|slo| slo.goodput_requests_per_s));
+        row.value("speed", result.speed);
+        row.value("duration_s", Some(result.totals.duration_s));
+        row.value("total_input_tokens", Some(result.totals.input_tokens));
+        row.value("total_output_tokens", Some(result.totals.output_tokens));
+        for (name, distribution) in latencies {
+            row.other_percentiles(name, distribution, &run.manifest.percentiles);
+        }
         row
     }
 
@@ -90,5 +102,15 @@ impl CsvRow {
         self.value(&format!("{name}_p50"), distribution.map(|of| of.p50.value));
         self.value(&format!("{name}_p90"), distribution.map(|of| of.p90.value));
         self.value(&format!("{name}_p99"), distribution.map(|of| of.p99.value));
+    }
+
+    /// These come after all other columns, which so keep their positions.
+    fn other_percentiles(&mut self, name: &str, distribution: Option<&Distribution>, percents: &[f64]) {
+        self.value(&format!("{name}_p95"), distribution.map(|of| of.p95.value));
+        for (position, percent) in percents.iter().enumerate() {
+            if ![50.0, 90.0, 95.0, 99.0].contains(percent) {
+                self.value(&format!("{name}_p{percent}"), distribution.map(|of| of.percentiles[position].value));
+            }
+        }
     }
 }

@@ -2,10 +2,10 @@
 
 use super::engine_handle::EngineHandle;
 use super::run::Runner;
-use super::unanswered;
+use super::{first_rows, unanswered};
 use crate::error::{Error, Exit, Result};
 use crate::findings::Findings;
-use crate::model::{Outcome, PassRow, RequestRow, Run, Status};
+use crate::model::{Caveat, Outcome, PassRow, RequestRow, Run, Status};
 use crate::text::clipped;
 use crate::{report, tables};
 
@@ -26,6 +26,7 @@ impl Runner {
             return Err(played.err().unwrap_or_else(|| Error::engine("no engine was left to send to")));
         };
         journal.release_reserved_space();
+        self.warn_of_failed_settings();
         let mut error = played.err().or_else(|| self.recording_error()).or_else(|| self.take_engine_failure());
         self.context.event_sender.wait_until_written();
         let with_recovery_help = |error: Error| {
@@ -48,6 +49,19 @@ impl Runner {
         self.levels.iter().find_map(|plan| plan.level.recorded.as_ref()?.read_problems().broken).map(Error::input)
     }
 
+    /// A setting of a matrix that does not start is a result, as long as another engine is left.
+    fn warn_of_failed_settings(&mut self) {
+        if self.handles.iter().all(|handle| handle.failure.is_some()) {
+            return;
+        }
+        for handle in &mut self.handles {
+            if let Some(failure) = handle.failure.take_if(|_| self.manifest.is_in_a_matrix(&handle.record.name)) {
+                let remedy = "it was left out from then on; correct its flags, or take its values out of `vary`".into();
+                self.manifest.caveats.push(Caveat { message: failure.to_string(), remedy });
+            }
+        }
+    }
+
     fn take_engine_failure(&mut self) -> Option<Error> {
         self.handles.iter_mut().find_map(|handle| handle.failure.take())
     }
@@ -58,6 +72,11 @@ impl Runner {
         self.write_final_manifest(error.as_ref())?;
         tables::build(&folder, &folder, &self.manifest)?;
         let mut run = tables::open(&folder)?;
+        first_rows::measure(&mut self.levels, &run);
+        if self.levels.iter().any(|plan| plan.first_rows.is_some()) {
+            self.write_manifest()?;
+            run.manifest = folder.read_manifest()?;
+        }
         let unanswered = self.unanswered_passes(&run);
         if error.is_none() && !unanswered.is_empty() {
             // The check can take minutes, and a kill during it must not leave a run that counts as complete.
@@ -118,7 +137,11 @@ impl Runner {
         let was_served = |request: &RequestRow| {
             request.is_ok() || (request.outcome == Outcome::Cancelled && request.planned_cancel_tokens.is_some())
         };
+        let any_served = run.requests.iter().any(was_served);
         for (engine, handle) in run.manifest.engines.iter().zip(&self.handles) {
+            if any_served && run.manifest.is_in_a_matrix(&engine.name) {
+                continue;
+            }
             let requests = || run.requests.iter().filter(|request| *request.engine == engine.name);
             if requests().next().is_some() && !requests().any(was_served) {
                 let cause = requests().find_map(|request| request.error.as_deref());

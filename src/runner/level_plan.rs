@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::engines::{Lineup, Sizing, Vocabulary};
 use crate::error::{Error, Result};
 use crate::model::TRACE;
-use crate::model::{LevelRecord, Manifest, RecordingRecord, Tokens, mix};
+use crate::model::{FirstRows, LevelRecord, Manifest, RecordingRecord, Tokens, mix};
 use crate::plan::Demand;
 use crate::plan::{Level, Load, Recorded};
 use crate::tables::{self, Folder};
@@ -32,6 +32,8 @@ pub struct LevelPlan {
     pub probe: bool,
     /// For a level that a search chose, the engines that play it. All engines play any other level.
     pub chosen_for: Option<Vec<String>>,
+    /// None until the run ends.
+    pub first_rows: Option<FirstRows>,
 }
 
 pub fn levels_of(suite: &Suite) -> Result<Vec<Level>> {
@@ -69,8 +71,7 @@ impl LevelPlan {
 
     /// None if no request falls inside the window.
     pub(super) fn unless_empty(experiment: &str, level: Level) -> Result<Option<LevelPlan>> {
-        if level.load == Load::Recorded && level.recorded.as_ref().is_some_and(|recorded| !recorded.reading().has_times)
-        {
+        if level.load.is_recorded() && level.recorded.as_ref().is_some_and(|recorded| !recorded.reading().has_times) {
             let error = Error::input("the recording has no times, so it needs an arrival process");
             return Err(error.help("add --set arrival.users=8, or --set arrival.rate=2"));
         }
@@ -89,6 +90,7 @@ impl LevelPlan {
             sizing: None,
             probe: false,
             chosen_for: None,
+            first_rows: None,
         }))
     }
 
@@ -150,8 +152,9 @@ impl LevelPlan {
         let recorded = self.level.recorded.as_ref()?;
         Some(RecordingRecord {
             reading: recorded.reading(),
-            changes: recorded.changes(),
+            changes: recorded.changes(self.level.load),
             skipped: recorded.read_problems().skipped,
+            first_rows: self.first_rows,
         })
     }
 
@@ -181,9 +184,10 @@ impl LevelPlan {
             label: self.level.label(),
             users: self.users(),
             rate: if let Load::Rate(rate) = self.level.load { Some(rate) } else { None },
+            speed: self.level.load.speed(),
             workload: manifest.workloads.len() - 1,
             repeats: workload.window.repeats,
-            independent_repeats: self.level.load != Load::Recorded,
+            independent_repeats: !self.level.load.is_recorded(),
             warmup_ns: workload.window.warmup.0,
             duration_ns: self.level.duration(),
             lengths: self.lengths(),

@@ -4,6 +4,7 @@
 mod context;
 mod engine_handle;
 mod finish;
+mod first_rows;
 mod level_plan;
 mod open_files;
 mod order;

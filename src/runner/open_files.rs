@@ -37,7 +37,7 @@ fn open_at_once(plan: &LevelPlan, handle: &EngineHandle) -> u64 {
     let rate = match plan.level.load {
         Load::Users(users) => return users.into(),
         Load::Rate(rate) => rate,
-        Load::Stages | Load::Recorded => demand.requests as f64 / demand.last_release.as_secs().max(1.0),
+        Load::Stages | Load::Recorded { .. } => demand.requests as f64 / demand.last_release.as_secs().max(1.0),
     };
     let trials = record.launches.iter().flat_map(|launch| &launch.first_requests).chain(&record.first_requests);
     let tpots = trials.filter_map(|trial| Some(trial.decode_ns?.as_secs() / f64::from(trial.output_tokens?.max(1))));

@@ -11,7 +11,7 @@ use super::resume::{self, EarlierRepeats};
 use super::schedule::{self, PassSchedule};
 use super::{open_files, order};
 use crate::engines::Lineup;
-use crate::error::{Error, Result};
+use crate::error::{Error, Exit, Result};
 use crate::interrupt::Interrupt;
 use crate::journal::Journal;
 use crate::machine::{self, Gpus};
@@ -34,6 +34,7 @@ pub struct RunOptions {
     /// Restart launched engines before each repeat of each level.
     pub restart: bool,
     pub salt: Option<u64>,
+    pub percentiles: Vec<f64>,
     pub threads: Option<u32>,
     pub shard: Option<Shard>,
     /// When to begin, by the wall clock.
@@ -51,6 +52,7 @@ impl RunOptions {
             mode: None,
             restart: false,
             salt: None,
+            percentiles: Vec::new(),
             threads: None,
             shard: None,
             start: None,
@@ -122,7 +124,8 @@ impl Runner {
     fn with_epoch(options: RunOptions, interrupt: Interrupt, epoch: Epoch) -> Runner {
         machine::make_room_for_files();
         let salt = options.salt(epoch);
-        let RunOptions { title, lineup, folder, mode, restart, threads, shard, start, can_resume, .. } = options;
+        let RunOptions { title, lineup, folder, mode, restart, percentiles, threads, shard, start, can_resume, .. } =
+            options;
         let gpus = Gpus::open().map(Arc::new);
         let (event_sender, event_receiver) = replay::channel();
         let command: Vec<String> = std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
@@ -137,6 +140,8 @@ impl Runner {
             hardware: Hardware::read(gpus.as_deref()),
             memory_bandwidth_gb_s: lineup.memory_bandwidth_gb_s,
             published: lineup.published.clone(),
+            matrices: lineup.matrices.clone(),
+            percentiles,
             shard,
             start_unix_ns: start,
             wall_clock: start.map(|_| machine::wall_clock()),
@@ -182,6 +187,10 @@ impl Runner {
         &self.levels[level]
     }
 
+    pub fn passes_per_repeat(&self) -> usize {
+        if self.manifest.mode == Mode::Alternate { self.handles.len() } else { 1 }
+    }
+
     /// Whether this repeat was finished before the run was resumed.
     pub fn is_done(&self, level: usize, repeat: u32) -> bool {
         self.earlier.is_done(level as u32, repeat)
@@ -224,8 +233,7 @@ impl Runner {
             if self.manifest.shard.is_some() {
                 schedule::check_attached(&self.lineup)?;
             }
-            let passes_per_repeat = if self.manifest.mode == Mode::Alternate { self.handles.len() } else { 1 };
-            PassSchedule::prepare(&mut plans, passes_per_repeat)?;
+            PassSchedule::prepare(&mut plans, self.passes_per_repeat())?;
         }
         self.reserve(&plans);
         level_plan::set_sizings(&mut plans, &self.lineup, self.manifest.restarts, self.longest_request);
@@ -273,22 +281,31 @@ impl Runner {
         level_plan::truncate_manifest(&mut self.manifest, first);
     }
 
-    /// With restarts in alternate mode, only one launched engine is up at a time, so that each may fill the GPU.
+    /// In alternate mode with restarts or a matrix, only one launched engine is up at a time, so that each may fill
+    /// the GPU.
     fn is_exclusive(&self) -> bool {
-        self.manifest.restarts && self.manifest.mode == Mode::Alternate
+        (self.manifest.restarts || !self.manifest.matrices.is_empty()) && self.manifest.mode == Mode::Alternate
     }
 
     fn preflight(&mut self, plans: &[LevelPlan]) -> Result<()> {
         let is_exclusive = self.is_exclusive();
         let in_parallel = !is_exclusive && !engine_handle::share_a_router(&self.lineup);
-        let context = &self.context;
+        let (context, manifest) = (&self.context, &self.manifest);
         engine_handle::for_each(&mut self.handles, in_parallel, context.interrupt, |handle| {
-            handle.preflight(plans, context)?;
+            match handle.preflight(plans, context) {
+                Err(error) if error.exit == Exit::Engine && manifest.is_in_a_matrix(&handle.record.name) => {
+                    handle.drop_out(error, context);
+                }
+                result => result?,
+            }
             if is_exclusive {
                 handle.stop();
             }
             Ok(())
         })?;
+        if self.levels.is_empty() && self.handles.iter().all(|handle| handle.failure.is_some()) {
+            return self.handles.iter_mut().find_map(|handle| handle.failure.take()).map_or(Ok(()), Err);
+        }
         engine_handle::assign_names(&mut self.handles);
         engine_handle::share_vocabulary(&mut self.handles);
         Ok(())
@@ -410,7 +427,7 @@ impl Runner {
         let load = match pass.level.load {
             Load::Users(users) => users.into(),
             Load::Rate(rate) => rate,
-            Load::Stages | Load::Recorded => 0.0,
+            Load::Stages | Load::Recorded { .. } => 0.0,
         };
         let needed = (load / f64::from(pass.shard.count) / STREAMS_PER_THREAD).ceil() as u32;
         let cores = (self.manifest.hardware.cpu_count.unwrap_or(1) / 2 / engines).max(1);

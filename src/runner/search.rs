@@ -72,7 +72,8 @@ fn next_load(first: Load, passing: Option<f64>, failing: Option<f64>) -> Option<
     let (start, as_load): (f64, fn(f64) -> Load) = match first {
         Load::Users(users) => (users.into(), |users| Load::Users(users as u32)),
         Load::Rate(rate) => (rate, Load::Rate),
-        Load::Stages | Load::Recorded => return None,
+        Load::Recorded { speed } => (speed?, |speed| Load::Recorded { speed: Some(speed) }),
+        Load::Stages => return None,
     };
     let next = match (passing, failing) {
         (Some(passing), None) if passing * 2.0 <= start * MAX_INCREASE => passing * 2.0,
@@ -99,7 +100,7 @@ mod tests {
             let load = match load {
                 Load::Users(users) => users.into(),
                 Load::Rate(rate) => rate,
-                other => panic!("{other} cannot be searched"),
+                other => other.speed().unwrap(),
             };
             tried.push(load);
             *(if load <= capacity { &mut passing } else { &mut failing }) = Some(load);
@@ -111,6 +112,7 @@ mod tests {
     #[test]
     fn the_load_doubles_until_it_misses_and_is_then_bisected_to_a_tenth_or_one_user() {
         assert_eq!(loads_tried(Load::Rate(4.0), 11.5), [8.0, 16.0, 12.0, 10.0, 11.0]);
+        assert_eq!(loads_tried(Load::Recorded { speed: Some(1.0) }, 2.8), [2.0, 4.0, 3.0, 2.5, 2.75]);
         assert_eq!(loads_tried(Load::Users(1), 5.0), [2.0, 4.0, 8.0, 6.0, 5.0]);
     }
 

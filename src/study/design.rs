@@ -9,6 +9,7 @@ use super::sizes::{self, Overrides};
 use super::speed::{Speeds, roughly};
 use crate::engines::{Deployment, Lineup, LineupEntry, Sizing};
 use crate::error::{Error, Result};
+use crate::input::Override;
 use crate::model::{Capacity, Caveat, EngineRecord, Tokens};
 use crate::plan::{Level, Load};
 use crate::runner::LevelPlan;
@@ -176,7 +177,7 @@ impl Planner<'_> {
     /// The experiment in each of its sizes, from the largest down.
     fn candidates(&self, experiment: Experiment, settings: &[String], must_fill: bool) -> Result<Vec<Vec<LevelPlan>>> {
         let is_quick = self.design.is_quick;
-        let load = |size: &Overrides| Suite::built_in(&experiment.name(), &[size, settings].concat());
+        let load = |size: &Overrides| Suite::built_in(&experiment.name(), &Override::all(&[size, settings].concat()));
         let is_set = |table: &str| settings.iter().any(|setting| setting.trim_start().starts_with(table));
         match experiment {
             Experiment::Trace => Ok(vec![vec![self.trace()?]]),

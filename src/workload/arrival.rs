@@ -1,13 +1,12 @@
 //! When requests start: the `[arrival]` table, and pauses between them.
 
 use std::fmt;
-use std::marker::PhantomData;
 
 use schemars::JsonSchema;
-use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
-use serde::de::{self, IntoDeserializer};
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::de::value::MapAccessDeserializer;
+use serde::{Deserialize, Deserializer, Serialize, de};
 
+use super::sweep::Sweep;
 use crate::time::Period;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -23,6 +22,10 @@ pub struct Arrival {
     pub cv: Option<f64>,
     /// Users who each wait for their answer before they ask again. A list is a sweep.
     pub users: Option<Sweep<u32>>,
+    /// Another name for `users`.
+    #[serde(skip_serializing)]
+    #[schemars(with = "Option<Sweep<u32>>")]
+    pub concurrency: (),
     /// From the end of a user's answer to the next request.
     pub think_time: Option<Pause>,
     /// The users' first requests are spread evenly over this time.
@@ -53,48 +56,6 @@ pub struct RateStage {
     pub rate: f64,
     /// The rate at the stage's end, which makes it a ramp.
     pub to: Option<f64>,
-}
-
-/// One value, or a list of them with a level for each.
-#[derive(Clone, Debug, Serialize, JsonSchema)]
-#[serde(untagged)]
-pub enum Sweep<T> {
-    One(T),
-    Many(Vec<T>),
-}
-
-impl<T> Sweep<T> {
-    pub fn values(&self) -> &[T] {
-        match self {
-            Sweep::One(value) => std::slice::from_ref(value),
-            Sweep::Many(values) => values,
-        }
-    }
-}
-
-impl<'de, T: Deserialize<'de>> Deserialize<'de> for Sweep<T> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Visitor<T>(PhantomData<T>);
-        impl<'de, T: Deserialize<'de>> de::Visitor<'de> for Visitor<T> {
-            type Value = Sweep<T>;
-            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.write_str("a number, or a list of numbers like [1, 8, 64]")
-            }
-            fn visit_i64<E: de::Error>(self, number: i64) -> Result<Sweep<T>, E> {
-                T::deserialize(number.into_deserializer()).map(Sweep::One)
-            }
-            fn visit_u64<E: de::Error>(self, number: u64) -> Result<Sweep<T>, E> {
-                T::deserialize(number.into_deserializer()).map(Sweep::One)
-            }
-            fn visit_f64<E: de::Error>(self, number: f64) -> Result<Sweep<T>, E> {
-                T::deserialize(number.into_deserializer()).map(Sweep::One)
-            }
-            fn visit_seq<A: de::SeqAccess<'de>>(self, items: A) -> Result<Sweep<T>, A::Error> {
-                Vec::deserialize(SeqAccessDeserializer::new(items)).map(Sweep::Many)
-            }
-        }
-        deserializer.deserialize_any(Visitor(PhantomData))
-    }
 }
 
 /// A duration, or a table that names a `dist`.

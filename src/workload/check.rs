@@ -33,6 +33,15 @@ struct Checker<'a> {
     document: &'a Document,
 }
 
+/// Runs before the keys are read, so that this is said in place of a missing key of `[lengths]`.
+pub fn check_sources(document: &Document) -> Result<()> {
+    if !(document.has("recording") && document.has("lengths")) {
+        return Ok(());
+    }
+    let error = document.error_at("lengths", "[lengths] and [recording] both give lengths");
+    Err(error.help("remove one of them; recording.length_scale and recording.output_scale change recorded lengths"))
+}
+
 pub fn check(workload: &Workload, document: &Document) -> Result<()> {
     let checker = Checker { workload, document };
     checker.traffic()?;
@@ -70,8 +79,6 @@ impl Checker<'_> {
     fn traffic(&self) -> Result<()> {
         let Workload { lengths, recording, arrival, prompts, .. } = self.workload;
         if recording.is_some() {
-            let help = "remove one of them; recording.length_scale shortens recorded requests";
-            self.refuse_if(lengths.is_some(), "lengths", "[lengths] and [recording] both give lengths", help)?;
             let both = "prompts.texts and [recording] both give prompts";
             return self.refuse_if(!prompts.texts.is_empty(), "prompts.texts", both, "remove one of them");
         }
@@ -182,7 +189,12 @@ impl Checker<'_> {
 
     fn recording(&self) -> Result<()> {
         let Some(recording) = &self.workload.recording else { return Ok(()) };
-        self.check_range("recording.speed", recording.speed, RATES)?;
+        let speeds = recording.speeds();
+        speeds.iter().try_for_each(|speed| self.check_range("recording.speed", *speed, RATES))?;
+        let is_empty = recording.speed.is_some() && speeds.is_empty();
+        self.refuse_if(is_empty, "recording.speed", "the list of speeds is empty", "write it like [1, 2, 4]")?;
+        let too_many = speeds.len() > MAX_LEVELS;
+        self.refuse_if(too_many, "recording.speed", "the sweep has too many levels", "the limit is 1,000")?;
         self.check_range("recording.rate", recording.rate, RATES)?;
         self.check_range("recording.length_scale", recording.length_scale, 1e-6..=1000.0)?;
         self.check_range("recording.output_scale", recording.output_scale, 1e-6..=1000.0)?;
@@ -239,7 +251,7 @@ impl Checker<'_> {
         self.check_range("slo.attainment", slo.attainment, 0.01..=1.0)?;
         let help = "add `ttft`, `tpot`, `e2e` or `error_rate`";
         self.refuse_if(slo.search && !slo.is_set(), "slo.search", "there is no limit to search against", help)?;
-        let fixed_load = arrival.as_ref().is_none_or(|arrival| !arrival.stages.is_empty());
+        let fixed_load = arrival.as_ref().is_some_and(|arrival| !arrival.stages.is_empty());
         let help = "give [arrival] the `users` or the `rate` to start from";
         self.refuse_if(slo.search && fixed_load, "slo.search", "there is no load to vary", help)
     }

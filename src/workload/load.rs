@@ -2,9 +2,12 @@
 
 use std::path::Path;
 
-use super::{Workload, check::check};
+use super::{
+    Workload,
+    check::{check, check_sources},
+};
 use crate::error::{Error, Result};
-use crate::input::Document;
+use crate::input::{Document, KeyPairs, Override};
 use crate::text::closest;
 
 macro_rules! built_in {
@@ -14,6 +17,7 @@ macro_rules! built_in {
 }
 
 const BUILT_IN: &[(&str, &str)] = built_in![
+    "random",
     "chat",
     "rag",
     "coding-agent",
@@ -29,8 +33,19 @@ const BUILT_IN: &[(&str, &str)] = built_in![
     "gpu"
 ];
 
+/// Other tools' names for keys.
+const ALIASES: KeyPairs = &[
+    ("arrival.concurrency", "arrival.users"),
+    ("arrival.max_concurrency", "arrival.users"),
+    ("arrival.request_rate", "arrival.rate"),
+    ("concurrency", "arrival.users"),
+    ("lengths.input_len", "lengths.input"),
+    ("lengths.output_len", "lengths.output"),
+    ("window.num_prompts", "window.requests"),
+];
+
 /// Setting the first key of a pair removes the second from the file, since they cannot be used together.
-const CONFLICTING_KEYS: &[(&str, &str)] = &[
+const CONFLICTING_KEYS: KeyPairs = &[
     ("window.requests", "window.duration"),
     ("window.duration", "window.requests"),
     ("prefix.tokens", "prefix.ratio"),
@@ -64,8 +79,7 @@ pub fn built_in_names() -> impl Iterator<Item = &'static str> {
 }
 
 impl Suite {
-    /// `settings` are `--set` values.
-    pub fn load(named: &str, settings: &[String]) -> Result<Suite> {
+    pub fn load(named: &str, settings: &[Override]) -> Result<Suite> {
         let path = Path::new(named);
         let is_built_in = built_in_names().any(|name| name == named);
         if !path.exists() || (is_built_in && path.is_dir()) {
@@ -81,7 +95,7 @@ impl Suite {
         Suite::read(name, document, settings)
     }
 
-    pub fn built_in(name: &str, settings: &[String]) -> Result<Suite> {
+    pub fn built_in(name: &str, settings: &[Override]) -> Result<Suite> {
         let Some((_, text)) = BUILT_IN.iter().find(|(known, _)| *known == name) else {
             let error = Error::input(format!("there is no file or built-in workload called `{name}`"));
             return Err(error.help(match closest(name, built_in_names()) {
@@ -96,12 +110,13 @@ impl Suite {
         Suite::read("workload", Document::built_in("workload.toml", text)?, &[])
     }
 
-    fn read(name: &str, document: Document, settings: &[String]) -> Result<Suite> {
+    fn read(name: &str, document: Document, settings: &[Override]) -> Result<Suite> {
         let read_case = |mut document: Document| {
             document.set(settings, CONFLICTING_KEYS)?;
+            check_sources(&document)?;
             let mut workload: Workload = document.read()?;
             workload.endpoint_is_given = document.has("endpoint");
-            let_rate_open_the_loop(&mut workload, settings);
+            let_rate_open_the_loop(&mut workload, &document);
             check(&workload, &document)?;
             if let Some(recording) = &mut workload.recording {
                 recording.path = document.path_at("recording.path", &recording.path);
@@ -111,14 +126,15 @@ impl Suite {
             }
             Ok(workload)
         };
-        let cases = document.ignoring_case()?.variants("case", CONFLICTING_KEYS)?.into_iter().map(read_case);
+        let document = document.ignoring_case()?.with_aliases(ALIASES)?;
+        let cases = document.variants("case", CONFLICTING_KEYS)?.into_iter().map(read_case);
         Ok(Suite { name: name.to_owned(), cases: cases.collect::<Result<_>>()? })
     }
 }
 
 /// `--set arrival.rate=2` drops `process = "closed"`, and keeps an open process such as `gamma`.
-fn let_rate_open_the_loop(workload: &mut Workload, settings: &[String]) {
-    let is_set = |key: &str| settings.iter().any(|setting| setting.trim_start().starts_with(key));
+fn let_rate_open_the_loop(workload: &mut Workload, document: &Document) {
+    let is_set = |key: &str| document.is_overridden(key);
     if let Some(arrival) = &mut workload.arrival
         && arrival.process == Some(super::ArrivalProcess::Closed)
         && (is_set("arrival.rate") || is_set("arrival.stages"))

@@ -6,6 +6,7 @@ mod length;
 mod load;
 mod prompt;
 pub mod recording;
+mod sweep;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -17,6 +18,7 @@ pub use arrival::{Arrival, ArrivalProcess, Pause, RateStage};
 pub use length::{Length, LengthDistribution, MAX_TOKENS};
 pub use load::{Suite, built_in_names};
 pub use prompt::{Prompt, Role, Segment, TextSource, total_tokens};
+pub use sweep::Sweep;
 
 use crate::model::{KvPool, Slo, Tokens};
 use crate::time::{Nanos, Period};

@@ -49,7 +49,7 @@ fn the_gate_passes_equal_runs_and_fails_a_slowdown_beyond_its_threshold() {
     assert_eq!(change(&scratch.run("compare a slow --threshold 900% --json").json(), "tpot_p50_ms")["verdict"], "same");
     assert_eq!(change(&scratch.ok("compare slow a --json").json(), "tpot_p50_ms")["verdict"], "better");
     let markdown = scratch.run("compare a slow --markdown").exits(1).says("**Regression").says("window.repeats=3");
-    markdown.says("| **TPOT p50 (ms)** |").says("<details open>");
+    markdown.says("| **worse** |").says("<details open>");
 }
 
 #[test]

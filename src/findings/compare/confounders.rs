@@ -56,7 +56,7 @@ fn sent_different_requests(before: &Manifest, after: &Manifest, levels: &[(&Leve
     let sent = |manifest: &Manifest, level: &LevelRecord| {
         let workload = manifest.workloads.get(level.workload).unwrap_or(&Value::Null);
         let encoding = (workload["endpoint"].clone(), workload["request"]["body"].clone());
-        (level.digest, level.rate, level.fixed_length, encoding)
+        (level.digest, level.rate, level.speed, level.fixed_length, encoding)
     };
     // Runs of earlier releases sent the first repeat's arrivals and lengths in every repeat.
     let draws_differ = |old: &LevelRecord, new: &LevelRecord| {

@@ -25,10 +25,12 @@ pub fn check(run: &Run, unplanned_hits: &[UnplannedHits]) -> Vec<FairnessCheck> 
             (CheckKind::Prompts, prompts(&pairs)),
             (CheckKind::PromptTokens, lengths(&pairs, |request| request.input_tokens)),
             (CheckKind::OutputTokens, lengths(&pairs, |request| output_length(run, request))),
-            (CheckKind::KvSize, kv_size(run)),
-            (CheckKind::Precision, weights(&run.manifest.engines)),
-            (CheckKind::Device, device(run)),
         ]);
+        // The settings of a matrix differ on purpose, and may do so in these.
+        if !run.manifest.is_one_matrix() {
+            results.extend([(CheckKind::KvSize, kv_size(run)), (CheckKind::Precision, weights(&run.manifest.engines))]);
+        }
+        results.push((CheckKind::Device, device(run)));
     }
     results.push((CheckKind::CacheHits, cache_hits(run, unplanned_hits)));
     results.push((CheckKind::Build, CheckResult::Builds(handicaps::find(&run.manifest))));

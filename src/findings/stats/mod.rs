@@ -9,4 +9,4 @@ mod sample;
 pub use estimate::{Basis, Estimate, mean_and_error, sectioning_margin};
 pub use median::{median, median_by};
 pub use quantiles::{Z_95, t_95};
-pub use sample::{Distribution, NoInterval, Percentile, Sample, distribution, tail_log_margin};
+pub use sample::{Distribution, NoInterval, Percentile, Sample, distribution, samples_needed, tail_log_margin};

@@ -58,6 +58,9 @@ pub struct Distribution {
     pub p90: Percentile,
     pub p95: Percentile,
     pub p99: Percentile,
+    /// Those that `--percentiles` asked for.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub percentiles: Vec<OtherPercentile>,
     /// Every whole percentile from 0 to 100, for charts.
     #[serde(skip)]
     pub curve: Vec<f64>,
@@ -70,6 +73,14 @@ pub struct Percentile {
     pub interval: Option<(f64, f64)>,
     pub too_few_samples: bool,
     pub no_interval: Option<NoInterval>,
+}
+
+/// It has no interval, since the method is tested only for the usual percentiles.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct OtherPercentile {
+    pub percent: f64,
+    pub value: f64,
+    pub too_few_samples: bool,
 }
 
 /// Why a percentile has no interval.
@@ -111,7 +122,11 @@ impl Sample {
         (self.count as f64 * (1.0 - correlation) / (1.0 + correlation)).max(1.0)
     }
 
-    pub fn distribution(mut self) -> Option<Distribution> {
+    pub fn distribution(self) -> Option<Distribution> {
+        self.distribution_with(&[])
+    }
+
+    pub fn distribution_with(mut self, other_percents: &[f64]) -> Option<Distribution> {
         let last_rank = self.count.checked_sub(1)?;
         let effective_count = self.effective_count();
         self.sections.retain(|section| section.count > 0);
@@ -136,6 +151,7 @@ impl Sample {
             p90,
             p95,
             p99,
+            percentiles: other_percents.iter().map(|percent| whole.other_percentile(*percent)).collect(),
             curve: (0..=100).map(|percent| whole.at_percent(percent)).collect(),
         })
     }
@@ -183,10 +199,17 @@ impl Values {
     fn at_percent(&self, percent: u64) -> f64 {
         self.at_rank((self.count * percent).div_ceil(100).saturating_sub(1))
     }
+
+    /// The nearest rank, in whole thousandths of a percent so that no rounding error moves it.
+    fn other_percentile(&self, percent: f64) -> OtherPercentile {
+        let thousandths = (percent.clamp(0.0, 100.0) * 1000.0).round() as u64;
+        let value = self.at_rank((self.count * thousandths).div_ceil(100_000).saturating_sub(1));
+        OtherPercentile { percent, value, too_few_samples: self.count < samples_needed(percent) }
+    }
 }
 
 fn percentile(percent: u64, whole: &Values, sections: &[Values], effective_count: f64) -> Percentile {
-    let too_few_samples = whole.count < samples_needed(percent as f64 / 100.0);
+    let too_few_samples = whole.count < samples_needed(percent as f64);
     let interval = if too_few_samples { None } else { interval(percent, whole, sections, effective_count) };
     let reason = if too_few_samples { NoInterval::TooFewSamples } else { NoInterval::Correlated };
     Percentile {
@@ -253,8 +276,9 @@ impl Distribution {
     }
 }
 
-/// The fewest independent samples of which, with 99% confidence, one lies above that percentile.
-fn samples_needed(share: f64) -> u64 {
+/// The fewest independent samples of which, with 99% confidence, one lies beyond that percentile.
+pub fn samples_needed(percent: f64) -> u64 {
+    let share = percent.max(100.0 - percent) / 100.0;
     (0.01_f64.ln() / share.ln()).ceil() as u64
 }
 
@@ -275,6 +299,15 @@ mod tests {
         assert_eq!([of(10).p50.value, of(10).p90.value, of(10).p99.value, of(200).p99.value], [5.0, 9.0, 10.0, 198.0]);
         assert_eq!([of(458).p99.too_few_samples, of(459).p99.too_few_samples], [true, false]);
         assert!(distribution([]).is_none());
+    }
+
+    #[test]
+    fn other_percentiles_are_at_the_nearest_rank() {
+        let mut sample = Sample::default();
+        (1..=1000).for_each(|value| sample.add(0, value.into()));
+        let found = sample.distribution_with(&[0.1, 7.0, 99.9]).unwrap().percentiles;
+        let found: Vec<_> = found.iter().map(|found| (found.value, found.too_few_samples)).collect();
+        assert_eq!(found, [(1.0, true), (70.0, false), (999.0, true)]);
     }
 
     #[test]

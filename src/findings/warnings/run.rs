@@ -2,10 +2,13 @@
 
 use super::warning::{Problem, Warning};
 use crate::findings::fairness::{CheckResult, CheckStatus, FairnessCheck};
-use crate::model::{Manifest, Skipped, Status};
+use crate::model::{FirstRows, Manifest, Skipped, Status};
 use crate::time::Nanos;
 
 const MAX_SHARD_CLOCK_ERROR: Nanos = Nanos::millis(50);
+
+/// A mean length that differs from the slice's by more than this share makes a level unrepresentative.
+const MAX_LENGTH_ERROR: f64 = 0.1;
 
 pub fn find(manifest: &Manifest, fairness: &[FairnessCheck]) -> Vec<Warning> {
     let mut problems = Vec::new();
@@ -42,5 +45,19 @@ pub fn find(manifest: &Manifest, fairness: &[FairnessCheck]) -> Vec<Warning> {
             _ => {}
         }
     }
-    problems.into_iter().map(Warning::new).collect()
+    problems.into_iter().map(Warning::new).chain(unrepresentative_sample(manifest)).collect()
+}
+
+/// One warning for all levels that sent only rows that are unlike the rest, with the figures of the worst.
+fn unrepresentative_sample(manifest: &Manifest) -> Option<Warning> {
+    let error = |FirstRows { sent, slice, .. }: &FirstRows| {
+        let ratios = [sent.input_tokens / slice.input_tokens, sent.output_tokens / slice.output_tokens];
+        ratios.into_iter().map(|ratio| (ratio - 1.0).abs()).fold(0.0, f64::max)
+    };
+    let levels = (0..).zip(&manifest.levels);
+    let mut unlike: Vec<_> =
+        levels.filter_map(|(level, record)| Some((level, record.recording.as_ref()?.first_rows?))).collect();
+    unlike.retain(|(_, rows)| error(rows) > MAX_LENGTH_ERROR || !rows.is_slice_whole);
+    let (level, rows) = *unlike.iter().max_by(|a, b| error(&a.1).total_cmp(&error(&b.1)))?;
+    Some(Warning::at(unlike.iter().map(|(level, _)| *level), Problem::UnrepresentativeSample { level, rows }))
 }

@@ -9,7 +9,7 @@ use crate::findings::fairness::{FairnessCheck, Handicap, Sharing};
 use crate::findings::overload::Overload;
 use crate::findings::path::IdProblem;
 use crate::findings::stalls::Stalls;
-use crate::model::{Caveat, Label, Missed, Outcome, RequestId, Shard, Skipped, Tokens};
+use crate::model::{Caveat, FirstRows, Label, Missed, Outcome, RequestId, Shard, Skipped, Tokens};
 use crate::time::Nanos;
 
 /// A warning's `code` in `summary.json`.
@@ -27,6 +27,7 @@ pub enum WarningKind {
     NotSent,
     ClientLimit,
     FewerUsers,
+    UnrepresentativeSample,
     Unfair,
     SharedHandicap,
     Drift,
@@ -80,6 +81,10 @@ pub enum Problem {
     ShardClocksApart(Option<Nanos>),
     Uncontrolled(Caveat),
     SkippedRows(Vec<Skipped>),
+    UnrepresentativeSample {
+        level: u32,
+        rows: FirstRows,
+    },
     FailedCheck(FairnessCheck),
     Handicap(Handicap),
 
@@ -184,6 +189,7 @@ impl Problem {
             Problem::OneShard(_) | Problem::MissingShards { .. } | Problem::ShardClocksApart(_) => WarningKind::Shards,
             Problem::Uncontrolled(_) => WarningKind::Uncontrolled,
             Problem::SkippedRows(_) => WarningKind::SkippedRows,
+            Problem::UnrepresentativeSample { .. } => WarningKind::UnrepresentativeSample,
             Problem::FailedCheck(_) => WarningKind::Unfair,
             Problem::Handicap(handicap) if handicap.sharing == Sharing::NotShared => WarningKind::Unfair,
             Problem::Handicap(_) => WarningKind::SharedHandicap,

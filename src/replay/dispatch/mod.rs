@@ -337,7 +337,7 @@ impl<C: Clone + Default> Dispatcher<C> {
     /// Marks a request as over at `end`. Returns the requests that waited for it, with their due times set.
     fn finish(&mut self, release: &Release<C>, end: Nanos) -> Vec<Release<C>> {
         self.awaited -= usize::from(release.phase != Phase::Cooldown);
-        if release.request.turn.is_some() && self.level.load == Load::Recorded {
+        if release.request.turn.is_some() && self.level.load.is_recorded() {
             self.recorded_ends.insert(release.request.index, end);
         }
         if let Some(user) = release.user {

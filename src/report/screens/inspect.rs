@@ -101,7 +101,8 @@ impl Inspection {
             recorded.map(|recorded| recorded.read_problems().skipped).unwrap_or_default(),
         );
         let is_fitted = |level: &Level| level.workload.recording.as_ref().is_some_and(|recording| recording.fit);
-        let mut changes = recorded.map(|recorded| recorded.changes()).unwrap_or_default();
+        let mut changes =
+            levels.iter().find_map(|level| Some(level.recorded.as_ref()?.changes(level.load))).unwrap_or_default();
         changes.extend(levels.iter().any(is_fitted).then(|| "a fit to the engines that only a run can show".into()));
         Ok(Inspection {
             workload: workload.to_owned(),
@@ -279,10 +280,10 @@ fn sparkline(values: &[f64]) -> String {
 impl LevelInspection {
     fn new(level: &Level, statistics: &PlanStatistics) -> LevelInspection {
         let (PlanStatistics { demand, arrivals, turns, .. }, window) = (statistics, &level.workload.window);
-        let is_untimed = level.load == Load::Recorded
-            && level.recorded.as_ref().is_some_and(|recorded| !recorded.reading().has_times);
+        let is_untimed =
+            level.load.is_recorded() && level.recorded.as_ref().is_some_and(|recorded| !recorded.reading().has_times);
         let is_open = !matches!(level.load, Load::Users(_)) && !is_untimed;
-        let span = if level.load == Load::Recorded { arrivals.span() } else { demand.last_arrival };
+        let span = if level.load.is_recorded() { arrivals.span() } else { demand.last_arrival };
         let ran_out = is_open && level.can_run_out() && demand.is_whole;
         let per_bucket = |count: &u64| *count as f64 / arrivals.bucket.as_secs();
         let arrival_figures =

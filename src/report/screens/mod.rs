@@ -7,3 +7,4 @@ mod path;
 mod results;
 pub mod run;
 mod trace;
+mod warnings;

@@ -1,20 +1,20 @@
 //! The table of a run's figures, with a column for each engine at each level.
 
-use crate::findings::stats::Percentile;
+use crate::findings::stats::samples_needed;
 use crate::findings::{Basis, Distribution, LevelResult};
 use crate::model::Run;
 use crate::report::document::{Block, Cell, Table, Tone};
 use crate::report::render::terminal;
 use crate::report::sections::tables::estimate;
-use crate::text::{count, figure, percent};
+use crate::text::{count, figure, listed, percent};
 
 const TOO_FEW: &str = "*";
 
-const MARKS: [(&str, &str); 3] = [
-    (TOO_FEW, "too few samples: a p50 needs at least 7, a p90 44 and a p99 459"),
-    ("±", "95% interval over the repeats"),
-    ("~", "estimated"),
-];
+const USUAL_PERCENTS: [f64; 3] = [50.0, 95.0, 99.0];
+
+const WINDOW: &str = "Window (s)";
+const WINDOW_NOTE: &str = "Requests start only within the window, and rates count only what falls inside it. The duration \
+    and the totals run to the end of the last request.";
 
 /// Room for a figure or an engine's name, and the gap before it.
 const MIN_COLUMN_WIDTH: usize = 12;
@@ -28,18 +28,31 @@ pub fn blocks(run: &Run, results: &[LevelResult]) -> Vec<Block> {
     let first_column_width = results.iter().map(|result| width(&result.label)).fold(column_width, usize::max);
     let level_width = first_column_width + column_width * engines.len().saturating_sub(1);
     let levels_in_a_table = ((terminal::width() - LABELS_WIDTH) / level_width).max(1);
-    let levels: Vec<&[LevelResult]> = results.chunk_by(|a, b| a.level == b.level).collect();
-    let tables: Vec<Table> = levels.chunks(levels_in_a_table).map(table).collect();
+    let mut levels: Vec<&[LevelResult]> = results.chunk_by(|a, b| a.level == b.level).collect();
+    let place = run.manifest.order_by_load();
+    levels.sort_by_key(|level| place(level[0].level));
+    let mut percents = [&USUAL_PERCENTS[..], &run.manifest.percentiles].concat();
+    percents.sort_by(f64::total_cmp);
+    percents.dedup();
+    let tables: Vec<Table> = levels.chunks(levels_in_a_table).map(|levels| table(levels, &percents)).collect();
     let is_used =
         |mark: &str| tables.iter().flat_map(|table| &table.rows).flatten().any(|cell| cell.text.contains(mark));
-    let used = MARKS.iter().filter(|(mark, _)| is_used(mark));
-    let legend: Vec<Block> = used.map(|(mark, meaning)| Block::Aside(format!("{mark} {meaning}"))).collect();
+    let needed = percents.iter().map(|percent| format!("{} for p{percent}", count(samples_needed(*percent))));
+    let notes = [
+        (TOO_FEW, format!("{TOO_FEW} too few samples: it takes {}", listed(needed))),
+        ("±", "± 95% interval over the repeats".into()),
+        ("~", "~ estimated".into()),
+        (WINDOW, WINDOW_NOTE.into()),
+    ];
+    let legend: Vec<Block> =
+        notes.into_iter().filter(|(mark, _)| is_used(mark)).map(|(_, note)| Block::Aside(note)).collect();
     tables.into_iter().map(Block::Table).chain(legend).collect()
 }
 
 struct ResultsTable<'a> {
     table: Table,
     results: Vec<&'a LevelResult>,
+    percents: &'a [f64],
 }
 
 impl ResultsTable<'_> {
@@ -59,18 +72,19 @@ impl ResultsTable<'_> {
     }
 
     fn latency_rows(&mut self, name: &str, of: fn(&LevelResult) -> Option<&Distribution>) {
-        self.row(&format!("{:<21}p50", format!("{name} (ms)")), |result| Some(percentile(of(result)?.p50)));
-        self.row(&format!("{:<21}p90", ""), |result| Some(percentile(of(result)?.p90)));
-        self.row(&format!("{:<21}p99", ""), |result| Some(percentile(of(result)?.p99)));
+        self.row(&format!("{:<20}mean", format!("{name} (ms)")), |result| Some(figure(of(result)?.mean)));
+        for percent in self.percents {
+            self.row(&format!("{:>24}", format!("p{percent}")), |result| percentile(of(result)?, *percent));
+        }
     }
 }
 
-fn table(levels: &[&[LevelResult]]) -> Table {
+fn table(levels: &[&[LevelResult]], percents: &[f64]) -> Table {
     let mut table = Table::new().text([""]);
     for level in levels {
         table = table.group(&level[0].label, level.iter().map(|result| &result.engine));
     }
-    let mut rows = ResultsTable { table, results: levels.iter().copied().flatten().collect() };
+    let mut rows = ResultsTable { table, results: levels.iter().copied().flatten().collect(), percents };
     rows.row("Completed", |result| Some(count(result.requests.completed)));
     rows.count_row("  of them short", |result| result.requests.short);
     rows.row("Failed", |result| {
@@ -81,6 +95,14 @@ fn table(levels: &[&[LevelResult]]) -> Table {
     rows.count_row("Cancelled or not sent", |LevelResult { requests, .. }| {
         requests.started - requests.completed - requests.failed - requests.unanswered
     });
+
+    rows.row("Duration (s)", |result| Some(figure(result.totals.duration_s)));
+    if rows.results.iter().any(|result| figure(result.window_s) != figure(result.totals.duration_s)) {
+        rows.row(WINDOW, |result| Some(figure(result.window_s)));
+    }
+    let mark = |result: &LevelResult| if result.output_tokens_basis == Basis::Estimated { "~" } else { "" };
+    rows.row("Total input tokens", |result| Some(count(result.totals.input_tokens)));
+    rows.row("Total output tokens", |result| Some(format!("{}{}", mark(result), count(result.totals.output_tokens))));
 
     let samples = |gaps: &Option<Distribution>| gaps.as_ref().map(|gaps| gaps.n);
     let one_token_events =
@@ -93,12 +115,14 @@ fn table(levels: &[&[LevelResult]]) -> Table {
     rows.row("Requests/s", |result| result.requests_per_s.as_ref().map(estimate));
     rows.row("Input tokens/s", |result| result.input_tokens_per_s.as_ref().map(estimate));
     rows.row("Output tokens/s, total", |result| {
-        let mark = if result.output_tokens_basis == Basis::Estimated { "~" } else { "" };
-        Some(Tone::Strong.cell(format!("{mark}{}", estimate(result.output_tokens_per_s.as_ref()?))))
+        Some(Tone::Strong.cell(format!("{}{}", mark(result), estimate(result.output_tokens_per_s.as_ref()?))))
     });
-    rows.row("  per request, p50", |result| Some(percentile(result.output_tokens_per_s_per_request.as_ref()?.p50)));
+    rows.row("  per request, p50", |result| percentile(result.output_tokens_per_s_per_request.as_ref()?, 50.0));
     rows.row("  lost in failures", |result| {
         Some(figure(result.failed_output_tokens_per_s.as_ref().filter(|lost| lost.value > 0.0)?.value))
+    });
+    rows.row("Total tokens/s", |result| {
+        Some(format!("{}{}", mark(result), figure(result.input_tokens_per_s.as_ref()?.value + result.throughput()?)))
     });
     rows.row("Cached share", |result| result.cached_share.map(percent));
     rows.row("  ideal", |result| result.ideal_cached_share.map(percent));
@@ -108,9 +132,10 @@ fn table(levels: &[&[LevelResult]]) -> Table {
     rows.table
 }
 
-fn percentile(percentile: Percentile) -> Cell {
-    match percentile.too_few_samples {
-        true => Tone::Faint.cell(format!("{TOO_FEW}{}", figure(percentile.value))),
-        false => figure(percentile.value).into(),
-    }
+fn percentile(distribution: &Distribution, percent: f64) -> Option<Cell> {
+    let usual = USUAL_PERCENTS.into_iter().zip([distribution.p50, distribution.p95, distribution.p99]);
+    let usual = usual.map(|(percent, found)| (percent, found.value, found.too_few_samples));
+    let others = distribution.percentiles.iter().map(|found| (found.percent, found.value, found.too_few_samples));
+    let (_, value, too_few_samples) = usual.chain(others).find(|(known, ..)| *known == percent)?;
+    Some(if too_few_samples { Tone::Faint.cell(format!("{TOO_FEW}{}", figure(value))) } else { figure(value).into() })
 }

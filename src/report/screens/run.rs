@@ -1,22 +1,41 @@
-//! The screen after a run: the engines side by side, the answers, and then the warnings.
+//! The screen after a run: the verdict, the engines side by side, the other answers, and then the warnings.
 
-use super::{results, trace};
+use super::{results, trace, warnings};
 use crate::findings::Findings;
+use crate::findings::fairness::{CheckStatus, FairnessCheck};
 use crate::model::{LevelRole, Manifest, Mode};
-use crate::report::document::{Block, Document, Section, Table, Tone};
+use crate::report::document::{Block, Cell, Document, Section, Table, Tone};
 use crate::report::render::markdown;
 use crate::report::sections::{method, notes, tables};
-use crate::report::wording::answers::Question;
+use crate::report::wording::answers::{Question, winning_commands};
 use crate::report::wording::fairness::unfairness;
 use crate::text::listed;
 
-/// A plain run does not set out to answer these. Its report has them.
-const QUESTIONS_OF_A_STUDY_ONLY: [Question; 3] = [Question::ColdStart, Question::Crossings, Question::Choice];
+/// A study's verdict, and then its evidence.
+const QUESTIONS_OF_A_STUDY: [Question; 10] = [
+    Question::Choice,
+    Question::Scaling,
+    Question::Greedy,
+    Question::Reuse,
+    Question::Crossings,
+    Question::Exhaustion,
+    Question::Depth,
+    Question::ColdStart,
+    Question::Ranking,
+    Question::Capacity,
+];
+
+/// What a plain run prints before its figures, and after them. Its report has the other answers.
+const VERDICT_OF_A_RUN: [Question; 3] = [Question::Ranking, Question::Capacity, Question::Scaling];
+const OTHER_QUESTIONS_OF_A_RUN: [Question; 4] =
+    [Question::Greedy, Question::Reuse, Question::Exhaustion, Question::Depth];
+
+const UNFAIR: &str = "This contest is unfair, for the reasons in the warnings below.";
 
 pub fn document(findings: &Findings) -> Document {
     let run = &findings.run;
     let mut sections = if run.is_trace() { trace::sections(findings) } else { figures_and_answers(findings) };
-    sections.push(Section::untitled(notes::all_warnings(findings)));
+    sections.push(Section::untitled(warnings::block(findings)));
     if !run.is_trace() {
         sections.push(Section::untitled(notes::diagnoses(findings)));
     }
@@ -25,29 +44,48 @@ pub fn document(findings: &Findings) -> Document {
 }
 
 fn figures_and_answers(findings: &Findings) -> Vec<Section> {
-    let run = &findings.run;
-    let mut sections = vec![Section::untitled(unfairness(findings.fairness(), &run.manifest).map(Block::Text))];
-    let answered: Vec<_> =
-        Question::ALL.into_iter().filter_map(|question| Some((question, question.answer(findings)?))).collect();
-    let is_study = run.manifest.role(0) == LevelRole::Calibration && answered.len() > 1;
-    if !is_study {
-        sections.push(Section::untitled(results::blocks(run, findings.results())));
-        sections.extend(trace::probed_levels(findings));
-    }
-    for (question, answer) in answered {
-        if !is_study && QUESTIONS_OF_A_STUDY_ONLY.contains(&question) {
-            continue;
-        }
-        // A study's greedy sentences say all that their table does, and a plain run has shown its speeds above.
-        let has_tables = question != if is_study { Question::Greedy } else { Question::Scaling };
-        let tables = if has_tables { tables::of(question, findings) } else { Vec::new() };
-        let blocks = tables.into_iter().map(|table| table_block(question, table));
-        sections.push(Section { answer: Some(answer.clone()), ..Section::new(answer.title, blocks) });
-    }
-    if is_study {
-        sections.push(Section::new("Was it a fair contest?", fairness(findings)));
-    }
+    let manifest = &findings.run.manifest;
+    let is_study = manifest.role(0) == LevelRole::Calibration
+        && findings.results().iter().any(|result| manifest.role(result.level) != LevelRole::Calibration);
+    let unfair = unfairness(findings.fairness(), manifest).map(|_| Block::Text(UNFAIR.into()));
+    let mut sections = vec![Section::untitled(unfair)];
+    sections.extend(if is_study { study(findings) } else { plain_run(findings) });
     sections
+}
+
+fn study(findings: &Findings) -> Vec<Section> {
+    // The greedy sentences say all that their table does, and the hand-offs are detail for the report.
+    let has_tables = |question| !matches!(question, Question::Greedy | Question::Crossings);
+    let answers =
+        QUESTIONS_OF_A_STUDY.into_iter().filter_map(|question| answered(question, findings, has_tables(question)));
+    answers.chain([Section::new("Was it a fair contest?", fairness(findings))]).collect()
+}
+
+fn plain_run(findings: &Findings) -> Vec<Section> {
+    // A ranking of many says in one line for each what the pairs would say in several.
+    let is_ranked = findings.run.manifest.engines.len() > 2 && !findings.ranking().is_empty();
+    let verdict = VERDICT_OF_A_RUN.into_iter().filter(|question| !(is_ranked && *question == Question::Scaling));
+    let mut sections: Vec<Section> =
+        verdict.filter_map(|question| answered(question, findings, question == Question::Ranking)).collect();
+    sections.push(Section::untitled(results::blocks(&findings.run, findings.results())));
+    sections.extend(trace::probed_levels(findings));
+    sections.extend(OTHER_QUESTIONS_OF_A_RUN.into_iter().filter_map(|question| answered(question, findings, true)));
+    sections
+}
+
+fn answered(question: Question, findings: &Findings, with_tables: bool) -> Option<Section> {
+    let answer = question.answer_beside_warnings(findings)?;
+    let mut blocks = Vec::new();
+    if question == Question::Ranking {
+        for (introduction, command) in winning_commands(findings) {
+            blocks.extend([Block::Text(introduction), Block::Verbatim(command)]);
+        }
+    }
+    if with_tables {
+        blocks.extend(tables::of(question, findings).into_iter().map(|table| table_block(question, table)));
+    }
+    let title = answer.title;
+    Some(Section { answer: Some(answer), ..Section::new(title, blocks) })
 }
 
 /// The depth table is printed as Markdown, to be pasted beside those of llama-bench.
@@ -55,11 +93,14 @@ fn table_block(question: Question, table: Table) -> Block {
     if question == Question::Depth { Block::Verbatim(markdown::table(&table)) } else { Block::Table(table) }
 }
 
-/// As paragraphs, since a detail can be longer than a line.
+/// As paragraphs, since a detail can be longer than a line. A check that fails has its detail among the warnings.
 fn fairness(findings: &Findings) -> Vec<Block> {
-    let rows = method::fairness_table(findings).rows.into_iter();
-    rows.map(|row| Block::Labelled(format!("  {:<25}{:<8}", row[0].text, row[1].text).into(), row[2].text.clone()))
-        .collect()
+    let rows = method::fairness_table(findings).rows.into_iter().zip(findings.fairness());
+    let paragraph = |(row, check): (Vec<Cell>, &FairnessCheck)| {
+        let detail = if check.status() == CheckStatus::Unfair { "see the warnings" } else { &row[2].text };
+        Block::Labelled(format!("  {:<25}{:<8}", row[0].text, row[1].text).into(), detail.to_owned())
+    };
+    rows.map(paragraph).collect()
 }
 
 fn title(manifest: &Manifest) -> String {

@@ -41,7 +41,8 @@ fn request_figures(explanation: &Explanation) -> Vec<(&'static str, Option<Strin
 pub fn probed_levels(findings: &Findings) -> Vec<Section> {
     let manifest = &findings.run.manifest;
     let mut levels: Vec<&ProbedLevel> = findings.probes.levels.iter().filter(|level| level.requests > 0).collect();
-    levels.sort_by_key(|level| (level.level, manifest.engine_index(&level.engine)));
+    let place = manifest.order_by_load();
+    levels.sort_by_key(|level| (place(level.level), manifest.engine_index(&level.engine)));
     let section = |engines: &[&ProbedLevel]| {
         let columns = engines.iter().map(|level| StageColumn {
             heading: &level.engine,

@@ -15,10 +15,6 @@ fn warning_notes(findings: &Findings) -> Vec<(WarningKind, Note)> {
     texts.map(|text| (text.code, Note::warning(text.sentence(manifest), Some(text.remedy)))).collect()
 }
 
-pub fn all_warnings(findings: &Findings) -> Option<Block> {
-    Block::notes(warning_notes(findings).into_iter().map(|(_, note)| note))
-}
-
 /// The first few of each kind, and the others folded.
 pub fn warnings(findings: &Findings) -> Vec<Block> {
     let (mut open, mut more) = (Vec::new(), Vec::new());

@@ -63,7 +63,7 @@ pub fn unfairness(checks: &[FairnessCheck], manifest: &Manifest) -> Option<Strin
             _ => reasons.push(detail(check, manifest)),
         }
     }
-    (manifest.engines.len() > 1 && !reasons.is_empty())
+    (manifest.engines.len() > 1 && !manifest.is_one_matrix() && !reasons.is_empty())
         .then(|| format!("This contest is unfair: {}.", reasons.join("; ")))
 }
 

@@ -8,7 +8,7 @@ use super::fairness;
 use super::names::at_levels;
 use crate::findings::path::{IdProblem, PathPoint};
 use crate::findings::warnings::{Affected, Problem, Warning, WarningKind};
-use crate::model::{EngineRecord, Manifest, Outcome, Skipped};
+use crate::model::{EngineRecord, FirstRows, Manifest, Outcome, Skipped};
 use crate::text::{clipped, count, counted, figure, listed, percent};
 use crate::time::Nanos;
 
@@ -87,6 +87,9 @@ fn messages(warning: &Warning, manifest: &Manifest) -> Vec<String> {
         Problem::Uncontrolled(caveat) => caveat.message.clone(),
         Problem::SkippedRows(skipped) => {
             return BTreeSet::from_iter(skipped.iter().flat_map(Skipped::sentences)).into_iter().collect();
+        }
+        Problem::UnrepresentativeSample { level, rows } => {
+            first_rows(rows, &manifest.label(*level), warning.levels.len())
         }
         Problem::FailedCheck(check) => fairness::detail(check, manifest),
         Problem::Handicap(handicap) => fairness::handicap_warning(handicap),
@@ -199,6 +202,26 @@ fn messages(warning: &Warning, manifest: &Manifest) -> Vec<String> {
     vec![message]
 }
 
+fn first_rows(FirstRows { sent, slice, is_slice_whole }: &FirstRows, label: &str, levels: usize) -> String {
+    let (all, rest) = match is_slice_whole {
+        true => (count(slice.requests), "the whole slice".to_owned()),
+        false => (format!("{} or more", count(slice.requests)), format!("the first {}", count(slice.requests))),
+    };
+    let others = match levels {
+        ..=1 => String::new(),
+        _ => format!(". Likewise at {}", counted(levels - 1, "other level")),
+    };
+    format!(
+        "the level “{label}” sent only the first {} of the recording's {all} requests. They average {} tokens in and \
+         {} out, against {} and {} in {rest}{others}",
+        count(sent.requests),
+        figure(sent.input_tokens),
+        figure(sent.output_tokens),
+        figure(slice.input_tokens),
+        figure(slice.output_tokens),
+    )
+}
+
 fn id_problem(request_id: &str, problem: IdProblem) -> String {
     match problem {
         IdProblem::NeverSeen => {
@@ -236,6 +259,10 @@ fn remedy(problem: &Problem, engine: Option<&EngineRecord>) -> String {
         Problem::ShardClocksApart(_) => "run chrony or another NTP client on each machine",
         Problem::Uncontrolled(caveat) => &caveat.remedy,
         Problem::SkippedRows(_) => "correct those lines, if they should have been sent",
+        Problem::UnrepresentativeSample { .. } => {
+            "remove window.duration and window.requests, so that every load sends the whole slice; recording.sample \
+             shortens it evenly, and recording.speed varies the load on the recording's own timing"
+        }
         Problem::FailedCheck(check) => fairness::remedy(check.kind),
         Problem::Handicap(handicap) => &handicap.remedy,
 

@@ -10,8 +10,13 @@ use crate::interrupt::Interrupt;
 use crate::model::Mode;
 
 /// Two models behind one address take turns, since a router would otherwise swap them for every request.
+/// So do the settings of a matrix, which would share one device.
 pub fn choose_mode(lineup: &Lineup, asked: Option<Mode>) -> Mode {
-    asked.unwrap_or(if share_a_router(lineup) { Mode::Alternate } else { Mode::Together })
+    asked.unwrap_or(if share_a_router(lineup) || !lineup.matrices.is_empty() {
+        Mode::Alternate
+    } else {
+        Mode::Together
+    })
 }
 
 /// Whether two entries name different models at the same address.

@@ -93,13 +93,24 @@ impl EngineHandle {
         let prepared = self.relaunch_or_flush(plan, restart, mode, context).and_then(|()| self.find_probes(plan));
         match prepared {
             Err(error) if error.exit == Exit::Engine => {
-                context.progress.say(&format!("{} drops out: {error}", self.record.name));
-                self.failure = Some(error.about(&self.record.name));
-                self.stop();
+                self.drop_out(error, context);
                 Ok(())
             }
             other => other,
         }
+    }
+
+    /// It gets no more load. The cause is given at the end of the run.
+    pub fn drop_out(&mut self, cause: Error, context: &RunContext) {
+        let summary = cause.to_string();
+        let summary = summary.lines().next().unwrap_or_default().trim_end_matches(" Its log ends:");
+        context.progress.say(&format!("{} drops out: {summary}", self.record.name));
+        if let Some(kind) = self.entry.kind.as_ref().filter(|_| self.record.kind.is_empty()) {
+            self.record.kind = kind.name.clone();
+            self.record.simulated = kind.simulated;
+        }
+        self.failure = Some(cause.about(&self.record.name));
+        self.stop();
     }
 
     fn relaunch_or_flush(&mut self, plan: &LevelPlan, restart: bool, mode: Mode, context: &RunContext) -> Result<()> {

@@ -7,7 +7,7 @@ use crate::engines::flag_value;
 use crate::error::{Error, Result};
 use crate::model::{EngineRecord, Hardware, LaunchRecord};
 use crate::secrets;
-use crate::text::{clipped, listed, shell_line};
+use crate::text::{clipped, flags_with_values, listed, shell_line};
 
 /// Fails with every change named, if there is any.
 pub fn refuse(changes: &[String]) -> Result<()> {
@@ -91,7 +91,7 @@ fn of_command(earlier: &[String], now: &[String]) -> Option<String> {
 
 /// The program, and each flag with its values.
 fn flags(words: &[String]) -> Vec<String> {
-    words.chunk_by(|_, next| !next.starts_with('-') || next.parse::<f64>().is_ok()).map(shell_line).collect()
+    flags_with_values(words).map(shell_line).collect()
 }
 
 /// The port is new at every launch.

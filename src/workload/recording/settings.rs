@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::{Format, TimeUnit, Tokens};
 use crate::time::Period;
+use crate::workload::sweep::Sweep;
 
 /// The `[recording]` table.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -25,8 +26,8 @@ pub struct Settings {
     pub block_tokens: Option<Tokens>,
     #[serde(default)]
     pub columns: ColumnNames,
-    /// 2 replays twice as fast.
-    pub speed: Option<f64>,
+    /// 2 replays twice as fast. A list is a sweep.
+    pub speed: Option<Sweep<f64>>,
     /// The mean requests a second to reach, in place of `speed`.
     pub rate: Option<f64>,
     /// Where the slice starts, in recorded time from the first request.
@@ -45,6 +46,12 @@ pub struct Settings {
     /// Scale lengths down until the longest request fits every engine.
     #[serde(default)]
     pub fit: bool,
+}
+
+impl Settings {
+    pub fn speeds(&self) -> &[f64] {
+        self.speed.as_ref().map_or(&[], Sweep::values)
+    }
 }
 
 /// The names of the columns, in a file of no known format.

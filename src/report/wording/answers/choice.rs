@@ -1,6 +1,7 @@
 //! "So which one?": which engine for which load, or that the data cannot tell.
 
 use super::writer::AnswerWriter;
+use crate::findings::LevelResult;
 use crate::findings::choice::{Pick, Reason, pick};
 use crate::findings::latency::Latency;
 use crate::findings::reuse::{MAX_EQUAL_SHARE_GAP, ReuseTotal};
@@ -13,15 +14,17 @@ pub fn write(writer: &mut AnswerWriter) {
     if writer.engines().count() < 2 {
         return;
     }
-    writer.say_all(unfairness(writer.findings.fairness(), &writer.run.manifest));
+    if !writer.is_beside_warnings {
+        writer.say_all(unfairness(writer.findings.fairness(), &writer.run.manifest));
+    }
     writer.findings.scaling().iter().for_each(|scaling| by_load(writer, scaling));
     writer.end_cases();
     by_reuse(writer);
     by_exhaustion(writer);
-    writer.caveat(match writer.run.manifest.has_simulated_engine() {
-        true => "Simulated engines took part, so this says nothing of real ones.".into(),
-        false => "This holds for this model, hardware and workload, and for no other.".into(),
-    });
+    match writer.run.manifest.has_simulated_engine() {
+        true => writer.restate_warning("Simulated engines took part, so this says nothing of real ones.".into()),
+        false => writer.caveat("This holds for this model, hardware and workload, and for no other.".into()),
+    }
 }
 
 fn by_load(writer: &mut AnswerWriter, scaling: &Scaling) {
@@ -38,11 +41,54 @@ fn by_load(writer: &mut AnswerWriter, scaling: &Scaling) {
             1 => format!("At {from}"),
             _ => format!("From {} to {to}", from.split(' ').next().unwrap_or(from)),
         };
-        writer.say(format!("{loads}, {}.", wording(&same[0].1)));
+        let heaviest = same[same.len() - 1].0;
+        let at = if same.len() > 1 { format!(" at {to}") } else { String::new() };
+        let figures = figures(&results(heaviest).collect::<Vec<_>>(), &same[0].1);
+        writer.say(format!(
+            "{loads}, {}{}.",
+            wording(&same[0].1),
+            figures.map_or(String::new(), |figures| format!(": {figures}{at}"))
+        ));
     }
     if let Some((level, Pick::One(winner, _))) = picks.last() {
         what_others_do_better(writer, *level, winner);
     }
+}
+
+/// The figure that decided, for the best few engines. `results` are those of one level.
+fn figures(results: &[&LevelResult], pick: &Pick) -> Option<String> {
+    const MAX_ENGINES: usize = 3;
+    let criterion = match pick {
+        Pick::One(_, Some(Reason::Other(criterion))) => *criterion,
+        _ if Contest::of(results.get(..1)?, results.get(1..2)?).by_latency => Criterion::EndToEnd,
+        _ => Criterion::Throughput,
+    };
+    // Each with its unit, and whether more is better.
+    let (value, unit, is_more_better): (fn(&LevelResult) -> Option<f64>, _, _) = match criterion {
+        Criterion::Slo | Criterion::Goodput => {
+            (|result| result.slo.as_ref()?.goodput_tokens_per_s, " tokens/s within it", true)
+        }
+        Criterion::Completion | Criterion::Losses => {
+            (|result| Some(100.0 * result.lost_share()), "% of requests lost", false)
+        }
+        Criterion::Overload | Criterion::EndToEnd => {
+            (|result| Latency::EndToEnd.median_ms(result), " ms median end to end", false)
+        }
+        Criterion::Ttft => (|result| Latency::Ttft.median_ms(result), " ms median", false),
+        Criterion::Tpot => (|result| Latency::Tpot.median_ms(result), " ms median", false),
+        Criterion::Throughput | Criterion::TradeOff => (LevelResult::throughput, " tokens/s", true),
+    };
+    let mut values: Vec<(f64, &str)> =
+        results.iter().filter_map(|result| Some((value(result)?, &*result.engine))).collect();
+    values.sort_by(|a, b| if is_more_better { b.0.total_cmp(&a.0) } else { a.0.total_cmp(&b.0) });
+    let later_unit = if unit.starts_with('%') { "%" } else { "" };
+    let units = std::iter::once(unit).chain(std::iter::repeat(later_unit));
+    let parts = values
+        .iter()
+        .take(MAX_ENGINES)
+        .zip(units)
+        .map(|((value, engine), unit)| format!("{}{unit} for {engine}", figure(*value)));
+    Some(listed(parts)).filter(|text| !text.is_empty())
 }
 
 fn wording(pick: &Pick) -> String {

@@ -12,6 +12,7 @@ mod writer;
 
 use serde::Serialize;
 
+pub use self::ranking::winning_commands;
 use self::writer::AnswerWriter;
 use crate::findings::Findings;
 use crate::report::document::Answer;
@@ -47,6 +48,15 @@ impl Question {
 
     /// None where the run has no data for it.
     pub fn answer(self, findings: &Findings) -> Option<Answer> {
+        self.write(findings, false)
+    }
+
+    /// For a screen that ends with the warnings, and so leaves out what they say.
+    pub fn answer_beside_warnings(self, findings: &Findings) -> Option<Answer> {
+        self.write(findings, true)
+    }
+
+    fn write(self, findings: &Findings, is_beside_warnings: bool) -> Option<Answer> {
         let write = match self {
             Question::Scaling => speed::scaling,
             Question::Greedy => speed::greedy,
@@ -60,6 +70,7 @@ impl Question {
             Question::Choice => choice::write,
         };
         let mut writer = AnswerWriter::new(findings, self.title(findings));
+        writer.is_beside_warnings = is_beside_warnings;
         write(&mut writer);
         writer.finish()
     }

@@ -1,7 +1,10 @@
 //! The answer about which settings are best.
 
 use super::contest::{gap_size, is_worth_stating};
+use super::speed::speed_of;
 use super::writer::AnswerWriter;
+use crate::findings::Findings;
+use crate::findings::capacity::meets_slo;
 use crate::findings::ranking::{Ranked, Ranking};
 use crate::findings::verdict::{Criterion, Verdict};
 use crate::report::wording::names::times;
@@ -13,6 +16,8 @@ pub fn write(writer: &mut AnswerWriter) {
         writer.begin_case(&ranking.name, all.len());
         writer.say(winners(ranking));
         let first = &ranking.entries[0].engine;
+        let heaviest = writer.findings.result(first, ranking.entries[0].level);
+        writer.say_all(heaviest.map(|result| speed_of(writer, result)));
         for entry in &ranking.entries[1..] {
             if entry.verdict != Verdict::Equal {
                 writer.say(format!("{} {}{}.", name(entry), verdict_clause(entry, first), latency_gaps(entry, first)));
@@ -23,6 +28,8 @@ pub fn write(writer: &mut AnswerWriter) {
 
 fn name(entry: &Ranked) -> String {
     match &entry.settings[..] {
+        // The name of a matrix's entry has its settings in it.
+        _ if entry.engine.contains('=') => entry.engine.clone(),
         [only] => format!("{} ({only})", entry.engine),
         [first, second] => format!("{} ({first}, {second})", entry.engine),
         _ => entry.engine.clone(),
@@ -71,4 +78,24 @@ fn latency_gaps(entry: &Ranked, first: &str) -> String {
     });
     let gaps = listed(gaps);
     if gaps.is_empty() { gaps } else { format!("; {gaps}") }
+}
+
+/// For each ranking whose first entry abreast launched: what to call that entry's command, and the command.
+pub fn winning_commands(findings: &Findings) -> Vec<(String, String)> {
+    let (all, manifest) = (findings.ranking(), &findings.run.manifest);
+    let command = |ranking: &Ranking| {
+        let first = ranking.entries.first()?;
+        let is_tied = ranking.entries.get(1).is_some_and(|second| second.rank == 1);
+        let has_slo = findings.capacity().iter().any(|capacity| capacity.name == ranking.name);
+        let place = if is_tied { "measured best, though within noise of the next" } else { "ranks first" };
+        let slo = match has_slo.then(|| meets_slo(&findings.run, findings.capacity(), &first.engine)) {
+            Some(true) => ", and meets the SLO",
+            Some(false) => ", but does not meet the SLO at every load",
+            None => "",
+        };
+        let case = if all.len() > 1 { format!(" in {}", ranking.name) } else { String::new() };
+        let load = manifest.level(first.level)?.load_label();
+        Some((format!("{} {place}{case}{slo}. Its command for {load} was:", first.engine), first.command.clone()?))
+    };
+    all.iter().filter_map(command).collect()
 }

@@ -26,7 +26,7 @@ pub fn write(writer: &mut AnswerWriter) {
             Some(CachedSource::Timing) => "estimated from timing",
             None => "unknown where timing does not show it",
         };
-        writer.caveat(format!("{} reports no cached tokens, so its reuse is {how}.", result.engine));
+        writer.restate_warning(format!("{} reports no cached tokens, so its reuse is {how}.", result.engine));
     }
 }
 

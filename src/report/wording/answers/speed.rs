@@ -3,6 +3,7 @@
 use super::contest;
 use super::writer::AnswerWriter;
 use crate::findings::greedy::Agreement;
+use crate::findings::latency::Latency;
 use crate::findings::saturation::{KNEE_SHARE, Saturation};
 use crate::findings::scaling::{EnginePair, LevelContest, Scaling, ThroughputCurve};
 use crate::findings::verdict::Criterion;
@@ -14,12 +15,37 @@ pub fn scaling(writer: &mut AnswerWriter) {
     for scaling in all {
         writer.begin_case(&scaling.name, all.len());
         scaling.pairs.iter().for_each(|pair| lead(writer, pair));
+        if let [only] = &scaling.engines[..]
+            && scaling.pairs.is_empty()
+        {
+            let results: Vec<_> =
+                scaling.levels.iter().filter_map(|level| writer.findings.result(&only.engine, *level)).collect();
+            let ends = results.first().into_iter().chain(results.last().filter(|_| results.len() > 1));
+            writer.say_all(ends.map(|result| speed_of(writer, result)).collect::<Vec<_>>());
+        }
         let knees: Vec<String> = scaling.engines.iter().filter_map(|curve| knee(writer, scaling, curve)).collect();
         writer.say_all(knees);
         writer.say_all(scaling.engines.iter().filter_map(ceiling));
         published(writer, scaling);
         failures(writer, scaling);
     }
+}
+
+/// One engine's main figures at one level.
+pub fn speed_of(writer: &AnswerWriter, result: &LevelResult) -> String {
+    let (at, engine) = (at_load(writer, result.level), &result.engine);
+    if result.requests.completed == 0 {
+        return format!("{at}, {engine} completes no request that started in the window.");
+    }
+    let median = |latency: Latency| Some(format!("{} of {} ms", latency.name(), figure(latency.median_ms(result)?)));
+    let medians = listed([Latency::Ttft, Latency::Tpot].into_iter().filter_map(median));
+    let medians = if medians.is_empty() { medians } else { format!(", with a median {medians}") };
+    format!("{at}, {engine} writes {} tokens/s in total{medians}.", figure(result.throughput().unwrap_or(0.0)))
+}
+
+fn at_load(writer: &AnswerWriter, level: u32) -> String {
+    let has_load = writer.run.manifest.level(level).is_some_and(|level| level.load().is_some());
+    if has_load { format!("At {}", writer.load(level)) } else { "Here".into() }
 }
 
 fn lead(writer: &mut AnswerWriter, pair: &EnginePair) {
@@ -61,9 +87,7 @@ fn lead(writer: &mut AnswerWriter, pair: &EnginePair) {
         (None, _) => {}
     }
     if pair.points.iter().any(is_unrepeated) {
-        writer.caveat(
-            "One repeat gives no interval, so no gap in speed is called real: add --set window.repeats=3.".into(),
-        );
+        writer.caveat("One repeat gives no interval, so no gap in speed is called real: add --repeats 3.".into());
     }
 }
 
@@ -85,8 +109,7 @@ fn shows_no_gap(point: &LevelContest) -> bool {
 }
 
 fn verdict_clause(writer: &AnswerWriter, pair: &EnginePair, point: &LevelContest) -> Vec<String> {
-    let has_load = writer.run.manifest.level(point.level).is_some_and(|level| level.load().is_some());
-    let at = if has_load { format!("At {}", writer.load(point.level)) } else { "Here".into() };
+    let at = at_load(writer, point.level);
     let (first, second) = pair.order(point);
     let results = writer.findings.result(first, point.level).zip(writer.findings.result(second, point.level));
     results.map_or(Vec::new(), |(first, second)| contest::sentences(&at, first, second))
@@ -109,10 +132,7 @@ fn knee(writer: &AnswerWriter, scaling: &Scaling, curve: &ThroughputCurve) -> Op
         return Some(format!("{engine} wrote no token that counts, at any load."));
     }
     if results.len() < 2 {
-        return scaling
-            .pairs
-            .is_empty()
-            .then(|| format!("{engine} writes {best} tokens/s ({}).", writer.load(heaviest.level)));
+        return None;
     }
     Some(match curve.saturation {
         Saturation::Knee { level } => {
@@ -178,13 +198,14 @@ fn failures(writer: &mut AnswerWriter, scaling: &Scaling) {
         let stalled = scaling.levels.iter().filter_map(|level| writer.findings.result(engine, *level));
         let stalled = listed(stalled.filter(|result| result.has_stalled()).map(|result| writer.load(result.level)));
         if !stalled.is_empty() {
-            writer.caveat(format!(
-                "{engine} stalled at {stalled}, which lowers its figures there. Its knee is found without those levels."
-            ));
+            writer.restate_warning(format!("{engine} stalled at {stalled}, which lowers its figures there."));
+            if scaling.levels.len() > 1 {
+                writer.caveat(format!("{engine}'s knee is found without {stalled}."));
+            }
         }
         if failed > 0 {
             let some = format!("{} of {}", count(failed), counted(started, "request"));
-            writer.caveat(format!("{engine} failed {some}, whose tokens do not count."));
+            writer.restate_warning(format!("{engine} failed {some}, whose tokens do not count."));
         }
     }
 }

@@ -10,11 +10,19 @@ pub struct AnswerWriter<'a> {
     answer: Answer,
     /// The case that the next sentence begins.
     next_case: Option<String>,
+    /// The warnings are shown with this answer, so it does not restate them.
+    pub is_beside_warnings: bool,
 }
 
 impl<'a> AnswerWriter<'a> {
     pub fn new(findings: &'a Findings, title: &'static str) -> AnswerWriter<'a> {
-        AnswerWriter { run: &findings.run, findings, answer: Answer { title, ..Answer::default() }, next_case: None }
+        AnswerWriter {
+            run: &findings.run,
+            findings,
+            answer: Answer { title, ..Answer::default() },
+            next_case: None,
+            is_beside_warnings: false,
+        }
     }
 
     /// None if nothing was said.
@@ -44,6 +52,13 @@ impl<'a> AnswerWriter<'a> {
     pub fn caveat(&mut self, caveat: String) {
         if !self.answer.caveats.contains(&caveat) {
             self.answer.caveats.push(caveat);
+        }
+    }
+
+    /// A caveat that one of the run's warnings gives too.
+    pub fn restate_warning(&mut self, caveat: String) {
+        if !self.is_beside_warnings {
+            self.caveat(caveat);
         }
     }
 
