@@ -35,6 +35,9 @@ fn build_preload(library: &Path) -> std::io::Result<()> {
         return fs::write(library, []);
     }
     compile(library).or_else(|problem| {
+        if env::var_os("CARGO_FEATURE_REQUIRE_PROBES").is_some() {
+            return Err(std::io::Error::other(format!("the native probes do not compile: {problem}")));
+        }
         println!("cargo::warning=building without native probes: {}", problem.replace('\n', " "));
         fs::write(library, [])
     })

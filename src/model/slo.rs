@@ -17,7 +17,7 @@ pub struct Slo {
     pub error_rate: Option<f64>,
     /// The share of requests that must meet each time limit.
     pub attainment: f64,
-    /// Search for the highest load that passes, starting from the load in `[arrival]`.
+    /// Search for the highest load that passes, starting from the load in `[arrival]` or from a recording's speed.
     pub search: bool,
 }
 

@@ -41,7 +41,10 @@ fn shortened(command: &str, url: &str) -> String {
             ("--engine", engine) => {
                 format!("{}={url}", engine.split_once('=').map_or(format!("e{place}"), |(name, _)| name.into()))
             }
+            ("--concurrency", _) => "1".into(),
+            ("--rate", _) => "50".into(),
             ("--lineup", _) => "mocks.toml".into(),
+            ("--duration", _) => "1s".into(),
             ("--start", _) => "2100-01-01T00:00:00Z".into(),
             ("run" | "inspect", recording) if recording.contains('.') => "recording.jsonl".into(),
             (_, word) => word.into(),
@@ -53,7 +56,7 @@ fn shortened(command: &str, url: &str) -> String {
         "mock" | "open" | "record" | "watch" | "doctor" => line + " --help",
         "probe" => "probe --help".into(),
         "run" if words[1] == "recording.jsonl" => line,
-        "run" if line.contains("arrival.rate") => line + SHORT,
+        "run" if line.contains("arrival.rate") || line.contains("--rate") => line + SHORT,
         "run" => line + SHORT + " --set arrival={users=1,stagger=0,think_time=0}",
         "study" => line + " --only greedy --set greedy.lengths.output=3",
         _ => line,
