@@ -13,6 +13,7 @@ use crate::report::render::terminal;
 use crate::report::screens;
 use crate::tables::{self, Access, Folder, file_name};
 use crate::text::{clipped, listed};
+use crate::time::Nanos;
 use crate::timeline::{self, Format, Timeline};
 
 #[derive(clap::Args)]
@@ -28,6 +29,8 @@ const MAX_SUGGESTED_IDS: usize = 4;
 /// In a run of up to this many requests and tokens, the request's whole pass is analysed for its timeline.
 const MAX_ANALYSED_REQUESTS: u64 = 20_000;
 const MAX_ANALYSED_TOKENS: u64 = 2_000_000;
+/// A longer pass has many metrics to read, however few requests it has.
+const MAX_ANALYSED_PASS: Nanos = Nanos::secs(3600);
 
 /// Only the time of the one request is read whole, so that a large run is explained as quickly as a small one.
 pub fn main(arguments: &Arguments) -> Result<Done> {
@@ -72,7 +75,8 @@ fn changed() -> Error {
 
 /// Without probes, which stalls were preemptions follows from all the stalls of a pass and the engine's counter.
 fn findings_of_pass(folder: &Folder, run: &Run, request: &RequestRow) -> Result<Option<Findings>> {
-    let Some(pass) = run.passes.iter().find(|pass| pass.holds(request)) else { return Ok(None) };
+    let pass = run.passes.iter().find(|pass| pass.holds(request));
+    let Some(pass) = pass.filter(|pass| pass.end_ns - pass.start_ns <= MAX_ANALYSED_PASS) else { return Ok(None) };
     let simultaneous = run.passes.iter().filter(|other| other.start_ns == pass.start_ns);
     let end = simultaneous.map(|other| other.end_ns).fold(pass.end_ns, Ord::max) + MAX_LAST_READING_DELAY;
     let window = timeline::window_around(request);

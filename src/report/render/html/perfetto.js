@@ -7,7 +7,7 @@ const perfetto = document.body.dataset.perfetto;
 const showInPerfetto = (() => {
   const PING_INTERVAL_MS = 100;
   const PATIENCE_MS = 3000;
-  const REMEDY = "Name another with: abreast open RUN --perfetto URL";
+  const REMEDY = "Name another with --perfetto URL.";
 
   const notice = Object.assign(document.createElement("p"), { className: "problem", role: "status" });
   document.body.append(notice);
