@@ -134,6 +134,10 @@ pub struct LaunchSettings {
     pub ready_timeout: Nanos,
 }
 
+impl LaunchSettings {
+    pub const DEFAULT_READY_TIMEOUT: Nanos = Nanos::secs(900);
+}
+
 impl Lineup {
     /// From `[NAME=]URL` values.
     pub fn attach(engines: &[String], model: Option<&str>, key_variable: Option<&str>) -> Result<Lineup> {
@@ -313,7 +317,7 @@ impl EngineTable {
             args: self.args.iter().map(StringOrNumber::text).collect(),
             env: self.env.iter().map(|(name, value)| (name.clone(), value.text())).collect(),
             cpus: cpus.map_err(|why| document.error_at(&format!("{table}.cpus"), why))?,
-            ready_timeout: self.ready_timeout.map_or(Nanos::secs(900), |timeout| timeout.0),
+            ready_timeout: self.ready_timeout.map_or(LaunchSettings::DEFAULT_READY_TIMEOUT, |timeout| timeout.0),
         };
         // Redacting remembers each key that it finds, so that the key is hidden wherever it appears later.
         secrets::redact_command(

@@ -32,6 +32,8 @@ pub struct EngineRecord {
     /// Request options that it refused, and that were left out.
     pub refused_options: Vec<String>,
     pub guide: Guide,
+    /// None in an older run.
+    pub entry: Option<EntryRecord>,
     /// Empty for an attached engine.
     pub launches: Vec<LaunchRecord>,
     /// The variables that its engine file calls settings. None in an older run, which stored the values of all.
@@ -49,6 +51,27 @@ impl EngineRecord {
     pub fn fact(&self, name: &str) -> Option<&str> {
         self.facts.get(name)?.split(" (").next()
     }
+}
+
+/// What the lineup or the command line gave for an engine, without its secrets.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct EntryRecord {
+    /// None where it was detected.
+    pub kind: Option<String>,
+    pub is_attached: bool,
+    /// It was sent an API key.
+    pub is_authenticated: bool,
+    pub model: Option<String>,
+    pub command: Option<Vec<String>>,
+    pub args: Vec<String>,
+    /// Only settings have their values here.
+    pub env: BTreeMap<String, String>,
+    /// None for the default.
+    pub ready_timeout_ns: Option<Nanos>,
+    pub source: Option<String>,
+    pub probe_dir: Option<String>,
+    pub disclosure: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

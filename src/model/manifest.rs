@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{EngineRecord, FirstRows, Hardware, Published, Reading, Shard, Skipped, Slo, Tokens, WallClock};
+use super::{EngineRecord, FirstRows, Hardware, KvPool, Published, Reading, Shard, Skipped, Slo, Tokens, WallClock};
 use crate::text::counted;
 use crate::time::{Epoch, Nanos};
 
@@ -62,6 +62,9 @@ pub struct About {
     pub levels: Vec<LevelRecord>,
     /// As resolved, with every default and `--set` value.
     pub workloads: Vec<Value>,
+    /// The lineup's KV cache, which a workload may override. Older runs lack both.
+    pub kv_tokens: Option<Tokens>,
+    pub kv_pool: KvPool,
     pub memory_bandwidth_gb_s: Option<f64>,
     pub published: Vec<Published>,
     /// For each `[[engine]]` with `vary`, the names of the engines that it expanded to.

@@ -138,6 +138,8 @@ impl Runner {
             restarts: restart,
             clock: replay::CLOCK_NAME.into(),
             hardware: Hardware::read(gpus.as_deref()),
+            kv_tokens: lineup.kv_tokens,
+            kv_pool: lineup.kv_pool,
             memory_bandwidth_gb_s: lineup.memory_bandwidth_gb_s,
             published: lineup.published.clone(),
             matrices: lineup.matrices.clone(),

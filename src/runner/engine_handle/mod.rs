@@ -1,6 +1,7 @@
 //! One engine during a run: launched or reached, checked, prepared for each level, and restarted when it must be.
 
 mod engine_set;
+mod entry_record;
 mod process;
 mod readiness;
 

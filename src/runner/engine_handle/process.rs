@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::entry_record;
 use crate::engines::{
     self, Deployment, EngineProcess, Http, Identity, KnownSettings, LaunchCommand, LaunchInfo, LaunchSettings,
     LineupEntry, RequestEncoder, Vocabulary,
@@ -49,7 +50,7 @@ impl EngineHandle {
         let name = entry.name.clone().unwrap_or(provisional_name);
         EngineHandle {
             number,
-            record: EngineRecord { name, cpus, ..EngineRecord::default() },
+            record: EngineRecord { name, cpus, entry: Some(entry_record::of(entry)), ..EngineRecord::default() },
             samplers: Vec::new(),
             failure: None,
             probing: Probing::Off,
