@@ -1,6 +1,7 @@
 //! Where one request's time went and why, from the best evidence that the run has of it.
 
 mod choice;
+mod likeness;
 mod unprobed;
 
 use std::collections::HashMap;
@@ -8,6 +9,7 @@ use std::collections::HashMap;
 use serde::Serialize;
 
 pub use self::choice::{MedianRequest, RequestSearch, time_taken};
+pub use self::likeness::group_alike;
 use super::path::{Breakdown, ClientTimes, Decisions, Index, RequestPath, Stall};
 use crate::error::Result;
 use crate::model::{PassRow, RequestRow, Run};
