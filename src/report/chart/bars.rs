@@ -81,7 +81,7 @@ impl Bars {
                 } else {
                     rows.push(html! { text.strong.end x="-8" y=(y + 15.0) { (bar.name) } });
                 }
-                rows.push(self.bar(group, bar, y + 3.0));
+                rows.push(html! { g.row { (self.bar(group, bar, y + 3.0)) } });
                 y += ROW;
             }
             y += 6.0;
@@ -89,7 +89,7 @@ impl Bars {
         let right = self.bars().map(|(_, bar)| text_width(&end_label(bar))).fold(12.0, f64::max) + 12.0;
         let body = html! { (self.axis.horizontal(0.0, y, left + right)) @for row in rows { (row) } };
         let (legend, values) = (self.legend(), self.values());
-        Drawing { legend, margins: (left, right), least_width: None, values, height: y + 42.0, body }
+        Drawing { legend, margins: (left, right), least_width: None, row_names: None, values, height: y + 42.0, body }
     }
 
     fn bars(&self) -> impl Iterator<Item = (&Group, &Bar)> {

@@ -13,10 +13,19 @@ pub struct Drawing {
     pub margins: (f64, f64),
     /// What it needs between them, if it cannot shrink to a phone.
     pub least_width: Option<f64>,
+    /// What stays in view while it scrolls.
+    pub row_names: Option<RowNames>,
     /// All that it shows, as numbers.
     pub values: Table,
     pub(super) height: f64,
     pub(super) body: Markup,
+}
+
+/// A short name for each of a drawing's rows. Lengths are in pixels.
+pub struct RowNames {
+    pub top: f64,
+    pub row_height: f64,
+    pub names: Vec<String>,
 }
 
 /// A value as a chart shows it.

@@ -5,7 +5,7 @@
 use maud::{Markup, html};
 
 use super::marks::{tenth, text_width};
-use super::{Colour, Drawing};
+use super::{Colour, Drawing, RowNames};
 use crate::report::document::table::Table;
 use crate::text::clipped;
 
@@ -62,7 +62,7 @@ impl Lanes {
         let took_end = labels_end + 12.0 + widest_time;
         let foot = HEAD + ROW * self.steps.len() as f64 + 8.0;
         let body = html! {
-            (self.heads(foot, labels_end))
+            g.row { (self.heads(foot, labels_end)) }
             text.end x=(TIMES - 12.0) y="38" { "At" }
             text.end x=(took_end) y="38" { "Took" }
             text x=(took_end + 16.0) y="38" { "Source" }
@@ -82,7 +82,9 @@ impl Lanes {
         let table = Table::new().text(["Thread", "Step", "Source"]).figures(["At", "Took"]);
         let values = table.with_rows(self.steps.iter().map(|step| self.cells(step).to_vec())).without_empty_columns();
         let least_width = Some(tenth(took_end + 16.0 + widest_source));
-        Drawing { legend: Vec::new(), margins: (0.0, 0.0), least_width, values, height: foot, body }
+        let names = self.steps.iter().map(LaneStep::short_name).collect();
+        let row_names = Some(RowNames { top: HEAD, row_height: ROW, names });
+        Drawing { legend: Vec::new(), margins: (0.0, 0.0), least_width, row_names, values, height: foot, body }
     }
 
     fn lane_width(&self) -> f64 {
@@ -181,6 +183,14 @@ impl LaneStep {
     fn took(&self) -> &str {
         let (LaneStep::Call { took, .. } | LaneStep::HandOff { took, .. }) = self;
         took
+    }
+
+    /// A function without its class or namespace.
+    fn short_name(&self) -> String {
+        match self {
+            LaneStep::Call { name, .. } => name.rsplit([':', '.']).next().unwrap_or(name).to_owned(),
+            LaneStep::HandOff { .. } => "↳ hand-off".into(),
+        }
     }
 
     /// Without its folders, which the hover has.

@@ -47,11 +47,19 @@ impl Lines {
             }
             (stretched(FOOT, html! { @for series in &self.series { (self.line(series)) } }))
             @for series in &self.series {
-                g class=(series.colour.class()) { @for point in &series.points { (self.point(series, point)) } }
+                g class={(series.colour.class()) " row"} { @for point in &series.points { (self.point(series, point)) } }
             }
         };
         let (legend, values) = (self.legend(), self.values());
-        Drawing { legend, margins: (margin, RIGHT), least_width: None, values, height: FOOT + 42.0, body }
+        Drawing {
+            legend,
+            margins: (margin, RIGHT),
+            least_width: None,
+            row_names: None,
+            values,
+            height: FOOT + 42.0,
+            body,
+        }
     }
 
     fn height_of(&self, value: f64) -> f64 {

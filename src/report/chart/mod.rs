@@ -15,7 +15,7 @@ use maud::{Markup, PreEscaped, html};
 
 pub use self::axis::Axis;
 pub use self::bars::{Bar, Bars, Group, Part};
-pub use self::drawing::{Drawing, PlottedValue};
+pub use self::drawing::{Drawing, PlottedValue, RowNames};
 pub use self::lanes::{Lane, LaneStep, Lanes};
 pub use self::lines::{Line, Lines, Point};
 pub use self::marks::{Colour, Key, Swatch};

@@ -66,7 +66,7 @@ impl Waterfall {
             (self.gauge.vertical(GAUGE_TOP, GAUGE_FOOT, margin))
             text x=(-margin) y=(ROWS_TOP - 8.0) { (self.heading) }
             g class=(self.colour.class()) {
-                (self.gauge_plot())
+                g.row { (self.gauge_plot()) }
                 (stretched(foot, html! {
                     path.light d=(bars(|request| Some((request.start, request.first_token.unwrap_or(request.end))))) {}
                     path.solid d=(bars(|request| Some((request.first_token?, request.end)))) {}
@@ -85,7 +85,15 @@ impl Waterfall {
             }
         };
         let (legend, values) = (self.legend(), self.values());
-        Drawing { legend, margins: (margin, RIGHT), least_width: None, values, height: foot + 42.0, body }
+        Drawing {
+            legend,
+            margins: (margin, RIGHT),
+            least_width: None,
+            row_names: None,
+            values,
+            height: foot + 42.0,
+            body,
+        }
     }
 
     fn gauge_plot(&self) -> Markup {

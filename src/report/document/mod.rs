@@ -4,10 +4,12 @@
 //! as Markdown.
 
 pub mod table;
+mod term;
 
 use std::path::PathBuf;
 
 pub use self::table::{Cell, NONE, Table, Tone};
+pub use self::term::{Term, UnexplainedTerms};
 use super::chart::{Chart, Colour};
 
 #[derive(Default)]
@@ -19,6 +21,8 @@ pub struct Document {
     /// The answer that stands above all others.
     pub conclusion: Option<Answer>,
     pub sections: Vec<Section>,
+    /// A page and Markdown explain each of these where they first use it.
+    pub terms: &'static [Term],
 }
 
 /// An engine in the legend at the head of a report.
@@ -73,7 +77,7 @@ pub enum Block {
         is_open: bool,
         blocks: Vec<Block>,
     },
-    /// Text to be copied as it is, such as a command.
+    /// Text to be copied as it is, such as a command. A page gives it a copy button.
     Verbatim(String),
     Requests(Vec<ExplainedRequest>),
     /// A button that opens the timeline of the request with this id, on a page that is served.
@@ -86,6 +90,14 @@ pub struct ExplainedRequest {
     /// Its engine and level.
     pub setting: String,
     pub sentences: Vec<String>,
+    /// Others that the same sentences explain.
+    pub similar: Vec<SimilarRequest>,
+}
+
+pub struct SimilarRequest {
+    pub request_id: String,
+    /// What sets it apart, such as its time.
+    pub detail: String,
 }
 
 pub struct Note {

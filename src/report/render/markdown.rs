@@ -1,6 +1,8 @@
 //! A document as Markdown, for a README, a wiki, an issue or a pull request. Its charts are the files beside it.
 
-use crate::report::document::{Answer, Block, Cell, Document, Note, Table, Tone};
+use super::plain_text;
+use crate::report::chart::Chart;
+use crate::report::document::{Answer, Block, Cell, Document, ExplainedRequest, Note, Table, Tone, UnexplainedTerms};
 use crate::text::{printable, printable_lines};
 
 pub const FILE: &str = "report.md";
@@ -19,46 +21,71 @@ pub fn render(document: &Document, title_level: usize) -> String {
         document.engines.iter().map(|engine| format!("- **{}** {}", escaped(&engine.name), escaped(&engine.about)));
     let mut parts = vec![heading(0, &document.title), escaped(&document.byline.join(" · ")), lines(engines)];
     let answers = document.sections.iter().filter_map(|section| section.answer.as_ref());
-    parts.extend(document.conclusion.iter().chain(answers).map(answer));
+    let terms = &mut UnexplainedTerms::new(document.terms);
+    parts.extend(document.conclusion.iter().chain(answers).map(|shown| explained(answer(shown), terms)));
     for section in &document.sections {
         if !section.title.is_empty() {
-            parts.push(heading(1, &section.title));
+            parts.push(explained(heading(1, &section.title), terms));
         }
-        parts.extend(section.blocks.iter().map(block));
+        parts.extend(section.blocks.iter().map(|shown| block(shown, terms)));
     }
     parts.retain(|part| !part.is_empty());
     parts.join("\n\n") + "\n"
 }
 
-fn block(shown: &Block) -> String {
+/// A paragraph with the meanings of the terms that `text` is the first to use, or nothing.
+fn meanings(text: &str, terms: &mut UnexplainedTerms) -> String {
+    let used = terms.take_used_in(text);
+    let items = lines(used.iter().map(|term| format!("> - *{}:* {}", escaped(term.name), escaped(term.meaning))));
+    if items.is_empty() { items } else { format!("\n\n{items}") }
+}
+
+fn explained(text: String, terms: &mut UnexplainedTerms) -> String {
+    let meanings = meanings(&text, terms);
+    text + &meanings
+}
+
+fn block(shown: &Block, terms: &mut UnexplainedTerms) -> String {
     match shown {
-        Block::Heading(text) => format!("### {}", escaped(text)),
-        Block::Text(text) | Block::Aside(text) => escaped(text),
-        Block::Labelled(label, text) => format!("**{}** {}", escaped(label.text.trim()), escaped(text)),
-        Block::Path(label, path) => format!("{} {}", escaped(&label.text), escaped(&path.to_string_lossy())),
-        Block::Notes(notes) => lines(notes.iter().map(note)),
-        Block::Charts(charts) => {
-            lines(charts.iter().map(|chart| format!("![{}]({CHARTS}/{}.svg)", escaped(&chart.title), chart.name)))
+        Block::Heading(text) => explained(format!("### {}", escaped(text)), terms),
+        Block::Text(text) | Block::Aside(text) => explained(escaped(text), terms),
+        Block::Labelled(label, text) => {
+            explained(format!("**{}** {}", escaped(label.text.trim()), escaped(text)), terms)
         }
+        Block::Path(label, path) => format!("{} {}", escaped(&label.text), escaped(&path.to_string_lossy())),
+        Block::Notes(notes) => explained(lines(notes.iter().map(note)), terms),
+        Block::Charts(charts) => Vec::from_iter(charts.iter().map(|shown| chart(shown, terms))).join("\n\n"),
         Block::Table(shown) => {
             let title =
                 if shown.title.is_empty() { String::new() } else { format!("**{}**\n\n", escaped(&shown.title)) };
             let note = shown.note.as_ref().map_or(String::new(), |note| format!("\n\n{}", escaped(note)));
-            title + &table(shown) + &note
+            explained(title + &table(shown) + &note, terms)
         }
         Block::Folded { name, is_open, blocks } => {
-            let inner: Vec<String> = blocks.iter().map(block).collect();
+            // A reader may never unfold it, so a term that it explains is explained again at its next use.
+            let terms = &mut terms.clone();
+            let inner: Vec<String> = blocks.iter().map(|shown| block(shown, terms)).collect();
             let summary = maud::html! { summary { (printable(name)) } }.into_string();
             format!("<details{}>{summary}\n\n{}\n\n</details>", if *is_open { " open" } else { "" }, inner.join("\n\n"))
         }
-        Block::Requests(requests) => lines(requests.iter().map(|request| {
-            let (setting, id) = (escaped(&request.setting), escaped(&request.request_id));
-            format!("- **{setting}**, {id}: {}", escaped(&request.sentences.join(" ")))
-        })),
+        Block::Requests(requests) => explained(lines(requests.iter().map(request)), terms),
         Block::Timeline(_) => String::new(),
         // Nothing in an indented block is markup, and nothing can end it early.
         Block::Verbatim(text) => lines(printable_lines(text).lines().map(|line| format!("    {line}"))),
     }
+}
+
+fn chart(chart: &Chart, terms: &mut UnexplainedTerms) -> String {
+    let meanings = meanings(&plain_text::of_chart(chart), terms);
+    format!("![{}]({CHARTS}/{}.svg){meanings}", escaped(&chart.title), chart.name)
+}
+
+fn request(request: &ExplainedRequest) -> String {
+    let (setting, id) = (escaped(&request.setting), escaped(&request.request_id));
+    let own = format!("- **{setting}**, {id}: {}", escaped(&request.sentences.join(" ")));
+    let similar =
+        request.similar.iter().map(|other| format!("  - {} {}", escaped(&other.request_id), escaped(&other.detail)));
+    lines([own].into_iter().chain(similar))
 }
 
 fn note(note: &Note) -> String {

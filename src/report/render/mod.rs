@@ -3,6 +3,7 @@
 pub mod html;
 pub mod markdown;
 pub mod panel;
+mod plain_text;
 pub mod terminal;
 #[cfg(test)]
 mod tests;

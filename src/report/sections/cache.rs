@@ -1,14 +1,18 @@
 //! The KV cache over time, above the requests that filled it.
 
+use std::collections::HashMap;
+
 use super::input::ReportInput;
 use super::readings::{Levels, plain};
 use crate::findings::Basis;
 use crate::findings::exhaustion::{self, Behaviour, Exhaustion, Incident};
 use crate::findings::pass_series::PassSeries;
 use crate::findings::sweep::Sweep;
-use crate::model::{LevelRole, Metric, MetricReading, PassRow};
+use crate::model::{LevelRole, Metric, MetricReading, PassRow, RequestRow};
 use crate::report::chart::{Axis, Chart, StallSpan, Waterfall, WaterfallRow};
 use crate::report::document::Block;
+use crate::report::wording::explanation::quoted_error;
+use crate::report::wording::pools;
 use crate::text::{count, counted};
 use crate::time::Nanos;
 
@@ -48,7 +52,8 @@ pub fn exhaustion(source: ReportInput) -> Vec<Block> {
         let goodput = levels.draw("Whole answers", "tokens/s", |result| {
             found(source, &result.engine, result.level)?.goodput_tokens_per_s.map(plain)
         });
-        let (title, caption) = (format!("The cliff: {}", sweep.name()), "Only the tokens of complete answers count.");
+        let title = format!("The cliff: {}", source.sweep_name(&sweep.name(), &sweep.levels));
+        let caption = "Only the tokens of complete answers count.";
         let goodput = goodput.filter(|_| sweep.role == LevelRole::Overload && sweep.levels.len() > 2);
         cliffs.extend(goodput.map(|drawing| Chart::new(&format!("kv-goodput-{level}"), title, caption, drawing)));
     }
@@ -86,11 +91,19 @@ fn waterfall(source: ReportInput, pass: &PassRow, series: &PassSeries, seconds: 
             .into_iter()
             .for_each(|own| own.push(incident));
     }
-    let requests = chosen(
+    let mut requests = chosen(
         (first..).zip(&incidents).map(|(position, incidents)| request(source, pass, position, incidents)).collect(),
     );
+    let errors = add_errors(&mut requests, rows);
     let (gauge, readings, capacity, basis) = gauge(source, pass, series);
-    let mut caption = basis.to_owned();
+    let mut caption = format!("{basis} Each bar below it is a request.");
+    if pools::label_on(source.run, &pass.engine, pass.level).is_some() {
+        caption += " The cases ask for different ways to share the cache, and this engine kept its own.";
+    }
+    if let Some(first) = errors.first() {
+        let others = if errors.len() > 1 { " The values list the other errors." } else { "" };
+        caption += &format!(" Requests failed with {first}.{others}");
+    }
     if capacity.is_some_and(|full| readings.iter().any(|(_, value)| *value > full)) {
         caption += " Shared prefixes and preempted requests count in full, so it can pass 100%.";
     }
@@ -112,7 +125,23 @@ fn waterfall(source: ReportInput, pass: &PassRow, series: &PassSeries, seconds: 
     let drawing =
         Waterfall { colour: source.colour(&pass.engine), time, gauge, readings, capacity, heading, requests }.draw();
     let name = format!("kv-{}-{}", pass.level, source.run.manifest.engine_index(&pass.engine)?);
-    Some(Chart::new(&name, format!("{}: {}", pass.engine, source.label(pass.level)), caption, drawing))
+    Some(Chart::new(&name, format!("{}: {}", pass.engine, source.label_on(&pass.engine, pass.level)), caption, drawing))
+}
+
+/// Adds its error to each shown request that has one, and returns each error once.
+fn add_errors(shown: &mut [WaterfallRow], rows: &[RequestRow]) -> Vec<String> {
+    let mut failed: HashMap<String, &mut WaterfallRow> =
+        shown.iter_mut().filter(|request| request.failed).map(|request| (request.id.clone(), request)).collect();
+    let mut errors = Vec::new();
+    for row in rows {
+        let Some(request) = failed.get_mut(row.request_id.as_str()) else { continue };
+        let Some(error) = quoted_error(row) else { continue };
+        request.ending += &format!(": {error}");
+        if !errors.contains(&error) {
+            errors.push(error);
+        }
+    }
+    errors
 }
 
 /// The engine's own gauge where it has one, and otherwise what its open requests must hold.

@@ -129,7 +129,7 @@ pub fn capacity(source: ReportInput) -> Vec<Block> {
             let name = format!("{name}-{}", sweep.levels.first()?);
             Some(Chart::new(
                 &name,
-                format!("{title}: {}", sweep.name()),
+                format!("{title}: {}", source.sweep_name(&sweep.name(), &sweep.levels)),
                 "Higher is better. A failed request meets no limit.",
                 drawing?,
             ))

@@ -3,6 +3,7 @@
 use crate::findings::Findings;
 use crate::model::Run;
 use crate::report::chart::Colour;
+use crate::report::wording::pools;
 
 #[derive(Clone, Copy)]
 pub struct ReportInput<'a> {
@@ -11,8 +12,20 @@ pub struct ReportInput<'a> {
 }
 
 impl<'a> ReportInput<'a> {
-    pub fn label(self, level: u32) -> &'a str {
-        self.run.manifest.level(level).map_or("", |level| &level.label)
+    /// Above the figures of all engines.
+    pub fn label(self, level: u32) -> String {
+        pools::shared_label(self.run, level).unwrap_or_else(|| self.run.manifest.label(level))
+    }
+
+    /// Beside the figures of one engine.
+    pub fn label_on(self, engine: &str, level: u32) -> String {
+        pools::label_on(self.run, engine, level).unwrap_or_else(|| self.run.manifest.label(level))
+    }
+
+    /// The name of the sweep of these levels, above the figures of all engines.
+    pub fn sweep_name(self, stored_name: &str, levels: &[u32]) -> String {
+        let case = levels.first().and_then(|level| pools::shared_case(self.run, *level));
+        case.unwrap_or_else(|| stored_name.to_owned())
     }
 
     /// The levels that measure speed, each sweep from its lightest load up.

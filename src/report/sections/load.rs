@@ -6,7 +6,7 @@ use crate::findings::LevelResult;
 use crate::findings::scaling::{EnginePair, Scaling};
 use crate::report::chart::{Axis, Chart, Key, Lines, PlottedValue, Point, Swatch};
 use crate::report::document::Block;
-use crate::text::{clipped, figure};
+use crate::text::{clipped, count, figure};
 
 /// Each sweep has its charts. Workloads of a single level share theirs.
 pub fn blocks(source: ReportInput) -> Vec<Block> {
@@ -20,13 +20,36 @@ pub fn blocks(source: ReportInput) -> Vec<Block> {
     for (position, (sweep, levels)) in sets.iter().enumerate() {
         let mut charts = charts(&Levels::of(source, levels.iter().copied()), sweep.map_or(&[], |sweep| &sweep.pairs));
         if let Some(sweep) = sweep.filter(|_| sets.len() > 1) {
-            blocks.push(Block::Heading(sweep.name.clone()));
-            charts.iter_mut().for_each(|chart| chart.title += &format!(": {}", sweep.name));
+            let name = source.sweep_name(&sweep.name, &sweep.levels);
+            charts.iter_mut().for_each(|chart| chart.title += &format!(": {name}"));
+            blocks.push(Block::Heading(name));
         }
         charts.iter_mut().filter(|_| position > 0).for_each(|chart| chart.name += &format!("-{}", position + 1));
         blocks.extend(Block::charts(charts));
     }
+    blocks.extend(per_user_and_total(source).map(Block::Text));
     blocks
+}
+
+/// Why the two speeds do not multiply out, with the figures of the level that has the most users.
+fn per_user_and_total(source: ReportInput) -> Option<String> {
+    let results = Levels::of(source, source.speed_levels()).results;
+    let speeds = results
+        .iter()
+        .filter_map(|result| Some((result, result.users?, result.speed_per_request()?, result.throughput()?)));
+    let (result, users, each, total) =
+        speeds.filter(|(_, users, ..)| *users > 1).max_by_key(|(_, users, ..)| *users)?;
+    Some(format!(
+        "The speed per user times the users is not the total. For {} at {}, {} × {} is {} tokens/s, and the total is {}. \
+         The speed per user is a median, and counts only the time in which an answer is being written. The total also \
+         counts the time in which users wait for a first token, pause, or have finished.",
+        result.engine,
+        source.label_on(&result.engine, result.level),
+        count(users),
+        figure(each),
+        figure(f64::from(users) * each),
+        figure(total),
+    ))
 }
 
 fn total(result: &LevelResult) -> Option<PlottedValue> {
@@ -88,7 +111,7 @@ fn ratio(levels: &Levels, pairs: &[EnginePair]) -> Option<Chart> {
         Some(Point {
             x: result.load()?,
             y: PlottedValue { failed, ..of_estimate(ratio) },
-            label: result.label.clone(),
+            label: levels.source.label_on(&result.engine, result.level),
             tag: None,
         })
     });
@@ -111,7 +134,7 @@ fn trade_off(levels: &Levels) -> Option<Chart> {
         Some(Point {
             x: total(result)?.value,
             y: PlottedValue { failed: result.requests.failed, ..p50(result.output_tokens_per_s_per_request.as_ref())? },
-            label: result.label.clone(),
+            label: levels.source.label_on(&result.engine, result.level),
             tag: result.load().map(figure),
         })
     });

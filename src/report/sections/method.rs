@@ -1,39 +1,22 @@
 //! What a reader needs to trust the figures, or to measure them again.
 
+use super::local_paths::LocalPaths;
 use crate::findings::Findings;
 use crate::findings::fairness::CheckStatus;
 use crate::report::document::{Block, Table};
 use crate::report::wording::{disclosure, fairness};
-use crate::text::{listed, shell_line};
+use crate::text::listed;
 
 const TERMS: &str = "TTFT runs from a request's sending, or in an open loop from when it was due, to its first token. \
-    TPOT is the time from its first token to its last, over the tokens after the first. Latencies are of completed \
+    TPOT is the time from its first token to its last, divided by the tokens after the first. Latencies are of completed \
     requests, and failures are counted beside them. A whisker is a 95% interval: over the repeats for a throughput \
     or a ratio, and over the samples for a percentile.";
 
 pub fn blocks(findings: &Findings) -> Vec<Block> {
-    let manifest = &findings.run.manifest;
     let tables = [fairness_table(findings), disclosure_table(findings)];
     let mut blocks = vec![Block::Text(TERMS.into())];
     blocks.extend(tables.into_iter().filter(|table| !table.rows.is_empty()).map(Block::Table));
-    blocks.extend([
-        Block::Heading("To repeat it".into()),
-        Block::Verbatim(shell_line(&repeatable(&manifest.command))),
-        Block::Text(format!(
-            "It ran with abreast {}, seed {} and salt {}. The run's manifest.json holds every setting.",
-            manifest.abreast_version, manifest.seed, manifest.salt
-        )),
-    ]);
     blocks
-}
-
-/// Without the run's own folder, which a second run would refuse.
-fn repeatable(command: &[String]) -> Vec<String> {
-    let is_folder = |position: usize| {
-        let word = command[position].as_str();
-        word == "--out" || word.starts_with("--out=") || (position > 0 && command[position - 1] == "--out")
-    };
-    (0..command.len()).filter(|position| !is_folder(*position)).map(|position| command[position].clone()).collect()
 }
 
 pub fn fairness_table(findings: &Findings) -> Table {
@@ -48,15 +31,17 @@ pub fn fairness_table(findings: &Findings) -> Table {
     Table::titled("Fairness").text(["Check", "Holds", "Detail"]).with_rows(rows)
 }
 
-/// A cell may have several lines.
+/// A cell may have several lines. `summary.json` has the paths in full.
 fn disclosure_table(findings: &Findings) -> Table {
     let engines = disclosure::describe(&findings.run, findings.results());
     let items = engines.first().into_iter().flat_map(|first| first.items.keys());
     let values = |item: &String| engines.iter().map(|engine| engine.items.get(item)?.as_str()).collect::<Vec<_>>();
     let (known, unknown): (Vec<&String>, Vec<&String>) =
         items.partition(|item| values(item).iter().any(Option::is_some));
+    let mut paths = LocalPaths::new("…/");
     let row = |item: &String| {
-        let cells = values(item).into_iter().map(|value| value.unwrap_or("unknown").to_owned());
+        let shortened = |value| if item == "checkpoint" { paths.in_word(value) } else { paths.in_text(value) };
+        let cells = values(item).into_iter().map(|value| value.unwrap_or("unknown")).map(shortened);
         [title(item)].into_iter().chain(cells).collect()
     };
     let table = Table::titled("Disclosure").text(["Item"]).text(engines.iter().map(|engine| &engine.engine));

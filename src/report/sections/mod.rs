@@ -5,9 +5,11 @@ mod extras;
 mod input;
 mod latency;
 mod load;
+mod local_paths;
 pub mod method;
 pub mod notes;
 mod readings;
+mod repeat;
 mod requests;
 mod reuse;
 pub mod stages;
@@ -16,6 +18,7 @@ pub mod tables;
 use self::input::ReportInput;
 use super::document::{Block, Document, EngineKey, Section};
 use super::wording::answers::Question;
+use super::wording::terms::TERMS;
 use crate::findings::Findings;
 use crate::model::{EngineRecord, Mode, Run, Status};
 use crate::text::{counted, listed};
@@ -24,7 +27,7 @@ use crate::text::{counted, listed};
 const MAX_OPEN_TABLES: usize = 2;
 
 /// A single request says nothing of speed or of the cache.
-const SECTIONS_OF_A_TRACE: [&str; 4] = ["warnings", "path", "slowest", "method"];
+const SECTIONS_OF_A_TRACE: [&str; 5] = ["warnings", "path", "slowest", "method", "repeat"];
 
 /// The document that `report.html` and `report.md` show.
 pub fn report(findings: &Findings) -> Document {
@@ -41,6 +44,7 @@ pub fn report(findings: &Findings) -> Document {
         engines: engines.iter().map(|engine| engine_key(source, engine)).collect(),
         conclusion: Question::Choice.answer(findings).filter(|_| !run.is_trace()),
         sections: sections(source),
+        terms: TERMS,
     }
 }
 
@@ -65,13 +69,15 @@ fn sections(source: ReportInput) -> Vec<Section> {
         true => plain("kv", "KV cache", "How full was the KV cache?", cache::at_heaviest_load(source)),
         false => asked("kv", "KV cache", Question::Exhaustion, cache::exhaustion(source)),
     };
+    let mut path = asked("path", "One request", Question::Crossings, requests::paths(source));
+    path.blocks.extend(requests::not_probed(source));
     let mut sections = vec![
         plain("warnings", "Warnings", "Before you quote these figures", notes::warnings(findings)),
         asked("speed", "Speed", Question::Scaling, load::blocks(source)),
         asked("greedy", "Greedy", Question::Greedy, Vec::new()),
         asked("reuse", "Reuse", Question::Reuse, reuse::blocks(source)),
         kv,
-        asked("path", "One request", Question::Crossings, requests::paths(source)),
+        path,
         asked("depth", "Depth", Question::Depth, extras::depth(source)),
         asked("cold-start", "Cold start", Question::ColdStart, extras::cold_start(source)),
         asked("settings", "Settings", Question::Ranking, extras::ranking(source)),
@@ -80,6 +86,7 @@ fn sections(source: ReportInput) -> Vec<Section> {
         plain("slowest", "Slowest", "Why were the slowest requests slow?", requests::slowest(source)),
         plain("diagnoses", "What to try", "What held the engines back?", Vec::from_iter(notes::diagnoses(findings))),
         plain("method", "Method", "How this was measured", method::blocks(findings)),
+        plain("repeat", "Repeat", "Repeat this run", repeat::blocks(findings)),
     ];
     let fits = |section: &Section| !source.run.is_trace() || SECTIONS_OF_A_TRACE.contains(&section.id);
     sections.retain(|section| fits(section) && !section.is_empty());

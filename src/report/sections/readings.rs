@@ -94,7 +94,8 @@ impl<'a> Levels<'a> {
             // Latencies grow by orders of magnitude past the knee; rates and shares are read from zero.
             let scale: fn(&str, &str, Vec<f64>) -> Axis = if unit == "ms" { Axis::fitting } else { Axis::linear };
             let point = |result: &LevelResult| {
-                Some(Point { x: result.load()?, y: read(result)?, label: result.label.clone(), tag: None })
+                let label = self.source.label_on(&result.engine, result.level);
+                Some(Point { x: result.load()?, y: read(result)?, label, tag: None })
             };
             return Some(
                 Lines { x: self.load_axis(), y: scale(name, unit, extent), series: self.series(point), mark: None }
@@ -103,9 +104,10 @@ impl<'a> Levels<'a> {
         }
         let bar =
             |result: &&LevelResult| Some(Bar::new(&result.engine, self.source.colour(&result.engine), read(result)?));
-        let groups = self
-            .by_level()
-            .map(|level| Group { name: level[0].label.clone(), bars: level.iter().filter_map(bar).collect() });
+        let groups = self.by_level().map(|level| Group {
+            name: self.source.label(level[0].level),
+            bars: level.iter().filter_map(bar).collect(),
+        });
         let groups = groups.filter(|group| !group.bars.is_empty()).collect();
         Some(Bars { axis: Axis::linear(name, unit, extent), groups }.draw())
     }

@@ -1,14 +1,16 @@
 //! Single requests: one's path through each engine, and the slowest with their causes.
 
+use std::collections::HashSet;
+
 use super::input::ReportInput;
 use super::stages::{self, StageColumn};
-use crate::findings::explanation::{Explanation, TimingSource};
+use crate::findings::explanation::{Explanation, TimingSource, group_alike};
 use crate::findings::path::{Boundary, Breakdown, Call, HandOff, RequestStage};
 use crate::findings::probes::{EnginePath, ProbedLevel};
-use crate::model::Work;
+use crate::model::{Coverage, Work};
 use crate::report::chart::{Axis, Bar, Bars, Chart, Group, Key, Lane, LaneStep, Lanes, Part, PlottedValue, Swatch};
-use crate::report::document::{Block, ExplainedRequest};
-use crate::report::wording::explanation::sentences;
+use crate::report::document::{Block, ExplainedRequest, SimilarRequest};
+use crate::report::wording::{coverage, explanation};
 use crate::text::count;
 use crate::time::Nanos;
 
@@ -39,9 +41,31 @@ pub fn paths(source: ReportInput) -> Vec<Block> {
     let mut blocks = Vec::from_iter(Block::charts(side_by_side(source)));
     for traced in &source.findings.probes.paths {
         blocks.extend(Block::charts(swim_lanes(source, traced)));
+        blocks
+            .extend(coverage::missing_lines(&traced.path.calls, coverage_of(source, &traced.engine)).map(Block::Aside));
         blocks.push(Block::Timeline(traced.path.request_id.clone()));
     }
     blocks.extend(Block::charts(under_load(source)));
+    blocks
+}
+
+fn has_probes(source: ReportInput) -> bool {
+    source.run.manifest.engines.iter().any(|engine| engine.probes.is_some())
+}
+
+fn coverage_of<'a>(source: ReportInput<'a>, engine: &str) -> Option<&'a Coverage> {
+    source.run.manifest.engine(engine)?.probes.as_ref()
+}
+
+pub fn not_probed(source: ReportInput) -> Vec<Block> {
+    if !has_probes(source) {
+        return Vec::new();
+    }
+    let mut blocks = vec![Block::Heading("What was not probed".into())];
+    for engine in &source.run.manifest.engines {
+        blocks.push(Block::Labelled(format!("{}:", engine.name).into(), coverage::gaps(source.findings, engine)));
+    }
+    blocks.extend((!source.findings.probes.paths.is_empty()).then(|| Block::Text(coverage::BEYOND_PROBES.into())));
     blocks
 }
 
@@ -72,30 +96,47 @@ pub fn slowest(source: ReportInput) -> Vec<Block> {
     });
     let groups: Vec<Group> = groups.filter(|group| !group.bars.is_empty() && !is_told).collect();
     let caption = match slowest.iter().filter(|explanation| explanation.evidence == TimingSource::Probes).count() {
-        0 => "From the client's times and what each engine reports. Without --probe, causes are inferred.",
+        0 => "From the client's times and what each engine reports.",
         all if all == slowest.len() => "As probes inside each engine observed it.",
         _ => "Probes followed only some of them. For the others, decode is all the time after the first token.",
     };
-    let case = |explanation: &Explanation| ExplainedRequest {
-        request_id: explanation.request_id.clone(),
-        colour: source.colour(&explanation.engine),
-        setting: format!("{} at {}", explanation.engine, source.label(explanation.level)),
-        sentences: sentences(explanation),
-    };
-    let mut blocks = Vec::new();
-    if !groups.is_empty() {
-        let (first, others): (Vec<&Explanation>, Vec<_>) = slowest.iter().partition(|explanation| {
-            slowest
-                .iter()
-                .find(|other| other.engine == explanation.engine)
-                .is_some_and(|first| first.request_id == explanation.request_id)
-        });
-        blocks.extend(Block::charts([time_chart("slowest", "Each engine's slowest requests", caption, groups)]));
-        blocks.push(Block::Requests(first.into_iter().map(case).collect()));
-        let others = (!others.is_empty()).then(|| vec![Block::Requests(others.into_iter().map(case).collect())]);
-        blocks.extend(others.map(|others| Block::folded("The next slowest", others)));
+    if groups.is_empty() {
+        return Vec::new();
+    }
+    let mut blocks =
+        Vec::from_iter(Block::charts([time_chart("slowest", "Each engine's slowest requests", caption, groups)]));
+    let (mut first, mut others) = (Vec::new(), Vec::new());
+    let mut engines_told = HashSet::new();
+    for alike in group_alike(slowest) {
+        let told = if engines_told.insert(&alike[0].engine) { &mut first } else { &mut others };
+        told.push(explained(source, alike[0], &alike[1..]));
+    }
+    blocks.push(Block::Requests(first));
+    if !others.is_empty() {
+        blocks.push(Block::folded("The next slowest, which had other causes", vec![Block::Requests(others)]));
+    }
+    if !has_probes(source) {
+        blocks.push(Block::Aside(coverage::NO_PROBES.into()));
     }
     blocks
+}
+
+fn explained(source: ReportInput, first: &Explanation, others: &[&Explanation]) -> ExplainedRequest {
+    let similar = |other: &&Explanation| {
+        let level = (other.level != first.level).then(|| source.label_on(&other.engine, other.level));
+        SimilarRequest { request_id: other.request_id.clone(), detail: explanation::similar(other, level) }
+    };
+    let mut sentences = explanation::sentences(first);
+    if has_probes(source) && first.evidence != TimingSource::Probes {
+        sentences.push("Probes did not follow it, so these causes are inferred.".into());
+    }
+    ExplainedRequest {
+        request_id: first.request_id.clone(),
+        colour: source.colour(&first.engine),
+        setting: format!("{} at {}", first.engine, source.label_on(&first.engine, first.level)),
+        sentences,
+        similar: others.iter().map(similar).collect(),
+    }
 }
 
 /// `stages` is the sum over `requests`.
@@ -119,7 +160,7 @@ fn under_load(source: ReportInput) -> Option<Chart> {
         source.findings.probes.levels.iter().filter(|level| level.requests > 1).collect();
     levels.sort_by_key(|level| (level.level, source.run.manifest.engine_index(&level.engine)));
     let group = |engines: &[&ProbedLevel]| Group {
-        name: source.label(engines[0].level).to_owned(),
+        name: source.label(engines[0].level),
         bars: engines.iter().map(|level| stacked(source, &level.engine, &level.stages, level.requests)).collect(),
     };
     let groups: Vec<Group> = levels.chunk_by(|a, b| a.level == b.level).map(group).collect();
@@ -154,7 +195,10 @@ fn swim_lanes(source: ReportInput, EnginePath { engine, level, path }: &EnginePa
     }
     let lane_of =
         |pid: u32, tid: u32| threads.iter().position(|(known, lane)| (lane.pid, *known) == (pid, tid)).unwrap_or(0);
-    let calls = path.calls.iter().map(|call| (call.at_ns, step(call, lane_of(call.pid, call.tid))));
+    let calls = path
+        .calls
+        .iter()
+        .map(|call| (call.at_ns, step(call, lane_of(call.pid, call.tid), coverage_of(source, engine))));
     let crossings = hand_offs.iter().map(|hand_off @ HandOff { from, to, .. }| {
         (hand_off.at_ns, crossing(hand_off, lane_of(from.pid, from.tid), lane_of(to.pid, to.tid)))
     });
@@ -165,9 +209,10 @@ fn swim_lanes(source: ReportInput, EnginePath { engine, level, path }: &EnginePa
         Lanes { colour: source.colour(engine), lanes: threads.into_iter().map(|(_, lane)| lane).collect(), steps };
     let caption = format!(
         "Request {} at {}. A lane is a thread, and a grey band a process. Each function stands where it was first reached, \
-         with the time of all its calls; a pale one only waited. The arrows are the first token's hand-offs.",
+         with the time of all its calls and their number after ×; a pale one only waited. “At” counts from the sending, so it \
+         is negative for a connection that was opened ahead. The arrows are the first token's hand-offs.",
         path.request_id,
-        source.label(*level)
+        source.label_on(engine, *level)
     );
     Some(Chart::new(
         &format!("path-{}", source.run.manifest.engine_index(engine)?),
@@ -187,8 +232,9 @@ fn crossing(hand_off: &HandOff, from: usize, to: usize) -> LaneStep {
     }
 }
 
-fn step(call: &Call, lane: usize) -> LaneStep {
-    let file = call.file.clone().unwrap_or_default();
+fn step(call: &Call, lane: usize, coverage: Option<&Coverage>) -> LaneStep {
+    let library = coverage::is_library_call(call, coverage).then(|| "system library".to_owned());
+    let file = call.file.clone().or(library).unwrap_or_default();
     LaneStep::Call {
         lane,
         depth: call.depth,

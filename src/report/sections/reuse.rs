@@ -18,13 +18,16 @@ pub fn blocks(source: ReportInput) -> Vec<Block> {
         return Vec::new();
     }
     let group = |case: &&[ReuseResult]| Group {
-        name: source.label(case[0].level).to_owned(),
+        name: source.label(case[0].level),
         bars: case.iter().filter_map(|result| bar(source, result)).collect(),
     };
     let bars =
         Bars { axis: Axis::until("Prompt tokens reused", "%", 100.0), groups: cases.iter().map(group).collect() };
-    let caption = "Each figure is what was reused, of the ideal: all that an earlier request had sent. \
-                   Attainable is what the engine's blocks allow of that.";
+    let caption = "Each figure is a share of all prompt tokens. The rest of a bar, up to the \
+                   ideal, is what was missed and why.";
+    let is_estimated = |result: &ReuseResult| result.cached_tokens.is_some() && !is_counted(result);
+    let estimates = if cases.iter().copied().flatten().any(is_estimated) { " ~ marks an estimate." } else { "" };
+    let caption = format!("{caption}{estimates}");
     let shares = Chart::new("reuse", "Reuse, and the causes of misses", caption, bars.draw());
     // In a sweep it is the load that moves the TTFT.
     let levels = Some(Levels::of(source, cases.iter().map(|case| case[0].level))).filter(|levels| !levels.is_sweep());
@@ -34,6 +37,10 @@ pub fn blocks(source: ReportInput) -> Vec<Block> {
     let ttft =
         ttft.map(|drawing| Chart::new("reuse-ttft", "Time to first token in each case", "Lower is better.", drawing));
     Vec::from_iter(Block::charts([shares].into_iter().chain(ttft)))
+}
+
+fn is_counted(result: &ReuseResult) -> bool {
+    matches!(result.cached_tokens_source, Some(CachedSource::Server | CachedSource::Probes))
 }
 
 fn bar(source: ReportInput, result: &ReuseResult) -> Option<Bar> {
@@ -51,9 +58,7 @@ fn bar(source: ReportInput, result: &ReuseResult) -> Option<Bar> {
         .map(|((cause, tokens), swatch)| part(colour, swatch, cause, tokens))
         .collect();
     missed.rotate_left(1);
-    let is_counted = matches!(result.cached_tokens_source, Some(CachedSource::Server | CachedSource::Probes));
-    let label =
-        format!("{}{:.0} of {:.0}", if is_counted { "" } else { "~" }, share(cached), share(result.ideal_tokens));
+    let label = format!("{}{:.0}% reused", if is_counted(result) { "" } else { "~" }, share(cached));
     let reading =
         PlottedValue { value: share(cached), basis: counted(result.requests, "request"), ..PlottedValue::default() };
     Some(Bar {

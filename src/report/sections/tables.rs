@@ -14,6 +14,7 @@ use crate::model::{CachedSource, Run};
 use crate::report::document::{NONE, Table};
 use crate::report::wording::answers::Question;
 use crate::report::wording::names::times;
+use crate::report::wording::pools;
 use crate::text::{count, figure, percent};
 
 /// Only the tables that have rows.
@@ -53,7 +54,7 @@ pub fn estimate(estimate: &Estimate) -> String {
 }
 
 fn label(run: &Run, level: u32) -> String {
-    or_none(run.manifest.short_label(level).map(str::to_owned))
+    or_none(pools::shared_label(run, level).or(run.manifest.short_label(level).map(str::to_owned)))
 }
 
 fn load(run: &Run, level: u32) -> String {
@@ -135,7 +136,10 @@ fn ratios(run: &Run, pair: &EnginePair) -> Table {
         [vec![load(run, point.level)], ratios.into(), vec![lead]].concat()
     });
     let title = format!("{} over {}", pair.engine, pair.baseline);
-    let note = format!("{title}, with the 95% interval from paired repeats.");
+    let note = format!(
+        "Each figure is {}'s divided by {}'s, with the 95% interval from paired repeats.",
+        pair.engine, pair.baseline
+    );
     Table::titled(title)
         .text(["Load"])
         .figures(["Tokens/s", "TTFT p50", "TPOT p50"])
@@ -187,7 +191,8 @@ fn reuse(run: &Run, findings: &Findings) -> Table {
         .with_rows(findings.reuse().iter().map(row))
         .without_empty_columns();
     table.with_note(
-        "Shares of the prompt tokens; after the actual reuse come the causes of what it missed. ~ is estimated.",
+        "Shares of the prompt tokens; after the actual reuse come the causes of what it missed. Saved is the time that \
+         reuse took off a request's TTFT. ~ is estimated.",
     )
 }
 
@@ -221,7 +226,10 @@ fn exhaustion(run: &Run, findings: &Findings) -> Table {
         .text(["Requests hit"])
         .figures(["Held up s", "Lost tokens", "Good tokens/s"])
         .with_rows(findings.kv_exhaustion().iter().map(row));
-    table.with_note("Demand and use are shares of the KV cache; ~ is derived. Good tokens are those of whole answers.")
+    table.with_note(
+        "Demand and use are shares of the KV cache; ~ is derived. Held up is the time that requests were queued or \
+         preempted. Lost tokens were planned and not delivered. Good tokens are those of whole answers.",
+    )
 }
 
 /// The columns and the test names of llama-benchy.
@@ -248,8 +256,10 @@ fn depth(run: &Run, findings: &Findings) -> Table {
         .engines
         .iter()
         .flat_map(|engine| findings.depth().iter().filter(|depth| depth.engine == engine.name));
-    let note =
-        "Mean ± standard deviation. est_ppt is the engine's own prefill time, or else the TTFT less a round trip.";
+    let note = "Mean ± standard deviation, under llama-benchy's names. pp512 is reading a prompt of 512 tokens, tg32 is \
+         writing 32, @ d is the depth and (c) the users. t/s is tokens a second, and its peak is the best second. ttfr is the time \
+         to the first response of any kind, and e2e_ttft is the TTFT. est_ppt is the engine's own prefill time, or else the \
+         TTFT less a round trip.";
     Table::titled("Context depth")
         .text(["model"])
         .figures(["test", "t/s", "peak t/s", "ttfr (ms)", "est_ppt (ms)", "e2e_ttft (ms)"])
@@ -277,6 +287,10 @@ fn cold_start(findings: &Findings) -> Table {
         .figures(["Ready s", "TTFT ms", "Load ms", "Prefill ms", "Decode ms/token"])
         .with_rows(rows)
         .without_empty_columns()
+        .with_note(
+            "“first” is the first launch and the first request, and “next” the ones after them. Ready runs from the \
+             launch until the engine answers. Load is the part of the TTFT that is not prefill.",
+        )
 }
 
 fn ranking(ranking: &Ranking) -> Table {

@@ -43,6 +43,17 @@ pub fn sentences(explanation: &Explanation) -> Vec<String> {
     sentences
 }
 
+/// What the engine, or the connection to it, said of a request that failed.
+pub fn quoted_error(request: &RequestRow) -> Option<String> {
+    request.error.is_some().then(|| format!("“{}”", cause(request)))
+}
+
+/// A request beside the one whose sentences explain it too. `level` is given if that one's is another.
+pub fn similar(explanation: &Explanation, level: Option<String>) -> String {
+    let took = explanation.request.last_seen() - explanation.request.start();
+    format!("took {took}{}, for the same reasons.", level.map_or(String::new(), |level| format!(" at {level}")))
+}
+
 fn cause(request: &RequestRow) -> String {
     clipped(request.error.as_deref().unwrap_or("the client stopped reading").trim_end_matches('.'), 240)
 }

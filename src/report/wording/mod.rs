@@ -2,12 +2,15 @@
 
 pub mod answers;
 pub mod comparison;
+pub mod coverage;
 pub mod diagnosis;
 pub mod disclosure;
 pub mod explanation;
 pub mod fairness;
 mod launches;
 pub mod names;
+pub mod pools;
 pub mod setup;
 mod slo;
+pub mod terms;
 pub mod warnings;

@@ -1,26 +1,27 @@
 //! `report.html`: one file that needs no network, and reads without its script.
 
+mod table;
+
 use base64::Engine;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use url::Url;
 
-use crate::report::chart::{self, Chart, Drawing, Key, Swatch};
-use crate::report::document::{Answer, Block, Cell, Document, ExplainedRequest, Note, Sentence, Table};
+use super::plain_text;
+use crate::report::chart::{self, Chart, Drawing, Key, RowNames, Swatch};
+use crate::report::document::{Answer, Block, Document, ExplainedRequest, Note, Sentence, Table, UnexplainedTerms};
 use crate::text::printable_lines;
 
 pub const FILE: &str = "report.html";
 
 const STYLE: &str = include_str!("page.css");
-const SCRIPT: &str = concat!(include_str!("perfetto.js"), include_str!("page.js"));
+const SCRIPT: &str = concat!(include_str!("perfetto.js"), include_str!("tips.js"), include_str!("page.js"));
 
 /// What stays in view of an answer that is more than twice as long, as with many engines.
 const FIRST_SENTENCES: usize = 5;
 
-/// A cell longer than this may wrap.
-const SHORT_CELL: usize = 28;
-
 /// With the address of a Perfetto UI, the page is one that `abreast open` serves, and has buttons that lead there.
 pub fn render(document: &Document, perfetto: Option<&Url>) -> String {
+    let terms = &mut UnexplainedTerms::new(document.terms);
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -36,9 +37,12 @@ pub fn render(document: &Document, perfetto: Option<&Url>) -> String {
             body data-perfetto=[perfetto] {
                 (header(document, perfetto.is_some()))
                 main {
-                    (answers(document))
+                    (answers(document, terms))
                     @for section in &document.sections {
-                        section id=(section.id) { h2 { (section.title) } (blocks(&section.blocks)) }
+                        section id=(section.id) {
+                            (explained(html! { h2 { (section.title) } }, terms))
+                            (blocks(&section.blocks, terms))
+                        }
                     }
                 }
                 footer {
@@ -85,12 +89,26 @@ fn header(document: &Document, is_served: bool) -> Markup {
     }
 }
 
-fn answers(document: &Document) -> Markup {
+/// The meanings of the terms that `text` is the first to use.
+fn meanings(text: &str, terms: &mut UnexplainedTerms) -> Markup {
+    let used = terms.take_used_in(text);
+    html! {
+        @if !used.is_empty() {
+            dl.terms { @for term in used { div { dt { (term.name) } " " dd { (term.meaning) } } } }
+        }
+    }
+}
+
+fn explained(content: Markup, terms: &mut UnexplainedTerms) -> Markup {
+    html! { (content) (meanings(&plain_text::of_markup(&content), terms)) }
+}
+
+fn answers(document: &Document, terms: &mut UnexplainedTerms) -> Markup {
     html! {
         @if let Some(conclusion) = &document.conclusion {
             div.choice {
-                div { h2 { (conclusion.title) } (answer(conclusion, conclusion.sentences.len())) }
-                @if let Some(chart) = document.charts().first() { figure { (drawn(chart)) } }
+                div { h2 { (conclusion.title) } (answer(conclusion, conclusion.sentences.len(), terms)) }
+                @if let Some(chart) = document.charts().first() { figure { (drawn(chart)) (meanings(&plain_text::of_chart(chart), terms)) } }
             }
         }
         @for section in &document.sections {
@@ -98,7 +116,7 @@ fn answers(document: &Document) -> Markup {
                 @let all = found.sentences.len();
                 div.answer {
                     h3 { a href={"#" (section.id)} { (found.title) } }
-                    (answer(found, if all > 2 * FIRST_SENTENCES { FIRST_SENTENCES } else { all }))
+                    (answer(found, if all > 2 * FIRST_SENTENCES { FIRST_SENTENCES } else { all }, terms))
                 }
             }
         }
@@ -106,62 +124,66 @@ fn answers(document: &Document) -> Markup {
 }
 
 /// The sentences after the first `in_view` are folded.
-fn answer(answer: &Answer, in_view: usize) -> Markup {
+fn answer(answer: &Answer, in_view: usize, terms: &mut UnexplainedTerms) -> Markup {
     let (first, more) = answer.sentences.split_at(in_view);
     let sentences = |sentences: &[Sentence]| {
         html! { @for sentence in sentences { @if let Some(case) = &sentence.case { h4 { (case) } } p { (sentence.text) } } }
     };
-    html! {
-        div {
-            (sentences(first))
-            @if !more.is_empty() { details.folded { summary { (more.len()) " more" } (sentences(more)) } }
-            @for caveat in &answer.caveats { p.aside { (caveat) } }
-        }
-    }
+    let said = html! {
+        (sentences(first))
+        @if !more.is_empty() { details.folded { summary { (more.len()) " more" } (sentences(more)) } }
+        @for caveat in &answer.caveats { p.aside { (caveat) } }
+    };
+    let text = format!("{} {}", answer.title, plain_text::of_markup(&said));
+    html! { div { (said) (meanings(&text, terms)) } }
 }
 
-fn blocks(list: &[Block]) -> Markup {
-    html! {
-        @for block in list {
-            @match block {
-                Block::Heading(text) => h3 { (text) },
-                Block::Text(text) => p { (text) },
-                Block::Aside(text) => p.aside { (text) },
-                Block::Labelled(label, text) => p { b { (label.text) } " " (text) },
-                Block::Path(label, path) => p { (label.text) " " code { (path.to_string_lossy()) } },
-                Block::Notes(notes) => ul.notes { @for each in notes { (note(each)) } },
-                Block::Charts(charts) => div.charts { @for chart in charts { (figure(chart)) } },
-                Block::Table(shown) => (table(shown)),
-                Block::Folded { name, is_open, blocks: inner } => details.folded open[*is_open] { summary { (name) } (blocks(inner)) },
-                Block::Verbatim(text) => pre { code { (text) } },
-                Block::Requests(requests) => ul.cases { @for each in requests { (request(each)) } },
-                Block::Timeline(request_id) => (timeline(request_id)),
-            }
+fn blocks(list: &[Block], terms: &mut UnexplainedTerms) -> Markup {
+    html! { @for shown in list { (block(shown, terms)) } }
+}
+
+fn block(shown: &Block, terms: &mut UnexplainedTerms) -> Markup {
+    match shown {
+        Block::Heading(text) => explained(html! { h3 { (text) } }, terms),
+        Block::Text(text) => explained(html! { p { (text) } }, terms),
+        Block::Aside(text) => explained(html! { p.aside { (text) } }, terms),
+        Block::Labelled(label, text) => explained(html! { p { b { (label.text) } " " (text) } }, terms),
+        Block::Path(label, path) => html! { p { (label.text) " " code { (path.to_string_lossy()) } } },
+        Block::Notes(notes) => html! { ul.notes { @for each in notes { li { (explained(note(each), terms)) } } } },
+        Block::Charts(charts) => html! { div.charts { @for chart in charts { (figure(chart, terms)) } } },
+        Block::Table(shown) => explained(table(shown, &shown.title), terms),
+        // A reader may never unfold it, so a term that it explains is explained again at its next use.
+        Block::Folded { name, is_open, blocks: inner } => html! {
+            details.folded open[*is_open] { summary { (name) } (blocks(inner, &mut terms.clone())) }
+        },
+        Block::Verbatim(text) => html! { div.verbatim { pre { code { (text) } } } },
+        Block::Requests(requests) => {
+            html! { ul.cases { @for each in requests { li { (explained(request(each), terms)) } } } }
         }
+        Block::Timeline(request_id) => timeline(request_id, "Open this request in Perfetto"),
     }
 }
 
 /// Only a page that is served shows it.
-fn timeline(request_id: &str) -> Markup {
-    html! { button type="button" data-request=(request_id) { "Open this request in Perfetto" } }
+fn timeline(request_id: &str, label: &str) -> Markup {
+    html! { button type="button" data-request=(request_id) { (label) } }
 }
 
 fn request(request: &ExplainedRequest) -> Markup {
     html! {
-        li {
-            p { (sample(&Key::new(request.colour, Swatch::Marker, ""))) b { (request.setting) } " " code.aside { (request.request_id) } }
-            @for sentence in &request.sentences { p { (sentence) } }
-            (timeline(&request.request_id))
+        p { (sample(&Key::new(request.colour, Swatch::Marker, ""))) b { (request.setting) } " " code.aside { (request.request_id) } }
+        @for sentence in &request.sentences { p { (sentence) } }
+        p { (timeline(&request.request_id, "Open this request in Perfetto")) }
+        @for similar in &request.similar {
+            p { code { (similar.request_id) } " " (similar.detail) " " (timeline(&similar.request_id, "Open in Perfetto")) }
         }
     }
 }
 
 fn note(note: &Note) -> Markup {
     html! {
-        li {
-            p { (note.text) }
-            @if let Some(remedy) = &note.remedy { p.aside { "→ " (with_code(remedy)) } }
-        }
+        p { (note.text) }
+        @if let Some(remedy) = &note.remedy { p.aside { "→ " (with_code(remedy)) } }
     }
 }
 
@@ -174,64 +196,49 @@ fn sample(key: &Key) -> Markup {
     html! { svg.chart.sample width="20" height="14" aria-hidden="true" { (key.sample()) } }
 }
 
-fn figure(chart: &Chart) -> Markup {
+fn figure(chart: &Chart, terms: &mut UnexplainedTerms) -> Markup {
+    let values = table(&chart.drawing.values, &format!("Values: {}", chart.title));
     html! {
         figure.wide[chart.drawing.least_width.is_some()] id={"chart-" (chart.name)} {
             (drawn(chart))
-            details.values { summary { "Values" } (table(&chart.drawing.values)) }
+            div.below {
+                (meanings(&plain_text::of_chart(chart), terms))
+                details.values { summary { "Values" } (explained(values, &mut terms.clone())) }
+            }
         }
     }
 }
 
 fn drawn(chart: &Chart) -> Markup {
-    let Drawing { legend, margins: (left, right), least_width, .. } = &chart.drawing;
+    let Drawing { legend, margins: (left, right), least_width, row_names, .. } = &chart.drawing;
     let least = least_width.map_or(String::new(), |width| format!(";min-width:{width}px"));
+    let plot = html! { div.plot style={"padding:0 " (right) "px 0 " (left) "px" (least)} { (chart.inline()) } };
     html! {
         figcaption { b { (chart.title) } " " span { (chart.caption) } }
         ul.legend { @for key in legend { li { (sample(key)) (key.label) } } }
-        div.scrolls[least_width.is_some()] {
-            div.plot style={"padding:0 " (right) "px 0 " (left) "px" (least)} { (chart.inline()) }
+        @if least_width.is_some() {
+            div.scrolls tabindex="0" role="group" aria-label=(chart.title) {
+                div.named { @if let Some(names) = row_names { (sticky_names(names)) } (plot) }
+            }
+        } @else {
+            (plot)
         }
     }
 }
 
-/// Rows with the same first cell form a group, in which only the first shows it.
-fn table(table: &Table) -> Markup {
-    let headings = table.full_headings().into_iter().zip(&table.columns);
+/// The drawing has the names too, so a screen reader skips these.
+fn sticky_names(RowNames { top, row_height, names }: &RowNames) -> Markup {
+    html! {
+        div.names aria-hidden="true" style={"padding-top:" (top) "px;line-height:" (row_height) "px"} {
+            @for name in names { div { (name) } }
+        }
+    }
+}
+
+fn table(table: &Table, label: &str) -> Markup {
     html! {
         @if !table.title.is_empty() { h4 { (table.title) } }
-        div.scrolls {
-            table {
-                thead { tr { @for (name, column) in headings { th class=[class(column.is_text, "")] { (name) } } } }
-                @for group in table.rows.chunk_by(|a, b| a.first() == b.first()) {
-                    tbody { @for (position, cells) in group.iter().enumerate() { (row(table, cells, position == 0)) } }
-                }
-            }
-        }
+        (table::render(table, label))
         @if let Some(note) = &table.note { p.aside { (with_code(note)) } }
     }
-}
-
-fn row(table: &Table, cells: &[Cell], starts_group: bool) -> Markup {
-    let Some((first, others)) = cells.split_first() else { return html! {} };
-    // In a table of words with a column for each engine, what holds for all of them stands once.
-    let is_shared = table.columns.iter().all(|column| column.is_text)
-        && others.len() > 1
-        && others.iter().all(|cell| *cell == others[0]);
-    html! {
-        tr {
-            td class=[class(table.columns[0].is_text, &first.text)] { @if starts_group { (first.text) } }
-            @if is_shared {
-                td class=[class(true, &others[0].text)] colspan=(others.len()) { i { "each: " } (others[0].text) }
-            } @else {
-                @for (cell, column) in others.iter().zip(&table.columns[1..]) {
-                    td class=[class(column.is_text, &cell.text)] { (cell.text) }
-                }
-            }
-        }
-    }
-}
-
-fn class(is_text: bool, text: &str) -> Option<&'static str> {
-    is_text.then(|| if text.chars().count() > SHORT_CELL { "text long" } else { "text" })
 }

@@ -4,6 +4,7 @@ use super::writer::AnswerWriter;
 use crate::findings::Basis;
 use crate::findings::exhaustion::{Behaviour, Exhaustion};
 use crate::model::KvPool;
+use crate::report::wording::explanation::quoted_error;
 use crate::text::{count, counted, figure, listed, percent};
 use crate::time::Nanos;
 
@@ -25,7 +26,10 @@ pub fn write(writer: &mut AnswerWriter) {
                 None => "",
             };
             let at = format!("With {}{pool} ({})", pressure(cliff), writer.load(cliff.level));
-            writer.say(format!("{at}, {engine} {}.{}", behaviours(cliff), cost(cliff)));
+            let failed = cliff.incidents.iter().filter(|incident| incident.behaviour > Behaviour::Cut);
+            let error = failed.filter_map(|incident| writer.run.requests.get(incident.position)).find_map(quoted_error);
+            let error = error.map_or(String::new(), |error| format!(" Its error was {error}."));
+            writer.say(format!("{at}, {engine} {}.{error}{}", behaviours(cliff), cost(cliff)));
         }
         if let Some(most) = ours().max_by_key(|found| found.demand_tokens).filter(|_| cliffs.is_empty()) {
             writer.say(format!("{engine} never ran out, even with {} ({}).", pressure(most), writer.load(most.level)));
