@@ -8,11 +8,14 @@ const MAX_TAB_STOPS = 1000;
 const screenshot = (page, folder, name) => folder && page.screenshot({ path: path.join(folder, `${name}.png`) });
 const shownTip = (page) => page.evaluate(() => document.querySelector(".tip:not([hidden])")?.innerText ?? null);
 
-// The requests that the page asks Perfetto for are listed in `opened`, and no tab opens.
+// The requests that the page asks Perfetto for are listed in `opened`, and no answer comes, so no tab opens.
 function recordOpenedRequests(page) {
   return page.evaluate(() => {
     window.opened = [];
-    window.showInPerfetto = (request) => opened.push(request);
+    window.fetch = (address) => {
+      opened.push(new URL(address, location).searchParams.get("request"));
+      return new Promise(() => {});
+    };
   });
 }
 

@@ -116,6 +116,13 @@ pub struct LineupEntry {
     pub source: Option<PathBuf>,
     pub probe_dir: Option<PathBuf>,
     pub disclosure: BTreeMap<String, String>,
+    pub varied_from: Option<Arc<VariedEntry>>,
+}
+
+/// An `[[engine]]` with `vary`, before it was expanded.
+pub struct VariedEntry {
+    pub base: LineupEntry,
+    pub vary: serde_json::Map<String, serde_json::Value>,
 }
 
 #[derive(Clone)]
@@ -155,6 +162,7 @@ impl Lineup {
                 source: None,
                 probe_dir: None,
                 disclosure: BTreeMap::new(),
+                varied_from: None,
             })
         };
         let entries = engines.iter().map(entry).collect::<Result<Vec<_>>>()?;
@@ -248,6 +256,7 @@ impl EngineTable {
             source: self.source.as_deref().map(|path| path_at("source", path)),
             probe_dir: self.probe_dir.as_deref().map(|path| path_at("probe_dir", path)),
             disclosure: self.disclosure.iter().map(|(fact, value)| (fact.clone(), value.text())).collect(),
+            varied_from: None,
         })
     }
 
@@ -283,6 +292,11 @@ impl EngineTable {
             |combination: &Combination| [std::slice::from_ref(&stem), &combination.labels].concat().join(" ");
         let labels_fit =
             combinations.iter().map(labelled).all(|name| check_name(&name).is_ok() && secrets::redact(&name) == name);
+        let named = LineupEntry { name: Some(stem.clone()), ..base.clone() };
+        let base = LineupEntry {
+            varied_from: Some(Arc::new(VariedEntry { base: named, vary: self.vary.to_json() })),
+            ..base.clone()
+        };
         let entry = |(combination, number): (&Combination, u32)| {
             let mut settings = settings.clone();
             settings.args.extend(combination.args.iter().cloned());

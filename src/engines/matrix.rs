@@ -3,7 +3,7 @@
 use std::fmt;
 
 use schemars::JsonSchema;
-use serde::{Deserialize, Deserializer, de};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::secrets;
 use crate::text::count;
@@ -14,7 +14,7 @@ use crate::text::count;
 pub struct Vary(Vec<(String, Vec<VariedValue>)>);
 
 /// `true` gives a flag that takes no value, and `false` leaves the flag out.
-#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a string, a number, true or false")]
 pub enum VariedValue {
     Present(bool),
@@ -45,6 +45,10 @@ impl Vary {
 
     pub fn keys(&self) -> impl Iterator<Item = &str> {
         self.0.iter().map(|(key, _)| key.as_str())
+    }
+
+    pub fn to_json(&self) -> serde_json::Map<String, serde_json::Value> {
+        self.0.iter().map(|(key, values)| (key.clone(), serde_json::json!(values))).collect()
     }
 
     /// The first key changes slowest.

@@ -57,6 +57,7 @@ impl EngineRecord {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct EntryRecord {
+    pub name: Option<String>,
     /// None where it was detected.
     pub kind: Option<String>,
     pub is_attached: bool,
@@ -67,6 +68,8 @@ pub struct EntryRecord {
     pub args: Vec<String>,
     /// Only settings have their values here.
     pub env: BTreeMap<String, String>,
+    /// Each engine of a matrix has the whole `[[engine]]`, before its values were added to `args` and `env`.
+    pub vary: serde_json::Map<String, serde_json::Value>,
     /// None for the default.
     pub ready_timeout_ns: Option<Nanos>,
     pub source: Option<String>,

@@ -131,6 +131,22 @@ fn a_recording_on_a_running_engine_is_repeated() {
 }
 
 #[test]
+fn a_matrix_that_was_run_from_flags_is_repeated() {
+    let scratch = Scratch::new();
+    scratch.write(
+        "l.toml",
+        "[[engine]]\nkind = 'mock'\nargs = ['--ttft', '1ms']\nvary = { --tpot = ['2ms', '1ms'], --hide = [false] }",
+    );
+    scratch.ok("run --lineup l.toml --input-len 20 --output-len 3 --concurrency 2 --num-prompts 2 --percentiles 99.9 --out run");
+    let files = shown(&scratch, "run");
+    let (repeated, original) = (run_in_shell(&saved(&files), &files["Command"]), scratch.json("run/manifest.json"));
+    for key in ["plan_digest", "workloads", "matrices", "mode", "percentiles"] {
+        assert_eq!(repeated[key], original[key], "{key}");
+    }
+    assert_eq!(launch_flags(&repeated), launch_flags(&original));
+}
+
+#[test]
 fn a_trace_is_repeated_with_its_prompt() {
     let scratch = Scratch::new().with_mocks(&[("a", "--ttft 1ms --tpot 1ms")]);
     let prompt = "--it's $(touch planted); `id`";

@@ -6,8 +6,12 @@ use crate::engines::{Deployment, KnownSettings, LaunchSettings, LineupEntry};
 use crate::model::EntryRecord;
 
 pub fn of(entry: &LineupEntry) -> EntryRecord {
+    if let Some(varied) = &entry.varied_from {
+        return EntryRecord { vary: varied.vary.clone(), ..of(&varied.base) };
+    }
     let text = |path: &PathBuf| path.to_string_lossy().into_owned();
     let record = EntryRecord {
+        name: entry.name.clone(),
         kind: entry.kind.as_ref().map(|kind| kind.name.clone()),
         is_authenticated: entry.key.is_some(),
         model: entry.model.clone(),

@@ -29,12 +29,20 @@ pub fn with_own_workloads(manifest: &Manifest, paths: &mut LocalPaths) -> Option
 /// Every flag that changed the workload or named an engine is in the two files.
 pub fn of_workload(manifest: &Manifest, workload_file: &str, has_probes: bool) -> Vec<String> {
     let mut words = Vec::from(["abreast", "run", workload_file, "--lineup", LINEUP_FILE]);
-    if manifest.mode == Mode::Alternate {
-        words.extend(["--mode", "alternate"]);
+    match manifest.mode {
+        Mode::Alternate => words.extend(["--mode", "alternate"]),
+        Mode::Together if !manifest.matrices.is_empty() => words.extend(["--mode", "together"]),
+        Mode::Together => {}
     }
     words.extend(manifest.restarts.then_some("--restart"));
     words.extend(has_probes.then_some("--probe"));
-    words.into_iter().map(String::from).chain(given(&manifest.command, "--threads").flatten()).collect()
+    let mut words: Vec<String> = words.into_iter().map(String::from).collect();
+    words.extend(given(&manifest.command, "--threads").flatten());
+    if !manifest.percentiles.is_empty() {
+        let percentiles: Vec<String> = manifest.percentiles.iter().map(f64::to_string).collect();
+        words.extend(["--percentiles".to_owned(), percentiles.join(",")]);
+    }
+    words
 }
 
 /// Each use of a flag with its value, whether it was written as one word or two.

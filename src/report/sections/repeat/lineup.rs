@@ -24,7 +24,12 @@ pub fn file(run: &Run, paths: &mut LocalPaths) -> LineupText {
     let is_reconstructed = manifest.engines.iter().any(|engine| engine.entry.is_none() && !engine.launches.is_empty());
     let mut lineup =
         LineupText { text: String::new(), programs: Vec::new(), engine_files: Vec::new(), is_reconstructed };
-    let engines: Vec<Keys> = manifest.engines.iter().map(|engine| lineup.engine_table(engine, paths)).collect();
+    let is_in_an_earlier_table = |engine: &EngineRecord| {
+        engine.entry.is_some()
+            && manifest.matrices.iter().any(|names| names.iter().skip(1).any(|name| *name == engine.name))
+    };
+    let engines = manifest.engines.iter().filter(|engine| !is_in_an_earlier_table(engine));
+    let engines: Vec<Keys> = engines.map(|engine| lineup.engine_table(engine, paths)).collect();
     let kv_pool = if is_reconstructed { launch_commands::kv_pool(run) } else { manifest.kv_pool };
     let keys = given([
         ("kv_tokens", json!(if is_reconstructed { launch_commands::kv_tokens(run) } else { manifest.kv_tokens })),
@@ -40,7 +45,7 @@ impl LineupText {
     fn engine_table(&mut self, engine: &EngineRecord, paths: &mut LocalPaths) -> Keys {
         let entry = engine.entry.clone().unwrap_or_else(|| launch_commands::entry(engine));
         let kind = entry.kind.as_deref().map(|kind| self.kind(kind));
-        let mut keys = given([("name", json!(engine.name)), ("kind", json!(kind))]);
+        let mut keys = given([("name", json!(entry.name.as_ref().unwrap_or(&engine.name))), ("kind", json!(kind))]);
         keys.extend(match entry.kind.is_none() || entry.is_attached {
             true => attached(engine),
             false => self.launched(engine, &entry, paths),
@@ -72,11 +77,18 @@ impl LineupText {
         }
         let model = entry.model.as_ref().map(|model| if is_path(model) { paths.name(model) } else { model.clone() });
         let env: Keys = entry.env.iter().map(|(name, value)| (name.clone(), json!(paths.in_word(value)))).collect();
+        let mut vary = entry.vary.clone();
+        for value in vary.values_mut().filter_map(Value::as_array_mut).flatten() {
+            if let Value::String(text) = value {
+                *text = paths.in_word(text);
+            }
+        }
         given([
             ("model", json!(model)),
             ("command", json!(command)),
             ("args", json!(paths.in_words(&entry.args))),
             ("env", json!(env)),
+            ("vary", json!(vary)),
             ("cpus", json!(engine.cpus.as_deref().map(cpu_ranges))),
             ("ready_timeout", json!(entry.ready_timeout_ns.map(Period))),
         ])
