@@ -152,8 +152,10 @@ fn a_trace_is_repeated_with_its_prompt() {
     let prompt = "--it's $(touch planted); `id`";
     Output::of(scratch.command("trace --lineup mocks.toml --out run --prompt").arg(prompt)).exits(0);
     let files = shown(&scratch, "run");
-    let repeated = run_in_shell(&saved(&files), &files["Command"]);
-    assert_eq!(repeated["workloads"][0]["prompts"]["texts"], json!([prompt]));
+    let in_the_file = files["trace.toml"].lines().next().unwrap().strip_prefix("# ").unwrap();
+    for command in [&files["Command"], in_the_file] {
+        assert_eq!(run_in_shell(&saved(&files), command)["workloads"][0]["prompts"]["texts"], json!([prompt]));
+    }
 }
 
 #[test]
@@ -186,6 +188,10 @@ fn the_example_study_shows_the_lineup_that_it_was_run_with_and_its_workloads() {
 
     let mock = scratch.mock("--ttft 1ms --tpot 0s --prefill-per-token 0s");
     let levels = scratch.json("run/manifest.json")["levels"].take();
+    let folder = saved(&files);
+    for experiment in ["greedy", "depth", "exhaustion", "trace"] {
+        folder.ok(&format!("inspect {experiment}.toml"));
+    }
     for experiment in ["scaling", "reuse"] {
         let repeated = run_in_shell(&saved(&files), &format!("abreast run {experiment}.toml --engine {}", mock.url));
         let sent = |levels: &Value| {

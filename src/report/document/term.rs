@@ -33,7 +33,7 @@ impl UnexplainedTerms {
         let mut is_inside_word = false;
         for (at, character) in text.char_indices() {
             let continues_word = is_inside_word && is_word_character(character);
-            is_inside_word = is_word_character(character);
+            is_inside_word = is_word_character(character) || character == '-';
             if continues_word || character.is_whitespace() || character.is_ascii_punctuation() {
                 continue;
             }
@@ -92,7 +92,7 @@ mod tests {
 
     #[test]
     fn part_of_a_word_is_no_use_of_a_term() {
-        let found = names(&mut UnexplainedTerms::new(&TERMS), "update_slot, slotted, p, p9x, top99, é×");
+        let found = names(&mut UnexplainedTerms::new(&TERMS), "update_slot, per-slot, slotted, p, p9x, top99, é×");
         assert_eq!(found, [""; 0]);
     }
 }

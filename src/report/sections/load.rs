@@ -42,7 +42,7 @@ fn per_user_and_total(source: ReportInput) -> Option<String> {
     Some(format!(
         "The speed per user times the users is not the total. For {} at {}, {} × {} is {} tokens/s, and the total is {}. \
          The speed per user is a median, and counts only the time in which an answer is being written. The total also \
-         counts the time in which users wait for a first token, pause, or have finished.",
+         counts the time in which users wait for a first token, pause, or have finished, and it leaves out failed requests.",
         result.engine,
         source.label_on(&result.engine, result.level),
         count(users),

@@ -42,7 +42,7 @@ pub fn entry(engine: &EngineRecord) -> EntryRecord {
     EntryRecord {
         kind: Some(engine.kind.clone()),
         model: model.or(Some(engine.model.clone())),
-        command: (!runs_abreast).then(|| command[..program_end].to_vec()),
+        command: (!runs_abreast && !groups.is_empty()).then(|| command[..program_end].to_vec()),
         args: command[args_start..].to_vec(),
         env: own_variables(&launch, first),
         ..EntryRecord::default()

@@ -126,6 +126,10 @@ fn experiments(findings: &Findings, paths: &mut LocalPaths) -> Block {
 /// A study may send only some of a workload's numbers of users, and the others with another workload.
 fn as_sent(manifest: &Manifest, levels: &[&LevelRecord]) -> Option<Value> {
     let mut workload = manifest.workloads.get(levels.first()?.workload)?.clone();
+    // A trace is planned without the `[arrival]` that a file needs.
+    if let Some(arrival @ Value::Null) = workload.get_mut("arrival").filter(|_| levels[0].recording.is_none()) {
+        *arrival = json!({"users": levels[0].users});
+    }
     let is_search = workload["slo"]["search"] == true;
     if let Some(users) = workload.pointer_mut("/arrival/users").filter(|users| users.is_array() && !is_search) {
         *users = json!(Vec::from_iter(levels.iter().filter_map(|level| level.users)));
