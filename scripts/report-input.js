@@ -75,6 +75,16 @@ async function arrowThroughWaterfall(page, screenshots) {
   return { tips, opened: await page.evaluate(() => opened), tipAfterEscape: await shownTip(page) };
 }
 
+// The address that Enter opens on the last row of the first swim lanes.
+async function openSource(page) {
+  const lanes = page.locator(".scrolls:has(svg a)").first();
+  if ((await lanes.count()) === 0) return null;
+  await page.evaluate(() => (window.open = (address) => (window.source = address)));
+  await lanes.press("End");
+  await lanes.press("Enter");
+  return page.evaluate(() => window.source ?? null);
+}
+
 // What each copy button puts on the clipboard, as pasting shows it.
 async function copyEach(page) {
   const copied = [];
@@ -94,7 +104,8 @@ async function byKeyboard(page, screenshots) {
   await page.reload();
   await recordOpenedRequests(page);
   const tabbed = await tabThrough(page);
-  return { ...tabbed, waterfall: await arrowThroughWaterfall(page, screenshots), copied: await copyEach(page) };
+  const waterfall = await arrowThroughWaterfall(page, screenshots);
+  return { ...tabbed, waterfall, source: await openSource(page), copied: await copyEach(page) };
 }
 
 // Runs in the page. It scrolls each wide table and chart to its end, and reads the names that are still on top.
@@ -127,7 +138,9 @@ async function tapWaterfall(page, screenshots) {
   await screenshot(page, screenshots, "touch");
   const button = page.locator(".tip button");
   if ((await button.count()) > 0) await button.tap();
-  return { ...found, openedByButton: await opened() };
+  found.openedByButton = await opened();
+  await page.touchscreen.tap(x + width / 4, y + height / 2);
+  return { ...found, openedBySecondTap: await opened() };
 }
 
 async function byTouch(page, screenshots) {

@@ -103,7 +103,7 @@ fn the_example_study_reads_without_the_docs() {
     assert!(reuse.contains(">75% reused</text>") && !reuse.contains("75 of 75"));
     let markdown = scratch.read("run/report.md");
     // 16 users of vLLM at 6.81 tokens/s each, against a total of 79.
-    assert_names(&json!(section(&markdown, "How far does")), &["16 × 6.81 is 109", "total is 79"]);
+    assert_names(&json!(section(&markdown, "How far does")), &["16 × 6.81 is about 109", "total is 79"]);
     let paths = json!(section(&markdown, "Where does a request cross"));
     assert_names(&paths, &["none at scaling, greedy, reuse and depth", "accept4, recv and send"]);
     assert!(!markdown.contains(".cache") && !markdown.contains("/tmp"), "{markdown}");
@@ -142,9 +142,13 @@ fn in_a_browser_the_keyboard_and_a_finger_reach_everything() {
     reached.sort();
     assert_eq!(reached, Vec::from_iter((0..5).map(|index| format!("e0.l18.r0.{index}"))));
 
+    let link = keyboard["source"].as_str().unwrap();
+    assert!(link.starts_with("https://github.com/ggml-org/llama.cpp/") && link.contains(".cpp#L"), "{link}");
+
     let tapped = &found["touch"]["waterfall"];
     assert_eq!(first_line(&tapped["tip"]), first_row);
     assert_eq!((&tapped["openedByRow"], &tapped["openedByButton"]), (&json!([]), &json!([first_row])));
+    assert_eq!(tapped["openedBySecondTap"], json!([first_row, first_row]));
     let scrolled = found["touch"]["scrolled"].as_array().unwrap();
     let names = |label: &str| &scrolled.iter().find(|wide| wide["label"] == label).unwrap()["names"];
     assert_eq!(names("Speed in scaling"), &json!(["1 user", "llama.cpp"]));

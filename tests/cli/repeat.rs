@@ -116,11 +116,12 @@ fn a_recording_on_a_running_engine_is_repeated() {
     scratch.write("traffic.csv", "timestamp,input_length,output_length\n0,20,3\n0.01,30,2\n0.02,25,4\n");
     let recording = scratch.path("traffic.csv");
     scratch.ok(&format!(
-        "run {} --engine mine={} --set recording.time_unit=s --set recording.speed=2 --out run",
+        "run {} --engine mine={} --set recording.time_unit=s --set recording.speed=[2,4] --out run",
         recording.display(),
         mock.url
     ));
     assert!(!scratch.read("run/report.html").contains(scratch.path("").to_str().unwrap()));
+    assert!(scratch.read("run/charts/throughput.svg").contains("Replay speed"));
     let files = shown(&scratch, "run");
     let reader = saved(&files);
     std::fs::copy(recording, reader.path("traffic.csv")).unwrap();

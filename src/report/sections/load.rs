@@ -40,7 +40,7 @@ fn per_user_and_total(source: ReportInput) -> Option<String> {
     let (result, users, each, total) =
         speeds.filter(|(_, users, ..)| *users > 1).max_by_key(|(_, users, ..)| *users)?;
     Some(format!(
-        "The speed per user times the users is not the total. For {} at {}, {} × {} is {} tokens/s, and the total is {}. \
+        "The speed per user times the users is not the total. For {} at {}, {} × {} is about {} tokens/s, and the total is {}. \
          The speed per user is a median, and counts only the time in which an answer is being written. The total also \
          counts the time in which users wait for a first token, pause, or have finished, and it leaves out failed requests.",
         result.engine,
@@ -141,7 +141,11 @@ fn trade_off(levels: &Levels) -> Option<Chart> {
     let points = || series.iter().flat_map(|series| &series.points);
     let x = Axis::linear("Total", "tokens/s", points().map(|point| point.x));
     let y = Axis::linear("Each user, p50", "tokens/s", points().flat_map(|point| point.y.extent()).map(|y| y * 1.08));
-    let load = if levels.results.first()?.users.is_some() { "users" } else { "requests a second" };
+    let load = match levels.results.first()? {
+        first if first.users.is_some() => "users",
+        first if first.speed.is_some() => "replay speeds",
+        _ => "requests a second",
+    };
     let caption = format!("Up and to the right is better. The numbers are {load}.");
     (levels.is_sweep() && !series.is_empty()).then(|| {
         Chart::new(

@@ -60,9 +60,12 @@ impl<'a> Levels<'a> {
 
     pub fn load_axis(&self) -> Axis {
         let loads = self.results.iter().copied().filter_map(LevelResult::load);
-        match self.results.iter().any(|result| result.users.is_some()) {
-            true => Axis::of_steps("Users", "", loads),
-            false => Axis::of_steps("Offered load", "requests/s", loads),
+        if self.results.iter().any(|result| result.users.is_some()) {
+            Axis::of_steps("Users", "", loads)
+        } else if self.results.iter().any(|result| result.speed.is_some()) {
+            Axis::of_steps("Replay speed", "×", loads)
+        } else {
+            Axis::of_steps("Offered load", "requests/s", loads)
         }
     }
 

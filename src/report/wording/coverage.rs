@@ -91,7 +91,7 @@ pub fn missing_lines(calls: &[Call], coverage: Option<&Coverage>) -> Option<Stri
                 names(&own)
             ),
             false => "No function has a line, because this build has no debug info and its source folder was not found. \
-                      Build it with -g1, or name the folder as `source` in the lineup."
+                      Build it with -g1, or set source in the lineup to that folder."
                 .into(),
         });
     }
@@ -100,4 +100,40 @@ pub fn missing_lines(calls: &[Call], coverage: Option<&Coverage>) -> Option<Stri
             .push(format!("Calls into a system library have no line in the engine's source: {}.", names(&library)));
     }
     (!sentences.is_empty()).then(|| sentences.join(" "))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Work;
+    use crate::time::Nanos;
+
+    fn call(name: &str, line: Option<u32>) -> Call {
+        Call {
+            name: name.into(),
+            file: Some("server.cpp".into()),
+            line,
+            link: None,
+            pid: 1,
+            tid: 1,
+            process: None,
+            thread: None,
+            stage: Work::Wait,
+            blocks: false,
+            depth: 0,
+            at_ns: Nanos::ZERO,
+            first_ns: Nanos::ZERO,
+            calls: 1,
+            total_ns: Nanos::ZERO,
+        }
+    }
+
+    #[test]
+    fn a_build_without_lines_gets_a_remedy_and_a_single_function_without_one_is_named() {
+        let said = |first, second| missing_lines(&[call("first", first), call("second", second)], None);
+        assert_eq!(said(Some(1), Some(2)), None);
+        assert!(said(None, None).unwrap().contains("-g1"));
+        let one = said(Some(1), None).unwrap();
+        assert!(one.contains("second") && !one.contains("first") && !one.contains("-g1"), "{one}");
+    }
 }

@@ -23,6 +23,7 @@ pub const TERMS: &[Term] = &[
     term("Exhaustion", &["exhaustion"], "the KV cache running out, and the workload that is meant to cause it."),
     term("Trace", &["at trace", "and trace"], "the workload of one request alone, followed through the engine."),
     term("Open loop", &["open loop", "offered load"], "requests arrive at a set rate, however slow the answers are."),
+    term("Replay speed", &["replay speed*"], "how many times as fast as it was recorded the traffic is sent."),
     term("Window", &["window"], "the part of the time under load that is measured."),
     term(
         "Warm-up",
