@@ -24,7 +24,7 @@ pub fn announce(runner: &Runner, levels: Range<usize>) {
     for case in plans.chunk_by(|a, b| std::sync::Arc::ptr_eq(&a.level.workload, &b.level.workload)) {
         runner.say(&what_is_sent(case));
     }
-    runner.say(&format!("{} Ctrl-C keeps what was measured.", how_long(&plans, runner.passes_per_repeat())));
+    runner.say(&format!("{} Ctrl-C keeps what was measured.", how_long(&plans, runner)));
 }
 
 /// `plans` are the levels of one case.
@@ -121,21 +121,22 @@ fn size(plans: &[&LevelPlan]) -> String {
         (None, Some(requests)) => requests,
         (None, None) => "the whole slice".into(),
     };
-    let each = if plans.len() > 1 || workload.slo.search { " a level" } else { "" };
+    let each = if plans.len() > 1 || workload.slo.search { " at each level" } else { "" };
     let warmup =
         if window.warmup.0 > Nanos::ZERO { format!(" after {} of warm-up", window.warmup.0) } else { String::new() };
     let repeats = if window.repeats > 1 { format!(", {} times", window.repeats) } else { String::new() };
     format!("{size}{each}{warmup}{repeats}")
 }
 
-fn how_long(plans: &[&LevelPlan], passes_per_repeat: usize) -> String {
+fn how_long(plans: &[&LevelPlan], runner: &Runner) -> String {
     let requests: Option<u64> =
         plans.iter().map(|plan| plan.demand.is_whole.then_some(plan.demand.requests_in_all_repeats)).sum();
     let requests =
         requests.map_or(String::new(), |requests| format!(", {} for each engine", counted(requests, "request")));
     let duration = plans.iter().try_fold(Nanos::ZERO, |sum, plan| Some(sum + plan.duration()?));
     let duration = duration.map_or("as long as the engines take".into(), |duration| {
-        format!("{}, and the wait for the last answers", duration.times(passes_per_repeat as f64))
+        let launches = if runner.launches_for_each_pass() { "each launch and " } else { "" };
+        format!("{}, and the wait for {launches}the last answers", duration.times(runner.passes_per_repeat() as f64))
     });
     let search = if plans.iter().any(|plan| plan.level.workload.slo.search) { " before the search" } else { "" };
     format!("{}{search}{requests}: {duration}.", counted(plans.len(), "level"))

@@ -182,7 +182,7 @@ impl Lineup {
             if table.vary.is_empty() {
                 entries.push(entry);
             } else {
-                let matrix = table.matrix(&entry, &entries, &document, &key)?;
+                let matrix = table.matrix(&entry, (file.engine.len() > 1).then_some(&entries), &document, &key)?;
                 matrices.push(matrix.iter().filter_map(|entry| entry.name.clone()).collect());
                 entries.extend(matrix);
             }
@@ -261,10 +261,11 @@ impl EngineTable {
     }
 
     /// The entries that `vary` makes of `base`. Each is named after its values, or numbered if that is too long.
+    /// `earlier` is None if this is the lineup's only table, whose kind the names then need not repeat.
     fn matrix(
         &self,
         base: &LineupEntry,
-        earlier: &[LineupEntry],
+        earlier: Option<&[LineupEntry]>,
         document: &Document,
         table: &str,
     ) -> Result<Vec<LineupEntry>> {
@@ -285,11 +286,17 @@ impl EngineTable {
             );
         }
         let is_taken = |name: &str| {
-            earlier.iter().filter_map(|entry| entry.name.as_deref()).any(|other| other.split(' ').next() == Some(name))
+            earlier
+                .into_iter()
+                .flatten()
+                .filter_map(|entry| entry.name.as_deref())
+                .any(|other| other.split(' ').next() == Some(name))
         };
         let stem = base.name.clone().unwrap_or_else(|| unused_name(&kind.name, is_taken));
-        let labelled =
-            |combination: &Combination| [std::slice::from_ref(&stem), &combination.labels].concat().join(" ");
+        let labelled = |Combination { labels, .. }: &Combination| {
+            let needs_stem = earlier.is_some() || base.name.is_some() || labels.is_empty();
+            needs_stem.then_some(&stem).into_iter().chain(labels).map(String::as_str).collect::<Vec<_>>().join(" ")
+        };
         let labels_fit =
             combinations.iter().map(labelled).all(|name| check_name(&name).is_ok() && secrets::redact(&name) == name);
         let named = LineupEntry { name: Some(stem.clone()), ..base.clone() };

@@ -78,7 +78,12 @@ struct Memo {
 
 impl Findings {
     /// Reads the run's tokens and spans, which is all that can fail.
-    pub fn of(run: Run) -> Result<Findings> {
+    pub fn of(mut run: Run) -> Result<Findings> {
+        // Nothing is known of a matrix's entry that never started, and it would make every comparison unknown.
+        let is_unplayed =
+            |name: &str| run.manifest.is_in_a_matrix(name) && run.passes.iter().all(|pass| *pass.engine != *name);
+        let played = run.manifest.engines.iter().filter(|engine| !is_unplayed(&engine.name));
+        run.manifest.engines = played.cloned().collect();
         let measurements = results::measure(&run)?;
         let probes = ProbeFindings::of(&run)?;
         Ok(Findings { run, measurements, probes, memo: Memo::default() })

@@ -17,6 +17,8 @@ use crate::error::Result;
 use crate::model::{CountSource, Metric, Outcome, PassRow, RequestRow, Run, Slo};
 use crate::time::Nanos;
 
+const NOTABLE_EDGE_ERROR: f64 = 0.05;
+
 #[derive(Clone, Debug, Serialize)]
 pub struct LevelResult {
     pub engine: String,
@@ -76,6 +78,11 @@ impl LevelResult {
     pub fn edge_error(&self) -> f64 {
         let ratio = self.spread_output_tokens_per_s.zip(self.throughput()).map(|(spread, counted)| spread / counted);
         ratio.filter(|ratio| ratio.is_normal()).map_or(0.0, f64::ln)
+    }
+
+    /// Only in a closed loop, whose throughput is its result. In an open loop, throughput follows the arrivals.
+    pub fn depends_on_edges(&self) -> bool {
+        self.users.is_some() && self.edge_error().abs() >= NOTABLE_EDGE_ERROR
     }
 
     /// Whether its queue kept growing because the engine could not serve the load.

@@ -255,7 +255,7 @@ impl About {
 
     /// Whether all engines are settings of one `[[engine]]`, so that they differ on purpose.
     pub fn is_one_matrix(&self) -> bool {
-        matches!(&self.matrices[..], [names] if names.len() == self.engines.len())
+        matches!(&self.matrices[..], [names] if self.engines.iter().all(|engine| names.contains(&engine.name)))
     }
 
     /// Each level's place when the levels of each case are in order of load. A search plays them in another order.

@@ -138,7 +138,8 @@ impl Runner {
             request.is_ok() || (request.outcome == Outcome::Cancelled && request.planned_cancel_tokens.is_some())
         };
         let any_served = run.requests.iter().any(was_served);
-        for (engine, handle) in run.manifest.engines.iter().zip(&self.handles) {
+        for handle in &self.handles {
+            let engine = &handle.record;
             if any_served && run.manifest.is_in_a_matrix(&engine.name) {
                 continue;
             }

@@ -190,7 +190,13 @@ impl Runner {
     }
 
     pub fn passes_per_repeat(&self) -> usize {
-        if self.manifest.mode == Mode::Alternate { self.handles.len() } else { 1 }
+        let engines = self.handles.iter().filter(|handle| handle.failure.is_none());
+        if self.manifest.mode == Mode::Alternate { engines.count() } else { 1 }
+    }
+
+    pub fn launches_for_each_pass(&self) -> bool {
+        let has_launches = self.handles.iter().any(|handle| !handle.record.launches.is_empty());
+        has_launches && (self.manifest.restarts || self.is_exclusive())
     }
 
     /// Whether this repeat was finished before the run was resumed.

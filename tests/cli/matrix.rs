@@ -18,7 +18,7 @@ fn each_combination_runs_alone_and_the_winners_command_is_printed() {
     let names = ["150ms hide=false", "150ms hide=cached", "1ms hide=false", "1ms hide=cached"];
     assert_eq!(
         column(manifest["engines"].as_array().unwrap(), "name"),
-        json!(names.map(|name| format!("mock tpot={name}")))
+        json!(names.map(|name| format!("tpot={name}")))
     );
     let mut passes = scratch.table("run/passes.parquet");
     passes.sort_by_key(|pass| int(&pass["start_ns"]));
@@ -42,8 +42,13 @@ fn a_matrix_fails_its_gate_only_if_no_entry_meets_the_slo() {
 fn a_setting_that_does_not_start_is_named_and_the_others_are_measured() {
     let scratch = with_matrix("{ --tpot = ['soon', '1ms', '2ms'] }");
     scratch.ok("run w.toml --lineup l.toml --out run --set slo.ttft=1h");
-    scratch.assert_warning("uncontrolled", &["mock tpot=soon", "not a duration"]);
-    assert_eq!(scratch.found("ranking")[0]["entries"].as_array().unwrap().len(), 2);
+    scratch.assert_warning("uncontrolled", &["tpot=soon", "not a duration"]);
+    let entries = scratch.found("ranking")[0]["entries"].take();
+    let mut settings: Vec<String> =
+        entries.as_array().unwrap().iter().map(|entry| entry["settings"].to_string()).collect();
+    settings.sort();
+    assert_eq!(settings, [r#"["--tpot 1ms"]"#, r#"["--tpot 2ms"]"#]);
+    assert_eq!(scratch.warning("approximate_lengths"), None);
     with_matrix("{ --tpot = ['soon', 'late'] }").run("run w.toml --lineup l.toml").exits(3).says("not a duration");
 }
 

@@ -40,7 +40,9 @@ impl<'a> Matching<'a> {
         mut new_levels: Vec<MeasuredLevel<'a>>,
     ) -> Matching<'a> {
         let engines = partners(&old.engines, &new.engines, |engine| engine.name.clone());
-        let levels = matching_levels(old, new);
+        let mut levels = matching_levels(old, new);
+        let place = new.order_by_load();
+        levels.sort_by_key(|(_, level)| place(*level as u32));
         let (mut pairs, mut unmatched) = (Vec::new(), Vec::new());
         for (old_level, new_level) in levels.iter().copied() {
             for (old_engine, new_engine) in engines.iter().copied() {
@@ -64,10 +66,13 @@ impl<'a> Matching<'a> {
             }
         }
         for (candidates, reason) in [(old_levels, Absence::OnlyBefore), (new_levels, Absence::OnlyAfter)] {
+            // A matrix's entry that did not start is planned, and is not among the engines.
+            let is_lost =
+                |name: &str| reason == Absence::OnlyBefore && new.is_in_a_matrix(name) && new.engine(name).is_none();
             let alone = |measured: MeasuredLevel| Unmatched {
                 engine: measured.result.engine.clone(),
                 label: measured.result.label.clone(),
-                reason,
+                reason: if is_lost(&measured.result.engine) { Absence::LostAfter } else { reason },
             };
             unmatched.extend(candidates.into_iter().map(alone));
         }

@@ -6,8 +6,6 @@ use crate::findings::drift::Drift;
 use crate::findings::results::LevelResult;
 use crate::model::{EngineRecord, LevelRole, Run};
 
-const NOTABLE_EDGE_ERROR: f64 = 0.05;
-
 pub fn find(run: &Run, engine: &EngineRecord, results: &[LevelResult], drift: &[Drift]) -> Vec<Warning> {
     let own = results.iter().filter(|result| result.engine == engine.name);
     let judged = own.filter(|result| run.manifest.role(result.level) != LevelRole::Overload);
@@ -43,10 +41,8 @@ fn still_filling(results: &[&LevelResult]) -> Option<Warning> {
     (!filling.is_empty()).then(|| warning_at(&filling, Problem::StillFilling))
 }
 
-/// Only for a closed loop, whose throughput is its result. In an open loop, throughput follows the arrivals.
 fn window_edges(results: &[&LevelResult]) -> Option<Warning> {
-    let is_affected = |result: &&LevelResult| result.users.is_some() && result.edge_error().abs() >= NOTABLE_EDGE_ERROR;
-    let affected: Vec<&LevelResult> = results.iter().copied().filter(is_affected).collect();
+    let affected: Vec<&LevelResult> = results.iter().copied().filter(|result| result.depends_on_edges()).collect();
     let worst = affected.iter().max_by(|a, b| a.edge_error().abs().total_cmp(&b.edge_error().abs()))?;
     let (counted, spread) = worst.throughput().zip(worst.spread_output_tokens_per_s)?;
     Some(warning_at(&affected, Problem::WindowEdges { level: worst.level, counted, spread }))

@@ -6,10 +6,10 @@ use crate::findings::fairness::{CheckStatus, FairnessCheck};
 use crate::model::{LevelRole, Manifest, Mode};
 use crate::report::document::{Block, Cell, Document, Section, Table, Tone};
 use crate::report::render::markdown;
-use crate::report::sections::{method, notes, tables};
-use crate::report::wording::answers::{Question, winning_commands};
+use crate::report::sections::{extras, method, notes, tables};
+use crate::report::wording::answers::Question;
 use crate::report::wording::fairness::unfairness;
-use crate::text::listed;
+use crate::text::{counted, listed};
 
 /// A study's verdict, and then its evidence.
 const QUESTIONS_OF_A_STUDY: [Question; 10] = [
@@ -29,6 +29,8 @@ const QUESTIONS_OF_A_STUDY: [Question; 10] = [
 const VERDICT_OF_A_RUN: [Question; 3] = [Question::Ranking, Question::Capacity, Question::Scaling];
 const OTHER_QUESTIONS_OF_A_RUN: [Question; 4] =
     [Question::Greedy, Question::Reuse, Question::Exhaustion, Question::Depth];
+
+const MAX_NAMED_ENGINES: usize = 4;
 
 const UNFAIR: &str = "This contest is unfair, for the reasons in the warnings below.";
 
@@ -75,12 +77,7 @@ fn plain_run(findings: &Findings) -> Vec<Section> {
 
 fn answered(question: Question, findings: &Findings, with_tables: bool) -> Option<Section> {
     let answer = question.answer_beside_warnings(findings)?;
-    let mut blocks = Vec::new();
-    if question == Question::Ranking {
-        for (introduction, command) in winning_commands(findings) {
-            blocks.extend([Block::Text(introduction), Block::Verbatim(command)]);
-        }
-    }
+    let mut blocks = if question == Question::Ranking { extras::winners(findings) } else { Vec::new() };
     if with_tables {
         blocks.extend(tables::of(question, findings).into_iter().map(|table| table_block(question, table)));
     }
@@ -104,7 +101,11 @@ fn fairness(findings: &Findings) -> Vec<Block> {
 }
 
 fn title(manifest: &Manifest) -> String {
-    let engines = listed(manifest.engines.iter().map(|engine| &engine.name));
+    let engines = match &manifest.engines[..] {
+        all @ [first, ..] if manifest.is_one_matrix() => format!("{} of {}", counted(all.len(), "setting"), first.kind),
+        all if all.len() > MAX_NAMED_ENGINES => counted(all.len(), "engine"),
+        all => listed(all.iter().map(|engine| &engine.name)),
+    };
     let mode = match manifest.mode {
         _ if manifest.engines.len() < 2 => "",
         Mode::Together => ", at the same time",

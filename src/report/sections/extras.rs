@@ -2,6 +2,7 @@
 
 use super::input::ReportInput;
 use super::readings::{Levels, of_estimate, plain};
+use crate::findings::Findings;
 use crate::findings::cold_start::{ColdStart, TtftSplit};
 use crate::findings::depth::{Depth, MeanAndSd};
 use crate::findings::ranking::Ranking;
@@ -9,6 +10,7 @@ use crate::findings::sweep::Sweep;
 use crate::findings::{Basis, LevelResult};
 use crate::report::chart::{Axis, Bar, Bars, Chart, Group, Key, Lines, Part, PlottedValue, Point, Swatch};
 use crate::report::document::Block;
+use crate::report::wording::answers::winning_commands;
 use crate::text::{count, counted, figure};
 
 /// Of the first prompt length, answer length and number of users. The table has the others.
@@ -110,9 +112,14 @@ pub fn ranking(source: ReportInput) -> Vec<Block> {
     };
     let bars = bars("Speed", "×", source.findings.ranking().iter().map(group).collect());
     let caption = "Over all levels. Those that the data cannot tell apart share a rank.";
-    Vec::from_iter(Block::charts(
-        bars.map(|bars| Chart::new("ranking", "Speed relative to the first in rank", caption, bars.draw())),
-    ))
+    let chart = bars.map(|bars| Chart::new("ranking", "Speed relative to the first in rank", caption, bars.draw()));
+    winners(source.findings).into_iter().chain(Block::charts(chart)).collect()
+}
+
+/// The command line of each ranking's first entry.
+pub fn winners(findings: &Findings) -> Vec<Block> {
+    let blocks = |(introduction, command)| [Block::Text(introduction), Block::Verbatim(command)];
+    winning_commands(findings).into_iter().flat_map(blocks).collect()
 }
 
 pub fn capacity(source: ReportInput) -> Vec<Block> {

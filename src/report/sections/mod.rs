@@ -1,7 +1,7 @@
 //! The sections of a run's report, with their charts and tables. They choose and arrange findings, and find nothing.
 
 mod cache;
-mod extras;
+pub mod extras;
 mod input;
 mod latency;
 mod load;

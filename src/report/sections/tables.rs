@@ -28,11 +28,18 @@ pub fn of(question: Question, findings: &Findings) -> Vec<Table> {
         Question::Exhaustion => vec![exhaustion(run, findings)],
         Question::Depth => vec![depth(run, findings)],
         Question::ColdStart => vec![cold_start(findings)],
-        Question::Ranking => findings.ranking().iter().map(ranking).collect(),
+        Question::Ranking => findings.ranking().iter().map(|found| ranking(run, found)).collect(),
         Question::Capacity => vec![capacity(run, findings)],
         Question::Choice => Vec::new(),
     };
     tables.into_iter().filter(|table| !table.rows.is_empty()).collect()
+}
+
+fn by_load<'a, T>(run: &Run, findings: &'a [T], level: fn(&T) -> u32) -> std::vec::IntoIter<&'a T> {
+    let place = run.manifest.order_by_load();
+    let mut sorted: Vec<&T> = findings.iter().collect();
+    sorted.sort_by_key(|finding| place(level(finding)));
+    sorted.into_iter()
 }
 
 fn or_none(cell: Option<String>) -> String {
@@ -188,7 +195,7 @@ fn reuse(run: &Run, findings: &Findings) -> Table {
     let table = table
         .figures(causes)
         .figures(["TTFT p50 ms", "Saved ms"])
-        .with_rows(findings.reuse().iter().map(row))
+        .with_rows(by_load(run, findings.reuse(), |result| result.level).map(row))
         .without_empty_columns();
     table.with_note(
         "Shares of the prompt tokens; after the actual reuse come the causes of what it missed. Saved is the time that \
@@ -225,7 +232,7 @@ fn exhaustion(run: &Run, findings: &Findings) -> Table {
         .figures(["Demand", "Peak use"])
         .text(["Requests hit"])
         .figures(["Held up s", "Lost tokens", "Good tokens/s"])
-        .with_rows(findings.kv_exhaustion().iter().map(row));
+        .with_rows(by_load(run, findings.kv_exhaustion(), |found| found.level).map(row));
     table.with_note(
         "Demand and use are shares of the KV cache; ~ is derived. Held up is the time that requests were queued or \
          preempted. Lost tokens were planned and not delivered. Good tokens are those of whole answers.",
@@ -293,7 +300,7 @@ fn cold_start(findings: &Findings) -> Table {
         )
 }
 
-fn ranking(ranking: &Ranking) -> Table {
+fn ranking(run: &Run, ranking: &Ranking) -> Table {
     let rows = ranking.entries.iter().enumerate().map(|(position, entry)| {
         let speed = if position == 0 { "1×".into() } else { or_none(entry.relative_speed.as_ref().map(times)) };
         let latency =
@@ -306,7 +313,12 @@ fn ranking(ranking: &Ranking) -> Table {
             latency(Latency::Ttft),
             latency(Latency::Tpot),
             behind_by,
-            entry.settings.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "),
+            // The name of a matrix's entry has its settings in it.
+            if entry.engine.contains('=') && run.manifest.is_one_matrix() {
+                String::new()
+            } else {
+                entry.settings.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
+            },
         ]
     });
     let speed = if ranking.by_latency { "1 ÷ the end-to-end time" } else { "throughput" };

@@ -79,6 +79,9 @@ pub fn times(ratio: &Estimate) -> String {
 
 /// As in " at 4 users". Nothing where they are all of the run's levels, or none.
 pub fn at_levels(levels: &[u32], manifest: &Manifest) -> String {
+    let mut levels = levels.to_vec();
+    let place = manifest.order_by_load();
+    levels.sort_by_key(|level| place(*level));
     let labels = levels.iter().filter_map(|level| manifest.level(*level)).map(|level| &*level.label);
     match levels.len() {
         count if count == 0 || count == manifest.levels.len() => String::new(),

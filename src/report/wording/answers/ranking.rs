@@ -18,6 +18,8 @@ pub fn write(writer: &mut AnswerWriter) {
         let first = &ranking.entries[0].engine;
         let heaviest = writer.findings.result(first, ranking.entries[0].level);
         writer.say_all(heaviest.map(|result| speed_of(writer, result)));
+        // A name that lists settings would make these sentences too long to read.
+        let first = if writer.run.manifest.is_in_a_matrix(first) { "the first" } else { first };
         for entry in &ranking.entries[1..] {
             if entry.verdict != Verdict::Equal {
                 writer.say(format!("{} {}{}.", name(entry), verdict_clause(entry, first), latency_gaps(entry, first)));

@@ -40,7 +40,10 @@ pub fn speed_of(writer: &AnswerWriter, result: &LevelResult) -> String {
     let median = |latency: Latency| Some(format!("{} of {} ms", latency.name(), figure(latency.median_ms(result)?)));
     let medians = listed([Latency::Ttft, Latency::Tpot].into_iter().filter_map(median));
     let medians = if medians.is_empty() { medians } else { format!(", with a median {medians}") };
-    format!("{at}, {engine} writes {} tokens/s in total{medians}.", figure(result.throughput().unwrap_or(0.0)))
+    let spread = result.spread_output_tokens_per_s.filter(|_| result.depends_on_edges());
+    let doubt =
+        spread.map_or(String::new(), |spread| format!(" (or {}: the window is too short to tell)", figure(spread)));
+    format!("{at}, {engine} writes {} tokens/s in total{doubt}{medians}.", figure(result.throughput().unwrap_or(0.0)))
 }
 
 fn at_load(writer: &AnswerWriter, level: u32) -> String {
@@ -136,7 +139,8 @@ fn knee(writer: &AnswerWriter, scaling: &Scaling, curve: &ThroughputCurve) -> Op
     }
     Some(match curve.saturation {
         Saturation::Knee { level } => {
-            let has_fallen = heaviest.throughput() < Some(KNEE_SHARE * best_unstalled);
+            // A window that is short beside the requests can make a fall up.
+            let has_fallen = heaviest.throughput() < Some(KNEE_SHARE * best_unstalled) && !heaviest.depends_on_edges();
             let fall = if has_fallen { format!(" It falls to {}.", speed_at(heaviest)) } else { String::new() };
             let (knee, share) = (writer.load(level), percent(KNEE_SHARE));
             format!("{engine}'s knee is at {knee}, where it has at least {share} of its best, {best} tokens/s.{fall}")
