@@ -93,7 +93,8 @@ pub fn redact_command(words: &[String]) -> Vec<String> {
                 *seen += 1;
                 redact_named("key", word)
             }
-            (_, Some((name, value))) if is_secret_name(name) || name.starts_with("request.headers") => {
+            (_, Some(("--set", setting))) => format!("--set={}", redact_command(&[setting.to_owned()]).concat()),
+            (_, Some((name, value))) if is_secret_name(name) || sets_headers(name, value) => {
                 format!("{name}={}", redact_named("key", value.trim_matches(['"', '\''])))
             }
             _ => {
@@ -103,6 +104,14 @@ pub fn redact_command(words: &[String]) -> Vec<String> {
         }
     };
     words.iter().map(redact_word).collect()
+}
+
+/// Whether a `--set` gives the value of a header, under any spelling of its key, as in a study's
+/// `scaling.request.headers.X=…` or in `request={headers={…}}`.
+fn sets_headers(key: &str, value: &str) -> bool {
+    let (key, value) = (key.to_lowercase(), value.to_lowercase());
+    key.contains("request")
+        && (key.contains("headers") || (key.trim().ends_with("request") && value.contains("headers")))
 }
 
 /// At most `max_chars` characters of text from outside. It is redacted before it is cut, since part of a key would not
@@ -151,6 +160,11 @@ mod tests {
         let shown = |line: &str| redact_command(&line.split(' ').map(String::from).collect::<Vec<_>>()).join(" ");
         assert_eq!(shown("--api-key k1 k2 -t 1 -hft k3"), "--api-key [redacted] [redacted] -t 1 -hft [redacted]");
         assert_eq!(shown("--engine a=me:pw@box:80?key=k"), "--engine a=[redacted]@box:80?key=[redacted]");
+        for setting in
+            ["scaling.request.headers.X-Team=t1", "Request.Headers={X='t2'}", "--set=request={headers={X='t3'}}"]
+        {
+            assert!(shown(setting).ends_with("=[redacted]"), "{setting}");
+        }
         let harmless = "--prefill-per-token 0.05ms run org/image:1@sha256:ab";
         assert_eq!(shown(harmless), harmless);
     }

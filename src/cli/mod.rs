@@ -54,7 +54,7 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Benchmark one or more engines, with fixed lengths, a workload or a recording
-    Run(run::Arguments),
+    Run(Box<run::Arguments>),
     /// Answer the four questions in one report: scaling, prefix reuse, the request's path and KV exhaustion
     Study(study::Arguments),
     /// Follow one chat request through each engine's source: functions, threads and hand-offs
@@ -64,7 +64,7 @@ enum Command {
     /// Start an engine with probes in it, for `trace` and `run --probe` to attach to
     Probe(probe::Arguments),
     /// Show what a workload or a recording would send, without any engine
-    Inspect(inspect::Arguments),
+    Inspect(Box<inspect::Arguments>),
     /// Rebuild everything derived from a run; this also recovers a crashed one, and merges shards
     Report(report::Arguments),
     /// Serve a run's report on loopback, with its timeline one click from Perfetto
@@ -108,7 +108,7 @@ pub fn main() -> u8 {
 
 fn execute(command: Command) -> Result<Done> {
     match command {
-        Command::Run(arguments) => run::main(arguments),
+        Command::Run(arguments) => run::main(*arguments),
         Command::Study(arguments) => study::main(arguments),
         Command::Trace(arguments) => trace::main(arguments),
         Command::Explain(arguments) => explain::main(&arguments),

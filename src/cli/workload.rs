@@ -51,6 +51,9 @@ pub struct WorkloadFlags {
     bench: BenchFlags,
 }
 
+/// At most one of the two is given.
+type LoadFlags<'a> = (Option<Sweep<u32>>, Option<&'a Sweep<f64>>);
+
 fn tokens() -> clap::builder::RangedI64ValueParser<Tokens> {
     clap::value_parser!(Tokens).range(1..=i64::from(MAX_TOKENS))
 }
@@ -92,7 +95,7 @@ impl WorkloadFlags {
     }
 
     /// As in vllm bench, an infinite rate sends as fast as the concurrency allows, and without one all prompts at once.
-    fn concurrency_or_rate(&self, is_default_workload: bool) -> Result<(Option<Sweep<u32>>, Option<&Sweep<f64>>)> {
+    fn concurrency_or_rate(&self, is_default_workload: bool) -> Result<LoadFlags<'_>> {
         let is_infinite = self.rate.as_ref().is_some_and(|rate| rate.values() == [f64::INFINITY]);
         let rate = self.rate.as_ref().filter(|_| !is_infinite);
         let sets_load = |setting: &String| {

@@ -299,7 +299,7 @@ impl EngineTable {
         };
         let labels_fit =
             combinations.iter().map(labelled).all(|name| check_name(&name).is_ok() && secrets::redact(&name) == name);
-        let named = LineupEntry { name: Some(stem.clone()), ..base.clone() };
+        let named = LineupEntry { name: earlier.map(|_| stem.clone()).or(base.name.clone()), ..base.clone() };
         let base = LineupEntry {
             varied_from: Some(Arc::new(VariedEntry { base: named, vary: self.vary.to_json() })),
             ..base.clone()

@@ -136,7 +136,7 @@ fn a_matrix_that_was_run_from_flags_is_repeated() {
     let scratch = Scratch::new();
     scratch.write(
         "l.toml",
-        "[[engine]]\nkind = 'mock'\nargs = ['--ttft', '1ms']\nvary = { --tpot = ['2ms', '1ms'], --hide = [false] }",
+        "[[engine]]\nkind = 'mock'\nargs = ['--ttft', '1ms']\nvary = { --tpot = ['never starts', '2ms', '1ms'], --hide = [false] }",
     );
     scratch.ok("run --lineup l.toml --input-len 20 --output-len 3 --concurrency 2 --num-prompts 2 --percentiles 99.9 --out run");
     let files = shown(&scratch, "run");

@@ -64,8 +64,8 @@ fn study(findings: &Findings) -> Vec<Section> {
 }
 
 fn plain_run(findings: &Findings) -> Vec<Section> {
-    // A ranking of many says in one line for each what the pairs would say in several.
-    let is_ranked = findings.run.manifest.engines.len() > 2 && !findings.ranking().is_empty();
+    // A matrix's ranking says in one sentence for each entry what the pairs would say in several.
+    let is_ranked = !findings.run.manifest.matrices.is_empty() && !findings.ranking().is_empty();
     let verdict = VERDICT_OF_A_RUN.into_iter().filter(|question| !(is_ranked && *question == Question::Scaling));
     let mut sections: Vec<Section> =
         verdict.filter_map(|question| answered(question, findings, question == Question::Ranking)).collect();

@@ -25,8 +25,9 @@ pub fn file(run: &Run, paths: &mut LocalPaths) -> LineupText {
     let mut lineup =
         LineupText { text: String::new(), programs: Vec::new(), engine_files: Vec::new(), is_reconstructed };
     let is_in_an_earlier_table = |engine: &EngineRecord| {
-        engine.entry.is_some()
-            && manifest.matrices.iter().any(|names| names.iter().skip(1).any(|name| *name == engine.name))
+        let matrix = manifest.matrices.iter().find(|names| names.contains(&engine.name));
+        let first = matrix.and_then(|names| names.iter().find(|name| manifest.engine(name).is_some()));
+        engine.entry.is_some() && first.is_some_and(|first| *first != engine.name)
     };
     let engines = manifest.engines.iter().filter(|engine| !is_in_an_earlier_table(engine));
     let engines: Vec<Keys> = engines.map(|engine| lineup.engine_table(engine, paths)).collect();
@@ -45,7 +46,8 @@ impl LineupText {
     fn engine_table(&mut self, engine: &EngineRecord, paths: &mut LocalPaths) -> Keys {
         let entry = engine.entry.clone().unwrap_or_else(|| launch_commands::entry(engine));
         let kind = entry.kind.as_deref().map(|kind| self.kind(kind));
-        let mut keys = given([("name", json!(entry.name.as_ref().unwrap_or(&engine.name))), ("kind", json!(kind))]);
+        let name = entry.name.as_ref().or(entry.vary.is_empty().then_some(&engine.name));
+        let mut keys = given([("name", json!(name)), ("kind", json!(kind))]);
         keys.extend(match entry.kind.is_none() || entry.is_attached {
             true => attached(engine),
             false => self.launched(engine, &entry, paths),
