@@ -8,9 +8,15 @@ use std::sync::Arc;
 
 const CHUNK_ITEMS: usize = 16;
 
-/// An immutable list: a chain of full chunks, which other lists may share, and then the remaining items.
+/// The first turns of conversations all differ, so the pool forgets its short lists when it has this many.
+const MAX_SHORT_LISTS: usize = 1 << 14;
+
+/// An immutable list. It takes one word, since every request's row has two, and they are often empty.
 #[derive(Clone)]
-pub struct SharedList<T> {
+pub struct SharedList<T>(Option<Arc<ListEnd<T>>>);
+
+/// A chain of full chunks, which other lists may share, and then the remaining items.
+struct ListEnd<T> {
     last_chunk: Option<Arc<ListChunk<T>>>,
     remainder: Box<[T]>,
 }
@@ -22,22 +28,23 @@ struct ListChunk<T> {
 
 impl<T> SharedList<T> {
     pub fn iter(&self) -> impl Iterator<Item = &T> + Clone {
-        let newest_first = std::iter::successors(self.last_chunk.as_deref(), |chunk| chunk.previous.as_deref());
+        let last_chunk = self.0.as_ref().and_then(|end| end.last_chunk.as_deref());
+        let newest_first = std::iter::successors(last_chunk, |chunk| chunk.previous.as_deref());
         let chunks: Vec<&ListChunk<T>> = newest_first.collect();
-        chunks.into_iter().rev().flat_map(|chunk| &chunk.items).chain(&self.remainder)
+        chunks.into_iter().rev().flat_map(|chunk| &chunk.items).chain(self.0.iter().flat_map(|end| &end.remainder))
     }
 }
 
 impl<T> Default for SharedList<T> {
     fn default() -> Self {
-        SharedList { last_chunk: None, remainder: Box::default() }
+        SharedList(None)
     }
 }
 
 /// A list that shares nothing.
 impl<T> From<Vec<T>> for SharedList<T> {
     fn from(items: Vec<T>) -> Self {
-        SharedList { last_chunk: None, remainder: items.into() }
+        SharedList((!items.is_empty()).then(|| Arc::new(ListEnd { last_chunk: None, remainder: items.into() })))
     }
 }
 
@@ -67,22 +74,39 @@ impl<T> Drop for ListChunk<T> {
 pub struct ListPool<T> {
     /// By the address of the previous chunk and a hash of the items.
     chunks: HashMap<(usize, u64), Arc<ListChunk<T>>>,
+    /// Lists shorter than a chunk, by a hash of their items. All requests with one shared prefix have the same.
+    short_lists: HashMap<u64, SharedList<T>>,
 }
 
 impl<T> Default for ListPool<T> {
     fn default() -> Self {
-        ListPool { chunks: HashMap::new() }
+        ListPool { chunks: HashMap::new(), short_lists: HashMap::new() }
     }
 }
 
 impl<T: Copy + Eq + Hash> ListPool<T> {
     pub fn list(&mut self, items: &[T]) -> SharedList<T> {
         let (full_chunks, remainder) = items.as_chunks();
+        if full_chunks.is_empty() {
+            return self.short_list(items);
+        }
         let mut last_chunk = None;
         for items in full_chunks {
             last_chunk = Some(self.chunk(last_chunk, items));
         }
-        SharedList { last_chunk, remainder: remainder.into() }
+        SharedList(Some(Arc::new(ListEnd { last_chunk, remainder: remainder.into() })))
+    }
+
+    fn short_list(&mut self, items: &[T]) -> SharedList<T> {
+        if self.short_lists.len() == MAX_SHORT_LISTS {
+            self.short_lists.clear();
+        }
+        let key = self.short_lists.hasher().hash_one(items);
+        let pooled = self.short_lists.entry(key).or_default();
+        if !pooled.iter().eq(items) {
+            *pooled = items.to_vec().into();
+        }
+        pooled.clone()
     }
 
     fn chunk(&mut self, previous: Option<Arc<ListChunk<T>>>, items: &[T; CHUNK_ITEMS]) -> Arc<ListChunk<T>> {

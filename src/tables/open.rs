@@ -77,7 +77,7 @@ pub fn scan_requests(folder: &Folder, mut visit: impl FnMut(&RequestRow)) -> Res
 }
 
 fn read_metrics(folder: &Folder, filter: &ReadFilter) -> Result<MetricStore> {
-    // The engines' own names for their series are not filter of a run in memory.
+    // The engines' own names for their series are not part of a run in memory.
     let columns = ["engine", "time_ns", "name", "labels", "value", "increase", "rate"];
     let mut metrics = MetricStore::default();
     read_some_batches(folder, &ReadFilter { columns: Some(&columns), ..*filter }, |rows: &mut Vec<MetricRow>| {

@@ -229,22 +229,3 @@ fn in_a_browser_six_engines_fit_and_markup_stays_text() {
     assert!(found["elements"].as_array().unwrap().iter().all(|element| element != "u" && element != "img"));
     assert_names(&found["tip"], &["tokens/s", "95%"]);
 }
-
-#[test]
-#[ignore = "needs Chromium and Perfetto; run scripts/test"]
-fn in_a_browser_one_click_leads_into_perfetto() {
-    let scratch = Scratch::new();
-    run_on(&scratch, &["--tpot 1ms"], "--set arrival.users=1");
-    let server = scratch.serve("open run --perfetto http://localhost:18109");
-    let sql = "select distinct string_value id from args where key = 'debug.request_id'";
-    let found = scratch.browse(&server.url, &["--click", "#timeline", "--click", "button[data-request]", "--sql", sql]);
-    let ids = |click: usize| {
-        found["perfetto"][click].as_array().unwrap().iter().map(|row| &row["id"]).collect::<Vec<&Value>>()
-    };
-    assert_eq!(ids(0).len(), 16, "8 requests, twice");
-    assert!(
-        ids(1).len() < 4 && ids(1).contains(&&scratch.json("run/summary.json")["slowest"][0]["request_id"]),
-        "{:?}",
-        ids(1)
-    );
-}

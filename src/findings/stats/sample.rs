@@ -1,11 +1,13 @@
 //! Percentiles of a series of latencies, with intervals that allow for correlation between consecutive values.
 
+use std::cmp::Ordering;
+
 use serde::Serialize;
 
 use super::{Z_95, sectioning_margin};
 
 /// Up to this many values are kept, so their percentiles are exact. Beyond that they are binned.
-const MAX_EXACT_SAMPLES: u64 = 1 << 21;
+const MAX_EXACT_SAMPLES: u64 = 1 << 20;
 
 /// Bins keep this many bits of a float's fraction, so a binned value is within 0.05%.
 const BIN_BITS: u32 = 10;
@@ -108,10 +110,15 @@ impl Sample {
         if section >= self.sections.len() {
             self.sections.resize_with(section + 1, Values::default);
         }
-        self.sections[section].exact.push(value);
-        self.sections[section].count += 1;
-        if self.count.is_multiple_of(MAX_EXACT_SAMPLES) {
-            self.sections.iter_mut().for_each(Values::bin);
+        let values = &mut self.sections[section];
+        values.count += 1;
+        match self.count.cmp(&MAX_EXACT_SAMPLES) {
+            Ordering::Less => values.exact.push(value),
+            Ordering::Equal => {
+                values.exact.push(value);
+                self.sections.iter_mut().for_each(Values::bin);
+            }
+            Ordering::Greater => values.add_to_bin(value),
         }
     }
 
@@ -130,9 +137,6 @@ impl Sample {
         let last_rank = self.count.checked_sub(1)?;
         let effective_count = self.effective_count();
         self.sections.retain(|section| section.count > 0);
-        if self.count >= MAX_EXACT_SAMPLES {
-            self.sections.iter_mut().for_each(Values::bin);
-        }
         let mut whole = Values::joined(&self.sections);
         whole.sort();
         // A single section is the whole, and gives no interval.
@@ -159,11 +163,18 @@ impl Sample {
 
 impl Values {
     fn bin(&mut self) {
-        self.bins.resize(1 << (31 - BIN_SHIFT), 0);
         for value in std::mem::take(&mut self.exact) {
-            let bin = &mut self.bins[((value as f32).abs().to_bits() >> BIN_SHIFT) as usize];
-            *bin = bin.saturating_add(1);
+            self.add_to_bin(value);
         }
+    }
+
+    fn add_to_bin(&mut self, value: f64) {
+        if self.bins.is_empty() {
+            // Zeroed memory takes no room until it is written, and few bins are.
+            self.bins = vec![0; 1 << (31 - BIN_SHIFT)];
+        }
+        let bin = &mut self.bins[((value as f32).abs().to_bits() >> BIN_SHIFT) as usize];
+        *bin = bin.saturating_add(1);
     }
 
     fn joined(sections: &[Values]) -> Values {

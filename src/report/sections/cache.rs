@@ -82,18 +82,14 @@ fn waterfalls(source: ReportInput, level: u32) -> Vec<Chart> {
 
 fn waterfall(source: ReportInput, pass: &PassRow, series: &PassSeries, seconds: f64) -> Option<Chart> {
     let (first, rows) = source.run.requests_of(pass);
-    let mut incidents: Vec<Vec<&Incident>> = vec![Vec::new(); rows.len()];
-    for incident in found(source, &pass.engine, pass.level).into_iter().flat_map(|found| &found.incidents) {
-        incident
-            .position
-            .checked_sub(first)
-            .and_then(|row| incidents.get_mut(row))
-            .into_iter()
-            .for_each(|own| own.push(incident));
+    let mut incidents: HashMap<usize, Vec<&Incident>> = HashMap::new();
+    let of_level = found(source, &pass.engine, pass.level).into_iter().flat_map(|found| &found.incidents);
+    for incident in of_level.filter(|incident| (first..first + rows.len()).contains(&incident.position)) {
+        incidents.entry(incident.position).or_default().push(incident);
     }
-    let mut requests = chosen(
-        (first..).zip(&incidents).map(|(position, incidents)| request(source, pass, position, incidents)).collect(),
-    );
+    let row_at =
+        |index: usize| request(source, pass, first + index, incidents.get(&(first + index)).map_or(&[], Vec::as_slice));
+    let mut requests = chosen(rows.len(), row_at);
     let errors = add_errors(&mut requests, rows);
     let (gauge, readings, capacity, basis) = gauge(source, pass, series);
     let mut caption = format!("{basis} Each bar below it is a request.");
@@ -108,7 +104,7 @@ fn waterfall(source: ReportInput, pass: &PassRow, series: &PassSeries, seconds: 
         caption += " Shared prefixes and preempted requests count in full, so it can pass 100%.";
     }
     if incidents
-        .iter()
+        .values()
         .flatten()
         .any(|incident| incident.behaviour == Behaviour::Preempted && incident.basis == Basis::Estimated)
     {
@@ -211,17 +207,18 @@ fn request(source: ReportInput, pass: &PassRow, position: usize, incidents: &[&I
 }
 
 /// Up to half of the rows go to requests that failed or stalled, or more if few went well. Each kind is taken at
-/// even steps.
-fn chosen(all: Vec<WaterfallRow>) -> Vec<WaterfallRow> {
-    let (troubled, fine): (Vec<_>, Vec<_>) =
-        all.into_iter().partition(|request| request.failed || request.stall.is_some());
+/// even steps. A pass may have millions, so only the chosen rows are kept.
+fn chosen(count: usize, row_at: impl Fn(usize) -> WaterfallRow) -> Vec<WaterfallRow> {
+    let is_troubled = |request: WaterfallRow| request.failed || request.stall.is_some();
+    let (troubled, fine): (Vec<usize>, Vec<usize>) = (0..count).partition(|index| is_troubled(row_at(*index)));
     let room = troubled.len().min(MAX_REQUESTS - fine.len().min(MAX_REQUESTS / 2));
-    let evenly = |requests: Vec<WaterfallRow>, most: usize| {
-        let all = requests.len();
+    let evenly = |indexes: Vec<usize>, most: usize| {
+        let all = indexes.len();
         let is_taken = move |position: usize| position * most % all < most;
-        requests.into_iter().enumerate().filter_map(move |(position, request)| is_taken(position).then_some(request))
+        indexes.into_iter().enumerate().filter_map(move |(position, index)| is_taken(position).then_some(index))
     };
-    let mut shown: Vec<WaterfallRow> = evenly(troubled, room).chain(evenly(fine, MAX_REQUESTS - room)).collect();
+    let mut shown: Vec<WaterfallRow> =
+        evenly(troubled, room).chain(evenly(fine, MAX_REQUESTS - room)).map(row_at).collect();
     shown.sort_by(|a, b| a.start.total_cmp(&b.start));
     shown
 }
@@ -242,7 +239,7 @@ mod tests {
                 failed: position % every == every - 1,
                 ending: String::new(),
             };
-            let shown = chosen((0..1000).map(request).collect());
+            let shown = chosen(1000, |index| request(index as u32));
             assert_eq!((shown.len(), shown.iter().filter(|request| request.failed).count()), (80, failures));
             assert!(shown[0].start < 25.0 && shown[79].start > 975.0);
         }
