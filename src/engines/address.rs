@@ -6,11 +6,20 @@ use url::{Host, Url};
 
 use crate::error::{Error, Result};
 use crate::secrets;
+use crate::workload::Endpoint;
+
+/// The longer ending comes first.
+const ENDPOINTS: [(&str, Endpoint); 2] =
+    [("/chat/completions", Endpoint::Chat), ("/completions", Endpoint::Completions)];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Address {
     /// The URL up to `/v1`, without a user name or password.
     root: Url,
+    /// Whether `/v1` stands between the root and the API's paths.
+    has_v1: bool,
+    /// The endpoint that the URL ended in.
+    endpoint: Option<Endpoint>,
     /// An `Authorization` value made of the URL's user name and password.
     pub basic_auth: Option<String>,
 }
@@ -39,13 +48,38 @@ impl Address {
         }
         let basic_auth = take_credentials(&mut root);
         let mut path = root.path().trim_end_matches('/');
-        for ending in ["/chat/completions", "/completions", "/models", "/metrics", "/v1"] {
-            path = path.strip_suffix(ending).unwrap_or(path);
+        let mut endpoint = None;
+        if let Some((ending, named)) = ENDPOINTS.into_iter().find(|(ending, _)| path.ends_with(ending)) {
+            path = &path[..path.len() - ending.len()];
+            endpoint = Some(named);
+        } else {
+            path = path.strip_suffix("/models").or(path.strip_suffix("/metrics")).unwrap_or(path);
         }
-        let path = path.to_owned();
+        let has_v1 = endpoint.is_none() || path.ends_with("/v1");
+        let path = path.strip_suffix("/v1").unwrap_or(path).to_owned();
         root.set_path(&path);
         root.set_fragment(None);
-        Ok(Address { root, basic_auth })
+        Ok(Address { root, has_v1, endpoint, basic_auth })
+    }
+
+    /// The endpoint that the URL ended in.
+    pub fn endpoint(&self) -> Option<Endpoint> {
+        self.endpoint
+    }
+
+    /// The endpoint of a whole URL outside `/v1`, where no other is known to exist.
+    pub fn only_endpoint(&self) -> Option<Endpoint> {
+        self.endpoint.filter(|_| !self.has_v1)
+    }
+
+    /// The other reading of a URL that names no endpoint: its path is the API's own, as Gemini's `/v1beta/openai` is.
+    pub fn without_v1(&self) -> Option<Address> {
+        (self.has_v1 && self.endpoint.is_none()).then(|| Address { has_v1: false, ..self.clone() })
+    }
+
+    /// The URL of `path` for messages: without the query, which may hold a key.
+    pub fn shown(&self, path: &str) -> String {
+        self.url(path)[..url::Position::AfterPath].to_owned()
     }
 
     pub fn loopback(port: u16) -> Result<Address> {
@@ -55,6 +89,7 @@ impl Address {
     /// `path` may have a query, which follows the address's own.
     pub fn url(&self, path: &str) -> Url {
         let (path, query) = path.split_once('?').unwrap_or((path, ""));
+        let path = if !self.has_v1 && path.starts_with("/v1/") { &path["/v1".len()..] } else { path };
         let mut url = self.root.clone();
         if !query.is_empty() {
             url.set_query(Some(&self.root.query().map_or(query.to_owned(), |own| format!("{own}&{query}"))));
@@ -93,10 +128,14 @@ impl Address {
     }
 }
 
-/// Without the query, which may hold a key.
+/// Parses to the same paths again. It leaves out the query, which may hold a key.
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(self.root[..url::Position::AfterPath].trim_end_matches('/'))
+        let root = self.root[..url::Position::AfterPath].trim_end_matches('/');
+        match ENDPOINTS.into_iter().find(|(_, endpoint)| Some(*endpoint) == self.endpoint) {
+            Some((ending, _)) => f.pad(&format!("{root}{}{ending}", if self.has_v1 { "/v1" } else { "" })),
+            None => f.pad(root),
+        }
     }
 }
 
@@ -127,6 +166,17 @@ mod tests {
         }
         assert_eq!(Address::parse("https://[::1]/llm/v1?v=2").unwrap().target("/v1/models"), "/llm/v1/models?v=2");
         assert_eq!(Address::parse("box?v=2").unwrap().target("/props?model=a"), "/props?v=2&model=a");
+    }
+
+    #[test]
+    fn a_whole_url_is_used_and_stored_as_given() {
+        for path in
+            ["/api/chat/completions", "/v1beta/openai/chat/completions", "/chat/completions", "/a/v1/chat/completions"]
+        {
+            let address = Address::parse(&format!("https://box{path}?api-version=7")).unwrap();
+            assert_eq!(address.target("/v1/chat/completions"), format!("{path}?api-version=7"));
+            assert_eq!(address.to_string(), format!("https://box{path}"));
+        }
     }
 
     #[test]

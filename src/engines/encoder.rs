@@ -8,7 +8,7 @@ use super::template::{FIRST_WORD, Template};
 use super::vocabulary::{Vocabulary, escaped};
 use crate::model::{ContentId, Piece, Tokens};
 use crate::plan::Request;
-use crate::protocol::{OutgoingRequest, Replayable};
+use crate::protocol::{LimitField, OutgoingRequest, Replayable};
 use crate::time::Nanos;
 use crate::workload::{Role, Segment, TextSource};
 
@@ -27,6 +27,7 @@ pub enum PromptForm {
 pub struct RequestEncoder {
     pub protocol: &'static dyn Replayable,
     pub(super) form: PromptForm,
+    limit_field: LimitField,
     pub(super) vocabulary: Vocabulary,
     pub(super) template: Template,
     /// The longest wait for a trial request.
@@ -61,6 +62,7 @@ impl RequestEncoder {
     pub(super) fn new(
         protocol: &'static dyn Replayable,
         form: PromptForm,
+        limit_field: LimitField,
         vocabulary: Vocabulary,
         template: Template,
         fields: &Map<String, Value>,
@@ -68,7 +70,7 @@ impl RequestEncoder {
     ) -> RequestEncoder {
         let mut fields = Value::from(fields.clone()).to_string();
         fields.pop();
-        RequestEncoder { protocol, form, vocabulary, template, trial_timeout, fields }
+        RequestEncoder { protocol, form, limit_field, vocabulary, template, trial_timeout, fields }
     }
 
     pub fn agree_with(&mut self, other: &Vocabulary) {
@@ -97,6 +99,7 @@ impl RequestEncoder {
         let roles: Vec<Role> = messages.iter().map(|message| message.role).collect();
         let outgoing = OutgoingRequest {
             max_tokens: request.output_tokens,
+            limit_field: self.limit_field,
             roles: &roles,
             write_content: &|position, body| self.write_content(&messages[position], answers, body),
             has_token_ids: self.form == PromptForm::Ids,

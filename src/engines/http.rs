@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::blocking::{Client, RequestBuilder, Response};
-use reqwest::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
+use reqwest::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
 use rustls::ClientConfig;
 use rustls_platform_verifier::BuilderVerifierExt;
 use serde_json::Value;
@@ -19,6 +19,10 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// llama.cpp answers some paths only between two batches, and a long prefill is one batch.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// How often a request that gets HTTP 429 is sent again, and the most that all its waits may take together.
+const RATE_LIMIT_RETRIES: u32 = 5;
+const MAX_RATE_LIMIT_WAIT: Duration = Duration::from_secs(65);
 
 #[derive(Clone)]
 pub struct Http {
@@ -89,6 +93,10 @@ impl Http {
         Ok(Http { client: client.map_err(|cause| failed(&cause))?, address, headers })
     }
 
+    pub fn at(&self, address: Address) -> Http {
+        Http { address, ..self.clone() }
+    }
+
     pub fn with_headers(&self, extra: &std::collections::BTreeMap<String, String>) -> Http {
         let mut http = self.clone();
         http.headers.extend(
@@ -103,6 +111,12 @@ impl Http {
 
     pub fn get_within(&self, path: &str, timeout: Duration) -> std::result::Result<Reply, TransportError> {
         self.send(self.client.get(self.address.url(path)).timeout(timeout)).and_then(read_reply)
+    }
+
+    /// Like `get`, but waits out a rate limit.
+    pub fn get_patiently(&self, path: &str) -> std::result::Result<Reply, TransportError> {
+        let send = || self.send(self.client.get(self.address.url(path)).timeout(DEFAULT_TIMEOUT));
+        retry_rate_limited(send).and_then(read_reply)
     }
 
     pub fn post(&self, path: &str, body: Vec<u8>, timeout: Duration) -> std::result::Result<Response, TransportError> {
@@ -120,6 +134,29 @@ impl Http {
         let request = request.headers(self.headers.clone()).header(CONNECTION, "close");
         request.send().map_err(|error| root_cause(&error.without_url()))
     }
+}
+
+/// Calls `send` again while it gets HTTP 429, after the seconds in `Retry-After` or else after 1, 2, 4 and so on.
+pub fn retry_rate_limited(
+    mut send: impl FnMut() -> std::result::Result<Response, TransportError>,
+) -> std::result::Result<Response, TransportError> {
+    let mut time_left = MAX_RATE_LIMIT_WAIT;
+    for retry in 0..RATE_LIMIT_RETRIES {
+        let response = send()?;
+        let wait = retry_after(response.headers()).unwrap_or(Duration::from_secs(1 << retry));
+        if response.status() != 429 || wait > time_left {
+            return Ok(response);
+        }
+        drop(response);
+        std::thread::sleep(wait);
+        time_left -= wait;
+    }
+    send()
+}
+
+fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let seconds = headers.get(RETRY_AFTER)?.to_str().ok()?.trim().parse().ok()?;
+    Duration::try_from_secs_f64(seconds).ok()
 }
 
 /// An engine file's path, with the model's name as one part of it or as one value of its query.

@@ -26,11 +26,11 @@ pub struct Identity {
 
 impl Identity {
     pub fn find(entry: &LineupEntry, http: Http, launched: Option<&LaunchInfo>) -> Result<Identity> {
-        let reply = http.get("/v1/models").map_err(|cause| unreachable_error(&http, &cause))?;
-        let models = reply
-            .json()
-            .and_then(|mut json| json.get_mut("data").map(Value::take))
-            .and_then(|data| serde_json::from_value::<Vec<Value>>(data).ok());
+        let (http, reply) = ask_for_models(http)?;
+        let models = listed_models(&reply);
+        // A host may allow a key nothing but the one endpoint that its URL names.
+        let may_lack_list = matches!(reply.status, 200 | 404 | 405)
+            || (http.address.endpoint().is_some() && matches!(reply.status, 400 | 403 | 501));
         let model_entry = match (models, launched, &entry.model) {
             // This kind cannot be given an alias, so only the model with the expected name is accepted.
             (Some(models), Some(launched), _)
@@ -44,7 +44,7 @@ impl Identity {
             (Some(models), None, wanted) if !models.is_empty() || wanted.is_none() => {
                 choose_model(&models, wanted.as_deref())?
             }
-            (_, None, Some(wanted)) if matches!(reply.status, 200 | 404 | 405) => json!({"id": wanted}),
+            (_, None, Some(wanted)) if may_lack_list => json!({"id": wanted}),
             _ => return Err(no_models_error(&http, &reply)),
         };
         let kind = match &entry.kind {
@@ -63,6 +63,39 @@ impl Identity {
     }
 }
 
+pub const RATE_LIMIT_HELP: &str =
+    "its host limits requests, and waiting did not lift that; check the key's quota and rate limit, or try later";
+
+/// Also returns the address under which the list was found, which may be the one without `/v1`.
+fn ask_for_models(http: Http) -> Result<(Http, Reply)> {
+    let reply = http.get_patiently("/v1/models").map_err(|cause| unreachable_error(&http, &cause))?;
+    let is_absent = matches!(reply.status, 200 | 404) && listed_models(&reply).is_none();
+    if let Some(address) = http.address.without_v1().filter(|_| is_absent) {
+        let other = http.at(address);
+        if let Some(reply) = other.get_patiently("/v1/models").ok().filter(|reply| listed_models(reply).is_some()) {
+            return Ok((other, reply));
+        }
+    }
+    Ok((http, reply))
+}
+
+/// The entries of a list that is under `data`, under `models` or bare, each with its name as `id`.
+fn listed_models(reply: &Reply) -> Option<Vec<Value>> {
+    let json = reply.json()?;
+    let entries = match json.get("data").or(json.get("models")).unwrap_or(&json) {
+        Value::Array(entries) => entries,
+        Value::Null if json.is_object() => return Some(Vec::new()),
+        _ => return None,
+    };
+    let with_id = |entry: &Value| {
+        let id = [entry, &entry["id"], &entry["model"], &entry["name"]].into_iter().find_map(Value::as_str)?;
+        let mut fields = entry.as_object().cloned().unwrap_or_default();
+        fields.insert("id".into(), id.into());
+        Some(Value::Object(fields))
+    };
+    Some(entries.iter().filter_map(with_id).collect())
+}
+
 pub fn key_help() -> String {
     format!("put its key in {KEY_VARIABLE}, or name another variable with --api-key-env or `api_key_env`")
 }
@@ -79,15 +112,20 @@ fn unreachable_error(http: &Http, cause: &str) -> Error {
 fn no_models_error(http: &Http, reply: &Reply) -> Error {
     let help = match reply.status {
         401 | 403 => key_help(),
+        429 => RATE_LIMIT_HELP.into(),
         503 => "wait until it has loaded its model".into(),
         300..=399 => format!("redirects are not followed; it points to {}", reply.header("location")),
         _ => "check that the URL is an OpenAI-compatible server's; \
-                 if it only lacks /v1/models, name the model with --model"
+                 if it only lacks that list, name the model with --model"
             .into(),
     };
     let message = crate::text::printable(&crate::secrets::excerpt(&error_message(&reply.body), 200));
-    Error::engine(format!("{}/v1/models gave no list of models: HTTP {}: {message}", http.address, reply.status))
-        .help(help)
+    Error::engine(format!(
+        "{} gave no list of models: HTTP {}: {message}",
+        http.address.shown("/v1/models"),
+        reply.status
+    ))
+    .help(help)
 }
 
 fn choose_model(models: &[Value], wanted: Option<&str>) -> Result<Value> {
@@ -97,7 +135,13 @@ fn choose_model(models: &[Value], wanted: Option<&str>) -> Result<Value> {
     match wanted {
         Some(wanted) => {
             let named = |id: &str| id == wanted || id.strip_suffix(":latest") == Some(wanted);
-            models.iter().find(|model| model["id"].as_str().is_some_and(named)).cloned().ok_or_else(|| {
+            let entry = models.iter().find(|model| model["id"].as_str().is_some_and(named)).cloned();
+            // Gemini lists `models/NAME` for NAME, and LiteLLM lists patterns such as `openai/*`.
+            let covers = |id: &str| {
+                id.strip_prefix("models/") == Some(wanted)
+                    || id.strip_suffix('*').is_some_and(|start| wanted.starts_with(start))
+            };
+            entry.or_else(|| ids().any(covers).then(|| json!({"id": wanted}))).ok_or_else(|| {
                 let help = closest(wanted, ids()).map_or_else(served, |guess| format!("did you mean `{guess}`?"));
                 Error::input(format!("it has no model `{wanted}`")).help(help)
             })
@@ -105,10 +149,8 @@ fn choose_model(models: &[Value], wanted: Option<&str>) -> Result<Value> {
         None if !are_aliases => {
             Err(Error::input(served()).help("choose one with --model, or with `model` in a lineup"))
         }
-        None => models
-            .first()
-            .filter(|model| model["id"].is_string())
-            .cloned()
-            .ok_or_else(|| Error::engine("it lists no model").help("load one first")),
+        None => models.first().cloned().ok_or_else(|| {
+            Error::engine("it lists no model").help("load one first, or name the one to ask for with --model")
+        }),
     }
 }

@@ -1,121 +1,31 @@
-//! The preflight: finds out which requests an engine accepts, and refuses a workload that cannot work on it.
+//! The preflight: sends trial requests, and refuses a workload that cannot work on an engine.
 
 use std::io::Read;
 
-use serde_json::{Map, Value};
-
 use super::encoder::PromptForm;
-use super::http::{Reply, read_reply, root_cause};
-use super::kind::RequestFields;
-use super::template::Template;
-use super::vocabulary::Vocabulary;
-use super::{Identity, LiveAnswers, RequestEncoder, key_help};
+use super::http::{Reply, read_reply, retry_rate_limited, root_cause};
+use super::identity::RATE_LIMIT_HELP;
+use super::{Identity, LiveAnswers, RequestEncoder};
 use crate::error::{Error, Result};
 use crate::model::{ContentId, Outcome, Tokens, Trial};
 use crate::plan::Demand;
 use crate::plan::Request;
-use crate::protocol::{self, RequestStatus, ResponseDecoder, StreamEnd};
+use crate::protocol::{RequestStatus, ResponseDecoder, StreamEnd};
 use crate::text::count;
-use crate::time::{Nanos, monotonic, unix};
-use crate::workload::{History, Role, Segment, Workload};
+use crate::time::{monotonic, unix};
+use crate::workload::{Role, Segment, Workload};
 
 /// The most that a preflight request asks for.
-const TRIAL_OUTPUT: Tokens = 8;
+pub(super) const TRIAL_OUTPUT: Tokens = 8;
 const TRIAL_WORDS: Tokens = 16;
 
-/// A model may be loaded, or kernels compiled, on the first request. So it gets twice the workload's
-/// `stall_timeout`, and at least this.
-const MIN_TIMEOUT: Nanos = Nanos::secs(10);
-
 /// A failed trial request, with its HTTP status if that was not 200.
-type TrialFailure = (Option<u16>, RequestStatus);
+pub(super) type TrialFailure = (Option<u16>, RequestStatus);
 
 impl Identity {
-    /// Finds which optional request fields the engine accepts, and how many tokens its chat template adds. Returns the
-    /// encoder, the names of the refused fields, and the accepted trial's result.
-    pub fn negotiate(
-        &self,
-        vocabulary: &Vocabulary,
-        workload: &Workload,
-        demand: &Demand,
-    ) -> Result<(RequestEncoder, Vec<String>, Trial)> {
-        let needs_text = demand.has_text || workload.history() == History::Live;
-        let protocol = protocol::for_endpoint(workload.endpoint);
-        let form = if protocol.takes_messages() {
-            PromptForm::Chat
-        } else if self.kind.request.token_ids && vocabulary.is_exact && !needs_text {
-            PromptForm::Ids
-        } else {
-            PromptForm::Text
-        };
-        let template = (form == PromptForm::Chat && vocabulary.is_exact)
-            .then(|| Template::from_tokenizer(self, vocabulary))
-            .flatten()
-            .unwrap_or_default();
-        let trial_timeout = workload.stall_timeout.0.times(2.0).max(MIN_TIMEOUT);
-        let attempt = |form, options: &[(String, Value)]| {
-            let encoder = RequestEncoder::new(
-                protocol,
-                form,
-                vocabulary.clone(),
-                template,
-                &self.fields(options, workload),
-                trial_timeout,
-            );
-            self.trial(&encoder, &[Role::User]).map(|trial| (encoder, trial))
-        };
-        let mut untested = Vec::new();
-        let (mut encoder, mut trial) = match attempt(form, &self.options(workload)) {
-            Ok(served) => served,
-            Err(first) => {
-                let forms = [form].into_iter().chain((form == PromptForm::Ids).then_some(PromptForm::Text));
-                let is_about_the_body =
-                    matches!(first.0, Some(400 | 422 | 500)) || first.1.outcome == Outcome::EngineError;
-                let plain = forms.filter(|_| is_about_the_body).find_map(|form| attempt(form, &[]).ok());
-                untested = self.options(workload);
-                plain.ok_or_else(|| self.trial_failed(form, first, workload))?
-            }
-        };
-        // The options are added one at a time, so that a server that refuses one still gets the others.
-        let mut accepted = Vec::new();
-        let mut refused = Vec::new();
-        for option in untested {
-            accepted.push(option);
-            match attempt(encoder.form, &accepted) {
-                Ok(served) => (encoder, trial) = served,
-                Err(_) => refused.extend(accepted.pop()),
-            }
-        }
-        self.calibrate(&mut encoder, &trial, demand)?;
-        Ok((encoder, refused.iter().map(option_name).collect(), trial))
-    }
-
-    /// The optional request fields: those for usage reports and for fixed-length output.
-    fn options(&self, workload: &Workload) -> Vec<(String, Value)> {
-        let RequestFields { fixed_length, reporting, .. } = self.kind.request.clone();
-        let usage = protocol::for_endpoint(workload.endpoint).usage_field();
-        let fixed_length = fixed_length.into_iter().filter(|_| workload.request.fixed_length);
-        usage.into_iter().chain(fixed_length).chain(reporting).collect()
-    }
-
-    fn fields(&self, options: &[(String, Value)], workload: &Workload) -> Map<String, Value> {
-        let mut fields = Map::from_iter([
-            ("model".into(), self.model.as_str().into()),
-            ("stream".into(), true.into()),
-            ("temperature".into(), 0.into()),
-        ]);
-        for (name, value) in options.iter().map(|(name, value)| (name, value)).chain(&workload.request.body) {
-            match (fields.get_mut(name), value) {
-                (Some(Value::Object(existing)), Value::Object(more)) => existing.extend(more.clone()),
-                _ => _ = fields.insert(name.clone(), value.clone()),
-            }
-        }
-        fields
-    }
-
     /// Corrects the template by what the engine counted: a tokenizer's answer may leave out a start token, or there
     /// may be no tokenizer to ask.
-    fn calibrate(&self, encoder: &mut RequestEncoder, single: &Trial, demand: &Demand) -> Result<()> {
+    pub(super) fn calibrate(&self, encoder: &mut RequestEncoder, single: &Trial, demand: &Demand) -> Result<()> {
         let Some(counted) = single.input_tokens else { return Ok(()) };
         let corrected = |gap: Tokens, counted: Tokens, planned: Tokens| {
             gap.saturating_add(counted).saturating_sub(planned).min(100_000)
@@ -130,13 +40,14 @@ impl Identity {
             if !is_needed || encoder.form != PromptForm::Chat {
                 continue;
             }
-            let trial = self.trial(encoder, roles).map_err(|(_, result)| {
+            let trial = self.trial(encoder, roles).map_err(|(status, result)| {
+                let template_help = "its chat template may not allow one; try endpoint = \"completions\"";
                 Error::engine(format!(
                     "it refused a chat with a {} message: {}",
                     roles[roles.len() - 2].name(),
                     result.error.unwrap_or_default()
                 ))
-                .help("its chat template may not allow one; try endpoint = \"completions\"")
+                .help(if status == Some(429) { RATE_LIMIT_HELP } else { template_help })
             })?;
             let planned = planned_tokens(encoder, roles);
             let gap = if roles[0] == Role::System {
@@ -157,7 +68,7 @@ impl Identity {
     }
 
     /// Some builds fail an answer that happens not to be UTF-8, so an error inside a stream gets two more tries.
-    fn trial(&self, encoder: &RequestEncoder, roles: &[Role]) -> std::result::Result<Trial, TrialFailure> {
+    pub(super) fn trial(&self, encoder: &RequestEncoder, roles: &[Role]) -> std::result::Result<Trial, TrialFailure> {
         let mut tries = (0..2).map(|_| self.send_trial(encoder, roles));
         let is_final = |outcome: &std::result::Result<Trial, TrialFailure>| match outcome {
             Err((status, result)) => result.outcome != Outcome::EngineError && *status != Some(500),
@@ -168,10 +79,13 @@ impl Identity {
 
     fn send_trial(&self, encoder: &RequestEncoder, roles: &[Role]) -> std::result::Result<Trial, TrialFailure> {
         let body = encoder.encode(&trial_request(encoder, roles), &LiveAnswers::new()).body;
-        let sent = monotonic();
+        let mut sent = monotonic();
         let unanswered = |cause| (None, RequestStatus::new(Outcome::ConnectError, cause));
-        let mut response =
-            self.http.post(encoder.protocol.path(), body, encoder.trial_timeout.to_duration()).map_err(unanswered)?;
+        let send = || {
+            sent = monotonic();
+            self.http.post(encoder.protocol.path(), body.clone(), encoder.trial_timeout.to_duration())
+        };
+        let mut response = retry_rate_limited(send).map_err(unanswered)?;
         if response.status() != 200 {
             let Reply { status, body, .. } = read_reply(response).map_err(unanswered)?;
             return Err((Some(status), RequestStatus::http_error(status, &body)));
@@ -206,26 +120,6 @@ impl Identity {
             prefill_ns: reported.prefill,
         })
     }
-
-    fn trial_failed(&self, form: PromptForm, (status, result): TrialFailure, workload: &Workload) -> Error {
-        let cause = result.error.unwrap_or_default();
-        let path = protocol::for_endpoint(workload.endpoint).path();
-        let help = match status {
-            Some(401 | 403) => key_help(),
-            Some(400 | 422) if !workload.request.body.is_empty() => "check the fields under [request.body]".into(),
-            Some(400 | 404 | 405 | 422 | 501) if form == PromptForm::Chat => {
-                "if it has no chat endpoint or template, add --set endpoint=completions".into()
-            }
-            Some(400 | 404 | 405 | 422 | 501) => "if it has only a chat endpoint, add --set endpoint=chat".into(),
-            _ => self.kind.guide().explain(&cause).map_or("its log may say more".into(), |known| known.remedy.clone()),
-        };
-        Error::engine(format!("a trial request to {}{} failed: {cause}", self.http.address, path)).help(help)
-    }
-}
-
-/// As in `ignore_eos`, or `stream_options.include_usage`.
-fn option_name((name, value): &(String, Value)) -> String {
-    value.as_object().and_then(|inner| inner.keys().next()).map_or(name.clone(), |inner| format!("{name}.{inner}"))
 }
 
 /// Each message has `TRIAL_WORDS` words, plus the tokens that the template is currently believed to add.

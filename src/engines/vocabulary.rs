@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::http::read_reply;
+use super::http::{read_reply, retry_rate_limited};
 use super::kind::TokenizerCall;
 use super::{Http, Identity, path_for};
 use crate::error::{Error, Result};
@@ -186,6 +186,7 @@ fn call(http: &Http, call: &TokenizerCall, model: &str, (placeholder, argument):
             *value = model.into();
         }
     }
-    let response = http.post(&path_for(&call.path, model), serde_json::to_vec(&body).ok()?, CALL_TIMEOUT).ok()?;
+    let body = serde_json::to_vec(&body).ok()?;
+    let response = retry_rate_limited(|| http.post(&path_for(&call.path, model), body.clone(), CALL_TIMEOUT)).ok()?;
     Some(read_reply(response).ok()?.json()?.pointer_mut(&call.pointer)?.take())
 }

@@ -21,6 +21,8 @@ pub struct SloCapacity {
     pub failing_level: Option<u32>,
     pub failing_load: Option<f64>,
     pub misses: Vec<SloMiss>,
+    /// That level missed only because its host refused requests, so the engine's own capacity was not reached.
+    pub rate_limited: bool,
 }
 
 pub fn find(run: &Run, results: &[LevelResult]) -> Vec<SloCapacity> {
@@ -49,6 +51,7 @@ fn capacity(run: &Run, results: &[LevelResult], sweep: &Sweep, engine: &str) -> 
         failing_level: failing.map(|(level, _)| level),
         failing_load: failing.and_then(|(level, _)| load(level)),
         misses: failing.map(|(_, slo)| slo.misses.clone()).unwrap_or_default(),
+        rate_limited: failing.is_some_and(|(_, slo)| slo.misses_only_by_rate_limit()),
     }
 }
 

@@ -11,6 +11,8 @@ pub enum Pick<'a> {
     Any(Vec<&'a str>),
     /// Each has one latency that is shorter.
     TradeOff(Vec<&'a str>),
+    /// Their hosts refused requests, so their speed is unknown.
+    RateLimited(Vec<&'a str>),
     CannotTell,
 }
 
@@ -22,6 +24,11 @@ pub enum Reason {
 
 /// `results` are those of one level.
 pub fn pick<'a>(results: &[&'a LevelResult]) -> Pick<'a> {
+    let limited: Vec<&str> =
+        results.iter().filter(|result| result.is_rate_limited()).map(|result| &*result.engine).collect();
+    if !limited.is_empty() {
+        return Pick::RateLimited(limited);
+    }
     let against = |ours: &LevelResult, others: &[&LevelResult]| -> Vec<Contest> {
         let others = others.iter().filter(|other| other.engine != ours.engine);
         others.map(|other| Contest::of(&[ours], &[other])).collect()

@@ -61,7 +61,12 @@ pub fn find(run: &Run, results: &[LevelResult]) -> Vec<Ranking> {
 }
 
 fn rank(run: &Run, sweep: &Sweep) -> Option<Ranking> {
-    let engines = sweep.engines();
+    // The speed of an engine whose host refused requests at every load is unknown.
+    let (limited, engines): (Vec<&str>, Vec<&str>) =
+        sweep.engines().into_iter().partition(|engine| sweep.results_of(engine).all(LevelResult::is_rate_limited));
+    if !limited.is_empty() && engines.len() < 2 {
+        return None;
+    }
     let results: Vec<Vec<&LevelResult>> = engines.iter().map(|engine| sweep.results_of(engine).collect()).collect();
     let contests: Vec<Vec<Contest>> =
         results.iter().map(|ours| results.iter().map(|theirs| Contest::of(ours, theirs)).collect()).collect();

@@ -19,6 +19,9 @@ use crate::time::Nanos;
 
 const NOTABLE_EDGE_ERROR: f64 = 0.05;
 
+/// From this share of refused requests on, a level shows its host's limit and not its engine's.
+const NOTABLE_RATE_LIMITED_SHARE: f64 = 0.01;
+
 #[derive(Clone, Debug, Serialize)]
 pub struct LevelResult {
     pub engine: String,
@@ -107,6 +110,16 @@ impl LevelResult {
         (self.requests.failed + self.requests.unanswered) as f64 / self.requests.started.max(1) as f64
     }
 
+    /// Whether its host refused so many requests with HTTP 429 that its throughput or its SLO shows that limit.
+    pub fn is_rate_limited(&self) -> bool {
+        self.rate_limited_share() >= NOTABLE_RATE_LIMITED_SHARE
+            || self.slo.as_ref().is_some_and(Attainment::misses_only_by_rate_limit)
+    }
+
+    pub fn rate_limited_share(&self) -> f64 {
+        self.requests.rate_limited as f64 / self.requests.started.max(1) as f64
+    }
+
     /// Whether stalls took a share of the window that changes its figures.
     pub fn has_stalled(&self) -> bool {
         self.stalls.as_ref().is_some_and(|stalls| stalls.share >= stalls::NOTABLE_SHARE)
@@ -126,6 +139,8 @@ pub struct RequestCounts {
     /// Completed with fewer tokens than planned.
     pub short: u64,
     pub failed: u64,
+    /// Of the failed, those that got HTTP 429.
+    pub rate_limited: u64,
     /// Still open when the drain ended.
     pub unanswered: u64,
     pub open_at_window_end: u64,
@@ -295,6 +310,7 @@ impl EngineLevel<'_> {
                 counts.completed += u64::from(request.is_ok());
                 counts.short += u64::from(request.is_short());
                 counts.failed += u64::from(request.outcome.is_failure());
+                counts.rate_limited += u64::from(request.is_rate_limited());
                 counts.unanswered += u64::from(pass.complete && request.was_cut_off());
                 counts.open_at_window_end += u64::from(request.end_ns.is_none_or(|end| end > pass.window_end_ns));
                 *counts.outcomes.entry(request.outcome).or_default() += 1;

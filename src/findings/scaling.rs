@@ -79,8 +79,10 @@ fn curve(run: &Run, sweep: &Sweep, engine: &str) -> Option<ThroughputCurve> {
     let points: Vec<(u32, f64)> =
         sweep.results_of(engine).filter_map(|result| Some((result.level, result.throughput()?))).collect();
     let (best_level, best) = points.iter().copied().max_by(|a, b| a.1.total_cmp(&b.1))?;
-    let unstalled: Vec<&LevelResult> = sweep.results_of(engine).filter(|result| !result.has_stalled()).collect();
-    let saturation = if unstalled.is_empty() && best > 0.0 { Saturation::Unclear } else { Saturation::of(&unstalled) };
+    let undisturbed: Vec<&LevelResult> =
+        sweep.results_of(engine).filter(|result| !result.has_stalled() && !result.is_rate_limited()).collect();
+    let saturation =
+        if undisturbed.is_empty() && best > 0.0 { Saturation::Unclear } else { Saturation::of(&undisturbed) };
     let alone = sweep.results_of(engine).find(|result| result.users == Some(1));
     let weights = run.manifest.engine(engine).and_then(weight_bytes);
     Some(ThroughputCurve {

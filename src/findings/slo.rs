@@ -27,10 +27,21 @@ pub struct Attainment {
     pub misses: Vec<SloMiss>,
 }
 
+impl Attainment {
+    /// The requests that its host let through met the SLO.
+    pub fn misses_only_by_rate_limit(&self) -> bool {
+        matches!(self.misses[..], [SloMiss::RateLimited { .. }])
+    }
+}
+
 /// One reason why a level misses its SLO. Shares are from 0 to 1.
 #[derive(Clone, Debug, PartialEq)]
 pub enum SloMiss {
     NothingMeasured,
+    /// The share that its host refused with HTTP 429.
+    RateLimited {
+        share: f64,
+    },
     /// Too small a share of requests met a time limit. `omitted` were counted that waiting users could not send.
     Latency {
         latency: Latency,
@@ -91,7 +102,7 @@ impl Limit {
 
     /// How much sooner a completed request would have had to end. Zero if it met the limit.
     fn excess(self, request: &RequestRow) -> Nanos {
-        let gaps = f64::from(request.output_tokens.unwrap_or(0).saturating_sub(1));
+        let gaps = f64::from(request.streamed_tokens().unwrap_or(0).saturating_sub(1));
         let excess = match self {
             Limit::Ttft(limit) => request.ttft().or(request.end_to_end()).map(|ttft| ttft - limit),
             Limit::Tpot(limit) => tpot_or_bound(request).map(|tpot| (tpot - limit).times(gaps)),
@@ -168,19 +179,15 @@ pub fn attainment(
     if judged.is_empty() {
         misses.push(SloMiss::NothingMeasured);
     }
-    for limit in &limits {
-        let omitted = omitted_requests(engine_level, &[*limit]);
-        let met = count(&|request| limit.is_met_by(request)) / (judged.len() as f64 + omitted as f64);
-        if met < slo.attainment {
-            let (latency, limit) = limit.latency_and_time();
-            misses.push(SloMiss::Latency { latency, limit, met, required: slo.attainment, omitted });
+    misses.extend(misses_of_requests(slo, &limits, engine_level, &judged));
+    // Requests that the host refused can fail a level, but the other reasons are of the requests that it let through.
+    let rate_limited = count(&RequestRow::is_rate_limited);
+    if rate_limited > 0.0 && !misses.is_empty() {
+        let admitted: Vec<&RequestRow> = judged.iter().copied().filter(|request| !request.is_rate_limited()).collect();
+        misses = vec![SloMiss::RateLimited { share: rate_limited / judged.len() as f64 }];
+        if !admitted.is_empty() {
+            misses.extend(misses_of_requests(slo, &limits, engine_level, &admitted));
         }
-    }
-    let failed = count(&|request| request.outcome.is_failure());
-    let unfinished = count(&was_cut_short) + overdue_requests(engine_level, &judged);
-    let lost = (failed + unfinished) / judged.len() as f64;
-    if let Some(max) = slo.error_rate.filter(|max| lost > *max) {
-        misses.push(SloMiss::ErrorRate { lost, allowed: max, includes_unfinished: unfinished > 0.0 });
     }
     if let Some(share) = stalls.map(|stalls| share_beyond_limits(slo, stalls)).filter(|share| *share > allowed) {
         misses.push(SloMiss::Stalled { share });
@@ -217,6 +224,27 @@ pub fn attainment(
         goodput_tokens_per_s: mean(|goodput| goodput.tokens_per_s),
         misses,
     }
+}
+
+/// The time limits that too few of `judged` met, and the error rate if too many were lost.
+fn misses_of_requests(slo: &Slo, limits: &[Limit], engine_level: &EngineLevel, judged: &[&RequestRow]) -> Vec<SloMiss> {
+    let count = |applies: &dyn Fn(&RequestRow) -> bool| judged.iter().filter(|request| applies(request)).count() as f64;
+    let mut misses = Vec::new();
+    for limit in limits {
+        let omitted = omitted_requests(engine_level, &[*limit]);
+        let met = count(&|request| limit.is_met_by(request)) / (judged.len() as f64 + omitted as f64);
+        if met < slo.attainment {
+            let (latency, limit) = limit.latency_and_time();
+            misses.push(SloMiss::Latency { latency, limit, met, required: slo.attainment, omitted });
+        }
+    }
+    let failed = count(&|request| request.outcome.is_failure());
+    let unfinished = count(&was_cut_short) + overdue_requests(engine_level, judged);
+    let lost = (failed + unfinished) / judged.len() as f64;
+    if let Some(max) = slo.error_rate.filter(|max| lost > *max) {
+        misses.push(SloMiss::ErrorRate { lost, allowed: max, includes_unfinished: unfinished > 0.0 });
+    }
+    misses
 }
 
 /// The requests that count for the windows, without those that their user cancelled or that an interrupt cut short.

@@ -81,6 +81,10 @@ impl Baseline {
                 return false;
             }
             if request.first_token_ns.is_none_or(|first| first > early) {
+                // It was writing tokens that it does not stream.
+                if request.has_hidden_reasoning() {
+                    return false;
+                }
                 let prefill_s = self.prefill_s * (computed_tokens(request) / self.prefill_tokens).max(1.0);
                 longest_s = longest_s.max(prefill_s);
                 all_prefills_s += prefill_s;

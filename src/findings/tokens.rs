@@ -107,7 +107,8 @@ impl TokenStats {
             let Gaps { between_events, between_tokens, counts } =
                 self.gaps.entry((request.engine.clone(), request.level)).or_default();
             // One more token than events is the end-of-sequence token, which has no text.
-            let hides_tokens = (weight - 1.0) * events.iter().filter(|event| event.assumed).count() as f64 > 1.5;
+            let beyond_events = (weight - 1.0) * events.iter().filter(|event| event.assumed).count() as f64;
+            let hides_tokens = beyond_events - f64::from(request.hidden_reasoning_tokens.unwrap_or(0)) > 1.5;
             let trusts_assumed = !hides_tokens && request.output_tokens_source == Some(CountSource::Server);
             for (later, (_, gap, event)) in (1..).zip(gaps()) {
                 if shares_a_read(events, later - 1) || shares_a_read(events, later) {
@@ -120,7 +121,7 @@ impl TokenStats {
                 }
             }
             counts.events += events.len() as u64;
-            counts.tokens += u64::from(request.output_tokens.unwrap_or(0));
+            counts.tokens += u64::from(request.streamed_tokens().unwrap_or(0));
             counts.merged += events.iter().filter(|event| event.merged).count() as u64;
             counts.uncounted += if hides_tokens { events.len() as u64 } else { 0 };
         }

@@ -44,6 +44,8 @@ pub enum Verdict {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Criterion {
+    /// A host refused requests with HTTP 429 at every level that both played, so the engines were not compared.
+    RateLimit,
     /// Only one of them completed any request.
     Completion,
     /// One met the SLO up to a heavier load.
@@ -143,7 +145,28 @@ impl Latency {
 
 impl Contest {
     /// Each side's results are of one sweep, from the lightest load up. In a search they may be of different levels.
-    pub fn of(ours: &[&LevelResult], theirs: &[&LevelResult]) -> Contest {
+    /// A result that shows a host's rate limit is left out.
+    pub fn of<'a>(ours: &[&'a LevelResult], theirs: &[&'a LevelResult]) -> Contest {
+        let unlimited = |results: &[&'a LevelResult]| -> Vec<&'a LevelResult> {
+            results.iter().copied().filter(|result| !result.is_rate_limited()).collect()
+        };
+        let share_a_level = |ours: &[&LevelResult], theirs: &[&LevelResult]| {
+            ours.iter().any(|result| theirs.iter().any(|other| other.level == result.level))
+        };
+        let (our_rest, their_rest) = (unlimited(ours), unlimited(theirs));
+        let contest = Contest::of_unlimited(&our_rest, &their_rest);
+        if share_a_level(ours, theirs) && !share_a_level(&our_rest, &their_rest) {
+            return Contest {
+                verdict: Verdict::Unclear,
+                decided_by: Criterion::RateLimit,
+                by_latency: false,
+                ..contest
+            };
+        }
+        contest
+    }
+
+    fn of_unlimited(ours: &[&LevelResult], theirs: &[&LevelResult]) -> Contest {
         let partner = |result: &LevelResult| theirs.iter().copied().find(|other| other.level == result.level);
         let levels: Vec<Matched> = ours.iter().filter_map(|result| Some((*result, partner(result)?))).collect();
         let has_comparable_losses =

@@ -31,6 +31,8 @@ pub struct EngineRecord {
     pub template_tokens: Option<u32>,
     /// Request options that it refused, and that were left out.
     pub refused_options: Vec<String>,
+    /// What else the preflight changed in its requests.
+    pub request_changes: Vec<RequestChange>,
     pub guide: Guide,
     /// None in an older run.
     pub entry: Option<EntryRecord>,
@@ -51,6 +53,18 @@ impl EngineRecord {
     pub fn fact(&self, name: &str) -> Option<&str> {
         self.facts.get(name)?.split(" (").next()
     }
+}
+
+/// A way in which an engine's requests differ from the workload's usual ones.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RequestChange {
+    /// Both of these got `max_completion_tokens` instead.
+    MaxTokensRefused,
+    MaxTokensIgnored,
+    /// The endpoint that its URL names, in place of the workload's.
+    ChatEndpoint,
+    CompletionsEndpoint,
 }
 
 /// What the lineup or the command line gave for an engine, without its secrets.

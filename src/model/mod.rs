@@ -11,6 +11,7 @@ mod manifest;
 mod metric;
 mod prefix;
 mod recording;
+mod replicas;
 mod rows;
 mod run;
 mod series;
@@ -22,7 +23,7 @@ mod span;
 pub use build::{BuildRecord, GpuUse, HandicapRecord, Presence};
 pub use content::{ContentId, Tokens, mix};
 pub use coverage::{Coverage, FOLDER_VARIABLE, Found, Links, Means, Missed};
-pub use engine::{Capacity, EngineRecord, EntryRecord, KvPool, LaunchRecord, Published, Trial};
+pub use engine::{Capacity, EngineRecord, EntryRecord, KvPool, LaunchRecord, Published, RequestChange, Trial};
 pub use guide::{Cache, ErrorKind, Guide, KnownError, Reuse};
 pub use hardware::{Gpu, Hardware, WallClock};
 pub use manifest::{
@@ -32,6 +33,7 @@ pub use manifest::{
 pub use metric::Metric;
 pub use prefix::{Piece, PrefixIndex, PrefixMap, prefix_hashes, prompt_pieces, scale_to_server_count};
 pub use recording::{FirstRows, Format, MeanLengths, Reading, Skipped, TimeUnit};
+pub use replicas::{REPLICA_CHECK_READINGS, ReplicaDetector};
 pub use rows::{
     CachedSource, CountSource, Label, MetricRow, Outcome, OutputKind, PassRow, Phase, RequestId, RequestRow, ReuseRow,
     TokenEvent,

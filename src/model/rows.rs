@@ -111,6 +111,8 @@ pub struct RequestRow {
     pub cached_tokens: Option<Tokens>,
     pub output_tokens: Option<Tokens>,
     pub output_tokens_source: Option<CountSource>,
+    /// The part of `output_tokens` that was not streamed.
+    pub hidden_reasoning_tokens: Option<Tokens>,
     pub ideal_cached_tokens: Tokens,
     pub outcome: Outcome,
     pub error: Option<Label>,
@@ -203,9 +205,18 @@ impl RequestRow {
         Some(self.first_token_ns? - self.start())
     }
 
+    /// The output tokens from its first event to its last.
+    pub fn streamed_tokens(&self) -> Option<Tokens> {
+        Some(self.output_tokens?.saturating_sub(self.hidden_reasoning_tokens.unwrap_or(0)))
+    }
+
+    pub fn has_hidden_reasoning(&self) -> bool {
+        self.hidden_reasoning_tokens > Some(0)
+    }
+
     /// None for a single token, and for an answer that came in one piece.
     pub fn tpot(&self) -> Option<Nanos> {
-        let (span, gaps) = (self.last_token_ns? - self.first_token_ns?, self.output_tokens?.checked_sub(1)?);
+        let (span, gaps) = (self.last_token_ns? - self.first_token_ns?, self.streamed_tokens()?.checked_sub(1)?);
         (span > Nanos::ZERO && gaps > 0).then(|| span.times(1.0 / f64::from(gaps)))
     }
 
@@ -260,6 +271,11 @@ impl RequestRow {
     /// It was still open when its pass ended.
     pub fn was_cut_off(&self) -> bool {
         self.outcome == Outcome::Cancelled && !self.was_cancelled_as_planned()
+    }
+
+    /// A host or a gateway refused it with HTTP 429, which says nothing of the engine's speed.
+    pub fn is_rate_limited(&self) -> bool {
+        self.http_status == Some(429)
     }
 
     pub fn is_short(&self) -> bool {

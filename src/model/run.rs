@@ -77,6 +77,9 @@ impl Run {
     ) -> Run {
         sort_requests(&mut requests);
         metrics.sort();
+        for attached in manifest.engines.iter().filter(|engine| engine.launches.is_empty()) {
+            metrics.drop_if_from_replicas(&attached.name);
+        }
         let hasher = RandomState::new();
         let hash = |position: &u32| hasher.hash_one(requests[*position as usize].request_id.as_str());
         let mut positions = HashTable::with_capacity(requests.len());

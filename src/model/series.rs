@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
-use super::{Label, Metric, MetricRow};
+use super::{Label, Metric, MetricRow, ReplicaDetector};
 use crate::time::Nanos;
 
 /// Keeps only what analyses read, so that a day of readings fits in memory: no series without a name of ours, no
@@ -18,6 +18,7 @@ struct EngineMetrics {
     /// Each in order of time.
     series: BTreeMap<Metric, Vec<MetricReading>>,
     was_scraped: bool,
+    has_replicas: bool,
     /// The labels of the GPUs on which it held memory.
     gpus: BTreeSet<Label>,
 }
@@ -88,6 +89,24 @@ impl MetricStore {
                 is_same_time
             });
         }
+    }
+
+    /// Drops what was scraped from an engine if it came from several replicas: the differences between their counters
+    /// mean nothing, and no gauge is of the whole. Call it after [`MetricStore::sort`].
+    pub fn drop_if_from_replicas(&mut self, engine: &str) {
+        let Some(engine) = self.engines.get_mut(engine) else { return };
+        engine.has_replicas = engine.series.iter().any(|(metric, series)| {
+            let is_counter = series.iter().any(|reading| reading.increase().is_some());
+            let mut detector = ReplicaDetector::default();
+            is_counter && !metric.is_sampled_by_abreast() && series.iter().any(|reading| detector.add(reading.value))
+        });
+        if engine.has_replicas {
+            engine.series.retain(|metric, _| metric.is_sampled_by_abreast());
+        }
+    }
+
+    pub fn has_replicas(&self, engine: &str) -> bool {
+        self.engines.get(engine).is_some_and(|engine| engine.has_replicas)
     }
 
     pub fn series(&self, engine: &str, metric: Metric, times: RangeInclusive<Nanos>) -> &[MetricReading] {

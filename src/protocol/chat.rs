@@ -38,7 +38,7 @@ impl Replayable for Chat {
     }
 
     fn encode_request(&self, request: &OutgoingRequest, body: &mut String) -> Range<usize> {
-        body.push_str(&format!(",\"max_tokens\":{},\"messages\":", request.max_tokens));
+        body.push_str(&format!(",\"{}\":{},\"messages\":", request.limit_field.name(), request.max_tokens));
         let start = body.len();
         body.push('[');
         for (position, role) in request.roles.iter().enumerate() {

@@ -2,13 +2,15 @@
 //! that do not matter to a measurement are ignored.
 
 use std::fmt;
+use std::marker::PhantomData;
 
 use serde::Deserialize;
 use serde::de::{self, Deserializer, IgnoredAny, SeqAccess};
 use serde_json::{Value, json};
 
 use super::interface::{OutputText, ResponseUpdate, ServerCounts};
-use super::json::{Count, InputDetails, Raw, parse_small};
+use super::json::{Count, Raw, parse_small};
+use super::usage::Usage;
 use crate::model::OutputKind;
 use crate::time::Nanos;
 
@@ -23,7 +25,7 @@ struct Chunk<'a> {
     object: Option<Raw<'a>>,
     #[serde(borrow, deserialize_with = "first_item")]
     choices: Option<Choice<'a>>,
-    usage: Option<ChunkUsage>,
+    usage: Option<Usage>,
     #[serde(borrow)]
     timings: Option<Timings<'a>>,
     #[serde(borrow)]
@@ -57,7 +59,7 @@ struct Choice<'a> {
     token_ids: Option<Raw<'a>>,
     #[serde(borrow)]
     finish_reason: Option<Raw<'a>>,
-    usage: Option<ChunkUsage>,
+    usage: Option<Usage>,
 }
 
 #[derive(Default, Deserialize)]
@@ -73,6 +75,12 @@ struct Delta<'a> {
     #[serde(borrow)]
     reasoning_content: Option<Raw<'a>>,
     #[serde(borrow)]
+    reasoning_text: Option<Raw<'a>>,
+    #[serde(borrow)]
+    thinking: Option<Raw<'a>>,
+    #[serde(borrow)]
+    reasoning_details: Option<Raw<'a>>,
+    #[serde(borrow)]
     tool_calls: Option<Raw<'a>>,
     #[serde(borrow)]
     function_call: Option<Raw<'a>>,
@@ -80,12 +88,13 @@ struct Delta<'a> {
     token_ids: Option<Raw<'a>>,
 }
 
-#[derive(Clone, Copy, Default, Deserialize)]
-#[serde(default)]
-struct ChunkUsage {
-    prompt_tokens: Option<Count>,
-    completion_tokens: Option<Count>,
-    prompt_tokens_details: Option<InputDetails>,
+/// An item of `reasoning_details`, or of a `content` that is a list.
+#[derive(Default, Deserialize)]
+#[serde(default, bound(deserialize = "'de: 'a"))]
+struct Part<'a> {
+    text: Option<Raw<'a>>,
+    summary: Option<Raw<'a>>,
+    thinking: Option<Raw<'a>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -150,9 +159,9 @@ impl<'a> Chunk<'a> {
         let of_kind = |kind, value: Option<Raw<'a>>| Some((kind, value?.non_empty()?));
         let Some(choice) = &self.choices else { return of_kind(OutputKind::Content, self.content) };
         let Some(delta) = &choice.delta else { return of_kind(OutputKind::Content, choice.text) };
-        of_kind(OutputKind::Content, delta.content)
-            .or_else(|| of_kind(OutputKind::Reasoning, delta.reasoning_content))
-            .or_else(|| of_kind(OutputKind::Reasoning, delta.reasoning))
+        delta
+            .content()
+            .or_else(|| of_kind(OutputKind::Reasoning, delta.reasoning()))
             .or_else(|| of_kind(OutputKind::ToolCall, delta.tool_calls))
             .or_else(|| of_kind(OutputKind::ToolCall, delta.function_call))
             .or_else(|| of_kind(OutputKind::Content, delta.refusal))
@@ -174,11 +183,7 @@ impl<'a> Chunk<'a> {
             counts.decode = from_millis(timings.predicted_ms.and_then(Raw::number));
         }
         if let Some(usage) = self.usage.or(self.choices.as_ref().and_then(|choice| choice.usage)) {
-            counts.add_usage(
-                usage.prompt_tokens.and_then(Count::get),
-                usage.prompt_tokens_details.and_then(InputDetails::cached_tokens),
-                usage.completion_tokens.and_then(Count::get),
-            );
+            counts.add_usage(usage);
         }
         if let Some(metrics) = self.metrics.and_then(|metrics| parse_small(metrics.json())) {
             counts.queue = from_millis(metrics["queue_time_ms"].as_f64());
@@ -200,11 +205,36 @@ impl<'a> Chunk<'a> {
     }
 }
 
-/// Reads the first choice without allocating a list.
-fn first_item<'de: 'a, 'a, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Choice<'a>>, D::Error> {
-    struct Visitor;
-    impl<'de> de::Visitor<'de> for Visitor {
-        type Value = Option<Choice<'de>>;
+impl<'a> Delta<'a> {
+    /// Mistral sends a list of parts, in which reasoning is `thinking`.
+    fn content(&self) -> Option<(OutputKind, Raw<'a>)> {
+        let content = self.content?.non_empty()?;
+        let thinking = first_part(content).and_then(|part| part.thinking);
+        Some((if thinking.is_some() { OutputKind::Reasoning } else { OutputKind::Content }, content))
+    }
+
+    /// An item of `reasoning_details` without text is a signature or an encrypted block, and no token.
+    fn reasoning(&self) -> Option<Raw<'a>> {
+        let spellings = [self.reasoning_content, self.reasoning, self.reasoning_text, self.thinking];
+        spellings.into_iter().flatten().find_map(Raw::non_empty).or_else(|| {
+            let part = first_part(self.reasoning_details?)?;
+            part.text.or(part.summary)?.non_empty()
+        })
+    }
+}
+
+fn first_part(list: Raw<'_>) -> Option<Part<'_>> {
+    if !list.json().starts_with('[') {
+        return None;
+    }
+    first_item(&mut serde_json::Deserializer::from_str(list.json())).ok()?
+}
+
+/// Reads the first item without allocating a list.
+fn first_item<'de, T: Deserialize<'de>, D: Deserializer<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
+    struct Visitor<T>(PhantomData<T>);
+    impl<'de, T: Deserialize<'de>> de::Visitor<'de> for Visitor<T> {
+        type Value = Option<T>;
         fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
             f.write_str("a list of choices")
         }
@@ -217,5 +247,5 @@ fn first_item<'de: 'a, 'a, D: Deserializer<'de>>(deserializer: D) -> Result<Opti
             Ok(first)
         }
     }
-    deserializer.deserialize_any(Visitor)
+    deserializer.deserialize_any(Visitor(PhantomData))
 }

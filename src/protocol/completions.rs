@@ -37,7 +37,7 @@ impl Replayable for Completions {
     }
 
     fn encode_request(&self, request: &OutgoingRequest, body: &mut String) -> Range<usize> {
-        body.push_str(&format!(",\"max_tokens\":{},\"prompt\":", request.max_tokens));
+        body.push_str(&format!(",\"{}\":{},\"prompt\":", request.limit_field.name(), request.max_tokens));
         let start = body.len();
         body.push(if request.has_token_ids { '[' } else { '"' });
         for position in 0..request.roles.len() {

@@ -31,6 +31,9 @@ pub struct Reported {
     pub input_tokens: Option<Tokens>,
     pub cached_tokens: Option<Tokens>,
     pub output_tokens: Option<Tokens>,
+    /// A part of `output_tokens`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reasoning_tokens: Option<Tokens>,
     /// The sum of the events' tokens, which is used where the server gives no count.
     pub event_tokens: Tokens,
     pub finish_reason: Option<String>,
@@ -51,10 +54,21 @@ impl Reported {
         self.output_tokens.or((self.event_tokens > 0 || self.finish_reason.is_some()).then_some(self.event_tokens))
     }
 
+    /// The reasoning tokens that were counted and are in none of `outputs`. Reasoning may also be streamed as content,
+    /// which shows in more events than the rest of the answer has tokens.
+    pub fn hidden_reasoning_tokens(&self, outputs: &[Output]) -> Option<Tokens> {
+        let total = self.output_tokens?;
+        let reasoning = self.reasoning_tokens?.min(total);
+        let was_streamed = outputs.len() > (total - reasoning) as usize + 1
+            || outputs.iter().any(|output| output.kind == OutputKind::Reasoning);
+        Some(if was_streamed { 0 } else { reasoning })
+    }
+
     fn add_counts(&mut self, counts: &ServerCounts) {
         self.input_tokens = counts.input_tokens.or(self.input_tokens).or(counts.fallback_input_tokens);
         self.cached_tokens = counts.cached_tokens.or(self.cached_tokens);
         self.output_tokens = counts.output_tokens.or(self.output_tokens);
+        self.reasoning_tokens = counts.reasoning_tokens.or(self.reasoning_tokens);
         self.queue = counts.queue.or(self.queue);
         self.prefill = counts.prefill.or(self.prefill);
         self.decode = counts.decode.or(self.decode);

@@ -5,6 +5,7 @@ use std::ops::Range;
 use serde_json::{Map, Value};
 
 use super::json::Raw;
+use super::usage::Usage;
 use crate::model::{OutputKind, Tokens};
 use crate::time::Nanos;
 use crate::workload::Role;
@@ -42,9 +43,26 @@ pub trait Replayable: Protocol {
     fn encode_request(&self, request: &OutgoingRequest, body: &mut String) -> Range<usize>;
 }
 
+/// The request field that limits the output.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum LimitField {
+    MaxTokens,
+    MaxCompletionTokens,
+}
+
+impl LimitField {
+    pub fn name(self) -> &'static str {
+        match self {
+            LimitField::MaxTokens => "max_tokens",
+            LimitField::MaxCompletionTokens => "max_completion_tokens",
+        }
+    }
+}
+
 /// A request that a replay is about to send.
 pub struct OutgoingRequest<'a> {
     pub max_tokens: Tokens,
+    pub limit_field: LimitField,
     /// The role of each message. For a protocol that takes no messages there is one, which is the whole prompt.
     pub roles: &'a [Role],
     /// Appends the content of the message at a position: escaped text without quotes, or token ids.
@@ -136,6 +154,8 @@ pub struct ServerCounts {
     pub fallback_input_tokens: Option<Tokens>,
     pub cached_tokens: Option<Tokens>,
     pub output_tokens: Option<Tokens>,
+    /// A part of `output_tokens`.
+    pub reasoning_tokens: Option<Tokens>,
     pub queue: Option<Nanos>,
     pub prefill: Option<Nanos>,
     pub decode: Option<Nanos>,
@@ -143,13 +163,14 @@ pub struct ServerCounts {
 
 impl ServerCounts {
     /// Takes the counts of a `usage` object. Some servers send zeros where they have no counts, and those are ignored.
-    pub fn add_usage(&mut self, input: Option<Tokens>, cached: Option<Tokens>, output: Option<Tokens>) {
-        let input = input.filter(|tokens| *tokens > 0);
-        let output = output.filter(|tokens| *tokens > 0);
+    pub fn add_usage(&mut self, usage: Usage) {
+        let input = usage.input.filter(|tokens| *tokens > 0);
+        let output = usage.output.filter(|tokens| *tokens > 0);
         if input.is_some() || output.is_some() {
             self.input_tokens = input.or(self.input_tokens);
-            self.cached_tokens = cached.or(self.cached_tokens);
+            self.cached_tokens = usage.cached.or(self.cached_tokens);
             self.output_tokens = output.or(self.output_tokens);
+            self.reasoning_tokens = usage.reasoning;
         }
     }
 }

@@ -20,19 +20,6 @@ impl Count {
     }
 }
 
-/// The details of the input tokens in an OpenAI `usage` object.
-#[derive(Clone, Copy, Default, Deserialize)]
-#[serde(default)]
-pub struct InputDetails {
-    cached_tokens: Option<Count>,
-}
-
-impl InputDetails {
-    pub fn cached_tokens(self) -> Option<u32> {
-        self.cached_tokens?.get()
-    }
-}
-
 /// A value that is left as JSON text. For most events it only matters whether the value is there.
 #[derive(Clone, Copy, Deserialize)]
 #[serde(transparent)]
@@ -62,6 +49,11 @@ impl<'a> Raw<'a> {
 
     pub fn number(self) -> Option<f64> {
         self.json().parse().ok()
+    }
+
+    /// None for any value but a count.
+    pub fn count(self) -> Option<u32> {
+        Count(self.number()?).get()
     }
 }
 

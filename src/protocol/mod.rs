@@ -9,9 +9,10 @@ mod interface;
 mod json;
 mod responses;
 mod status;
+mod usage;
 
 pub use decoder::{Output, Reported, ResponseDecoder, StreamEnd};
-pub use interface::{ClientPrompt, ClientRequest, OutgoingRequest, Protocol, Replayable};
+pub use interface::{ClientPrompt, ClientRequest, LimitField, OutgoingRequest, Protocol, Replayable};
 pub use json::content_text;
 pub use status::{RequestStatus, error_message};
 

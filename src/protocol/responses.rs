@@ -6,7 +6,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::interface::{ClientPrompt, ClientRequest, OutputText, Protocol, ResponseUpdate};
-use super::json::{Count, InputDetails, Raw, content_text};
+use super::json::{Raw, content_text};
+use super::usage::Usage;
 use crate::model::OutputKind;
 
 pub struct Responses;
@@ -32,15 +33,7 @@ struct ResponseObject<'a> {
     #[serde(borrow)]
     error: Option<Raw<'a>>,
     output: Option<Vec<Value>>,
-    usage: Option<ResponsesUsage>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct ResponsesUsage {
-    input_tokens: Option<Count>,
-    output_tokens: Option<Count>,
-    input_tokens_details: Option<InputDetails>,
+    usage: Option<Usage>,
 }
 
 impl Protocol for Responses {
@@ -91,11 +84,7 @@ impl Protocol for Responses {
             ..ResponseUpdate::default()
         };
         if let Some(usage) = response.usage {
-            update.counts.add_usage(
-                usage.input_tokens.and_then(Count::get),
-                usage.input_tokens_details.and_then(InputDetails::cached_tokens),
-                usage.output_tokens.and_then(Count::get),
-            );
+            update.counts.add_usage(usage);
         }
         Ok(update)
     }

@@ -253,7 +253,13 @@ fn a_request_is_encoded_with_its_limit_and_the_position_of_its_prompt() {
         (Endpoint::Chat, &[Role::System, Role::User], &["a,", "b"], false, "messages", chat),
     ] {
         let write_content = |position: usize, body: &mut String| body.push_str(contents[position]);
-        let request = OutgoingRequest { max_tokens: 7, roles, write_content: &write_content, has_token_ids };
+        let request = OutgoingRequest {
+            max_tokens: 7,
+            limit_field: super::LimitField::MaxTokens,
+            roles,
+            write_content: &write_content,
+            has_token_ids,
+        };
         let mut body = r#"{"model":"m""#.to_owned();
         let range = for_endpoint(endpoint).encode_request(&request, &mut body);
         assert_eq!(body, format!(r#"{{"model":"m","max_tokens":7,"{field}":{prompt}}}"#));

@@ -199,6 +199,7 @@ impl Builder<'_> {
             output_tokens,
             output_tokens_source: output_tokens
                 .map(|_| if reported.output_tokens.is_some() { CountSource::Server } else { CountSource::Events }),
+            hidden_reasoning_tokens: reported.hidden_reasoning_tokens(&outputs),
             outcome,
             error: error.map(|error| self.label(&error)),
             http_status: http_status.map(u32::from),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::histogram::Histogram;
 use crate::findings::diagnosis::{CacheTotals, DecodeSpeed, GaugeSample, Observations, TtftTail};
-use crate::model::Metric;
+use crate::model::{Metric, ReplicaDetector};
 use crate::replay::sampler;
 use crate::time::Nanos;
 
@@ -32,6 +32,9 @@ pub struct MetricsHistory {
     /// The latest counter values, which are kept when the snapshots are cleared. A decrease means a restart.
     counters: BTreeMap<Metric, f64>,
     pub restarts: u32,
+    detectors: BTreeMap<Metric, ReplicaDetector>,
+    /// Then only the latest snapshot is kept, since two may be of different replicas.
+    pub has_replicas: bool,
 }
 
 /// The change from one snapshot to a later one.
@@ -143,8 +146,18 @@ impl SnapshotDelta<'_> {
 }
 
 impl MetricsHistory {
+    pub fn check_for_replicas(&mut self, snapshot: &Snapshot) {
+        for (metric, value) in &snapshot.counters {
+            self.has_replicas |= self.detectors.entry(*metric).or_default().add(*value);
+        }
+    }
+
     pub fn add(&mut self, snapshot: Snapshot) {
-        if self.counters.iter().any(|(metric, before)| snapshot.counters.get(metric).unwrap_or(&0.0) < before) {
+        self.check_for_replicas(&snapshot);
+        if self.has_replicas {
+            self.restarts = 0;
+            self.clear();
+        } else if self.counters.iter().any(|(metric, before)| snapshot.counters.get(metric).unwrap_or(&0.0) < before) {
             self.restarts += 1;
             self.clear();
         }

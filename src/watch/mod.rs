@@ -16,6 +16,7 @@ use crate::engines::{self, Deployment, Http, Identity, Lineup, LineupEntry};
 use crate::error::{Error, Result};
 use crate::interrupt::Interrupt;
 use crate::machine::Gpus;
+use crate::model::REPLICA_CHECK_READINGS;
 use crate::replay::sampler::{self, NoReading};
 use crate::time::{Nanos, monotonic};
 
@@ -27,6 +28,9 @@ const MIN_POLL_TIMEOUT: Nanos = Nanos::secs(1);
 
 /// An engine that has not answered for this long is shown as silent.
 const SILENT_AFTER: Nanos = Nanos::secs(3);
+
+/// No further reading of the check for replicas is begun after this long.
+const REPLICA_CHECK_TIME: Nanos = Nanos::millis(300);
 
 pub struct Watch {
     interrupt: Interrupt,
@@ -53,7 +57,7 @@ struct Poller {
     gpus: Option<Arc<Gpus>>,
 }
 
-type PollResult = Result<(Identity, Snapshot, Option<u16>)>;
+type PollResult = Result<(Identity, Vec<Snapshot>, Snapshot, Option<u16>)>;
 
 impl Watch {
     /// Polls every engine once. Fails only if all are down.
@@ -148,7 +152,8 @@ impl WatchedEngine {
     fn finish_poll(&mut self) {
         let Some((_, thread)) = self.pending.take_if(|(_, thread)| thread.is_finished()) else { return };
         match thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)) {
-            Ok((identity, snapshot, metrics_status)) => {
+            Ok((identity, earlier, snapshot, metrics_status)) => {
+                earlier.iter().for_each(|snapshot| self.history.check_for_replicas(snapshot));
                 self.identity = Some(identity);
                 self.error = None;
                 self.metrics_status = metrics_status;
@@ -185,9 +190,14 @@ impl Poller {
     fn poll(&self, known: Option<Identity>) -> PollResult {
         // An engine without a metrics page is identified at each poll, to check that it is still up.
         let known = known.filter(|identity| identity.kind.metrics.path.is_some());
+        let mut earlier = Vec::new();
         let identity = match known {
             Some(identity) => identity,
-            None => Identity::find(&self.entry, self.http.clone(), None)?,
+            None => {
+                let identity = Identity::find(&self.entry, self.http.clone(), None)?;
+                earlier = self.replica_check(&identity);
+                identity
+            }
         };
         let (mut series, metrics_status) = match sampler::scrape(&self.http, &identity.kind.metrics, &identity.model) {
             Ok(series) => (series, None),
@@ -195,6 +205,17 @@ impl Poller {
             Err(NoReading::Failed(cause)) => return Err(Error::engine(format!("cannot read its metrics: {cause}"))),
         };
         series.extend(self.gpus.iter().flat_map(|gpus| sampler::of_gpus(gpus, None)));
-        Ok((identity, Snapshot::new(monotonic(), series), metrics_status))
+        Ok((identity, earlier, Snapshot::new(monotonic(), series), metrics_status))
+    }
+
+    /// Readings one after the other, which a balancer spreads over its replicas. A slow page gives fewer.
+    fn replica_check(&self, identity: &Identity) -> Vec<Snapshot> {
+        let deadline = monotonic() + REPLICA_CHECK_TIME;
+        let read = |_| {
+            let has_time = monotonic() < deadline;
+            let series = has_time.then(|| sampler::scrape(&self.http, &identity.kind.metrics, &identity.model))?;
+            Some(Snapshot::new(monotonic(), series.ok()?))
+        };
+        (0..REPLICA_CHECK_READINGS).map_while(read).collect()
     }
 }

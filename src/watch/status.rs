@@ -7,6 +7,7 @@ use super::history::{MetricsHistory, RECENT_WINDOW, Snapshot, SnapshotDelta};
 use crate::engines::{Identity, key_help};
 use crate::model::Metric;
 use crate::report::wording::diagnosis::DiagnosisText;
+use crate::report::wording::warnings::{REPLICAS_MESSAGE, REPLICAS_REMEDY};
 use crate::time::Nanos;
 
 /// Rates are over this long, so that they do not flicker.
@@ -157,7 +158,7 @@ impl EngineStatus {
             kind: identity.map(|identity| identity.kind.name.clone()),
             model: identity.map(|identity| identity.model.clone()),
             simulated,
-            state: if poll_state.state == Availability::Up && rate_delta.is_none() {
+            state: if poll_state.state == Availability::Up && rate_delta.is_none() && !history.has_replicas {
                 Availability::Measuring
             } else {
                 poll_state.state
@@ -203,6 +204,11 @@ impl PollState<'_> {
     fn metrics_note(&self) -> Option<String> {
         let latest = self.history.latest()?;
         let metrics = &self.identity?.kind.metrics;
+        if self.history.has_replicas {
+            return Some(format!(
+                "{REPLICAS_MESSAGE}. Each reading is one replica's, and gives no rate: {REPLICAS_REMEDY}"
+            ));
+        }
         if latest.has_no_engine_metrics() {
             return Some(match (self.metrics_status, &metrics.enable) {
                 (Some(401 | 403), _) => format!("its metrics need a key: {}", key_help()),

@@ -73,6 +73,10 @@ fn at<T: Copy>(series: &[(Nanos, T)], time: Nanos) -> Option<T> {
 
 /// Where the engine has no gauge for its queue or its cache, that is derived from the requests and its capacity.
 fn gauge_samples(run: &Run, pass: &PassRow, pass_series: &PassSeries) -> Vec<GaugeSample> {
+    // The capacity is one replica's, and the requests are those of all.
+    if run.metrics.has_replicas(&pass.engine) {
+        return Vec::new();
+    }
     let series = |metric| {
         let points = run.metrics.series(&pass.engine, metric, pass.window());
         points.iter().map(|point| (point.time, point.value)).collect::<Vec<_>>()

@@ -72,7 +72,9 @@ impl EngineReview<'_> {
         }
         // Failures share a warning if they have the same outcome and the same known remedy.
         let failure_group = |request: &RequestRow| {
-            let is_unexpected = request.outcome.is_failure() && manifest.role(request.level) != LevelRole::Overload;
+            let is_unexpected = request.outcome.is_failure()
+                && !request.is_rate_limited()
+                && manifest.role(request.level) != LevelRole::Overload;
             let known = request.error.as_deref().and_then(|error| engine.guide.explain(error));
             is_unexpected.then_some((request.outcome, known.map(|known| &known.remedy)))
         };
@@ -83,6 +85,10 @@ impl EngineReview<'_> {
                 |affected, first| Problem::Failures { affected, outcome: first.outcome, error: first.error.clone() },
             );
         }
+        self.warn_of_requests(RequestRow::is_rate_limited, |affected, first| Problem::RateLimited {
+            affected,
+            error: first.error.clone(),
+        });
         // In a run that was stopped, requests that are unsent or unfinished are to be expected.
         if manifest.status == Status::Complete {
             self.warn_of_requests(
@@ -130,6 +136,16 @@ impl EngineReview<'_> {
                 reached_context_limit: first.finish_reason.as_deref() == Some("length"),
             },
         );
+        self.warn_of_requests(is_long, |affected, first| Problem::LongAnswers {
+            affected,
+            tokens: first.output_tokens.unwrap_or(0),
+            planned: first.planned_output_tokens,
+        });
+        self.warn_of_requests(RequestRow::has_hidden_reasoning, |affected, first| Problem::HiddenReasoning {
+            affected,
+            hidden: first.hidden_reasoning_tokens.unwrap_or(0),
+            tokens: first.output_tokens.unwrap_or(0),
+        });
         self.warn_of_requests(
             |request| {
                 request.input_tokens.zip(request.planned_input_tokens).is_some_and(|(got, planned)| got != planned)
@@ -177,6 +193,12 @@ impl EngineReview<'_> {
         if !engine.refused_options.is_empty() {
             self.warn(Problem::RefusedOptions(engine.refused_options.clone()));
         }
+        for change in &engine.request_changes {
+            self.warn(Problem::ChangedRequests(*change));
+        }
+        if self.run.metrics.has_replicas(&engine.name) {
+            self.warn(Problem::Replicas);
+        }
         let completed = || self.requests.iter().filter(|request| request.is_ok());
         let template_tokens = engine.template_tokens.unwrap_or(0);
         let could_reuse = completed().any(|request| request.ideal_cached_tokens > template_tokens + 1);
@@ -188,6 +210,12 @@ impl EngineReview<'_> {
             self.warn(Problem::NoMetrics);
         }
     }
+}
+
+/// A few tokens more than planned may be a last speculated step, or a gateway's own count.
+fn is_long(request: &RequestRow) -> bool {
+    let planned = request.planned_output_tokens;
+    request.is_ok() && request.output_tokens > Some(planned.saturating_add(2 + planned / 20))
 }
 
 fn unseen_share(result: &LevelResult) -> f64 {

@@ -9,7 +9,7 @@ use crate::findings::fairness::{FairnessCheck, Handicap, Sharing};
 use crate::findings::overload::Overload;
 use crate::findings::path::IdProblem;
 use crate::findings::stalls::Stalls;
-use crate::model::{Caveat, FirstRows, Label, Missed, Outcome, RequestId, Shard, Skipped, Tokens};
+use crate::model::{Caveat, FirstRows, Label, Missed, Outcome, RequestChange, RequestId, Shard, Skipped, Tokens};
 use crate::time::Nanos;
 
 /// A warning's `code` in `summary.json`.
@@ -21,6 +21,7 @@ pub enum WarningKind {
     EngineDied,
     LostEvents,
     Failures,
+    RateLimited,
     Stalled,
     Overloaded,
     ShortWindow,
@@ -33,6 +34,8 @@ pub enum WarningKind {
     Drift,
     Uncontrolled,
     ShortAnswers,
+    LongAnswers,
+    HiddenReasoning,
     InputLengths,
     ApproximateLengths,
     UncountedTokens,
@@ -44,6 +47,7 @@ pub enum WarningKind {
     SkippedRows,
     NoCachedTokens,
     NoMetrics,
+    Replicas,
     Probes,
     Shards,
 }
@@ -97,6 +101,11 @@ pub enum Problem {
         outcome: Outcome,
         error: Option<Label>,
     },
+    /// They got HTTP 429.
+    RateLimited {
+        affected: Affected,
+        error: Option<Label>,
+    },
     NotSent {
         affected: Affected,
         error: Option<Label>,
@@ -112,6 +121,16 @@ pub enum Problem {
         tokens: Tokens,
         planned: Tokens,
         reached_context_limit: bool,
+    },
+    LongAnswers {
+        affected: Affected,
+        tokens: Tokens,
+        planned: Tokens,
+    },
+    HiddenReasoning {
+        affected: Affected,
+        hidden: Tokens,
+        tokens: Tokens,
     },
     InputLengths {
         affected: Affected,
@@ -134,8 +153,11 @@ pub enum Problem {
         mean: f64,
     },
     RefusedOptions(Vec<String>),
+    ChangedRequests(RequestChange),
     NoCachedTokens,
     NoMetrics,
+    /// Its metrics came from more than one server.
+    Replicas,
 
     // One engine's steady state.
     Stalled {
@@ -195,10 +217,13 @@ impl Problem {
             Problem::Handicap(_) => WarningKind::SharedHandicap,
             Problem::EngineDied { .. } => WarningKind::EngineDied,
             Problem::Failures { .. } => WarningKind::Failures,
+            Problem::RateLimited { .. } => WarningKind::RateLimited,
             Problem::NotSent { .. } => WarningKind::NotSent,
             Problem::Unfinished(_) => WarningKind::Unfinished,
             Problem::FewerUsers { .. } => WarningKind::FewerUsers,
             Problem::ShortAnswers { .. } => WarningKind::ShortAnswers,
+            Problem::LongAnswers { .. } => WarningKind::LongAnswers,
+            Problem::HiddenReasoning { .. } => WarningKind::HiddenReasoning,
             Problem::InputLengths { .. } => WarningKind::InputLengths,
             Problem::NoTokenizer => WarningKind::ApproximateLengths,
             Problem::LostEvents(_) => WarningKind::LostEvents,
@@ -207,9 +232,10 @@ impl Problem {
             Problem::MergedEvents { .. } => WarningKind::MergedEvents,
             Problem::ModelLoad(_) => WarningKind::ModelLoad,
             Problem::NoUsage(_) | Problem::SeveralTokensPerEvent { .. } => WarningKind::UncountedTokens,
-            Problem::RefusedOptions(_) => WarningKind::RefusedOptions,
+            Problem::RefusedOptions(_) | Problem::ChangedRequests(_) => WarningKind::RefusedOptions,
             Problem::NoCachedTokens => WarningKind::NoCachedTokens,
             Problem::NoMetrics => WarningKind::NoMetrics,
+            Problem::Replicas => WarningKind::Replicas,
             Problem::Stalled { .. } => WarningKind::Stalled,
             Problem::Overloaded { .. } => WarningKind::Overloaded,
             Problem::StillFilling | Problem::WindowEdges { .. } => WarningKind::ShortWindow,

@@ -114,6 +114,7 @@ fn scaling(run: &Run, findings: &Findings, scaling: &Scaling) -> Vec<Table> {
 
 fn criterion(criterion: Criterion) -> &'static str {
     match criterion {
+        Criterion::RateLimit => "a rate limit",
         Criterion::Completion => "completions",
         Criterion::Slo => "the SLO",
         Criterion::Goodput => "goodput",
@@ -138,6 +139,7 @@ fn ratios(run: &Run, pair: &EnginePair) -> Table {
             }
             Verdict::Equal => "neither".into(),
             Verdict::Unclear if contest.decided_by == Criterion::TradeOff => "a trade-off".into(),
+            Verdict::Unclear if contest.decided_by == Criterion::RateLimit => "rate limited".into(),
             Verdict::Unclear => "cannot tell".into(),
         };
         [vec![load(run, point.level)], ratios.into(), vec![lead]].concat()

@@ -77,7 +77,7 @@ fn outline(request: &RequestRow, median: Option<MedianRequest>) -> String {
             times => format!(" That is {times} times the median request of its level{length}."),
         }
     });
-    let later = request.output_tokens.zip(request.tpot());
+    let later = request.streamed_tokens().zip(request.tpot());
     let later =
         later.map_or(String::new(), |(tokens, each)| format!(", then {} more at {each} each", count(tokens - 1)));
     match request.ttft() {

@@ -9,6 +9,9 @@ impl fmt::Display for SloMiss {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match *self {
             SloMiss::NothingMeasured => f.write_str("no request was measured"),
+            SloMiss::RateLimited { share } => {
+                write!(f, "its host's rate limit refused {} of requests (HTTP 429)", percent(share))
+            }
             SloMiss::Latency { latency, limit, met, required, omitted } => {
                 let (name, met, required) = (latency.name(), percent(met), percent(required));
                 write!(f, "{name} was within {limit} for {met} of requests, and {required} must be")?;

@@ -8,11 +8,15 @@ use super::fairness;
 use super::names::at_levels;
 use crate::findings::path::{IdProblem, PathPoint};
 use crate::findings::warnings::{Affected, Problem, Warning, WarningKind};
-use crate::model::{EngineRecord, FirstRows, Manifest, Outcome, Skipped};
+use crate::model::{EngineRecord, FirstRows, Manifest, Outcome, RequestChange, Skipped};
 use crate::text::{clipped, count, counted, figure, listed, percent};
 use crate::time::Nanos;
 
 pub const CLIENT_REMEDY: &str = "give abreast a free core or more --threads; `abreast doctor` shows its ceiling";
+
+pub const REPLICAS_MESSAGE: &str =
+    "several replicas seem to answer at this address, since its counters jump back and forth";
+pub const REPLICAS_REMEDY: &str = "attach to each replica's own address for its queue and cache";
 
 const MAX_ERROR_CHARS: usize = 240;
 const MAX_NAMED_FUNCTIONS: usize = 3;
@@ -99,6 +103,11 @@ fn messages(warning: &Warning, manifest: &Manifest) -> Vec<String> {
             let error = clipped(error.as_deref().unwrap_or_default(), MAX_ERROR_CHARS);
             format!("{} failed ({}): {error}", some(affected), outcome.name())
         }
+        Problem::RateLimited { affected, error } => format!(
+            "{} were refused by its host's rate limit, so throughput there shows that limit and not the engine's speed: {}",
+            some(affected),
+            clipped(error.as_deref().unwrap_or_default(), MAX_ERROR_CHARS)
+        ),
         Problem::NotSent { affected, error } => {
             format!("{} were not sent: {}", some(affected), error.as_deref().unwrap_or_default())
         }
@@ -111,6 +120,14 @@ fn messages(warning: &Warning, manifest: &Manifest) -> Vec<String> {
         Problem::ShortAnswers { affected, tokens, planned, .. } => {
             format!("{} got a short answer, such as {tokens} of {planned} tokens", some(affected))
         }
+        Problem::LongAnswers { affected, tokens, planned } => {
+            format!("{} got a longer answer than was asked for, such as {tokens} tokens for {planned}", some(affected))
+        }
+        Problem::HiddenReasoning { affected, hidden, tokens } => format!(
+            "{} had reasoning that was not streamed, such as {hidden} of {tokens} tokens. TTFT includes the time to \
+             write it, throughput counts it, and TPOT is of the streamed tokens",
+            some(affected)
+        ),
         Problem::InputLengths { affected, tokens, planned } => {
             format!("{} were not as long as planned, such as {tokens} tokens for {planned}", some(affected))
         }
@@ -143,6 +160,11 @@ fn messages(warning: &Warning, manifest: &Manifest) -> Vec<String> {
         Problem::RefusedOptions(options) => {
             format!("it refused {}, so requests were sent without that", listed(options))
         }
+        Problem::ChangedRequests(change) => request_change(*change).into(),
+        Problem::Replicas => format!(
+            "{REPLICAS_MESSAGE}. Its metrics are left out, its slots and cache size are one replica's, and prefix reuse \
+             depends on the routing"
+        ),
         Problem::NoCachedTokens => "it reports no cached tokens, so its reuse is only estimated".into(),
         Problem::NoMetrics => "it gave no metrics, so its queue is unknown".into(),
 
@@ -200,6 +222,17 @@ fn messages(warning: &Warning, manifest: &Manifest) -> Vec<String> {
         Problem::ProbeNotes(notes) => notes.join("; "),
     };
     vec![message]
+}
+
+fn request_change(change: RequestChange) -> &'static str {
+    match change {
+        RequestChange::MaxTokensRefused => "it refused max_tokens, so requests were sent with max_completion_tokens",
+        RequestChange::MaxTokensIgnored => "it ignored max_tokens, so requests were sent with max_completion_tokens",
+        RequestChange::ChatEndpoint => "the workload is for completions, and was sent to the chat endpoint in its URL",
+        RequestChange::CompletionsEndpoint => {
+            "the workload is for chat, and was sent to the completions endpoint in its URL"
+        }
+    }
 }
 
 fn first_rows(FirstRows { sent, slice, is_slice_whole }: &FirstRows, label: &str, levels: usize) -> String {
@@ -271,6 +304,26 @@ fn remedy(problem: &Problem, engine: Option<&EngineRecord>) -> String {
             let known = guide.zip(error.as_deref()).and_then(|(guide, error)| guide.explain(error));
             known.map_or(usual_remedy(*outcome), |known| &known.remedy)
         }
+        Problem::RateLimited { error, .. } => {
+            let known = guide.zip(error.as_deref()).and_then(|(guide, error)| guide.explain(error));
+            known.map_or("lower the load, or have the limit raised for this key", |known| &known.remedy)
+        }
+        Problem::LongAnswers { .. } => {
+            "it does not keep to the token limit; compare by TTFT and TPOT, or add its own limit field under [request.body]"
+        }
+        Problem::HiddenReasoning { .. } => {
+            "to time the prompt alone, turn reasoning off under [request.body], as with reasoning_effort"
+        }
+        Problem::ChangedRequests(RequestChange::MaxTokensRefused | RequestChange::MaxTokensIgnored) => {
+            "nothing needs to change; that limit also counts reasoning tokens"
+        }
+        Problem::ChangedRequests(RequestChange::ChatEndpoint) => {
+            "add --set endpoint=chat, so that every engine gets chats"
+        }
+        Problem::ChangedRequests(RequestChange::CompletionsEndpoint) => {
+            "add --set endpoint=completions, or give the URL of its chat endpoint"
+        }
+        Problem::Replicas => REPLICAS_REMEDY,
         Problem::NotSent { .. } => "the cause is on the client's side; run `abreast doctor`",
         Problem::Unfinished(_) => "raise window.drain if they were only slow; if they hung, see its log",
         Problem::FewerUsers { .. } => {

@@ -9,7 +9,7 @@ use crate::engines::{
     LineupEntry, RequestEncoder, Vocabulary,
 };
 use crate::error::{Error, Result};
-use crate::model::{EngineRecord, LaunchRecord};
+use crate::model::{EngineRecord, LaunchRecord, REPLICA_CHECK_READINGS};
 use crate::replay::sampler::Sampler;
 use crate::runner::context::RunContext;
 use crate::runner::level_plan::LevelPlan;
@@ -136,13 +136,16 @@ impl EngineHandle {
         if self.identity.is_none() {
             self.record_identity(&identity)?;
         }
-        Ok(self.identity.insert(Identity { http, ..identity }).clone())
+        Ok(self.identity.insert(Identity { http: http.at(identity.http.address.clone()), ..identity }).clone())
     }
 
     fn start_samplers(&mut self, identity: &Identity, interval: Nanos, context: &RunContext) {
         let engine = self.number as u32;
         let RunContext { epoch, event_sender, gpus, .. } = context;
         self.samplers = vec![Sampler::of_metrics(engine, identity, interval, *epoch, event_sender.clone())];
+        if self.running.is_none() {
+            (0..REPLICA_CHECK_READINGS).for_each(|_| Sampler::read_now(&mut self.samplers));
+        }
         let supervisor = self.running.as_ref().map(|(_, running)| running.supervisor_pid());
         if supervisor.is_some() || (identity.http.address.is_loopback() && gpus.is_some()) {
             let sampler =

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::process::EngineHandle;
-use crate::engines::{self, HEALTH_TIMEOUT, Identity, RequestEncoder, Vocabulary};
+use crate::engines::{self, HEALTH_TIMEOUT, Identity, Negotiated, RequestEncoder, Vocabulary};
 use crate::error::{Error, Exit, Result};
 use crate::interrupt::Interrupt;
 use crate::model::{Mode, Trial};
@@ -21,6 +21,11 @@ fn encoder_key(plan: &LevelPlan) -> String {
     let demand = &plan.demand;
     let shapes = (demand.has_text, demand.has_system_prompts, demand.has_conversations);
     format!("{:?}", (workload.endpoint, &workload.request, &workload.prompts.corpus, workload.history(), shapes))
+}
+
+fn add_new<T: PartialEq>(known: &mut Vec<T>, mut found: Vec<T>) {
+    found.retain(|item| !known.contains(item));
+    known.extend(found);
 }
 
 impl EngineHandle {
@@ -49,15 +54,17 @@ impl EngineHandle {
         };
         let known_vocabulary = self.vocabulary.clone();
         let demand = plan.demand.clone();
-        let (vocabulary, (encoder, refused, trial)) = context.interrupt.run_blocking(move || {
-            let identity = Identity { http: identity.http.with_headers(&workload.request.headers), ..identity };
-            let vocabulary = known_vocabulary.unwrap_or_else(|| Vocabulary::learn(&identity));
-            let words = corpus.map_or(Ok(vocabulary.clone()), |text| vocabulary.with_corpus(&identity, &text))?;
-            identity.negotiate(&words, &workload, &demand).map(|negotiated| (vocabulary, negotiated))
-        })??;
+        let (vocabulary, Negotiated { encoder, trial, refused_options, changes }) =
+            context.interrupt.run_blocking(move || {
+                let identity = Identity { http: identity.http.with_headers(&workload.request.headers), ..identity };
+                let vocabulary = known_vocabulary.unwrap_or_else(|| Vocabulary::learn(&identity));
+                let words = corpus.map_or(Ok(vocabulary.clone()), |text| vocabulary.with_corpus(&identity, &text))?;
+                identity.negotiate(&words, &workload, &demand).map(|negotiated| (vocabulary, negotiated))
+            })??;
         self.record.exact_lengths = vocabulary.is_exact;
         self.record.template_tokens = self.record.template_tokens.or(encoder.template_tokens());
-        self.record.refused_options = refused;
+        add_new(&mut self.record.refused_options, refused_options);
+        add_new(&mut self.record.request_changes, changes);
         self.vocabulary = Some(vocabulary);
         self.first_requests().push(trial);
         self.encoders.insert(encoder_key(plan), Arc::new(encoder));

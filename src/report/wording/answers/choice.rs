@@ -59,12 +59,14 @@ fn by_load(writer: &mut AnswerWriter, scaling: &Scaling) {
 fn figures(results: &[&LevelResult], pick: &Pick) -> Option<String> {
     const MAX_ENGINES: usize = 3;
     let criterion = match pick {
+        Pick::RateLimited(_) => Criterion::RateLimit,
         Pick::One(_, Some(Reason::Other(criterion))) => *criterion,
         _ if Contest::of(results.get(..1)?, results.get(1..2)?).by_latency => Criterion::EndToEnd,
         _ => Criterion::Throughput,
     };
     // Each with its unit, and whether more is better.
     let (value, unit, is_more_better): (fn(&LevelResult) -> Option<f64>, _, _) = match criterion {
+        Criterion::RateLimit => return None,
         Criterion::Slo | Criterion::Goodput => {
             (|result| result.slo.as_ref()?.goodput_tokens_per_s, " tokens/s within it", true)
         }
@@ -103,11 +105,14 @@ fn wording(pick: &Pick) -> String {
             Criterion::EndToEnd => format!("{engine} has the shorter end-to-end time"),
             Criterion::Ttft => format!("{engine} has the shorter TTFT"),
             Criterion::Tpot => format!("{engine} has the shorter TPOT"),
-            Criterion::Throughput | Criterion::TradeOff => format!("{engine} is ahead"),
+            Criterion::Throughput | Criterion::TradeOff | Criterion::RateLimit => format!("{engine} is ahead"),
         },
         Pick::One(engine, None) => format!("{engine} is ahead"),
         Pick::Any(engines) => format!("{} are as fast as each other", listed(engines)),
         Pick::TradeOff(engines) => format!("{} trade one latency for another, so an SLO must decide", listed(engines)),
+        Pick::RateLimited(engines) => {
+            format!("a rate limit refused requests to {}, so the data cannot tell which is faster", listed(engines))
+        }
         Pick::CannotTell => "the data cannot tell which is faster".into(),
     }
 }

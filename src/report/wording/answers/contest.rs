@@ -5,7 +5,7 @@ use crate::findings::latency::Latency;
 use crate::findings::stats::Estimate;
 use crate::findings::verdict::{Contest, Criterion, LatencyGap, Verdict};
 use crate::report::wording::names::times;
-use crate::text::{figure, percent};
+use crate::text::{figure, listed, percent};
 
 /// The verdict with its figures, and then the latency gaps that it does not mention. `at` opens the first sentence.
 pub fn sentences(at: &str, first: &LevelResult, second: &LevelResult) -> Vec<String> {
@@ -38,6 +38,12 @@ fn verdict_clause(contest: &Contest, first: &LevelResult, second: &LevelResult) 
     let speed_name = if contest.by_latency { "end-to-end time" } else { "throughput" };
     let goodputs = both(&|result| result.slo.as_ref()?.goodput_tokens_per_s, "tokens/s within it");
     match (contest.decided_by, contest.speed_ratio()) {
+        (Criterion::RateLimit, _) => {
+            let limited = [first, second].into_iter().filter(|result| result.is_rate_limited());
+            let shares = limited
+                .map(|result| format!("{} of {}'s requests", percent(result.rate_limited_share()), result.engine));
+            format!("a rate limit refused {}, so the speeds of {a} and {b} are not compared", listed(shares))
+        }
         (Criterion::Completion, _) => format!("{a} completes requests and {b} none"),
         (Criterion::Slo, _) => format!("{a} meets the SLO and {b} misses it: {goodputs}"),
         (Criterion::Goodput, _) if contest.verdict.is_gap() => {

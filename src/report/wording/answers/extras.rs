@@ -75,5 +75,8 @@ pub fn capacity(writer: &mut AnswerWriter) {
             (None, None) => continue,
         };
         writer.say(format!("{} {verdict}.", capacity.engine));
+        if capacity.rate_limited {
+            writer.say(format!("That is the host's limit, and the capacity of {} itself is unknown.", capacity.engine));
+        }
     }
 }

@@ -43,7 +43,11 @@ pub fn speed_of(writer: &AnswerWriter, result: &LevelResult) -> String {
     let spread = result.spread_output_tokens_per_s.filter(|_| result.depends_on_edges());
     let doubt =
         spread.map_or(String::new(), |spread| format!(" (or {}: the window is too short to tell)", figure(spread)));
-    format!("{at}, {engine} writes {} tokens/s in total{doubt}{medians}.", figure(result.throughput().unwrap_or(0.0)))
+    let limit = if result.is_rate_limited() { " under its host's rate limit" } else { "" };
+    format!(
+        "{at}, {engine} writes {} tokens/s in total{limit}{doubt}{medians}.",
+        figure(result.throughput().unwrap_or(0.0))
+    )
 }
 
 fn at_load(writer: &AnswerWriter, level: u32) -> String {
@@ -123,7 +127,7 @@ fn knee(writer: &AnswerWriter, scaling: &Scaling, curve: &ThroughputCurve) -> Op
         .levels
         .iter()
         .filter_map(|level| writer.findings.result(&curve.engine, *level))
-        .filter(|result| result.valid && !result.has_stalled())
+        .filter(|result| result.valid && !result.has_stalled() && !result.is_rate_limited())
         .collect();
     let heaviest = *results.last()?;
     let best_unstalled = results.iter().filter_map(|result| result.throughput()).fold(0.0, f64::max);
@@ -197,8 +201,9 @@ fn published(writer: &mut AnswerWriter, scaling: &Scaling) {
 fn failures(writer: &mut AnswerWriter, scaling: &Scaling) {
     for engine in writer.engines() {
         let results = scaling.levels.iter().filter_map(|level| writer.findings.result(engine, *level));
-        let (failed, started) =
-            results.fold((0, 0), |sums, result| (sums.0 + result.requests.failed, sums.1 + result.requests.started));
+        let (failed, started) = results.fold((0, 0), |sums, result| {
+            (sums.0 + result.requests.failed - result.requests.rate_limited, sums.1 + result.requests.started)
+        });
         let stalled = scaling.levels.iter().filter_map(|level| writer.findings.result(engine, *level));
         let stalled = listed(stalled.filter(|result| result.has_stalled()).map(|result| writer.load(result.level)));
         if !stalled.is_empty() {
@@ -206,6 +211,13 @@ fn failures(writer: &mut AnswerWriter, scaling: &Scaling) {
             if scaling.levels.len() > 1 {
                 writer.caveat(format!("{engine}'s knee is found without {stalled}."));
             }
+        }
+        let limited = scaling.levels.iter().filter_map(|level| writer.findings.result(engine, *level));
+        let limited = listed(limited.filter(|result| result.is_rate_limited()).map(|result| writer.load(result.level)));
+        if !limited.is_empty() {
+            writer.restate_warning(format!(
+                "{engine}'s host refused requests at {limited} (HTTP 429), so no lead and no knee is found there."
+            ));
         }
         if failed > 0 {
             let some = format!("{} of {}", count(failed), counted(started, "request"));
