@@ -1,10 +1,11 @@
 """Installs Debian packages for the whole machine, as root or with passwordless sudo."""
 
 import os
+import shutil
 
 import steps
 from cache import Cache
-from messages import say
+from messages import SetupError, say
 
 
 def install(cache: Cache, title: str, packages: list[str]) -> bool:
@@ -20,3 +21,14 @@ def install(cache: Cache, title: str, packages: list[str]) -> bool:
             cache, "installing it", [*apt, "install", "-y", "--no-install-recommends", *packages]
         )
     return True
+
+
+def program(cache: Cache, name: str, title: str, packages: list[str]) -> str:
+    """The path of a system program, which is installed if it is missing."""
+
+    def find() -> str | None:
+        return shutil.which(name, path=f"{os.environ.get('PATH', '')}{os.pathsep}/usr/sbin")
+
+    if found := find() or (install(cache, title, packages) and find()):
+        return found
+    raise SetupError(f"{title} is not installed", f"install your system's {', '.join(packages)}")

@@ -6,9 +6,12 @@ OLDEST_RUST = "1.93.1"
 RUST_TARGETS = ("aarch64-apple-darwin", "aarch64-unknown-linux-gnu")
 
 PYTHON = ["python ==3.12.15", "pip ==26.2.1"]
+# The official images of vLLM may have one of these, so the probes are tested on them too.
+NEWER_PYTHONS = ("3.13", "3.14")
 
 SPECS = {
     "python": PYTHON,
+    **{f"python-{version}": [f"python {version}.*"] for version in NEWER_PYTHONS},
     "llama.cpp": [f"llama.cpp =={LLAMA_BUILD} cpu*"],
     "llama.cpp-old": [f"llama.cpp =={OLD_LLAMA_BUILD} cpu*"],
     # vLLM's wheel asks for torch==2.13.0+cpu, which only PyTorch's own index has: the same release.

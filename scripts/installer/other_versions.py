@@ -6,7 +6,7 @@ import archives
 import llama_build
 import packages
 from cache import Cache, Part
-from conda_specs import OLD_LLAMA_BUILD
+from conda_specs import NEWER_PYTHONS, OLD_LLAMA_BUILD
 
 NEW_VLLM = archives.Sdist(
     name="vllm",
@@ -30,3 +30,8 @@ def prepare(cache: Cache) -> dict[str, str]:
         "ABREAST_TEST_NEW_LLAMA_SOURCE": str(cache.get(llama_build.LLAMA) / llama_build.SOURCE),
         "ABREAST_TEST_NEW_VLLM_SOURCE": str(cache.get(VLLM_SOURCE) / "source"),
     }
+
+
+def newer_pythons(cache: Cache) -> list[str]:
+    parts = (packages.environment(f"python-{it}", f"Python {it}", 250) for it in NEWER_PYTHONS)
+    return [str(cache.get(part) / "bin/python") for part in parts]

@@ -1,29 +1,23 @@
-"""`scripts/test-slow`: installs other engine versions and Slurm, and runs their tests."""
+"""`scripts/test-slow`: installs other engine versions, gateways and Slurm, and runs their tests."""
 
-import os
-import shutil
 import sys
 
 import apt
+import gateways
 import other_versions
 import testing
 from cache import Cache
-from messages import SetupError
 
 SLURM = ["slurmd", "slurmctld", "slurm-client", "munge"]
-
-
-def slurm(cache: Cache) -> str:
-    def find() -> str | None:
-        return shutil.which("slurmctld", path=f"{os.environ.get('PATH', '')}{os.pathsep}/usr/sbin")
-
-    if found := find() or (apt.install(cache, "Slurm", SLURM) and find()):
-        return found
-    raise SetupError("Slurm is not installed", f"install your system's {', '.join(SLURM)}")
+PYTHON_PROBE_TESTS = ["--bins", "--", "probe::python::"]
 
 
 def main(_: list[str]) -> None:
     cache = Cache()
-    variables = testing.prepare() | other_versions.prepare(cache)
-    variables["ABREAST_TEST_SLURM"] = slurm(cache)
-    sys.exit(testing.run(["--test", "cli", "--", *testing.SLOW_TESTS], variables, unavailable=()))
+    variables = testing.prepare() | other_versions.prepare(cache) | gateways.prepare(cache)
+    variables["ABREAST_TEST_SLURM"] = apt.program(cache, "slurmctld", "Slurm", SLURM)
+    status = testing.run(["--test", "cli", "--", *testing.SLOW_TESTS], variables, unavailable=())
+    for python in other_versions.newer_pythons(cache):
+        on_python = variables | {"ABREAST_TEST_PROBE_PYTHON": python}
+        status = testing.run(PYTHON_PROBE_TESTS, on_python, unavailable=()) or status
+    sys.exit(status)

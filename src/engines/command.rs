@@ -43,6 +43,12 @@ impl LaunchCommand {
             .kv_tokens
             .zip(block_tokens)
             .map(|(tokens, block)| (tokens / block).saturating_add(kind.cache.reserved_blocks));
+        let margin = launch.context_margin.as_ref().filter(|margin| given(&margin.flag).is_some());
+        let context_tokens = sizing.context_tokens.saturating_add(margin.map_or(0, |margin| margin.tokens));
+        if let Some(max_slots) = launch.max_slots.filter(|max_slots| sizing.slots > *max_slots) {
+            return Err(Error::input(format!("`cache.slots` is {}, and it takes at most {max_slots}", sizing.slots))
+                .help("lower `cache.slots`; requests beyond the slots wait in its queue"));
+        }
         let number = |value: u32| Some(value.to_string());
         let value = |placeholder: &str| match placeholder {
             "abreast" => std::env::current_exe().ok().map(|path| path.to_string_lossy().into_owned()),
@@ -51,7 +57,7 @@ impl LaunchCommand {
             "port" => Some(PORT.into()),
             "slots" => number(sizing.slots),
             "http_threads" => number(sizing.connections * 2 + SPARE_HTTP_THREADS),
-            "context_tokens" => number(sizing.context_tokens),
+            "context_tokens" => number(context_tokens),
             "kv_tokens" => number(sizing.kv_tokens?),
             "pool_tokens" => number(sizing.pool_tokens()),
             "block_tokens" => number(sizing.kv_tokens.and(block_tokens)?),
@@ -176,6 +182,20 @@ mod tests {
         let endings = commands.iter().map(|command| command.split_once("--threads-http 12 ").unwrap().1);
         assert_eq!(endings.collect::<Vec<_>>(), ["-np 2 --mlock", "-np 2", "-np 8 --mlock", "-np 8"]);
         assert!(commands.iter().all(|command| command.contains("--ctx-size 4096") && !command.contains("--parallel")));
+    }
+
+    #[test]
+    fn llama_cpp_gets_no_more_slots_than_it_takes_and_a_thread_for_every_user() {
+        let llama = &commands(BOTH, 300, 100)[0];
+        assert!(llama.contains("--parallel 256 --ctx-size 65536 --threads-http 608"), "{llama}");
+    }
+
+    #[test]
+    fn sglang_gets_room_for_the_tokens_that_its_speculation_reserves() {
+        let lineup = "engine = [{ kind = 'sglang', model = 'm' }, \
+                      { kind = 'sglang', model = 'm', args = ['--speculative-algorithm', 'EAGLE'] }]";
+        let [plain, eagle] = &commands(lineup, 1, 255)[..] else { panic!() };
+        assert!(plain.contains("--context-length 256 ") && eagle.contains("--context-length 384 "), "{plain}\n{eagle}");
     }
 
     #[test]

@@ -26,6 +26,8 @@ pub enum PromptForm {
 #[derive(Clone)]
 pub struct RequestEncoder {
     pub protocol: &'static dyn Replayable,
+    /// From the engine file, for the decoder of each response.
+    pub repeat_limit: Option<u32>,
     pub(super) form: PromptForm,
     limit_field: LimitField,
     pub(super) vocabulary: Vocabulary,
@@ -70,7 +72,7 @@ impl RequestEncoder {
     ) -> RequestEncoder {
         let mut fields = Value::from(fields.clone()).to_string();
         fields.pop();
-        RequestEncoder { protocol, form, limit_field, vocabulary, template, trial_timeout, fields }
+        RequestEncoder { protocol, repeat_limit: None, form, limit_field, vocabulary, template, trial_timeout, fields }
     }
 
     pub fn agree_with(&mut self, other: &Vocabulary) {

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
+use super::http::read_reply;
 use super::kind::{FactSource, Kind};
 use super::{Http, LaunchCommand, path_for, weights};
 use crate::model::{Capacity, KvPool};
@@ -12,6 +13,8 @@ use crate::wire::prometheus::{self, PrometheusSample};
 
 /// A slow metrics page must not delay the run, so its facts are left unknown after this long.
 const SCRAPE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(3);
+
+const POST_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
 
 /// How a launched engine was started, and what it wrote while starting.
 pub struct LaunchInfo {
@@ -36,10 +39,7 @@ impl FactReader<'_> {
         let mut facts = BTreeMap::new();
         for (fact, sources) in &self.kind.facts {
             let found = sources.iter().find_map(|source| {
-                let value = self.read_source(source, &mut pages, &mut metrics)?;
-                if source.unless.as_ref() == Some(&value) {
-                    return None;
-                }
+                let value = source.fact_from(self.read_source(source, &mut pages, &mut metrics)?)?;
                 Some(source.note.as_ref().map_or(value.clone(), |note| format!("{value} ({note})")))
             });
             if let Some(value) = found {
@@ -59,6 +59,20 @@ impl FactReader<'_> {
         Some(prometheus::parse(&self.http.get_within(&path, SCRAPE_TIMEOUT).ok()?.body))
     }
 
+    fn with_model(&self, body: &Map<String, Value>) -> Value {
+        let filled = |value: &Value| if value == "{model}" { self.model.into() } else { value.clone() };
+        body.iter().map(|(name, value)| (name.clone(), filled(value))).collect()
+    }
+
+    fn page(&self, path: &str, body: Option<Value>) -> Option<Value> {
+        let path = path_for(path, self.model);
+        let reply = match body {
+            Some(body) => self.http.post(&path, body.to_string().into_bytes(), POST_TIMEOUT).and_then(read_reply),
+            None => self.http.get(&path),
+        };
+        reply.ok()?.json()
+    }
+
     /// `pages` and `metrics` cache the engine's replies, since several facts come from each.
     fn read_source(
         &self,
@@ -66,12 +80,15 @@ impl FactReader<'_> {
         pages: &mut HashMap<String, Option<Value>>,
         metrics: &mut Option<Vec<PrometheusSample>>,
     ) -> Option<String> {
-        let get = |path: &str| self.http.get(&path_for(path, self.model)).ok();
         let as_text =
             |value: &Value| value.as_str().map(str::to_owned).or_else(|| (!value.is_null()).then(|| value.to_string()));
         if let (Some(path), Some(pointer)) = (&source.path, &source.pointer) {
-            let page = pages.entry(path.clone()).or_insert_with(|| get(path)?.json());
-            return as_text(page.as_ref()?.pointer(pointer)?);
+            let body = source.body.as_ref().map(|body| self.with_model(body));
+            let page = pages.entry(format!("{path} {body:?}")).or_insert_with(|| self.page(path, body)).as_ref()?;
+            return match pointer.split_once("/*") {
+                Some((list, within)) => sum_over(page.pointer(list)?, within).map(|sum| sum.to_string()),
+                None => as_text(page.pointer(pointer)?),
+            };
         }
         if let Some(pointer) = &source.model {
             return as_text(self.model_entry.pointer(pointer)?);
@@ -95,6 +112,29 @@ impl FactReader<'_> {
     }
 }
 
+impl FactSource {
+    /// None if the next source is to be tried.
+    fn fact_from(&self, read: String) -> Option<String> {
+        if self.unless.as_ref() == Some(&read) {
+            return None;
+        }
+        if let Some(pattern) = &self.only {
+            regex_lite::Regex::new(&format!("^(?:{pattern})$")).ok()?.find(&read)?;
+        }
+        match (&self.value, self.plus) {
+            (Some(value), _) => Some(value.clone()),
+            (None, Some(plus)) => Some(read.parse::<i64>().ok()?.checked_add(plus)?.to_string()),
+            (None, None) => Some(read),
+        }
+    }
+}
+
+/// None unless the list has items, and each has a number at `pointer`.
+fn sum_over(list: &Value, pointer: &str) -> Option<f64> {
+    let items = list.as_array().filter(|items| !items.is_empty())?;
+    items.iter().map(|item| item.pointer(pointer)?.as_f64()).sum()
+}
+
 /// From the record that conda keeps beside a program's `bin` folder, named `NAME-VERSION-BUILD.json`.
 fn conda_version(program: &Path, package: &str) -> Option<String> {
     let records = std::fs::read_dir(program.canonicalize().ok()?.parent()?.parent()?.join("conda-meta")).ok()?;
@@ -108,7 +148,7 @@ fn conda_version(program: &Path, package: &str) -> Option<String> {
 impl Capacity {
     pub fn from_facts(facts: &BTreeMap<String, String>, kind: &Kind) -> Capacity {
         let number = |fact: &str| {
-            let number: f64 = facts.get(fact)?.parse().ok()?;
+            let number: f64 = facts.get(fact)?.split(" (").next()?.parse().ok()?;
             (1.0..4e9).contains(&number).then_some(number as u32)
         };
         let context_tokens = number("context_tokens");

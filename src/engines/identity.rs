@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use reqwest::header::AUTHORIZATION;
 use serde_json::{Value, json};
 
 use super::facts::{FactReader, LaunchInfo};
@@ -113,6 +114,9 @@ fn no_models_error(http: &Http, reply: &Reply) -> Error {
     let help = match reply.status {
         401 | 403 => key_help(),
         429 => RATE_LIMIT_HELP.into(),
+        500 if !http.headers.contains_key(AUTHORIZATION) => {
+            format!("some gateways answer so when a key is missing; {}", key_help())
+        }
         503 => "wait until it has loaded its model".into(),
         300..=399 => format!("redirects are not followed; it points to {}", reply.header("location")),
         _ => "check that the URL is an OpenAI-compatible server's; \

@@ -75,6 +75,9 @@ pub struct Launch {
     /// The engine gives each slot its own part of the cache, rounded up to this.
     pub slot_multiple: Option<Tokens>,
     pub block_tokens: Option<BlockFlag>,
+    /// The most slots that the engine starts with.
+    pub max_slots: Option<u32>,
+    pub context_margin: Option<ContextMargin>,
     /// The model's name in requests, where the engine cannot be told one.
     pub served_model: Option<String>,
 }
@@ -86,6 +89,14 @@ pub struct BlockFlag {
     pub default: Tokens,
 }
 
+/// With `flag`, the engine keeps up to `tokens` of each request's context for itself.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ContextMargin {
+    pub flag: String,
+    pub tokens: Tokens,
+}
+
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RequestFields {
@@ -95,6 +106,8 @@ pub struct RequestFields {
     pub reporting: Map<String, Value>,
     /// Fields that make it write until `max_tokens`.
     pub fixed_length: Map<String, Value>,
+    /// It ends a stream without a finish reason when it has sent one token this many times in a row.
+    pub repeat_limit: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
@@ -122,9 +135,11 @@ pub struct TokenizerCall {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct FactSource {
-    /// A path to GET, with `pointer` into its JSON.
+    /// A path to GET, with `pointer` into its JSON. A `*` in the pointer adds up the numbers in all items of a list.
     pub path: Option<String>,
     pub pointer: Option<String>,
+    /// Posts this to `path`, in place of a GET.
+    pub body: Option<Map<String, Value>>,
     /// A pointer into the model's entry in `/v1/models`.
     pub model: Option<String>,
     /// A metric, with the `label` to read, or else its value.
@@ -139,6 +154,12 @@ pub struct FactSource {
     pub package: Option<String>,
     /// A value to ignore, so that the next source is tried.
     pub unless: Option<String>,
+    /// A regular expression that the whole value must match, or the next source is tried.
+    pub only: Option<String>,
+    /// The fact, in place of the value that was read.
+    pub value: Option<String>,
+    /// Added to the number that was read.
+    pub plus: Option<i64>,
     /// Shown beside a fact from this source.
     pub note: Option<String>,
 }
@@ -151,6 +172,10 @@ pub struct Metrics {
     pub enable: Option<String>,
     /// abreast's metric names, each with the engine's names for it in order of preference.
     pub names: BTreeMap<Metric, Vec<String>>,
+    /// Labels that number ranks which work on the same requests, and each report all of them.
+    pub copy_labels: Vec<String>,
+    /// Labels that split a gauge into parts, beside its total, in which they are empty.
+    pub part_labels: Vec<String>,
 }
 
 impl Kind {
@@ -278,8 +303,13 @@ impl FactSource {
                 "give exactly one of `path` with `pointer`, `model`, `metric`, `flag`, `log` and `package`".into()
             );
         }
-        if let Some(pattern) = &self.log {
-            regex_lite::Regex::new(pattern).map_err(|cause| format!("`log` is not a regular expression: {cause}"))?;
+        if self.body.is_some() && self.path.is_none() {
+            return Err("`body` needs a `path` to post it to".into());
+        }
+        for (key, pattern) in [("log", &self.log), ("only", &self.only)] {
+            if let Some(Err(cause)) = pattern.as_deref().map(regex_lite::Regex::new) {
+                return Err(format!("`{key}` is not a regular expression: {cause}"));
+            }
         }
         Ok(())
     }

@@ -170,7 +170,7 @@ impl<'a> Negotiation<'a> {
     }
 
     fn attempt(&self, shape: RequestShape) -> std::result::Result<Accepted, TrialFailure> {
-        let encoder = RequestEncoder::new(
+        let mut encoder = RequestEncoder::new(
             protocol::for_endpoint(self.endpoint),
             shape.form,
             shape.limit_field,
@@ -179,6 +179,7 @@ impl<'a> Negotiation<'a> {
             &self.fields(&shape.options),
             self.workload.stall_timeout.0.times(2.0).max(MIN_TIMEOUT),
         );
+        encoder.repeat_limit = self.identity.kind.request.repeat_limit;
         let trial = self.identity.trial(&encoder, &[Role::User])?;
         Ok(Accepted { shape, encoder, trial })
     }

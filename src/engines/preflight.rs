@@ -90,7 +90,7 @@ impl Identity {
             let Reply { status, body, .. } = read_reply(response).map_err(unanswered)?;
             return Err((Some(status), RequestStatus::http_error(status, &body)));
         }
-        let mut decoder = ResponseDecoder::new(encoder.protocol, false);
+        let mut decoder = ResponseDecoder::new(encoder.protocol, false).with_repeat_limit(encoder.repeat_limit);
         let mut times = Vec::new();
         let mut buffer = vec![0; 1 << 14];
         let mut total = 0;

@@ -44,15 +44,18 @@ impl Sizing {
         let kv_pool = asked.kv_pool.unwrap_or(lineup.kv_pool);
         let budget = asked.kv_tokens.or(lineup.kv_tokens).map(|tokens| tokens / TOKEN_MULTIPLE * TOKEN_MULTIPLE);
         let context_tokens = context_for(longest);
-        let launches = lineup.entries.iter().filter(|entry| matches!(entry.deployment, Deployment::Launched(_)));
-        let multiple = launches.filter_map(|entry| entry.kind.as_ref()?.launch.as_ref()?.slot_multiple).max();
+        let launched = lineup.entries.iter().filter(|entry| matches!(entry.deployment, Deployment::Launched(_)));
+        let launches = launched.filter_map(|entry| entry.kind.as_ref()?.launch.as_ref());
+        let multiple = launches.clone().filter_map(|launch| launch.slot_multiple).max();
+        let max_slots = launches.filter_map(|launch| launch.max_slots).min().unwrap_or(u32::MAX).max(1);
         let split = budget.zip(multiple).filter(|_| kv_pool == KvPool::Split);
         let slots_that_fit =
             split.map(|(budget, multiple)| (budget / if overload { multiple.max(1) } else { context_tokens }).max(1));
-        let slots = asked.slots.unwrap_or(match users {
+        let wanted_slots = match users {
             Some(users) => users.min(slots_that_fit.unwrap_or(users)),
             None => slots_that_fit.map_or(OPEN_LOOP_SLOTS, |slots_that_fit| slots_that_fit.min(MAX_OPEN_LOOP_SLOTS)),
-        });
+        };
+        let slots = asked.slots.unwrap_or(wanted_slots.min(max_slots));
         let in_whole_slots = |(budget, multiple): (Tokens, Tokens)| {
             (budget / slots / multiple.max(1)).max(1).saturating_mul(multiple).saturating_mul(slots)
         };

@@ -31,6 +31,7 @@ pub mod scaling;
 mod sections;
 mod send_lag;
 pub mod slo;
+pub mod speculation;
 mod stalls;
 pub mod stats;
 pub mod sweep;

@@ -10,6 +10,7 @@ use super::gauges::{self, Gauge};
 use super::occupancy::in_flight;
 use super::overload::{self, Overload};
 use super::slo::{self, Attainment};
+use super::speculation::{self, Speculation};
 use super::stalls::{self, Stalls};
 use super::stats::{self, Basis, Distribution, Estimate, NoInterval, Sample};
 use super::tokens::{EventCounts, TokenStats};
@@ -66,6 +67,8 @@ pub struct LevelResult {
     pub overload: Option<Overload>,
     /// Set where the engine fell silent while requests were open.
     pub stalls: Option<Stalls>,
+    /// Set where the engine decodes speculatively, and counts its drafts.
+    pub speculation: Option<Speculation>,
     /// The engine's own metrics, and what was sampled of its processes. One that is absent is not here.
     pub gauges: BTreeMap<Metric, Gauge>,
     pub repeats: Vec<Repeat>,
@@ -281,6 +284,7 @@ impl EngineLevel<'_> {
             slo: slo.map(|slo| slo::attainment(slo, self, token_stats, overload.as_ref(), stalls.as_ref())),
             overload,
             stalls,
+            speculation: speculation::find(self),
             gauges: gauges::during(self),
             repeats,
         }

@@ -285,10 +285,10 @@ fn omitted_requests(engine_level: &EngineLevel, limits: &[Limit]) -> u64 {
     let output = |request: &RequestRow| f64::from(request.planned_output_tokens.max(1));
     let usual_input = median(engine_level.measured().map(input)).unwrap_or(1.0);
     let usual_output = median(engine_level.measured().map(output)).unwrap_or(1.0);
+    let was_served = |request: &RequestRow| !request.was_cancelled_as_planned() && !request.is_rate_limited();
     let mut omitted = 0;
     for (_, pass) in &engine_level.passes {
-        for request in engine_level.run.requests_of(pass).1.iter().filter(|request| !request.was_cancelled_as_planned())
-        {
+        for request in engine_level.run.requests_of(pass).1.iter().filter(|request| was_served(request)) {
             let size = (input(request) / usual_input).max(output(request) / usual_output).max(1.0);
             let cycle = usual_cycle.times(size);
             let end = request.last_seen();

@@ -53,6 +53,11 @@ impl EngineRecord {
     pub fn fact(&self, name: &str) -> Option<&str> {
         self.facts.get(name)?.split(" (").next()
     }
+
+    /// Whether it is known to have speculative decoding turned on.
+    pub fn speculates(&self) -> bool {
+        self.fact("speculation").is_some_and(|method| !method.eq_ignore_ascii_case("none"))
+    }
 }
 
 /// A way in which an engine's requests differ from the workload's usual ones.

@@ -53,5 +53,7 @@ pub enum ErrorKind {
     TooLong,
     Overloaded,
     InvalidUtf8,
+    /// The engine ended an answer that repeated itself.
+    Repetition,
     Crashed,
 }

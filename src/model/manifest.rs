@@ -125,6 +125,8 @@ pub struct LevelRecord {
     pub overload: bool,
     /// Its prompts are given texts, which an engine may have seen before.
     pub unsalted: bool,
+    /// Its prompts hold no real text. False in runs of earlier releases.
+    pub random_words: bool,
     /// The tokens of each prompt that were sent ahead, so that they started cached.
     pub primed_tokens: Option<Tokens>,
     pub slo: Option<Slo>,

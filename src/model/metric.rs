@@ -21,6 +21,11 @@ pub enum Metric {
     Requests,
     Preemptions,
     Steps,
+    /// Guessed by speculative decoding.
+    DraftTokens,
+    AcceptedDraftTokens,
+    /// One for each request in each step that had a draft for it.
+    Drafts,
     /// A histogram's buckets.
     TtftSeconds,
     /// A histogram's buckets, in tokens.

@@ -35,8 +35,8 @@ pub use prefix::{Piece, PrefixIndex, PrefixMap, prefix_hashes, prompt_pieces, sc
 pub use recording::{FirstRows, Format, MeanLengths, Reading, Skipped, TimeUnit};
 pub use replicas::{REPLICA_CHECK_READINGS, ReplicaDetector};
 pub use rows::{
-    CachedSource, CountSource, Label, MetricRow, Outcome, OutputKind, PassRow, Phase, RequestId, RequestRow, ReuseRow,
-    TokenEvent,
+    CachedSource, CountSource, Label, MetricRow, Outcome, OutputKind, PassRow, Phase, REPETITION, RequestId,
+    RequestRow, ReuseRow, TokenEvent,
 };
 pub use run::{Run, Streams, sort_requests};
 pub use series::{MetricReading, MetricStore};

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 use super::{KvPool, Metric, SharedList, Tokens};
 use crate::time::Nanos;
 
+/// The finish reason of an answer that its engine ended because it repeated itself.
+pub const REPETITION: &str = "repetition";
+
 /// Text that many rows share. It takes one word in each.
 pub type Label = arcstr::ArcStr;
 
@@ -113,6 +116,9 @@ pub struct RequestRow {
     pub output_tokens_source: Option<CountSource>,
     /// The part of `output_tokens` that was not streamed.
     pub hidden_reasoning_tokens: Option<Tokens>,
+    /// What speculative decoding guessed, where the response says so.
+    pub draft_tokens: Option<Tokens>,
+    pub accepted_draft_tokens: Option<Tokens>,
     pub ideal_cached_tokens: Tokens,
     pub outcome: Outcome,
     pub error: Option<Label>,

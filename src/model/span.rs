@@ -58,6 +58,8 @@ pub enum Work {
     Schedule,
     /// The model runs: prefill or decode, as the batch says for each request.
     Forward,
+    /// Speculative decoding guesses tokens. What runs inside it, a draft model included, has no spans of its own.
+    Draft,
     Sample,
     Detokenize,
     Write,
@@ -121,7 +123,7 @@ macro_rules! stored_by_name {
 stored_by_name!(Work {
     Http = "http", Template = "template", Tokenize = "tokenize", Queue = "queue", CacheLookup = "cache_lookup",
     Schedule = "schedule", Forward = "forward", Sample = "sample", Detokenize = "detokenize", Write = "write",
-    HandOff = "hand_off", Wait = "wait"
+    Draft = "draft", HandOff = "hand_off", Wait = "wait"
 });
 stored_by_name!(Mark {
     Batch = "batch", CacheLookup = "cache_lookup", Slot = "slot", Token = "token", Preempted = "preempted",

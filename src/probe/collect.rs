@@ -8,6 +8,7 @@ use std::time::Duration;
 use std::{fs, io};
 
 use super::attribute::{ProbeCall, attribute};
+use super::drafting::fold_into_drafts;
 use super::files::notes_files;
 use super::manifest::ProbeManifest;
 use super::notes::Notes;
@@ -52,9 +53,10 @@ pub fn collect(folder: &Path, since: Nanos) -> Result<ProbeResults> {
             })
         }));
     }
+    coverage.count(&calls);
+    fold_into_drafts(&mut calls);
     attribute(&mut calls, &mut names);
     let labels = Labels::of(&manifest.probes, &calls);
-    coverage.count(&calls);
     calls.retain(|call| !call.requests.is_empty());
     let spans = calls.into_iter().map(|call| labels.span(&call, pids[call.process], &names)).collect();
     Ok(ProbeResults { spans, coverage })

@@ -7,6 +7,7 @@
 mod attribute;
 mod collect;
 mod coverage;
+mod drafting;
 mod environment;
 mod files;
 mod folders;

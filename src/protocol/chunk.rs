@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde::de::{self, Deserializer, IgnoredAny, SeqAccess};
 use serde_json::{Value, json};
 
-use super::interface::{OutputText, ResponseUpdate, ServerCounts};
+use super::interface::{DraftTokens, OutputText, ResponseUpdate, ServerCounts};
 use super::json::{Count, Raw, parse_small};
 use super::usage::Usage;
 use crate::model::OutputKind;
@@ -104,6 +104,9 @@ struct Timings<'a> {
     /// Leaves out `cache_n`.
     prompt_n: Option<Count>,
     predicted_n: Option<Count>,
+    /// Both are left out until a token has been drafted.
+    draft_n: Option<Count>,
+    draft_n_accepted: Option<Count>,
     #[serde(borrow)]
     prompt_ms: Option<Raw<'a>>,
     #[serde(borrow)]
@@ -179,6 +182,9 @@ impl<'a> Chunk<'a> {
             counts.fallback_input_tokens = input.filter(|input| *input > 0);
             counts.cached_tokens = cached;
             counts.output_tokens = positive(timings.predicted_n).or(counts.output_tokens);
+            let or_zero = |count: Option<Count>| count.and_then(Count::get).unwrap_or(0);
+            counts.draft =
+                Some(DraftTokens { drafted: or_zero(timings.draft_n), accepted: or_zero(timings.draft_n_accepted) });
             counts.prefill = from_millis(timings.prompt_ms.and_then(Raw::number));
             counts.decode = from_millis(timings.predicted_ms.and_then(Raw::number));
         }

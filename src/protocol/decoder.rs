@@ -4,9 +4,10 @@ use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
 
-use super::interface::{Protocol, ResponseUpdate, ServerCounts};
+use super::interface::{DraftTokens, Protocol, ResponseUpdate, ServerCounts};
+use super::repeats::RepeatCounter;
 use super::status::{RequestStatus, error_message};
-use crate::model::{Outcome, OutputKind, Tokens};
+use crate::model::{Outcome, OutputKind, REPETITION, Tokens};
 use crate::secrets::excerpt;
 use crate::time::Nanos;
 use crate::wire::sse::{MAX_EVENT_BYTES, SseEvent, SseParser};
@@ -34,6 +35,8 @@ pub struct Reported {
     /// A part of `output_tokens`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reasoning_tokens: Option<Tokens>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub draft: Option<DraftTokens>,
     /// The sum of the events' tokens, which is used where the server gives no count.
     pub event_tokens: Tokens,
     pub finish_reason: Option<String>,
@@ -69,6 +72,7 @@ impl Reported {
         self.cached_tokens = counts.cached_tokens.or(self.cached_tokens);
         self.output_tokens = counts.output_tokens.or(self.output_tokens);
         self.reasoning_tokens = counts.reasoning_tokens.or(self.reasoning_tokens);
+        self.draft = counts.draft.or(self.draft);
         self.queue = counts.queue.or(self.queue);
         self.prefill = counts.prefill.or(self.prefill);
         self.decode = counts.decode.or(self.decode);
@@ -103,6 +107,7 @@ struct ResponseState {
     has_running_count: bool,
     /// The current socket read has already given an output.
     read_had_output: bool,
+    repeats: Option<RepeatCounter>,
 }
 
 impl ResponseDecoder {
@@ -117,8 +122,15 @@ impl ResponseDecoder {
             has_output: false,
             has_running_count: false,
             read_had_output: false,
+            repeats: None,
         };
         ResponseDecoder { parser: SseParser::default(), state }
+    }
+
+    /// A stream that closes without a finish reason after `limit` repeats of a token is then a whole answer.
+    pub fn with_repeat_limit(mut self, limit: Option<u32>) -> ResponseDecoder {
+        self.state.repeats = limit.map(RepeatCounter::new);
+        self
     }
 
     /// Reads bytes of a stream that arrived at `time`. `is_same_read` says that they came in the same socket read as the
@@ -243,6 +255,9 @@ impl ResponseState {
         let tokens = counted.or(update.listed_tokens);
         if update.output.is_some() || tokens.is_some() {
             let (kind, text) = update.output.unzip();
+            if let (Some(repeats), Some(text)) = (&mut self.repeats, &text) {
+                repeats.add(text);
+            }
             let output = Output {
                 time,
                 kind: kind.unwrap_or(OutputKind::Empty),
@@ -284,6 +299,9 @@ impl ResponseState {
     fn status(&mut self, end: StreamEnd, invalid_lines: &str) -> RequestStatus {
         if let Some(failure) = self.failure.take() {
             return failure;
+        }
+        if matches!(end, StreamEnd::Closed) && self.repeats.as_ref().is_some_and(RepeatCounter::is_at_limit) {
+            self.reported.finish_reason.get_or_insert_with(|| REPETITION.to_owned());
         }
         if let Some(reason) = &self.reported.finish_reason {
             if matches!(reason.to_lowercase().as_str(), "abort" | "aborted" | "error") {

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::json::Raw;
@@ -146,6 +147,13 @@ impl OutputText<'_> {
     }
 }
 
+/// What speculative decoding guessed for a request, and how much of that the model kept.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DraftTokens {
+    pub drafted: Tokens,
+    pub accepted: Tokens,
+}
+
 /// The server's own counts and times for the request so far.
 #[derive(Default)]
 pub struct ServerCounts {
@@ -156,6 +164,7 @@ pub struct ServerCounts {
     pub output_tokens: Option<Tokens>,
     /// A part of `output_tokens`.
     pub reasoning_tokens: Option<Tokens>,
+    pub draft: Option<DraftTokens>,
     pub queue: Option<Nanos>,
     pub prefill: Option<Nanos>,
     pub decode: Option<Nanos>,

@@ -7,6 +7,7 @@ mod completions;
 mod decoder;
 mod interface;
 mod json;
+mod repeats;
 mod responses;
 mod status;
 mod usage;

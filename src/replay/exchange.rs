@@ -140,7 +140,8 @@ impl<'a> Exchange<'a> {
             released_event: Some(released),
             state: SendState::Unsent,
             http: ResponseParser::default(),
-            decoder: ResponseDecoder::new(encoder.protocol, keep_text || request.answer.is_some()),
+            decoder: ResponseDecoder::new(encoder.protocol, keep_text || request.answer.is_some())
+                .with_repeat_limit(encoder.repeat_limit),
             text: String::new(),
             error_body: Vec::new(),
             last_read: 0,

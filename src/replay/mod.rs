@@ -6,6 +6,7 @@
 mod connection;
 mod dispatch;
 mod driver;
+mod duplicate_series;
 mod event_queue;
 mod events;
 mod exchange;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
+use super::duplicate_series;
 use super::event_queue::EventSender;
 use super::events::{JournalEvent, MetricSeries, Scrape};
 use crate::engines::kind::Metrics;
@@ -176,9 +177,10 @@ pub fn scrape(http: &Http, metrics: &Metrics, model: &str) -> Result<SeriesValue
             metric_by_source.insert(source_name.clone(), *metric);
         }
     }
+    let duplicates = duplicate_series::find(&samples, metrics);
     let mut reading = SeriesValues::new();
     for (position, sample) in samples.into_iter().enumerate() {
-        let name = metric_by_source.get(&sample.name).copied();
+        let name = metric_by_source.get(&sample.name).copied().filter(|_| !duplicates.contains(&position));
         if position < MAX_SERIES || name.is_some() {
             let labels = serde_json::to_string(&sample.labels).unwrap_or_default();
             let series = MetricSeries { name, source_name: sample.name, labels, is_counter: sample.is_counter };

@@ -10,8 +10,14 @@ pub const FILE: &str = "results.csv";
 
 pub fn write(run: &Run, results: &[LevelResult], out: &mut dyn io::Write) -> io::Result<()> {
     let mut writer = csv::Writer::from_writer(out);
+    let has_speculation = results.iter().any(|result| result.speculation.is_some());
     for (position, result) in results.iter().enumerate() {
-        let CsvRow(cells) = CsvRow::of(run, result);
+        let mut row = CsvRow::of(run, result);
+        if has_speculation {
+            row.value("acceptance_rate", result.speculation.as_ref().and_then(|found| found.acceptance_rate));
+            row.value("tokens_per_step", result.speculation.as_ref().and_then(|found| found.tokens_per_step));
+        }
+        let CsvRow(cells) = row;
         if position == 0 {
             writer.write_record(cells.iter().map(|(name, _)| name))?;
         }
@@ -104,7 +110,7 @@ impl CsvRow {
         self.value(&format!("{name}_p99"), distribution.map(|of| of.p99.value));
     }
 
-    /// These come after all other columns, which so keep their positions.
+    /// These come after the columns of earlier releases, which so keep their positions.
     fn other_percentiles(&mut self, name: &str, distribution: Option<&Distribution>, percents: &[f64]) {
         self.value(&format!("{name}_p95"), distribution.map(|of| of.p95.value));
         for (position, percent) in percents.iter().enumerate() {

@@ -202,6 +202,7 @@ impl LevelPlan {
             slo: workload.slo.is_set().then(|| workload.slo.clone()),
             recording: self.recording_record(),
             unsalted: !workload.prompts.texts.is_empty(),
+            random_words: workload.prompts.corpus.is_none() && !self.demand.has_text,
             digest: self.digest(),
         };
         if manifest.levels.is_empty() {

@@ -200,6 +200,8 @@ impl Builder<'_> {
             output_tokens_source: output_tokens
                 .map(|_| if reported.output_tokens.is_some() { CountSource::Server } else { CountSource::Events }),
             hidden_reasoning_tokens: reported.hidden_reasoning_tokens(&outputs),
+            draft_tokens: reported.draft.map(|draft| draft.drafted),
+            accepted_draft_tokens: reported.draft.map(|draft| draft.accepted),
             outcome,
             error: error.map(|error| self.label(&error)),
             http_status: http_status.map(u32::from),

@@ -12,7 +12,7 @@ columns!("requests.parquet" => RequestRow {
     planned_input_tokens, estimated_input_tokens, planned_output_tokens, planned_cancel_tokens, input_tokens,
     cached_tokens, output_tokens, output_tokens_source, ideal_cached_tokens, outcome, error, http_status,
     finish_reason, server_queue_ns, server_prefill_ns, server_decode_ns, model_load, prefix_ids, prefix_tokens,
-    answer_id, prompt, hidden_reasoning_tokens,
+    answer_id, prompt, hidden_reasoning_tokens, draft_tokens, accepted_draft_tokens,
 });
 
 columns!("metrics.parquet" => MetricRow {

@@ -145,8 +145,8 @@ impl WatchedEngine {
         self.finish_poll();
         // After a failure or a restart the engine is identified again, since its model or limits may have changed.
         let known = self.identity.clone().filter(|_| self.error.is_none() && !self.history.has_just_restarted());
-        let poller = self.poller.clone();
-        self.pending.get_or_insert_with(|| (monotonic(), std::thread::spawn(move || poller.poll(known))));
+        let (poller, is_first) = (self.poller.clone(), self.identity.is_none());
+        self.pending.get_or_insert_with(|| (monotonic(), std::thread::spawn(move || poller.poll(known, is_first))));
     }
 
     fn finish_poll(&mut self) {
@@ -187,18 +187,14 @@ impl WatchedEngine {
 }
 
 impl Poller {
-    fn poll(&self, known: Option<Identity>) -> PollResult {
+    fn poll(&self, known: Option<Identity>, is_first: bool) -> PollResult {
         // An engine without a metrics page is identified at each poll, to check that it is still up.
         let known = known.filter(|identity| identity.kind.metrics.path.is_some());
-        let mut earlier = Vec::new();
         let identity = match known {
             Some(identity) => identity,
-            None => {
-                let identity = Identity::find(&self.entry, self.http.clone(), None)?;
-                earlier = self.replica_check(&identity);
-                identity
-            }
+            None => Identity::find(&self.entry, self.http.clone(), None)?,
         };
+        let earlier = if is_first { self.replica_check(&identity) } else { Vec::new() };
         let (mut series, metrics_status) = match sampler::scrape(&self.http, &identity.kind.metrics, &identity.model) {
             Ok(series) => (series, None),
             Err(NoReading::Absent(status)) => (Vec::new(), Some(status)),

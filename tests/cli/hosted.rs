@@ -88,6 +88,8 @@ fn the_model_is_taken_from_a_list_of_any_usual_shape() {
     for empty in [json!([]), json!({"data": null})] {
         scratch.replay(&listing(empty).url, "").exits(3).says("--model");
     }
+    let keyless = Scripted::start(|_, peer| peer.whole(500, "Internal Server Error"));
+    scratch.replay(&keyless.url, "").exits(3).says("HTTP 500").says("ABREAST_API_KEY");
     for list in [json!({"data": []}), json!({"data": [{"id": "acme/*"}]})] {
         scratch.replay(&listing(list).url, "--model acme/m").exits(0);
     }

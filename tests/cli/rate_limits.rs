@@ -71,3 +71,25 @@ fn an_engine_that_is_also_slow_misses_the_slo_for_both_reasons() {
     assert_names(&capacity["misses"], &["429", "TTFT"]);
     assert_eq!(capacity["rate_limited"], false);
 }
+
+#[test]
+fn a_limit_makes_a_comparison_inconclusive_and_other_failures_make_it_a_regression() {
+    let scratch = Scratch::new().with_workload();
+    let run = |name: &str, server: Scripted| {
+        scratch.ok(&format!("run w.toml --set window.requests=40 --engine {} --out {name}", server.url));
+    };
+    let failing_with = |statuses: [u64; 2]| {
+        Scripted::start(move |asked, peer| match asked.index().and_then(|index| statuses.get(index % 4)) {
+            Some(status) => peer.whole(*status, "refused"),
+            None => Ok(()),
+        })
+    };
+    run("before", Scripted::plain());
+    run("limited", failing_with([429, 429]));
+    run("broken", failing_with([429, 500]));
+    let limited = scratch.ok("compare before limited --json").json();
+    assert_eq!((&limited["conclusion"], &limited["obstacles"]), (&json!("inconclusive"), &json!(["rate_limited"])));
+    assert_names(&limited["warnings"], &["after,", "rate limit"]);
+    scratch.run("compare before limited --strict").exits(1).says("rate limit");
+    assert_eq!(scratch.run("compare before broken --json").exits(1).json()["conclusion"], "regression");
+}

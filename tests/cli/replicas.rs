@@ -1,4 +1,4 @@
-//! Metrics pages that are not those of one server: several replicas behind a balancer, and ranks that repeat a gauge.
+//! Several replicas behind one address, whose metrics pages are not those of one server.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -22,7 +22,12 @@ fn preemptions(count: usize) -> String {
 }
 
 fn watch(scratch: &Scratch, server: &Scripted) -> Value {
-    scratch.ok(&format!("watch --once --json --interval 100ms --engine {}", server.url)).json()["engines"][0].take()
+    let readings = scratch.ok(&format!("watch {} --json --count 3 --interval 100ms", server.url)).stdout;
+    serde_json::from_str::<Value>(readings.lines().last().unwrap()).unwrap()["engines"][0].take()
+}
+
+fn full_cache(scratch: &Scratch) -> Option<Value> {
+    scratch.found("diagnoses").into_iter().find(|diagnosis| diagnosis["code"] == "kv_full")
 }
 
 #[test]
@@ -32,12 +37,14 @@ fn counters_of_several_replicas_are_no_preemptions() {
     scratch.replay(&balancer.url, "").exits(0);
     scratch.assert_warning("replicas", &["several replicas"]);
     assert_eq!(scratch.found("results")[0]["gauges"]["preemptions"], Value::Null);
-    assert_eq!((scratch.found("diagnoses"), scratch.warning("no_metrics")), (vec![], None));
+    assert_eq!((full_cache(&scratch), scratch.warning("no_metrics")), (None, None));
     let status = watch(&scratch, &balancer);
     assert_names(&status["notes"], &["several replicas"]);
     assert_eq!((&status["diagnoses"], &status["restarts"]), (&json!([]), &json!(0)));
 
     let single = serving_metrics("vllm", preemptions);
     scratch.replay(&single.url, "").exits(0);
-    assert_eq!((&scratch.found("diagnoses")[0]["code"], scratch.warning("replicas")), (&json!("kv_full"), None));
+    assert_eq!(scratch.warning("replicas"), None);
+    // A launched vLLM's cache is set in blocks, and --gpu-memory-utilization then changes nothing.
+    assert_names(&full_cache(&scratch).unwrap()["advice"], &["kv_tokens", "--num-gpu-blocks-override"]);
 }

@@ -67,8 +67,10 @@ fn an_engine_without_metrics_names_the_flag_or_the_key_that_would_give_them() {
 fn rates_come_from_differences_and_never_span_a_restart() {
     let scratch = Scratch::new();
     let counts = [Some(9000), Some(9100), None, Some(20), Some(70), Some(5), Some(5)];
-    let engine =
-        play("llamacpp", move |scrape| Some((200, format!("llamacpp:tokens_predicted_total {}", counts[scrape]?))));
+    // The first six scrapes look for replicas, and are not shown.
+    let page =
+        move |scrape: usize| Some(format!("llamacpp:tokens_predicted_total {}", counts[scrape.saturating_sub(6)]?));
+    let engine = play("llamacpp", move |scrape| Some((200, page(scrape)?)));
     let readings = readings(&scratch, &engine.url, counts.len());
     let written = |reading: &Value| {
         let tokens = reading["rates"]["output_tokens_per_s"].as_f64().zip(reading["rates"]["span_s"].as_f64());

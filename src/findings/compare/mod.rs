@@ -21,7 +21,9 @@ use super::sections::Sections;
 use super::warnings::{Warning, WarningKind};
 use crate::model::{LevelRole, Status};
 
-const CARRIED_OVER: [WarningKind; 12] = [
+const CARRIED_OVER: [WarningKind; 14] = [
+    WarningKind::RateLimited,
+    WarningKind::SpeculationOnRandomWords,
     WarningKind::ShortWindow,
     WarningKind::Stalled,
     WarningKind::Overloaded,
@@ -78,6 +80,8 @@ pub enum Obstacle {
     SloMissed,
     /// More answers were shorter than planned, or more requests were not sent, which is less work.
     LessWork,
+    /// A host refused requests with HTTP 429, so a level shows that limit.
+    RateLimited,
 }
 
 /// One engine at one level, in both runs.
@@ -110,7 +114,7 @@ impl Comparison {
         let compare = |(a, b): &(MeasuredLevel, MeasuredLevel)| LevelChanges {
             engine: either(&a.result.engine, &b.result.engine),
             label: either(&a.result.label, &b.result.label),
-            changes: measure::changes(a, b, threshold),
+            changes: unless_rate_limited(measure::changes(a, b, threshold), a, b),
             unanswered: (a.result.requests.unanswered, b.result.requests.unanswered),
         };
         let results: Vec<LevelChanges> = pairs.iter().map(compare).collect();
@@ -131,6 +135,10 @@ impl Comparison {
             (Obstacle::PartialRun, old.status == Status::Partial || new.status == Status::Partial),
             (Obstacle::SloMissed, pairs.iter().any(newly_misses_slo)),
             (Obstacle::LessWork, pairs.iter().any(|pair| did_less_work(pair, threshold))),
+            (
+                Obstacle::RateLimited,
+                pairs.iter().any(|(a, b)| a.result.is_rate_limited() || b.result.is_rate_limited()),
+            ),
         ];
         let obstacles: Vec<Obstacle> = obstacles.iter().filter(|(_, holds)| *holds).map(|(which, _)| *which).collect();
         let regression = has_lost_level || results.iter().any(LevelChanges::is_worse);
@@ -166,6 +174,23 @@ impl Comparison {
     pub fn that_are(&self, verdict: ChangeVerdict) -> impl Iterator<Item = (&LevelChanges, &Change)> {
         self.changes().filter(move |(_, change)| change.verdict == verdict)
     }
+}
+
+/// Under a host's rate limit, a change says nothing of the engine. Requests that it lost in other ways still count.
+fn unless_rate_limited(mut changes: Vec<Change>, before: &MeasuredLevel, after: &MeasuredLevel) -> Vec<Change> {
+    if before.result.is_rate_limited() || after.result.is_rate_limited() {
+        let counts = &after.result.requests;
+        let has_other_losses = counts.failed + counts.unanswered > counts.rate_limited;
+        for change in &mut changes {
+            let is_own_loss = change.metric == Measure::FailedShare && has_other_losses;
+            match change.verdict {
+                ChangeVerdict::Worse if is_own_loss => {}
+                ChangeVerdict::Worse | ChangeVerdict::Better => change.verdict = ChangeVerdict::Unclear,
+                _ => {}
+            }
+        }
+    }
+    changes
 }
 
 fn newly_misses_slo((before, after): &(MeasuredLevel, MeasuredLevel)) -> bool {

@@ -99,7 +99,7 @@ fn ending(run: &Run, request: &RequestRow, is_overload_test: bool) -> Option<Beh
     let is_refusal = request.outcome == Outcome::HttpError && matches!(request.http_status, Some(400..500 | 503));
     let is_for_room = match kind {
         Some(ErrorKind::KvExhausted | ErrorKind::TooLong) => true,
-        Some(ErrorKind::InvalidUtf8) => false,
+        Some(ErrorKind::InvalidUtf8 | ErrorKind::Repetition) => false,
         _ => is_overload_test,
     };
     is_for_room.then_some(if is_refusal { Behaviour::Rejected } else { Behaviour::Failed })

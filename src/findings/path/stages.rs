@@ -33,6 +33,8 @@ pub enum RequestStage {
     Schedule,
     Prefill,
     Decode,
+    /// Speculative decoding guessed its next tokens.
+    Draft,
     Sample,
     Detokenize,
     Write,
@@ -109,7 +111,11 @@ pub(super) fn timeline(request: &IndexedRequest, crossings: &[Crossing], times: 
     let (model, other): (Vec<_>, Vec<_>) = work(request).partition(|(_, stage)| {
         matches!(
             stage,
-            RequestStage::Prefill | RequestStage::Decode | RequestStage::BehindPrefill | RequestStage::Sample
+            RequestStage::Prefill
+                | RequestStage::Decode
+                | RequestStage::Draft
+                | RequestStage::BehindPrefill
+                | RequestStage::Sample
         )
     });
     shares.claim(model);
@@ -165,6 +171,7 @@ fn stage_of(request: &IndexedRequest, visit: Visit) -> Option<RequestStage> {
         Work::Queue => RequestStage::Queue,
         Work::CacheLookup => RequestStage::CacheLookup,
         Work::Schedule => RequestStage::Schedule,
+        Work::Draft => RequestStage::Draft,
         Work::Sample => RequestStage::Sample,
         Work::Detokenize => RequestStage::Detokenize,
         Work::Write => RequestStage::Write,

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::warning::{Affected, Problem, Warning};
 use crate::findings::results::LevelResult;
 use crate::findings::send_lag::client_delay_ms;
-use crate::model::{CountSource, EngineRecord, LevelRole, Outcome, PassRow, RequestRow, Run, Status};
+use crate::model::{CountSource, EngineRecord, LevelRole, Outcome, PassRow, REPETITION, RequestRow, Run, Status};
 use crate::time::Nanos;
 
 /// From this share on, the gaps that were left out could have been the 99th percentile.
@@ -22,6 +22,7 @@ pub fn find(run: &Run, engine: &EngineRecord, results: &[LevelResult]) -> Vec<Wa
     review.outcomes();
     review.users();
     review.lengths();
+    review.speculation();
     review.timing();
     review.reporting();
     review.warnings
@@ -127,8 +128,10 @@ impl EngineReview<'_> {
         let must_be_whole = |level: u32| {
             manifest.level(level).is_some_and(|level| level.fixed_length) && manifest.role(level) != LevelRole::Overload
         };
+        let is_repeating = |request: &RequestRow| request.finish_reason.as_deref() == Some(REPETITION);
+        self.warn_of_requests(is_repeating, |affected, _| Problem::RepeatingAnswers(affected));
         self.warn_of_requests(
-            |request| request.is_short() && must_be_whole(request.level),
+            |request| request.is_short() && must_be_whole(request.level) && !is_repeating(request),
             |affected, first| Problem::ShortAnswers {
                 affected,
                 tokens: first.output_tokens.unwrap_or(0),
@@ -161,6 +164,13 @@ impl EngineReview<'_> {
         }
     }
 
+    fn speculation(&mut self) {
+        let speculating = self.results.iter().filter(|result| result.speculation.is_some() || self.engine.speculates());
+        let has_random_words = |level: &u32| self.run.manifest.level(*level).is_some_and(|level| level.random_words);
+        let levels = speculating.map(|result| result.level).filter(has_random_words).collect();
+        self.warn_at(levels, Problem::SpeculationOnRandomWords);
+    }
+
     fn timing(&mut self) {
         let lost = self.passes.iter().map(|pass| pass.lost_events).fold(0, u64::saturating_add);
         self.warn_at(self.levels_of_passes(|pass| pass.lost_events > 0), Problem::LostEvents(lost));
@@ -175,7 +185,10 @@ impl EngineReview<'_> {
         let (levels, shares): (Vec<u32>, Vec<f64>) = shares.filter(|(_, share)| *share >= NOTABLE_UNSEEN_SHARE).unzip();
         let unseen_share = shares.into_iter().fold(0.0, f64::max);
         let longest_read_delay = self.passes.iter().map(|pass| pass.longest_read_delay_ns).max().unwrap_or_default();
-        self.warn_at(levels, Problem::MergedEvents { unseen_share, longest_read_delay });
+        let mut affected = self.results.iter().filter(|result| levels.contains(&result.level));
+        let by_speculation =
+            affected.all(|result| result.speculation.as_ref().is_some_and(|found| found.accepted_tokens > 0));
+        self.warn_at(levels, Problem::MergedEvents { unseen_share, longest_read_delay, by_speculation });
 
         self.warn_of_requests(|request| request.model_load, |affected, _| Problem::ModelLoad(affected));
     }

@@ -36,6 +36,7 @@ pub enum WarningKind {
     ShortAnswers,
     LongAnswers,
     HiddenReasoning,
+    SpeculationOnRandomWords,
     InputLengths,
     ApproximateLengths,
     UncountedTokens,
@@ -122,6 +123,8 @@ pub enum Problem {
         planned: Tokens,
         reached_context_limit: bool,
     },
+    /// The engine ended them because they repeated one token.
+    RepeatingAnswers(Affected),
     LongAnswers {
         affected: Affected,
         tokens: Tokens,
@@ -138,6 +141,7 @@ pub enum Problem {
         planned: Tokens,
     },
     NoTokenizer,
+    SpeculationOnRandomWords,
     LostEvents(u64),
     ClockStep,
     SendLag {
@@ -146,6 +150,8 @@ pub enum Problem {
     MergedEvents {
         unseen_share: f64,
         longest_read_delay: Nanos,
+        /// Speculative decoding wrote several tokens in a step at each of these levels.
+        by_speculation: bool,
     },
     ModelLoad(Affected),
     NoUsage(Affected),
@@ -221,10 +227,11 @@ impl Problem {
             Problem::NotSent { .. } => WarningKind::NotSent,
             Problem::Unfinished(_) => WarningKind::Unfinished,
             Problem::FewerUsers { .. } => WarningKind::FewerUsers,
-            Problem::ShortAnswers { .. } => WarningKind::ShortAnswers,
+            Problem::ShortAnswers { .. } | Problem::RepeatingAnswers(_) => WarningKind::ShortAnswers,
             Problem::LongAnswers { .. } => WarningKind::LongAnswers,
             Problem::HiddenReasoning { .. } => WarningKind::HiddenReasoning,
             Problem::InputLengths { .. } => WarningKind::InputLengths,
+            Problem::SpeculationOnRandomWords => WarningKind::SpeculationOnRandomWords,
             Problem::NoTokenizer => WarningKind::ApproximateLengths,
             Problem::LostEvents(_) => WarningKind::LostEvents,
             Problem::ClockStep => WarningKind::ClockStep,

@@ -1,11 +1,13 @@
 use super::*;
 use crate::probe::Probes;
+use crate::probe::drafting::fold_into_drafts;
 
 const POINTS: &str = "
     { name = 'accept' }, { name = 'enqueue', ids = 'previous' }, { name = 'read' }, { name = 'post', ids = 'context' },
     { name = 'launch', mark = 'slot' }, { name = 'step', ids = 'children' }, { name = 'batch', mark = 'batch' },
     { name = 'sample', ids = 'next' }, { name = 'token', mark = 'token' }, { name = 'lookup', ids = 'parent' },
-    { name = 'sync', ids = 'batch' }, { name = 'run', stage = 'forward' }";
+    { name = 'sync', ids = 'batch' }, { name = 'run', stage = 'forward' },
+    { name = 'draft', stage = 'draft', ids = 'next' }, { name = 'catch up', stage = 'draft', ids = 'batch' }";
 
 /// An id as planted: a text is a client's request.
 enum Read {
@@ -36,6 +38,7 @@ fn attributed(planted: &[(&str, u32, i64, i64, &[Read])]) -> Vec<String> {
         ProbeCall { event, process: 0, site: &site, point, requests: Vec::new() }
     };
     let mut calls: Vec<ProbeCall> = planted.iter().map(call).collect();
+    fold_into_drafts(&mut calls);
     attribute(&mut calls, &mut names);
     let shown = |call: &ProbeCall| {
         let star = |at: usize| if call.is_batch() && call.event.keys[at].prefill == Some(true) { "*" } else { "" };
@@ -130,4 +133,23 @@ fn without_slots_a_batch_is_tied_only_to_a_request_that_is_alone() {
         ("batch", 3, 60, 70, &[Share(0, 1)]),
     ]);
     assert_eq!([&calls[1], &calls[3], &calls[4]], ["batch: a*", "batch: slot:0", "batch: a"]);
+}
+
+#[test]
+fn a_draft_models_batches_are_no_batches_of_a_request() {
+    let calls = attributed(&[
+        ("launch", 3, 0, 1, &[Plain(EntityId::Task(1)), Plain(EntityId::Slot(0))]),
+        ("launch", 3, 2, 3, &[Plain(EntityId::Task(2)), Plain(EntityId::Slot(1))]),
+        ("step", 3, 10, 40, &[]),
+        ("draft", 3, 11, 20, &[]),
+        ("batch", 3, 12, 13, &[Share(0, 1)]),
+        ("sample", 3, 14, 15, &[]),
+        ("read", 2, 16, 17, &[Request("a")]),
+        ("batch", 3, 21, 22, &[Share(1, 5)]),
+        ("catch up", 3, 23, 26, &[]),
+        ("batch", 3, 24, 25, &[Share(0, 5)]),
+        ("sync", 3, 27, 28, &[]),
+    ]);
+    let expected = ["step: task:2", "draft: task:2", "read: a", "batch: task:2*", "catch up: task:2", "sync: task:2"];
+    assert_eq!(calls[2..], expected);
 }

@@ -116,6 +116,7 @@ fn inconclusive(comparison: &Comparison) -> String {
             Obstacle::DifferentRequests => "The runs sent different requests.",
             Obstacle::PartialRun => "A run stopped early.",
             Obstacle::SloMissed => "The second run misses an SLO that the first met.",
+            Obstacle::RateLimited => "A host's rate limit refused requests, so the engine's own speed is unknown.",
             Obstacle::LessWork => "The second run had more short answers or unsent requests, so it did less work.",
         };
         sentences.push(sentence.into());

@@ -12,6 +12,7 @@ mod readings;
 mod repeat;
 mod requests;
 mod reuse;
+mod speculation;
 pub mod stages;
 pub mod tables;
 
@@ -74,6 +75,7 @@ fn sections(source: ReportInput) -> Vec<Section> {
     let mut sections = vec![
         plain("warnings", "Warnings", "Before you quote these figures", notes::warnings(findings)),
         asked("speed", "Speed", Question::Scaling, load::blocks(source)),
+        asked("speculation", "Speculation", Question::Speculation, speculation::blocks(source)),
         asked("greedy", "Greedy", Question::Greedy, Vec::new()),
         asked("reuse", "Reuse", Question::Reuse, reuse::blocks(source)),
         kv,

@@ -30,7 +30,7 @@ fn kind_of(stage: RequestStage) -> usize {
         RequestStage::Queue | RequestStage::BeforePrefill => 0,
         RequestStage::BeforeFirstToken => 1,
         RequestStage::Prefill => 2,
-        RequestStage::Decode => 3,
+        RequestStage::Decode | RequestStage::Draft => 3,
         RequestStage::BehindPrefill | RequestStage::BehindOthers | RequestStage::Preempted => 4,
         RequestStage::Unaccounted => 6,
         _ => 5,

@@ -24,6 +24,7 @@ impl fmt::Display for RequestStage {
             RequestStage::Schedule => "schedule",
             RequestStage::Prefill => "prefill",
             RequestStage::Decode => "decode",
+            RequestStage::Draft => "draft",
             RequestStage::Sample => "sample",
             RequestStage::Detokenize => "detokenize",
             RequestStage::Write => "write",

@@ -184,6 +184,8 @@ pub const TERMS: &[Term] = &[
         &["speculation"],
         "speculative decoding, which guesses several tokens ahead and checks them in one step.",
     ),
+    term("Draft", &["draft", "drafted", "draft tokens"], "the tokens that speculative decoding guesses ahead."),
+    term("Acceptance rate", &["acceptance rate"], "the share of draft tokens that the model kept."),
 ];
 
 #[cfg(test)]

@@ -120,6 +120,9 @@ fn messages(warning: &Warning, manifest: &Manifest) -> Vec<String> {
         Problem::ShortAnswers { affected, tokens, planned, .. } => {
             format!("{} got a short answer, such as {tokens} of {planned} tokens", some(affected))
         }
+        Problem::RepeatingAnswers(affected) => {
+            format!("{} were ended early by the engine, because the model repeated one token", some(affected))
+        }
         Problem::LongAnswers { affected, tokens, planned } => {
             format!("{} got a longer answer than was asked for, such as {tokens} tokens for {planned}", some(affected))
         }
@@ -130,6 +133,12 @@ fn messages(warning: &Warning, manifest: &Manifest) -> Vec<String> {
         ),
         Problem::InputLengths { affected, tokens, planned } => {
             format!("{} were not as long as planned, such as {tokens} tokens for {planned}", some(affected))
+        }
+        Problem::SpeculationOnRandomWords => {
+            "it decodes speculatively, and the prompts are random words. How much of a \
+                                              draft is accepted depends on the text, so its speed on real text may be \
+                                              much higher or lower"
+                .into()
         }
         Problem::NoTokenizer => "it has no /tokenize, so prompt lengths are approximate".into(),
         Problem::LostEvents(events) => {
@@ -308,6 +317,7 @@ fn remedy(problem: &Problem, engine: Option<&EngineRecord>) -> String {
             let known = guide.zip(error.as_deref()).and_then(|(guide, error)| guide.explain(error));
             known.map_or("lower the load, or have the limit raised for this key", |known| &known.remedy)
         }
+        Problem::RepeatingAnswers(_) => "give it real text with prompts.corpus, or a temperature under [request.body]",
         Problem::LongAnswers { .. } => {
             "it does not keep to the token limit; compare by TTFT and TPOT, or add its own limit field under [request.body]"
         }
@@ -341,10 +351,16 @@ fn remedy(problem: &Problem, engine: Option<&EngineRecord>) -> String {
             }
             _ => "compare by the `input_tokens` column, or use endpoint = \"completions\"",
         },
+        Problem::SpeculationOnRandomWords => {
+            "cut prompts from text like your own with --set prompts.corpus=FILE, or replay a recording that has the text"
+        }
         Problem::NoTokenizer => "name its tokenizer's path in an engine file, if it has one",
         Problem::LostEvents(_) => "write the run to a faster disk",
         Problem::ClockStep => "let NTP slew the clock, and run again",
         Problem::SendLag { .. } => CLIENT_REMEDY,
+        Problem::MergedEvents { by_speculation: true, .. } => {
+            "speculative decoding writes the tokens of one step together; compare by TPOT"
+        }
         Problem::MergedEvents { longest_read_delay, .. } => &format!(
             "abreast read at most {longest_read_delay} late; if that is below the ITL, the server or a proxy buffers the stream"
         ),

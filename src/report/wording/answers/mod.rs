@@ -7,6 +7,7 @@ mod exhaustion;
 mod extras;
 mod ranking;
 mod reuse;
+mod speculation;
 mod speed;
 mod writer;
 
@@ -21,6 +22,7 @@ use crate::report::document::Answer;
 #[serde(rename_all = "snake_case")]
 pub enum Question {
     Scaling,
+    Speculation,
     Greedy,
     Reuse,
     Crossings,
@@ -33,8 +35,9 @@ pub enum Question {
 }
 
 impl Question {
-    pub const ALL: [Question; 10] = [
+    pub const ALL: [Question; 11] = [
         Question::Scaling,
+        Question::Speculation,
         Question::Greedy,
         Question::Reuse,
         Question::Crossings,
@@ -59,6 +62,7 @@ impl Question {
     fn write(self, findings: &Findings, is_beside_warnings: bool) -> Option<Answer> {
         let write = match self {
             Question::Scaling => speed::scaling,
+            Question::Speculation => speculation::write,
             Question::Greedy => speed::greedy,
             Question::Reuse => reuse::write,
             Question::Crossings => crossings::write,
@@ -84,6 +88,7 @@ impl Question {
             Question::Scaling if !is_contest => "How fast is it?",
             Question::Reuse if !is_contest => "How much of a prompt is reused?",
             Question::Scaling => "How far does one engine pull ahead as the load grows?",
+            Question::Speculation => "How much does speculation gain in a step?",
             Question::Greedy => "Do the answers themselves differ?",
             Question::Reuse => "Who reuses a prompt better?",
             Question::Crossings => "Where does a request cross a thread or process boundary?",
