@@ -27,7 +27,9 @@ impl Service {
         let (entry, port) = (installed::without_worker_process(installed::entry(kind)), installed::free_port());
         let mut command = Command::new(installed::program(&entry));
         let (before_model, flags) = match kind {
-            "vllm" => ("serve", "--served-model-name tiny --max-model-len 512 --enable-prompt-tokens-details"),
+            "vllm" => {
+                ("serve", "--served-model-name tiny --max-model-len 512 --block-size 32 --enable-prompt-tokens-details")
+            }
             _ => ("--model", "--alias tiny --jinja --metrics --parallel 2 --ctx-size 1024"),
         };
         command
