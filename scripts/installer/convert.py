@@ -8,6 +8,7 @@ import hashlib
 import json
 import shutil
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -59,12 +60,13 @@ def read_bf16_safetensors(path: Path) -> Weights:
     return weights
 
 
-def write_safetensors(path: Path, weights: Weights) -> None:
+def write_safetensors(path: Path, weights: Mapping[str, NDArray[Any]]) -> None:
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, array in weights.items():
         span = [offset, offset + array.nbytes]
-        header[name] = {"dtype": "F32", "shape": array.shape, "data_offsets": span}
+        dtype = f"{array.dtype.kind.upper()}{array.itemsize * 8}"
+        header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": span}
         offset += array.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -122,14 +124,19 @@ def write_tiny(smol: Path, tiny: Path) -> Weights:
     return weights
 
 
-def add_architecture(out: gguf.GGUFWriter, config: dict[str, Any]) -> None:
-    out.add_file_type(gguf.LlamaFileType.ALL_F32)
+def add_architecture(
+    out: gguf.GGUFWriter,
+    config: dict[str, Any],
+    kv_heads: int | list[int],
+    file_type: gguf.LlamaFileType,
+) -> None:
+    out.add_file_type(file_type)
     out.add_context_length(config["max_position_embeddings"])
     out.add_embedding_length(config["hidden_size"])
     out.add_block_count(config["num_hidden_layers"])
     out.add_feed_forward_length(config["intermediate_size"])
     out.add_head_count(config["num_attention_heads"])
-    out.add_head_count_kv(config["num_key_value_heads"])
+    out.add_head_count_kv(kv_heads)
     out.add_rope_dimension_count(config["hidden_size"] // config["num_attention_heads"])
     out.add_rope_freq_base(config["rope_theta"])
     out.add_layer_norm_rms_eps(config["rms_norm_eps"])
@@ -162,7 +169,7 @@ def write_gguf(model: Path, weights: Weights) -> None:
     config = read_json(model / "config.json")
     out = gguf.GGUFWriter(f"{model}-f32.gguf", "llama")
     out.add_name(model.name)
-    add_architecture(out, config)
+    add_architecture(out, config, config["num_key_value_heads"], gguf.LlamaFileType.ALL_F32)
     add_tokenizer(out, model)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, array in weights.items():
@@ -171,6 +178,10 @@ def write_gguf(model: Path, weights: Weights) -> None:
         elif "k_proj" in name:
             array = pair_halves(array, config["num_key_value_heads"])
         out.add_tensor(names[name.removesuffix(".weight")] + ".weight", array)
+    finish_gguf(out)
+
+
+def finish_gguf(out: gguf.GGUFWriter) -> None:
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_tensors_to_file()

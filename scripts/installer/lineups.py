@@ -59,7 +59,9 @@ def vllm_entry(engine: Engine, model: Path, share: cpus.Share, kernels: Path | N
     # Left to itself, a CPU build binds its threads to cores of its own choosing.
     env = {"OMP_NUM_THREADS": str(share.threads), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     if engine.origin is Origin.PREBUILT:
-        args = ["--dtype", "float32", "--kv-cache-memory-bytes", str(KV_BYTES)]
+        # With the block size given, abreast needs no extra launch to learn it.
+        args = ["--dtype", "float32", "--block-size", "32"]
+        args += ["--kv-cache-memory-bytes", str(KV_BYTES)]
         env |= VLLM_ENV
         if kernels is None:
             args.append("--enforce-eager")

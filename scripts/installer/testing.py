@@ -13,6 +13,7 @@ import cargo
 import cpus
 import engines
 import lineups
+import models
 import packages
 from cache import Cache
 from messages import SetupError
@@ -20,7 +21,7 @@ from messages import SetupError
 RECORDINGS = "ABREAST_TEST_RECORDINGS"
 CARGO_FLAGS = ("--locked", "--no-fail-fast")
 RECORDING_TESTS = ("real_recordings::",)
-SLOW_TESTS = ("slurm::", "tracing::other_versions::")
+SLOW_TESTS = ("model_shapes::both_engines::", "slurm::", "tracing::other_versions::")
 
 READERS = packages.environment(
     "readers", "pyarrow, DuckDB and openai", 500, ["readers.txt"], base="python"
@@ -92,6 +93,7 @@ def prepare() -> dict[str, str]:
         variables["PATH"] = path
     return variables | {
         "ABREAST_TEST_LINEUP": str(lineup["tiny"]),
+        "ABREAST_TEST_SHAPES": str(cache.get(models.SHAPE_MODELS)),
         "ABREAST_TEST_PYTHON": str(cache.get(READERS) / "bin/python"),
         "ABREAST_TEST_OLLAMA": str(cache.get(OLLAMA) / "bin/ollama"),
         "ABREAST_TEST_PROBE_PYTHON": str(cache.get(READERS) / "bin/python"),

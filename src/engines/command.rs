@@ -38,11 +38,8 @@ impl LaunchCommand {
         let block_tokens = launch
             .block_tokens
             .as_ref()
-            .map(|block| given(&block.flag).and_then(|size| size.parse().ok()).unwrap_or(block.default).max(1));
-        let kv_blocks = sizing
-            .kv_tokens
-            .zip(block_tokens)
-            .map(|(tokens, block)| (tokens / block).saturating_add(kind.cache.reserved_blocks));
+            .and_then(|block| given(&block.flag).and_then(|size| size.parse().ok()).or(block.default));
+        let kv_blocks = sizing.kv_blocks(block_tokens).map(|blocks| blocks.saturating_add(kind.cache.reserved_blocks));
         let number = |value: u32| Some(value.to_string());
         let value = |placeholder: &str| match placeholder {
             "abreast" => std::env::current_exe().ok().map(|path| path.to_string_lossy().into_owned()),
@@ -152,14 +149,21 @@ mod tests {
         lineup.entries.iter().map(command).collect()
     }
 
-    const BOTH: &str = "engine = [{ kind = 'llama.cpp', model = 'm' }, { kind = 'vllm', model = 'm' }]";
+    const BOTH: &str =
+        "engine = [{ kind = 'llama.cpp', model = 'm' }, { kind = 'vllm', model = 'm', args = ['--block-size', 32] }]";
+
+    #[test]
+    fn vllm_chooses_its_block_size_and_gets_no_number_of_blocks_before_that_is_known() {
+        let vllm = &commands("kv_tokens = 4096\nengine = [{ kind = 'vllm', model = 'm' }]", 3, 300)[0];
+        assert!(vllm.contains("--max-model-len 512") && !vllm.contains("block"), "{vllm}");
+    }
 
     #[test]
     fn both_engines_get_the_same_cache_after_slot_rounding_and_the_null_block() {
         // Three slots of 1,365 tokens would be rounded up to 1,536 each, so each gets 1,280: 120 blocks of 32 in all.
         let [llama, vllm] = &commands(&format!("kv_tokens = 4096\n{BOTH}"), 3, 300)[..] else { panic!() };
         assert!(llama.contains("--parallel 3 --ctx-size 3840 --threads-http"), "{llama}");
-        assert!(vllm.contains("--max-model-len 512 --block-size 32 --num-gpu-blocks-override 121"), "{vllm}");
+        assert!(vllm.contains("--max-model-len 512 --num-gpu-blocks-override 121"), "{vllm}");
     }
 
     #[test]

@@ -1,13 +1,15 @@
 //! Reads facts about an engine, such as its version and limits, from the sources that its engine file names.
 
-use std::collections::{BTreeMap, HashMap};
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
 use super::kind::{FactSource, Kind};
+use super::kv_blocks::BlockPool;
 use super::{Http, LaunchCommand, path_for, weights};
-use crate::model::{Capacity, KvPool};
+use crate::machine;
+use crate::model::{Capacity, KvPool, fact_number};
 use crate::wire::prometheus::{self, PrometheusSample};
 
 /// A slow metrics page must not delay the run, so its facts are left unknown after this long.
@@ -46,12 +48,23 @@ impl FactReader<'_> {
                 facts.insert(fact.clone(), crate::secrets::excerpt(&value, 500));
             }
         }
-        if let Some(checkpoint) = facts.get("checkpoint").filter(|_| self.launched.is_some()).cloned() {
-            for (fact, value) in weights::facts(Path::new(&checkpoint)) {
-                facts.entry(fact.to_owned()).or_insert(value);
-            }
+        if let Some(checkpoint) = facts.get("checkpoint").and_then(|name| self.local_checkpoint(Path::new(name))) {
+            weights::add_facts(&checkpoint, &mut facts);
+        }
+        if let Some(tokens) = BlockPool::from_facts(&facts).and_then(BlockPool::request_tokens) {
+            facts.insert("kv_request_tokens".into(), tokens.to_string());
         }
         facts
+    }
+
+    /// Where to read the model that the engine calls `name`. None for an engine on another machine.
+    fn local_checkpoint(&self, name: &Path) -> Option<PathBuf> {
+        let address = &self.http.address;
+        if self.launched.is_some() {
+            return Some(name.to_owned());
+        }
+        let engine = address.is_loopback().then(|| machine::listeners(address.host(), address.port()).pop())??;
+        Some(engine.resolve(name)).filter(|path| path.exists()).or_else(|| weights::in_hub_cache(name.to_str()?))
     }
 
     fn scrape(&self) -> Option<Vec<PrometheusSample>> {
@@ -78,7 +91,12 @@ impl FactReader<'_> {
         }
         if let Some(name) = &source.metric {
             let samples = metrics.get_or_insert_with(|| self.scrape().unwrap_or_default());
-            let sample = samples.iter().find(|sample| sample.name == *name)?;
+            let mut series = samples.iter().filter(|sample| sample.name == *name);
+            if let Some(label) = &source.count {
+                let values: BTreeSet<_> = series.filter_map(|sample| sample.labels.get(label)).collect();
+                return (!values.is_empty()).then(|| values.len().to_string());
+            }
+            let sample = series.next()?;
             return match &source.label {
                 Some(label) => sample.labels.get(label).cloned(),
                 None => Some(sample.value.to_string()),
@@ -107,10 +125,7 @@ fn conda_version(program: &Path, package: &str) -> Option<String> {
 
 impl Capacity {
     pub fn from_facts(facts: &BTreeMap<String, String>, kind: &Kind) -> Capacity {
-        let number = |fact: &str| {
-            let number: f64 = facts.get(fact)?.parse().ok()?;
-            (1.0..4e9).contains(&number).then_some(number as u32)
-        };
+        let number = |fact: &str| fact_number(facts, fact);
         let context_tokens = number("context_tokens");
         let slots = number("slots");
         let block_tokens = number("block_tokens");
@@ -119,8 +134,7 @@ impl Capacity {
             Some(_) => Some(KvPool::Split),
             None => number("kv_blocks").map(|_| KvPool::Unified),
         };
-        let blocks = number("kv_blocks").map(|blocks| u64::from(blocks.saturating_sub(kind.cache.reserved_blocks)));
-        let in_blocks = blocks.zip(block_tokens).map(|(blocks, size)| blocks * u64::from(size));
+        let in_blocks = BlockPool::from_facts(facts).map(|pool| pool.tokens(kind.cache.reserved_blocks));
         let in_pool = number("pool_tokens").map(|asked| {
             let parts = u64::from(number("pool_slots").filter(|_| kv_pool == Some(KvPool::Split)).unwrap_or(1));
             let multiple = kind.launch.as_ref().and_then(|launch| launch.slot_multiple).unwrap_or(1).max(1);

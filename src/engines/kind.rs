@@ -83,7 +83,8 @@ pub struct Launch {
 #[serde(deny_unknown_fields)]
 pub struct BlockFlag {
     pub flag: String,
-    pub default: Tokens,
+    /// Without it, the engine chooses its block size, which is then read from its facts.
+    pub default: Option<Tokens>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
@@ -130,6 +131,8 @@ pub struct FactSource {
     /// A metric, with the `label` to read, or else its value.
     pub metric: Option<String>,
     pub label: Option<String>,
+    /// In place of `label`: the fact is how many values this label of the metric has.
+    pub count: Option<String>,
     /// A flag or variable of a launched engine, with the `default` that holds without it.
     pub flag: Option<String>,
     pub default: Option<String>,

@@ -1,5 +1,6 @@
 //! How large a cache, and how many slots, launched engines get. All get the same number of tokens.
 
+use super::kv_blocks::{BlockHistory, BlockKnowledge, BlockRatio};
 use super::{Deployment, Lineup, LineupEntry, flag_value};
 use crate::model::{KvPool, Tokens};
 use crate::workload::CacheRequest;
@@ -22,6 +23,8 @@ pub struct Sizing {
     pub connections: u32,
     /// The most slots that any entry has, since its own flags may give it more.
     most_slots: u32,
+    /// The only part that differs between engines.
+    blocks: BlockKnowledge,
 }
 
 /// llama.cpp stops one token short of its limit.
@@ -59,7 +62,23 @@ impl Sizing {
         let kv_tokens = split.map(in_whole_slots).or(budget);
         let context_tokens = context_tokens.min(kv_tokens.unwrap_or(Tokens::MAX));
         let most_slots = lineup.entries.iter().filter_map(own_slots).fold(slots, u32::max);
-        Sizing { slots, kv_tokens, kv_pool, context_tokens, connections: users.unwrap_or(256).max(slots), most_slots }
+        let connections = users.unwrap_or(256).max(slots);
+        Sizing { slots, kv_tokens, kv_pool, context_tokens, connections, most_slots, blocks: BlockKnowledge::Assumed }
+    }
+
+    /// The same, for one engine.
+    pub fn with_blocks(self, history: &BlockHistory) -> Sizing {
+        Sizing { blocks: history.at(self.context_tokens), ..self }
+    }
+
+    /// The blocks that hold `kv_tokens`. `block_tokens` is the size that the engine is told to use.
+    pub fn kv_blocks(&self, block_tokens: Option<Tokens>) -> Option<u32> {
+        let ratio = match self.blocks {
+            BlockKnowledge::Measured(ratio) => ratio,
+            BlockKnowledge::Assumed => BlockRatio::of_block(block_tokens?),
+            BlockKnowledge::Unknown => return None,
+        };
+        Some(ratio.blocks_for(self.kv_tokens?, self.context_tokens))
     }
 
     /// The same, with room for a request of `longest` tokens if the cache has it.

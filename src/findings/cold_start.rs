@@ -35,7 +35,7 @@ pub fn find(run: &Run) -> Vec<ColdStart> {
 }
 
 pub fn of_engine(engine: &EngineRecord) -> Option<ColdStart> {
-    let trials = engine.launches.first().map_or(&engine.first_requests, |launch| &launch.first_requests);
+    let trials = engine.first_used_launch().map_or(&engine.first_requests, |launch| &launch.first_requests);
     let (first, next) = trials.split_at_checked(1).filter(|(_, next)| next.len() >= 2)?;
     let is_reported = trials.iter().all(|trial| trial.prefill_ns.is_some());
     let usual_ttft = median_ms(next, |trial| trial.ttft_ns);

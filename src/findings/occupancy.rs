@@ -71,6 +71,13 @@ pub fn reuse_of(run: &Run, engine: &str) -> Option<Reuse> {
     run.manifest.engine(engine)?.guide.cache.reuse
 }
 
+/// How many longest requests the KV cache holds, where that is all that its size says: the engine holds more or fewer
+/// tokens in shorter requests, and always at least this many of them. None where the size holds for any length.
+pub fn guaranteed_requests(run: &Run, pass: &PassRow) -> Option<u64> {
+    run.manifest.engine(&pass.engine).filter(|engine| engine.kv_size_depends_on_length())?;
+    Some(pass.kv_tokens?.checked_div(pass.context_tokens?.into())?.max(1))
+}
+
 /// A request's prompt and whole planned answer, in whole blocks.
 pub fn whole_tokens(pass: &PassRow, request: &RequestRow) -> u64 {
     let tokens = u64::from(request.prompt_tokens()) + u64::from(request.planned_output_tokens);

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::precision::weight_bytes;
+use super::precision::bytes_per_token;
 use super::results::LevelResult;
 use super::saturation::Saturation;
 use super::sweep::Sweep;
@@ -29,8 +29,10 @@ pub struct ThroughputCurve {
     pub knee_level: Option<u32>,
     pub saturation: Saturation,
     pub single_user_tokens_per_s: Option<f64>,
-    /// Memory bandwidth over the bytes of the weights.
+    /// Memory bandwidth over the bytes of weights that one token reads.
     pub ceiling_tokens_per_s: Option<f64>,
+    /// It is not known which weights a token reads, so the ceiling takes all.
+    pub ceiling_assumes_all_weights: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -82,7 +84,8 @@ fn curve(run: &Run, sweep: &Sweep, engine: &str) -> Option<ThroughputCurve> {
     let unstalled: Vec<&LevelResult> = sweep.results_of(engine).filter(|result| !result.has_stalled()).collect();
     let saturation = if unstalled.is_empty() && best > 0.0 { Saturation::Unclear } else { Saturation::of(&unstalled) };
     let alone = sweep.results_of(engine).find(|result| result.users == Some(1));
-    let weights = run.manifest.engine(engine).and_then(weight_bytes);
+    let weights = run.manifest.engine(engine).and_then(bytes_per_token);
+    let bandwidth = run.manifest.memory_bandwidth_gb_s.zip(weights);
     Some(ThroughputCurve {
         engine: engine.to_owned(),
         best_level,
@@ -90,7 +93,8 @@ fn curve(run: &Run, sweep: &Sweep, engine: &str) -> Option<ThroughputCurve> {
         knee_level: saturation.knee_level(),
         saturation,
         single_user_tokens_per_s: alone.and_then(LevelResult::speed_per_request),
-        ceiling_tokens_per_s: run.manifest.memory_bandwidth_gb_s.zip(weights).map(|(gb_s, bytes)| gb_s * 1e9 / bytes),
+        ceiling_tokens_per_s: bandwidth.map(|(gb_s, weights)| gb_s * 1e9 / weights.bytes),
+        ceiling_assumes_all_weights: bandwidth.is_some_and(|(_, weights)| weights.is_all_weights),
     })
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{BuildRecord, Coverage, Guide, Tokens};
+use super::{Attention, BuildRecord, Coverage, Guide, Tokens};
 use crate::time::Nanos;
 
 /// What a run keeps about an engine.
@@ -51,6 +51,36 @@ impl EngineRecord {
     pub fn fact(&self, name: &str) -> Option<&str> {
         self.facts.get(name)?.split(" (").next()
     }
+
+    /// An earlier launch, which got no request, may have served only to show the size of its KV cache.
+    pub fn first_used_launch(&self) -> Option<&LaunchRecord> {
+        self.launches.iter().find(|launch| !launch.first_requests.is_empty()).or(self.launches.last())
+    }
+
+    /// Its KV cache holds more or fewer tokens than its size, in requests that are shorter than its longest.
+    pub fn kv_size_depends_on_length(&self) -> bool {
+        self.facts.contains_key("kv_request_tokens")
+    }
+
+    /// Whether a prompt can resume only where the engine has saved the state of some layers. None if unknown.
+    pub fn needs_context_checkpoints(&self) -> Option<bool> {
+        let keeps_all_tokens = self.fact("keeps_past_window").is_some_and(|on| ["true", "1", "on"].contains(&on));
+        Some(match Attention::from_facts(&self.facts)? {
+            Attention::Full => false,
+            Attention::SlidingWindow => !keeps_all_tokens,
+            Attention::Recurrent => true,
+        })
+    }
+
+    pub fn has_prefix_caching_off(&self) -> bool {
+        self.fact("prefix_caching").is_some_and(|on| on.eq_ignore_ascii_case("false"))
+    }
+}
+
+/// A fact that is a positive count, without the note in brackets that says where it is from.
+pub fn fact_number(facts: &BTreeMap<String, String>, name: &str) -> Option<u32> {
+    let number: f64 = facts.get(name)?.split(" (").next()?.parse().ok()?;
+    (1.0..4e9).contains(&number).then_some(number as u32)
 }
 
 /// What the lineup or the command line gave for an engine, without its secrets.

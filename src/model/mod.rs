@@ -1,6 +1,7 @@
 //! The run model: every type that a run holds. The stages that measure fill it in, `tables` stores it, and `findings`
 //! reads it. It does no I/O and imports none of them, so a run can be built in memory and sent between threads.
 
+mod attention;
 mod build;
 mod content;
 mod coverage;
@@ -19,10 +20,11 @@ mod shared_list;
 mod slo;
 mod span;
 
+pub use attention::Attention;
 pub use build::{BuildRecord, GpuUse, HandicapRecord, Presence};
 pub use content::{ContentId, Tokens, mix};
 pub use coverage::{Coverage, FOLDER_VARIABLE, Found, Links, Means, Missed};
-pub use engine::{Capacity, EngineRecord, EntryRecord, KvPool, LaunchRecord, Published, Trial};
+pub use engine::{Capacity, EngineRecord, EntryRecord, KvPool, LaunchRecord, Published, Trial, fact_number};
 pub use guide::{Cache, ErrorKind, Guide, KnownError, Reuse};
 pub use hardware::{Gpu, Hardware, WallClock};
 pub use manifest::{

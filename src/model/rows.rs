@@ -191,6 +191,7 @@ pub struct ReuseRow {
     pub missed_other_slot: Option<Tokens>,
     pub missed_unexplained: Option<Tokens>,
     pub ttft_saved_ns: Option<Nanos>,
+    pub missed_no_checkpoint: Option<Tokens>,
 }
 
 impl RequestRow {

@@ -28,6 +28,7 @@ columns!("passes.parquet" => PassRow {
 columns!("reuse.parquet" => ReuseRow {
     engine, request_id, level, prompt_tokens, ideal_tokens, attainable_tokens, cached_tokens, cached_tokens_source,
     missed_rounding, missed_in_flight, missed_evicted, missed_other_slot, missed_unexplained, ttft_saved_ns,
+    missed_no_checkpoint,
 });
 
 columns!("tokens.parquet" => TokenRow { engine, request_id, time_ns, kind, tokens, assumed, merged, text, });

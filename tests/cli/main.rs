@@ -25,6 +25,7 @@ mod load_flags;
 mod locking;
 mod matrix;
 mod measuring;
+mod model_shapes;
 mod ollama;
 mod outputs;
 mod page;

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use serde::Serialize;
 
 use crate::findings::gauges;
-use crate::findings::occupancy::{Occupancy, own_tokens};
+use crate::findings::occupancy::{Occupancy, guaranteed_requests, own_tokens};
 use crate::findings::path::Observed;
 use crate::findings::stats::Basis;
 use crate::findings::tokens::StreamStats;
@@ -120,6 +120,9 @@ fn queued<'a>(
     let (tokens, running) = (ledger(&|request| own_tokens(run, pass, request)), ledger(&|_| 1));
     // Where the pool is split, a slot is a share of the cache. Elsewhere a wait for a slot is no wait for room.
     let slots = pass.slots.filter(|_| is_overload_test && pass.kv_pool != Some(KvPool::Unified));
+    let guaranteed = guaranteed_requests(run, pass);
+    let usage = run.metrics.series(&pass.engine, Metric::KvUsage, pass.start_ns..=pass.end_ns);
+    let peak_usage = usage.iter().map(|point| point.value).fold(0.0, f64::max);
     (first..).zip(requests).filter_map(move |(position, request)| {
         let (sent, began) = (request.sent_ns?, request.first_token_ns.map(|_| request.began_computing())?);
         let freed = running.next_return(sent).filter(|freed| *freed < began)?;
@@ -129,7 +132,11 @@ fn queued<'a>(
                 Incident { position, behaviour: Behaviour::Queued, from: sent, until: began, basis: Basis::Measured };
             return (lacked_room || (facts.deferrals > 0 && slots.is_some())).then_some(incident);
         }
-        let lacked_room = pass.kv_tokens.is_some_and(|room| tokens.at(freed) + own_tokens(run, pass, request) > room);
+        let lacked_room = match guaranteed {
+            // Tokens do not say how full this cache is, so its gauge must have left no room for a longest request.
+            Some(requests) => running.at(freed) >= requests && peak_usage + 1.0 / requests as f64 > 1.0,
+            None => pass.kv_tokens.is_some_and(|room| tokens.at(freed) + own_tokens(run, pass, request) > room),
+        };
         let lacked_slot = slots.is_some_and(|slots| running.at(freed) >= slots.into());
         let incident =
             Incident { position, behaviour: Behaviour::Queued, from: sent, until: began, basis: Basis::Derived };

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 pub use self::incidents::{Behaviour, Incident, is_cut, is_stall, stall};
 use super::engine_level::EngineLevel;
-use super::occupancy::{Occupancy, own_tokens};
+use super::occupancy::{Occupancy, guaranteed_requests, own_tokens};
 use super::path::Observed;
 use super::stats::Basis;
 use super::tokens::{StreamStats, TokenStats};
@@ -133,7 +133,8 @@ fn exhaustion(engine_level: &EngineLevel, token_stats: &TokenStats, observed: &O
     // Blocks that requests share count once in a gauge, and once for each of them here.
     let shares_nothing = engine_level.requests().all(|(_, request)| request.ideal_cached_tokens == 0);
     let derived = capacity_tokens.map(|capacity| (held / capacity as f64).min(1.0));
-    let derived = derived.filter(|derived| gauge.is_none_or(|gauge| shares_nothing && *derived > gauge + 0.05));
+    let counts_as_gauge = shares_nothing && passes().all(|pass| guaranteed_requests(run, pass).is_none());
+    let derived = derived.filter(|derived| gauge.is_none_or(|gauge| counts_as_gauge && *derived > gauge + 0.05));
     let events = events(engine_level, &incidents);
     Some(Exhaustion {
         engine: engine_level.engine.to_string(),

@@ -47,6 +47,9 @@ pub enum CheckResult {
     },
     /// Every size that the engines had alike.
     SameKvSize(Vec<u64>),
+    /// The sizes are the same for the longest requests, but an engine holds more or fewer tokens in others, and a
+    /// level ran more requests at once than are sure to fit.
+    SameKvSizeForLongest(Vec<u64>),
     /// `level` is where the engines had these sizes, if they had others elsewhere.
     DifferentKvSizes {
         sizes: Vec<(Label, u64)>,
@@ -58,6 +61,8 @@ pub enum CheckResult {
     SamePrecision(String),
     DifferentPrecisions,
     DifferentModels,
+    /// In their experts, or in whether they have recurrent layers.
+    DifferentLayers,
     UnknownPrecision,
     NoUnplannedHits {
         requests: usize,
@@ -112,10 +117,10 @@ impl FairnessCheck {
             Prompts { differing: 0, .. } | Lengths { differing: 0, .. } => CheckStatus::Fair,
             Prompts { .. } | Lengths { .. } => CheckStatus::Unfair,
             SameKvSize(_) | SamePrecision(_) | NoUnplannedHits { .. } | Alternated => CheckStatus::Fair,
-            DifferentKvSizes { .. } | DifferentPrecisions | DifferentModels | UnplannedHits { .. } => {
+            DifferentKvSizes { .. } | DifferentPrecisions | DifferentModels | DifferentLayers | UnplannedHits { .. } => {
                 CheckStatus::Unfair
             }
-            UnknownKvSize { .. } | UnknownPrecision | UnknownHits { .. } => CheckStatus::Unknown,
+            SameKvSizeForLongest(_) | UnknownKvSize { .. } | UnknownPrecision | UnknownHits { .. } => CheckStatus::Unknown,
             Device { sharing, .. } => sharing.status(),
             Builds(builds) => {
                 let mut handicaps = builds.iter().flat_map(|build| &build.handicaps);

@@ -7,9 +7,10 @@ use std::collections::{BTreeSet, HashMap};
 
 pub use self::check::{CheckKind, CheckResult, CheckStatus, DeviceSharing, FairnessCheck};
 pub use self::handicaps::{EngineBuild, Handicap, HandicapKind, NotChecked, Sharing, Unseen};
+use super::occupancy::{guaranteed_requests, in_flight};
 use super::precision::{parameters, precision};
 use super::reuse::UnplannedHits;
-use crate::model::{EngineRecord, LevelRole, Mode, RequestRow, Run, Tokens};
+use crate::model::{Attention, EngineRecord, LevelRole, Mode, PassRow, RequestRow, Run, Tokens};
 
 /// One format may store the embeddings twice where another ties them, so one model's counts can differ this much.
 const MAX_PARAMETER_RATIO: f64 = 1.3;
@@ -86,20 +87,28 @@ fn kv_size(run: &Run) -> CheckResult {
     let mut unknown = BTreeSet::new();
     for passes in run.passes.chunk_by(|a, b| (a.level, a.repeat) == (b.level, b.repeat)) {
         let sizes: Vec<_> = passes.iter().filter_map(|pass| Some((pass.engine.clone(), pass.kv_tokens?))).collect();
-        if sizes.iter().any(|(_, size)| *size != sizes[0].1) {
+        // A cache is a whole number of blocks, and an engine may choose a block size that no size is a multiple of.
+        let block = passes.iter().filter_map(|pass| pass.block_tokens).max().unwrap_or(1).max(1);
+        if sizes.iter().any(|(_, size)| size.abs_diff(sizes[0].1) >= block.into()) {
             let holds_everywhere = run
                 .passes
                 .iter()
                 .all(|pass| pass.kv_tokens.is_none_or(|size| sizes.contains(&(pass.engine.clone(), size))));
             return CheckResult::DifferentKvSizes { sizes, level: (!holds_everywhere).then_some(passes[0].level) };
         }
-        equal_sizes.extend(sizes.first().map(|(_, size)| *size));
+        equal_sizes.extend(sizes.iter().map(|(_, size)| *size).min());
         unknown.extend(passes.iter().filter(|pass| pass.kv_tokens.is_none()).map(|pass| pass.engine.clone()));
     }
-    if unknown.is_empty() && !equal_sizes.is_empty() {
-        CheckResult::SameKvSize(equal_sizes.into_iter().collect())
-    } else {
+    let may_not_have_fitted = |pass: &PassRow| {
+        let exceeds = |requests: u64| in_flight(run.requests_of(pass).1).any(|(_, now)| u64::from(now) > requests);
+        guaranteed_requests(run, pass).is_some_and(exceeds)
+    };
+    if !unknown.is_empty() || equal_sizes.is_empty() {
         CheckResult::UnknownKvSize { engines: unknown.into_iter().collect() }
+    } else if run.passes.iter().any(may_not_have_fitted) {
+        CheckResult::SameKvSizeForLongest(equal_sizes.into_iter().collect())
+    } else {
+        CheckResult::SameKvSize(equal_sizes.into_iter().collect())
     }
 }
 
@@ -107,6 +116,12 @@ fn weights(engines: &[EngineRecord]) -> CheckResult {
     let sizes = || engines.iter().filter_map(parameters);
     if sizes().any(|a| sizes().any(|b| a > MAX_PARAMETER_RATIO * b)) {
         return CheckResult::DifferentModels;
+    }
+    let read = engines.iter().filter_map(|engine| Some((Attention::from_facts(&engine.facts)?, engine.fact("experts"))));
+    // One model's two formats may disagree about a sliding window, so that is not compared.
+    let layers: BTreeSet<_> = read.map(|(attention, experts)| (attention == Attention::Recurrent, experts)).collect();
+    if layers.len() > 1 && engines.iter().all(|engine| engine.facts.contains_key("active_parameters")) {
+        return CheckResult::DifferentLayers;
     }
     let mut precisions: BTreeSet<String> = engines.iter().filter_map(precision).collect();
     if precisions.len() > 1 {

@@ -10,7 +10,7 @@ use super::slots::Slots;
 use crate::findings::occupancy::{Occupancy, reuse_of, whole_tokens};
 use crate::findings::path::Observed;
 use crate::model::{
-    ContentId, PassRow, PrefixIndex, RequestRow, Reuse, Run, Tokens, prefix_hashes, prompt_pieces,
+    ContentId, EngineRecord, PassRow, PrefixIndex, RequestRow, Reuse, Run, Tokens, prefix_hashes, prompt_pieces,
     scale_to_server_count,
 };
 use crate::time::Nanos;
@@ -28,6 +28,8 @@ pub struct MissedTokens {
     pub evicted: u64,
     pub other_slot: u64,
     pub unexplained: u64,
+    /// Still cached, but after the last context checkpoint from which the model's layers could resume.
+    pub no_checkpoint: u64,
 }
 
 pub struct Lookup<'a> {
@@ -55,6 +57,7 @@ pub struct CacheModel<'a> {
     released: HashMap<u64, Nanos>,
     footprints: Occupancy,
     slots: Option<Slots>,
+    needs_checkpoints: bool,
 }
 
 impl<'a> CacheModel<'a> {
@@ -68,6 +71,9 @@ impl<'a> CacheModel<'a> {
         };
         let served = requests.iter().filter(|request| request.first_token_ns.is_some());
         let footprint = |request| (lookup_time(request), request.last_seen(), whole_tokens(pass, request));
+        let engine = run.manifest.engine(&pass.engine).filter(|engine| !engine.has_prefix_caching_off());
+        let needs_checkpoints = engine.and_then(EngineRecord::needs_context_checkpoints) == Some(true);
+        let has_slots = reuse_of(run, &pass.engine) == Some(Reuse::Slots);
         CacheModel {
             pass,
             requests,
@@ -80,7 +86,8 @@ impl<'a> CacheModel<'a> {
             computing: BinaryHeap::new(),
             released: HashMap::new(),
             footprints: Occupancy::new(served.map(footprint)),
-            slots: (reuse_of(run, &pass.engine) == Some(Reuse::Slots)).then(|| Slots::new(pass.slots, openings())),
+            slots: has_slots.then(|| Slots::new(pass.slots, needs_checkpoints, openings())),
+            needs_checkpoints,
         }
     }
 
@@ -143,25 +150,31 @@ impl<'a> CacheModel<'a> {
         lookup.cached = cached(&lookup);
         let hit = lookup.cached.unwrap_or(attainable);
         let ready = usable(find(&self.computed)).max(hit).min(attainable.max(hit));
-        let (in_a_slot, was_lost) = match &mut self.slots {
-            Some(slots) => (
-                usable(slots.take(
-                    request,
-                    hit,
-                    self.observed.get(&(self.first + position)).and_then(|facts| facts.slot),
-                ))
-                .clamp(hit, ready),
-                true,
-            ),
-            None => (hit, self.could_be_evicted(request, hit, now)),
-        };
-        let missed = MissedTokens {
+        let mut missed = MissedTokens {
             rounding: ideal.saturating_sub(attainable.max(hit)).into(),
             in_flight: attainable.saturating_sub(ready).into(),
-            other_slot: (in_a_slot - hit).into(),
-            evicted: if was_lost { (ready - in_a_slot).into() } else { 0 },
-            unexplained: if was_lost { 0 } else { (ready - in_a_slot).into() },
+            ..MissedTokens::default()
         };
+        if let Some(slots) = &mut self.slots {
+            let observed_slot = self.observed.get(&(self.first + position)).and_then(|facts| facts.slot);
+            let held = slots.take(request, hit, observed_slot);
+            let in_own_slot = match usable(held.in_own_slot) {
+                _ if !self.needs_checkpoints => hit,
+                // A hit that its slot does not explain is a prompt that came back from the host cache.
+                shared if shared < hit => ready,
+                shared => shared.min(ready),
+            };
+            let in_any_slot = usable(held.in_any_slot).clamp(in_own_slot, ready);
+            missed.no_checkpoint = (in_own_slot - hit).into();
+            missed.other_slot = (in_any_slot - in_own_slot).into();
+            missed.evicted = (ready - in_any_slot).into();
+        } else if self.could_be_evicted(request, hit, now) {
+            missed.evicted = (ready - hit).into();
+        } else if self.needs_checkpoints {
+            missed.no_checkpoint = (ready - hit).into();
+        } else {
+            missed.unexplained = (ready - hit).into();
+        }
         self.leave(position);
         (lookup, missed)
     }

@@ -155,6 +155,7 @@ fn visit_rows(
         missed_evicted: cached.map(|_| missed.evicted as Tokens),
         missed_other_slot: cached.map(|_| missed.other_slot as Tokens),
         missed_unexplained: cached.map(|_| missed.unexplained as Tokens),
+        missed_no_checkpoint: cached.map(|_| missed.no_checkpoint as Tokens),
         ttft_saved_ns: cost.zip(cached).and_then(|(cost, cached)| cost.saved(cached)),
     };
     model().play(&cached, &mut |(lookup, missed)| {

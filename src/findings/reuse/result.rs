@@ -90,6 +90,7 @@ impl LevelSums {
         missed.evicted += row.missed_evicted.map_or(0, u64::from);
         missed.other_slot += row.missed_other_slot.map_or(0, u64::from);
         missed.unexplained += row.missed_unexplained.map_or(0, u64::from);
+        missed.no_checkpoint += row.missed_no_checkpoint.map_or(0, u64::from);
         if let Some(saved) = row.ttft_saved_ns {
             self.saved_ms += saved.as_millis();
             self.rows_with_saving += 1;

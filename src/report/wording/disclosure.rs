@@ -55,6 +55,8 @@ fn software(manifest: &Manifest, engine: &EngineRecord) -> Vec<DisclosureItem> {
         ("checkpoint", Some(engine.model.clone())),
         ("revision", None),
         ("precision", None),
+        ("attention", None),
+        ("experts", None),
         ("tokenizer", None),
         ("kind", Some(engine.kind.clone())),
         ("version", None),
@@ -168,7 +170,7 @@ fn peak_in_flight(results: &[&LevelResult]) -> Option<String> {
 
 fn caching(engine: &EngineRecord, block_tokens: Option<String>) -> Option<String> {
     let how = match (engine.guide.cache.reuse?, block_tokens) {
-        _ if engine.fact("prefix_caching").is_some_and(|on| on.eq_ignore_ascii_case("false")) => "off".into(),
+        _ if engine.has_prefix_caching_off() => "off".into(),
         (Reuse::Blocks, Some(tokens)) => format!("in shared blocks of {tokens} tokens"),
         (Reuse::Blocks, None) => "in shared blocks".into(),
         (Reuse::Slots, _) => "within each slot".into(),

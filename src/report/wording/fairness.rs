@@ -9,7 +9,7 @@ use crate::findings::fairness::{
     Sharing, Unseen,
 };
 use crate::findings::precision::{kv_precision, parameters, precision};
-use crate::model::{EngineRecord, Manifest};
+use crate::model::{Attention, EngineRecord, Manifest};
 use crate::text::{count, counted, listed};
 
 /// A check as `summary.json` has it.
@@ -112,6 +112,10 @@ pub fn detail(check: &FairnessCheck, manifest: &Manifest) -> String {
             count(*of_b)
         ),
         CheckResult::SameKvSize(sizes) => format!("{} tokens each", listed(sizes.iter().copied().map(count))),
+        CheckResult::SameKvSizeForLongest(sizes) => format!(
+            "{} tokens each, but more requests ran at once than are sure to fit",
+            listed(sizes.iter().copied().map(count))
+        ),
         CheckResult::DifferentKvSizes { sizes, level } => {
             let example = level.map_or(String::new(), |level| format!(", such as at {}", manifest.label(level)));
             let sizes = listed(sizes.iter().map(|(engine, size)| format!("{} on {engine}", count(*size))));
@@ -124,6 +128,7 @@ pub fn detail(check: &FairnessCheck, manifest: &Manifest) -> String {
             let sizes = on_each(engines, |engine| parameters(engine).map(|size| count(size as u64)));
             format!("the models differ, in parameters: {sizes}")
         }
+        CheckResult::DifferentLayers => format!("the models differ, in their layers: {}", on_each(engines, layers)),
         CheckResult::UnknownPrecision => format!("precision {}", on_each(engines, precision)),
         CheckResult::NoUnplannedHits { requests } => format!("none in {}", counted(*requests, "request")),
         CheckResult::UnplannedHits { requests, engines } => format!(
@@ -139,6 +144,9 @@ pub fn detail(check: &FairnessCheck, manifest: &Manifest) -> String {
     // The engines' defaults differ in these two, so they are disclosed and fail no check.
     if check.kind == CheckKind::KvSize {
         for engine in engines {
+            if let Some(note) = kv_size_note(engine) {
+                detail += &format!("; {note}");
+            }
             if let Some(size) = engine.fact("host_cache_mib").filter(|size| *size != "0") {
                 detail += &format!("; {} also keeps up to {size} MiB of prompts in host memory", engine.name);
             }
@@ -149,6 +157,23 @@ pub fn detail(check: &FairnessCheck, manifest: &Manifest) -> String {
         detail += &format!("; the KV cache's precision differs: {}", on_each(engines, of_cache));
     }
     detail
+}
+
+/// None unless the tokens that its KV cache holds depend on the requests' lengths.
+pub fn kv_size_note(engine: &EngineRecord) -> Option<String> {
+    let effect = match Attention::from_facts(&engine.facts) {
+        Some(Attention::SlidingWindow) => "it holds more as its sliding-window layers drop old tokens",
+        Some(Attention::Recurrent) => "it holds fewer tokens in shorter ones, since each has a state of a fixed size",
+        _ => "it may hold more or fewer tokens in others",
+    };
+    let note = format!("{}'s KV size is what it is sure to hold in its longest requests, and {effect}", engine.name);
+    engine.kv_size_depends_on_length().then_some(note)
+}
+
+fn layers(engine: &EngineRecord) -> Option<String> {
+    let experts = engine.fact("experts").map_or("no experts".into(), |experts| format!("{experts} experts"));
+    let is_recurrent = Attention::from_facts(&engine.facts)? == Attention::Recurrent;
+    Some(if is_recurrent { format!("recurrent layers with {experts}") } else { experts })
 }
 
 fn on_each(engines: &[EngineRecord], value: impl Fn(&EngineRecord) -> Option<String>) -> String {

@@ -60,12 +60,13 @@ impl Latency {
 }
 
 impl MissedTokens {
-    pub fn named(&self) -> [(&'static str, u64); 5] {
+    pub fn named(&self) -> [(&'static str, u64); 6] {
         [
             ("block rounding", self.rounding),
             ("still being computed", self.in_flight),
             ("evicted", self.evicted),
             ("held in another slot", self.other_slot),
+            ("no context checkpoint", self.no_checkpoint),
             ("unexplained", self.unexplained),
         ]
     }

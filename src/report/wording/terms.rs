@@ -175,7 +175,12 @@ pub const TERMS: &[Term] = &[
     term("Detokenize", &["detokenize"], "turning tokens back into text."),
     term("Unaccounted", &["unaccounted"], "time in which no probe saw work for the request, or a wait."),
     // The set-up
-    term("Checkpoint", &["checkpoint"], "the model's weights, as a file or a folder."),
+    term(
+        "Checkpoint",
+        &["checkpoint"],
+        "the model's weights, as a file or a folder. A context checkpoint is something else: the saved state of \
+         layers that do not keep every token, from which a later prompt can resume.",
+    ),
     term("Pinned", &["pinned"], "allowed to run only on certain CPUs."),
     term("Eager mode", &["eager mode"], "running the model without compiling it, which starts sooner and is slower."),
     term("Host cache", &["host cache"], "main memory in which an engine keeps prompts that have left its KV cache."),

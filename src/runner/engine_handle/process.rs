@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::entry_record;
 use crate::engines::{
-    self, Deployment, EngineProcess, Http, Identity, KnownSettings, LaunchCommand, LaunchInfo, LaunchSettings,
+    self, BlockHistory, Deployment, EngineProcess, Http, Identity, KnownSettings, LaunchCommand, LaunchInfo, LaunchSettings,
     LineupEntry, RequestEncoder, Vocabulary,
 };
 use crate::error::{Error, Result};
@@ -15,6 +15,7 @@ use crate::runner::context::RunContext;
 use crate::runner::level_plan::LevelPlan;
 use crate::runner::probing::Probing;
 use crate::runner::resume::changes;
+use crate::text::count;
 use crate::time::Nanos;
 
 pub struct EngineHandle {
@@ -26,6 +27,7 @@ pub struct EngineHandle {
     pub failure: Option<Error>,
     pub probing: Probing,
     pub(super) entry: LineupEntry,
+    blocks: BlockHistory,
     /// It has served a pass since it was launched.
     pub(super) has_played: bool,
     /// Its last pass may have ended by cancelling requests, which llama.cpp keeps in its queue.
@@ -55,6 +57,7 @@ impl EngineHandle {
             failure: None,
             probing: Probing::Off,
             entry: entry.clone(),
+            blocks: BlockHistory::new(entry.model.as_deref()),
             has_played: false,
             may_have_queue: false,
             identity: None,
@@ -94,7 +97,7 @@ impl EngineHandle {
         };
         kind.launch
             .as_ref()
-            .map(|launch| LaunchCommand::new(&self.entry, kind, launch, launch_settings, &sizing))
+            .map(|launch| LaunchCommand::new(&self.entry, kind, launch, launch_settings, &sizing.with_blocks(&self.blocks)))
             .transpose()
     }
 
@@ -132,11 +135,26 @@ impl EngineHandle {
             }
             None => self.record.build = Some(build),
         }
+        if self.learn_blocks(plan, &identity, context)? {
+            return self.start(plan, context);
+        }
         self.start_samplers(&identity, plan.level.workload.scrape_interval.0, context);
         if self.identity.is_none() {
             self.record_identity(&identity)?;
         }
         Ok(self.identity.insert(Identity { http, ..identity }).clone())
+    }
+
+    /// Whether what this launch holds shows that the level needs another number of blocks. That happens only once.
+    fn learn_blocks(&mut self, plan: &LevelPlan, identity: &Identity, context: &RunContext) -> Result<bool> {
+        let Some(sizing) = plan.sizing else { return Ok(false) };
+        self.blocks.add_launch(sizing.context_tokens, &identity.facts);
+        let needs_launch = self.needs_other_command(plan)?;
+        if let Some((held, wanted)) = identity.capacity.kv_tokens.zip(sizing.kv_tokens).filter(|_| needs_launch) {
+            let (name, held, wanted) = (&self.record.name, count(held), count(wanted));
+            context.progress.say(&format!("{name}'s KV cache holds {held} tokens, so it is started again for {wanted}"));
+        }
+        Ok(needs_launch)
     }
 
     fn start_samplers(&mut self, identity: &Identity, interval: Nanos, context: &RunContext) {

@@ -24,7 +24,7 @@ pub fn of_engine(earlier: &EngineRecord, now: &EngineRecord) -> Vec<String> {
     changes.extend(of_value("its kind", Some(&earlier.kind), Some(&now.kind)));
     changes.extend(of_value("its model", Some(&earlier.model), Some(&secrets::redact(&now.model))));
     changes.extend(of_facts(earlier, now));
-    match earlier.launches.first().zip(now.launches.last()) {
+    match earlier.first_used_launch().zip(now.launches.last()) {
         Some((first, last)) => {
             let first = without_port(first, &earlier.url);
             let last = without_port(last, &now.url);
@@ -81,7 +81,10 @@ fn of_command(earlier: &[String], now: &[String]) -> Option<String> {
     };
     let removed = only_in(&earlier, &now);
     let added = only_in(&now, &earlier);
+    // The order matters only among several uses of one flag.
+    let names: BTreeSet<_> = now.iter().map(|flag| flag.split([' ', '=']).next()).collect();
     Some(match (removed.is_empty(), added.is_empty()) {
+        (true, true) if names.len() == now.len() && earlier.len() == now.len() => return None,
         (true, true) => "its command has its flags in another order".into(),
         (true, false) => format!("its command now has {}", listed(added)),
         (false, true) => format!("its command no longer has {}", listed(removed)),

@@ -5,6 +5,7 @@ use crate::findings::Basis;
 use crate::findings::exhaustion::{Behaviour, Exhaustion};
 use crate::model::KvPool;
 use crate::report::wording::explanation::quoted_error;
+use crate::report::wording::fairness::kv_size_note;
 use crate::text::{count, counted, figure, listed, percent};
 use crate::time::Nanos;
 
@@ -33,6 +34,9 @@ pub fn write(writer: &mut AnswerWriter) {
         }
         if let Some(most) = ours().max_by_key(|found| found.demand_tokens).filter(|_| cliffs.is_empty()) {
             writer.say(format!("{engine} never ran out, even with {} ({}).", pressure(most), writer.load(most.level)));
+        }
+        if let Some(note) = writer.run.manifest.engine(engine).and_then(kv_size_note).filter(|_| ours().count() > 0) {
+            writer.say(format!("{note}."));
         }
         if ours().any(|found| !found.has_kv_gauge) {
             writer.caveat(format!("{engine} has no KV gauge, so its use is derived from the requests in flight."));

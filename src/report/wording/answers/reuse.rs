@@ -2,7 +2,7 @@
 
 use super::writer::AnswerWriter;
 use crate::findings::reuse::{MAX_EQUAL_SHARE_GAP, ReuseResult, ReuseTotal};
-use crate::model::CachedSource;
+use crate::model::{Attention, CachedSource};
 use crate::text::{counted, figure, listed, percent};
 
 pub fn write(writer: &mut AnswerWriter) {
@@ -16,7 +16,10 @@ pub fn write(writer: &mut AnswerWriter) {
             percent(best.reused_share())
         ));
     }
-    writer.say_all(totals.iter().filter_map(misses));
+    for total in &totals {
+        writer.say_all(misses(total));
+        checkpoints(writer, total);
+    }
     widest_gap(writer, &totals);
     saving(writer, &totals);
     for result in writer.findings.reuse() {
@@ -41,6 +44,7 @@ fn misses(total: &ReuseTotal) -> Option<String> {
         "was still being computed for another request".into(),
         "had been evicted".into(),
         "was held in another slot".into(),
+        "was computed again for lack of a context checkpoint".into(),
         "is unexplained".into(),
     ];
     let share = |cause: usize| total.share_of_ideal(|result| result.missed_tokens.named()[cause].1);
@@ -49,6 +53,33 @@ fn misses(total: &ReuseTotal) -> Option<String> {
     causes.sort_by(|a, b| b.0.total_cmp(&a.0));
     let causes = listed(causes.iter().map(|(share, phrase)| format!("{} {phrase}", percent(*share))));
     (!causes.is_empty()).then(|| format!("For {}, {causes}.", total.engine))
+}
+
+/// Why the engine needs context checkpoints and what to try, or that it is not known whether it does.
+fn checkpoints(writer: &mut AnswerWriter, total: &ReuseTotal) {
+    let Some(engine) = writer.run.manifest.engine(total.engine) else { return };
+    let name = total.engine;
+    let (layers, advice) = match Attention::from_facts(&engine.facts) {
+        Some(Attention::SlidingWindow) => ("sliding-window", "no_checkpoint_sliding_window"),
+        Some(Attention::Recurrent) => ("recurrent", "no_checkpoint_recurrent"),
+        Some(Attention::Full) => return,
+        None => {
+            let doubtful = total.share_of_ideal(|result| result.missed_tokens.other_slot + result.missed_tokens.unexplained);
+            if doubtful > MAX_EQUAL_SHARE_GAP && !engine.simulated && !engine.has_prefix_caching_off() {
+                writer.caveat(format!(
+                    "{name}'s model could not be read. If it has sliding-window or recurrent layers, its misses may \
+                     be for lack of a context checkpoint; state `attention` in the lineup's [engine.disclosure]."
+                ));
+            }
+            return;
+        }
+    };
+    if total.share_of_ideal(|result| result.missed_tokens.no_checkpoint) > MAX_EQUAL_SHARE_GAP {
+        let advice = engine.guide.advice.get(advice).map_or(String::new(), |advice| format!("; {advice}"));
+        writer.say(format!(
+            "{name}'s model has {layers} layers, so a prompt resumes only where their state was saved{advice}."
+        ));
+    }
 }
 
 fn widest_gap(writer: &mut AnswerWriter, totals: &[ReuseTotal]) {

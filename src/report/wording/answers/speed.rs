@@ -177,10 +177,16 @@ fn knee(writer: &AnswerWriter, scaling: &Scaling, curve: &ThroughputCurve) -> Op
 
 fn ceiling(curve: &ThroughputCurve) -> Option<String> {
     let (alone, ceiling) = curve.single_user_tokens_per_s.zip(curve.ceiling_tokens_per_s)?;
-    let (share, alone, ceiling) = (percent(alone / ceiling), figure(alone), figure(ceiling));
+    let condition = if curve.ceiling_assumes_all_weights { " if every token reads all the weights" } else { "" };
+    let allowed = format!("the {} that the memory bandwidth allows{condition}", figure(ceiling));
+    let speed = format!("One user of {} gets {} tokens/s", curve.engine, figure(alone));
+    if alone <= ceiling {
+        return Some(format!("{speed}, {} of {allowed}.", percent(alone / ceiling)));
+    }
+    let experts = if curve.ceiling_assumes_all_weights { "a mixture of experts, " } else { "" };
     Some(format!(
-        "One user of {} gets {alone} tokens/s, {share} of the {ceiling} that the memory bandwidth allows.",
-        curve.engine
+        "{speed}, more than {allowed}. That happens with {experts}speculative decoding, a model that fits in the \
+         processor's cache, or a `memory_bandwidth_gb_s` that is too low."
     ))
 }
 
