@@ -126,6 +126,17 @@ impl Findings {
         self.memo.exhaustion.get_or_init(find)
     }
 
+    /// The slowest requests, with what the analysis of a full KV cache adds to them.
+    pub fn slowest(&self) -> Vec<explanation::Explanation> {
+        let mut slowest = self.probes.slowest.clone();
+        for explanation in slowest.iter_mut().filter(|explanation| explanation.facts.is_none()) {
+            let mut incidents = self.kv_exhaustion().iter().flat_map(|found| &found.incidents).copied();
+            explanation.kv_incident = incidents
+                .find(|incident| self.run.requests[incident.position].request_id == explanation.request.request_id);
+        }
+        slowest
+    }
+
     pub fn fairness(&self) -> &[fairness::FairnessCheck] {
         self.memo.fairness.get_or_init(|| fairness::check(&self.run, &self.prefix_reuse().unplanned))
     }

@@ -71,8 +71,9 @@ pub fn bytes_per_token(engine: &EngineRecord) -> Option<BytesPerToken> {
         "f16" | "bf16" => Some(number(parameters)? * 2.0),
         _ => None,
     };
-    let is_stated = engine.facts.get("weight_bytes").is_some_and(|fact| fact.ends_with("(as the user states)"));
-    if let Some(bytes) = number("active_weight_bytes").or_else(|| bytes_of("active_parameters")).filter(|_| !is_stated) {
+    let is_stated = engine.entry.as_ref().is_some_and(|entry| entry.disclosure.contains_key("weight_bytes"));
+    if let Some(bytes) = number("active_weight_bytes").or_else(|| bytes_of("active_parameters")).filter(|_| !is_stated)
+    {
         return Some(BytesPerToken { bytes, is_all_weights: false });
     }
     let bytes = number("weight_bytes").or_else(|| bytes_of("parameters"))?;
@@ -112,7 +113,8 @@ mod tests {
 
     #[test]
     fn a_token_reads_the_active_weights_at_the_precision_that_they_were_loaded_in() {
-        let read = |facts: &[(&str, &str)]| bytes_per_token(&engine(facts)).map(|read| (read.bytes, read.is_all_weights));
+        let read =
+            |facts: &[(&str, &str)]| bytes_per_token(&engine(facts)).map(|read| (read.bytes, read.is_all_weights));
         let experts = [("parameters", "3000"), ("active_parameters", "300"), ("precision", "float32")];
         assert_eq!(read(&experts), Some((1200.0, false)));
         assert_eq!(read(&[("weight_bytes", "1500"), ("active_weight_bytes", "150")]), Some((150.0, false)));

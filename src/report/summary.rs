@@ -20,7 +20,8 @@ impl Serialize for Summary<'_> {
         let findings = self.0;
         let manifest = &findings.run.manifest;
         let answers = Question::ALL.map(|question| Some(AnswerText::new(question, question.answer(findings)?)));
-        let slowest = findings.probes.slowest.iter().map(ExplanationText::new);
+        let slowest = findings.slowest();
+        let slowest = slowest.iter().map(ExplanationText::new);
         let mut summary = serializer.serialize_map(None)?;
         summary.serialize_entry("format", &FORMAT)?;
         summary.serialize_entry("title", &manifest.title)?;

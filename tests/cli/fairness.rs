@@ -250,7 +250,7 @@ fn conda_forges_llama_cpp_lacks_the_vector_instructions_of_this_cpu_whether_laun
         scratch.assert_warning("unfair", &[missing, &["-DGGML_NATIVE=ON"]].concat());
     };
     assert_lacks_vector_instructions();
-    assert_names(&scratch.check("build")["detail"], &["ruled out", "debug build"]);
+    assert_names(&scratch.check("build")["detail"], &["has none of", "debug build"]);
 
     let server = installed::serve(Command::new(program).args(["-m", model, "-t", "1", "--device", "none"]));
     scratch.replay(&server.url, "").exits(0);

@@ -4,6 +4,7 @@
 //! `scripts/test` runs them afterwards, two at a time, since each keeps a core busy.
 
 mod analyses;
+mod claims;
 mod compare;
 mod diagnosis;
 mod doctor;

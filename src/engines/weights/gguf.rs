@@ -5,8 +5,8 @@ use std::fs::File;
 use std::io::{BufReader, Read, Seek};
 use std::path::{Path, PathBuf};
 
+use super::header::{Weights, read_u32, read_u64};
 use super::sizes::{Experts, Size, Sizes, TensorUse};
-use super::{Weights, read_u32, read_u64};
 use crate::model::Attention;
 
 /// `general.file_type`, by llama.cpp's `llama_ftype`. Numbers that it has given up have no name.

@@ -1,31 +1,17 @@
 //! Reads a local checkpoint's metadata: its layers, precision, size, tokenizer and revision.
 
 mod gguf;
+mod header;
 mod safetensors;
 mod sizes;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use self::sizes::{Experts, Sizes};
+use self::header::Weights;
 use crate::model::Attention;
-
-/// What a checkpoint's files say of its model.
-#[derive(Debug, Default)]
-struct Weights {
-    /// None where the engine chooses it when it loads them.
-    precision: Option<String>,
-    /// Of a quantization method that has several widths.
-    bits: Option<u64>,
-    tokenizer: Option<String>,
-    layers: Option<u64>,
-    attention: Option<Attention>,
-    experts: Option<Experts>,
-    sizes: Option<Sizes>,
-}
 
 /// Adds what the files of the model at `checkpoint` say to what its engine said.
 pub fn add_facts(checkpoint: &Path, facts: &mut BTreeMap<String, String>) {
@@ -106,14 +92,4 @@ fn revision(checkpoint: &Path) -> Option<String> {
     let noted = || std::fs::read_to_string(checkpoint.join(".cache/huggingface/download/config.json.metadata")).ok();
     let commit = in_path.or_else(|| Some(noted()?.lines().next()?.to_owned()))?;
     (commit.len() == 40 && commit.chars().all(|c| c.is_ascii_hexdigit())).then_some(commit)
-}
-
-fn read_u32(file: &mut impl Read) -> Option<u32> {
-    let mut bytes = [0; 4];
-    file.read_exact(&mut bytes).ok().map(|()| u32::from_le_bytes(bytes))
-}
-
-fn read_u64(file: &mut impl Read) -> Option<u64> {
-    let mut bytes = [0; 8];
-    file.read_exact(&mut bytes).ok().map(|()| u64::from_le_bytes(bytes))
 }

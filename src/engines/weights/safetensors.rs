@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::header::{Weights, read_u64};
 use super::sizes::{Experts, Size, Sizes, TensorUse};
-use super::{Weights, read_u64};
 use crate::model::Attention;
 
 const MAX_JSON_BYTES: u64 = 100 << 20;
@@ -62,7 +62,8 @@ impl Config {
     fn attention(&self) -> Option<Attention> {
         self.0.as_object()?;
         let layer_types = self.get("layer_types").as_array();
-        let has_layer = |names: &[&str]| layer_types.into_iter().flatten().any(|kind| names.iter().any(|name| kind == name));
+        let has_layer =
+            |names: &[&str]| layer_types.into_iter().flatten().any(|kind| names.iter().any(|name| kind == name));
         let has_window = if layer_types.is_some() {
             has_layer(&["sliding_attention", "chunked_attention"])
         } else {
@@ -72,7 +73,9 @@ impl Config {
         };
         let is_recurrent = match layer_types {
             Some(_) if has_layer(&["linear_attention", "mamba", "conv"]) => true,
-            Some(types) if types.iter().all(|kind| kind.as_str().is_some_and(|kind| kind.ends_with("attention"))) => false,
+            Some(types) if types.iter().all(|kind| kind.as_str().is_some_and(|kind| kind.ends_with("attention"))) => {
+                false
+            }
             _ => RECURRENT_KEYS.iter().any(|key| !self.get(key).is_null()),
         };
         Some(match (is_recurrent, has_window) {
@@ -118,7 +121,8 @@ fn shards(folder: &Path) -> BTreeSet<PathBuf> {
     }
     let files = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|file| file.path());
     let all = files.filter(|path| path.extension().is_some_and(|extension| extension == "safetensors"));
-    let is_consolidated = |path: &PathBuf| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("consolidated"));
+    let is_consolidated =
+        |path: &PathBuf| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("consolidated"));
     let (consolidated, others): (BTreeSet<_>, BTreeSet<_>) = all.partition(is_consolidated);
     if others.is_empty() { consolidated } else { others }
 }

@@ -74,7 +74,8 @@ fn packed_weights_are_counted_one_by_one_and_their_scales_are_not() {
     let int8: &[(&str, &str, &[u64])] = &[("a.weight", "I8", &[64, 128]), ("a.weight_scale", "F16", &[64, 1])];
     let mxfp4: &[(&str, &str, &[u64])] = &[("a_blocks", "U8", &[64, 4, 16]), ("a_scales", "U8", &[64, 4])];
     let nf4: &[(&str, &str, &[u64])] = &[("a.weight", "U8", &[4096, 1]), ("a.weight.absmax", "F32", &[128])];
-    let groups = |bits| json!({"quant_method": "compressed-tensors", "config_groups": {"g": {"weights": {"num_bits": bits}}}});
+    let groups =
+        |bits| json!({"quant_method": "compressed-tensors", "config_groups": {"g": {"weights": {"num_bits": bits}}}});
     for (quantization, tensors, bytes) in [
         (json!({"quant_method": "awq", "bits": 4}), awq, 4096 + 32 + 128),
         (json!({"quant_method": "gptq", "bits": 8}), gptq, 8192 + 512),

@@ -45,18 +45,20 @@ pub struct PassIncidents {
     pub unexplained_stalls: usize,
 }
 
-/// In a level that is meant to overload the engine, a failure without a known cause counts as lack of room.
+/// In a level that is meant to overload the engine, a failure without a known cause counts as lack of room if the
+/// cache `may_be_full`.
 pub fn find(
     run: &Run,
     pass: &PassRow,
     token_stats: &[StreamStats],
     observed: &Observed,
     is_overload_test: bool,
+    may_be_full: bool,
 ) -> PassIncidents {
     let (first, requests) = run.requests_of(pass);
     let positioned = || (first..).zip(requests);
     let ended = positioned().filter_map(|(position, request)| {
-        let (behaviour, end) = (ending(run, request, is_overload_test)?, request.last_seen());
+        let (behaviour, end) = (ending(run, request, is_overload_test && may_be_full)?, request.last_seen());
         Some(Incident { position, behaviour, from: end, until: end, basis: Basis::Measured })
     });
     let mut incidents: Vec<Incident> = ended.chain(queued(run, pass, observed, is_overload_test)).collect();
@@ -90,7 +92,7 @@ pub fn is_cut(request: &RequestRow) -> bool {
     request.is_short() && request.finish_reason.as_deref() == Some("length")
 }
 
-fn ending(run: &Run, request: &RequestRow, is_overload_test: bool) -> Option<Behaviour> {
+fn ending(run: &Run, request: &RequestRow, is_room_suspected: bool) -> Option<Behaviour> {
     if !request.outcome.is_failure() {
         return is_cut(request).then_some(Behaviour::Cut);
     }
@@ -100,7 +102,7 @@ fn ending(run: &Run, request: &RequestRow, is_overload_test: bool) -> Option<Beh
     let is_for_room = match kind {
         Some(ErrorKind::KvExhausted | ErrorKind::TooLong) => true,
         Some(ErrorKind::InvalidUtf8) => false,
-        _ => is_overload_test,
+        _ => is_room_suspected,
     };
     is_for_room.then_some(if is_refusal { Behaviour::Rejected } else { Behaviour::Failed })
 }
@@ -121,8 +123,6 @@ fn queued<'a>(
     // Where the pool is split, a slot is a share of the cache. Elsewhere a wait for a slot is no wait for room.
     let slots = pass.slots.filter(|_| is_overload_test && pass.kv_pool != Some(KvPool::Unified));
     let guaranteed = guaranteed_requests(run, pass);
-    let usage = run.metrics.series(&pass.engine, Metric::KvUsage, pass.start_ns..=pass.end_ns);
-    let peak_usage = usage.iter().map(|point| point.value).fold(0.0, f64::max);
     (first..).zip(requests).filter_map(move |(position, request)| {
         let (sent, began) = (request.sent_ns?, request.first_token_ns.map(|_| request.began_computing())?);
         let freed = running.next_return(sent).filter(|freed| *freed < began)?;
@@ -133,8 +133,13 @@ fn queued<'a>(
             return (lacked_room || (facts.deferrals > 0 && slots.is_some())).then_some(incident);
         }
         let lacked_room = match guaranteed {
-            // Tokens do not say how full this cache is, so its gauge must have left no room for a longest request.
-            Some(requests) => running.at(freed) >= requests && peak_usage + 1.0 / requests as f64 > 1.0,
+            // Tokens do not say how full this cache is, so its gauges must have shown a queue, and too little room.
+            Some(requests) => {
+                let exceeds = |metric, limit: f64| {
+                    run.metrics.series(&pass.engine, metric, sent..=freed).iter().any(|point| point.value > limit)
+                };
+                exceeds(Metric::Waiting, 0.0) && exceeds(Metric::KvUsage, 1.0 - 1.0 / requests as f64)
+            }
             None => pass.kv_tokens.is_some_and(|room| tokens.at(freed) + own_tokens(run, pass, request) > room),
         };
         let lacked_slot = slots.is_some_and(|slots| running.at(freed) >= slots.into());

@@ -101,8 +101,12 @@ fn exhaustion(engine_level: &EngineLevel, token_stats: &TokenStats, observed: &O
     let (pass_series, token_stats) = (&token_stats.passes, &token_stats.requests[..]);
     let (run, passes) = (engine_level.run, || engine_level.passes.iter().map(|(_, pass)| *pass));
     let is_overload_test = engine_level.role() == LevelRole::Overload;
+    let capacity_tokens = passes().find_map(|pass| pass.kv_tokens);
+    let depends_on_length = passes().any(|pass| guaranteed_requests(run, pass).is_some());
+    let may_be_full = is_overload_test
+        && (depends_on_length || capacity_tokens.is_none_or(|capacity| 2 * demand(engine_level) > capacity));
     let found: Vec<incidents::PassIncidents> =
-        passes().map(|pass| incidents::find(run, pass, token_stats, observed, is_overload_test)).collect();
+        passes().map(|pass| incidents::find(run, pass, token_stats, observed, is_overload_test, may_be_full)).collect();
     let incidents: Vec<Incident> = found.iter().flat_map(|found| found.incidents.iter().copied()).collect();
     let preemptions = found.iter().filter_map(|found| found.preemptions).reduce(u64::saturating_add);
     let mut behaviour: Vec<Behaviour> = incidents.iter().map(|incident| incident.behaviour).collect();
@@ -126,14 +130,13 @@ fn exhaustion(engine_level: &EngineLevel, token_stats: &TokenStats, observed: &O
         .iter()
         .flat_map(|(position, _)| &pass_series[*position].held_tokens)
         .fold(0.0, |most, held| held.max(most));
-    let capacity_tokens = passes().find_map(|pass| pass.kv_tokens);
     let gauge =
         passes().flat_map(|pass| run.metrics.series(engine_level.engine, Metric::KvUsage, pass.start_ns..=pass.end_ns));
     let gauge = gauge.map(|point| point.value).reduce(f64::max);
     // Blocks that requests share count once in a gauge, and once for each of them here.
     let shares_nothing = engine_level.requests().all(|(_, request)| request.ideal_cached_tokens == 0);
     let derived = capacity_tokens.map(|capacity| (held / capacity as f64).min(1.0));
-    let counts_as_gauge = shares_nothing && passes().all(|pass| guaranteed_requests(run, pass).is_none());
+    let counts_as_gauge = shares_nothing && !depends_on_length;
     let derived = derived.filter(|derived| gauge.is_none_or(|gauge| counts_as_gauge && *derived > gauge + 0.05));
     let events = events(engine_level, &incidents);
     Some(Exhaustion {
@@ -145,7 +148,10 @@ fn exhaustion(engine_level: &EngineLevel, token_stats: &TokenStats, observed: &O
         demand_tokens: demand(engine_level),
         peak_held_tokens: held.round() as u64,
         peak_kv_usage: derived.or(gauge),
-        has_kv_gauge: gauge.is_some(),
+        has_kv_gauge: !run
+            .metrics
+            .series(engine_level.engine, Metric::KvUsage, Nanos(i64::MIN)..=Nanos(i64::MAX))
+            .is_empty(),
         peak_kv_usage_basis: if gauge.is_some() && derived.is_none() { Basis::Measured } else { Basis::Derived },
         requests: engine_level.requests().count(),
         affected: behaviour.iter().map(affected).collect(),

@@ -13,7 +13,16 @@ impl Explanation {
             && self.evidence == other.evidence
             && (self.request.outcome, &self.request.error) == (other.request.outcome, &other.request.error)
             && was_preempted(self) == was_preempted(other)
+            && self.kv_incident.map(|incident| incident.behaviour)
+                == other.kv_incident.map(|incident| incident.behaviour)
+            && self.has_long_stall() == other.has_long_stall()
             && self.differing_share(other) <= MAX_DIFFERING_SHARE
+    }
+
+    /// Without probes, a stall between tokens is no stage of its own.
+    fn has_long_stall(&self) -> bool {
+        let long = self.stages.total_ns.times(MAX_DIFFERING_SHARE);
+        self.facts.is_none() && self.stalls.iter().any(|stall| stall.after_events > 0 && stall.length_ns > long)
     }
 
     fn differing_share(&self, other: &Explanation) -> f64 {

@@ -10,6 +10,7 @@ use serde::Serialize;
 
 pub use self::choice::{MedianRequest, RequestSearch, time_taken};
 pub use self::likeness::group_alike;
+use super::exhaustion::Incident;
 use super::path::{Breakdown, ClientTimes, Decisions, Index, RequestPath, Stall};
 use crate::error::Result;
 use crate::model::{PassRow, RequestRow, Run};
@@ -40,6 +41,9 @@ pub struct Explanation {
     /// None where its level completed too few requests.
     #[serde(skip)]
     pub median_request: Option<MedianRequest>,
+    /// What a full KV cache did to it, where the analysis of its whole level shows that and probes do not.
+    #[serde(skip)]
+    pub kv_incident: Option<Incident>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -151,6 +155,7 @@ impl<'a> FollowedRequests<'a> {
             tokens_by_event: followed.tokens.clone(),
             open_when_sent: peers.iter().filter(was_open).count(),
             median_request: MedianRequest::of_level(self.run, request),
+            kv_incident: None,
         })
     }
 }

@@ -117,10 +117,14 @@ impl FairnessCheck {
             Prompts { differing: 0, .. } | Lengths { differing: 0, .. } => CheckStatus::Fair,
             Prompts { .. } | Lengths { .. } => CheckStatus::Unfair,
             SameKvSize(_) | SamePrecision(_) | NoUnplannedHits { .. } | Alternated => CheckStatus::Fair,
-            DifferentKvSizes { .. } | DifferentPrecisions | DifferentModels | DifferentLayers | UnplannedHits { .. } => {
-                CheckStatus::Unfair
+            DifferentKvSizes { .. }
+            | DifferentPrecisions
+            | DifferentModels
+            | DifferentLayers
+            | UnplannedHits { .. } => CheckStatus::Unfair,
+            SameKvSizeForLongest(_) | UnknownKvSize { .. } | UnknownPrecision | UnknownHits { .. } => {
+                CheckStatus::Unknown
             }
-            SameKvSizeForLongest(_) | UnknownKvSize { .. } | UnknownPrecision | UnknownHits { .. } => CheckStatus::Unknown,
             Device { sharing, .. } => sharing.status(),
             Builds(builds) => {
                 let mut handicaps = builds.iter().flat_map(|build| &build.handicaps);

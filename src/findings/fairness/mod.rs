@@ -117,7 +117,8 @@ fn weights(engines: &[EngineRecord]) -> CheckResult {
     if sizes().any(|a| sizes().any(|b| a > MAX_PARAMETER_RATIO * b)) {
         return CheckResult::DifferentModels;
     }
-    let read = engines.iter().filter_map(|engine| Some((Attention::from_facts(&engine.facts)?, engine.fact("experts"))));
+    let read =
+        engines.iter().filter_map(|engine| Some((Attention::from_facts(&engine.facts)?, engine.fact("experts"))));
     // One model's two formats may disagree about a sliding window, so that is not compared.
     let layers: BTreeSet<_> = read.map(|(attention, experts)| (attention == Attention::Recurrent, experts)).collect();
     if layers.len() > 1 && engines.iter().all(|engine| engine.facts.contains_key("active_parameters")) {

@@ -63,7 +63,7 @@ impl Lanes {
         let foot = HEAD + ROW * self.steps.len() as f64 + 8.0;
         let body = html! {
             g.row { (self.heads(foot, labels_end)) }
-            text.end x=(TIMES - 12.0) y="38" { "At" }
+            text.end x=(TIMES - 12.0) y="38" { "Starts at" }
             text.end x=(took_end) y="38" { "Took" }
             text x=(took_end + 16.0) y="38" { "Source" }
             @for (row, step) in self.steps.iter().enumerate() {
@@ -79,7 +79,7 @@ impl Lanes {
                 }
             }
         };
-        let table = Table::new().text(["Thread", "Step", "Source"]).figures(["At", "Took"]);
+        let table = Table::new().text(["Thread", "Step", "Source"]).figures(["Starts at", "Took"]);
         let values = table.with_rows(self.steps.iter().map(|step| self.cells(step).to_vec())).without_empty_columns();
         let least_width = Some(tenth(took_end + 16.0 + widest_source));
         let names = self.steps.iter().map(LaneStep::short_name).collect();

@@ -10,7 +10,7 @@ use crate::text::listed;
 const TERMS: &str = "TTFT runs from a request's sending, or in an open loop from when it was due, to its first token. \
     TPOT is the time from its first token to its last, divided by the tokens after the first. Latencies are of completed \
     requests, and failures are counted beside them. A whisker is a 95% interval: over the repeats for a throughput \
-    or a ratio, and over the samples for a percentile.";
+    or a ratio. For a percentile it allows for correlated requests, so it can reach beyond the samples.";
 
 pub fn blocks(findings: &Findings) -> Vec<Block> {
     let tables = [fairness_table(findings), disclosure_table(findings)];

@@ -10,8 +10,9 @@ use crate::findings::probes::{EnginePath, ProbedLevel};
 use crate::model::{Coverage, Work};
 use crate::report::chart::{Axis, Bar, Bars, Chart, Group, Key, Lane, LaneStep, Lanes, Part, PlottedValue, Swatch};
 use crate::report::document::{Block, ExplainedRequest, SimilarRequest};
+use crate::report::wording::names::shortfall;
 use crate::report::wording::{coverage, explanation};
-use crate::text::count;
+use crate::text::{count, listed};
 use crate::time::Nanos;
 
 /// Stages are too many to tell apart in one bar, so it shows these kinds of them.
@@ -83,7 +84,7 @@ fn side_by_side(source: ReportInput) -> Option<Chart> {
 }
 
 pub fn slowest(source: ReportInput) -> Vec<Block> {
-    let slowest = &source.findings.probes.slowest;
+    let slowest = &source.findings.slowest();
     // A trace has one request, and its path says all that there is to say.
     let is_told = source.run.is_trace() && source.findings.probes.paths.len() == slowest.len();
     let groups = source.run.manifest.engines.iter().map(|engine| {
@@ -164,14 +165,15 @@ fn under_load(source: ReportInput) -> Option<Chart> {
         bars: engines.iter().map(|level| stacked(source, &level.engine, &level.stages, level.requests)).collect(),
     };
     let groups: Vec<Group> = levels.chunk_by(|a, b| a.level == b.level).map(group).collect();
-    (!groups.is_empty()).then(|| {
-        time_chart(
-            "stages-by-level",
-            "Where the mean request's time went",
-            "Over all that probes followed from start to end.",
-            groups,
-        )
-    })
+    let results = levels.iter().filter_map(|level| source.findings.result(&level.engine, level.level));
+    let shortfalls = listed(results.filter_map(|result| {
+        Some(format!("at {}, {} {}", source.label(result.level), result.engine, shortfall(result)?))
+    }));
+    let mut caption = "Over all that probes followed from start to end.".to_owned();
+    if !shortfalls.is_empty() {
+        caption += &format!(" A request that ends early takes less time: {shortfalls}.");
+    }
+    (!groups.is_empty()).then(|| time_chart("stages-by-level", "Where the mean request's time went", &caption, groups))
 }
 
 fn lane(pid: u32, tid: u32, process: &Option<String>, thread: &Option<String>) -> Lane {

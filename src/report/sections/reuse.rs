@@ -9,7 +9,8 @@ use crate::report::document::Block;
 use crate::text::counted;
 
 /// For the causes of misses, in the order in which the findings name them.
-const CAUSES: [Swatch; 6] = [Swatch::Faint, Swatch::Striped, Swatch::Medium, Swatch::Dotted, Swatch::Light, Swatch::Outline];
+const CAUSES: [Swatch; 6] =
+    [Swatch::Faint, Swatch::Striped, Swatch::Medium, Swatch::Dotted, Swatch::Light, Swatch::Outline];
 
 pub fn blocks(source: ReportInput) -> Vec<Block> {
     let mut cases: Vec<&[ReuseResult]> = source.findings.reuse().chunk_by(|a, b| a.level == b.level).collect();

@@ -92,6 +92,8 @@ fn scaling(run: &Run, findings: &Findings, scaling: &Scaling) -> Vec<Table> {
             percentile(&result.tpot_ms, |all| all.p99),
             count(result.requests.completed),
             count(result.requests.failed),
+            or_none((result.requests.unanswered > 0).then(|| count(result.requests.unanswered))),
+            or_none((result.requests.short > 0).then(|| count(result.requests.short))),
         ]
     };
     let figures = Table::titled(format!("Speed in {}", scaling.name))
@@ -105,10 +107,13 @@ fn scaling(run: &Run, findings: &Findings, scaling: &Scaling) -> Vec<Table> {
             "TPOT p99 ms",
             "Done",
             "Failed",
+            "Unanswered",
+            "Done but short",
         ])
-        .with_rows(results.map(row));
+        .with_rows(results.map(row))
+        .without_empty_columns();
     let figures =
-        figures.with_note("± is the 95% interval over the repeats; * marks a percentile with too few samples for one.");
+        figures.with_note("± is the 95% interval over the repeats; * marks a percentile with too few samples.");
     [figures].into_iter().chain(scaling.pairs.iter().map(|pair| ratios(run, pair))).collect()
 }
 
@@ -235,7 +240,8 @@ fn exhaustion(run: &Run, findings: &Findings) -> Table {
         .with_rows(by_load(run, findings.kv_exhaustion(), |found| found.level).map(row));
     table.with_note(
         "Demand and use are shares of the KV cache; ~ is derived. Held up is the time that requests were queued or \
-         preempted. Lost tokens were planned and not delivered. Good tokens are those of whole answers.",
+         preempted. Lost tokens are all that were planned for a failed request, and those missing from a cut answer. \
+         Good tokens are those of whole answers.",
     )
 }
 

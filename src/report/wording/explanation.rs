@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use crate::findings::exhaustion::{Behaviour, Incident};
 use crate::findings::explanation::{Explanation, MedianRequest, TimingSource};
 use crate::findings::path::{Decisions, RequestStage, Stall};
 use crate::model::RequestRow;
@@ -30,6 +31,7 @@ pub fn sentences(explanation: &Explanation) -> Vec<String> {
     stalls.sort_by_key(|stall| stall.at_ns);
     sentences
         .extend(stalls.iter().filter_map(|stall| waited(stall, explanation.evidence, &explanation.tokens_by_event)));
+    sentences.extend(explanation.kv_incident.and_then(lack_of_room));
     match (&explanation.facts, explanation.open_when_sent) {
         (Some(facts), _) => sentences.extend(decisions(facts, explanation)),
         (None, 0) => {}
@@ -37,10 +39,24 @@ pub fn sentences(explanation: &Explanation) -> Vec<String> {
             sentences.push(format!("When it was sent, the engine already had {}.", counted(open, "request")))
         }
     }
+    let silence = request.last_token_ns.map(|last| request.last_seen() - last);
+    if let Some(silence) = silence.filter(|silence| !request.is_ok() && *silence > total.times(0.5)) {
+        sentences.push(format!("No token came in its last {silence}."));
+    }
     if !request.is_ok() {
         sentences.push(format!("It ended as {}: {}.", request.outcome.name(), cause(request)));
     }
     sentences
+}
+
+fn lack_of_room(incident: Incident) -> Option<String> {
+    let length = incident.until - incident.from;
+    match incident.behaviour {
+        Behaviour::Queued => Some(format!("It probably waited for room in the KV cache, and began after {length}.")),
+        Behaviour::Preempted => Some(format!("Its stall of {length} was probably one of the engine's preemptions.")),
+        Behaviour::Cut => Some("Its answer was cut short.".into()),
+        Behaviour::Rejected | Behaviour::Failed => None,
+    }
 }
 
 /// What the engine, or the connection to it, said of a request that failed.
@@ -117,6 +133,10 @@ fn waited(stall: &Stall, evidence: TimingSource, tokens: &[u64]) -> Option<Strin
         let behind = others.map(|others| match (is_observed, is_own) {
             (true, true) => format!(", sharing the engine with {others}"),
             (true, false) => format!(", behind {others}"),
+            // Another request's wait for its first token may have been a queue, and no prefill.
+            (false, _) if evidence == TimingSource::Client => {
+                format!(", in a queue or behind {others}; the engine does not say which")
+            }
             (false, _) => format!(", during {others}"),
         });
         let told =

@@ -102,6 +102,9 @@ pub fn detail(check: &FairnessCheck, manifest: &Manifest) -> String {
         CheckResult::Prompts { pairs, differing } => {
             format!("{} of {} differed between the engines", count(*differing), counted(*pairs, "prompt"))
         }
+        CheckResult::Lengths { pairs: 0, .. } if check.kind == CheckKind::OutputTokens => {
+            "no answer of a planned length was counted by two engines, outside levels that overload them".into()
+        }
         CheckResult::Lengths { pairs: 0, .. } => format!("no {noun} was counted by two engines"),
         CheckResult::Lengths { pairs, example: None, .. } => format!("equal in {}", counted(*pairs, noun)),
         CheckResult::Lengths { pairs, differing, example: Some([(a, of_a), (b, of_b)]) } => format!(
@@ -216,7 +219,7 @@ fn apart_from_handicaps(engine: &EngineRecord, build: &EngineBuild) -> Vec<Strin
         parts.push(format!("{engine_name} is simulated"));
     }
     if !build.ruled_out.is_empty() {
-        parts.push(format!("ruled out for {engine_name}: {}", listed(build.ruled_out.iter().map(name))));
+        parts.push(format!("{engine_name} has none of these handicaps: {}", listed(build.ruled_out.iter().map(name))));
     }
     for (unseen, kinds) in &build.not_seen {
         let reason = match unseen {

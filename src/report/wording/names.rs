@@ -2,13 +2,13 @@
 
 use std::fmt;
 
-use crate::findings::Estimate;
 use crate::findings::exhaustion::Behaviour;
 use crate::findings::latency::Latency;
 use crate::findings::path::RequestStage;
 use crate::findings::reuse::MissedTokens;
+use crate::findings::{Estimate, LevelResult};
 use crate::model::Manifest;
-use crate::text::figure;
+use crate::text::{count, counted, figure, listed};
 
 impl fmt::Display for RequestStage {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -70,6 +70,19 @@ impl MissedTokens {
             ("unexplained", self.unexplained),
         ]
     }
+}
+
+/// Such as "failed 2 and cut 1 short, of 12 requests". None if every request got its whole answer.
+pub fn shortfall(result: &LevelResult) -> Option<String> {
+    let requests = &result.requests;
+    let kinds = [
+        ("failed", requests.failed, ""),
+        ("cut", requests.short, " short"),
+        ("left", requests.unanswered, " unanswered"),
+    ];
+    let present = kinds.iter().filter(|(_, number, _)| *number > 0);
+    let told = listed(present.map(|(verb, number, rest)| format!("{verb} {}{rest}", count(*number))));
+    (!told.is_empty()).then(|| format!("{told}, of {}", counted(requests.started, "request")))
 }
 
 /// "2.1× (1.9 to 2.3)".

@@ -75,7 +75,8 @@ pub const TERMS: &[Term] = &[
     term(
         "95% interval",
         &["interval", "intervals"],
-        "the range that very likely holds the true value, given how the measurements varied. Charts draw it as a whisker.",
+        "the range that very likely holds the true value, given how the measurements varied. Charts draw it as a whisker. \
+         Engines are compared repeat by repeat, so a gap can be real where their whiskers overlap.",
     ),
     term(
         "Knee",

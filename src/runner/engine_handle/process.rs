@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::entry_record;
 use crate::engines::{
-    self, BlockHistory, Deployment, EngineProcess, Http, Identity, KnownSettings, LaunchCommand, LaunchInfo, LaunchSettings,
-    LineupEntry, RequestEncoder, Vocabulary,
+    self, BlockHistory, Deployment, EngineProcess, Http, Identity, KnownSettings, LaunchCommand, LaunchInfo,
+    LaunchSettings, LineupEntry, RequestEncoder, Vocabulary,
 };
 use crate::error::{Error, Result};
 use crate::model::{EngineRecord, LaunchRecord};
@@ -97,7 +97,9 @@ impl EngineHandle {
         };
         kind.launch
             .as_ref()
-            .map(|launch| LaunchCommand::new(&self.entry, kind, launch, launch_settings, &sizing.with_blocks(&self.blocks)))
+            .map(|launch| {
+                LaunchCommand::new(&self.entry, kind, launch, launch_settings, &sizing.with_blocks(&self.blocks))
+            })
             .transpose()
     }
 
@@ -152,7 +154,9 @@ impl EngineHandle {
         let needs_launch = self.needs_other_command(plan)?;
         if let Some((held, wanted)) = identity.capacity.kv_tokens.zip(sizing.kv_tokens).filter(|_| needs_launch) {
             let (name, held, wanted) = (&self.record.name, count(held), count(wanted));
-            context.progress.say(&format!("{name}'s KV cache holds {held} tokens, so it is started again for {wanted}"));
+            context
+                .progress
+                .say(&format!("{name}'s KV cache holds {held} tokens, so it is started again for {wanted}"));
         }
         Ok(needs_launch)
     }

@@ -91,7 +91,7 @@ fn a_sliding_window_model_holds_at_least_the_reported_size() {
     assert_eq!(beyond(&scratch, "vllm"), json!([]));
     assert_eq!(facts(&scratch, "attention"), json!(["sliding window", "sliding window"]));
     assert_eq!(statuses(&scratch), json!(["unknown", "fair"]));
-    assert_names(&json!(scratch.answer("kv_exhaustion").to_string()), &["holds more"]);
+    assert_names(&json!(scratch.answer("exhaustion").to_string()), &["holds more"]);
 }
 
 #[test]

@@ -53,7 +53,11 @@ fn llama_cpp_computes_a_prefix_again_without_a_context_checkpoint_and_the_advise
         let scratch = shared_prefix_on(vec![llama.clone(), with_args(llama, "advised", flags)]);
         let [plain, mended] = ["llama.cpp", "advised"].map(|engine| of_engine(scratch.found("reuse"), engine));
         let missed = &plain["missed_tokens"];
-        assert_eq!(json!([plain["cached_tokens"], missed["other_slot"], missed["evicted"]]), json!([0, 0, 0]), "{plain}");
+        assert_eq!(
+            json!([plain["cached_tokens"], missed["other_slot"], missed["evicted"]]),
+            json!([0, 0, 0]),
+            "{plain}"
+        );
         assert!(int(&missed["no_checkpoint"]) >= 2 * 800, "{plain}");
         assert!(int(&mended["cached_tokens"]) >= 2 * 768, "{mended}");
         assert_names(&json!(scratch.answer("reuse").to_string()), &[advised]);

@@ -45,10 +45,7 @@ pub fn render(document: &Document, perfetto: Option<&Url>) -> String {
                         }
                     }
                 }
-                footer {
-                    "Made by abreast " (env!("CARGO_PKG_VERSION")) ". "
-                    @if perfetto.is_none() { code { "abreast open RUN" } " shows every token of this run in Perfetto." }
-                }
+                footer { "Made by abreast " (env!("CARGO_PKG_VERSION")) "." }
                 script { (PreEscaped(printable_lines(SCRIPT))) }
             }
         }
@@ -85,6 +82,7 @@ fn header(document: &Document, is_served: bool) -> Markup {
                 @for section in &document.sections { a href={"#" (section.id)} { (section.topic) } }
                 @if is_served { button #timeline type="button" { "Open the timeline in Perfetto" } }
             }
+            @if !is_served { p.byline { code { "abreast open RUN" } " shows this page with links into Perfetto." } }
         }
     }
 }

@@ -8,6 +8,7 @@ use crate::findings::reuse::{MAX_EQUAL_SHARE_GAP, ReuseTotal};
 use crate::findings::scaling::Scaling;
 use crate::findings::verdict::{Contest, Criterion};
 use crate::report::wording::fairness::unfairness;
+use crate::report::wording::names::shortfall;
 use crate::text::{counted, figure, listed, percent};
 
 pub fn write(writer: &mut AnswerWriter) {
@@ -115,6 +116,7 @@ fn wording(pick: &Pick) -> String {
 /// The engine that is ahead is not always the one that begins sooner, or that writes each answer faster.
 fn what_others_do_better(writer: &mut AnswerWriter, level: u32, winner: &str) {
     let Some(ours) = writer.findings.result(winner, level) else { return };
+    writer.say_all(shortfall(ours).map(|shortfall| format!("But at {}, {winner} {shortfall}.", writer.load(level))));
     for theirs in writer.findings.results().iter().filter(|result| result.level == level && result.engine != winner) {
         if theirs.lost_share() > ours.lost_share() {
             continue;

@@ -33,10 +33,17 @@ pub fn write(writer: &mut AnswerWriter) {
             writer.say(format!("{at}, {engine} {}.{error}{}", behaviours(cliff), cost(cliff)));
         }
         if let Some(most) = ours().max_by_key(|found| found.demand_tokens).filter(|_| cliffs.is_empty()) {
-            writer.say(format!("{engine} never ran out, even with {} ({}).", pressure(most), writer.load(most.level)));
+            let at = format!("{} ({})", pressure(most), writer.load(most.level));
+            let is_beyond = most.capacity_tokens.is_some_and(|capacity| most.demand_tokens > capacity);
+            writer.say(if most.preemptions.is_none() && (is_beyond || most.unexplained_stalls > 0) {
+                format!("With {at}, {engine} lost no token for lack of room. Whether it paused requests is not known.")
+            } else {
+                format!("{engine} never ran out, even with {at}.")
+            });
         }
-        if let Some(note) = writer.run.manifest.engine(engine).and_then(kv_size_note).filter(|_| ours().count() > 0) {
-            writer.say(format!("{note}."));
+        let most_held = ours().map(|found| found.peak_held_tokens).max();
+        if let Some((note, held)) = writer.run.manifest.engine(engine).and_then(kv_size_note).zip(most_held) {
+            writer.say(format!("{note}. Here it ran requests of up to {} at once.", counted(held, "token")));
         }
         if ours().any(|found| !found.has_kv_gauge) {
             writer.caveat(format!("{engine} has no KV gauge, so its use is derived from the requests in flight."));

@@ -7,7 +7,7 @@ use crate::findings::Findings;
 use crate::findings::capacity::meets_slo;
 use crate::findings::ranking::{Ranked, Ranking};
 use crate::findings::verdict::{Criterion, Verdict};
-use crate::report::wording::names::times;
+use crate::report::wording::names::{shortfall, times};
 use crate::text::listed;
 
 pub fn write(writer: &mut AnswerWriter) {
@@ -18,6 +18,7 @@ pub fn write(writer: &mut AnswerWriter) {
         let first = &ranking.entries[0].engine;
         let heaviest = writer.findings.result(first, ranking.entries[0].level);
         writer.say_all(heaviest.map(|result| speed_of(writer, result)));
+        writer.say_all(heaviest.and_then(shortfall).map(|shortfall| format!("But there it {shortfall}.")));
         // A name that lists settings would make these sentences too long to read.
         let first = if writer.run.manifest.is_in_a_matrix(first) { "the first" } else { first };
         for entry in &ranking.entries[1..] {

@@ -64,7 +64,8 @@ fn checkpoints(writer: &mut AnswerWriter, total: &ReuseTotal) {
         Some(Attention::Recurrent) => ("recurrent", "no_checkpoint_recurrent"),
         Some(Attention::Full) => return,
         None => {
-            let doubtful = total.share_of_ideal(|result| result.missed_tokens.other_slot + result.missed_tokens.unexplained);
+            let doubtful =
+                total.share_of_ideal(|result| result.missed_tokens.other_slot + result.missed_tokens.unexplained);
             if doubtful > MAX_EQUAL_SHARE_GAP && !engine.simulated && !engine.has_prefix_caching_off() {
                 writer.caveat(format!(
                     "{name}'s model could not be read. If it has sliding-window or recurrent layers, its misses may \
@@ -93,7 +94,7 @@ fn widest_gap(writer: &mut AnswerWriter, totals: &[ReuseTotal]) {
         let (ours, theirs) = (percent(share(a)), percent(share(b)));
         let label = writer.label(a.level);
         writer.say(format!(
-            "They differ most in “{label}”: {} found {ours} of the prompts cached, and {} {theirs}.",
+            "They differ most in “{label}”: {} found {ours} of the prompt tokens cached, and {} {theirs}.",
             a.engine, b.engine
         ));
     }
@@ -104,10 +105,10 @@ fn saving(writer: &mut AnswerWriter, totals: &[ReuseTotal]) {
         let known = total.results.iter().filter_map(|result| Some((result, result.ttft_saved_ms?)));
         let (result, saved) = known.max_by(|a, b| a.1.total_cmp(&b.1)).filter(|(_, saved)| *saved > 0.0)?;
         let tokens = counted(result.planned_hits() / result.requests.max(1) as u64, "token");
-        Some(format!("{} ms on {} (for {tokens})", figure(saved), total.engine))
+        Some(format!("{} ms on {} (for {tokens} a request)", figure(saved), total.engine))
     };
     let savings = listed(totals.iter().filter_map(best));
     if !savings.is_empty() {
-        writer.say(format!("At best, reuse took an estimated {savings} off a request's TTFT."));
+        writer.say(format!("In the best case, reuse took an estimated {savings} off the mean TTFT."));
     }
 }
