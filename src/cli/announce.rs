@@ -32,7 +32,13 @@ fn what_is_sent(plans: &[&LevelPlan]) -> String {
     let workload = &plans[0].level.workload;
     let case = workload.name.as_ref().map_or(String::new(), |name| format!(" for {name}"));
     let kind = if workload.endpoint == Endpoint::Chat { "chats" } else { "completions" };
-    format!("Sending{case}: {kind} of {}; {}; {}; {}.", lengths(plans[0]), sharing(plans[0]), loads(plans), size(plans))
+    let (first, last) = (lengths(plans[0]), lengths(plans[plans.len() - 1]));
+    // A timed window holds more of a recording at a higher speed.
+    let lengths = match plans[0].level.recorded.is_some() && first != last {
+        true => format!("{first} at the first level, and of {last} at the last"),
+        false => first,
+    };
+    format!("Sending{case}: {kind} of {lengths}; {}; {}; {}.", sharing(plans[0]), loads(plans), size(plans))
 }
 
 fn lengths(plan: &LevelPlan) -> String {

@@ -89,7 +89,11 @@ pub fn main() -> u8 {
         return supervisor::main(rest);
     }
     secrets::redact_command(&words);
-    let Arguments { command, self_trace } = match Arguments::try_parse() {
+    let command_line = match vllm_bench::respelled(std::env::args_os()) {
+        Ok(command_line) => command_line,
+        Err(error) => return show_error(&error) as u8,
+    };
+    let Arguments { command, self_trace } = match Arguments::try_parse_from(command_line) {
         Ok(arguments) => arguments,
         Err(error) if error.use_stderr() => {
             let _ = write!(anstream::stderr(), "{}", secrets::redact(&error.render().ansi().to_string()));

@@ -1,5 +1,7 @@
 //! The flags of `vllm bench serve` that are no plain alias of one of ours, so that its command line can be pasted.
 
+use std::ffi::OsString;
+
 use crate::error::{Error, Result};
 use crate::input::Override;
 use crate::model::Tokens;
@@ -10,6 +12,26 @@ The flags of `vllm bench serve` are accepted too: --base-url, --host, --port, --
 --temperature, --top-p, --top-k, and --goodput, which sets the SLO. These change nothing, since abreast always saves \
 its results, fixes the answers' lengths and asks the engine for its tokenizer: --ignore-eos, --save-result, \
 --save-detailed, --percentile-metrics, --tokenizer, --trust-remote-code, --disable-tqdm.";
+
+/// The command line, with the underscores that vLLM allows in flags written as hyphens for the commands that take its flags.
+pub fn respelled(words: impl Iterator<Item = OsString>) -> Result<Vec<OsString>> {
+    let mut words: Vec<OsString> = words.collect();
+    match words.get(1).and_then(|command| command.to_str()) {
+        Some("run" | "inspect") => {}
+        Some("bench") => {
+            return Err(
+                Error::input("there is no command `bench`").help("`abreast run` takes the flags of `vllm bench serve`")
+            );
+        }
+        _ => return Ok(words),
+    }
+    for word in words.iter_mut().take_while(|word| *word != "--") {
+        let Some(flag) = word.to_str().filter(|word| word.starts_with("--")) else { continue };
+        let (name, value) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
+        *word = format!("{}{value}", name.replace('_', "-")).into();
+    }
+    Ok(words)
+}
 
 /// The lengths of the built-in `random`, which are vllm bench's defaults too.
 const DEFAULT_LENGTHS: (Tokens, Tokens) = (1024, 128);

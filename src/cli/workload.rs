@@ -98,6 +98,10 @@ impl WorkloadFlags {
     fn concurrency_or_rate(&self, is_default_workload: bool) -> Result<LoadFlags<'_>> {
         let is_infinite = self.rate.as_ref().is_some_and(|rate| rate.values() == [f64::INFINITY]);
         let rate = self.rate.as_ref().filter(|_| !is_infinite);
+        if rate.is_some_and(|rate| rate.values().contains(&f64::INFINITY)) {
+            return Err(Error::input("--rate inf is a closed loop, so it cannot be in a list of rates")
+                .help("give the other rates in one run, and --rate inf in another"));
+        }
         let sets_load = |setting: &String| {
             let key = setting.split('=').next().unwrap_or_default().to_lowercase();
             ["users", "concurrency", "rate", "stages", "process"].iter().any(|load| key.trim().ends_with(load))

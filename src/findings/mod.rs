@@ -18,7 +18,7 @@ pub mod greedy;
 pub mod latency;
 pub mod launches;
 pub mod occupancy;
-mod overload;
+pub mod overload;
 pub mod pass_series;
 pub mod path;
 pub mod precision;

@@ -49,6 +49,30 @@ impl Overload {
     }
 }
 
+/// An open loop with too few requests, or too brief, for a queue to be seen growing. The figures are of one repeat.
+#[derive(Clone, Copy, Debug)]
+pub struct Burst {
+    pub requests: usize,
+    /// From the first arrival to the last.
+    pub arriving: Nanos,
+    /// From the last arrival to the last end.
+    pub draining: Nanos,
+}
+
+/// None if any repeat was long enough.
+pub fn burst(engine_level: &EngineLevel) -> Option<Burst> {
+    let of_pass = |pass: &PassRow| {
+        let requests = engine_level.run.requests_of(pass).1;
+        let arrivals = || requests.iter().map(|request| request.due_ns);
+        let (first, last) = arrivals().min().zip(arrivals().max())?;
+        let end = requests.iter().map(RequestRow::last_seen).max()?;
+        let burst = Burst { requests: requests.len(), arriving: last - first, draining: end - last };
+        (burst.requests <= STEPS || burst.draining > burst.arriving).then_some(burst)
+    };
+    let bursts: Option<Vec<Burst>> = engine_level.counted_passes().into_iter().map(of_pass).collect();
+    bursts?.pop()
+}
+
 /// One pass, by quarter of its requests.
 struct Growth {
     arrivals_per_s: f64,

@@ -14,6 +14,9 @@ pub struct Ranking {
     pub name: String,
     /// All kept up with an open loop, so that their speed is their end-to-end time and not their throughput.
     pub by_latency: bool,
+    /// How many loads its ratios are the mean of.
+    #[serde(skip)]
+    pub levels: usize,
     pub entries: Vec<Ranked>,
 }
 
@@ -114,7 +117,7 @@ fn rank(run: &Run, sweep: &Sweep) -> Option<Ranking> {
             against_first: (engine != first).then(|| contest.clone()),
         });
     }
-    Some(Ranking { name: sweep.name(), by_latency, entries })
+    Some(Ranking { name: sweep.name(), by_latency, levels: sweep.levels.len(), entries })
 }
 
 /// The settings that some other engine of its kind lacks.

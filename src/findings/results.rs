@@ -8,7 +8,7 @@ use super::edges::{self, SpreadRates};
 use super::engine_level::EngineLevel;
 use super::gauges::{self, Gauge};
 use super::occupancy::in_flight;
-use super::overload::{self, Overload};
+use super::overload::{self, Burst, Overload};
 use super::slo::{self, Attainment};
 use super::stalls::{self, Stalls};
 use super::stats::{self, Basis, Distribution, Estimate, NoInterval, Sample};
@@ -61,6 +61,9 @@ pub struct LevelResult {
     pub slo: Option<Attainment>,
     /// Set where an open loop's queue kept growing.
     pub overload: Option<Overload>,
+    /// Set where an open loop showed no overload, and was too short to show one.
+    #[serde(skip)]
+    pub burst: Option<Burst>,
     /// Set where the engine fell silent while requests were open.
     pub stalls: Option<Stalls>,
     /// The engine's own metrics, and what was sampled of its processes. One that is absent is not here.
@@ -264,6 +267,7 @@ impl EngineLevel<'_> {
             cached_share: share_of_prompts(timed.clone(), |request| request.cached_tokens),
             ideal_cached_share: share_of_prompts(timed.clone(), |request| Some(request.ideal_cached_tokens)),
             slo: slo.map(|slo| slo::attainment(slo, self, token_stats, overload.as_ref(), stalls.as_ref())),
+            burst: (is_open_loop && overload.is_none()).then(|| overload::burst(self)).flatten(),
             overload,
             stalls,
             gauges: gauges::during(self),

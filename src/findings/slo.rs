@@ -38,6 +38,8 @@ pub enum SloMiss {
         met: f64,
         required: f64,
         omitted: u64,
+        /// Answers that stopped early were judged by the time that their planned length would have taken.
+        extends_short_answers: bool,
     },
     ErrorRate {
         lost: f64,
@@ -172,8 +174,11 @@ pub fn attainment(
         let omitted = omitted_requests(engine_level, &[*limit]);
         let met = count(&|request| limit.is_met_by(request)) / (judged.len() as f64 + omitted as f64);
         if met < slo.attainment {
+            let extends_short_answers = matches!(limit, Limit::EndToEnd { fixed_length: true, .. })
+                && judged.iter().any(|request| is_whole(request) && missing_tokens(request) > 0);
             let (latency, limit) = limit.latency_and_time();
-            misses.push(SloMiss::Latency { latency, limit, met, required: slo.attainment, omitted });
+            let required = slo.attainment;
+            misses.push(SloMiss::Latency { latency, limit, met, required, omitted, extends_short_answers });
         }
     }
     let failed = count(&|request| request.outcome.is_failure());

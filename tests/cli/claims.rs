@@ -1,4 +1,4 @@
-//! Sentences about a full KV cache and about the best engine, in cases where the plain reading would be false.
+//! Sentences about a full KV cache, a load that can go on and the best engine, in cases where the plain reading would be false.
 
 use serde_json::json;
 
@@ -34,4 +34,32 @@ fn the_first_entry_is_said_to_have_cut_answers_short() {
     scratch.ok(RUN);
     let short = scratch.found("results")[0]["requests"]["short"].take();
     assert_names(&json!(answer(&scratch, "ranking")), &[&format!("cut {short} short")]);
+}
+
+#[test]
+fn a_prompt_beyond_the_context_of_a_roomy_cache_is_no_exhaustion() {
+    let scratch = Scratch::new().with_mocks(&[("a", "--context-tokens 64"), ("b", "--ttft 1ms --tpot 1ms")]);
+    scratch.run(&format!("{RUN} --set overload=true"));
+    assert_eq!(scratch.found("results")[0]["requests"]["failed"], 4);
+    assert!(scratch.found("kv_exhaustion").iter().all(|found| found["behaviour"] == json!([])));
+}
+
+#[test]
+fn a_few_requests_do_not_show_that_a_rate_can_go_on() {
+    let scratch = Scratch::new().with_mocks(&[("a", "--slots 1 --ttft 1ms --tpot 5ms")]);
+    scratch.ok("run --lineup mocks.toml --out run --input-len 8 --output_len=8 --rate 50,500 --num_prompts 8 --set slo.ttft=60s");
+    assert_names(&json!(answer(&scratch, "scaling")), &["cannot tell", "8 requests"]);
+    assert_names(&json!(answer(&scratch, "capacity")), &["does not show", "8 requests"]);
+}
+
+#[test]
+fn a_tie_after_one_repeat_asks_for_repeats_and_the_command_has_the_varied_value() {
+    let scratch = Scratch::new().with_workload();
+    scratch.write(
+        "l.toml",
+        "[[engine]]\nkind = 'mock'\nargs = ['--tpot', '1ms']\nvary = { ACME_MODE = ['mode-1', 'mode-2'] }",
+    );
+    scratch.ok("run w.toml --lineup l.toml --out run");
+    assert_names(&json!(answer(&scratch, "ranking")), &["--repeats"]);
+    assert_names(&scratch.found("ranking")[0]["entries"][0]["command"], &["ACME_MODE=mode-"]);
 }

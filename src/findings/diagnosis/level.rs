@@ -97,7 +97,14 @@ fn gauge_samples(run: &Run, pass: &PassRow, pass_series: &PassSeries) -> Vec<Gau
         return running.iter().map(|(time, _)| sample(*time)).collect();
     }
     let step = (pass.window_end_ns - pass.window_start_ns).times(1.0 / OWN_READINGS as f64);
-    (0..OWN_READINGS).map(|reading| sample(pass.window_start_ns + step.times(reading as f64 + 0.5))).collect()
+    // Between so few scrapes the last one may be long out of date, so the open requests bound it.
+    let bounded = |time: Nanos| {
+        let (scraped, open) = (sample(time), f64::from(at(&open, time).unwrap_or(0)));
+        let running = scraped.running.map(|running| running.min(open));
+        let waiting = scraped.waiting.map(|waiting| waiting.min(open - running.unwrap_or(0.0)));
+        GaugeSample { running, waiting, ..scraped }
+    };
+    (0..OWN_READINGS).map(|reading| bounded(pass.window_start_ns + step.times(reading as f64 + 0.5))).collect()
 }
 
 fn reuse(timed: &[&RequestRow], result: &LevelResult) -> Option<CacheTotals> {

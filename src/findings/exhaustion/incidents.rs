@@ -57,10 +57,11 @@ pub fn find(
 ) -> PassIncidents {
     let (first, requests) = run.requests_of(pass);
     let positioned = || (first..).zip(requests);
-    let ended = positioned().filter_map(|(position, request)| {
-        let (behaviour, end) = (ending(run, request, is_overload_test && may_be_full)?, request.last_seen());
-        Some(Incident { position, behaviour, from: end, until: end, basis: Basis::Measured })
-    });
+    let ended =
+        positioned().filter(|(_, request)| !exceeds_only_context(pass, request)).filter_map(|(position, request)| {
+            let (behaviour, end) = (ending(run, request, is_overload_test && may_be_full)?, request.last_seen());
+            Some(Incident { position, behaviour, from: end, until: end, basis: Basis::Measured })
+        });
     let mut incidents: Vec<Incident> = ended.chain(queued(run, pass, observed, is_overload_test)).collect();
     let mut stalls: Vec<Incident> =
         positioned().filter_map(|(position, request)| stall(position, request, &token_stats[position])).collect();
@@ -86,6 +87,14 @@ pub fn find(
     let explained = stalls.len().min(preemptions.unwrap_or(0).try_into().unwrap_or(usize::MAX));
     incidents.extend(&stalls[..explained]);
     PassIncidents { incidents, preemptions, unexplained_stalls: stalls.len() - explained }
+}
+
+/// A shared pool had room for it, so a larger cache would not have helped.
+fn exceeds_only_context(pass: &PassRow, request: &RequestRow) -> bool {
+    let tokens = request.prompt_tokens().saturating_add(request.planned_output_tokens);
+    pass.kv_pool == Some(KvPool::Unified)
+        && pass.context_tokens.is_some_and(|context| tokens > context)
+        && pass.kv_tokens.is_some_and(|room| u64::from(tokens) <= room)
 }
 
 pub fn is_cut(request: &RequestRow) -> bool {

@@ -4,6 +4,7 @@ use std::fmt;
 
 use crate::findings::exhaustion::Behaviour;
 use crate::findings::latency::Latency;
+use crate::findings::overload::Burst;
 use crate::findings::path::RequestStage;
 use crate::findings::reuse::MissedTokens;
 use crate::findings::{Estimate, LevelResult};
@@ -83,6 +84,13 @@ pub fn shortfall(result: &LevelResult) -> Option<String> {
     let present = kinds.iter().filter(|(_, number, _)| *number > 0);
     let told = listed(present.map(|(verb, number, rest)| format!("{verb} {}{rest}", count(*number))));
     (!told.is_empty()).then(|| format!("{told}, of {}", counted(requests.started, "request")))
+}
+
+/// Why a level does not show that its load could go on, and what to do.
+pub fn too_short(burst: Burst) -> String {
+    let Burst { requests, arriving, draining } = burst;
+    let requests = counted(requests, "request");
+    format!("its {requests} arrived within {arriving}, and the last ended {draining} after that; send more")
 }
 
 /// "2.1× (1.9 to 2.3)".

@@ -9,11 +9,14 @@ impl fmt::Display for SloMiss {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match *self {
             SloMiss::NothingMeasured => f.write_str("no request was measured"),
-            SloMiss::Latency { latency, limit, met, required, omitted } => {
+            SloMiss::Latency { latency, limit, met, required, omitted, extends_short_answers } => {
                 let (name, met, required) = (latency.name(), percent(met), percent(required));
                 write!(f, "{name} was within {limit} for {met} of requests, and {required} must be")?;
                 if omitted > 0 {
                     write!(f, " (counting {} that waiting users could not send)", counted(omitted, "request"))?;
+                }
+                if extends_short_answers {
+                    f.write_str(" (with each short answer timed as if it had its planned length)")?;
                 }
                 Ok(())
             }

@@ -204,7 +204,9 @@ impl EngineHandle {
     ) -> Result<(engines::Address, LaunchInfo)> {
         command.find_program()?;
         let kind = self.entry.kind.clone().unwrap_or_default();
-        let settings = KnownSettings::of(&kind);
+        let mut settings = KnownSettings::of(&kind);
+        // A varied value is part of the engine's name, so it is no secret.
+        settings.patterns.extend(self.entry.varied_from.iter().flat_map(|varied| varied.vary.keys().cloned()));
         let log = context.folder.log_path(self.number, &self.record.name)?;
         context.progress.say(&format!("Starting {} (its log is {})", self.record.name, log.display()));
         let mut tried = command.clone();

@@ -2,6 +2,7 @@
 
 use super::writer::AnswerWriter;
 use crate::findings::depth::{Depth, MeanAndSd};
+use crate::report::wording::names::too_short;
 use crate::text::{count, figure};
 use crate::time::Nanos;
 
@@ -75,5 +76,14 @@ pub fn capacity(writer: &mut AnswerWriter) {
             (None, None) => continue,
         };
         writer.say(format!("{} {verdict}.", capacity.engine));
+        let passing = capacity.passing_level.and_then(|level| writer.findings.result(&capacity.engine, level));
+        if let Some((level, burst)) = passing.and_then(|result| Some((result.level, result.burst?))) {
+            let load = writer.load(level);
+            writer.say(format!(
+                "That does not show that {} can sustain {load}: {}.",
+                capacity.engine,
+                too_short(burst)
+            ));
+        }
     }
 }

@@ -21,12 +21,23 @@ pub fn write(writer: &mut AnswerWriter) {
         writer.say_all(heaviest.and_then(shortfall).map(|shortfall| format!("But there it {shortfall}.")));
         // A name that lists settings would make these sentences too long to read.
         let first = if writer.run.manifest.is_in_a_matrix(first) { "the first" } else { first };
-        for entry in &ranking.entries[1..] {
-            if entry.verdict != Verdict::Equal {
-                writer.say(format!("{} {}{}.", name(entry), verdict_clause(entry, first), latency_gaps(entry, first)));
-            }
+        let scope = if ranking.levels > 1 { "On average over the loads, " } else { "" };
+        for entry in ranking.entries[1..].iter().filter(|entry| entry.verdict != Verdict::Equal) {
+            let (name, verdict, gaps) =
+                (name(entry), verdict_clause(entry, first, ranking.levels), latency_gaps(entry, first));
+            let is_about_one_load = entry.verdict == Verdict::Behind
+                && matches!(entry.decided_by, Criterion::Completion | Criterion::Slo | Criterion::Overload);
+            writer.say(format!("{}{name} {verdict}{gaps}.", if is_about_one_load { "" } else { scope }));
+        }
+        if is_tied_for_lack_of_repeats(ranking) {
+            writer.say("One repeat gives no interval, so no gap in speed is called real: add --repeats 3.".into());
         }
     }
+}
+
+fn is_tied_for_lack_of_repeats(ranking: &Ranking) -> bool {
+    let second = ranking.entries.get(1).filter(|second| second.rank == 1);
+    second.and_then(|second| second.relative_speed.as_ref()).is_some_and(|speed| speed.interval.is_none())
 }
 
 fn name(entry: &Ranked) -> String {
@@ -57,14 +68,19 @@ fn winners(ranking: &Ranking) -> String {
     }
 }
 
-fn verdict_clause(entry: &Ranked, first: &str) -> String {
+fn verdict_clause(entry: &Ranked, first: &str, levels: usize) -> String {
     let speed = entry.relative_speed.as_ref().map_or("none".into(), times);
     let speed = format!("has {speed} of {first}'s speed");
+    let on_average = if levels > 1 { format!("{speed} on average") } else { speed.clone() };
     match (entry.verdict, entry.decided_by) {
         (Verdict::Behind, Criterion::Completion) => format!("completes no request at a load where {first} does"),
-        (Verdict::Behind, Criterion::Slo) => format!("misses the SLO at a load where {first} meets it, and {speed}"),
+        (Verdict::Behind, Criterion::Slo) => {
+            format!("misses the SLO at a load where {first} meets it, and {on_average}")
+        }
         (Verdict::Behind, Criterion::Goodput) => format!("serves less within the SLO than {first}, and {speed}"),
-        (Verdict::Behind, Criterion::Overload) => format!("is overloaded at a rate where {first} is not, and {speed}"),
+        (Verdict::Behind, Criterion::Overload) => {
+            format!("is overloaded at a rate where {first} is not, and {on_average}")
+        }
         (Verdict::Behind, Criterion::Losses) => format!("loses more requests than {first}, and {speed}"),
         _ => speed,
     }
@@ -90,10 +106,14 @@ pub fn winning_commands(findings: &Findings) -> Vec<(String, String)> {
         let first = ranking.entries.first()?;
         let is_tied = ranking.entries.get(1).is_some_and(|second| second.rank == 1);
         let has_slo = findings.capacity().iter().any(|capacity| capacity.name == ranking.name);
-        let place = if is_tied { "measured best, though within noise of the next" } else { "ranks first" };
+        let place = match is_tied {
+            true if is_tied_for_lack_of_repeats(ranking) => "measured best in one repeat",
+            true => "measured best, though within noise of the next",
+            false => "ranks first",
+        };
         let slo = match has_slo.then(|| meets_slo(&findings.run, findings.capacity(), &first.engine)) {
             Some(true) => ", and meets the SLO",
-            Some(false) => ", but does not meet the SLO at every load",
+            Some(false) => ", but misses the SLO",
             None => "",
         };
         let case = if all.len() > 1 { format!(" in {}", ranking.name) } else { String::new() };

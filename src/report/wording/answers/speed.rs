@@ -8,6 +8,7 @@ use crate::findings::saturation::{KNEE_SHARE, Saturation};
 use crate::findings::scaling::{EnginePair, LevelContest, Scaling, ThroughputCurve};
 use crate::findings::verdict::Criterion;
 use crate::findings::{LevelResult, Verdict};
+use crate::report::wording::names::too_short;
 use crate::text::{count, counted, figure, listed, percent};
 
 pub fn scaling(writer: &mut AnswerWriter) {
@@ -154,9 +155,17 @@ fn knee(writer: &AnswerWriter, scaling: &Scaling, curve: &ThroughputCurve) -> Op
             let (from, to) = (speed_at(previous), speed_at(heaviest));
             format!("{engine} shows no knee at these loads: it goes from {from} to {to}{cost}.")
         }
-        Saturation::KeptUp => {
-            format!("{engine} shows no knee: no rate was seen to overload it, and it writes {}.", speed_at(heaviest))
-        }
+        Saturation::KeptUp => match heaviest.burst {
+            Some(burst) => format!(
+                "The data cannot tell whether {engine} keeps up with {}: {}.",
+                writer.load(heaviest.level),
+                too_short(burst)
+            ),
+            None => format!(
+                "{engine} shows no knee: no rate was seen to overload it, and it writes {}.",
+                speed_at(heaviest)
+            ),
+        },
         Saturation::Overloaded { level } => {
             let result = writer.findings.result(engine, level)?;
             let served = figure(result.served_per_s());
