@@ -4,6 +4,7 @@
 //! `scripts/test` runs them afterwards, two at a time, since each keeps a core busy.
 
 mod analyses;
+mod claims;
 mod compare;
 mod diagnosis;
 mod doctor;
@@ -28,6 +29,7 @@ mod load_flags;
 mod locking;
 mod matrix;
 mod measuring;
+mod model_shapes;
 mod ollama;
 mod outputs;
 mod page;

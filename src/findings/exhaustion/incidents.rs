@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use serde::Serialize;
 
 use crate::findings::gauges;
-use crate::findings::occupancy::{Occupancy, own_tokens};
+use crate::findings::occupancy::{Occupancy, guaranteed_requests, own_tokens};
 use crate::findings::path::Observed;
 use crate::findings::stats::Basis;
 use crate::findings::tokens::StreamStats;
@@ -45,20 +45,23 @@ pub struct PassIncidents {
     pub unexplained_stalls: usize,
 }
 
-/// In a level that is meant to overload the engine, a failure without a known cause counts as lack of room.
+/// In a level that is meant to overload the engine, a failure without a known cause counts as lack of room if the
+/// cache `may_be_full`.
 pub fn find(
     run: &Run,
     pass: &PassRow,
     token_stats: &[StreamStats],
     observed: &Observed,
     is_overload_test: bool,
+    may_be_full: bool,
 ) -> PassIncidents {
     let (first, requests) = run.requests_of(pass);
     let positioned = || (first..).zip(requests);
-    let ended = positioned().filter_map(|(position, request)| {
-        let (behaviour, end) = (ending(run, request, is_overload_test)?, request.last_seen());
-        Some(Incident { position, behaviour, from: end, until: end, basis: Basis::Measured })
-    });
+    let ended =
+        positioned().filter(|(_, request)| !exceeds_only_context(pass, request)).filter_map(|(position, request)| {
+            let (behaviour, end) = (ending(run, request, is_overload_test && may_be_full)?, request.last_seen());
+            Some(Incident { position, behaviour, from: end, until: end, basis: Basis::Measured })
+        });
     let mut incidents: Vec<Incident> = ended.chain(queued(run, pass, observed, is_overload_test)).collect();
     let mut stalls: Vec<Incident> =
         positioned().filter_map(|(position, request)| stall(position, request, &token_stats[position])).collect();
@@ -86,11 +89,19 @@ pub fn find(
     PassIncidents { incidents, preemptions, unexplained_stalls: stalls.len() - explained }
 }
 
+/// A shared pool had room for it, so a larger cache would not have helped.
+fn exceeds_only_context(pass: &PassRow, request: &RequestRow) -> bool {
+    let tokens = request.prompt_tokens().saturating_add(request.planned_output_tokens);
+    pass.kv_pool == Some(KvPool::Unified)
+        && pass.context_tokens.is_some_and(|context| tokens > context)
+        && pass.kv_tokens.is_some_and(|room| u64::from(tokens) <= room)
+}
+
 pub fn is_cut(request: &RequestRow) -> bool {
     request.is_short() && request.finish_reason.as_deref() == Some("length")
 }
 
-fn ending(run: &Run, request: &RequestRow, is_overload_test: bool) -> Option<Behaviour> {
+fn ending(run: &Run, request: &RequestRow, is_room_suspected: bool) -> Option<Behaviour> {
     if !request.outcome.is_failure() {
         return is_cut(request).then_some(Behaviour::Cut);
     }
@@ -100,7 +111,7 @@ fn ending(run: &Run, request: &RequestRow, is_overload_test: bool) -> Option<Beh
     let is_for_room = match kind {
         Some(ErrorKind::KvExhausted | ErrorKind::TooLong) => true,
         Some(ErrorKind::InvalidUtf8 | ErrorKind::Repetition) => false,
-        _ => is_overload_test,
+        _ => is_room_suspected,
     };
     is_for_room.then_some(if is_refusal { Behaviour::Rejected } else { Behaviour::Failed })
 }
@@ -120,6 +131,7 @@ fn queued<'a>(
     let (tokens, running) = (ledger(&|request| own_tokens(run, pass, request)), ledger(&|_| 1));
     // Where the pool is split, a slot is a share of the cache. Elsewhere a wait for a slot is no wait for room.
     let slots = pass.slots.filter(|_| is_overload_test && pass.kv_pool != Some(KvPool::Unified));
+    let guaranteed = guaranteed_requests(run, pass);
     (first..).zip(requests).filter_map(move |(position, request)| {
         let (sent, began) = (request.sent_ns?, request.first_token_ns.map(|_| request.began_computing())?);
         let freed = running.next_return(sent).filter(|freed| *freed < began)?;
@@ -129,7 +141,16 @@ fn queued<'a>(
                 Incident { position, behaviour: Behaviour::Queued, from: sent, until: began, basis: Basis::Measured };
             return (lacked_room || (facts.deferrals > 0 && slots.is_some())).then_some(incident);
         }
-        let lacked_room = pass.kv_tokens.is_some_and(|room| tokens.at(freed) + own_tokens(run, pass, request) > room);
+        let lacked_room = match guaranteed {
+            // Tokens do not say how full this cache is, so its gauges must have shown a queue, and too little room.
+            Some(requests) => {
+                let exceeds = |metric, limit: f64| {
+                    run.metrics.series(&pass.engine, metric, sent..=freed).iter().any(|point| point.value > limit)
+                };
+                exceeds(Metric::Waiting, 0.0) && exceeds(Metric::KvUsage, 1.0 - 1.0 / requests as f64)
+            }
+            None => pass.kv_tokens.is_some_and(|room| tokens.at(freed) + own_tokens(run, pass, request) > room),
+        };
         let lacked_slot = slots.is_some_and(|slots| running.at(freed) >= slots.into());
         let incident =
             Incident { position, behaviour: Behaviour::Queued, from: sent, until: began, basis: Basis::Derived };

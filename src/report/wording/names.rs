@@ -2,13 +2,14 @@
 
 use std::fmt;
 
-use crate::findings::Estimate;
 use crate::findings::exhaustion::Behaviour;
 use crate::findings::latency::Latency;
+use crate::findings::overload::Burst;
 use crate::findings::path::RequestStage;
 use crate::findings::reuse::MissedTokens;
+use crate::findings::{Estimate, LevelResult};
 use crate::model::Manifest;
-use crate::text::figure;
+use crate::text::{count, counted, figure, listed};
 
 impl fmt::Display for RequestStage {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -61,15 +62,36 @@ impl Latency {
 }
 
 impl MissedTokens {
-    pub fn named(&self) -> [(&'static str, u64); 5] {
+    pub fn named(&self) -> [(&'static str, u64); 6] {
         [
             ("block rounding", self.rounding),
             ("still being computed", self.in_flight),
             ("evicted", self.evicted),
             ("held in another slot", self.other_slot),
+            ("no context checkpoint", self.no_checkpoint),
             ("unexplained", self.unexplained),
         ]
     }
+}
+
+/// Such as "failed 2 and cut 1 short, of 12 requests". None if every request got its whole answer.
+pub fn shortfall(result: &LevelResult) -> Option<String> {
+    let requests = &result.requests;
+    let kinds = [
+        ("failed", requests.failed, ""),
+        ("cut", requests.short, " short"),
+        ("left", requests.unanswered, " unanswered"),
+    ];
+    let present = kinds.iter().filter(|(_, number, _)| *number > 0);
+    let told = listed(present.map(|(verb, number, rest)| format!("{verb} {}{rest}", count(*number))));
+    (!told.is_empty()).then(|| format!("{told}, of {}", counted(requests.started, "request")))
+}
+
+/// Why a level does not show that its load could go on, and what to do.
+pub fn too_short(burst: Burst) -> String {
+    let Burst { requests, arriving, draining } = burst;
+    let requests = counted(requests, "request");
+    format!("its {requests} arrived within {arriving}, and the last ended {draining} after that; send more")
 }
 
 /// "2.1× (1.9 to 2.3)".

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::entry_record;
 use crate::engines::{
-    self, Deployment, EngineProcess, Http, Identity, KnownSettings, LaunchCommand, LaunchInfo, LaunchSettings,
-    LineupEntry, RequestEncoder, Vocabulary,
+    self, BlockHistory, Deployment, EngineProcess, Http, Identity, KnownSettings, LaunchCommand, LaunchInfo,
+    LaunchSettings, LineupEntry, RequestEncoder, Vocabulary,
 };
 use crate::error::{Error, Result};
 use crate::model::{EngineRecord, LaunchRecord, REPLICA_CHECK_READINGS};
@@ -15,6 +15,7 @@ use crate::runner::context::RunContext;
 use crate::runner::level_plan::LevelPlan;
 use crate::runner::probing::Probing;
 use crate::runner::resume::changes;
+use crate::text::count;
 use crate::time::Nanos;
 
 pub struct EngineHandle {
@@ -26,6 +27,7 @@ pub struct EngineHandle {
     pub failure: Option<Error>,
     pub probing: Probing,
     pub(super) entry: LineupEntry,
+    blocks: BlockHistory,
     /// It has served a pass since it was launched.
     pub(super) has_played: bool,
     /// Its last pass may have ended by cancelling requests, which llama.cpp keeps in its queue.
@@ -55,6 +57,7 @@ impl EngineHandle {
             failure: None,
             probing: Probing::Off,
             entry: entry.clone(),
+            blocks: BlockHistory::new(entry.model.as_deref()),
             has_played: false,
             may_have_queue: false,
             identity: None,
@@ -94,7 +97,9 @@ impl EngineHandle {
         };
         kind.launch
             .as_ref()
-            .map(|launch| LaunchCommand::new(&self.entry, kind, launch, launch_settings, &sizing))
+            .map(|launch| {
+                LaunchCommand::new(&self.entry, kind, launch, launch_settings, &sizing.with_blocks(&self.blocks))
+            })
             .transpose()
     }
 
@@ -132,11 +137,28 @@ impl EngineHandle {
             }
             None => self.record.build = Some(build),
         }
+        if self.learn_blocks(plan, &identity, context)? {
+            return self.start(plan, context);
+        }
         self.start_samplers(&identity, plan.level.workload.scrape_interval.0, context);
         if self.identity.is_none() {
             self.record_identity(&identity)?;
         }
         Ok(self.identity.insert(Identity { http: http.at(identity.http.address.clone()), ..identity }).clone())
+    }
+
+    /// Whether what this launch holds shows that the level needs another number of blocks. That happens only once.
+    fn learn_blocks(&mut self, plan: &LevelPlan, identity: &Identity, context: &RunContext) -> Result<bool> {
+        let Some(sizing) = plan.sizing else { return Ok(false) };
+        self.blocks.add_launch(sizing.context_tokens, &identity.facts);
+        let needs_launch = self.needs_other_command(plan)?;
+        if let Some((held, wanted)) = identity.capacity.kv_tokens.zip(sizing.kv_tokens).filter(|_| needs_launch) {
+            let (name, held, wanted) = (&self.record.name, count(held), count(wanted));
+            context
+                .progress
+                .say(&format!("{name}'s KV cache holds {held} tokens, so it is started again for {wanted}"));
+        }
+        Ok(needs_launch)
     }
 
     fn start_samplers(&mut self, identity: &Identity, interval: Nanos, context: &RunContext) {
@@ -185,7 +207,9 @@ impl EngineHandle {
     ) -> Result<(engines::Address, LaunchInfo)> {
         command.find_program()?;
         let kind = self.entry.kind.clone().unwrap_or_default();
-        let settings = KnownSettings::of(&kind);
+        let mut settings = KnownSettings::of(&kind);
+        // A varied value is part of the engine's name, so it is no secret.
+        settings.patterns.extend(self.entry.varied_from.iter().flat_map(|varied| varied.vary.keys().cloned()));
         let log = context.folder.log_path(self.number, &self.record.name)?;
         context.progress.say(&format!("Starting {} (its log is {})", self.record.name, log.display()));
         let mut tried = command.clone();

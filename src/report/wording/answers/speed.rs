@@ -8,6 +8,7 @@ use crate::findings::saturation::{KNEE_SHARE, Saturation};
 use crate::findings::scaling::{EnginePair, LevelContest, Scaling, ThroughputCurve};
 use crate::findings::verdict::Criterion;
 use crate::findings::{LevelResult, Verdict};
+use crate::report::wording::names::too_short;
 use crate::text::{count, counted, figure, listed, percent};
 
 pub fn scaling(writer: &mut AnswerWriter) {
@@ -158,9 +159,17 @@ fn knee(writer: &AnswerWriter, scaling: &Scaling, curve: &ThroughputCurve) -> Op
             let (from, to) = (speed_at(previous), speed_at(heaviest));
             format!("{engine} shows no knee at these loads: it goes from {from} to {to}{cost}.")
         }
-        Saturation::KeptUp => {
-            format!("{engine} shows no knee: no rate was seen to overload it, and it writes {}.", speed_at(heaviest))
-        }
+        Saturation::KeptUp => match heaviest.burst {
+            Some(burst) => format!(
+                "The data cannot tell whether {engine} keeps up with {}: {}.",
+                writer.load(heaviest.level),
+                too_short(burst)
+            ),
+            None => format!(
+                "{engine} shows no knee: no rate was seen to overload it, and it writes {}.",
+                speed_at(heaviest)
+            ),
+        },
         Saturation::Overloaded { level } => {
             let result = writer.findings.result(engine, level)?;
             let served = figure(result.served_per_s());
@@ -181,10 +190,16 @@ fn knee(writer: &AnswerWriter, scaling: &Scaling, curve: &ThroughputCurve) -> Op
 
 fn ceiling(curve: &ThroughputCurve) -> Option<String> {
     let (alone, ceiling) = curve.single_user_tokens_per_s.zip(curve.ceiling_tokens_per_s)?;
-    let (share, alone, ceiling) = (percent(alone / ceiling), figure(alone), figure(ceiling));
+    let condition = if curve.ceiling_assumes_all_weights { " if every token reads all the weights" } else { "" };
+    let allowed = format!("the {} that the memory bandwidth allows{condition}", figure(ceiling));
+    let speed = format!("One user of {} gets {} tokens/s", curve.engine, figure(alone));
+    if alone <= ceiling {
+        return Some(format!("{speed}, {} of {allowed}.", percent(alone / ceiling)));
+    }
+    let experts = if curve.ceiling_assumes_all_weights { "a mixture of experts, " } else { "" };
     Some(format!(
-        "One user of {} gets {alone} tokens/s, {share} of the {ceiling} that the memory bandwidth allows.",
-        curve.engine
+        "{speed}, more than {allowed}. That happens with {experts}speculative decoding, a model that fits in the \
+         processor's cache, or a `memory_bandwidth_gb_s` that is too low."
     ))
 }
 
