@@ -35,7 +35,7 @@ fn a_matrix_fails_its_gate_only_if_no_entry_meets_the_slo() {
     scratch
         .run("run w.toml --lineup l.toml --out run --output-len 2 --set slo.ttft=10ms")
         .exits(1)
-        .says("does not meet");
+        .says("but misses the SLO");
 }
 
 #[test]
