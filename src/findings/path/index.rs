@@ -1,14 +1,12 @@
 //! One pass over an engine's spans, after which a question costs only as much as its request has spans.
 
 use std::cmp::Reverse;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
+use super::batch_matcher::BatchMatcher;
 use super::intervals::Interval;
 use crate::model::{Mark, Span, Work};
 use crate::time::Nanos;
-
-/// How many batches a scheduler may be ahead of the model.
-const MAX_BATCHES_IN_FLIGHT: usize = 4;
 
 pub(super) type Thread = (u32, u32);
 
@@ -56,10 +54,6 @@ pub(super) fn thread_of(span: &Span) -> Thread {
 
 pub(super) fn interval_of(span: &Span) -> Interval {
     Interval { start: span.start_ns, end: span.end_ns }
-}
-
-fn same_ids(these: &[String], those: &[String]) -> bool {
-    these == those || (these.len() == those.len() && these.iter().collect::<HashSet<_>>() == those.iter().collect())
 }
 
 impl<'a> Index<'a> {
@@ -117,16 +111,14 @@ impl<'a> Index<'a> {
         busy
     }
 
-    /// SpanLinks each model run to its batch. A thread runs batches in order, so that is the first batch with the same
-    /// requests that the thread has not run yet.
+    /// Links each call of the model to its batch.
     fn match_batches(&mut self, order: &[usize]) {
         let spans = self.spans;
-        let mut batches = Vec::new();
-        let mut taken: HashMap<Thread, usize> = HashMap::new();
+        let mut matcher = BatchMatcher::new(spans);
         for &at in order {
             let span = &spans[at];
             if !span.tokens.is_empty() {
-                batches.push(at);
+                matcher.add_batch(at);
             }
             if span.stage != Work::Forward {
                 continue;
@@ -135,13 +127,8 @@ impl<'a> Index<'a> {
                 self.links[at].batch = Some(batch);
                 continue;
             }
-            let fits = |number: &usize| same_ids(&spans[batches[*number]].request_ids, &span.request_ids);
-            let recent = batches.len().saturating_sub(MAX_BATCHES_IN_FLIGHT)..batches.len();
-            let taken = taken.entry(thread_of(span)).or_default();
-            let new = recent.clone().filter(|number| number >= taken).find(fits);
-            let Some(number) = new.or_else(|| recent.clone().rfind(fits)) else { continue };
-            *taken = number + 1;
-            let batch = if span.tokens.is_empty() { batches[number] } else { at };
+            let Some(matched) = matcher.batch_of(span) else { continue };
+            let batch = if span.tokens.is_empty() { matched } else { at };
             self.links[at].batch = Some(batch);
             if spans[batch].mark == Some(Mark::Batch) && spans[batch].prefill_tokens.iter().any(|tokens| *tokens > 0) {
                 self.prefills.push(at);

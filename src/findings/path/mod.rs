@@ -2,6 +2,7 @@
 //!
 //! Make one [`Index`] of an engine's spans, then ask it about any number of requests.
 
+mod batch_matcher;
 mod batches;
 mod calls;
 mod decisions;

@@ -171,6 +171,58 @@ fn a_worker_behind_its_scheduler_runs_the_older_batch() {
     assert_eq!([RequestStage::Prefill, RequestStage::Decode].map(|stage| stages.time_in(stage).0), [100, 20]);
 }
 
+fn scheduled(time: [i64; 2], ids: &str, prefill: u32) -> Span {
+    Span { stage: Work::Schedule, ..batch(time, ids, &[prefill]) }
+}
+
+fn prefill_and_decode(spans: &[Span]) -> [i64; 2] {
+    let stages = path_of_a(spans).stages;
+    [RequestStage::Prefill, RequestStage::Decode].map(|stage| stages.time_in(stage).0)
+}
+
+/// The order of vLLM's `step_with_batch_queue` on one GPU: a prefill of 400, and two decodes of 10.
+fn one_batch_ahead() -> Vec<Span> {
+    let model = |name, time| span(name, ENGINE, time, Work::Forward, "a");
+    vec![
+        scheduled([0, 1], "a", 30),
+        model("execute_model", [1, 3]),
+        scheduled([3, 4], "a", 0),
+        model("execute_model", [4, 6]),
+        model("get_output", [6, 403]),
+        scheduled([403, 404], "a", 0),
+        model("execute_model", [404, 406]),
+        model("get_output", [406, 413]),
+        model("get_output", [414, 423]),
+    ]
+}
+
+#[test]
+fn a_wait_that_follows_the_start_of_the_next_batch_is_for_the_batch_before() {
+    assert_eq!(prefill_and_decode(&one_batch_ahead()), [2 + 397, 2 + 2 + 7 + 9]);
+}
+
+#[test]
+fn a_batch_that_was_started_early_runs_from_the_end_of_the_one_before() {
+    let spans = one_batch_ahead();
+    let runs: Vec<_> = Index::new(&spans).batches().iter().map(|batch| [batch.ran.start.0, batch.ran.end.0]).collect();
+    assert_eq!(runs, [[1, 403], [403, 413], [413, 423]]);
+}
+
+#[test]
+fn llama_cpp_waits_for_its_newest_batch_though_an_earlier_one_had_no_wait() {
+    let wait = |time| span("llama_synchronize", ENGINE, time, Work::Forward, "a");
+    let chunks = [batch([0, 2], "a", &[512]), batch([2, 4], "a", &[100]), wait([4, 300])];
+    let decode = [batch([300, 302], "a", &[0]), wait([302, 310]), wait([310, 311])];
+    assert_eq!(prefill_and_decode(&[chunks, decode].concat()), [300, 11]);
+}
+
+#[test]
+fn the_batches_of_another_data_parallel_engine_do_not_hide_a_long_prefill() {
+    let mut spans = one_batch_ahead();
+    spans.extend((0..8).map(|_| Span { pid: 9, ..scheduled([5, 5], "b", 0) }));
+    assert_eq!(prefill_and_decode(&spans), [399, 20]);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
