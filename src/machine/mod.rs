@@ -2,6 +2,7 @@
 //! systems.
 
 mod gpu;
+mod process_tree;
 mod procfs;
 mod resources;
 #[cfg_attr(target_os = "linux", path = "linux.rs")]
@@ -14,6 +15,7 @@ use std::path::PathBuf;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use gpu::Gpus;
+pub use process_tree::ProcessTree;
 pub use procfs::{Process, cpu_flags, listeners};
 pub use resources::ResourceUsage;
 pub use system::{

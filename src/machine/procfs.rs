@@ -43,9 +43,18 @@ impl Process {
         Some(String::from_utf8_lossy(&bytes).split_terminator('\0').map(str::to_owned).collect())
     }
 
-    fn holds_any(self, sockets: &[PathBuf]) -> bool {
+    pub fn open_files(self) -> impl Iterator<Item = PathBuf> {
         let files = read_dir(format!("/proc/{}/fd", self.0)).into_iter().flatten().flatten();
-        files.filter_map(|file| read_link(file.path()).ok()).any(|target| sockets.contains(&target))
+        files.filter_map(|file| read_link(file.path()).ok())
+    }
+
+    /// Whether its id is one that abreast can see, which those outside abreast's own container are not.
+    pub fn is_visible(self) -> bool {
+        Path::new(&format!("/proc/{}", self.0)).exists()
+    }
+
+    fn holds_any(self, sockets: &[PathBuf]) -> bool {
+        self.open_files().any(|target| sockets.contains(&target))
     }
 }
 

@@ -19,7 +19,7 @@ mod ring;
 mod table;
 
 pub use collect::{ProbeResults, collect};
-pub use folders::{TempProbeFolder, folder_for_port, is_in_use};
+pub use folders::{TempProbeFolder, folder_for_port, folder_for_this_process, folder_of_engine_at, is_in_use};
 pub use manifest::check_folder;
 pub use native::answer_preloaded_library;
 pub use prepare::{obstacle, prepare};

@@ -21,8 +21,11 @@ pub struct Probes {
     /// The size of each process's event buffer, in MiB. When it is full, the oldest events go.
     #[serde(default = "default_buffer_mib")]
     pub buffer_mib: u16,
-    /// The port that it serves on unless it is given `--port`.
+    /// The port that it serves on unless it is given one. Left out if that differs between versions.
     pub port: Option<u16>,
+    /// The variable that sets its port where `--port` does not.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub port_env: Option<String>,
     pub upstream: Option<Upstream>,
     #[serde(rename = "point")]
     pub points: Vec<ProbePoint>,

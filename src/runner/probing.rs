@@ -47,8 +47,8 @@ impl Probing {
             _ if matches!(self, Probing::Launched(_)) => return Ok(()),
             (Some(folder), _) => probe::check_folder(folder).map(|()| Probing::Wrapped(folder.clone()))?,
             (None, Deployment::Attached(address)) if address.is_loopback() => {
-                let folder = probe::folder_for_port(address.port())?;
-                if probe::is_in_use(&folder) { Probing::Wrapped(folder) } else { Probing::absent(identity) }
+                let folder = probe::folder_of_engine_at(address.host(), address.port())?;
+                folder.map_or_else(|| Probing::absent(identity), Probing::Wrapped)
             }
             _ => Probing::absent(identity),
         };

@@ -3,6 +3,7 @@
 mod other_versions;
 mod real;
 mod rig;
+mod standin;
 
 use serde_json::{Value, json};
 
@@ -98,6 +99,20 @@ fn the_wrapper_becomes_the_command_and_keeps_its_environment() {
     let scratch = Scratch::new();
     let mut command = scratch.command("probe --kind vllm --dir events -- sh -c 'echo $PYTHONPATH; exit 7'");
     Output::of(command.env("PYTHONPATH", "/theirs")).exits(7).says("events/python:/theirs");
+}
+
+#[test]
+fn the_wrapper_takes_the_port_from_a_flag_or_the_engines_variable_and_never_guesses_it() {
+    let scratch = Scratch::new();
+    let said = |command: &str, inherited: &str| {
+        let mut wrapper = scratch.command(&format!("probe --kind llama.cpp -- {command}"));
+        wrapper.env("TMPDIR", scratch.path("")).env_remove("LLAMA_ARG_PORT");
+        Output::of(wrapper.envs(inherited.split_once('=')))
+    };
+    said("true", "LLAMA_ARG_PORT=7001").says("port-7001");
+    said("env LLAMA_ARG_PORT=7002 true", "LLAMA_ARG_PORT=7001").says("port-7002");
+    said("true --port 7003", "LLAMA_ARG_PORT=7001").says("port-7003");
+    assert!(!said("true llama-server", "").stderr.contains("port-"));
 }
 
 #[test]
