@@ -23,7 +23,8 @@ pub struct Arguments {
     /// The run folder [default: traces/<date>-study]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// Whether the engines run at the same time. In turn, the full study keeps only one up [default: together]
+    /// Whether the engines run at the same time. In turn, the full study keeps only one up
+    /// [default: together, or in turn where the lineup is exclusive]
     #[arg(long, value_enum)]
     mode: Option<Mode>,
     /// Run just these experiments

@@ -32,6 +32,8 @@ pub struct LineupFile {
     kv_tokens: Option<Tokens>,
     #[serde(default)]
     kv_pool: KvPool,
+    /// Only one launched engine is up at a time. By default true if two would share a GPU.
+    exclusive: Option<bool>,
     /// The memory bandwidth of the device, in GB/s, which sets a ceiling on one user's speed.
     memory_bandwidth_gb_s: Option<f64>,
     /// Published figures, to show beside the measured ones.
@@ -98,6 +100,7 @@ impl StringOrNumber {
 pub struct Lineup {
     pub kv_tokens: Option<Tokens>,
     pub kv_pool: KvPool,
+    pub exclusive: Option<bool>,
     pub memory_bandwidth_gb_s: Option<f64>,
     pub published: Vec<Published>,
     pub entries: Vec<LineupEntry>,
@@ -146,6 +149,10 @@ impl LaunchSettings {
 }
 
 impl Lineup {
+    pub fn launched_count(&self) -> usize {
+        self.entries.iter().filter(|entry| matches!(entry.deployment, Deployment::Launched(_))).count()
+    }
+
     /// From `[NAME=]URL` values.
     pub fn attach(engines: &[String], model: Option<&str>, key_variable: Option<&str>) -> Result<Lineup> {
         let key = key_from_variable(key_variable).map_err(Error::input)?;
@@ -197,8 +204,8 @@ impl Lineup {
         if file.memory_bandwidth_gb_s.is_some_and(|bandwidth| !(1e-3..1e9).contains(&bandwidth)) {
             return Err(document.error_at("memory_bandwidth_gb_s", "give the bandwidth in GB/s, as in 3350"));
         }
-        let LineupFile { kv_tokens, kv_pool, memory_bandwidth_gb_s, published, .. } = file;
-        Ok(Lineup { kv_tokens, kv_pool, memory_bandwidth_gb_s, published, entries, matrices })
+        let LineupFile { kv_tokens, kv_pool, exclusive, memory_bandwidth_gb_s, published, .. } = file;
+        Ok(Lineup { kv_tokens, kv_pool, exclusive, memory_bandwidth_gb_s, published, entries, matrices })
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod address;
 mod command;
+mod devices;
 mod encoder;
 mod facts;
 mod flags;
@@ -23,6 +24,7 @@ mod weights;
 
 pub use address::Address;
 pub use command::LaunchCommand;
+pub use devices::possible_gpus;
 pub use encoder::{LiveAnswers, RequestEncoder};
 pub use facts::LaunchInfo;
 pub use flags::flag_value;

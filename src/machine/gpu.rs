@@ -4,6 +4,8 @@ use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
 use nvml_wrapper::{Device, Nvml};
 
+use super::gpu_use::{MemoryUsed, VISIBLE_DEVICES, used_by, visible_gpus};
+use super::procfs::Process;
 use crate::model::Gpu;
 
 /// `NVML_NVLINK_MAX_LINKS` in CUDA 13.
@@ -69,11 +71,31 @@ impl Gpus {
         Some(text)
     }
 
-    /// The GPUs on which any of `pids` computes, or all of them if `pids` is None.
-    pub fn sample(&self, pids: Option<&[u32]>) -> Vec<GpuSample> {
+    /// By index.
+    pub fn uuids(&self) -> Vec<String> {
+        let uuid = |index| self.0.device_by_index(index).and_then(|device| device.uuid()).unwrap_or_default();
+        (0..self.0.device_count().unwrap_or(0)).map(uuid).collect()
+    }
+
+    /// The bytes in use on each GPU.
+    pub fn memory_used(&self) -> MemoryUsed {
+        self.devices().filter_map(|(index, device)| Some((index, device.memory_info().ok()?.used))).collect()
+    }
+
+    /// The GPUs on which an engine with these processes computes.
+    pub fn used_by(&self, pids: &[u32]) -> Vec<u32> {
         let pids_by_gpu: Vec<(u32, Vec<u32>)> =
             self.devices().map(|(index, device)| (index, processes(&device))).collect();
-        let used = pids.map(|pids| used_by(pids, &pids_by_gpu, is_visible));
+        let allowed = || {
+            let setting = pids.iter().find_map(|pid| Process(*pid).environment()?.remove(VISIBLE_DEVICES));
+            visible_gpus(setting.as_deref(), &self.uuids())
+        };
+        used_by(pids, &pids_by_gpu, |pid| Process(pid).is_visible(), allowed)
+    }
+
+    /// The GPUs on which an engine with these processes computes.
+    pub fn sample(&self, pids: &[u32]) -> Vec<GpuSample> {
+        let used = self.used_by(pids);
         let slowdowns =
             ThrottleReasons::HW_SLOWDOWN | ThrottleReasons::SW_THERMAL_SLOWDOWN | ThrottleReasons::HW_THERMAL_SLOWDOWN;
         let sample = |(index, device): (u32, Device)| GpuSample {
@@ -84,7 +106,7 @@ impl Gpus {
             celsius: device.temperature(TemperatureSensor::Gpu).ok().map(f64::from),
             throttled: device.current_throttle_reasons().ok().map(|reasons| reasons.intersects(slowdowns)),
         };
-        self.devices().filter(|(index, _)| used.as_ref().is_none_or(|used| used.contains(index))).map(sample).collect()
+        self.devices().filter(|(index, _)| used.contains(index)).map(sample).collect()
     }
 }
 
@@ -92,31 +114,4 @@ impl Gpus {
 fn processes(device: &Device) -> Vec<u32> {
     let lists = [device.running_compute_processes(), device.running_graphics_processes()];
     lists.into_iter().flatten().flatten().map(|process| process.pid).collect()
-}
-
-fn is_visible(pid: u32) -> bool {
-    std::path::Path::new(&format!("/proc/{pid}")).exists()
-}
-
-/// The GPUs that run one of `pids`. In a container many drivers report the host's process ids, so if none matches, it
-/// is the GPUs that run a process from outside the container.
-fn used_by(pids: &[u32], pids_by_gpu: &[(u32, Vec<u32>)], is_visible: impl Fn(u32) -> bool) -> Vec<u32> {
-    let gpus_running = |wanted: &dyn Fn(u32) -> bool| -> Vec<u32> {
-        pids_by_gpu.iter().filter(|(_, running)| running.iter().copied().any(wanted)).map(|(index, _)| *index).collect()
-    };
-    let matching = gpus_running(&|pid| pids.contains(&pid));
-    if matching.is_empty() { gpus_running(&|pid| !is_visible(pid)) } else { matching }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::used_by;
-
-    #[test]
-    fn gpus_are_matched_by_process_id_or_else_by_a_process_outside_the_container() {
-        let pids_by_gpu = [(0, vec![7]), (1, vec![8, 9]), (2, vec![])];
-        assert_eq!(used_by(&[9], &pids_by_gpu, |_| true), [1]);
-        assert_eq!(used_by(&[5], &pids_by_gpu, |_| true), [0; 0]);
-        assert_eq!(used_by(&[5], &pids_by_gpu, |pid| pid == 7), [1]);
-    }
 }

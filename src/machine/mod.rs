@@ -2,6 +2,7 @@
 //! systems.
 
 mod gpu;
+mod gpu_use;
 mod process_tree;
 mod procfs;
 mod resources;
@@ -15,6 +16,7 @@ use std::path::PathBuf;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use gpu::Gpus;
+pub use gpu_use::{MemoryUsed, VISIBLE_DEVICES, unreleased_memory, visible_gpus};
 pub use process_tree::ProcessTree;
 pub use procfs::{Process, cpu_flags, listeners};
 pub use resources::ResourceUsage;

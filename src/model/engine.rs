@@ -19,6 +19,8 @@ pub struct EngineRecord {
     pub is_local: bool,
     pub model: String,
     pub cpus: Option<Vec<usize>>,
+    /// The GPUs that it was seen to compute on, by their positions in the hardware's list. None in an older run.
+    pub gpus: Option<Vec<u32>>,
     /// What the engine, its command or its files say of it, and what the user added. Like `capacity`, they are
     /// those of its first launch: each launch has its own facts, and each pass its own capacity.
     pub facts: BTreeMap<String, String>,

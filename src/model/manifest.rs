@@ -55,6 +55,8 @@ pub struct About {
     pub mode: Mode,
     /// Launched engines were restarted before each repeat of each level.
     pub restarts: bool,
+    /// The lineup's `exclusive`, or what was chosen for engines that would share a GPU. None if neither applied.
+    pub exclusive: Option<bool>,
     /// `kernel` where tokens carry the kernel's receive time; `read` where they were timed when read.
     pub clock: String,
     pub hardware: Hardware,

@@ -10,7 +10,7 @@ use super::event_queue::EventSender;
 use super::events::{JournalEvent, MetricSeries, Scrape};
 use crate::engines::kind::Metrics;
 use crate::engines::{Http, Identity, path_for};
-use crate::machine::{self, Gpus};
+use crate::machine::{self, Gpus, ProcessTree};
 use crate::model::{ContentId, Metric};
 use crate::time::{Epoch, Nanos};
 use crate::wire::prometheus;
@@ -54,23 +54,25 @@ impl Sampler {
         })
     }
 
-    /// Of all processes below `supervisor`, and the GPUs that they use. Without one, of every GPU of this machine.
+    /// Of an engine's processes, and the GPUs that they use.
     pub fn of_processes(
         engine: u32,
-        supervisor: Option<u32>,
+        mut processes: ProcessTree,
         gpus: Option<Arc<Gpus>>,
         interval: Nanos,
         epoch: Epoch,
         event_sender: EventSender,
     ) -> Sampler {
         Sampler::start(engine, interval, epoch, event_sender, move || {
-            let pids = supervisor.map(machine::descendants);
+            let pids = processes.pids();
             let mut reading = SeriesValues::new();
-            if let Some(usage) = pids.as_deref().and_then(machine::usage) {
+            // What listens on an attached engine's port may be a proxy, whose CPU time and memory would mislead.
+            let is_launched = !matches!(processes, ProcessTree::Listening { .. });
+            if is_launched && let Some(usage) = machine::usage(&pids) {
                 reading.push((sampled(Metric::CpuSeconds, "proc:cpu_seconds", "{}"), usage.cpu_seconds));
                 reading.push((sampled(Metric::MemoryBytes, "proc:resident_bytes", "{}"), usage.memory_bytes as f64));
             }
-            reading.extend(gpus.iter().flat_map(|gpus| of_gpus(gpus, pids.as_deref())));
+            reading.extend(gpus.iter().flat_map(|gpus| of_gpus(gpus, &pids)));
             Some(reading)
         })
     }
@@ -139,8 +141,8 @@ fn sampled(name: Metric, source: &str, labels: &str) -> MetricSeries {
     }
 }
 
-/// Of the GPUs on which any of `pids` computes, or of all.
-pub fn of_gpus(gpus: &Gpus, pids: Option<&[u32]>) -> SeriesValues {
+/// Of the GPUs on which any of `pids` computes.
+pub fn of_gpus(gpus: &Gpus, pids: &[u32]) -> SeriesValues {
     let mut reading = SeriesValues::new();
     for gpu in gpus.sample(pids) {
         let values = [

@@ -14,6 +14,8 @@ pub struct RunContext {
     pub epoch: Epoch,
     pub event_sender: EventSender,
     pub gpus: Option<Arc<Gpus>>,
+    /// After an engine has stopped, the next launch waits until its GPU memory is free.
+    pub waits_for_gpu_memory: bool,
     pub progress: Progress,
     pub interrupt: Interrupt,
 }

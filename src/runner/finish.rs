@@ -27,6 +27,7 @@ impl Runner {
         };
         journal.release_reserved_space();
         self.warn_of_failed_settings();
+        self.manifest.caveats.extend(self.handles.iter_mut().flat_map(|handle| handle.caveats.drain(..)));
         let mut error = played.err().or_else(|| self.recording_error()).or_else(|| self.take_engine_failure());
         self.context.event_sender.wait_until_written();
         let with_recovery_help = |error: Error| {

@@ -3,6 +3,7 @@
 
 mod context;
 mod engine_handle;
+mod exclusive;
 mod finish;
 mod first_rows;
 mod level_plan;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::context::RunContext;
 use super::engine_handle::{self, EngineHandle};
+use super::exclusive::{self, SharedGpu};
 use super::level_plan::{self, LevelPlan};
 use super::progress::Progress;
 use super::resume::{self, EarlierRepeats};
@@ -81,6 +82,9 @@ pub struct Runner {
     pub(super) journal: Option<Journal>,
     pub(super) can_resume: bool,
     lineup: Lineup,
+    asked_mode: Option<Mode>,
+    /// What made the run exclusive although nobody asked, until the first preflight has shown the engines' devices.
+    expected_shared_gpu: Option<SharedGpu>,
     /// For each level, a position in the journal that comes before all of its events.
     level_positions: Vec<JournalPosition>,
     /// The longest request of any level that has been added or reserved.
@@ -106,6 +110,9 @@ impl Runner {
         let mut runner = Runner::with_epoch(options, interrupt, resume::continued_epoch(&run));
         let has_same_engines = runner.handles.len() == run.manifest.engines.len()
             && runner.handles.iter().zip(&run.manifest.engines).all(|(handle, record)| handle.matches(record));
+        // The study goes on as it began, whatever its engines' settings suggest.
+        let shared_a_gpu = runner.expected_shared_gpu.take().is_some() && run.manifest.exclusive == Some(true);
+        exclusive::choose(&mut runner.manifest, &runner.lineup, runner.asked_mode, shared_a_gpu);
         resume::check_same_run(&run.manifest, &runner.manifest, has_same_engines)?;
         resume::environment::check(&runner.context.folder, &runner.lineup, &run.manifest)?;
         for (handle, record) in runner.handles.iter_mut().zip(&run.manifest.engines) {
@@ -129,12 +136,11 @@ impl Runner {
         let gpus = Gpus::open().map(Arc::new);
         let (event_sender, event_receiver) = replay::channel();
         let command: Vec<String> = std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
-        let about = About {
+        let mut about = About {
             title,
             abreast_version: env!("CARGO_PKG_VERSION").into(),
             command: secrets::redact_command(&command),
             salt,
-            mode: engine_handle::choose_mode(&lineup, mode),
             restarts: restart,
             clock: replay::CLOCK_NAME.into(),
             hardware: Hardware::read(gpus.as_deref()),
@@ -149,6 +155,9 @@ impl Runner {
             wall_clock: start.map(|_| machine::wall_clock()),
             ..About::default()
         };
+        let shared_gpu = SharedGpu::expected(&lineup, gpus.as_deref());
+        exclusive::choose(&mut about, &lineup, mode, shared_gpu.is_some());
+        let expected_shared_gpu = shared_gpu.filter(|_| about.exclusive == Some(true));
         Runner {
             handles: lineup
                 .entries
@@ -159,10 +168,20 @@ impl Runner {
             levels: Vec::new(),
             manifest: Manifest { format: FORMAT, status: Status::Partial, epoch, about },
             generator: LoadGenerator::new(epoch, event_sender.clone()),
-            context: RunContext { folder, epoch, event_sender, gpus, progress: Progress::default(), interrupt },
+            context: RunContext {
+                folder,
+                epoch,
+                event_sender,
+                gpus,
+                waits_for_gpu_memory: false,
+                progress: Progress::default(),
+                interrupt,
+            },
             journal: None,
             can_resume,
             lineup,
+            asked_mode: mode,
+            expected_shared_gpu,
             level_positions: Vec::new(),
             longest_request: 0,
             earlier: EarlierRepeats::default(),
@@ -237,6 +256,7 @@ impl Runner {
     /// Adds levels to the run, and checks that every engine can serve them. Returns their numbers.
     pub fn add(&mut self, mut plans: Vec<LevelPlan>) -> Result<Range<usize>> {
         let _span = tracing::info_span!("preflight").entered();
+        exclusive::check_mode(&self.manifest)?;
         if self.schedule.is_some() {
             if self.manifest.shard.is_some() {
                 schedule::check_attached(&self.lineup)?;
@@ -289,13 +309,44 @@ impl Runner {
         level_plan::truncate_manifest(&mut self.manifest, first);
     }
 
-    /// In alternate mode with restarts or a matrix, only one launched engine is up at a time, so that each may fill
-    /// the GPU.
+    /// Whether only one launched engine is up at a time, so that each may fill the GPU.
     fn is_exclusive(&self) -> bool {
-        (self.manifest.restarts || !self.manifest.matrices.is_empty()) && self.manifest.mode == Mode::Alternate
+        exclusive::is_exclusive(&self.manifest, &self.lineup)
+    }
+
+    /// Engines whose settings allow the same GPU may turn out to use different ones, or none. They then all stay up.
+    fn confirm_shared_gpu(&mut self) {
+        if self.expected_shared_gpu.take().is_none() {
+            return;
+        }
+        let gpus_by_engine: Vec<Vec<u32>> =
+            self.handles.iter().map(|handle| handle.launched_gpus(&self.context)).collect();
+        match SharedGpu::find(&gpus_by_engine) {
+            Some(SharedGpu { engines, gpu }) => {
+                let [first, second] = engines.map(|engine| &self.handles[engine].record.name);
+                self.say(&format!(
+                    "{first} and {second} would share GPU {gpu}, so only one engine is up at a time. \
+                     To keep all of them up, put exclusive = false in the lineup."
+                ));
+            }
+            None => {
+                exclusive::choose(&mut self.manifest, &self.lineup, self.asked_mode, false);
+                self.say("The engines do not share a GPU.");
+            }
+        }
+        self.update_gpu_waits();
+    }
+
+    /// An engine's GPU memory can be told from that of the others only if it is the one launched engine that is up.
+    fn update_gpu_waits(&mut self) {
+        self.context.waits_for_gpu_memory = self.is_exclusive() || self.lineup.launched_count() == 1;
     }
 
     fn preflight(&mut self, plans: &[LevelPlan]) -> Result<()> {
+        if let Some(SharedGpu { gpu, .. }) = self.expected_shared_gpu {
+            self.say(&format!("Several engines may use GPU {gpu}, so they are started one at a time."));
+        }
+        self.update_gpu_waits();
         let is_exclusive = self.is_exclusive();
         let in_parallel = !is_exclusive && !engine_handle::share_a_router(&self.lineup);
         let (context, manifest) = (&self.context, &self.manifest);
@@ -307,7 +358,7 @@ impl Runner {
                 result => result?,
             }
             if is_exclusive {
-                handle.stop();
+                handle.stop_and_release_gpus(context);
             }
             Ok(())
         })?;
@@ -316,6 +367,7 @@ impl Runner {
         }
         engine_handle::assign_names(&mut self.handles);
         engine_handle::share_vocabulary(&mut self.handles);
+        self.confirm_shared_gpu();
         Ok(())
     }
 
@@ -391,9 +443,10 @@ impl Runner {
             let handle = &mut self.handles[*engine];
             let stored = handle.probing.store_spans(&mut handle.record, pass, began, &self.context);
             played = played.and(stored);
+            handle.record_gpus(&self.context);
             handle.stop_if_dead(&self.context);
             if is_exclusive {
-                handle.stop();
+                handle.stop_and_release_gpus(&self.context);
             }
         }
         played?;

@@ -35,11 +35,11 @@ pub fn play(design: &Design, runner: &mut Runner) -> Result<()> {
         Exit::BadInput => error.or_help("--only leaves out an experiment, and --set changes one"),
         _ => error,
     })?;
-    announce_time_left(design, runner, &speeds, levels.clone());
+    announce_time_left(runner, &speeds, levels.clone());
     play_and_search(runner, levels)
 }
 
-fn announce_time_left(design: &Design, runner: &Runner, speeds: &Speeds, levels: Range<usize>) {
+fn announce_time_left(runner: &Runner, speeds: &Speeds, levels: Range<usize>) {
     let mut time = Nanos::ZERO;
     let mut repeats = 0;
     let mut experiments: Vec<&str> = Vec::new();
@@ -57,7 +57,8 @@ fn announce_time_left(design: &Design, runner: &Runner, speeds: &Speeds, levels:
     if experiments.is_empty() {
         return;
     }
-    let launches = if design.restarts() { repeats } else { usize::from(experiments.contains(&"exhaustion")) };
+    let launches =
+        if runner.launches_for_each_pass() { repeats } else { usize::from(experiments.contains(&"exhaustion")) };
     time = time + speeds.launch.times(launches as f64);
     runner.say(&format!("About {} to go, for {}.", roughly(time), listed(experiments)));
 }

@@ -15,7 +15,7 @@ use status::{Availability, EngineStatus, PollState};
 use crate::engines::{self, Deployment, Http, Identity, Lineup, LineupEntry};
 use crate::error::{Error, Result};
 use crate::interrupt::Interrupt;
-use crate::machine::Gpus;
+use crate::machine::{Gpus, ProcessTree};
 use crate::replay::sampler::{self, NoReading};
 use crate::time::{Nanos, monotonic};
 
@@ -194,7 +194,10 @@ impl Poller {
             Err(NoReading::Absent(status)) => (Vec::new(), Some(status)),
             Err(NoReading::Failed(cause)) => return Err(Error::engine(format!("cannot read its metrics: {cause}"))),
         };
-        series.extend(self.gpus.iter().flat_map(|gpus| sampler::of_gpus(gpus, None)));
+        if let Some(gpus) = &self.gpus {
+            let address = &self.http.address;
+            series.extend(sampler::of_gpus(gpus, &ProcessTree::listening_at(address.host(), address.port()).pids()));
+        }
         Ok((identity, Snapshot::new(monotonic(), series), metrics_status))
     }
 }

@@ -14,6 +14,7 @@ mod examples;
 mod fairness;
 mod faults;
 mod generate;
+mod gpus;
 mod harness;
 mod html;
 mod idle_shards;

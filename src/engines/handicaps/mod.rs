@@ -10,8 +10,11 @@ mod tests;
 
 pub use rules::BuildRules;
 
+use std::collections::BTreeMap;
+
 use self::observation::{Detection, Observation};
 use self::rules::{HandicapRule, VectorRule};
+use super::kind::Kind;
 use super::{Identity, LaunchInfo};
 use crate::model::{BuildRecord, GpuUse, HandicapRecord, Presence};
 use crate::text::listed;
@@ -24,6 +27,18 @@ const PROCESS_NOT_FOUND: &str =
 pub fn inspect_build(identity: &Identity, launched: Option<&LaunchInfo>) -> BuildRecord {
     let Some(rules) = &identity.kind.build else { return BuildRecord::default() };
     check_rules(rules, &Observation::of(rules, identity, launched), identity.http.address.is_loopback())
+}
+
+/// Whether these flags and variables alone keep an engine of this kind on the CPU.
+pub fn settings_rule_out_gpu(kind: &Kind, words: &[String], env: &BTreeMap<String, String>) -> bool {
+    let observation = Observation {
+        command: Some(words.to_vec()),
+        environment: env.clone(),
+        spellings: kind.launch.as_ref().map_or(&[], |launch| &launch.spellings),
+        ..Observation::default()
+    };
+    let rule = kind.build.as_ref().and_then(|rules| rules.gpu.as_ref());
+    rule.and_then(|rule| observation.detect(&rule.evidence)).is_some_and(|detection| !detection.is_detected)
 }
 
 fn check_rules(rules: &BuildRules, observation: &Observation, is_loopback: bool) -> BuildRecord {

@@ -4,7 +4,6 @@ use serde_json::json;
 
 use super::observation::without_folders;
 use super::*;
-use crate::engines::kind::Kind;
 
 const X86: &str = "sse2 avx2 avx512f";
 const CUDA: &[&str] = &["/usr/lib/libcuda.so.1", "/dev/nvidia0"];
@@ -64,6 +63,26 @@ fn layers_left_on_the_cpu_are_a_handicap_and_make_its_instructions_matter() {
         assert_eq!(present(&llama(flags, CUDA, NO_AVX)), both, "{flags}");
     }
     assert_eq!(present(&llama("", CUDA, &format!("{NO_AVX}offloaded 20/33 layers to GPU\n"))), both);
+}
+
+#[test]
+fn a_bf16_cache_is_a_handicap_with_cuda_only() {
+    let cuda = llama("-ngl all -ctk bf16", CUDA, "");
+    assert!(matches!(present(&cuda)[..], [phrase] if phrase.contains("BF16")), "{cuda:?}");
+    assert_eq!(present(&llama("-ngl all -ctk bf16", &["/dev/dri/renderD128"], "")), [""; 0]);
+}
+
+#[test]
+fn the_gpu_lineup_handicaps_neither_engine() {
+    let lineup: toml::Table = include_str!("../../../lineups/gpu.toml").parse().unwrap();
+    let flags = |engine: usize| {
+        let args = lineup["engine"][engine]["args"].as_array().unwrap();
+        args.iter().map(|word| word.as_str().unwrap()).collect::<Vec<_>>().join(" ")
+    };
+    for record in [llama(&flags(0), CUDA, ""), attached_vllm(&flags(1))] {
+        assert_eq!((present(&record), unknown(&record)), (vec![], vec![]));
+    }
+    assert_eq!(lineup["exclusive"].as_bool(), Some(true));
 }
 
 #[test]

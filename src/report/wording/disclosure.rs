@@ -28,7 +28,8 @@ pub fn describe(run: &Run, results: &[LevelResult]) -> Vec<Disclosure> {
     let disclose = |engine: &EngineRecord| {
         let results: Vec<&LevelResult> = results.iter().filter(|result| result.engine == engine.name).collect();
         let here = engine.is_local.then_some(&run.manifest.hardware);
-        let items = [software(&run.manifest, engine), hardware(here), load(run, engine, &results), used(&results)];
+        let items =
+            [software(&run.manifest, engine), hardware(here, engine), load(run, engine, &results), used(&results)];
         let items = items.into_iter().flatten();
         let stated = |(item, found): DisclosureItem| {
             let fact = describe_facts(&run.manifest, engine, |facts| match item {
@@ -64,9 +65,12 @@ fn software(manifest: &Manifest, engine: &EngineRecord) -> Vec<DisclosureItem> {
 }
 
 /// What abreast sees is the engine's own hardware only if the engine is on this machine.
-fn hardware(here: Option<&Hardware>) -> Vec<DisclosureItem> {
-    let gpus = here.map(|hardware| &hardware.gpus[..]).filter(|gpus| !gpus.is_empty());
-    let each = |of: fn(&crate::model::Gpu) -> Option<String>| distinct(gpus?.iter().filter_map(of));
+fn hardware(here: Option<&Hardware>, engine: &EngineRecord) -> Vec<DisclosureItem> {
+    let is_own = |index: u32| engine.gpus.as_ref().is_none_or(|own| own.contains(&index));
+    let of_machine = here.into_iter().flat_map(|hardware| &hardware.gpus).zip(0..);
+    let own: Vec<_> = of_machine.filter(|(_, index)| is_own(*index)).map(|(gpu, _)| gpu).collect();
+    let gpus = Some(&own).filter(|gpus| !gpus.is_empty());
+    let each = |of: fn(&crate::model::Gpu) -> Option<String>| distinct(gpus?.iter().copied().filter_map(of));
     vec![
         ("system", here.map(|hardware| hardware.system.clone())),
         ("container", here.and_then(|hardware| hardware.container.clone())),

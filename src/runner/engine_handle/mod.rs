@@ -2,6 +2,7 @@
 
 mod engine_set;
 mod entry_record;
+mod gpu_memory;
 mod process;
 mod readiness;
 

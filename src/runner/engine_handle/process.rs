@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::entry_record;
+use super::{entry_record, gpu_memory};
 use crate::engines::{
     self, Deployment, EngineProcess, Http, Identity, KnownSettings, LaunchCommand, LaunchInfo, LaunchSettings,
     LineupEntry, RequestEncoder, Vocabulary,
 };
 use crate::error::{Error, Result};
-use crate::model::{EngineRecord, LaunchRecord};
+use crate::machine::{MemoryUsed, ProcessTree};
+use crate::model::{Caveat, EngineRecord, LaunchRecord};
 use crate::replay::sampler::Sampler;
 use crate::runner::context::RunContext;
 use crate::runner::level_plan::LevelPlan;
@@ -25,6 +26,8 @@ pub struct EngineHandle {
     /// Why it has dropped out of the run.
     pub failure: Option<Error>,
     pub probing: Probing,
+    /// What could not be controlled about its launches.
+    pub caveats: Vec<Caveat>,
     pub(super) entry: LineupEntry,
     /// It has served a pass since it was launched.
     pub(super) has_played: bool,
@@ -35,6 +38,8 @@ pub struct EngineHandle {
     pub(super) encoders: HashMap<String, Arc<RequestEncoder>>,
     /// With the command that it was launched from, before its port was filled in.
     running: Option<(LaunchCommand, EngineProcess)>,
+    /// From before its last launch, until the wait for that memory.
+    gpu_memory_before: Option<MemoryUsed>,
     /// Its record is from before the run was resumed, and the engine must still match it.
     is_resumed: bool,
 }
@@ -54,6 +59,7 @@ impl EngineHandle {
             samplers: Vec::new(),
             failure: None,
             probing: Probing::Off,
+            caveats: Vec::new(),
             entry: entry.clone(),
             has_played: false,
             may_have_queue: false,
@@ -61,6 +67,7 @@ impl EngineHandle {
             vocabulary: None,
             encoders: HashMap::new(),
             running: None,
+            gpu_memory_before: None,
             is_resumed: false,
         }
     }
@@ -106,7 +113,7 @@ impl EngineHandle {
 
     /// Launches the engine for a level, or connects to an attached one, and reads what it is.
     pub(super) fn start(&mut self, plan: &LevelPlan, context: &RunContext) -> Result<Identity> {
-        self.stop();
+        self.stop_and_release_gpus(context);
         let (address, started) = match (self.command_for(plan)?, self.entry.deployment.clone()) {
             (Some(command), Deployment::Launched(launch_settings)) => {
                 let (address, started) = self.launch(command, &launch_settings, plan.probe, context)?;
@@ -143,11 +150,43 @@ impl EngineHandle {
         let engine = self.number as u32;
         let RunContext { epoch, event_sender, gpus, .. } = context;
         self.samplers = vec![Sampler::of_metrics(engine, identity, interval, *epoch, event_sender.clone())];
-        let supervisor = self.running.as_ref().map(|(_, running)| running.supervisor_pid());
-        if supervisor.is_some() || (identity.http.address.is_loopback() && gpus.is_some()) {
+        if let Some(processes) = self.processes(identity, context) {
             let sampler =
-                Sampler::of_processes(engine, supervisor, gpus.clone(), interval, *epoch, event_sender.clone());
+                Sampler::of_processes(engine, processes, gpus.clone(), interval, *epoch, event_sender.clone());
             self.samplers.push(sampler);
+        }
+    }
+
+    /// None if they cannot be seen, or have nothing to show: of an attached engine only the GPUs are read.
+    fn processes(&self, identity: &Identity, context: &RunContext) -> Option<ProcessTree> {
+        let address = &identity.http.address;
+        match &self.running {
+            Some((_, running)) => Some(ProcessTree::Below(running.supervisor_pid())),
+            None if self.launch_settings().is_none() && address.is_loopback() && context.gpus.is_some() => {
+                Some(ProcessTree::listening_at(address.host(), address.port()))
+            }
+            None => None,
+        }
+    }
+
+    /// Adds the GPUs that it computes on now to its record. Call it after a request, which may have loaded the model.
+    pub fn record_gpus(&mut self, context: &RunContext) {
+        let (Some(gpus), Some(identity)) = (&context.gpus, &self.identity) else { return };
+        let pids = self.processes(identity, context).map(|mut processes| processes.pids());
+        let own = self.record.gpus.get_or_insert_default();
+        own.extend(gpus.used_by(&pids.unwrap_or_default()));
+        own.sort_unstable();
+        own.dedup();
+    }
+
+    /// The GPUs that it was seen to use, or else those that it may use. Empty for an attached engine.
+    pub fn launched_gpus(&self, context: &RunContext) -> Vec<u32> {
+        let Some(gpus) = context.gpus.as_ref().filter(|_| self.launch_settings().is_some()) else { return Vec::new() };
+        let gpu_use = self.record.launches.last().and_then(|launch| launch.build.as_ref()?.gpu.as_ref());
+        match &self.record.gpus {
+            _ if gpu_use.is_some_and(|gpu_use| gpu_use.is_used == Some(false)) => Vec::new(),
+            Some(seen) if !seen.is_empty() => seen.clone(),
+            _ => engines::possible_gpus(&self.entry, &gpus.uuids()),
         }
     }
 
@@ -185,6 +224,7 @@ impl EngineHandle {
         let settings = KnownSettings::of(&kind);
         let log = context.folder.log_path(self.number, &self.record.name)?;
         context.progress.say(&format!("Starting {} (its log is {})", self.record.name, log.display()));
+        self.gpu_memory_before = context.gpus.as_ref().map(|gpus| gpus.memory_used());
         let mut tried = command.clone();
         self.probing = if probe { Probing::add_to(&self.entry, &mut tried)? } else { Probing::Off };
         // An optional flag that this version of the engine refuses is removed, and the launch is tried again.
@@ -251,6 +291,16 @@ impl EngineHandle {
         if self.running.is_some() {
             self.samplers.clear();
             self.running = None;
+        }
+    }
+
+    /// Stops a launched engine, and waits until the next can have its GPU memory.
+    pub fn stop_and_release_gpus(&mut self, context: &RunContext) {
+        self.stop();
+        let before = self.gpu_memory_before.take().filter(|_| context.waits_for_gpu_memory);
+        if let Some((before, gpus)) = before.zip(context.gpus.as_deref()) {
+            let own = self.launched_gpus(context);
+            self.caveats.extend(gpu_memory::wait_for_release(&self.record.name, &own, &before, gpus, context));
         }
     }
 

@@ -60,6 +60,7 @@ impl EngineHandle {
         self.record.refused_options = refused;
         self.vocabulary = Some(vocabulary);
         self.first_requests().push(trial);
+        self.record_gpus(context);
         self.encoders.insert(encoder_key(plan), Arc::new(encoder));
         if self.launch_settings().is_some() {
             self.warm_up(plan, context.interrupt)?;
@@ -110,7 +111,7 @@ impl EngineHandle {
             self.record.simulated = kind.simulated;
         }
         self.failure = Some(cause.about(&self.record.name));
-        self.stop();
+        self.stop_and_release_gpus(context);
     }
 
     fn relaunch_or_flush(&mut self, plan: &LevelPlan, restart: bool, mode: Mode, context: &RunContext) -> Result<()> {

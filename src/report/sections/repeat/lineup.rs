@@ -35,6 +35,7 @@ pub fn file(run: &Run, paths: &mut LocalPaths) -> LineupText {
     let keys = given([
         ("kv_tokens", json!(if is_reconstructed { launch_commands::kv_tokens(run) } else { manifest.kv_tokens })),
         ("kv_pool", json!(Some(kv_pool).filter(|pool| *pool != KvPool::default()))),
+        ("exclusive", json!(manifest.exclusive)),
         ("memory_bandwidth_gb_s", json!(manifest.memory_bandwidth_gb_s)),
         ("published", json!(manifest.published)),
     ]);
