@@ -1,4 +1,4 @@
-"""`scripts/test-slow`: installs other engine versions and Slurm, and runs their tests."""
+"""`scripts/test-slow`: installs other engine versions, Slurm and Podman, and runs their tests."""
 
 import os
 import shutil
@@ -6,6 +6,7 @@ import sys
 
 import apt
 import other_versions
+import podman
 import testing
 from cache import Cache
 from messages import SetupError
@@ -26,4 +27,5 @@ def main(_: list[str]) -> None:
     cache = Cache()
     variables = testing.prepare() | other_versions.prepare(cache)
     variables["ABREAST_TEST_SLURM"] = slurm(cache)
+    variables |= podman.prepare(cache)
     sys.exit(testing.run(["--test", "cli", "--", *testing.SLOW_TESTS], variables, unavailable=()))

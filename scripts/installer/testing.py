@@ -20,7 +20,7 @@ from messages import SetupError
 RECORDINGS = "ABREAST_TEST_RECORDINGS"
 CARGO_FLAGS = ("--locked", "--no-fail-fast")
 RECORDING_TESTS = ("real_recordings::",)
-SLOW_TESTS = ("slurm::", "tracing::other_versions::")
+SLOW_TESTS = ("containers::podman::", "slurm::", "tracing::other_versions::")
 
 READERS = packages.environment(
     "readers", "pyarrow, DuckDB and openai", 500, ["readers.txt"], base="python"

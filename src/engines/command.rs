@@ -21,6 +21,8 @@ pub struct LaunchCommand {
     pub program: Vec<String>,
     pub args: Vec<String>,
     pub env: BTreeMap<String, String>,
+    /// In a container, the variables that it has besides `env`. Outside one it inherits abreast's.
+    pub image_env: Option<BTreeMap<String, String>>,
     /// The name under which the engine serves its model.
     pub alias: String,
 }
@@ -85,7 +87,7 @@ impl LaunchCommand {
         env.extend(launch_settings.env.clone());
         let program = launch_settings.command.clone().or_else(|| filled(&launch.command)).unwrap_or_default();
         let alias = launch.served_model.as_ref().and_then(|name| fill(name, &value)).unwrap_or(alias.clone());
-        Ok(LaunchCommand { program, args, env, alias })
+        Ok(LaunchCommand { program, args, env, image_env: None, alias })
     }
 
     /// The port that the user's own flags set, if they do.
@@ -99,7 +101,7 @@ impl LaunchCommand {
             program: self.program.iter().map(with_port).collect(),
             args: self.args.iter().map(with_port).collect(),
             env: self.env.iter().map(|(name, value)| (name.clone(), with_port(value))).collect(),
-            alias: self.alias.clone(),
+            ..self.clone()
         }
     }
 
@@ -109,8 +111,16 @@ impl LaunchCommand {
 
     /// The value of a flag in any of its spellings, or of a variable; "true" for a flag that takes none.
     pub fn value(&self, launch: &Launch, flag: &str) -> Option<String> {
-        let variable = || self.env.get(flag).cloned().or_else(|| std::env::var(flag).ok());
-        flag_value(&self.args, &launch.spellings_of(flag)).or_else(variable)
+        flag_value(&self.args, &launch.spellings_of(flag)).or_else(|| self.whole_env().remove(flag))
+    }
+
+    /// With the variables that it inherits.
+    pub fn whole_env(&self) -> BTreeMap<String, String> {
+        let text = |word: std::ffi::OsString| word.to_string_lossy().into_owned();
+        let inherited = || std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect();
+        let mut env = self.image_env.clone().unwrap_or_else(inherited);
+        env.extend(self.env.clone());
+        env
     }
 
     /// Where the program is, as the system will look it up.

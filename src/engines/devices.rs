@@ -12,6 +12,7 @@ pub fn possible_gpus(entry: &LineupEntry, uuids: &[String]) -> Vec<u32> {
     if kind.simulated || settings_rule_out_gpu(kind, &words, &settings.env) {
         return Vec::new();
     }
+    let words = [settings.container.as_ref().map_or(&[][..], |container| &container.args), &words].concat();
     let given = given_variables(&settings.env, &words).filter(|(name, _)| *name == VISIBLE_DEVICES).last();
     let setting = given.map(|(_, value)| value.to_owned()).or_else(|| std::env::var(VISIBLE_DEVICES).ok());
     visible_gpus(setting.as_deref(), uuids)

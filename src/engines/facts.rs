@@ -17,8 +17,10 @@ const SCRAPE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(3);
 pub struct LaunchInfo {
     pub command: LaunchCommand,
     pub log: String,
-    /// The ancestor of all of the engine's processes.
-    pub supervisor_pid: u32,
+    /// Empty if its processes cannot be seen.
+    pub pids: Vec<u32>,
+    /// The runtime and the image, if it is in a container.
+    pub container: Option<String>,
 }
 
 pub struct FactReader<'a> {
@@ -50,6 +52,9 @@ impl FactReader<'_> {
             for (fact, value) in weights::facts(Path::new(&checkpoint)) {
                 facts.entry(fact.to_owned()).or_insert(value);
             }
+        }
+        if let Some(container) = self.launched.and_then(|launched| launched.container.clone()) {
+            facts.insert("container".into(), container);
         }
         facts
     }
@@ -84,14 +89,15 @@ impl FactReader<'_> {
                 None => Some(sample.value.to_string()),
             };
         }
-        let LaunchInfo { command, log, .. } = self.launched?;
+        let LaunchInfo { command, log, container, .. } = self.launched?;
         if let Some(flag) = &source.flag {
             return command.value(self.kind.launch.as_ref()?, flag).or(source.default.clone());
         }
         if let Some(pattern) = &source.log {
             return Some(regex_lite::Regex::new(pattern).ok()?.captures(log)?.get(1)?.as_str().to_owned());
         }
-        conda_version(&command.find_program().ok()?, source.package.as_ref()?)
+        let program = command.find_program().ok().filter(|_| container.is_none())?;
+        conda_version(&program, source.package.as_ref()?)
     }
 }
 

@@ -12,10 +12,12 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Signal, getpgid, kill_process_group};
 
+use super::container::{Container, ContainerHandle};
 use super::variables::{HiddenValues, names_a_credential};
 use super::{Address, Http, KnownSettings, LaunchCommand, given_variables, supervisor};
 use crate::error::{Error, Result};
 use crate::interrupt::Interrupt;
+use crate::machine::ProcessTree;
 use crate::time::{Nanos, monotonic};
 use crate::{machine, secrets};
 
@@ -32,6 +34,7 @@ pub struct EngineProcess {
     pub command: LaunchCommand,
     pub address: Address,
     supervisor: Child,
+    container: Option<ContainerHandle>,
     /// The engine's process group, once it is ready.
     group: Option<Pid>,
     log: Arc<Mutex<Log>>,
@@ -47,6 +50,7 @@ struct Log {
 impl EngineProcess {
     pub fn start(
         command: &LaunchCommand,
+        container: Option<&Container>,
         settings: &KnownSettings,
         cpus: Option<&[usize]>,
         log_path: &Path,
@@ -57,7 +61,10 @@ impl EngineProcess {
         drop(listener);
         let command = command.on_port(port);
         secrets::remember_environment();
-        let words = command.words();
+        let (words, env, container) = match container.map(|container| container.wrap(&command, settings)).transpose()? {
+            Some(client) => (client.words, client.env, Some(client.handle)),
+            None => (command.words(), command.env.clone(), None),
+        };
         for (name, value) in given_variables(&command.env, &words) {
             if names_a_credential(name) && !settings.includes(name) {
                 secrets::remember(value);
@@ -74,10 +81,11 @@ impl EngineProcess {
         let cpus: Vec<String> = cpus.unwrap_or_default().iter().map(usize::to_string).collect();
         // The loader's variables go through `env`, so that a preloaded probe stays out of the supervisor.
         let (loader, plain): (Vec<_>, Vec<_>) =
-            command.env.iter().partition(|(name, _)| name.starts_with("LD_") || name.starts_with("DYLD_"));
+            env.iter().partition(|(name, _)| name.starts_with("LD_") || name.starts_with("DYLD_"));
         let through_env = loader.iter().map(|(name, value)| format!("{name}={value}"));
         let mut supervisor = std::process::Command::new(std::env::current_exe().map_err(failed)?);
         supervisor.arg0(supervisor::NAME).args([supervisor::NAME, &cpus.join(",")]).envs(plain);
+        supervisor.arg(container.as_ref().map(ContainerHandle::to_word).unwrap_or_default());
         supervisor.args(loader.first().map(|_| "env")).args(through_env).args(words);
         supervisor.stdin(Stdio::piped()).stdout(input.try_clone().map_err(failed)?).stderr(input).process_group(0);
         let log = Arc::<Mutex<Log>>::default();
@@ -85,6 +93,7 @@ impl EngineProcess {
         let running = EngineProcess {
             address: Address::loopback(port)?,
             supervisor: supervisor.spawn().map_err(failed)?,
+            container,
             group: None,
             command,
             log: log.clone(),
@@ -142,6 +151,9 @@ impl EngineProcess {
         if let Some(group) = self.group.take().filter(|_| code.is_none()) {
             let _ = kill_process_group(group, Signal::KILL);
         }
+        if let Some(container) = self.container.take().filter(|_| code.is_none()) {
+            container.remove();
+        }
         code.unwrap_or(137)
     }
 
@@ -176,9 +188,12 @@ impl EngineProcess {
         self.log.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The ancestor of all of the engine's processes.
-    pub fn supervisor_pid(&self) -> u32 {
-        self.supervisor.id()
+    /// None for a container whose processes are not this machine's.
+    pub fn processes(&self) -> Option<ProcessTree> {
+        match &self.container {
+            Some(container) => container.pid().map(ProcessTree::From),
+            None => Some(ProcessTree::Below(self.supervisor.id())),
+        }
     }
 
     /// Begins to stop it without waiting, so that several engines can stop in parallel.

@@ -8,11 +8,12 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::Address;
+use super::container::ContainerSettings;
 use super::kind::Kind;
 use super::matrix::{Combination, Vary, VaryError};
 use crate::error::{Error, Result};
 use crate::input::Document;
-use crate::model::{KvPool, Published, Tokens};
+use crate::model::{ContainerRuntime, KvPool, Published, Tokens};
 use crate::secrets;
 use crate::text::{closest, listed};
 use crate::time::{Nanos, Period};
@@ -53,7 +54,14 @@ struct EngineTable {
     url: Option<String>,
     /// The weights to launch with, or the model to ask an attached engine for.
     model: Option<String>,
-    /// The program, or a wrapper around it.
+    /// Launch it in a container from this image, which must be on this machine.
+    image: Option<String>,
+    /// What runs the image. By default the first of the two that has it.
+    container: Option<ContainerRuntime>,
+    /// Further flags for `docker run` or `podman run`.
+    #[serde(default)]
+    container_args: Vec<StringOrNumber>,
+    /// The program, or a wrapper around it. With `image`, the one inside the container.
     command: Option<Vec<String>>,
     /// Added last. A flag given here replaces abreast's own.
     #[serde(default)]
@@ -137,6 +145,7 @@ pub enum Deployment {
 /// How a lineup entry says to launch its engine.
 #[derive(Clone)]
 pub struct LaunchSettings {
+    pub container: Option<ContainerSettings>,
     pub command: Option<Vec<String>>,
     pub args: Vec<String>,
     pub env: BTreeMap<String, String>,
@@ -218,6 +227,9 @@ impl EngineTable {
         let (deployment, model, key) = match &self.url {
             Some(url) => {
                 let launch_keys = [
+                    ("image", self.image.is_some()),
+                    ("container", self.container.is_some()),
+                    ("container_args", !self.container_args.is_empty()),
                     ("command", self.command.is_some()),
                     ("args", !self.args.is_empty()),
                     ("env", !self.env.is_empty()),
@@ -333,14 +345,22 @@ impl EngineTable {
         let mut command = self.command.clone();
         match command.as_deref_mut() {
             Some([]) => return Err(document.error_at(&format!("{table}.command"), "the command is empty")),
-            Some([program, ..]) if program.contains('/') => {
+            Some([program, ..]) if program.contains('/') && self.image.is_none() => {
                 *program =
                     document.path_at(&format!("{table}.command"), Path::new(program)).to_string_lossy().into_owned();
             }
             _ => {}
         }
         let cpus = self.cpus.as_ref().map(|cpus| parse_cpus(&cpus.text())).transpose();
+        let container_args = self.container_args.iter().map(StringOrNumber::text).collect();
         let launch_settings = LaunchSettings {
+            container: ContainerSettings::from_keys(
+                self.image.clone(),
+                self.container,
+                container_args,
+                document,
+                table,
+            )?,
             command,
             args: self.args.iter().map(StringOrNumber::text).collect(),
             env: self.env.iter().map(|(name, value)| (name.clone(), value.text())).collect(),
@@ -362,7 +382,9 @@ impl EngineTable {
         let Some(model) = &self.model else { return Ok(None) };
         let key = format!("{table}.model");
         let path = document.path_at(&key, Path::new(model));
-        let is_wrapped = self.command.as_ref().is_some_and(|command| command.len() > 1);
+        // A container's own flags may mount it.
+        let is_wrapped =
+            self.command.as_ref().is_some_and(|command| command.len() > 1) || !self.container_args.is_empty();
         match std::path::absolute(&path) {
             Ok(path) if path.exists() => Ok(Some(path.to_string_lossy().into_owned())),
             _ if !is_wrapped && (model.starts_with(['/', '.', '~']) || model.ends_with(".gguf")) => Err(document

@@ -2,6 +2,7 @@
 
 mod address;
 mod command;
+pub mod container;
 mod devices;
 mod encoder;
 mod facts;

@@ -1,7 +1,8 @@
 //! The small process between abreast and a launched engine, which makes sure that no part of it outlives abreast.
 //!
 //! vLLM's children survive a kill of their parent, and abreast cannot clean up after its own `kill -9`. The supervisor
-//! adopts every orphan below it, and ends them all when its standard input closes, for whatever reason.
+//! adopts every orphan below it, and ends them all when its standard input closes, for whatever reason. A container's
+//! processes may be a daemon's children, so it is stopped through its client.
 
 use std::io::Read;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -11,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group};
 
+use super::container::ContainerHandle;
 use crate::machine;
 
 /// The first argument that makes this program a supervisor, and its process name, which `pkill abreast` does not match.
@@ -19,9 +21,10 @@ pub const NAME: &str = "engine-keeper";
 const GRACE_PERIOD: Duration = Duration::from_secs(3);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-/// Takes the CPUs as a comma-separated list, then the engine's command. Exits as the engine did.
+/// Takes the CPUs as a comma-separated list, the container or an empty word, and then the engine's command. Exits as the
+/// engine did.
 pub fn main(args: &[String]) -> u8 {
-    let [cpus, program, args @ ..] = args else { return 2 };
+    let [cpus, container, program, args @ ..] = args else { return 2 };
     let interrupt = crate::interrupt::Interrupt::install();
     machine::become_supervisor(NAME, &cpus.split(',').filter_map(|cpu| cpu.parse().ok()).collect::<Vec<usize>>());
     let mut command = Command::new(program);
@@ -48,7 +51,12 @@ pub fn main(args: &[String]) -> u8 {
             break ended;
         }
     };
+    let remaining = ContainerHandle::from_word(container).filter(|container| !container.remove());
     stop_all(Pid::from_child(&engine));
+    // Its client may have created it just after the first attempt.
+    if let Some(container) = remaining.filter(|_| status.is_none()) {
+        container.remove();
+    }
     status.map_or(0, |status| status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
 }
 

@@ -11,6 +11,8 @@ const SEARCH_INTERVAL: Nanos = Nanos::secs(5);
 pub enum ProcessTree {
     /// The descendants of an engine's supervisor.
     Below(u32),
+    /// A container's first process, and its descendants.
+    From(u32),
     /// The processes that listen on a loopback port, and their descendants.
     Listening { host: String, port: u16, found: Vec<Process>, searched: Nanos },
 }
@@ -24,6 +26,7 @@ impl ProcessTree {
     pub fn pids(&mut self) -> Vec<u32> {
         match self {
             ProcessTree::Below(supervisor) => descendants(*supervisor),
+            ProcessTree::From(first) => with_descendants(*first),
             ProcessTree::Listening { host, port, found, searched } => {
                 found.retain(|process| process.is_visible());
                 if found.is_empty() && monotonic() - *searched > SEARCH_INTERVAL {

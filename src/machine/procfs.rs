@@ -53,6 +53,25 @@ impl Process {
         Path::new(&format!("/proc/{}", self.0)).exists()
     }
 
+    /// The CPUs that it may run on.
+    pub fn allowed_cpus(self) -> Option<Vec<usize>> {
+        let status = read_to_string(format!("/proc/{}/status", self.0)).ok()?;
+        let list = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?;
+        let mut cpus = Vec::new();
+        for range in list.trim().split(',') {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            cpus.extend(first.parse::<usize>().ok()?..=last.parse().ok()?);
+        }
+        Some(cpus)
+    }
+
+    /// Whether it runs in the container with this id, which is in the paths of its control group or of its mounts.
+    pub fn is_in_container(self, id: &str) -> bool {
+        let has_id =
+            |file: &&str| read_to_string(format!("/proc/{}/{file}", self.0)).is_ok_and(|text| text.contains(id));
+        !id.is_empty() && ["cgroup", "mountinfo"].iter().any(has_id)
+    }
+
     fn holds_any(self, sockets: &[PathBuf]) -> bool {
         self.open_files().any(|target| sockets.contains(&target))
     }

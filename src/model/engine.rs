@@ -66,6 +66,9 @@ pub struct EntryRecord {
     /// It was sent an API key.
     pub is_authenticated: bool,
     pub model: Option<String>,
+    pub image: Option<String>,
+    pub container: Option<ContainerRuntime>,
+    pub container_args: Vec<String>,
     pub command: Option<Vec<String>>,
     pub args: Vec<String>,
     /// Only settings have their values here.
@@ -79,9 +82,29 @@ pub struct EntryRecord {
     pub disclosure: BTreeMap<String, String>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ContainerRuntime {
+    Docker,
+    Podman,
+}
+
+impl ContainerRuntime {
+    /// In order of preference.
+    pub const ALL: [ContainerRuntime; 2] = [ContainerRuntime::Docker, ContainerRuntime::Podman];
+
+    pub fn program(self) -> &'static str {
+        match self {
+            ContainerRuntime::Docker => "docker",
+            ContainerRuntime::Podman => "podman",
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct LaunchRecord {
+    /// In a container, the command inside it.
     pub command: Vec<String>,
     /// Only settings have their values here.
     pub env: BTreeMap<String, String>,

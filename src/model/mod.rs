@@ -22,7 +22,7 @@ mod span;
 pub use build::{BuildRecord, GpuUse, HandicapRecord, Presence};
 pub use content::{ContentId, Tokens, mix};
 pub use coverage::{Coverage, FOLDER_VARIABLE, Found, Links, Means, Missed};
-pub use engine::{Capacity, EngineRecord, EntryRecord, KvPool, LaunchRecord, Published, Trial};
+pub use engine::{Capacity, ContainerRuntime, EngineRecord, EntryRecord, KvPool, LaunchRecord, Published, Trial};
 pub use guide::{Cache, ErrorKind, Guide, KnownError, Reuse};
 pub use hardware::{Gpu, Hardware, WallClock};
 pub use manifest::{

@@ -6,6 +6,7 @@
 
 mod attribute;
 mod collect;
+mod container;
 mod coverage;
 mod environment;
 mod files;
@@ -19,6 +20,7 @@ mod ring;
 mod table;
 
 pub use collect::{ProbeResults, collect};
+pub use container::prepare_for_container;
 pub use folders::{TempProbeFolder, folder_for_port, folder_for_this_process, folder_of_engine_at, is_in_use};
 pub use manifest::check_folder;
 pub use native::answer_preloaded_library;

@@ -1,8 +1,9 @@
 //! One engine's probes during a run. They are added at its launch or by `abreast probe`, and read after each pass.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::context::RunContext;
+use crate::engines::container::Container;
 use crate::engines::{Deployment, Identity, LaunchCommand, LineupEntry};
 use crate::error::Result;
 use crate::model::{Coverage, EngineRecord, Span};
@@ -26,12 +27,26 @@ pub enum Probing {
 
 impl Probing {
     /// Adds the probes to a command that is about to be started.
-    pub fn add_to(entry: &LineupEntry, command: &mut LaunchCommand) -> Result<Probing> {
+    pub fn add_to(
+        entry: &LineupEntry,
+        command: &mut LaunchCommand,
+        container: Option<&mut Container>,
+    ) -> Result<Probing> {
         let probes = entry.kind.as_ref().and_then(|kind| kind.probes.as_ref());
         let Some(probes) = probes.filter(|_| entry.probe_dir.is_none()) else { return Ok(Probing::Off) };
         let folder = TempProbeFolder::create()?;
-        let setup = probe::prepare(probes, &command.program, &command.env, folder.path(), entry.source.as_deref())?;
-        command.env.extend(setup.env);
+        let source = entry.source.as_deref();
+        let env = match container {
+            None => probe::prepare(probes, &command.program, &command.env, folder.path(), source)?.env,
+            Some(container) => {
+                let can_run = |program: &Path| container.can_run(program);
+                let needed = probe::prepare_for_container(probes, command.whole_env(), folder.path(), source, can_run)?;
+                needed.writable.iter().for_each(|path| container.mount_writable(path));
+                needed.read_only.iter().for_each(|path| container.mount_read_only(path));
+                needed.env
+            }
+        };
+        command.env.extend(env);
         Ok(Probing::Launched(folder))
     }
 

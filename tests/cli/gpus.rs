@@ -16,12 +16,17 @@ const ENGINE: &str = r#"
     exec "$@"
 "#;
 
-/// With the library, and `l.toml`: these keys, and engines `a` and `b` with a key each.
-fn machine(keys: &str, [of_a, of_b]: [&str; 2]) -> Scratch {
-    let scratch = Scratch::new().with_workload();
+/// Compiles the stand-in into the scratch folder, which a command then needs in `LD_LIBRARY_PATH`.
+pub fn build_nvml(scratch: &Scratch) {
     let mut compiler = Command::new("cc");
     compiler.args(["-shared", "-fPIC", "-o"]).arg(scratch.path("libnvidia-ml.so.1"));
     Output::of(compiler.arg(project_path("tests/fixtures/standins/nvml.c"))).exits(0);
+}
+
+/// With the library, and `l.toml`: these keys, and engines `a` and `b` with a key each.
+fn machine(keys: &str, [of_a, of_b]: [&str; 2]) -> Scratch {
+    let scratch = Scratch::new().with_workload();
+    build_nvml(&scratch);
     scratch.write("engine", ENGINE);
     let args = "[['mock', '--ttft', '1ms', '--tpot', '1ms'], ['--port', '{port}']]";
     scratch.write("kind.toml", format!("[launch]\ncommand = ['sh', 'engine', '{BINARY}']\nargs = {args}"));

@@ -5,6 +5,7 @@
 
 mod analyses;
 mod compare;
+mod containers;
 mod diagnosis;
 mod doctor;
 mod encodings;

@@ -47,8 +47,7 @@ impl<'a> Observation<'a> {
         if let Some(launched) = launched {
             observation.log = Some(&launched.log);
             observation.command = Some(launched.command.words());
-            observation.environment = Process(launched.supervisor_pid).environment().unwrap_or_default();
-            observation.environment.extend(launched.command.env.clone());
+            observation.environment = launched.command.whole_env();
         }
         let is_engine = |process: &Process| {
             let command = process.command().map(|words| without_folders(&words));
@@ -56,7 +55,7 @@ impl<'a> Observation<'a> {
         };
         let address = &identity.http.address;
         let candidates = match launched {
-            Some(launched) => machine::descendants(launched.supervisor_pid).into_iter().map(Process).collect(),
+            Some(launched) => launched.pids.iter().copied().map(Process).collect(),
             None if address.is_loopback() && rules.process.is_some() => {
                 machine::listeners(address.host(), address.port())
             }

@@ -22,7 +22,11 @@ pub fn of(entry: &LineupEntry) -> EntryRecord {
     };
     let Deployment::Launched(launch) = &entry.deployment else { return EntryRecord { is_attached: true, ..record } };
     let settings = KnownSettings::of(&entry.kind.clone().unwrap_or_default());
+    let container = launch.container.as_ref();
     EntryRecord {
+        image: container.map(|container| container.image.clone()),
+        container: container.and_then(|container| container.runtime),
+        container_args: container.map(|container| settings.redact_command(&container.args)).unwrap_or_default(),
         command: launch.command.as_deref().map(|command| settings.redact_command(command)),
         args: settings.redact_command(&launch.args),
         env: settings.redact_env(&launch.env),

@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::placement::{self, Placement};
 use super::{entry_record, gpu_memory};
+use crate::engines::container;
 use crate::engines::{
     self, Deployment, EngineProcess, Http, Identity, KnownSettings, LaunchCommand, LaunchInfo, LaunchSettings,
     LineupEntry, RequestEncoder, Vocabulary,
@@ -38,6 +40,8 @@ pub struct EngineHandle {
     pub(super) encoders: HashMap<String, Arc<RequestEncoder>>,
     /// With the command that it was launched from, before its port was filled in.
     running: Option<(LaunchCommand, EngineProcess)>,
+    /// Of its current launch.
+    placement: Placement,
     /// From before its last launch, until the wait for that memory.
     gpu_memory_before: Option<MemoryUsed>,
     /// Its record is from before the run was resumed, and the engine must still match it.
@@ -67,6 +71,7 @@ impl EngineHandle {
             vocabulary: None,
             encoders: HashMap::new(),
             running: None,
+            placement: Placement::default(),
             gpu_memory_before: None,
             is_resumed: false,
         }
@@ -161,11 +166,11 @@ impl EngineHandle {
     fn processes(&self, identity: &Identity, context: &RunContext) -> Option<ProcessTree> {
         let address = &identity.http.address;
         match &self.running {
-            Some((_, running)) => Some(ProcessTree::Below(running.supervisor_pid())),
-            None if self.launch_settings().is_none() && address.is_loopback() && context.gpus.is_some() => {
+            Some(_) if self.placement.processes.is_some() => self.placement.processes.clone(),
+            _ if self.is_up() && address.is_loopback() && context.gpus.is_some() => {
                 Some(ProcessTree::listening_at(address.host(), address.port()))
             }
-            None => None,
+            _ => None,
         }
     }
 
@@ -198,7 +203,7 @@ impl EngineHandle {
             simulated: kind.simulated,
             guide: kind.guide(),
             url: http.address.to_string(),
-            cpus: self.launch_settings().and_then(|launch_settings| launch_settings.cpus.clone()),
+            cpus: self.placement.cpus.clone(),
             is_local: http.address.is_loopback(),
             model,
             facts,
@@ -219,24 +224,27 @@ impl EngineHandle {
         probe: bool,
         context: &RunContext,
     ) -> Result<(engines::Address, LaunchInfo)> {
-        command.find_program()?;
+        let mut tried = command.clone();
+        let mut container = placement::prepare(&self.entry, &mut tried, launch_settings, context)?;
         let kind = self.entry.kind.clone().unwrap_or_default();
         let settings = KnownSettings::of(&kind);
         let log = context.folder.log_path(self.number, &self.record.name)?;
         context.progress.say(&format!("Starting {} (its log is {})", self.record.name, log.display()));
         self.gpu_memory_before = context.gpus.as_ref().map(|gpus| gpus.memory_used());
-        let mut tried = command.clone();
-        self.probing = if probe { Probing::add_to(&self.entry, &mut tried)? } else { Probing::Off };
+        self.probing = if probe { Probing::add_to(&self.entry, &mut tried, container.as_mut())? } else { Probing::Off };
         // An optional flag that this version of the engine refuses is removed, and the launch is tried again.
         let (running, ready_after_ns) = loop {
-            let mut running = EngineProcess::start(&tried, &settings, launch_settings.cpus.as_deref(), &log)?;
+            let cpus = launch_settings.cpus.as_deref();
+            let mut running = EngineProcess::start(&tried, container.as_ref(), &settings, cpus, &log)?;
             let http = Http::new(running.address.clone(), self.entry.key.as_deref())?;
             match running.wait_until_ready(&http, kind.ready_path(), launch_settings.ready_timeout, context.interrupt) {
                 Ok(waited) => break (running, waited),
                 Err(error) => {
                     let is_optional = |flag: &String| kind.launch.iter().any(|launch| launch.optional.contains(flag));
                     let is_refused = |flag: &String| is_optional(flag) && running.refused_flag(flag);
-                    let Some(position) = tried.args.iter().position(is_refused) else { return Err(error) };
+                    let Some(position) = tried.args.iter().position(is_refused) else {
+                        return Err(container::with_image_help(error, &tried));
+                    };
                     tried.args.remove(position);
                 }
             }
@@ -251,8 +259,10 @@ impl EngineHandle {
             ..LaunchRecord::default()
         });
         self.record.env_settings = Some(settings.patterns);
-        let supervisor_pid = running.supervisor_pid();
-        let started = LaunchInfo { command: running.command.clone(), log: running.log_head(), supervisor_pid };
+        let (placement, started) = Placement::find(&running, launch_settings, container.as_ref());
+        let caveat = placement.caveat(&self.record.name, launch_settings);
+        self.caveats.extend(caveat.filter(|_| self.record.launches.len() == 1));
+        self.placement = placement;
         let address = running.address.clone();
         self.running = Some((command, running));
         self.has_played = false;

@@ -73,7 +73,9 @@ impl LineupText {
 
     fn launched(&mut self, engine: &EngineRecord, entry: &EntryRecord, paths: &mut LocalPaths) -> Keys {
         let mut command = Vec::new();
-        if let Some((program, words)) = entry.command.as_deref().and_then(<[String]>::split_first) {
+        if entry.image.is_some() {
+            command = entry.command.clone().unwrap_or_default();
+        } else if let Some((program, words)) = entry.command.as_deref().and_then(<[String]>::split_first) {
             let program = if program.contains('/') { paths.name(program) } else { program.clone() };
             self.programs.extend((!program.contains('/')).then(|| program.clone()));
             command = [vec![program], paths.in_words(words)].concat();
@@ -88,6 +90,9 @@ impl LineupText {
         }
         given([
             ("model", json!(model)),
+            ("image", json!(entry.image)),
+            ("container", json!(entry.container)),
+            ("container_args", json!(paths.in_words(&entry.container_args))),
             ("command", json!(command)),
             ("args", json!(paths.in_words(&entry.args))),
             ("env", json!(env)),
