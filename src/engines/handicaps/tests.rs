@@ -66,6 +66,15 @@ fn layers_left_on_the_cpu_are_a_handicap_and_make_its_instructions_matter() {
 }
 
 #[test]
+fn experts_that_fitting_moved_to_the_cpu_are_a_handicap_though_every_layer_is_offloaded() {
+    for (overflowing, is_handicap) in [(&[" 7"][..], true), (&[" 1", "12"], true), (&[" 1", " 0"], false)] {
+        let line = |count| format!("fit:   - CUDA0 (A card): 16 layers ({count} overflowing),  22000 MiB used\n");
+        let log = overflowing.iter().map(line).collect::<String>() + "offloaded 33/33 layers to GPU\n";
+        assert_eq!(present(&llama("", CUDA, &log)).contains(&"leaves layers on the CPU"), is_handicap, "{log}");
+    }
+}
+
+#[test]
 fn a_bf16_cache_is_a_handicap_with_cuda_only() {
     let cuda = llama("-ngl all -ctk bf16", CUDA, "");
     assert!(matches!(present(&cuda)[..], [phrase] if phrase.contains("BF16")), "{cuda:?}");
