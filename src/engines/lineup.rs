@@ -37,6 +37,8 @@ pub struct LineupFile {
     exclusive: Option<bool>,
     /// The memory bandwidth of the device, in GB/s, which sets a ceiling on one user's speed.
     memory_bandwidth_gb_s: Option<f64>,
+    /// The price of one engine's machine for an hour, in any currency, which gives the cost of a million tokens.
+    price_per_hour: Option<f64>,
     /// Published figures, to show beside the measured ones.
     #[serde(default)]
     published: Vec<Published>,
@@ -81,6 +83,8 @@ struct EngineTable {
     source: Option<PathBuf>,
     /// The folder that it was given as `abreast probe --dir`, if it runs under that.
     probe_dir: Option<PathBuf>,
+    /// The price of its machine for an hour, in place of the lineup's.
+    price_per_hour: Option<f64>,
     /// Facts that abreast cannot see, such as a remote machine's `gpu` or its `kv_tokens`.
     #[serde(default)]
     disclosure: BTreeMap<String, StringOrNumber>,
@@ -110,6 +114,7 @@ pub struct Lineup {
     pub kv_pool: KvPool,
     pub exclusive: Option<bool>,
     pub memory_bandwidth_gb_s: Option<f64>,
+    pub price_per_hour: Option<f64>,
     pub published: Vec<Published>,
     pub entries: Vec<LineupEntry>,
     /// For each `[[engine]]` with `vary`, the names of its entries.
@@ -126,6 +131,7 @@ pub struct LineupEntry {
     pub key: Option<String>,
     pub source: Option<PathBuf>,
     pub probe_dir: Option<PathBuf>,
+    pub price_per_hour: Option<f64>,
     pub disclosure: BTreeMap<String, String>,
     pub varied_from: Option<Arc<VariedEntry>>,
 }
@@ -177,6 +183,7 @@ impl Lineup {
                 key: key.clone(),
                 source: None,
                 probe_dir: None,
+                price_per_hour: None,
                 disclosure: BTreeMap::new(),
                 varied_from: None,
             })
@@ -213,8 +220,18 @@ impl Lineup {
         if file.memory_bandwidth_gb_s.is_some_and(|bandwidth| !(1e-3..1e9).contains(&bandwidth)) {
             return Err(document.error_at("memory_bandwidth_gb_s", "give the bandwidth in GB/s, as in 3350"));
         }
+        let price_per_hour = checked_price(file.price_per_hour, &document, "price_per_hour")?;
         let LineupFile { kv_tokens, kv_pool, exclusive, memory_bandwidth_gb_s, published, .. } = file;
-        Ok(Lineup { kv_tokens, kv_pool, exclusive, memory_bandwidth_gb_s, published, entries, matrices })
+        Ok(Lineup {
+            kv_tokens,
+            kv_pool,
+            exclusive,
+            memory_bandwidth_gb_s,
+            price_per_hour,
+            published,
+            entries,
+            matrices,
+        })
     }
 }
 
@@ -274,6 +291,7 @@ impl EngineTable {
             key: key.map_err(|why| error_at("api_key_env", why))?,
             source: self.source.as_deref().map(|path| path_at("source", path)),
             probe_dir: self.probe_dir.as_deref().map(|path| path_at("probe_dir", path)),
+            price_per_hour: checked_price(self.price_per_hour, document, &format!("{table}.price_per_hour"))?,
             disclosure: self.disclosure.iter().map(|(fact, value)| (fact.clone(), value.text())).collect(),
             varied_from: None,
         })
@@ -393,6 +411,13 @@ impl EngineTable {
             _ => Ok(Some(model.clone())),
         }
     }
+}
+
+fn checked_price(price: Option<f64>, document: &Document, key: &str) -> Result<Option<f64>> {
+    if price.is_some_and(|price| !(1e-9..1e12).contains(&price)) {
+        return Err(document.error_at(key, "give the price of one hour as a number above 0, as in 2.49"));
+    }
+    Ok(price)
 }
 
 fn find_kind(name: &str, document: &Document, key: &str) -> Result<Arc<Kind>> {

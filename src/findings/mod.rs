@@ -5,10 +5,12 @@ pub mod capacity;
 pub mod choice;
 pub mod cold_start;
 pub mod compare;
+pub mod cost;
 pub mod depth;
 pub mod diagnosis;
 pub mod drift;
 mod edges;
+pub mod energy;
 mod engine_level;
 pub mod exhaustion;
 pub mod explanation;
@@ -64,6 +66,7 @@ pub struct Findings {
 struct Memo {
     capacity: OnceLock<Vec<capacity::SloCapacity>>,
     cold_start: OnceLock<Vec<cold_start::ColdStart>>,
+    costs: OnceLock<cost::Costs>,
     depth: OnceLock<Vec<depth::Depth>>,
     diagnoses: OnceLock<Vec<diagnosis::Diagnosis>>,
     drift: OnceLock<Vec<drift::Drift>>,
@@ -107,6 +110,10 @@ impl Findings {
 
     pub fn cold_start(&self) -> &[cold_start::ColdStart] {
         self.memo.cold_start.get_or_init(|| cold_start::find(&self.run))
+    }
+
+    pub fn costs(&self) -> &cost::Costs {
+        self.memo.costs.get_or_init(|| cost::find(&self.run, self.results(), self.capacity()))
     }
 
     pub fn depth(&self) -> &[depth::Depth] {

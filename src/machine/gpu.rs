@@ -19,6 +19,8 @@ pub struct GpuSample {
     pub usage: Option<f64>,
     pub memory_bytes: Option<f64>,
     pub watts: Option<f64>,
+    /// Since its driver was loaded. GPUs before Volta do not count it.
+    pub joules: Option<f64>,
     pub celsius: Option<f64>,
     /// Slowed down for heat or by its power supply.
     pub throttled: Option<bool>,
@@ -103,6 +105,7 @@ impl Gpus {
             usage: device.utilization_rates().ok().map(|rates| f64::from(rates.gpu) / 100.0),
             memory_bytes: device.memory_info().ok().map(|memory| memory.used as f64),
             watts: device.power_usage().ok().map(|milliwatts| f64::from(milliwatts) / 1e3),
+            joules: device.total_energy_consumption().ok().map(|millijoules| millijoules as f64 / 1e3),
             celsius: device.temperature(TemperatureSensor::Gpu).ok().map(f64::from),
             throttled: device.current_throttle_reasons().ok().map(|reasons| reasons.intersects(slowdowns)),
         };

@@ -5,6 +5,7 @@ mod gpu;
 mod gpu_use;
 mod process_tree;
 mod procfs;
+mod rapl;
 mod resources;
 #[cfg_attr(target_os = "linux", path = "linux.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "fallback.rs")]
@@ -19,6 +20,7 @@ pub use gpu::Gpus;
 pub use gpu_use::{MemoryUsed, VISIBLE_DEVICES, unreleased_memory, visible_gpus};
 pub use process_tree::ProcessTree;
 pub use procfs::{Process, cpu_flags, listeners};
+pub use rapl::CpuPackages;
 pub use resources::ResourceUsage;
 pub use system::{
     allowed_cpus, become_supervisor, clock_source, descendants, die_with_parent, local_ports, prefer_prompt_wakeups,

@@ -79,6 +79,8 @@ pub struct EntryRecord {
     pub ready_timeout_ns: Option<Nanos>,
     pub source: Option<String>,
     pub probe_dir: Option<String>,
+    /// In place of the lineup's.
+    pub price_per_hour: Option<f64>,
     pub disclosure: BTreeMap<String, String>,
 }
 

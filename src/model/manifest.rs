@@ -68,6 +68,7 @@ pub struct About {
     pub kv_tokens: Option<Tokens>,
     pub kv_pool: KvPool,
     pub memory_bandwidth_gb_s: Option<f64>,
+    pub price_per_hour: Option<f64>,
     pub published: Vec<Published>,
     /// For each `[[engine]]` with `vary`, the names of the engines that it expanded to.
     pub matrices: Vec<Vec<String>>,

@@ -33,6 +33,9 @@ pub enum Metric {
     GpuWatts,
     GpuCelsius,
     GpuThrottled,
+    GpuJoules,
+    /// Of all CPU packages of the machine, whatever ran on them.
+    CpuJoules,
 }
 
 impl Metric {

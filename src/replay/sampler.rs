@@ -10,7 +10,7 @@ use super::event_queue::EventSender;
 use super::events::{JournalEvent, MetricSeries, Scrape};
 use crate::engines::kind::Metrics;
 use crate::engines::{Http, Identity, path_for};
-use crate::machine::{self, Gpus, ProcessTree};
+use crate::machine::{self, CpuPackages, Gpus, ProcessTree};
 use crate::model::{ContentId, Metric};
 use crate::time::{Epoch, Nanos};
 use crate::wire::prometheus;
@@ -77,6 +77,14 @@ impl Sampler {
         })
     }
 
+    /// Of the energy that this machine's CPUs use. None where that cannot be read.
+    pub fn of_cpu_energy(engine: u32, interval: Nanos, epoch: Epoch, event_sender: EventSender) -> Option<Sampler> {
+        let mut packages = CpuPackages::open()?;
+        Some(Sampler::start(engine, interval.min(CpuPackages::MAX_INTERVAL), epoch, event_sender, move || {
+            Some(vec![(sampled(Metric::CpuJoules, "rapl:package_energy", "{}"), packages.joules()?)])
+        }))
+    }
+
     /// `read` gives None when there will never be anything to read.
     fn start(
         engine: u32,
@@ -137,7 +145,7 @@ fn sampled(name: Metric, source: &str, labels: &str) -> MetricSeries {
         name: Some(name),
         source_name: source.into(),
         labels: labels.into(),
-        is_counter: name == Metric::CpuSeconds,
+        is_counter: matches!(name, Metric::CpuSeconds | Metric::GpuJoules | Metric::CpuJoules),
     }
 }
 
@@ -149,6 +157,7 @@ pub fn of_gpus(gpus: &Gpus, pids: &[u32]) -> SeriesValues {
             (Metric::GpuUsage, "nvml:utilization", gpu.usage),
             (Metric::GpuMemoryBytes, "nvml:memory_used", gpu.memory_bytes),
             (Metric::GpuWatts, "nvml:power", gpu.watts),
+            (Metric::GpuJoules, "nvml:energy", gpu.joules),
             (Metric::GpuCelsius, "nvml:temperature", gpu.celsius),
             (Metric::GpuThrottled, "nvml:throttled", gpu.throttled.map(|throttled| u8::from(throttled).into())),
         ];

@@ -38,6 +38,8 @@ impl Serialize for Summary<'_> {
         summary.serialize_entry("cold_start", findings.cold_start())?;
         summary.serialize_entry("ranking", findings.ranking())?;
         summary.serialize_entry("capacity", findings.capacity())?;
+        summary.serialize_entry("cost", &findings.costs().levels)?;
+        summary.serialize_entry("cost_at_slo", &findings.costs().at_slo)?;
         summary.serialize_entry("drift", findings.drift())?;
         summary.serialize_entry("fairness", &fairness::describe(findings.fairness(), manifest))?;
         summary.serialize_entry("disclosure", &disclosure::describe(&findings.run, findings.results()))?;

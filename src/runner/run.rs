@@ -146,6 +146,7 @@ impl Runner {
             hardware: Hardware::read(gpus.as_deref()),
             kv_tokens: lineup.kv_tokens,
             kv_pool: lineup.kv_pool,
+            price_per_hour: lineup.price_per_hour,
             memory_bandwidth_gb_s: lineup.memory_bandwidth_gb_s,
             published: lineup.published.clone(),
             matrices: lineup.matrices.clone(),

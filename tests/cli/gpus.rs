@@ -24,7 +24,7 @@ pub fn build_nvml(scratch: &Scratch) {
 }
 
 /// With the library, and `l.toml`: these keys, and engines `a` and `b` with a key each.
-fn machine(keys: &str, [of_a, of_b]: [&str; 2]) -> Scratch {
+pub fn machine(keys: &str, [of_a, of_b]: [&str; 2]) -> Scratch {
     let scratch = Scratch::new().with_workload();
     build_nvml(&scratch);
     scratch.write("engine", ENGINE);
@@ -35,7 +35,7 @@ fn machine(keys: &str, [of_a, of_b]: [&str; 2]) -> Scratch {
     scratch
 }
 
-fn run(scratch: &Scratch, line: &str) -> Output {
+pub fn run(scratch: &Scratch, line: &str) -> Output {
     Output::of(scratch.command(line).env("LD_LIBRARY_PATH", scratch.path("")).env_remove("CUDA_VISIBLE_DEVICES"))
 }
 

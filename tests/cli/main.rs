@@ -6,6 +6,7 @@
 mod analyses;
 mod compare;
 mod containers;
+mod cost;
 mod diagnosis;
 mod doctor;
 mod encodings;

@@ -2,6 +2,7 @@
 
 mod claims;
 mod conditions;
+mod cost;
 mod coverage;
 mod gates;
 mod queue;

@@ -12,7 +12,7 @@ use crate::report::wording::fairness::unfairness;
 use crate::text::{counted, listed};
 
 /// A study's verdict, and then its evidence.
-const QUESTIONS_OF_A_STUDY: [Question; 10] = [
+const QUESTIONS_OF_A_STUDY: [Question; 11] = [
     Question::Choice,
     Question::Scaling,
     Question::Greedy,
@@ -23,12 +23,13 @@ const QUESTIONS_OF_A_STUDY: [Question; 10] = [
     Question::ColdStart,
     Question::Ranking,
     Question::Capacity,
+    Question::Cost,
 ];
 
 /// What a plain run prints before its figures, and after them. Its report has the other answers.
 const VERDICT_OF_A_RUN: [Question; 3] = [Question::Ranking, Question::Capacity, Question::Scaling];
-const OTHER_QUESTIONS_OF_A_RUN: [Question; 4] =
-    [Question::Greedy, Question::Reuse, Question::Exhaustion, Question::Depth];
+const OTHER_QUESTIONS_OF_A_RUN: [Question; 5] =
+    [Question::Cost, Question::Greedy, Question::Reuse, Question::Exhaustion, Question::Depth];
 
 const MAX_NAMED_ENGINES: usize = 4;
 

@@ -1,6 +1,7 @@
 //! The sections of a run's report, with their charts and tables. They choose and arrange findings, and find nothing.
 
 mod cache;
+mod cost;
 pub mod extras;
 mod input;
 mod latency;
@@ -82,6 +83,7 @@ fn sections(source: ReportInput) -> Vec<Section> {
         asked("cold-start", "Cold start", Question::ColdStart, extras::cold_start(source)),
         asked("settings", "Settings", Question::Ranking, extras::ranking(source)),
         asked("capacity", "Capacity", Question::Capacity, extras::capacity(source)),
+        asked("cost", "Cost", Question::Cost, Vec::new()),
         plain("latency", "Latency", "How are the latencies distributed?", latency::blocks(source)),
         plain("slowest", "Slowest", "Why were the slowest requests slow?", requests::slowest(source)),
         plain("diagnoses", "What to try", "What held the engines back?", Vec::from_iter(notes::diagnoses(findings))),

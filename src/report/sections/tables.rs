@@ -30,6 +30,7 @@ pub fn of(question: Question, findings: &Findings) -> Vec<Table> {
         Question::ColdStart => vec![cold_start(findings)],
         Question::Ranking => findings.ranking().iter().map(|found| ranking(run, found)).collect(),
         Question::Capacity => vec![capacity(run, findings)],
+        Question::Cost => vec![super::cost::table(findings)],
         Question::Choice => Vec::new(),
     };
     tables.into_iter().filter(|table| !table.rows.is_empty()).collect()

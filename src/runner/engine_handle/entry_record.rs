@@ -17,6 +17,7 @@ pub fn of(entry: &LineupEntry) -> EntryRecord {
         model: entry.model.clone(),
         source: entry.source.as_ref().map(text),
         probe_dir: entry.probe_dir.as_ref().map(text),
+        price_per_hour: entry.price_per_hour,
         disclosure: entry.disclosure.clone(),
         ..EntryRecord::default()
     };

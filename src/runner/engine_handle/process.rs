@@ -160,6 +160,9 @@ impl EngineHandle {
                 Sampler::of_processes(engine, processes, gpus.clone(), interval, *epoch, event_sender.clone());
             self.samplers.push(sampler);
         }
+        if identity.http.address.is_loopback() && !identity.kind.simulated {
+            self.samplers.extend(Sampler::of_cpu_energy(engine, interval, *epoch, event_sender.clone()));
+        }
     }
 
     /// None if they cannot be seen, or have nothing to show: of an attached engine only the GPUs are read.

@@ -37,6 +37,7 @@ pub fn file(run: &Run, paths: &mut LocalPaths) -> LineupText {
         ("kv_pool", json!(Some(kv_pool).filter(|pool| *pool != KvPool::default()))),
         ("exclusive", json!(manifest.exclusive)),
         ("memory_bandwidth_gb_s", json!(manifest.memory_bandwidth_gb_s)),
+        ("price_per_hour", json!(manifest.price_per_hour)),
         ("published", json!(manifest.published)),
     ]);
     lineup.text = toml_text::file(&keys, "engine", &engines);
@@ -58,6 +59,7 @@ impl LineupText {
         keys.extend(given([
             ("source", json!(entry.source.map(|folder| paths.name(&folder)))),
             ("probe_dir", json!(entry.probe_dir.map(|folder| paths.name(&folder)))),
+            ("price_per_hour", json!(entry.price_per_hour)),
             ("disclosure", json!(disclosure)),
         ]));
         keys

@@ -2,6 +2,7 @@
 
 mod choice;
 mod contest;
+mod cost;
 mod crossings;
 mod exhaustion;
 mod extras;
@@ -29,11 +30,12 @@ pub enum Question {
     ColdStart,
     Ranking,
     Capacity,
+    Cost,
     Choice,
 }
 
 impl Question {
-    pub const ALL: [Question; 10] = [
+    pub const ALL: [Question; 11] = [
         Question::Scaling,
         Question::Greedy,
         Question::Reuse,
@@ -43,6 +45,7 @@ impl Question {
         Question::ColdStart,
         Question::Ranking,
         Question::Capacity,
+        Question::Cost,
         Question::Choice,
     ];
 
@@ -67,6 +70,7 @@ impl Question {
             Question::ColdStart => extras::cold_start,
             Question::Ranking => ranking::write,
             Question::Capacity => extras::capacity,
+            Question::Cost => cost::write,
             Question::Choice => choice::write,
         };
         let mut writer = AnswerWriter::new(findings, self.title(findings));
@@ -92,6 +96,7 @@ impl Question {
             Question::ColdStart => "How long does a cold start take?",
             Question::Ranking => "Which settings are best?",
             Question::Capacity => "How much load meets the SLO?",
+            Question::Cost => "What does a token cost?",
             Question::Choice => "So which one?",
         }
     }
