@@ -11,6 +11,7 @@ if sys.version_info[:2] < (3, 10):  # noqa: UP036
     sys.exit("error: this needs Python 3.10 or later.\n  fix: put a newer python3 first on PATH")
 
 import benchmarks
+import gpu_bundle
 import linters
 import packages
 import peers
@@ -24,6 +25,7 @@ COMMANDS = {
     "quickstart": quickstart.main,
     "test": testing.main,
     "test-slow": slow.main,
+    "test-gpu": gpu_bundle.main,
     "bench": peers.main,
     "measure": benchmarks.main,
     "linters": linters.main,
