@@ -26,7 +26,7 @@ STAGES: dict[str, Callable[[Session], None]] = {
     "layers": gpu_stages.layers,
 }
 # These keep their work when their time is up, and go on from it.
-RESUMABLE = ("build", "study")
+RESUMABLE = ("build", "model", "study")
 MAX_TURNS = 10
 RUN_AGAIN = 75
 
@@ -86,7 +86,9 @@ def main() -> int:
         results = [result for result in session.results if result["stage"] == stage]
         (session.work / f"{stage}.json").write_text(json.dumps(results, indent=1))
     statuses = [result["status"] for result in session.results]
-    counts = [f"{statuses.count(status)} {status.lower()}" for status in ("passed", "FAILED", "skipped")]
+    counts = [
+        f"{statuses.count(status)} {status.lower()}" for status in ("passed", "FAILED", "skipped")
+    ]
     print(f"{', '.join(counts)}. The runs and logs are in {session.work}.")
     return int("FAILED" in statuses)
 

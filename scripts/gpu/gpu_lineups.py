@@ -25,7 +25,13 @@ def published_args(kind: str) -> list[str]:
 def entry(name: str, kind: str, program: str | Path, model: Path, args: list[str]) -> str:
     if not Path(program).exists() or not model.exists():
         raise StageError(f"{name} or its model is missing\n  fix: run the stages build and model")
-    keys = {"name": name, "kind": kind, "command": [str(program)], "model": str(model), "args": args}
+    keys = {
+        "name": name,
+        "kind": kind,
+        "command": [str(program)],
+        "model": str(model),
+        "args": args,
+    }
     lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in keys.items())
     return "[[engine]]\n" + "".join(lines)
 
@@ -41,7 +47,10 @@ def engines(session: Session) -> list[str]:
     if not session.vllm:
         return [llama(session)]
     args = published_args("vllm") if session.gpu else VLLM_CPU_ARGS
-    return [llama(session), entry("vllm", "vllm", session.vllm, session.safetensors, args) + VLLM_ENV]
+    return [
+        llama(session),
+        entry("vllm", "vllm", session.vllm, session.safetensors, args) + VLLM_ENV,
+    ]
 
 
 def write(session: Session, entries: list[str]) -> Path:

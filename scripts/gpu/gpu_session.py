@@ -93,6 +93,10 @@ class Session:
         self.stage = stage
         self.deadline = time.monotonic() + STAGE_SECONDS
 
+    def check_time(self) -> None:
+        if time.monotonic() > self.deadline:
+            raise OutOfTimeError
+
     def record(self, status: str, check: str, seen: object) -> None:
         print(f"  {status:<8}{check}: {seen}", flush=True)
         result = {"stage": self.stage, "check": check, "status": status, "seen": str(seen)}

@@ -33,10 +33,11 @@ def build(session: Session) -> None:
 
 
 def model(session: Session) -> None:
-    weights = RandomModel(SHAPES[session.size], BUNDLE / "tokenizer")
+    weights = RandomModel(SHAPES[session.size], BUNDLE / "tokenizer", session.check_time)
     needs_gguf = not session.gguf.exists()
     needs_safetensors = bool(session.vllm) and not any(session.safetensors.glob("*.safetensors"))
     needed = weights.weight_bytes * (needs_gguf + needs_safetensors)
+    needed -= sum(draft.stat().st_size for draft in session.work.rglob("*.draft"))
     if shutil.disk_usage(session.work).free < needed:
         raise StageError(
             f"the model needs {needed / 1e9:.1f} GB in {session.work}\n"

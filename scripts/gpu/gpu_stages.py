@@ -14,7 +14,9 @@ from random_model import SHAPES
 Json = dict[str, Any]
 
 NO_GPU = "needs a GPU"
-SHORT_STUDY = "study --quick --only scaling --set scaling.arrival.users=[1,8] --set scaling.repeats=1"
+SHORT_STUDY = (
+    "study --quick --only scaling --set scaling.arrival.users=[1,8] --set scaling.window.repeats=1"
+)
 STEADY_LOAD = "run --input-len 256 --output-len 64 --concurrency 8 --duration 10s"
 ONE_REQUEST = "run --input-len 64 --output-len 8 --concurrency 1 --num-prompts 1"
 
@@ -29,7 +31,8 @@ class Run:
         return [found for found in self.summary[key] if found["engine"] == engine]
 
     def fairness(self, name: str) -> Json:
-        return next(check for check in self.summary["fairness"] if check["check"] == name)
+        checks: list[Json] = self.summary["fairness"]
+        return next(check for check in checks if check["check"] == name)
 
     @property
     def engines(self) -> list[str]:
@@ -65,7 +68,9 @@ def study(session: Session) -> None:
     for name in ("prompt_tokens", "output_tokens", "kv_size", "precision", "device"):
         if session.vllm:
             found = run.fairness(name)
-            session.check(f"the contest is fair in {name}", found["status"] == "fair", found["detail"])
+            session.check(
+                f"the contest is fair in {name}", found["status"] == "fair", found["detail"]
+            )
         else:
             session.skip(f"the contest is fair in {name}", "needs vLLM")
     if session.gpu:
@@ -95,7 +100,9 @@ def nvml(session: Session) -> None:
     run = abreast(session, STEADY_LOAD, entries)
     turns = run.manifest["mode"], run.manifest["exclusive"]
     session.check("one engine was up at a time", turns == ("alternate", True), turns)
-    session.check("each launch had all memory", not run.manifest["caveats"], run.manifest["caveats"])
+    session.check(
+        "each launch had all memory", not run.manifest["caveats"], run.manifest["caveats"]
+    )
     for engine in run.engines:
         result, cost = run.of("results", engine)[0], run.of("cost", engine)[0]
         found = cost["cost_per_million_output_tokens"]

@@ -5,11 +5,12 @@ Each row of a tensor is a slice of one pool of random numbers, so writing is as 
 
 import json
 import math
+import os
 import random
 import shutil
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ CONTEXT_TOKENS = 32768
 ROPE_BASE = 500000.0
 NORM_EPSILON = 1e-5
 GGUF_ALIGNMENT = 32
+# BF16 and F32.
+GGUF_TYPE_BY_BYTES = {2: 30, 4: 0}
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,11 @@ def gguf_value(value: object) -> tuple[int, bytes]:
 
 
 class RandomModel:
-    def __init__(self, shape: Shape, tokenizer_folder: Path) -> None:
+    def __init__(
+        self, shape: Shape, tokenizer_folder: Path, before_tensor: Callable[[], None]
+    ) -> None:
+        """`before_tensor` may raise an exception to stop the writing."""
+        self.before_tensor = before_tensor
         self.shape = shape
         self.tokenizer_folder = tokenizer_folder
         self.tokenizer = json.loads((tokenizer_folder / "tokenizer.json").read_bytes())
@@ -127,11 +134,15 @@ class RandomModel:
     def weight_bytes(self) -> int:
         return sum(math.prod(each.dimensions) for each in self.tensors) * self.shape.number_bytes
 
+    def number_bytes(self, tensor: Tensor, for_gguf: bool) -> int:
+        """llama.cpp wants its norms in F32."""
+        return 4 if for_gguf and tensor.is_norm else self.shape.number_bytes
+
     def rows(self, tensor: Tensor, for_gguf: bool) -> Iterator[bytes | memoryview]:
-        size = self.shape.number_bytes
+        size = self.number_bytes(tensor, for_gguf)
         if tensor.is_norm:
-            # BF16 is the upper half of an F32. llama.cpp wants its norms in F32.
-            yield struct.pack("<f", 1)[0 if for_gguf else -size :] * tensor.dimensions[0]
+            # BF16 is the upper half of an F32.
+            yield struct.pack("<f", 1)[-size:] * tensor.dimensions[0]
             return
         count, columns = tensor.dimensions
         for row in range(count):
@@ -189,11 +200,11 @@ class RandomModel:
         # Every width is a multiple of the alignment, so tensors need no padding.
         offset = 0
         for tensor in self.tensors:
-            is_bf16 = self.shape.is_bf16 and not tensor.is_norm
+            size = self.number_bytes(tensor, for_gguf=True)
             rank = len(tensor.dimensions)
-            fields = rank, *reversed(tensor.dimensions), 30 if is_bf16 else 0, offset
+            fields = rank, *reversed(tensor.dimensions), GGUF_TYPE_BY_BYTES[size], offset
             header += text(f"{tensor.gguf_name}.weight") + struct.pack(f"<I{rank}QIQ", *fields)
-            offset += math.prod(tensor.dimensions) * (2 if is_bf16 else 4)
+            offset += math.prod(tensor.dimensions) * size
         self.write(path, header + bytes(-len(header) % GGUF_ALIGNMENT), for_gguf=True)
 
     def config(self) -> dict[str, Any]:
@@ -234,10 +245,17 @@ class RandomModel:
         self.write(folder / "model.safetensors", text(padded), for_gguf=False)
 
     def write(self, path: Path, header: bytes, for_gguf: bool) -> None:
-        """The file appears only once it is whole."""
+        """The file appears only once it is whole. An interrupted call is continued."""
         draft = path.with_suffix(".draft")
-        with draft.open("wb", buffering=1 << 24) as file:
+        draft.touch()
+        written = draft.stat().st_size
+        with draft.open("r+b", buffering=1 << 24) as file:
             file.write(header)
             for tensor in self.tensors:
-                file.writelines(self.rows(tensor, for_gguf))
+                size = math.prod(tensor.dimensions) * self.number_bytes(tensor, for_gguf)
+                if file.tell() + size <= written:
+                    file.seek(size, os.SEEK_CUR)
+                else:
+                    self.before_tensor()
+                    file.writelines(self.rows(tensor, for_gguf))
         draft.replace(path)

@@ -89,6 +89,8 @@ def main(arguments: list[str]) -> None:
         return
     # Files keep their times, so an earlier build is not compiled again.
     steps.run(cache, "unpacking it", ["tar", "xf", bundle, "-C", options.out])
-    search = os.pathsep.join([os.environ.get("PATH", ""), str(cache.get(llama_build.CMAKE) / "bin")])
+    search = os.pathsep.join(
+        [os.environ.get("PATH", ""), str(cache.get(llama_build.CMAKE) / "bin")]
+    )
     check = [sys.executable, "-B", str(options.out / NAME / "gpu_check.py"), "--cpu"]
     steps.exec_command([*check, *options.stages], {"PATH": search})

@@ -22,6 +22,13 @@ fn scratch() -> Scratch {
     scratch
 }
 
+fn with_flag(flag: &str) -> Scratch {
+    let scratch = scratch();
+    let keys = format!("[[engine]]\ncontainer_args = ['{flag}']");
+    scratch.write("lineup.toml", scratch.read("lineup.toml").replace("[[engine]]", &keys));
+    scratch
+}
+
 fn podman(args: &[&str]) -> String {
     Output::of(Command::new("podman").args(args)).exits(0).stdout.trim().to_owned()
 }
@@ -60,11 +67,20 @@ fn llama_cpp_serves_from_a_container_whose_own_cpu_and_memory_are_measured() {
 
 #[test]
 #[ignore = "needs Podman; run scripts/test-slow"]
-fn probes_follow_a_request_inside_the_container() {
-    let scratch = scratch();
+fn probes_follow_a_request_inside_a_container_of_another_user() {
+    let scratch = with_flag("--user=1234");
     scratch.ok("trace --lineup lineup.toml --out run");
     assert_eq!(scratch.found("slowest")[0]["evidence"], "probes");
     assert_names(&column(&scratch.table("run/spans.parquet"), "name"), &["llama_decode", "update_slots"]);
+}
+
+#[test]
+#[ignore = "needs Podman; run scripts/test-slow"]
+fn an_image_in_which_abreast_cannot_start_is_traced_without_probes_and_told_why() {
+    // llama.cpp has its own copy of this library.
+    let scratch = with_flag("--volume=/dev/null:/usr/lib/libgcc_s.so.1");
+    scratch.ok("trace --lineup lineup.toml --out run").says("does not start there");
+    assert_eq!(scratch.found("slowest")[0]["evidence"], "reported");
 }
 
 #[test]
