@@ -77,7 +77,11 @@ fn engines_on_their_own_gpus_run_together_each_with_its_own_figures() {
     // In the second lineup, only the running engine shows which GPU it takes.
     for keys in [["env.CUDA_VISIBLE_DEVICES = 0", "env.CUDA_VISIBLE_DEVICES = 1"], ["", "env.GPU = 1"]] {
         let scratch = machine("", keys);
-        run(&scratch, "run w.toml --lineup l.toml --out run --duration 1s --set scrape_interval=100ms").exits(0);
+        run(
+            &scratch,
+            "run w.toml --lineup l.toml --out run --duration 2s --num-prompts 100000 --set scrape_interval=100ms",
+        )
+        .exits(0);
         assert_eq!(mode_and_exclusive(&scratch), json!(["together", null]));
         assert_eq!(disclosed_gpus(&scratch), json!([["Card 0", "1", false], ["Card 1", "1", true]]));
     }
@@ -93,7 +97,11 @@ fn an_attached_engine_has_the_figures_of_its_own_gpu_only() {
     let servers = [serve("1"), serve("0"), scratch.mock("")];
     let entry = |url: &String| format!("[[engine]]\nkind = 'openai'\nurl = '{url}'\n");
     scratch.write("l.toml", servers.iter().map(|server| entry(&server.url)).collect::<String>());
-    run(&scratch, "run w.toml --lineup l.toml --out run --duration 1s --set scrape_interval=100ms").exits(0);
+    run(
+        &scratch,
+        "run w.toml --lineup l.toml --out run --duration 2s --num-prompts 100000 --set scrape_interval=100ms",
+    )
+    .exits(0);
     assert_eq!(disclosed_gpus(&scratch), json!([["Card 1", "1", true], ["Card 0", "1", false], [null, null, null]]));
 }
 

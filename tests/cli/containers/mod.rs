@@ -40,7 +40,7 @@ impl Machine {
     }
 
     fn run(&self) -> Output {
-        Output::of(&mut self.command("--duration 1s --set scrape_interval=100ms"))
+        Output::of(&mut self.command("--duration 2s --num-prompts 100000 --set scrape_interval=100ms"))
     }
 
     /// The words of the first call that starts with these.
