@@ -20,7 +20,7 @@ pub mod greedy;
 pub mod latency;
 pub mod launches;
 pub mod occupancy;
-mod overload;
+pub mod overload;
 pub mod pass_series;
 pub mod path;
 pub mod precision;
@@ -131,6 +131,17 @@ impl Findings {
     pub fn kv_exhaustion(&self) -> &[exhaustion::Exhaustion] {
         let find = || exhaustion::find(&self.run, &self.measurements.tokens, &self.probes.observed);
         self.memo.exhaustion.get_or_init(find)
+    }
+
+    /// The slowest requests, with what the analysis of a full KV cache adds to them.
+    pub fn slowest(&self) -> Vec<explanation::Explanation> {
+        let mut slowest = self.probes.slowest.clone();
+        for explanation in slowest.iter_mut().filter(|explanation| explanation.facts.is_none()) {
+            let mut incidents = self.kv_exhaustion().iter().flat_map(|found| &found.incidents).copied();
+            explanation.kv_incident = incidents
+                .find(|incident| self.run.requests[incident.position].request_id == explanation.request.request_id);
+        }
+        slowest
     }
 
     pub fn fairness(&self) -> &[fairness::FairnessCheck] {
