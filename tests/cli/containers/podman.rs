@@ -49,11 +49,13 @@ fn start_long_run(scratch: &Scratch) -> (Started, u32) {
 #[ignore = "needs Podman; run scripts/test-slow"]
 fn llama_cpp_serves_from_a_container_whose_own_cpu_and_memory_are_measured() {
     let scratch = scratch();
-    let run = scratch.start("run w.toml --lineup lineup.toml --out run --num-prompts 20 --set scrape_interval=100ms");
+    let load = "--duration 2s --num-prompts 100000 --set scrape_interval=100ms";
+    let run = scratch.start(&format!("run w.toml --lineup lineup.toml --out run {load}"));
     let abreast = run.pid();
     run.wait().exits(0);
     assert_eq!(containers_of(abreast), "");
-    assert_eq!(column(&scratch.requests("llama.cpp"), "outcome"), json!(vec!["ok"; 20]));
+    let requests = &scratch.found("results")[0]["requests"];
+    assert!(requests["completed"] != 0 && requests["completed"] == requests["started"], "{requests}");
     assert_names(&disclosed(&scratch, "container"), &["podman", "abreast-test-llama.cpp"]);
     let engine = scratch.json("run/manifest.json")["engines"][0].take();
     assert_eq!(json!([engine["cpus"], engine["facts"]["batch_tokens"]]), json!([[0], "256"]));
