@@ -12,10 +12,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import convert
 import gguf
 import numpy as np
 from numpy.typing import NDArray
+
+import convert
 
 Arrays = dict[str, NDArray[Any]]
 

@@ -1,10 +1,11 @@
-"""`scripts/test-slow`: installs other engine versions, gateways and Slurm, and runs their tests."""
+"""`scripts/test-slow`: installs other engine versions and the slow tests' tools, and runs them."""
 
 import sys
 
 import apt
 import gateways
 import other_versions
+import podman
 import testing
 from cache import Cache
 
@@ -16,6 +17,7 @@ def main(_: list[str]) -> None:
     cache = Cache()
     variables = testing.prepare() | other_versions.prepare(cache) | gateways.prepare(cache)
     variables["ABREAST_TEST_SLURM"] = apt.program(cache, "slurmctld", "Slurm", SLURM)
+    variables |= podman.prepare(cache)
     status = testing.run(["--test", "cli", "--", *testing.SLOW_TESTS], variables, unavailable=())
     for python in other_versions.newer_pythons(cache):
         on_python = variables | {"ABREAST_TEST_PROBE_PYTHON": python}

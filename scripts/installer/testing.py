@@ -22,6 +22,7 @@ RECORDINGS = "ABREAST_TEST_RECORDINGS"
 CARGO_FLAGS = ("--locked", "--no-fail-fast")
 RECORDING_TESTS = ("real_recordings::",)
 SLOW_TESTS = (
+    "containers::podman::",
     "gateways::",
     "model_shapes::both_engines::",
     "slurm::",

@@ -22,8 +22,10 @@ const POST_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
 pub struct LaunchInfo {
     pub command: LaunchCommand,
     pub log: String,
-    /// The ancestor of all of the engine's processes.
-    pub supervisor_pid: u32,
+    /// Empty if its processes cannot be seen.
+    pub pids: Vec<u32>,
+    /// The runtime and the image, if it is in a container.
+    pub container: Option<String>,
 }
 
 pub struct FactReader<'a> {
@@ -53,6 +55,9 @@ impl FactReader<'_> {
         }
         if let Some(tokens) = BlockPool::from_facts(&facts).and_then(BlockPool::request_tokens) {
             facts.insert("kv_request_tokens".into(), tokens.to_string());
+        }
+        if let Some(container) = self.launched.and_then(|launched| launched.container.clone()) {
+            facts.insert("container".into(), container);
         }
         facts
     }
@@ -119,14 +124,15 @@ impl FactReader<'_> {
                 None => Some(sample.value.to_string()),
             };
         }
-        let LaunchInfo { command, log, .. } = self.launched?;
+        let LaunchInfo { command, log, container, .. } = self.launched?;
         if let Some(flag) = &source.flag {
             return command.value(self.kind.launch.as_ref()?, flag).or(source.default.clone());
         }
         if let Some(pattern) = &source.log {
             return Some(regex_lite::Regex::new(pattern).ok()?.captures(log)?.get(1)?.as_str().to_owned());
         }
-        conda_version(&command.find_program().ok()?, source.package.as_ref()?)
+        let program = command.find_program().ok().filter(|_| container.is_none())?;
+        conda_version(&program, source.package.as_ref()?)
     }
 }
 

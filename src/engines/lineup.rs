@@ -8,11 +8,12 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::Address;
+use super::container::ContainerSettings;
 use super::kind::Kind;
 use super::matrix::{Combination, Vary, VaryError};
 use crate::error::{Error, Result};
 use crate::input::Document;
-use crate::model::{KvPool, Published, Tokens};
+use crate::model::{ContainerRuntime, KvPool, Published, Tokens};
 use crate::secrets;
 use crate::text::{closest, listed};
 use crate::time::{Nanos, Period};
@@ -32,8 +33,12 @@ pub struct LineupFile {
     kv_tokens: Option<Tokens>,
     #[serde(default)]
     kv_pool: KvPool,
+    /// Only one launched engine is up at a time. By default true if two would share a GPU.
+    exclusive: Option<bool>,
     /// The memory bandwidth of the device, in GB/s, which sets a ceiling on one user's speed.
     memory_bandwidth_gb_s: Option<f64>,
+    /// The price of one engine's machine for an hour, in any currency, which gives the cost of a million tokens.
+    price_per_hour: Option<f64>,
     /// Published figures, to show beside the measured ones.
     #[serde(default)]
     published: Vec<Published>,
@@ -51,7 +56,14 @@ struct EngineTable {
     url: Option<String>,
     /// The weights to launch with, or the model to ask an attached engine for.
     model: Option<String>,
-    /// The program, or a wrapper around it.
+    /// Launch it in a container from this image, which must be on this machine.
+    image: Option<String>,
+    /// What runs the image. By default the first of the two that has it.
+    container: Option<ContainerRuntime>,
+    /// Further flags for `docker run` or `podman run`.
+    #[serde(default)]
+    container_args: Vec<StringOrNumber>,
+    /// The program, or a wrapper around it. With `image`, the one inside the container.
     command: Option<Vec<String>>,
     /// Added last. A flag given here replaces abreast's own.
     #[serde(default)]
@@ -71,6 +83,8 @@ struct EngineTable {
     source: Option<PathBuf>,
     /// The folder that it was given as `abreast probe --dir`, if it runs under that.
     probe_dir: Option<PathBuf>,
+    /// The price of its machine for an hour, in place of the lineup's.
+    price_per_hour: Option<f64>,
     /// Facts that abreast cannot see, such as a remote machine's `gpu` or its `kv_tokens`.
     #[serde(default)]
     disclosure: BTreeMap<String, StringOrNumber>,
@@ -98,7 +112,9 @@ impl StringOrNumber {
 pub struct Lineup {
     pub kv_tokens: Option<Tokens>,
     pub kv_pool: KvPool,
+    pub exclusive: Option<bool>,
     pub memory_bandwidth_gb_s: Option<f64>,
+    pub price_per_hour: Option<f64>,
     pub published: Vec<Published>,
     pub entries: Vec<LineupEntry>,
     /// For each `[[engine]]` with `vary`, the names of its entries.
@@ -115,6 +131,7 @@ pub struct LineupEntry {
     pub key: Option<String>,
     pub source: Option<PathBuf>,
     pub probe_dir: Option<PathBuf>,
+    pub price_per_hour: Option<f64>,
     pub disclosure: BTreeMap<String, String>,
     pub varied_from: Option<Arc<VariedEntry>>,
 }
@@ -134,6 +151,7 @@ pub enum Deployment {
 /// How a lineup entry says to launch its engine.
 #[derive(Clone)]
 pub struct LaunchSettings {
+    pub container: Option<ContainerSettings>,
     pub command: Option<Vec<String>>,
     pub args: Vec<String>,
     pub env: BTreeMap<String, String>,
@@ -146,6 +164,10 @@ impl LaunchSettings {
 }
 
 impl Lineup {
+    pub fn launched_count(&self) -> usize {
+        self.entries.iter().filter(|entry| matches!(entry.deployment, Deployment::Launched(_))).count()
+    }
+
     /// From `[NAME=]URL` values.
     pub fn attach(engines: &[String], model: Option<&str>, key_variable: Option<&str>) -> Result<Lineup> {
         let key = key_from_variable(key_variable).map_err(Error::input)?;
@@ -161,6 +183,7 @@ impl Lineup {
                 key: key.clone(),
                 source: None,
                 probe_dir: None,
+                price_per_hour: None,
                 disclosure: BTreeMap::new(),
                 varied_from: None,
             })
@@ -197,8 +220,18 @@ impl Lineup {
         if file.memory_bandwidth_gb_s.is_some_and(|bandwidth| !(1e-3..1e9).contains(&bandwidth)) {
             return Err(document.error_at("memory_bandwidth_gb_s", "give the bandwidth in GB/s, as in 3350"));
         }
-        let LineupFile { kv_tokens, kv_pool, memory_bandwidth_gb_s, published, .. } = file;
-        Ok(Lineup { kv_tokens, kv_pool, memory_bandwidth_gb_s, published, entries, matrices })
+        let price_per_hour = checked_price(file.price_per_hour, &document, "price_per_hour")?;
+        let LineupFile { kv_tokens, kv_pool, exclusive, memory_bandwidth_gb_s, published, .. } = file;
+        Ok(Lineup {
+            kv_tokens,
+            kv_pool,
+            exclusive,
+            memory_bandwidth_gb_s,
+            price_per_hour,
+            published,
+            entries,
+            matrices,
+        })
     }
 }
 
@@ -211,6 +244,9 @@ impl EngineTable {
         let (deployment, model, key) = match &self.url {
             Some(url) => {
                 let launch_keys = [
+                    ("image", self.image.is_some()),
+                    ("container", self.container.is_some()),
+                    ("container_args", !self.container_args.is_empty()),
                     ("command", self.command.is_some()),
                     ("args", !self.args.is_empty()),
                     ("env", !self.env.is_empty()),
@@ -255,6 +291,7 @@ impl EngineTable {
             key: key.map_err(|why| error_at("api_key_env", why))?,
             source: self.source.as_deref().map(|path| path_at("source", path)),
             probe_dir: self.probe_dir.as_deref().map(|path| path_at("probe_dir", path)),
+            price_per_hour: checked_price(self.price_per_hour, document, &format!("{table}.price_per_hour"))?,
             disclosure: self.disclosure.iter().map(|(fact, value)| (fact.clone(), value.text())).collect(),
             varied_from: None,
         })
@@ -326,14 +363,22 @@ impl EngineTable {
         let mut command = self.command.clone();
         match command.as_deref_mut() {
             Some([]) => return Err(document.error_at(&format!("{table}.command"), "the command is empty")),
-            Some([program, ..]) if program.contains('/') => {
+            Some([program, ..]) if program.contains('/') && self.image.is_none() => {
                 *program =
                     document.path_at(&format!("{table}.command"), Path::new(program)).to_string_lossy().into_owned();
             }
             _ => {}
         }
         let cpus = self.cpus.as_ref().map(|cpus| parse_cpus(&cpus.text())).transpose();
+        let container_args = self.container_args.iter().map(StringOrNumber::text).collect();
         let launch_settings = LaunchSettings {
+            container: ContainerSettings::from_keys(
+                self.image.clone(),
+                self.container,
+                container_args,
+                document,
+                table,
+            )?,
             command,
             args: self.args.iter().map(StringOrNumber::text).collect(),
             env: self.env.iter().map(|(name, value)| (name.clone(), value.text())).collect(),
@@ -355,7 +400,9 @@ impl EngineTable {
         let Some(model) = &self.model else { return Ok(None) };
         let key = format!("{table}.model");
         let path = document.path_at(&key, Path::new(model));
-        let is_wrapped = self.command.as_ref().is_some_and(|command| command.len() > 1);
+        // A container's own flags may mount it.
+        let is_wrapped =
+            self.command.as_ref().is_some_and(|command| command.len() > 1) || !self.container_args.is_empty();
         match std::path::absolute(&path) {
             Ok(path) if path.exists() => Ok(Some(path.to_string_lossy().into_owned())),
             _ if !is_wrapped && (model.starts_with(['/', '.', '~']) || model.ends_with(".gguf")) => Err(document
@@ -364,6 +411,13 @@ impl EngineTable {
             _ => Ok(Some(model.clone())),
         }
     }
+}
+
+fn checked_price(price: Option<f64>, document: &Document, key: &str) -> Result<Option<f64>> {
+    if price.is_some_and(|price| !(1e-9..1e12).contains(&price)) {
+        return Err(document.error_at(key, "give the price of one hour as a number above 0, as in 2.49"));
+    }
+    Ok(price)
 }
 
 fn find_kind(name: &str, document: &Document, key: &str) -> Result<Arc<Kind>> {

@@ -2,6 +2,8 @@
 
 mod address;
 mod command;
+pub mod container;
+mod devices;
 mod encoder;
 mod facts;
 mod flags;
@@ -25,6 +27,7 @@ mod weights;
 
 pub use address::Address;
 pub use command::LaunchCommand;
+pub use devices::possible_gpus;
 pub use encoder::{LiveAnswers, RequestEncoder};
 pub use facts::LaunchInfo;
 pub use flags::flag_value;

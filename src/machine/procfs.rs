@@ -43,9 +43,37 @@ impl Process {
         Some(String::from_utf8_lossy(&bytes).split_terminator('\0').map(str::to_owned).collect())
     }
 
-    fn holds_any(self, sockets: &[PathBuf]) -> bool {
+    pub fn open_files(self) -> impl Iterator<Item = PathBuf> {
         let files = read_dir(format!("/proc/{}/fd", self.0)).into_iter().flatten().flatten();
-        files.filter_map(|file| read_link(file.path()).ok()).any(|target| sockets.contains(&target))
+        files.filter_map(|file| read_link(file.path()).ok())
+    }
+
+    /// Whether its id is one that abreast can see, which those outside abreast's own container are not.
+    pub fn is_visible(self) -> bool {
+        Path::new(&format!("/proc/{}", self.0)).exists()
+    }
+
+    /// The CPUs that it may run on.
+    pub fn allowed_cpus(self) -> Option<Vec<usize>> {
+        let status = read_to_string(format!("/proc/{}/status", self.0)).ok()?;
+        let list = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?;
+        let mut cpus = Vec::new();
+        for range in list.trim().split(',') {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            cpus.extend(first.parse::<usize>().ok()?..=last.parse().ok()?);
+        }
+        Some(cpus)
+    }
+
+    /// Whether it runs in the container with this id, which is in the paths of its control group or of its mounts.
+    pub fn is_in_container(self, id: &str) -> bool {
+        let has_id =
+            |file: &&str| read_to_string(format!("/proc/{}/{file}", self.0)).is_ok_and(|text| text.contains(id));
+        !id.is_empty() && ["cgroup", "mountinfo"].iter().any(has_id)
+    }
+
+    fn holds_any(self, sockets: &[PathBuf]) -> bool {
+        self.open_files().any(|target| sockets.contains(&target))
     }
 }
 

@@ -19,6 +19,8 @@ pub struct EngineRecord {
     pub is_local: bool,
     pub model: String,
     pub cpus: Option<Vec<usize>>,
+    /// The GPUs that it was seen to compute on, by their positions in the hardware's list. None in an older run.
+    pub gpus: Option<Vec<u32>>,
     /// What the engine, its command or its files say of it, and what the user added. Like `capacity`, they are
     /// those of its first launch: each launch has its own facts, and each pass its own capacity.
     pub facts: BTreeMap<String, String>,
@@ -113,6 +115,9 @@ pub struct EntryRecord {
     /// It was sent an API key.
     pub is_authenticated: bool,
     pub model: Option<String>,
+    pub image: Option<String>,
+    pub container: Option<ContainerRuntime>,
+    pub container_args: Vec<String>,
     pub command: Option<Vec<String>>,
     pub args: Vec<String>,
     /// Only settings have their values here.
@@ -123,12 +128,34 @@ pub struct EntryRecord {
     pub ready_timeout_ns: Option<Nanos>,
     pub source: Option<String>,
     pub probe_dir: Option<String>,
+    /// In place of the lineup's.
+    pub price_per_hour: Option<f64>,
     pub disclosure: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ContainerRuntime {
+    Docker,
+    Podman,
+}
+
+impl ContainerRuntime {
+    /// In order of preference.
+    pub const ALL: [ContainerRuntime; 2] = [ContainerRuntime::Docker, ContainerRuntime::Podman];
+
+    pub fn program(self) -> &'static str {
+        match self {
+            ContainerRuntime::Docker => "docker",
+            ContainerRuntime::Podman => "podman",
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct LaunchRecord {
+    /// In a container, the command inside it.
     pub command: Vec<String>,
     /// Only settings have their values here.
     pub env: BTreeMap<String, String>,

@@ -55,6 +55,8 @@ pub struct About {
     pub mode: Mode,
     /// Launched engines were restarted before each repeat of each level.
     pub restarts: bool,
+    /// The lineup's `exclusive`, or what was chosen for engines that would share a GPU. None if neither applied.
+    pub exclusive: Option<bool>,
     /// `kernel` where tokens carry the kernel's receive time; `read` where they were timed when read.
     pub clock: String,
     pub hardware: Hardware,
@@ -66,6 +68,7 @@ pub struct About {
     pub kv_tokens: Option<Tokens>,
     pub kv_pool: KvPool,
     pub memory_bandwidth_gb_s: Option<f64>,
+    pub price_per_hour: Option<f64>,
     pub published: Vec<Published>,
     /// For each `[[engine]]` with `vary`, the names of the engines that it expanded to.
     pub matrices: Vec<Vec<String>>,

@@ -38,6 +38,9 @@ pub enum Metric {
     GpuWatts,
     GpuCelsius,
     GpuThrottled,
+    GpuJoules,
+    /// Of all CPU packages of the machine, whatever ran on them.
+    CpuJoules,
 }
 
 impl Metric {

@@ -26,7 +26,8 @@ pub use build::{BuildRecord, GpuUse, HandicapRecord, Presence};
 pub use content::{ContentId, Tokens, mix};
 pub use coverage::{Coverage, FOLDER_VARIABLE, Found, Links, Means, Missed};
 pub use engine::{
-    Capacity, EngineRecord, EntryRecord, KvPool, LaunchRecord, Published, RequestChange, Trial, fact_number,
+    Capacity, ContainerRuntime, EngineRecord, EntryRecord, KvPool, LaunchRecord, Published, RequestChange, Trial,
+    fact_number,
 };
 pub use guide::{Cache, ErrorKind, Guide, KnownError, Reuse};
 pub use hardware::{Gpu, Hardware, WallClock};

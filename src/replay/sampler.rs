@@ -11,7 +11,7 @@ use super::event_queue::EventSender;
 use super::events::{JournalEvent, MetricSeries, Scrape};
 use crate::engines::kind::Metrics;
 use crate::engines::{Http, Identity, path_for};
-use crate::machine::{self, Gpus};
+use crate::machine::{self, CpuPackages, Gpus, ProcessTree};
 use crate::model::{ContentId, Metric};
 use crate::time::{Epoch, Nanos};
 use crate::wire::prometheus;
@@ -55,25 +55,35 @@ impl Sampler {
         })
     }
 
-    /// Of all processes below `supervisor`, and the GPUs that they use. Without one, of every GPU of this machine.
+    /// Of an engine's processes, and the GPUs that they use.
     pub fn of_processes(
         engine: u32,
-        supervisor: Option<u32>,
+        mut processes: ProcessTree,
         gpus: Option<Arc<Gpus>>,
         interval: Nanos,
         epoch: Epoch,
         event_sender: EventSender,
     ) -> Sampler {
         Sampler::start(engine, interval, epoch, event_sender, move || {
-            let pids = supervisor.map(machine::descendants);
+            let pids = processes.pids();
             let mut reading = SeriesValues::new();
-            if let Some(usage) = pids.as_deref().and_then(machine::usage) {
+            // What listens on an attached engine's port may be a proxy, whose CPU time and memory would mislead.
+            let is_launched = !matches!(processes, ProcessTree::Listening { .. });
+            if is_launched && let Some(usage) = machine::usage(&pids) {
                 reading.push((sampled(Metric::CpuSeconds, "proc:cpu_seconds", "{}"), usage.cpu_seconds));
                 reading.push((sampled(Metric::MemoryBytes, "proc:resident_bytes", "{}"), usage.memory_bytes as f64));
             }
-            reading.extend(gpus.iter().flat_map(|gpus| of_gpus(gpus, pids.as_deref())));
+            reading.extend(gpus.iter().flat_map(|gpus| of_gpus(gpus, &pids)));
             Some(reading)
         })
+    }
+
+    /// Of the energy that this machine's CPUs use. None where that cannot be read.
+    pub fn of_cpu_energy(engine: u32, interval: Nanos, epoch: Epoch, event_sender: EventSender) -> Option<Sampler> {
+        let mut packages = CpuPackages::open()?;
+        Some(Sampler::start(engine, interval.min(CpuPackages::MAX_INTERVAL), epoch, event_sender, move || {
+            Some(vec![(sampled(Metric::CpuJoules, "rapl:package_energy", "{}"), packages.joules()?)])
+        }))
     }
 
     /// `read` gives None when there will never be anything to read.
@@ -136,18 +146,19 @@ fn sampled(name: Metric, source: &str, labels: &str) -> MetricSeries {
         name: Some(name),
         source_name: source.into(),
         labels: labels.into(),
-        is_counter: name == Metric::CpuSeconds,
+        is_counter: matches!(name, Metric::CpuSeconds | Metric::GpuJoules | Metric::CpuJoules),
     }
 }
 
-/// Of the GPUs on which any of `pids` computes, or of all.
-pub fn of_gpus(gpus: &Gpus, pids: Option<&[u32]>) -> SeriesValues {
+/// Of the GPUs on which any of `pids` computes.
+pub fn of_gpus(gpus: &Gpus, pids: &[u32]) -> SeriesValues {
     let mut reading = SeriesValues::new();
     for gpu in gpus.sample(pids) {
         let values = [
             (Metric::GpuUsage, "nvml:utilization", gpu.usage),
             (Metric::GpuMemoryBytes, "nvml:memory_used", gpu.memory_bytes),
             (Metric::GpuWatts, "nvml:power", gpu.watts),
+            (Metric::GpuJoules, "nvml:energy", gpu.joules),
             (Metric::GpuCelsius, "nvml:temperature", gpu.celsius),
             (Metric::GpuThrottled, "nvml:throttled", gpu.throttled.map(|throttled| u8::from(throttled).into())),
         ];

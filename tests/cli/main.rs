@@ -6,6 +6,8 @@
 mod analyses;
 mod claims;
 mod compare;
+mod containers;
+mod cost;
 mod diagnosis;
 mod doctor;
 mod encodings;
@@ -17,6 +19,7 @@ mod fairness;
 mod faults;
 mod gateways;
 mod generate;
+mod gpus;
 mod harness;
 mod hosted;
 mod html;

@@ -2,6 +2,8 @@
 
 mod engine_set;
 mod entry_record;
+mod gpu_memory;
+mod placement;
 mod process;
 mod readiness;
 

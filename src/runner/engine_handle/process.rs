@@ -3,13 +3,16 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::entry_record;
+use super::placement::{self, Placement};
+use super::{entry_record, gpu_memory};
+use crate::engines::container;
 use crate::engines::{
     self, BlockHistory, Deployment, EngineProcess, Http, Identity, KnownSettings, LaunchCommand, LaunchInfo,
     LaunchSettings, LineupEntry, RequestEncoder, Vocabulary,
 };
 use crate::error::{Error, Result};
-use crate::model::{EngineRecord, LaunchRecord, REPLICA_CHECK_READINGS};
+use crate::machine::{MemoryUsed, ProcessTree};
+use crate::model::{Caveat, EngineRecord, LaunchRecord, REPLICA_CHECK_READINGS};
 use crate::replay::sampler::Sampler;
 use crate::runner::context::RunContext;
 use crate::runner::level_plan::LevelPlan;
@@ -26,6 +29,8 @@ pub struct EngineHandle {
     /// Why it has dropped out of the run.
     pub failure: Option<Error>,
     pub probing: Probing,
+    /// What could not be controlled about its launches.
+    pub caveats: Vec<Caveat>,
     pub(super) entry: LineupEntry,
     blocks: BlockHistory,
     /// It has served a pass since it was launched.
@@ -37,6 +42,10 @@ pub struct EngineHandle {
     pub(super) encoders: HashMap<String, Arc<RequestEncoder>>,
     /// With the command that it was launched from, before its port was filled in.
     running: Option<(LaunchCommand, EngineProcess)>,
+    /// Of its current launch.
+    placement: Placement,
+    /// From before its last launch, until the wait for that memory.
+    gpu_memory_before: Option<MemoryUsed>,
     /// Its record is from before the run was resumed, and the engine must still match it.
     is_resumed: bool,
 }
@@ -56,6 +65,7 @@ impl EngineHandle {
             samplers: Vec::new(),
             failure: None,
             probing: Probing::Off,
+            caveats: Vec::new(),
             entry: entry.clone(),
             blocks: BlockHistory::new(entry.model.as_deref()),
             has_played: false,
@@ -64,6 +74,8 @@ impl EngineHandle {
             vocabulary: None,
             encoders: HashMap::new(),
             running: None,
+            placement: Placement::default(),
+            gpu_memory_before: None,
             is_resumed: false,
         }
     }
@@ -111,7 +123,7 @@ impl EngineHandle {
 
     /// Launches the engine for a level, or connects to an attached one, and reads what it is.
     pub(super) fn start(&mut self, plan: &LevelPlan, context: &RunContext) -> Result<Identity> {
-        self.stop();
+        self.stop_and_release_gpus(context);
         let (address, started) = match (self.command_for(plan)?, self.entry.deployment.clone()) {
             (Some(command), Deployment::Launched(launch_settings)) => {
                 let (address, started) = self.launch(command, &launch_settings, plan.probe, context)?;
@@ -168,11 +180,46 @@ impl EngineHandle {
         if self.running.is_none() {
             (0..REPLICA_CHECK_READINGS).for_each(|_| Sampler::read_now(&mut self.samplers));
         }
-        let supervisor = self.running.as_ref().map(|(_, running)| running.supervisor_pid());
-        if supervisor.is_some() || (identity.http.address.is_loopback() && gpus.is_some()) {
+        if let Some(processes) = self.processes(identity, context) {
             let sampler =
-                Sampler::of_processes(engine, supervisor, gpus.clone(), interval, *epoch, event_sender.clone());
+                Sampler::of_processes(engine, processes, gpus.clone(), interval, *epoch, event_sender.clone());
             self.samplers.push(sampler);
+        }
+        if identity.http.address.is_loopback() && !identity.kind.simulated {
+            self.samplers.extend(Sampler::of_cpu_energy(engine, interval, *epoch, event_sender.clone()));
+        }
+    }
+
+    /// None if they cannot be seen, or have nothing to show: of an attached engine only the GPUs are read.
+    fn processes(&self, identity: &Identity, context: &RunContext) -> Option<ProcessTree> {
+        let address = &identity.http.address;
+        match &self.running {
+            Some(_) if self.placement.processes.is_some() => self.placement.processes.clone(),
+            _ if self.is_up() && address.is_loopback() && context.gpus.is_some() => {
+                Some(ProcessTree::listening_at(address.host(), address.port()))
+            }
+            _ => None,
+        }
+    }
+
+    /// Adds the GPUs that it computes on now to its record. Call it after a request, which may have loaded the model.
+    pub fn record_gpus(&mut self, context: &RunContext) {
+        let (Some(gpus), Some(identity)) = (&context.gpus, &self.identity) else { return };
+        let pids = self.processes(identity, context).map(|mut processes| processes.pids());
+        let own = self.record.gpus.get_or_insert_default();
+        own.extend(gpus.used_by(&pids.unwrap_or_default()));
+        own.sort_unstable();
+        own.dedup();
+    }
+
+    /// The GPUs that it was seen to use, or else those that it may use. Empty for an attached engine.
+    pub fn launched_gpus(&self, context: &RunContext) -> Vec<u32> {
+        let Some(gpus) = context.gpus.as_ref().filter(|_| self.launch_settings().is_some()) else { return Vec::new() };
+        let gpu_use = self.record.launches.last().and_then(|launch| launch.build.as_ref()?.gpu.as_ref());
+        match &self.record.gpus {
+            _ if gpu_use.is_some_and(|gpu_use| gpu_use.is_used == Some(false)) => Vec::new(),
+            Some(seen) if !seen.is_empty() => seen.clone(),
+            _ => engines::possible_gpus(&self.entry, &gpus.uuids()),
         }
     }
 
@@ -184,7 +231,7 @@ impl EngineHandle {
             simulated: kind.simulated,
             guide: kind.guide(),
             url: http.address.to_string(),
-            cpus: self.launch_settings().and_then(|launch_settings| launch_settings.cpus.clone()),
+            cpus: self.placement.cpus.clone(),
             is_local: http.address.is_loopback(),
             model,
             facts,
@@ -205,25 +252,29 @@ impl EngineHandle {
         probe: bool,
         context: &RunContext,
     ) -> Result<(engines::Address, LaunchInfo)> {
-        command.find_program()?;
+        let mut tried = command.clone();
+        let mut container = placement::prepare(&self.entry, &mut tried, launch_settings, context)?;
         let kind = self.entry.kind.clone().unwrap_or_default();
         let mut settings = KnownSettings::of(&kind);
         // A varied value is part of the engine's name, so it is no secret.
         settings.patterns.extend(self.entry.varied_from.iter().flat_map(|varied| varied.vary.keys().cloned()));
         let log = context.folder.log_path(self.number, &self.record.name)?;
         context.progress.say(&format!("Starting {} (its log is {})", self.record.name, log.display()));
-        let mut tried = command.clone();
-        self.probing = if probe { Probing::add_to(&self.entry, &mut tried)? } else { Probing::Off };
+        self.gpu_memory_before = context.gpus.as_ref().map(|gpus| gpus.memory_used());
+        self.probing = if probe { Probing::add_to(&self.entry, &mut tried, container.as_mut())? } else { Probing::Off };
         // An optional flag that this version of the engine refuses is removed, and the launch is tried again.
         let (running, ready_after_ns) = loop {
-            let mut running = EngineProcess::start(&tried, &settings, launch_settings.cpus.as_deref(), &log)?;
+            let cpus = launch_settings.cpus.as_deref();
+            let mut running = EngineProcess::start(&tried, container.as_ref(), &settings, cpus, &log)?;
             let http = Http::new(running.address.clone(), self.entry.key.as_deref())?;
             match running.wait_until_ready(&http, kind.ready_path(), launch_settings.ready_timeout, context.interrupt) {
                 Ok(waited) => break (running, waited),
                 Err(error) => {
                     let is_optional = |flag: &String| kind.launch.iter().any(|launch| launch.optional.contains(flag));
                     let is_refused = |flag: &String| is_optional(flag) && running.refused_flag(flag);
-                    let Some(position) = tried.args.iter().position(is_refused) else { return Err(error) };
+                    let Some(position) = tried.args.iter().position(is_refused) else {
+                        return Err(container::with_image_help(error, &tried));
+                    };
                     tried.args.remove(position);
                 }
             }
@@ -238,8 +289,10 @@ impl EngineHandle {
             ..LaunchRecord::default()
         });
         self.record.env_settings = Some(settings.patterns);
-        let supervisor_pid = running.supervisor_pid();
-        let started = LaunchInfo { command: running.command.clone(), log: running.log_head(), supervisor_pid };
+        let (placement, started) = Placement::find(&running, launch_settings, container.as_ref());
+        let caveat = placement.caveat(&self.record.name, launch_settings);
+        self.caveats.extend(caveat.filter(|_| self.record.launches.len() == 1));
+        self.placement = placement;
         let address = running.address.clone();
         self.running = Some((command, running));
         self.has_played = false;
@@ -278,6 +331,16 @@ impl EngineHandle {
         if self.running.is_some() {
             self.samplers.clear();
             self.running = None;
+        }
+    }
+
+    /// Stops a launched engine, and waits until the next can have its GPU memory.
+    pub fn stop_and_release_gpus(&mut self, context: &RunContext) {
+        self.stop();
+        let before = self.gpu_memory_before.take().filter(|_| context.waits_for_gpu_memory);
+        if let Some((before, gpus)) = before.zip(context.gpus.as_deref()) {
+            let own = self.launched_gpus(context);
+            self.caveats.extend(gpu_memory::wait_for_release(&self.record.name, &own, &before, gpus, context));
         }
     }
 

@@ -67,6 +67,7 @@ impl EngineHandle {
         add_new(&mut self.record.request_changes, changes);
         self.vocabulary = Some(vocabulary);
         self.first_requests().push(trial);
+        self.record_gpus(context);
         self.encoders.insert(encoder_key(plan), Arc::new(encoder));
         if self.launch_settings().is_some() {
             self.warm_up(plan, context.interrupt)?;
@@ -117,7 +118,7 @@ impl EngineHandle {
             self.record.simulated = kind.simulated;
         }
         self.failure = Some(cause.about(&self.record.name));
-        self.stop();
+        self.stop_and_release_gpus(context);
     }
 
     fn relaunch_or_flush(&mut self, plan: &LevelPlan, restart: bool, mode: Mode, context: &RunContext) -> Result<()> {

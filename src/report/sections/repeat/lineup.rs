@@ -35,7 +35,9 @@ pub fn file(run: &Run, paths: &mut LocalPaths) -> LineupText {
     let keys = given([
         ("kv_tokens", json!(if is_reconstructed { launch_commands::kv_tokens(run) } else { manifest.kv_tokens })),
         ("kv_pool", json!(Some(kv_pool).filter(|pool| *pool != KvPool::default()))),
+        ("exclusive", json!(manifest.exclusive)),
         ("memory_bandwidth_gb_s", json!(manifest.memory_bandwidth_gb_s)),
+        ("price_per_hour", json!(manifest.price_per_hour)),
         ("published", json!(manifest.published)),
     ]);
     lineup.text = toml_text::file(&keys, "engine", &engines);
@@ -57,6 +59,7 @@ impl LineupText {
         keys.extend(given([
             ("source", json!(entry.source.map(|folder| paths.name(&folder)))),
             ("probe_dir", json!(entry.probe_dir.map(|folder| paths.name(&folder)))),
+            ("price_per_hour", json!(entry.price_per_hour)),
             ("disclosure", json!(disclosure)),
         ]));
         keys
@@ -72,7 +75,9 @@ impl LineupText {
 
     fn launched(&mut self, engine: &EngineRecord, entry: &EntryRecord, paths: &mut LocalPaths) -> Keys {
         let mut command = Vec::new();
-        if let Some((program, words)) = entry.command.as_deref().and_then(<[String]>::split_first) {
+        if entry.image.is_some() {
+            command = entry.command.clone().unwrap_or_default();
+        } else if let Some((program, words)) = entry.command.as_deref().and_then(<[String]>::split_first) {
             let program = if program.contains('/') { paths.name(program) } else { program.clone() };
             self.programs.extend((!program.contains('/')).then(|| program.clone()));
             command = [vec![program], paths.in_words(words)].concat();
@@ -87,6 +92,9 @@ impl LineupText {
         }
         given([
             ("model", json!(model)),
+            ("image", json!(entry.image)),
+            ("container", json!(entry.container)),
+            ("container_args", json!(paths.in_words(&entry.container_args))),
             ("command", json!(command)),
             ("args", json!(paths.in_words(&entry.args))),
             ("env", json!(env)),

@@ -2,6 +2,7 @@
 
 mod choice;
 mod contest;
+mod cost;
 mod crossings;
 mod exhaustion;
 mod extras;
@@ -31,11 +32,12 @@ pub enum Question {
     ColdStart,
     Ranking,
     Capacity,
+    Cost,
     Choice,
 }
 
 impl Question {
-    pub const ALL: [Question; 11] = [
+    pub const ALL: [Question; 12] = [
         Question::Scaling,
         Question::Speculation,
         Question::Greedy,
@@ -46,6 +48,7 @@ impl Question {
         Question::ColdStart,
         Question::Ranking,
         Question::Capacity,
+        Question::Cost,
         Question::Choice,
     ];
 
@@ -71,6 +74,7 @@ impl Question {
             Question::ColdStart => extras::cold_start,
             Question::Ranking => ranking::write,
             Question::Capacity => extras::capacity,
+            Question::Cost => cost::write,
             Question::Choice => choice::write,
         };
         let mut writer = AnswerWriter::new(findings, self.title(findings));
@@ -97,6 +101,7 @@ impl Question {
             Question::ColdStart => "How long does a cold start take?",
             Question::Ranking => "Which settings are best?",
             Question::Capacity => "How much load meets the SLO?",
+            Question::Cost => "What does a token cost?",
             Question::Choice => "So which one?",
         }
     }
