@@ -131,9 +131,11 @@ fn two_quantizations_are_one_model_at_two_precisions() {
 #[test]
 #[ignore = "needs vLLM; run scripts/test-slow"]
 fn vllm_computes_a_prefix_again_without_a_context_checkpoint_and_the_advised_flag_mends_that() {
-    for (shape, block) in [("sliding", 128), ("hybrid", 384)] {
-        let flag = format!("--prefix-cache-retention-interval {block} --max-num-batched-tokens {block}");
-        let scratch = shared_prefix_on(vec![vllm(shape), with_args(vllm(shape), "advised", &flag)]);
+    // On CPUs, vLLM 0.32 crashes when it saves a Mamba-2 state within a step, so those steps are one block long.
+    for (shape, block, common) in [("sliding", 128, ""), ("hybrid", 384, "--max-num-batched-tokens 384")] {
+        let plain = with_args(vllm(shape), "vllm", common);
+        let flag = format!("--prefix-cache-retention-interval {block}");
+        let scratch = shared_prefix_on(vec![plain.clone(), with_args(plain, "advised", &flag)]);
         let [plain, mended] = ["vllm", "advised"].map(|engine| of_engine(scratch.found("reuse"), engine));
         let missed = &plain["missed_tokens"];
         assert!(int(&missed["no_checkpoint"]) >= 768 && missed["unexplained"] == 0, "{plain}");
