@@ -16,7 +16,8 @@ use crate::time::{monotonic, unix};
 use crate::workload::{Role, Segment, Workload};
 
 /// The most that a preflight request asks for.
-pub(super) const TRIAL_OUTPUT: Tokens = 8;
+/// Some hosts refuse a limit below 16.
+pub(super) const TRIAL_OUTPUT: Tokens = 16;
 const TRIAL_WORDS: Tokens = 16;
 
 /// A failed trial request, with its HTTP status if that was not 200.

@@ -51,6 +51,8 @@ pub enum SloMiss {
         omitted: u64,
         /// Answers that stopped early were judged by the time that their planned length would have taken.
         extends_short_answers: bool,
+        /// Those that failed, were cut short or were left unanswered, and so met no limit.
+        unfinished: u64,
     },
     ErrorRate {
         lost: f64,
@@ -240,7 +242,8 @@ fn misses_of_requests(slo: &Slo, limits: &[Limit], engine_level: &EngineLevel, j
                 && judged.iter().any(|request| is_whole(request) && missing_tokens(request) > 0);
             let (latency, limit) = limit.latency_and_time();
             let required = slo.attainment;
-            misses.push(SloMiss::Latency { latency, limit, met, required, omitted, extends_short_answers });
+            let unfinished = count(&|request| !is_whole(request)) as u64;
+            misses.push(SloMiss::Latency { latency, limit, met, required, omitted, extends_short_answers, unfinished });
         }
     }
     let failed = count(&|request| request.outcome.is_failure());

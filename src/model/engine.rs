@@ -81,6 +81,13 @@ impl EngineRecord {
         })
     }
 
+    /// What its engine file advises for more context checkpoints, if its model needs them.
+    pub fn checkpoint_advice(&self) -> Option<&String> {
+        self.needs_context_checkpoints().filter(|needs| *needs)?;
+        let is_recurrent = Attention::from_facts(&self.facts)? == Attention::Recurrent;
+        self.guide.advice.get(if is_recurrent { "no_checkpoint_recurrent" } else { "no_checkpoint_sliding_window" })
+    }
+
     pub fn has_prefix_caching_off(&self) -> bool {
         self.fact("prefix_caching").is_some_and(|on| on.eq_ignore_ascii_case("false"))
     }

@@ -57,6 +57,17 @@ impl Reported {
         self.output_tokens.or((self.event_tokens > 0 || self.finish_reason.is_some()).then_some(self.event_tokens))
     }
 
+    /// Whether the reasoning in `outputs` is only a summary of what was counted: at the rate of the rest of the
+    /// answer, its events would hold under a quarter of it.
+    pub fn has_reasoning_summary(&self, outputs: &[Output]) -> bool {
+        let Some((total, reasoning)) = self.output_tokens.zip(self.reasoning_tokens) else { return false };
+        let summary_events = outputs.iter().filter(|output| output.kind == OutputKind::Reasoning).count() as u64;
+        let answer_events = outputs.len() as u64 - summary_events;
+        let answer = u64::from(total.saturating_sub(reasoning)).max(answer_events);
+        let is_counted_by_event = outputs.iter().any(|output| !output.assumed);
+        summary_events > 0 && !is_counted_by_event && 4 * summary_events * answer < u64::from(reasoning) * answer_events
+    }
+
     /// The reasoning tokens that were counted and are in none of `outputs`. Reasoning may also be streamed as content,
     /// which shows in more events than the rest of the answer has tokens.
     pub fn hidden_reasoning_tokens(&self, outputs: &[Output]) -> Option<Tokens> {

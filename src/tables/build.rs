@@ -7,7 +7,9 @@ use std::rc::Rc;
 use super::{Folder, TokenRow, Writer, ideal};
 use crate::error::Result;
 use crate::journal;
-use crate::model::{CountSource, Label, ListPool, Manifest, MetricRow, Outcome, PassRow, Phase, RequestRow, Tokens};
+use crate::model::{
+    CountSource, Label, ListPool, Manifest, MetricRow, Outcome, OutputKind, PassRow, Phase, RequestRow, Tokens,
+};
 use crate::protocol::Output;
 use crate::replay::{Ended, JournalEvent, MetricSeries, PassRecord, Released, Scrape};
 use crate::time::Nanos;
@@ -187,7 +189,10 @@ impl Builder<'_> {
     }
 
     fn end(&mut self, Ended { key, end, outcome, error, http_status, reported }: Ended) -> Result<()> {
-        let Some((row, outputs)) = self.open.remove(&key) else { return Ok(()) };
+        let Some((row, mut outputs)) = self.open.remove(&key) else { return Ok(()) };
+        if reported.has_reasoning_summary(&outputs) {
+            outputs.retain(|output| output.kind != OutputKind::Reasoning);
+        }
         self.latest = self.latest.max(end);
         let output_tokens = reported.best_output_tokens();
         let row = RequestRow {

@@ -149,8 +149,9 @@ fn tpot_is_of_the_tokens_that_were_streamed() {
     let scratch = Scratch::new().with_workload();
     let usage = json!({"completion_tokens": 37, "completion_tokens_details": {"reasoning_tokens": 30}});
     let as_reasoning = [vec![json!({"reasoning_content": " a"}); 30], words(7)].concat();
-    for (deltas, hidden) in [(words(7), 30), (as_reasoning, 0), (words(37), 0)] {
-        let gaps = deltas.len() as f64 - 1.0;
+    let as_summary = [vec![json!({"reasoning": " a"}); 2], words(7)].concat();
+    for (deltas, hidden) in [(words(7), 30), (as_reasoning, 0), (words(37), 0), (as_summary, 30)] {
+        let gaps = (37 - hidden - 1) as f64;
         scratch.replay(&answering_load_with(deltas, usage.clone()).url, ONE_ANSWER_OF_37).exits(0);
         let (row, result) = (&scratch.requests("openai")[0], &scratch.found("results")[0]);
         assert_eq!((int(&row["output_tokens"]), int(&row["hidden_reasoning_tokens"])), (37, hidden));

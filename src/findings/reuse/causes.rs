@@ -58,6 +58,7 @@ pub struct CacheModel<'a> {
     footprints: Occupancy,
     slots: Option<Slots>,
     needs_checkpoints: bool,
+    is_caching_off: bool,
 }
 
 impl<'a> CacheModel<'a> {
@@ -71,7 +72,7 @@ impl<'a> CacheModel<'a> {
         };
         let served = requests.iter().filter(|request| request.first_token_ns.is_some());
         let footprint = |request| (lookup_time(request), request.last_seen(), whole_tokens(pass, request));
-        let engine = run.manifest.engine(&pass.engine).filter(|engine| !engine.has_prefix_caching_off());
+        let engine = run.manifest.engine(&pass.engine);
         let needs_checkpoints = engine.and_then(EngineRecord::needs_context_checkpoints) == Some(true);
         let has_slots = reuse_of(run, &pass.engine) == Some(Reuse::Slots);
         CacheModel {
@@ -88,6 +89,7 @@ impl<'a> CacheModel<'a> {
             footprints: Occupancy::new(served.map(footprint)),
             slots: has_slots.then(|| Slots::new(pass.slots, needs_checkpoints, openings())),
             needs_checkpoints,
+            is_caching_off: engine.is_some_and(EngineRecord::has_prefix_caching_off),
         }
     }
 
@@ -155,7 +157,9 @@ impl<'a> CacheModel<'a> {
             in_flight: attainable.saturating_sub(ready).into(),
             ..MissedTokens::default()
         };
-        if let Some(slots) = &mut self.slots {
+        if self.is_caching_off {
+            missed.unexplained = (ready - hit).into();
+        } else if let Some(slots) = &mut self.slots {
             let observed_slot = self.observed.get(&(self.first + position)).and_then(|facts| facts.slot);
             let held = slots.take(request, hit, observed_slot);
             let in_own_slot = match usable(held.in_own_slot) {
@@ -166,7 +170,9 @@ impl<'a> CacheModel<'a> {
             };
             let in_any_slot = usable(held.in_any_slot).clamp(in_own_slot, ready);
             missed.no_checkpoint = (in_own_slot - hit).into();
-            missed.other_slot = (in_any_slot - in_own_slot).into();
+            let has_other_slots = self.pass.slots != Some(1);
+            let cause = if has_other_slots { &mut missed.other_slot } else { &mut missed.unexplained };
+            *cause = (in_any_slot - in_own_slot).into();
             missed.evicted = (ready - in_any_slot).into();
         } else if self.could_be_evicted(request, hit, now) {
             missed.evicted = (ready - hit).into();

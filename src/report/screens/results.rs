@@ -125,7 +125,7 @@ fn table(levels: &[&[LevelResult]], percents: &[f64]) -> Table {
         Some(format!("{}{}", mark(result), figure(result.input_tokens_per_s.as_ref()?.value + result.throughput()?)))
     });
     rows.row("Cached share", |result| result.cached_share.map(percent));
-    rows.row("  ideal", |result| result.ideal_cached_share.map(percent));
+    rows.row("  ideal", |result| result.cached_share.and(result.ideal_cached_share).map(percent));
     rows.row("Goodput, requests/s", |result| result.slo.as_ref()?.goodput_requests_per_s.map(figure));
     rows.row("SLO", |result| Some(if result.slo.as_ref()?.passed { "met".into() } else { Tone::Bad.cell("missed") }));
     rows.row("Send lag (ms), p99", |result| Some(Tone::Faint.cell(figure(result.send_lag_ms.as_ref()?.p99.value))));

@@ -48,7 +48,12 @@ impl DiagnosisText {
 
 pub fn describe(diagnoses: &[Diagnosis], manifest: &Manifest) -> Vec<DiagnosisText> {
     let text = |Diagnosis { engine, levels, symptom }: &Diagnosis| {
-        let mut text = DiagnosisText::new(engine, symptom, &manifest.engine(engine)?.guide.advice);
+        let record = manifest.engine(engine)?;
+        let mut text = DiagnosisText::new(engine, symptom, &record.guide.advice);
+        if symptom.kind() == SymptomKind::NoReuse {
+            let when_off = record.has_prefix_caching_off().then(|| "turn its prefix caching on".to_owned());
+            text.advice = when_off.or(record.checkpoint_advice().cloned()).or(text.advice);
+        }
         if let [_, .., last] = levels[..] {
             text.evidence = format!("at {}: {}", manifest.label(last), text.evidence);
         }

@@ -175,8 +175,11 @@ pub fn kv_size_note(engine: &EngineRecord) -> Option<String> {
 
 fn layers(engine: &EngineRecord) -> Option<String> {
     let experts = engine.fact("experts").map_or("no experts".into(), |experts| format!("{experts} experts"));
-    let is_recurrent = Attention::from_facts(&engine.facts)? == Attention::Recurrent;
-    Some(if is_recurrent { format!("recurrent layers with {experts}") } else { experts })
+    Some(match Attention::from_facts(&engine.facts)? {
+        Attention::Full => format!("full attention with {experts}"),
+        Attention::SlidingWindow => format!("a sliding window with {experts}"),
+        Attention::Recurrent => format!("recurrent layers with {experts}"),
+    })
 }
 
 fn on_each(engines: &[EngineRecord], value: impl Fn(&EngineRecord) -> Option<String>) -> String {

@@ -12,11 +12,14 @@ impl fmt::Display for SloMiss {
             SloMiss::RateLimited { share } => {
                 write!(f, "its host's rate limit refused {} of requests (HTTP 429)", percent(share))
             }
-            SloMiss::Latency { latency, limit, met, required, omitted, extends_short_answers } => {
+            SloMiss::Latency { latency, limit, met, required, omitted, extends_short_answers, unfinished } => {
                 let (name, met, required) = (latency.name(), percent(met), percent(required));
                 write!(f, "{name} was within {limit} for {met} of requests, and {required} must be")?;
                 if omitted > 0 {
                     write!(f, " (counting {} that waiting users could not send)", counted(omitted, "request"))?;
+                }
+                if unfinished > 0 {
+                    write!(f, " (counting {} without a whole answer as too slow)", counted(unfinished, "request"))?;
                 }
                 if extends_short_answers {
                     f.write_str(" (with each short answer timed as if it had its planned length)")?;

@@ -66,6 +66,15 @@ fn llama_cpp_computes_a_prefix_again_without_a_context_checkpoint_and_the_advise
 
 #[test]
 #[ignore = "needs llama.cpp; run scripts/test"]
+fn with_prompt_caching_off_no_other_cause_is_given() {
+    let scratch = shared_prefix_on(vec![with_args(entry("llama.cpp", "hybrid"), "off", "--no-cache-prompt")]);
+    let missed = scratch.found("reuse")[0]["missed_tokens"].take();
+    assert_eq!(json!([missed["no_checkpoint"], missed["other_slot"], missed["evicted"]]), json!([0, 0, 0]));
+    assert_names(&json!(scratch.answer("reuse").to_string()), &["prefix caching off"]);
+}
+
+#[test]
+#[ignore = "needs llama.cpp; run scripts/test"]
 fn the_model_of_an_attached_llama_cpp_is_read_from_its_own_folder() {
     let llama = installed::entry("llama.cpp");
     let mut command = std::process::Command::new(installed::program(&llama));

@@ -42,6 +42,8 @@ fn cheapest(writer: &AnswerWriter, own: &[&LevelCost]) -> Option<String> {
     let (cost, _) = known.iter().min_by(|a, b| a.1.total_cmp(&b.1))?;
     let figures = figures(cost.joules_per_output_token, cost.cost_per_million_output_tokens, "output")?;
     let which = if known.len() > 1 { ", its lowest at any load that was tried" } else { "" };
+    let is_limited = writer.findings.result(&cost.engine, cost.level).is_some_and(|result| result.is_rate_limited());
+    let which = if is_limited { ", while its host's rate limit held it back" } else { which };
     Some(format!("At {}, {} {figures}{which}.", writer.load(cost.level), cost.engine))
 }
 

@@ -2,7 +2,7 @@
 
 use super::writer::AnswerWriter;
 use crate::findings::reuse::{MAX_EQUAL_SHARE_GAP, ReuseResult, ReuseTotal};
-use crate::model::{Attention, CachedSource};
+use crate::model::{Attention, CachedSource, EngineRecord};
 use crate::text::{counted, figure, listed, percent};
 
 pub fn write(writer: &mut AnswerWriter) {
@@ -17,6 +17,10 @@ pub fn write(writer: &mut AnswerWriter) {
         ));
     }
     for total in &totals {
+        if writer.run.manifest.engine(total.engine).is_some_and(EngineRecord::has_prefix_caching_off) {
+            writer.say(format!("{} was started with its prefix caching off.", total.engine));
+            continue;
+        }
         writer.say_all(misses(total));
         checkpoints(writer, total);
     }
@@ -59,14 +63,14 @@ fn misses(total: &ReuseTotal) -> Option<String> {
 fn checkpoints(writer: &mut AnswerWriter, total: &ReuseTotal) {
     let Some(engine) = writer.run.manifest.engine(total.engine) else { return };
     let name = total.engine;
-    let (layers, advice) = match Attention::from_facts(&engine.facts) {
-        Some(Attention::SlidingWindow) => ("sliding-window", "no_checkpoint_sliding_window"),
-        Some(Attention::Recurrent) => ("recurrent", "no_checkpoint_recurrent"),
+    let layers = match Attention::from_facts(&engine.facts) {
+        Some(Attention::SlidingWindow) => "sliding-window",
+        Some(Attention::Recurrent) => "recurrent",
         Some(Attention::Full) => return,
         None => {
             let doubtful =
                 total.share_of_ideal(|result| result.missed_tokens.other_slot + result.missed_tokens.unexplained);
-            if doubtful > MAX_EQUAL_SHARE_GAP && !engine.simulated && !engine.has_prefix_caching_off() {
+            if doubtful > MAX_EQUAL_SHARE_GAP && !engine.simulated {
                 writer.caveat(format!(
                     "{name}'s model could not be read. If it has sliding-window or recurrent layers, its misses may \
                      be for lack of a context checkpoint; state `attention` in the lineup's [engine.disclosure]."
@@ -76,7 +80,7 @@ fn checkpoints(writer: &mut AnswerWriter, total: &ReuseTotal) {
         }
     };
     if total.share_of_ideal(|result| result.missed_tokens.no_checkpoint) > MAX_EQUAL_SHARE_GAP {
-        let advice = engine.guide.advice.get(advice).map_or(String::new(), |advice| format!("; {advice}"));
+        let advice = engine.checkpoint_advice().map_or(String::new(), |advice| format!("; {advice}"));
         writer.say(format!(
             "{name}'s model has {layers} layers, so a prompt resumes only where their state was saved{advice}."
         ));
