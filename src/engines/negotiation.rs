@@ -228,7 +228,7 @@ fn is_rate_limited((status, _): &TrialFailure) -> bool {
 
 /// A few tokens more may be a last speculated step, or another tokenizer's count.
 fn ignores_limit(trial: &Trial) -> bool {
-    trial.output_tokens > Some(2 * TRIAL_OUTPUT)
+    trial.output_tokens > Some(TRIAL_OUTPUT + 8)
 }
 
 /// As in `ignore_eos`, or `stream_options.include_usage`.

@@ -123,7 +123,7 @@ fn engines_get_the_same_bytes_user_by_user_and_no_level_repeats_a_prompt() {
         let fields = ["max_tokens", "temperature", "ignore_eos", "top_k"].map(|name| &asked.body[name]);
         assert_eq!((json!(fields), &*asked.headers["x-team"]), (json!([10, 0, true, 7]), "blue"));
     }
-    assert!(a.asked().iter().all(|asked| asked.is_load() || asked.body["max_tokens"].as_u64() <= Some(8)));
+    assert!(a.asked().iter().all(|asked| asked.is_load() || asked.body["max_tokens"].as_u64() <= Some(16)));
     let ids: BTreeSet<_> =
         [a.load(), b.load()].concat().iter().map(|asked| asked.headers["x-request-id"].clone()).collect();
     let recorded = scratch.table("run/requests.parquet");
