@@ -178,7 +178,7 @@ mod tests {
                 |((key, time, tokens, assumed, merged, text), kind)| {
                     JournalEvent::Output {
                         key,
-                        output: Output { time: Nanos(time), kind, tokens, assumed, merged, text },
+                        output: Output { time: Nanos(time), kind, tokens, assumed, merged, text: text.map(Into::into) },
                     }
                 }
             ),

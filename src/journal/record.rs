@@ -67,11 +67,7 @@ pub fn decode(bytes: &mut &[u8]) -> Option<JournalEvent> {
                 tokens: tokens.try_into().ok()?,
                 assumed: flags & ASSUMED != 0,
                 merged: flags & MERGED != 0,
-                text: if flags & HAS_TEXT != 0 {
-                    Some(str::from_utf8(take_bytes(bytes)?).ok()?.to_owned())
-                } else {
-                    None
-                },
+                text: if flags & HAS_TEXT != 0 { Some(str::from_utf8(take_bytes(bytes)?).ok()?.into()) } else { None },
             };
             JournalEvent::Output { key, output }
         }

@@ -22,7 +22,8 @@ pub struct Output {
     pub assumed: bool,
     /// It came in the same socket read as the event before it, so the time between them is unknown.
     pub merged: bool,
-    pub text: Option<String>,
+    /// Boxed, since the outputs of all open requests are held while the tables are built.
+    pub text: Option<Box<str>>,
 }
 
 /// What the server reported about a request. The journal stores these fields by name.
@@ -275,7 +276,7 @@ impl ResponseState {
                 tokens: tokens.unwrap_or(1),
                 assumed: tokens.is_none(),
                 merged: self.read_had_output,
-                text: self.keep_text.then(|| text.map(|text| text.decode()).unwrap_or_default()),
+                text: self.keep_text.then(|| text.map(|text| text.decode()).unwrap_or_default().into()),
             };
             self.reported.event_tokens = self.reported.event_tokens.saturating_add(output.tokens);
             self.has_output = true;

@@ -309,6 +309,6 @@ proptest! {
         let event = |text| format!("{aside}data:{}\n\n", json!({"choices": [{"text": text}]}));
         let stream = texts.iter().map(event).collect::<String>().replace('\n', line_end);
         let decoded = read(stream.as_bytes().chunks(size).map(|piece| (0, piece)), StreamEnd::Closed);
-        prop_assert_eq!(decoded.outputs.into_iter().filter_map(|output| output.text).collect::<Vec<_>>(), texts);
+        prop_assert_eq!(decoded.outputs.into_iter().filter_map(|output| output.text.map(String::from)).collect::<Vec<_>>(), texts);
     }
 }
