@@ -2,6 +2,7 @@
 
 mod check;
 mod clock_server;
+mod peak;
 mod self_test;
 mod system;
 
@@ -12,10 +13,12 @@ pub use check::DoctorCheck;
 use crate::engines::Lineup;
 use crate::error::Result;
 use crate::interrupt::Interrupt;
+use crate::model::DevicePeak;
 
 #[derive(Serialize)]
 pub struct Checkup {
     pub checks: Vec<DoctorCheck>,
+    pub peaks: Vec<DevicePeak>,
     #[serde(flatten)]
     pub measured: self_test::SelfTest,
 }
@@ -28,5 +31,7 @@ pub fn examine(lineup: Option<&Lineup>, interrupt: Interrupt) -> Result<Checkup>
     checks.extend(system::probes(lineup)?);
     let measured = self_test::measure(interrupt)?;
     checks.extend(measured.checks());
-    Ok(Checkup { checks, measured })
+    let peaks = peak::measure();
+    checks.extend(peak::checks(&peaks));
+    Ok(Checkup { checks, peaks, measured })
 }

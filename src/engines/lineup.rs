@@ -37,6 +37,8 @@ pub struct LineupFile {
     exclusive: Option<bool>,
     /// The memory bandwidth of the device, in GB/s, which sets a ceiling on one user's speed.
     memory_bandwidth_gb_s: Option<f64>,
+    /// The arithmetic peak of the device at the model's precision, in TFLOP/s, for the roofline.
+    peak_tflop_s: Option<f64>,
     /// The price of one engine's machine for an hour, in any currency, which gives the cost of a million tokens.
     price_per_hour: Option<f64>,
     /// Published figures, to show beside the measured ones.
@@ -114,6 +116,7 @@ pub struct Lineup {
     pub kv_pool: KvPool,
     pub exclusive: Option<bool>,
     pub memory_bandwidth_gb_s: Option<f64>,
+    pub peak_tflop_s: Option<f64>,
     pub price_per_hour: Option<f64>,
     pub published: Vec<Published>,
     pub entries: Vec<LineupEntry>,
@@ -220,13 +223,17 @@ impl Lineup {
         if file.memory_bandwidth_gb_s.is_some_and(|bandwidth| !(1e-3..1e9).contains(&bandwidth)) {
             return Err(document.error_at("memory_bandwidth_gb_s", "give the bandwidth in GB/s, as in 3350"));
         }
+        if file.peak_tflop_s.is_some_and(|peak| !(1e-6..1e9).contains(&peak)) {
+            return Err(document.error_at("peak_tflop_s", "give the peak in TFLOP/s, as in 989"));
+        }
         let price_per_hour = checked_price(file.price_per_hour, &document, "price_per_hour")?;
-        let LineupFile { kv_tokens, kv_pool, exclusive, memory_bandwidth_gb_s, published, .. } = file;
+        let LineupFile { kv_tokens, kv_pool, exclusive, memory_bandwidth_gb_s, peak_tflop_s, published, .. } = file;
         Ok(Lineup {
             kv_tokens,
             kv_pool,
             exclusive,
             memory_bandwidth_gb_s,
+            peak_tflop_s,
             price_per_hour,
             published,
             entries,

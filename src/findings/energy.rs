@@ -97,21 +97,11 @@ fn source_of(engine: &EngineRecord) -> Result<EnergySource, NoEnergy> {
         Err(NoEnergy::Remote)
     } else if engine.gpus.as_ref().is_some_and(|gpus| !gpus.is_empty()) {
         Ok(EnergySource::Gpus)
-    } else if computes_on_cpus_here(engine) {
+    } else if engine.computes_on_cpus_here() {
         Ok(EnergySource::CpuPackages)
     } else {
         Err(NoEnergy::UnknownDevice)
     }
-}
-
-/// A loopback address may lead through a tunnel, and a GPU that NVML does not know may do the work.
-fn computes_on_cpus_here(engine: &EngineRecord) -> bool {
-    let of_launches = engine.launches.iter().filter_map(|launch| launch.build.as_ref());
-    let mut builds = engine.build.iter().chain(of_launches).peekable();
-    builds.peek().is_some()
-        && builds.all(|build| {
-            build.not_seen_here.is_none() && build.gpu.as_ref().is_some_and(|gpu| gpu.is_used == Some(false))
-        })
 }
 
 fn shares_its_device(run: &Run, pass: &PassRow, engine: &EngineRecord, source: EnergySource) -> bool {

@@ -15,6 +15,7 @@ mod engine_level;
 pub mod exhaustion;
 pub mod explanation;
 pub mod fairness;
+pub mod gaps;
 mod gauges;
 pub mod greedy;
 pub mod latency;
@@ -28,6 +29,7 @@ pub mod probes;
 pub mod ranking;
 pub mod results;
 pub mod reuse;
+pub mod roofline;
 pub mod saturation;
 pub mod scaling;
 mod sections;
@@ -60,6 +62,7 @@ pub struct Findings {
     pub run: Run,
     pub measurements: Measurements,
     pub probes: ProbeFindings,
+    pub times: Vec<gaps::LevelTimes>,
     memo: Memo,
 }
 
@@ -73,6 +76,9 @@ struct Memo {
     drift: OnceLock<Vec<drift::Drift>>,
     exhaustion: OnceLock<Vec<exhaustion::Exhaustion>>,
     fairness: OnceLock<Vec<fairness::FairnessCheck>>,
+    gaps: OnceLock<Vec<gaps::Gap>>,
+    rooflines: OnceLock<Vec<roofline::Roofline>>,
+    step_times: OnceLock<Vec<gaps::StepTimes>>,
     greedy: OnceLock<Vec<greedy::Agreement>>,
     ranking: OnceLock<Vec<ranking::Ranking>>,
     reuse: OnceLock<reuse::PrefixReuse>,
@@ -147,6 +153,22 @@ impl Findings {
 
     pub fn fairness(&self) -> &[fairness::FairnessCheck] {
         self.memo.fairness.get_or_init(|| fairness::check(&self.run, &self.prefix_reuse().unplanned))
+    }
+
+    pub fn times_of(&self, engine: &str, level: u32) -> Option<&gaps::LevelTimes> {
+        self.times.iter().find(|times| times.engine == engine && times.level == level)
+    }
+
+    pub fn gaps(&self) -> &[gaps::Gap] {
+        self.memo.gaps.get_or_init(|| gaps::find(&self.times, self.results()))
+    }
+
+    pub fn step_times(&self) -> &[gaps::StepTimes] {
+        self.memo.step_times.get_or_init(|| gaps::step_times(&self.run, &self.times))
+    }
+
+    pub fn rooflines(&self) -> &[roofline::Roofline] {
+        self.memo.rooflines.get_or_init(|| roofline::find(&self.run, &self.probes))
     }
 
     pub fn greedy(&self) -> &[greedy::Agreement] {

@@ -66,7 +66,7 @@ impl Baseline {
         let gaps = answered().map(|(position, _)| token_stats.requests[position].longest_gap.1.as_secs());
         Baseline {
             prefill_s: p10(ttfts.collect()).unwrap_or(0.0),
-            prefill_tokens: p10(answered().map(|(_, request)| computed_tokens(request)).collect()).unwrap_or(1.0),
+            prefill_tokens: p10(answered().map(|(_, request)| request.computed_tokens()).collect()).unwrap_or(1.0),
             gap_s: median(gaps).unwrap_or(0.0),
         }
     }
@@ -85,7 +85,7 @@ impl Baseline {
                 if request.has_hidden_reasoning() {
                     return false;
                 }
-                let prefill_s = self.prefill_s * (computed_tokens(request) / self.prefill_tokens).max(1.0);
+                let prefill_s = self.prefill_s * (request.computed_tokens() / self.prefill_tokens).max(1.0);
                 longest_s = longest_s.max(prefill_s);
                 all_prefills_s += prefill_s;
             }
@@ -93,11 +93,6 @@ impl Baseline {
         let length_s = (silence.end - silence.start).as_secs();
         length_s > TIMES_EXPECTED * longest_s && length_s > TIMES_EXPECTED_BATCH * all_prefills_s
     }
-}
-
-fn computed_tokens(request: &RequestRow) -> f64 {
-    let cached = request.cached_tokens.unwrap_or(request.ideal_cached_tokens);
-    request.prompt_tokens().saturating_sub(cached).max(1).into()
 }
 
 /// The times of at least `MIN_STALL` with a request open and no token, to the step of the pass's series.

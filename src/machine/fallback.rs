@@ -12,6 +12,8 @@ pub fn allowed_cpus() -> Option<Vec<usize>> {
 
 pub fn become_supervisor(_name: &str, _cpus: &[usize]) {}
 
+pub fn pin_thread(_cpu: usize) {}
+
 pub fn die_with_parent(_command: &mut Command) {}
 
 pub fn descendants(_ancestor: u32) -> Vec<u32> {

@@ -1,12 +1,12 @@
 //! NVIDIA GPUs through NVML, which is loaded at run time and may be absent.
 
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
-use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
+use nvml_wrapper::enum_wrappers::device::{Clock, TemperatureSensor};
 use nvml_wrapper::{Device, Nvml};
 
 use super::gpu_use::{MemoryUsed, VISIBLE_DEVICES, used_by, visible_gpus};
 use super::procfs::Process;
-use crate::model::Gpu;
+use crate::model::{DevicePeak, Gpu, PeakSource};
 
 /// `NVML_NVLINK_MAX_LINKS` in CUDA 13.
 const MAX_NVLINKS: u32 = 36;
@@ -73,6 +73,14 @@ impl Gpus {
         Some(text)
     }
 
+    /// The sum over the GPUs with these indices.
+    pub fn peak(&self, indices: &[u32]) -> DevicePeak {
+        let sum = |of: fn(&Device) -> Option<f64>| {
+            indices.iter().map(|index| of(&self.0.device_by_index(*index).ok()?)).sum::<Option<f64>>()
+        };
+        DevicePeak { source: PeakSource::Nvml, devices: indices.len(), gflop_s: sum(gflop_s), gb_s: sum(gb_s) }
+    }
+
     /// By index.
     pub fn uuids(&self) -> Vec<String> {
         let uuid = |index| self.0.device_by_index(index).and_then(|device| device.uuid()).unwrap_or_default();
@@ -117,4 +125,24 @@ impl Gpus {
 fn processes(device: &Device) -> Vec<u32> {
     let lists = [device.running_compute_processes(), device.running_graphics_processes()];
     lists.into_iter().flatten().flatten().map(|process| process.pid).collect()
+}
+
+/// Memory moves data on both edges of the clock that NVML reports.
+fn gb_s(device: &Device) -> Option<f64> {
+    let bytes_per_clock = 2.0 * f64::from(device.memory_bus_width().ok()?) / 8.0;
+    Some(bytes_per_clock * f64::from(device.max_clock_info(Clock::Memory).ok()?) / 1e3)
+}
+
+fn gflop_s(device: &Device) -> Option<f64> {
+    let capability = device.cuda_compute_capability().ok()?;
+    // Dense 16-bit operations of the tensor cores in one clock, for each CUDA core.
+    let per_core = match (capability.major, capability.minor) {
+        (7, _) => 16.0,
+        (8, 0) | (9, _) => 32.0,
+        (8, 6 | 9) | (12, _) => 8.0,
+        (10, _) => 64.0,
+        _ => return None,
+    };
+    let megahertz = f64::from(device.max_clock_info(Clock::SM).ok()?);
+    Some(per_core * f64::from(device.num_cores().ok()?) * megahertz / 1e3)
 }

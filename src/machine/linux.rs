@@ -31,6 +31,13 @@ pub fn become_supervisor(name: &str, cpus: &[usize]) {
     }
 }
 
+/// A thread that cannot be pinned runs where the system puts it.
+pub fn pin_thread(cpu: usize) {
+    let mut set = CpuSet::new();
+    set.set(cpu.min(CpuSet::MAX_CPU - 1));
+    let _ = sched_setaffinity(None, &set);
+}
+
 pub fn die_with_parent(command: &mut Command) {
     // SAFETY: the closure makes one system call, and neither allocates nor locks.
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };

@@ -3,6 +3,8 @@
 
 mod gpu;
 mod gpu_use;
+mod multiply_add;
+mod peak;
 mod process_tree;
 mod procfs;
 mod rapl;
@@ -18,6 +20,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use gpu::Gpus;
 pub use gpu_use::{MemoryUsed, VISIBLE_DEVICES, unreleased_memory, visible_gpus};
+pub use peak::cpu_peak;
 pub use process_tree::ProcessTree;
 pub use procfs::{Process, cpu_flags, listeners};
 pub use rapl::CpuPackages;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Attention, BuildRecord, Coverage, Guide, Tokens};
+use super::{Attention, BuildRecord, Coverage, DevicePeak, Guide, Tokens};
 use crate::time::Nanos;
 
 /// What a run keeps about an engine.
@@ -21,6 +21,8 @@ pub struct EngineRecord {
     pub cpus: Option<Vec<usize>>,
     /// The GPUs that it was seen to compute on, by their positions in the hardware's list. None in an older run.
     pub gpus: Option<Vec<u32>>,
+    /// Only in a run that timed operators.
+    pub peak: Option<DevicePeak>,
     /// What the engine, its command or its files say of it, and what the user added. Like `capacity`, they are
     /// those of its first launch: each launch has its own facts, and each pass its own capacity.
     pub facts: BTreeMap<String, String>,
@@ -86,6 +88,16 @@ impl EngineRecord {
         self.needs_context_checkpoints().filter(|needs| *needs)?;
         let is_recurrent = Attention::from_facts(&self.facts)? == Attention::Recurrent;
         self.guide.advice.get(if is_recurrent { "no_checkpoint_recurrent" } else { "no_checkpoint_sliding_window" })
+    }
+
+    /// A loopback address may lead through a tunnel, and a GPU that NVML does not know may do the work.
+    pub fn computes_on_cpus_here(&self) -> bool {
+        let of_launches = self.launches.iter().filter_map(|launch| launch.build.as_ref());
+        let mut builds = self.build.iter().chain(of_launches).peekable();
+        builds.peek().is_some()
+            && builds.all(|build| {
+                build.not_seen_here.is_none() && build.gpu.as_ref().is_some_and(|gpu| gpu.is_used == Some(false))
+            })
     }
 
     pub fn has_prefix_caching_off(&self) -> bool {

@@ -31,6 +31,26 @@ pub struct Gpu {
     pub topology: Option<String>,
 }
 
+/// The most that an engine's devices can do together in a second.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DevicePeak {
+    pub source: PeakSource,
+    /// CPUs or GPUs.
+    pub devices: usize,
+    /// In 32 bits on a CPU, and in 16 on a GPU's tensor cores.
+    pub gflop_s: Option<f64>,
+    pub gb_s: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PeakSource {
+    /// On CPUs.
+    Measured,
+    /// From the GPUs' clocks, cores and memory bus.
+    Nvml,
+}
+
 /// How far times from two machines can be compared.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]

@@ -18,6 +18,9 @@ pub const CALIBRATION: &str = "calibration";
 /// The name under which `abreast trace` and a study store their one traced request.
 pub const TRACE: &str = "trace";
 
+/// The name under which a study stores the passes in which it times operators.
+pub const OPERATORS: &str = "operators";
+
 /// What a level was run for. Analyses choose their levels by this, and never by a level's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LevelRole {
@@ -31,6 +34,8 @@ pub enum LevelRole {
     Overload,
     /// Speed behind a context that is already cached.
     Depth,
+    /// A study ran it only to say why the engines differ.
+    Operators,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -68,6 +73,7 @@ pub struct About {
     pub kv_tokens: Option<Tokens>,
     pub kv_pool: KvPool,
     pub memory_bandwidth_gb_s: Option<f64>,
+    pub peak_tflop_s: Option<f64>,
     pub price_per_hour: Option<f64>,
     pub published: Vec<Published>,
     /// For each `[[engine]]` with `vary`, the names of the engines that it expanded to.
@@ -243,6 +249,8 @@ impl About {
         // A user's workload named `calibration` gives that name to the run's title too, and a study does not.
         if level.experiment == CALIBRATION && self.title != CALIBRATION {
             LevelRole::Calibration
+        } else if level.experiment == OPERATORS && self.title != OPERATORS {
+            LevelRole::Operators
         } else if level.overload {
             LevelRole::Overload
         } else if level.primed_tokens.is_some() {

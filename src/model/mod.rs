@@ -30,9 +30,9 @@ pub use engine::{
     fact_number,
 };
 pub use guide::{Cache, ErrorKind, Guide, KnownError, Reuse};
-pub use hardware::{Gpu, Hardware, WallClock};
+pub use hardware::{DevicePeak, Gpu, Hardware, PeakSource, WallClock};
 pub use manifest::{
-    About, CALIBRATION, Caveat, FORMAT, LevelRecord, LevelRole, Manifest, Merged, Mode, RecordingRecord, Resume,
+    About, CALIBRATION, Caveat, FORMAT, LevelRecord, LevelRole, Manifest, Merged, Mode, OPERATORS, RecordingRecord, Resume,
     Status, TRACE,
 };
 pub use metric::Metric;

@@ -256,6 +256,12 @@ impl RequestRow {
         self.input_tokens.or(self.planned_input_tokens).or(self.estimated_input_tokens).unwrap_or(0)
     }
 
+    /// The prompt tokens that were not cached, and at least one. Where the engine does not say, reuse is taken as ideal.
+    pub fn computed_tokens(&self) -> f64 {
+        let cached = self.cached_tokens.unwrap_or(self.ideal_cached_tokens);
+        self.prompt_tokens().saturating_sub(cached).max(1).into()
+    }
+
     pub fn is_measured(&self) -> bool {
         self.phase == Phase::Measured
     }

@@ -32,6 +32,9 @@ impl Serialize for Summary<'_> {
         summary.serialize_entry("warnings", &warnings::describe(findings.warnings(), manifest))?;
         summary.serialize_entry("diagnoses", &diagnosis::describe(findings.diagnoses(), manifest))?;
         summary.serialize_entry("scaling", findings.scaling())?;
+        summary.serialize_entry("gaps", findings.gaps())?;
+        summary.serialize_entry("step_times", findings.step_times())?;
+        summary.serialize_entry("roofline", findings.rooflines())?;
         summary.serialize_entry("greedy", findings.greedy())?;
         summary.serialize_entry("reuse", findings.reuse())?;
         summary.serialize_entry("kv_exhaustion", findings.kv_exhaustion())?;

@@ -148,6 +148,7 @@ impl Runner {
             kv_pool: lineup.kv_pool,
             price_per_hour: lineup.price_per_hour,
             memory_bandwidth_gb_s: lineup.memory_bandwidth_gb_s,
+            peak_tflop_s: lineup.peak_tflop_s,
             published: lineup.published.clone(),
             matrices: lineup.matrices.clone(),
             percentiles,

@@ -17,6 +17,7 @@ pub use measure::changes;
 use self::matching::Matching;
 use super::Findings;
 use super::engine_level::EngineLevel;
+use super::gaps::{self, Gap};
 use super::sections::Sections;
 use super::warnings::{Warning, WarningKind};
 use crate::model::{LevelRole, Status};
@@ -49,6 +50,7 @@ pub struct Comparison {
     pub obstacles: Vec<Obstacle>,
     pub results: Vec<LevelChanges>,
     pub unmatched: Vec<Unmatched>,
+    pub gaps: Vec<RunGap>,
     #[serde(skip)]
     pub confounders: Vec<Confounder>,
     /// A figure is worse by an interval that comes from the quarters of a window, and not from repeats.
@@ -92,6 +94,44 @@ pub struct LevelChanges {
     pub changes: Vec<Change>,
     /// The requests that were still open when the drain ended, before and after. The failed share includes them.
     pub unanswered: (u64, u64),
+    /// The engine's name and the level's number, before and after.
+    #[serde(skip)]
+    pub sides: [(String, u32); 2],
+}
+
+/// The difference between one engine's mean requests in the two runs. Its `slower` and `faster` are `before` or `after`.
+#[derive(Serialize)]
+pub struct RunGap {
+    pub engine: String,
+    pub label: String,
+    #[serde(flatten)]
+    pub gap: Gap,
+    #[serde(skip)]
+    pub is_after_slower: bool,
+    #[serde(skip)]
+    pub sides: [(String, u32); 2],
+}
+
+impl RunGap {
+    fn of(pair: &LevelChanges, runs: [&Findings; 2]) -> Option<RunGap> {
+        let times = |side: usize| {
+            let (engine, level) = &pair.sides[side];
+            runs[side].result(engine, *level).filter(|result| gaps::shows_speed(result))?;
+            runs[side].times_of(engine, *level)
+        };
+        let (before, after) = (times(0)?, times(1)?);
+        let worse = Gap::between(after, before);
+        let is_after_slower = worse.is_some();
+        let (slower, faster) = if is_after_slower { ("after", "before") } else { ("before", "after") };
+        let gap = worse.or_else(|| Gap::between(before, after))?;
+        Some(RunGap {
+            engine: pair.engine.clone(),
+            label: pair.label.clone(),
+            gap: Gap { level: after.level, slower: slower.into(), faster: faster.into(), ..gap },
+            is_after_slower,
+            sides: pair.sides.clone(),
+        })
+    }
 }
 
 impl LevelChanges {
@@ -116,6 +156,7 @@ impl Comparison {
             label: either(&a.result.label, &b.result.label),
             changes: unless_rate_limited(measure::changes(a, b, threshold), a, b),
             unanswered: (a.result.requests.unanswered, b.result.requests.unanswered),
+            sides: [a, b].map(|side| (side.result.engine.clone(), side.result.level)),
         };
         let results: Vec<LevelChanges> = pairs.iter().map(compare).collect();
         let engine_records: Vec<_> = engines.iter().map(|(a, b)| (&old.engines[*a], &new.engines[*b])).collect();
@@ -157,6 +198,7 @@ impl Comparison {
             conclusion,
             regression,
             obstacles,
+            gaps: results.iter().filter_map(|pair| RunGap::of(pair, [before, after])).collect(),
             results,
             unmatched,
             confounders,

@@ -54,6 +54,10 @@ impl Axis {
         }
     }
 
+    pub fn logarithmic(name: &str, unit: &str, values: impl IntoIterator<Item = f64>) -> Axis {
+        Axis::log(name, unit, bounds(values).unwrap_or((1.0, 10.0)))
+    }
+
     /// Logarithmic and around 1, so that half and double are equally far from it.
     pub fn ratio(name: &str, values: impl IntoIterator<Item = f64>) -> Axis {
         Axis::log(name, "×", bounds(values.into_iter().chain([0.8, 1.25])).unwrap_or((0.8, 1.25)))

@@ -1,10 +1,13 @@
 //! A comparison of two runs, for a terminal and as Markdown for a pull request.
 
 use crate::findings::compare::{
-    Absence, Change, ChangeVerdict, Comparison, Conclusion, LevelChanges, Measure, Obstacle,
+    Absence, Change, ChangeVerdict, Comparison, Conclusion, LevelChanges, Measure, Obstacle, RunGap,
 };
+use crate::findings::gaps::PartTime;
 use crate::report::document::{Block, Cell, Document, NONE, Note, Section, Table, Tone};
 use crate::report::wording::comparison::ComparisonText;
+use crate::report::sections::gaps::{MIN_SHARE, signed};
+use crate::report::wording::gaps::part_name;
 use crate::report::wording::setup::Difference;
 use crate::text::{clipped, counted, figure, percent};
 
@@ -23,7 +26,7 @@ pub fn for_terminal(text: &ComparisonText) -> Document {
         false => Section::new("What differed", differences.chain(more_differences(text))),
     };
     let ending = Section::untitled(warnings(text).into_iter().chain([conclusion(&text.comparison)]));
-    document(&text.comparison, vec![changes(&text.comparison), setup, ending])
+    document(&text.comparison, vec![changes(&text.comparison), why(text), setup, ending])
 }
 
 /// The conclusion comes first, and only the tables with a regression are unfolded.
@@ -38,10 +41,22 @@ pub fn for_pull_request(text: &ComparisonText) -> Document {
         }
     };
     let opening = Section::untitled([conclusion(&text.comparison)].into_iter().chain(warnings(text)));
-    document(&text.comparison, vec![opening, changes(&text.comparison), Section::untitled([setup])])
+    document(&text.comparison, vec![opening, changes(&text.comparison), why(text), Section::untitled([setup])])
 }
 
-fn document(comparison: &Comparison, sections: Vec<Section>) -> Document {
+fn why(text: &ComparisonText) -> Section {
+    let mut blocks = Vec::new();
+    for (RunGap { gap, .. }, explanation) in text.comparison.gaps.iter().zip(&text.explanations) {
+        let row = |part: &PartTime| [vec![part_name(part.name).to_owned()], signed(part.ms, gap.share_of(part)).into()].concat();
+        let rows = gap.parts.iter().filter(|part| gap.share_of(part).abs() >= MIN_SHARE).map(row);
+        let table = Table::new().text([format!("Longer {}", gap.slower)]).figures(["ms", "share"]).with_rows(rows);
+        blocks.extend([Block::Text(explanation.clone()), Block::Table(table)]);
+    }
+    Section::new("Where the time went", blocks)
+}
+
+fn document(comparison: &Comparison, mut sections: Vec<Section>) -> Document {
+    sections.retain(|section| !section.is_empty());
     Document::new(format!("{} → {}", comparison.before, comparison.after), sections)
 }
 

@@ -12,9 +12,11 @@ use crate::report::wording::fairness::unfairness;
 use crate::text::{counted, listed};
 
 /// A study's verdict, and then its evidence.
-const QUESTIONS_OF_A_STUDY: [Question; 12] = [
+const QUESTIONS_OF_A_STUDY: [Question; 14] = [
     Question::Choice,
     Question::Scaling,
+    Question::Gap,
+    Question::Bound,
     Question::Speculation,
     Question::Greedy,
     Question::Reuse,
@@ -28,7 +30,8 @@ const QUESTIONS_OF_A_STUDY: [Question; 12] = [
 ];
 
 /// What a plain run prints before its figures, and after them. Its report has the other answers.
-const VERDICT_OF_A_RUN: [Question; 3] = [Question::Ranking, Question::Capacity, Question::Scaling];
+const VERDICT_OF_A_RUN: [Question; 5] =
+    [Question::Ranking, Question::Capacity, Question::Scaling, Question::Gap, Question::Bound];
 const OTHER_QUESTIONS_OF_A_RUN: [Question; 6] =
     [Question::Cost, Question::Speculation, Question::Greedy, Question::Reuse, Question::Exhaustion, Question::Depth];
 
@@ -59,7 +62,7 @@ fn figures_and_answers(findings: &Findings) -> Vec<Section> {
 
 fn study(findings: &Findings) -> Vec<Section> {
     // The greedy sentences say all that their table does, and the hand-offs are detail for the report.
-    let has_tables = |question| !matches!(question, Question::Greedy | Question::Crossings);
+    let has_tables = |question| !matches!(question, Question::Greedy | Question::Crossings | Question::Bound);
     let answers =
         QUESTIONS_OF_A_STUDY.into_iter().filter_map(|question| answered(question, findings, has_tables(question)));
     answers.chain([Section::new("Was it a fair contest?", fairness(findings))]).collect()

@@ -27,6 +27,7 @@ pub fn blocks(source: ReportInput) -> Vec<Block> {
         charts.iter_mut().filter(|_| position > 0).for_each(|chart| chart.name += &format!("-{}", position + 1));
         blocks.extend(Block::charts(charts));
     }
+    blocks.extend(Block::charts(super::gaps::step_times(source)));
     blocks.extend(per_user_and_total(source).map(Block::Text));
     blocks
 }

@@ -3,6 +3,7 @@
 mod cache;
 mod cost;
 pub mod extras;
+pub mod gaps;
 mod input;
 mod latency;
 mod load;
@@ -76,6 +77,8 @@ fn sections(source: ReportInput) -> Vec<Section> {
     let mut sections = vec![
         plain("warnings", "Warnings", "Before you quote these figures", notes::warnings(findings)),
         asked("speed", "Speed", Question::Scaling, load::blocks(source)),
+        asked("gap", "Why", Question::Gap, gaps::blocks(source)),
+        asked("bound", "Roofline", Question::Bound, gaps::rooflines(source)),
         asked("speculation", "Speculation", Question::Speculation, speculation::blocks(source)),
         asked("greedy", "Greedy", Question::Greedy, Vec::new()),
         asked("reuse", "Reuse", Question::Reuse, reuse::blocks(source)),

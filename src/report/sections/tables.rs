@@ -22,6 +22,8 @@ pub fn of(question: Question, findings: &Findings) -> Vec<Table> {
     let run = &findings.run;
     let tables = match question {
         Question::Scaling => findings.scaling().iter().flat_map(|sweep| scaling(run, findings, sweep)).collect(),
+        Question::Gap => vec![super::gaps::table(findings)],
+        Question::Bound => vec![super::gaps::roofline_table(findings)],
         Question::Speculation => vec![super::speculation::table(findings)],
         Question::Greedy => vec![greedy(run, findings)],
         Question::Reuse => vec![reuse(run, findings)],

@@ -2,11 +2,12 @@
 
 use serde::Serialize;
 
+use super::gaps::{self, Side};
 use super::setup::{self, Difference};
 use super::warnings;
 use crate::error::{Error, Result};
 use crate::findings::Findings;
-use crate::findings::compare::{Absence, Comparison, Confounder, Unmatched, relevant_warnings};
+use crate::findings::compare::{Absence, Comparison, Confounder, RunGap, Unmatched, relevant_warnings};
 use crate::model::Run;
 use crate::text::listed;
 
@@ -19,6 +20,8 @@ pub struct ComparisonText {
     pub comparison: Comparison,
     pub differences: Vec<Difference>,
     pub warnings: Vec<String>,
+    /// For each of the gaps.
+    pub explanations: Vec<String>,
 }
 
 impl ComparisonText {
@@ -33,8 +36,24 @@ impl ComparisonText {
         if comparison.is_worse_without_repeats {
             warnings.push(NO_REPEATS.into());
         }
-        Ok(ComparisonText { comparison, differences, warnings })
+        let explanations = comparison.gaps.iter().filter_map(|gap| explanation(gap, before, after)).collect();
+        Ok(ComparisonText { comparison, differences, warnings, explanations })
     }
+}
+
+fn explanation(found: &RunGap, before: &Findings, after: &Findings) -> Option<String> {
+    let [(old_engine, old_level), (new_engine, new_level)] = &found.sides;
+    let first = Side::of(before, old_engine, *old_level)?.named("the first run");
+    let second = Side::of(after, new_engine, *new_level)?.named("the second run");
+    let (slower, faster) = if found.is_after_slower { (second, first) } else { (first, second) };
+    let text = gaps::describe(&found.gap, &format!("For {} at {}", found.engine, found.label), &slower, &faster);
+    let advice = text.advice.filter(|_| found.is_after_slower);
+    Some([text.sentences, Vec::from_iter(advice), text.caveats].concat().iter().map(|it| capitalized(it)).collect::<Vec<_>>().join(" "))
+}
+
+/// The runs' names may begin a sentence.
+fn capitalized(sentence: &str) -> String {
+    sentence.strip_prefix("the ").map_or_else(|| sentence.to_owned(), |rest| format!("The {rest}"))
 }
 
 fn confounders(confounders: &[Confounder]) -> Vec<String> {

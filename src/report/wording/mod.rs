@@ -7,6 +7,7 @@ pub mod diagnosis;
 pub mod disclosure;
 pub mod explanation;
 pub mod fairness;
+pub mod gaps;
 mod launches;
 pub mod names;
 pub mod pools;

@@ -37,6 +37,7 @@ pub fn file(run: &Run, paths: &mut LocalPaths) -> LineupText {
         ("kv_pool", json!(Some(kv_pool).filter(|pool| *pool != KvPool::default()))),
         ("exclusive", json!(manifest.exclusive)),
         ("memory_bandwidth_gb_s", json!(manifest.memory_bandwidth_gb_s)),
+        ("peak_tflop_s", json!(manifest.peak_tflop_s)),
         ("price_per_hour", json!(manifest.price_per_hour)),
         ("published", json!(manifest.published)),
     ]);

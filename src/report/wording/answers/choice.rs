@@ -1,5 +1,6 @@
 //! "So which one?": which engine for which load, or that the data cannot tell.
 
+use super::gaps;
 use super::writer::AnswerWriter;
 use crate::findings::LevelResult;
 use crate::findings::choice::{Pick, Reason, pick};
@@ -20,6 +21,11 @@ pub fn write(writer: &mut AnswerWriter) {
     }
     writer.findings.scaling().iter().for_each(|scaling| by_load(writer, scaling));
     writer.end_cases();
+    if !writer.is_beside_warnings {
+        let heaviest = gaps::told(writer.findings).pop().filter(|gap| gap.confirmed);
+        let text = heaviest.and_then(|gap| gaps::text_of(writer, gap));
+        writer.say_all(text.map(|text| [text.sentences, Vec::from_iter(text.advice)].concat().join(" ")));
+    }
     by_reuse(writer);
     by_exhaustion(writer);
     match writer.run.manifest.has_simulated_engine() {

@@ -6,6 +6,7 @@ mod cost;
 mod crossings;
 mod exhaustion;
 mod extras;
+mod gaps;
 mod ranking;
 mod reuse;
 mod speculation;
@@ -14,6 +15,7 @@ mod writer;
 
 use serde::Serialize;
 
+pub use self::gaps::told as told_gaps;
 pub use self::ranking::winning_commands;
 use self::writer::AnswerWriter;
 use crate::findings::Findings;
@@ -23,6 +25,8 @@ use crate::report::document::Answer;
 #[serde(rename_all = "snake_case")]
 pub enum Question {
     Scaling,
+    Gap,
+    Bound,
     Speculation,
     Greedy,
     Reuse,
@@ -37,8 +41,10 @@ pub enum Question {
 }
 
 impl Question {
-    pub const ALL: [Question; 12] = [
+    pub const ALL: [Question; 14] = [
         Question::Scaling,
+        Question::Gap,
+        Question::Bound,
         Question::Speculation,
         Question::Greedy,
         Question::Reuse,
@@ -65,6 +71,8 @@ impl Question {
     fn write(self, findings: &Findings, is_beside_warnings: bool) -> Option<Answer> {
         let write = match self {
             Question::Scaling => speed::scaling,
+            Question::Gap => gaps::why,
+            Question::Bound => gaps::bounds,
             Question::Speculation => speculation::write,
             Question::Greedy => speed::greedy,
             Question::Reuse => reuse::write,
@@ -92,6 +100,8 @@ impl Question {
             Question::Scaling if !is_contest => "How fast is it?",
             Question::Reuse if !is_contest => "How much of a prompt is reused?",
             Question::Scaling => "How far does one engine pull ahead as the load grows?",
+            Question::Gap => "Why is one slower?",
+            Question::Bound => "Does memory, arithmetic or the server set the speed?",
             Question::Speculation => "How much does speculation gain in a step?",
             Question::Greedy => "Do the answers themselves differ?",
             Question::Reuse => "Who reuses a prompt better?",

@@ -1,0 +1,117 @@
+//! The difference between two mean requests, in parts that add up to it.
+
+use serde::Serialize;
+
+use super::level_times::LevelTimes;
+use super::time_split::{Evidence, Part, PartTime, ms_in};
+use crate::findings::results::{LevelResult, result_of};
+use crate::findings::stats::Estimate;
+use crate::findings::verdict::Verdict;
+
+/// The least ratio of two times that is explained: with an interval from repeats, with one from the quarters of a
+/// window, and with none that confirms it.
+const MIN_RATIO_WITH_REPEATS: f64 = 1.05;
+const MIN_RATIO_WITH_QUARTERS: f64 = 1.15;
+const MIN_RATIO_ALONE: f64 = 1.5;
+
+/// Of the difference. A smaller part is rounding.
+const MIN_PART: f64 = 1e-6;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Gap {
+    pub level: u32,
+    pub slower: String,
+    pub faster: String,
+    /// The mean request's time.
+    pub slower_ms: f64,
+    pub faster_ms: f64,
+    /// Whether repeats show that the difference is beyond noise.
+    pub confirmed: bool,
+    pub evidence: Evidence,
+    /// The largest first. By class if both engines' operators were timed, and else the same as `stages`.
+    pub parts: Vec<PartTime>,
+    pub stages: Vec<PartTime>,
+    /// Of the slower engine and the faster. Without probes it is the time between tokens.
+    pub decode_step_ms: Option<(f64, f64)>,
+}
+
+/// Each engine against the fastest of its level.
+pub fn find(times: &[LevelTimes], results: &[LevelResult]) -> Vec<Gap> {
+    let mut gaps = Vec::new();
+    for level in times.chunk_by(|a, b| a.level == b.level) {
+        let is_usable = |times: &&LevelTimes| result_of(results, &times.engine, times.level).is_some_and(shows_speed);
+        let usable = || level.iter().filter(is_usable);
+        let Some(fastest) = usable().min_by(|a, b| a.by_client.total_ms.total_cmp(&b.by_client.total_ms)) else {
+            continue;
+        };
+        gaps.extend(usable().filter_map(|other| Gap::between(other, fastest)));
+    }
+    gaps
+}
+
+pub fn shows_speed(result: &LevelResult) -> bool {
+    result.valid && !result.is_rate_limited()
+}
+
+impl Gap {
+    /// None unless `slower` is the slower by more than noise would explain.
+    pub fn between(slower: &LevelTimes, faster: &LevelTimes) -> Option<Gap> {
+        let ratio = slower.by_client.total_ms / faster.by_client.total_ms;
+        let sections = slower.section_ms.iter().zip(&faster.section_ms);
+        let ratios: Vec<f64> = sections.filter_map(|(slower, faster)| Some((*slower)? / (*faster)?)).collect();
+        let is_beyond_noise = Estimate::of_ratio(ratio, &ratios, 0.0).is_some_and(|ratio| Verdict::of(&ratio) == Verdict::Ahead);
+        let confirmed = is_beyond_noise && slower.has_repeats && faster.has_repeats;
+        let least = match (confirmed, is_beyond_noise) {
+            (true, _) => MIN_RATIO_WITH_REPEATS,
+            (_, true) => MIN_RATIO_WITH_QUARTERS,
+            _ => MIN_RATIO_ALONE,
+        };
+        if !ratio.is_finite() || ratio < least {
+            return None;
+        }
+        // Probes draw the lines between parts elsewhere than the client does, so both sides use the same.
+        let by_probes = slower.by_probes.as_ref().zip(faster.by_probes.as_ref());
+        let (long, short) = by_probes.unwrap_or((&slower.by_client, &faster.by_client));
+        let evidence = long.evidence.min(short.evidence);
+        let difference = long.total_ms - short.total_ms;
+        let stages = differences(&long.stages, &short.stages, difference);
+        Some(Gap {
+            level: slower.level,
+            slower: slower.engine.clone(),
+            faster: faster.engine.clone(),
+            slower_ms: long.total_ms,
+            faster_ms: short.total_ms,
+            confirmed,
+            evidence,
+            parts: match evidence {
+                Evidence::Operators => differences(&long.classes, &short.classes, difference),
+                _ => stages.clone(),
+            },
+            stages,
+            decode_step_ms: long.steps.mean_ms().zip(short.steps.mean_ms()),
+        })
+    }
+
+    pub fn difference_ms(&self) -> f64 {
+        self.slower_ms - self.faster_ms
+    }
+
+    /// It is above 1 where other parts favour the slower engine.
+    pub fn share_of(&self, part: &PartTime) -> f64 {
+        part.ms / self.difference_ms()
+    }
+
+    /// How much longer the slower engine's requests take once they have stopped waiting.
+    pub fn without_waiting_ms(&self) -> f64 {
+        self.difference_ms() - ms_in(&self.stages, Part::Waiting)
+    }
+}
+
+/// Both lists have the same parts.
+fn differences(long: &[PartTime], short: &[PartTime], whole_ms: f64) -> Vec<PartTime> {
+    let difference = |part: &PartTime| PartTime { name: part.name, ms: part.ms - ms_in(short, part.name) };
+    let mut parts: Vec<PartTime> = long.iter().map(difference).collect();
+    parts.retain(|part| part.ms.abs() > MIN_PART * whole_ms);
+    parts.sort_by(|a, b| b.ms.total_cmp(&a.ms));
+    parts
+}
