@@ -160,7 +160,7 @@ impl Findings {
     }
 
     pub fn gaps(&self) -> &[gaps::Gap] {
-        self.memo.gaps.get_or_init(|| gaps::find(&self.times, self.results()))
+        self.memo.gaps.get_or_init(|| gaps::find(&self.run, &self.times, self.results()))
     }
 
     pub fn step_times(&self) -> &[gaps::StepTimes] {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use clap::ValueEnum;
 
 use super::experiment::Experiment;
+use super::operators;
 use super::sizes::{self, Overrides};
 use super::speed::{Speeds, roughly};
 use crate::engines::{Deployment, Lineup, LineupEntry, Sizing};
@@ -22,6 +23,9 @@ const DEFAULT_KV_TOKENS: Tokens = 32_768;
 
 /// The longest that the full study spends on filling a running engine's cache.
 const MAX_EXHAUSTION_TIME: Nanos = Nanos::secs(1800);
+
+/// What the full study spends on timing operators, if its engines are fast enough.
+const OPERATORS_TIME: Nanos = Nanos::secs(60);
 
 /// A quick repeat of a fast engine goes on for about this long.
 const QUICK_REPEAT: Nanos = Nanos::secs(3);
@@ -48,7 +52,7 @@ impl Design {
         let mut experiments: Vec<_> = chosen.map(|experiment| (*experiment, Vec::new())).collect();
         for setting in settings {
             let (name, rest) = setting.split_once('.').unwrap_or_default();
-            let mut settable = experiments.iter_mut().filter(|(experiment, _)| *experiment != Experiment::Trace);
+            let mut settable = experiments.iter_mut().filter(|(experiment, _)| experiment.has_own_workload());
             let Some((_, own_settings)) = settable.find(|(experiment, _)| experiment.name() == name.trim()) else {
                 let error = Error::input(format!("--set {setting} does not start with one of this study's workloads"));
                 return Err(error.help("write it like --set scaling.arrival.users=[1,4]"));
@@ -81,7 +85,7 @@ impl Design {
             if self.restarts() { format!(", launches it {}", counted(repeats, "time")) } else { String::new() };
         format!(
             "The study puts {timed} of timed load on each engine{restarts}, and adds levels that last as long as it needs. \
-             The largest_fitting duration follows once their speed is known. After Ctrl-C, --resume goes on."
+             The expected duration follows once their speed is known. After Ctrl-C, --resume goes on."
         )
     }
 
@@ -122,6 +126,9 @@ impl Planner<'_> {
     }
 
     fn add(&mut self, experiment: Experiment, settings: &[String]) -> Result<()> {
+        if experiment == Experiment::Operators {
+            return self.add_operators();
+        }
         let is_quick = self.design.is_quick;
         let name = experiment.name();
         // An attached engine's cache cannot be made small, so the load must be large enough to fill it.
@@ -168,10 +175,30 @@ impl Planner<'_> {
         let is_probed = matches!(experiment, Experiment::Exhaustion | Experiment::Trace)
             || (experiment == Experiment::Reuse && !self.design.is_quick);
         // Only the trace asks for probes from an engine that may have none, since that gives a warning.
-        let has_probes = |entry: &LineupEntry| entry.kind.as_ref().is_some_and(|kind| kind.probes.is_some());
-        let all_have_probes = self.attached.is_empty() && self.design.lineup.entries.iter().all(has_probes);
-        let can_probe = all_have_probes || experiment == Experiment::Trace;
+        let can_probe = self.all_have_probes() || experiment == Experiment::Trace;
         self.planned.levels.extend(plans.into_iter().map(|plan| LevelPlan { probe: is_probed && can_probe, ..plan }));
+    }
+
+    fn all_have_probes(&self) -> bool {
+        let has_probes = |entry: &LineupEntry| entry.kind.as_ref().is_some_and(|kind| kind.probes.is_some());
+        self.attached.is_empty() && self.design.lineup.entries.iter().all(has_probes)
+    }
+
+    /// The scaling experiment's lightest and heaviest load once more, with operators.
+    fn add_operators(&mut self) -> Result<()> {
+        if !self.all_have_probes() {
+            return Ok(());
+        }
+        let is_scaling = |plan: &&LevelPlan| plan.experiment == Experiment::Scaling.name();
+        let mut scaling: Vec<LevelPlan> = self.planned.levels.iter().filter(is_scaling).cloned().collect();
+        if scaling.is_empty() {
+            let mut alone = Planner { attached: Vec::new(), planned: StudyPlan::default(), ..*self };
+            alone.add(Experiment::Scaling, &[])?;
+            scaling = alone.planned.levels;
+        }
+        let budget = if self.design.is_quick { sizes::quick_budget(Experiment::Operators) } else { OPERATORS_TIME };
+        self.planned.levels.extend(operators::plans(&scaling, self.speeds, budget)?);
+        Ok(())
     }
 
     /// The experiment in each of its sizes, from the largest down.

@@ -11,10 +11,15 @@ pub enum Experiment {
     Depth,
     Exhaustion,
     Trace,
+    Operators,
 }
 
 impl Experiment {
-    /// Also the name of its built-in workload.
+    pub(super) fn has_own_workload(self) -> bool {
+        !matches!(self, Experiment::Trace | Experiment::Operators)
+    }
+
+    /// Also the name of its built-in workload, if it has one of its own.
     pub(super) fn name(self) -> String {
         self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
     }

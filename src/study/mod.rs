@@ -2,6 +2,7 @@
 
 mod design;
 mod experiment;
+mod operators;
 mod sizes;
 mod speed;
 
@@ -12,7 +13,7 @@ pub use experiment::Experiment;
 
 use self::speed::{Speeds, roughly};
 use crate::error::{Exit, Result};
-use crate::model::CALIBRATION;
+use crate::model::{CALIBRATION, OPERATORS};
 use crate::runner::{LevelPlan, Runner, play_and_search};
 use crate::text::listed;
 use crate::time::Nanos;
@@ -58,7 +59,7 @@ fn announce_time_left(runner: &Runner, speeds: &Speeds, levels: Range<usize>) {
         return;
     }
     let launches =
-        if runner.launches_for_each_pass() { repeats } else { usize::from(experiments.contains(&"exhaustion")) };
+        if runner.launches_for_each_pass() { repeats } else { experiments.iter().filter(|name| ["exhaustion", OPERATORS].contains(name)).count() };
     time = time + speeds.launch.times(launches as f64);
     runner.say(&format!("About {} to go, for {}.", roughly(time), listed(experiments)));
 }

@@ -10,12 +10,13 @@ pub type Overrides = Vec<String>;
 /// Together they come to less than seven minutes.
 pub fn quick_budget(experiment: Experiment) -> Nanos {
     Nanos::secs(match experiment {
-        Experiment::Scaling => 150,
+        Experiment::Scaling => 125,
         Experiment::Greedy => 30,
         Experiment::Depth => 45,
         Experiment::Reuse => 60,
         Experiment::Exhaustion => 100,
         Experiment::Trace => 10,
+        Experiment::Operators => 25,
     })
 }
 
@@ -54,7 +55,7 @@ pub fn quick(experiment: Experiment) -> Vec<Overrides> {
             ];
             sizes.map(size).into()
         }
-        Experiment::Trace => vec![Overrides::new()],
+        Experiment::Trace | Experiment::Operators => vec![Overrides::new()],
     }
 }
 

@@ -7,6 +7,7 @@ use super::time_split::{Evidence, Part, PartTime, ms_in};
 use crate::findings::results::{LevelResult, result_of};
 use crate::findings::stats::Estimate;
 use crate::findings::verdict::Verdict;
+use crate::model::{LevelRole, Run};
 
 /// The least ratio of two times that is explained: with an interval from repeats, with one from the quarters of a
 /// window, and with none that confirms it.
@@ -36,7 +37,7 @@ pub struct Gap {
 }
 
 /// Each engine against the fastest of its level.
-pub fn find(times: &[LevelTimes], results: &[LevelResult]) -> Vec<Gap> {
+pub fn find(run: &Run, times: &[LevelTimes], results: &[LevelResult]) -> Vec<Gap> {
     let mut gaps = Vec::new();
     for level in times.chunk_by(|a, b| a.level == b.level) {
         let is_usable = |times: &&LevelTimes| result_of(results, &times.engine, times.level).is_some_and(shows_speed);
@@ -46,6 +47,15 @@ pub fn find(times: &[LevelTimes], results: &[LevelResult]) -> Vec<Gap> {
         };
         gaps.extend(usable().filter_map(|other| Gap::between(other, fastest)));
     }
+    // A study's one pass with operators only explains a gap. Its repeats at the same load say whether there is one.
+    let (mut explained, mut gaps): (Vec<Gap>, Vec<Gap>) =
+        gaps.into_iter().partition(|gap| run.manifest.role(gap.level) == LevelRole::Operators);
+    explained.retain_mut(|gap| {
+        let twin = gaps.iter().find(|other| other.is_repeated_by(gap, run));
+        gap.confirmed = twin.is_some_and(|twin| twin.confirmed);
+        twin.is_some() || times.iter().all(|times| run.manifest.role(times.level) == LevelRole::Operators)
+    });
+    gaps.extend(explained);
     gaps
 }
 
@@ -90,6 +100,13 @@ impl Gap {
             stages,
             decode_step_ms: long.steps.mean_ms().zip(short.steps.mean_ms()),
         })
+    }
+
+    /// Whether `other` is between the same engines at the same load, in a study's pass with operators.
+    pub fn is_repeated_by(&self, other: &Gap, run: &Run) -> bool {
+        let load = |gap: &Gap| run.manifest.level(gap.level).map(|level| &level.label);
+        let is_same = (&self.slower, &self.faster, load(self)) == (&other.slower, &other.faster, load(other));
+        is_same && run.manifest.role(other.level) == LevelRole::Operators
     }
 
     pub fn difference_ms(&self) -> f64 {

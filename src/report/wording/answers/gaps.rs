@@ -19,22 +19,19 @@ const NEAR_PEAK: f64 = 0.5;
 pub fn told(findings: &Findings) -> Vec<&Gap> {
     let manifest = &findings.run.manifest;
     let mut gaps: Vec<&Gap> = findings.gaps().iter().collect();
-    let is_own_pass = |gap: &&Gap| manifest.role(gap.level) == LevelRole::Operators;
     let in_sweeps: Vec<u32> = findings.scaling().iter().flat_map(|scaling| scaling.levels.iter().copied()).collect();
-    match gaps.iter().any(is_own_pass) {
-        true => gaps.retain(is_own_pass),
-        false => gaps.retain(|gap| in_sweeps.contains(&gap.level)),
-    }
+    gaps.retain(|gap| in_sweeps.is_empty() || in_sweeps.contains(&gap.level));
     let place = manifest.order_by_load();
     gaps.sort_by(|a, b| place(a.level).cmp(&place(b.level)).then(b.slower_ms.total_cmp(&a.slower_ms)));
     let case = |gap: &Gap| manifest.level(gap.level).map(|level| (&level.experiment, &level.case));
-    let mut told = Vec::new();
+    let mut told: Vec<&Gap> = Vec::new();
     for of_case in gaps.chunk_by(|a, b| case(a) == case(b)) {
         let levels: Vec<&[&Gap]> = of_case.chunk_by(|a, b| a.level == b.level).collect();
         let lightest = levels.first().filter(|gaps| levels.len() > 1 && gaps.len() == 1);
         told.extend(lightest.into_iter().chain(levels.last()).flat_map(|gaps| gaps.iter().take(MAX_ENGINES)));
     }
-    told
+    let with_operators = |gap| findings.gaps().iter().find(|other| Gap::is_repeated_by(gap, other, &findings.run));
+    told.into_iter().map(|gap| with_operators(gap).unwrap_or(gap)).collect()
 }
 
 pub fn text_of(writer: &AnswerWriter, gap: &Gap) -> Option<GapText> {
@@ -45,6 +42,9 @@ pub fn text_of(writer: &AnswerWriter, gap: &Gap) -> Option<GapText> {
 fn at(writer: &AnswerWriter, level: u32) -> String {
     let Some(record) = writer.run.manifest.level(level) else { return "Here".into() };
     match (&record.case, record.load()) {
+        _ if writer.run.manifest.role(level) == LevelRole::Operators => {
+            format!("At {}, in a pass with operators", record.label)
+        }
         (None, None) => "Here".into(),
         (None, Some(_)) => format!("At {}", record.label),
         (Some(case), None) => format!("In {case}"),
