@@ -7,7 +7,8 @@ use crate::error::{Error, Exit, Result};
 use crate::findings::Findings;
 use crate::findings::MAX_LAST_READING_DELAY;
 use crate::findings::explanation::{Explanation, RequestSearch};
-use crate::model::{RequestRow, Run};
+use crate::findings::steps::without_sampling;
+use crate::model::Run;
 use crate::report::document::{Block, Document, Section, Tone};
 use crate::report::render::terminal;
 use crate::report::screens;
@@ -47,12 +48,13 @@ pub fn main(arguments: &Arguments) -> Result<Done> {
 
     let window = timeline::window_around(&request);
     let run = tables::open_during(&folder, window.start.min(request.due_ns)..=window.end.max(request.due_ns))?;
+    let run = without_sampling(run)?;
     let position = run.position_of(&request.request_id).ok_or_else(changed)?;
     let explanation = Explanation { median_request, ..Explanation::of(&run, position)?.ok_or_else(changed)? };
     print(&terminal::render(&screens::explanation::document(&run.manifest, &explanation)));
 
     let is_small = requests <= MAX_ANALYSED_REQUESTS && tokens <= MAX_ANALYSED_TOKENS;
-    let findings = if is_small { findings_of_pass(&folder, &run, &run.requests[position])? } else { None };
+    let findings = if is_small { findings_of_pass(&folder, run.as_measured(), position)? } else { None };
     let timeline = match &findings {
         Some(findings) => {
             Timeline::of_request(findings, findings.run.position_of(&request.request_id).ok_or_else(changed)?)?
@@ -74,7 +76,8 @@ fn changed() -> Error {
 }
 
 /// Without probes, which stalls were preemptions follows from all the stalls of a pass and the engine's counter.
-fn findings_of_pass(folder: &Folder, run: &Run, request: &RequestRow) -> Result<Option<Findings>> {
+fn findings_of_pass(folder: &Folder, run: &Run, position: usize) -> Result<Option<Findings>> {
+    let request = &run.requests[position];
     let pass = run.passes.iter().find(|pass| pass.holds(request));
     let Some(pass) = pass.filter(|pass| pass.end_ns - pass.start_ns <= MAX_ANALYSED_PASS) else { return Ok(None) };
     let simultaneous = run.passes.iter().filter(|other| other.start_ns == pass.start_ns);

@@ -91,7 +91,7 @@ impl Site {
     fn timeline(&self, position: Option<usize>, format: Format) -> Response<Body> {
         let timeline = match position {
             Some(position) => Timeline::of_request(&self.findings, position),
-            None => Ok(Timeline::of_run(&self.findings, &self.named_requests)),
+            None => Timeline::of_run(&self.findings, &self.named_requests),
         };
         let mut bytes = Vec::new();
         let written = match timeline {

@@ -40,6 +40,12 @@ pub struct Arguments {
     /// Follow each request through the engines' source, into spans.parquet and the timeline
     #[arg(long)]
     probe: bool,
+    /// Also time every operator of some steps, into operators.parquet. Implies --probe
+    #[arg(long)]
+    operators: bool,
+    /// The share of each pass's time that --operators may take, in percent [default: 2]
+    #[arg(long, value_name = "PERCENT", requires = "operators", value_parser = budget)]
+    operator_budget: Option<f64>,
     /// Send the same prompts as the run that had this salt; an engine that has seen them may have them cached
     #[arg(long)]
     salt: Option<u64>,
@@ -55,11 +61,15 @@ pub struct Arguments {
 }
 
 pub fn main(arguments: Arguments) -> Result<Done> {
-    let Arguments { workload, out, percentiles, mode, restart, probe, salt, threads, engines, sharding } = arguments;
+    let Arguments { probe, operators, operator_budget, .. } = arguments;
+    let Arguments { workload, out, percentiles, mode, restart, salt, threads, engines, sharding, .. } = arguments;
     let (shard, out) = sharding.resolve(out)?;
     let suite = workload.load()?;
     let lineup = engines.lineup()?;
-    let plans = LevelPlan::all(&suite)?.into_iter().map(|plan| LevelPlan { probe, ..plan }).collect();
+    let budget = operator_budget.unwrap_or(LevelPlan::OPERATOR_BUDGET);
+    let with_probes =
+        |plan: LevelPlan| if operators { plan.with_operators(budget) } else { LevelPlan { probe, ..plan } };
+    let plans = LevelPlan::all(&suite)?.into_iter().map(with_probes).collect();
     let folder = new_folder(out.as_ref(), &suite.name)?;
     let defaults = RunOptions::new(&suite.name, lineup, folder);
     let percentiles = percentiles.asked().unwrap_or_default();
@@ -70,6 +80,11 @@ pub fn main(arguments: Arguments) -> Result<Done> {
         play_and_search(&mut runner, levels)
     });
     Ok(show(runner.finish(played)?))
+}
+
+fn budget(percent: &str) -> std::result::Result<f64, &'static str> {
+    let share = percent.trim_end_matches('%').parse::<f64>().map(|percent| percent / 100.0);
+    share.ok().filter(|share| *share > 0.0 && *share <= 1.0).ok_or("give a percentage above 0 and up to 100, such as 5")
 }
 
 pub fn show(FinishedRun { findings, error }: FinishedRun) -> Done {

@@ -36,6 +36,7 @@ pub mod slo;
 pub mod speculation;
 mod stalls;
 pub mod stats;
+pub mod steps;
 pub mod sweep;
 #[cfg(test)]
 mod tests;
@@ -57,6 +58,7 @@ use crate::model::{ReuseRow, Run};
 
 /// A run with its findings, for callers that need several. Each analysis runs when it is first asked for, and once.
 pub struct Findings {
+    /// Without the time that sampling operators added. [`Run::as_measured`] has the times of the tables.
     pub run: Run,
     pub measurements: Measurements,
     pub probes: ProbeFindings,
@@ -88,6 +90,7 @@ impl Findings {
             |name: &str| run.manifest.is_in_a_matrix(name) && run.passes.iter().all(|pass| *pass.engine != *name);
         let played = run.manifest.engines.iter().filter(|engine| !is_unplayed(&engine.name));
         run.manifest.engines = played.cloned().collect();
+        let run = steps::without_sampling(run)?;
         let measurements = results::measure(&run)?;
         let probes = ProbeFindings::of(&run)?;
         Ok(Findings { run, measurements, probes, memo: Memo::default() })

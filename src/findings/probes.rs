@@ -6,8 +6,10 @@ use serde::Serialize;
 
 use super::explanation::{Explanation, FollowedRequests, time_taken};
 use super::path::{Breakdown, ClientTimes, Decisions, IdProblem, Index, Observed, RequestPath, check_ids};
+use super::steps::{PassSteps, Sampling};
 use crate::error::Result;
 use crate::model::{EngineRecord, Label, LevelRole, Mark, PassRow, RequestId, RequestRow, Run, Span};
+use crate::time::Nanos;
 
 /// How many requests of each engine the report explains.
 const SLOWEST: usize = 3;
@@ -18,6 +20,10 @@ pub struct ProbeFindings {
     /// Each engine's slowest requests, the slowest of all first. These are explained without probes too.
     pub slowest: Vec<Explanation>,
     pub levels: Vec<ProbedLevel>,
+    /// Every step of each pass that was followed.
+    pub steps: Vec<PassSteps>,
+    /// For each engine at each level whose operators were to be timed.
+    pub sampling: Vec<Sampling>,
     pub observed: Observed,
     /// The positions of the requests that have any span, in ascending order.
     pub seen: Vec<usize>,
@@ -72,24 +78,45 @@ impl ProbeFindings {
         let (slowest, examples) = (slowest(run), examples(run));
         let mut followed_requests = FollowedRequests::read(run, slowest.iter().chain(&examples).copied())?;
         let mut found = ProbeFindings::default();
-        run.spans(|pass, spans| {
-            let index = Index::new(spans);
+        let run = run.as_measured();
+        run.spans_and_operators(|pass, spans, operators| {
+            let index = Index::new(spans).with_steps(operators, |id| run.position_of(id));
             followed_requests.follow(pass, &index);
             let (first, requests) = run.requests_of(pass);
             let seen = (first..).zip(requests).filter(|(_, row)| index.spans_of(&row.request_id).next().is_some());
             found.seen.extend(seen.map(|(position, _)| position));
             match check(run, pass, spans) {
                 Some(misread) => found.misread_passes.push(misread),
-                None => found.add(run, pass, &index),
+                None => {
+                    found.add(run, pass, &index);
+                    found.steps.push(PassSteps { pass: pass.clone(), steps: index.steps });
+                }
             }
         })?;
         found.seen.sort_unstable();
+        found.sampling = found.levels.iter().filter_map(|level| found.sampling_at(run, level)).collect();
         found.slowest = slowest.iter().filter_map(|position| followed_requests.explain(*position)).collect();
         found.paths = examples
             .iter()
             .filter_map(|position| example(run, *position, followed_requests.path(*position)?))
             .collect();
         Ok(found)
+    }
+
+    /// What a time of the request at `position` in a retimed run was on the clock of the tables.
+    pub fn measured_time(&self, run: &Run, position: usize, time: Nanos) -> Nanos {
+        let request = &run.requests[position];
+        let pass = run.is_retimed().then(|| self.steps.iter().find(|steps| steps.pass.holds(request))).flatten();
+        let Some(PassSteps { steps, .. }) = pass else { return time };
+        let due = steps.clock.time(run.as_measured().requests[position].due_ns);
+        steps.clock.measured(due + (time - request.due_ns))
+    }
+
+    fn sampling_at(&self, run: &Run, ProbedLevel { engine, level, .. }: &ProbedLevel) -> Option<Sampling> {
+        let budget = run.manifest.level(*level)?.operator_budget?;
+        let is_repeat = |PassSteps { pass, .. }: &&PassSteps| *pass.engine == **engine && pass.level == *level;
+        let repeats: Vec<&PassSteps> = self.steps.iter().filter(is_repeat).collect();
+        Some(Sampling::of(engine, *level, budget, &repeats))
     }
 
     fn add(&mut self, run: &Run, pass: &PassRow, index: &Index) {

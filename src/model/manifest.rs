@@ -134,6 +134,9 @@ pub struct LevelRecord {
     pub primed_tokens: Option<Tokens>,
     pub slo: Option<Slo>,
     pub recording: Option<RecordingRecord>,
+    /// Where operators were timed, the share of each pass's time that this was allowed to take.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub operator_budget: Option<f64>,
     pub digest: u64,
 }
 

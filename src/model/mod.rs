@@ -10,6 +10,7 @@ mod guide;
 mod hardware;
 mod manifest;
 mod metric;
+mod operator;
 mod prefix;
 mod recording;
 mod replicas;
@@ -36,6 +37,7 @@ pub use manifest::{
     Status, TRACE,
 };
 pub use metric::Metric;
+pub use operator::{Operator, OperatorClass};
 pub use prefix::{Piece, PrefixIndex, PrefixMap, prefix_hashes, prompt_pieces, scale_to_server_count};
 pub use recording::{FirstRows, Format, MeanLengths, Reading, Skipped, TimeUnit};
 pub use replicas::{REPLICA_CHECK_READINGS, ReplicaDetector};

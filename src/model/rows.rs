@@ -208,6 +208,23 @@ impl RequestRow {
         self.sent_ns.filter(|_| self.users.is_some()).unwrap_or(self.due_ns)
     }
 
+    /// Every time that it has, apart from `due_ns`.
+    pub fn times_after_due(&mut self) -> impl Iterator<Item = &mut Nanos> {
+        let RequestRow {
+            connected_ns,
+            sent_ns,
+            admitted_ns,
+            first_event_ns,
+            first_token_ns,
+            last_token_ns,
+            end_ns,
+            ..
+        } = self;
+        [connected_ns, sent_ns, admitted_ns, first_event_ns, first_token_ns, last_token_ns, end_ns]
+            .into_iter()
+            .flatten()
+    }
+
     pub fn ttft(&self) -> Option<Nanos> {
         Some(self.first_token_ns? - self.start())
     }
@@ -293,6 +310,12 @@ impl RequestRow {
 impl PassRow {
     pub fn holds(&self, request: &RequestRow) -> bool {
         (self.level, self.repeat, &self.engine) == (request.level, request.repeat, &request.engine)
+    }
+
+    /// Whether what probes recorded at these times may be of this pass. A connection may have been opened well ahead.
+    pub fn may_have_probed(&self, times: &RangeInclusive<Nanos>) -> bool {
+        const MAX_OVERHANG: Nanos = Nanos::secs(60);
+        self.start_ns - MAX_OVERHANG <= *times.end() && self.end_ns + MAX_OVERHANG >= *times.start()
     }
 
     pub fn window(&self) -> RangeInclusive<Nanos> {

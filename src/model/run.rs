@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use hashbrown::HashTable;
 
-use super::{LevelRole, Manifest, MetricStore, PassRow, RequestId, RequestRow, Span, TokenEvent};
+use super::{LevelRole, Manifest, MetricStore, Operator, PassRow, RequestId, RequestRow, Span, TokenEvent};
 use crate::error::Result;
 
 pub struct Run {
@@ -21,9 +22,11 @@ pub struct Run {
     positions: HashTable<u32>,
     hasher: RandomState,
     streams: Box<dyn Streams>,
+    /// Of a retimed run: the one that it was made from.
+    measured: Option<Arc<Run>>,
 }
 
-/// The source of the two tables that may not fit in memory.
+/// The source of the tables that may not fit in memory.
 pub trait Streams: Send + Sync {
     /// Visits each request that has events, or only those at `positions`, with its position in the run's requests.
     fn answers(
@@ -35,6 +38,11 @@ pub trait Streams: Send + Sync {
 
     /// Visits each pass that probes saw.
     fn spans(&self, run: &Run, visit: &mut dyn FnMut(&PassRow, &[Span])) -> Result<()>;
+
+    /// Those of one pass, by step and start.
+    fn operators(&self, _: &PassRow) -> Result<Vec<Operator>> {
+        Ok(Vec::new())
+    }
 }
 
 /// The token events of a run that was built in memory, by request id. Such a run has no spans.
@@ -86,7 +94,36 @@ impl Run {
         for position in (0..).take(requests.len()) {
             positions.insert_unique(hash(&position), position, hash);
         }
-        Run { path, manifest, passes, requests, metrics, positions, hasher, streams }
+        Run { path, manifest, passes, requests, metrics, positions, hasher, streams, measured: None }
+    }
+
+    /// `measured` with other times in its passes, requests and tokens. Each request keeps its position.
+    pub fn retimed(
+        measured: Arc<Run>,
+        passes: Vec<PassRow>,
+        requests: Vec<RequestRow>,
+        streams: Box<dyn Streams>,
+    ) -> Run {
+        Run {
+            path: measured.path.clone(),
+            manifest: measured.manifest.clone(),
+            passes,
+            requests,
+            metrics: measured.metrics.clone(),
+            positions: measured.positions.clone(),
+            hasher: measured.hasher.clone(),
+            streams,
+            measured: Some(measured),
+        }
+    }
+
+    pub fn is_retimed(&self) -> bool {
+        self.measured.is_some()
+    }
+
+    /// The run on the clock of its tables. Spans, operators and metrics are always on that clock.
+    pub fn as_measured(&self) -> &Run {
+        self.measured.as_deref().unwrap_or(self)
     }
 
     /// Visits each request that has events, with its position in `requests`. Its events are in order.
@@ -107,6 +144,22 @@ impl Run {
     /// Visits each pass that probes saw, with its spans. One pass at a time fits in memory, and a whole run may not.
     pub fn spans(&self, mut visit: impl FnMut(&PassRow, &[Span])) -> Result<()> {
         self.streams.spans(self, &mut visit)
+    }
+
+    /// The operators of a pass's sampled steps, by step and start.
+    pub fn operators(&self, pass: &PassRow) -> Result<Vec<Operator>> {
+        let is_sampled = self.manifest.level(pass.level).is_some_and(|level| level.operator_budget.is_some());
+        if is_sampled { self.streams.operators(pass) } else { Ok(Vec::new()) }
+    }
+
+    /// As [`Run::spans`], with each pass's operators.
+    pub fn spans_and_operators(&self, mut visit: impl FnMut(&PassRow, &[Span], &[Operator])) -> Result<()> {
+        let mut failure = None;
+        self.spans(|pass, spans| match self.operators(pass) {
+            Ok(operators) => visit(pass, spans, &operators),
+            Err(error) => failure = Some(error),
+        })?;
+        failure.map_or(Ok(()), Err)
     }
 
     /// Whether the run is one traced request for each engine, and nothing else.

@@ -8,12 +8,12 @@ use crate::time::Nanos;
 
 /// Keeps only what analyses read, so that a day of readings fits in memory: no series without a name of ours, no
 /// histogram buckets, and one reading for all labels of a metric.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct MetricStore {
     engines: BTreeMap<Label, EngineMetrics>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct EngineMetrics {
     /// Each in order of time.
     series: BTreeMap<Metric, Vec<MetricReading>>,

@@ -44,6 +44,11 @@ pub struct Span {
     pub prefill_tokens: Vec<u32>,
     /// How many tokens each request had in the KV cache before. Empty unless all are known.
     pub positions: Vec<u32>,
+    /// Of a span marked as a batch: its number in the pass, from 0.
+    pub step: Option<u32>,
+    /// Of a batch whose operators were timed: from before the profiler started until it had stopped.
+    pub sampling_start_ns: Option<Nanos>,
+    pub sampling_end_ns: Option<Nanos>,
 }
 
 /// What a function does with the time that it does not spend in other probed functions.

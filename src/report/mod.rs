@@ -32,7 +32,7 @@ pub fn derive(folder: &Folder, run: Run) -> Result<Findings> {
     })?;
     folder.write(spreadsheet::FILE, |file| spreadsheet::write(&findings.run, findings.results(), file))?;
     let page = write_report(folder, &sections::report(&findings))?;
-    let timeline = Timeline::of_run(&findings, &named::requests(&findings, &page));
+    let timeline = Timeline::of_run(&findings, &named::requests(&findings, &page))?;
     folder.write(timeline::FILE, |file| timeline.write(Format::Chrome, file))?;
     Ok(findings)
 }

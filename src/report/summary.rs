@@ -48,6 +48,7 @@ impl Serialize for Summary<'_> {
         summary.serialize_entry("slowest", &slowest.collect::<Vec<_>>())?;
         summary.serialize_entry("paths", &findings.probes.paths)?;
         summary.serialize_entry("probed", &findings.probes.levels)?;
+        summary.serialize_entry("operator_sampling", &findings.probes.sampling)?;
         summary.end()
     }
 }

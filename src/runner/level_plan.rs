@@ -30,6 +30,8 @@ pub struct LevelPlan {
     pub sizing: Option<Sizing>,
     /// Follow each request through the engines.
     pub probe: bool,
+    /// Time the operators of some steps, for up to this share of each pass. See [`LevelPlan::with_operators`].
+    pub operator_budget: Option<f64>,
     /// For a level that a search chose, the engines that play it. All engines play any other level.
     pub chosen_for: Option<Vec<String>>,
     /// None until the run ends.
@@ -61,6 +63,9 @@ fn open_recording(workload: &Workload) -> Result<Option<Recorded>> {
 }
 
 impl LevelPlan {
+    /// The share of a pass's time that timing operators may take, unless the user gives another.
+    pub const OPERATOR_BUDGET: f64 = 0.02;
+
     pub fn new(experiment: &str, level: Level) -> Result<LevelPlan> {
         let label = level.label();
         LevelPlan::unless_empty(experiment, level)?.ok_or_else(|| {
@@ -89,6 +94,7 @@ impl LevelPlan {
             demand,
             sizing: None,
             probe: false,
+            operator_budget: None,
             chosen_for: None,
             first_rows: None,
         }))
@@ -105,6 +111,11 @@ impl LevelPlan {
         workload.window.requests = Some(1);
         let plan = LevelPlan::new(TRACE, Level { workload: Arc::new(workload), load: Load::Users(1), recorded: None })?;
         Ok(LevelPlan { probe: true, ..plan })
+    }
+
+    /// Operators are timed by probes, so this turns those on too.
+    pub fn with_operators(self, budget: f64) -> LevelPlan {
+        LevelPlan { probe: true, operator_budget: Some(budget), ..self }
     }
 
     pub fn all(suite: &Suite) -> Result<Vec<LevelPlan>> {
@@ -203,6 +214,7 @@ impl LevelPlan {
             recording: self.recording_record(),
             unsalted: !workload.prompts.texts.is_empty(),
             random_words: workload.prompts.corpus.is_none() && !self.demand.has_text,
+            operator_budget: self.operator_budget,
             digest: self.digest(),
         };
         if manifest.levels.is_empty() {

@@ -107,6 +107,6 @@ impl Probing {
             end_ns: span.end_ns - epoch,
             ..span
         };
-        tables::keep_spans(&context.folder, spans.into_iter().map(in_this_pass).collect())
+        tables::keep_probed(&context.folder, spans.into_iter().map(in_this_pass).collect(), Vec::new())
     }
 }

@@ -13,6 +13,7 @@ use super::schedule::{self, PassSchedule};
 use super::{open_files, order};
 use crate::engines::Lineup;
 use crate::error::{Error, Exit, Result};
+use crate::findings::steps::without_sampling;
 use crate::interrupt::Interrupt;
 use crate::journal::Journal;
 use crate::machine::{self, Gpus};
@@ -251,7 +252,7 @@ impl Runner {
         self.write_manifest()?;
         let levels: Vec<u32> = levels.into_iter().map(|level| level as u32).collect();
         let from = levels.iter().map(|level| self.level_positions[*level as usize]).min().unwrap_or_default();
-        tables::read_levels(&self.context.folder, &self.manifest, &levels, from)
+        without_sampling(tables::read_levels(&self.context.folder, &self.manifest, &levels, from)?)
     }
 
     /// Adds levels to the run, and checks that every engine can serve them. Returns their numbers.

@@ -8,7 +8,7 @@ use parquet::errors::{ParquetError, Result};
 use parquet::file::reader::RowGroupReader;
 use parquet::file::writer::SerializedColumnWriter;
 
-use crate::model::{Label, ListPool, Mark, RequestId, SharedList, Work};
+use crate::model::{Label, ListPool, Mark, OperatorClass, RequestId, SharedList, Work};
 use crate::time::Nanos;
 
 /// Few enough to stay in the CPU's cache between being decoded and being used.
@@ -56,6 +56,9 @@ value!(u32, Int32Type, ("int32", ""), |value| (*value).try_into().unwrap_or(i32:
 value!(Nanos, Int64Type, ("int64", ""), |value| value.0, |stored| Some(Nanos(*stored)));
 value!(Work, ByteArrayType, TEXT, |value| value.name().into(), |stored| Work::from_name(stored.as_utf8().ok()?));
 value!(Mark, ByteArrayType, TEXT, |value| value.name().into(), |stored| Mark::from_name(stored.as_utf8().ok()?));
+value!(OperatorClass, ByteArrayType, TEXT, |value| value.name().into(), |stored| {
+    OperatorClass::from_name(stored.as_utf8().ok()?)
+});
 
 macro_rules! texts {
     ($($type:ty),*) => {$(

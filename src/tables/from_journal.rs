@@ -4,9 +4,10 @@ use std::collections::HashMap;
 
 use super::build::passes_and_requests;
 use super::folder::Folder;
+use super::{operators, spans};
 use crate::error::Result;
 use crate::journal;
-use crate::model::{Label, Manifest, MetricStore, PassRow, Phase, Run, Span, Streams, TokenEvent};
+use crate::model::{Label, Manifest, MetricStore, Operator, PassRow, Phase, Run, Span, Streams, TokenEvent};
 use crate::protocol::Output;
 use crate::replay::JournalEvent;
 
@@ -18,7 +19,7 @@ pub struct JournalPosition {
     pub offset: u64,
 }
 
-/// The passes, requests and tokens of `levels`, none of which were played before `from`. It has no metrics or spans.
+/// The passes, requests and tokens of `levels`, none of which were played before `from`. It has no metrics.
 pub fn read_levels(folder: &Folder, manifest: &Manifest, levels: &[u32], from: JournalPosition) -> Result<Run> {
     let _span = tracing::info_span!("read levels").entered();
     let tail = JournalTail { folder: folder.clone(), from };
@@ -42,6 +43,10 @@ struct JournalTail {
 }
 
 impl JournalTail {
+    fn folder_of(&self, pass: &PassRow) -> Folder {
+        spans::pass_folder(&self.folder, &pass.engine, pass.level, pass.repeat)
+    }
+
     fn read(&self, resumes: usize, on_event: impl FnMut(JournalEvent) -> Result<()>) -> Result<()> {
         let path = self.folder.journal_path(resumes);
         if path.is_file() {
@@ -96,8 +101,12 @@ impl Streams for JournalTail {
         Ok(())
     }
 
-    fn spans(&self, _: &Run, _: &mut dyn FnMut(&PassRow, &[Span])) -> Result<()> {
-        Ok(())
+    fn spans(&self, run: &Run, visit: &mut dyn FnMut(&PassRow, &[Span])) -> Result<()> {
+        run.passes.iter().try_for_each(|pass| spans::read(&self.folder_of(pass), run, visit))
+    }
+
+    fn operators(&self, pass: &PassRow) -> Result<Vec<Operator>> {
+        operators::read(&self.folder_of(pass), pass)
     }
 }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::{Access, Folder, StoredRow, TokenRow, build};
 use crate::error::{Error, Result};
-use crate::model::{MetricRow, PassRow, RequestRow};
+use crate::model::{MetricRow, Operator, PassRow, RequestRow, Span};
 
 /// Gives the folder that now holds a manifest and whole tables, locked. A run that is still going can only be copied.
 pub fn gather(source: &Folder, out: Option<&Path>) -> Result<Folder> {
@@ -20,8 +20,8 @@ pub fn gather(source: &Folder, out: Option<&Path>) -> Result<Folder> {
             target.write_manifest(&manifest)?;
         }
     } else if copy.is_some() {
-        let spans = Some(crate::model::Span::FILE).filter(|name| source.path.join(name).exists());
-        for name in [RequestRow::FILE, TokenRow::FILE, MetricRow::FILE, PassRow::FILE].into_iter().chain(spans) {
+        let probed = [Span::FILE, Operator::FILE].into_iter().filter(|name| source.path.join(name).exists());
+        for name in [RequestRow::FILE, TokenRow::FILE, MetricRow::FILE, PassRow::FILE].into_iter().chain(probed) {
             let path = source.path.join(name);
             let mut table = std::fs::File::open(&path).map_err(|cause| Error::file("read", &path, cause))?;
             target.write(name, |file| std::io::copy(&mut table, file).map(drop))?;

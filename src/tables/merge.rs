@@ -121,11 +121,7 @@ fn copy<T: super::StoredRow>(source: &Folder, out: &mut Writer<T>, change: impl 
 
 fn shifted(mut row: RequestRow, by: Nanos) -> RequestRow {
     row.due_ns = row.due_ns + by;
-    let RequestRow {
-        connected_ns, sent_ns, admitted_ns, first_event_ns, first_token_ns, last_token_ns, end_ns, ..
-    } = &mut row;
-    let times = [connected_ns, sent_ns, admitted_ns, first_event_ns, first_token_ns, last_token_ns, end_ns];
-    times.into_iter().flatten().for_each(|time| *time = *time + by);
+    row.times_after_due().for_each(|time| *time = *time + by);
     row
 }
 

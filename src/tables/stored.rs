@@ -5,9 +5,9 @@ use std::collections::HashSet;
 use std::ops::RangeInclusive;
 
 use super::table::{ReadFilter, read_chunks, unreadable};
-use super::{Folder, StoredRow, TokenRow, spans};
+use super::{Folder, StoredRow, TokenRow, operators, spans};
 use crate::error::{Error, Result};
-use crate::model::{PassRow, RequestId, RequestRow, Run, Span, Streams, TokenEvent};
+use crate::model::{Operator, PassRow, RequestId, RequestRow, Run, Span, Streams, TokenEvent};
 use crate::text::clipped;
 use crate::time::Nanos;
 
@@ -27,6 +27,10 @@ pub enum LeftOut {
 impl Streams for StoredStreams {
     fn spans(&self, run: &Run, visit: &mut dyn FnMut(&PassRow, &[Span])) -> Result<()> {
         spans::read(&self.folder, run, visit)
+    }
+
+    fn operators(&self, pass: &PassRow) -> Result<Vec<Operator>> {
+        operators::read(&self.folder, pass)
     }
 
     fn answers(

@@ -29,6 +29,7 @@ use crate::error::Result;
 use crate::findings::Findings;
 use crate::findings::pass_series::{self, PassSeries};
 use crate::model::Run;
+use crate::time::Nanos;
 
 pub const FILE: &str = "timeline.json";
 
@@ -42,11 +43,15 @@ pub struct Timeline<'a> {
 
 impl<'a> Timeline<'a> {
     /// However large the run is, it has the requests at the positions `named`. The first get the most detail.
-    pub fn of_run(findings: &'a Findings, named: &[usize]) -> Timeline<'a> {
+    pub fn of_run(findings: &'a Findings, named: &[usize]) -> Result<Timeline<'a>> {
         let selection = Selection::within_budget(findings, named);
         let setbacks = Setbacks::of(findings, &selection);
-        let series = Cow::Borrowed(&findings.measurements.tokens.passes[..]);
-        Timeline { run: &findings.run, series, selection, setbacks }
+        let run = findings.run.as_measured();
+        let series = match findings.run.is_retimed() {
+            true => pass_series::within(run, Nanos(i64::MIN)..=Nanos::NEVER)?.into(),
+            false => Cow::Borrowed(&findings.measurements.tokens.passes[..]),
+        };
+        Ok(Timeline { run, series, selection, setbacks })
     }
 
     /// The request at `position`, with its neighbours.
@@ -58,6 +63,7 @@ impl<'a> Timeline<'a> {
     /// Needs only the part of the run in [`window_around`] the request. What can only be inferred from a whole pass is
     /// missing: a wait for KV cache room is then a wait, and a preemption that no probe saw is a stall.
     pub fn of_request_without_findings(run: &'a Run, position: usize) -> Result<Timeline<'a>> {
+        let run = run.as_measured();
         let selection = Selection::around(run, position);
         let series = pass_series::within(run, selection.window.start..=selection.window.end)?;
         Ok(Timeline { run, series: series.into(), selection, setbacks: Setbacks::default() })

@@ -17,14 +17,20 @@ pub struct Setbacks {
 impl Setbacks {
     pub fn of(findings: &Findings, selection: &Selection) -> Setbacks {
         let mut setbacks = Setbacks::default();
+        // A timeline is on the measured clock, and the findings' times are without what sampling added.
+        let measured = |position: usize, time| findings.probes.measured_time(&findings.run, position, time);
         for incident in findings.kv_exhaustion().iter().flat_map(|exhaustion| &exhaustion.incidents) {
-            if selection.requests.binary_search(&incident.position).is_ok() {
-                setbacks.incidents.entry(incident.position).or_default().push(*incident);
+            let Incident { position, from, until, .. } = *incident;
+            if selection.requests.binary_search(&position).is_ok() {
+                let incident =
+                    Incident { from: measured(position, from), until: measured(position, until), ..*incident };
+                setbacks.incidents.entry(position).or_default().push(incident);
             }
         }
         for &position in &selection.requests {
             let (start, length) = findings.measurements.tokens.requests[position].longest_gap;
-            setbacks.longest_gaps.insert(position, Interval { start, end: start + length });
+            let gap = Interval { start: measured(position, start), end: measured(position, start + length) };
+            setbacks.longest_gaps.insert(position, gap);
         }
         setbacks
     }

@@ -61,9 +61,9 @@ impl Explanation {
     /// Of the request at this position in the run.
     pub fn of(run: &Run, position: usize) -> Result<Option<Explanation>> {
         let mut followed_requests = FollowedRequests::read(run, [position].into_iter())?;
-        run.spans(|pass, spans| {
+        run.spans_and_operators(|pass, spans, operators| {
             if followed_requests.any_in(pass) {
-                followed_requests.follow(pass, &Index::new(spans));
+                followed_requests.follow(pass, &Index::new(spans).with_steps(operators, |_| None));
             }
         })?;
         Ok(followed_requests.explain(position))
@@ -96,7 +96,8 @@ impl<'a> FollowedRequests<'a> {
         let positions: Vec<usize> = positions.collect();
         let mut chosen: HashMap<usize, Followed> =
             positions.iter().map(|position| (*position, Followed::default())).collect();
-        run.some_answers(positions.into_iter(), |position, events| {
+        // Paths are found on the clock of the spans.
+        run.as_measured().some_answers(positions.into_iter(), |position, events| {
             let Some(Followed { times, tokens, .. }) = chosen.get_mut(&position) else { return };
             for event in events {
                 times.push(event.time_ns);
@@ -113,7 +114,7 @@ impl<'a> FollowedRequests<'a> {
 
     /// Finds the paths of those that ran in `pass`.
     pub fn follow(&mut self, pass: &PassRow, index: &Index) {
-        let (first, requests) = self.run.requests_of(pass);
+        let (first, requests) = self.run.as_measured().requests_of(pass);
         for (position, followed) in &mut self.chosen {
             if let Some(request) = position.checked_sub(first).and_then(|at| requests.get(at)) {
                 followed.path = index.path(&request.request_id, followed.client_times(request));
@@ -134,7 +135,9 @@ impl<'a> FollowedRequests<'a> {
         let (evidence, stages, stalls, facts) = match followed.path.as_ref().filter(is_whole) {
             Some(path) => (TimingSource::Probes, path.stages.clone(), path.stalls.clone(), path.facts.clone()),
             None => {
-                let (stages, stalls) = unprobed::stages_and_stalls(request, peers, followed.client_times(request));
+                let measured = &self.run.as_measured().requests[position];
+                let peers = self.run.as_measured().peers_of(measured);
+                let (stages, stalls) = unprobed::stages_and_stalls(measured, peers, followed.client_times(measured));
                 let evidence =
                     if unprobed::has_reported_phases(request) { TimingSource::Reported } else { TimingSource::Client };
                 (evidence, stages, stalls, None)

@@ -7,7 +7,8 @@ use super::intervals::Interval;
 use crate::model::{Mark, Span};
 
 pub struct Batch<'a> {
-    /// The call that lists its requests and their tokens.
+    /// The call that lists its requests and their tokens, and its position in the spans.
+    pub at: usize,
     pub span: &'a Span,
     /// From the start of the model's first call for it to the end of its last. A batch that was started while the
     /// device still ran the one before begins when that one ended.
@@ -21,7 +22,7 @@ impl<'a> Index<'a> {
         let mut batches = Vec::new();
         for (at, span) in self.spans.iter().enumerate() {
             if span.mark == Some(Mark::Batch) && !span.tokens.is_empty() {
-                batches.push(Batch { span, ran: runs.get(&at).copied().unwrap_or(interval_of(span)) });
+                batches.push(Batch { at, span, ran: runs.get(&at).copied().unwrap_or(interval_of(span)) });
             }
         }
         batches.sort_by_key(|batch| batch.ran);

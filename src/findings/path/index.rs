@@ -5,6 +5,7 @@ use std::collections::HashMap;
 
 use super::batch_matcher::BatchMatcher;
 use super::intervals::Interval;
+use crate::findings::steps::Steps;
 use crate::model::{Mark, Span, Work};
 use crate::time::Nanos;
 
@@ -18,6 +19,10 @@ pub struct Index<'a> {
     pub(super) busy: HashMap<Thread, Vec<Interval>>,
     /// The model's runs that held some prefill, by start.
     pub(super) prefills: Vec<usize>,
+    /// Empty until [`Index::with_steps`].
+    pub steps: Steps,
+    /// Each step's position in `steps`, by the position of the span that lists its batch.
+    pub(super) step_positions: HashMap<usize, usize>,
     /// Each request's spans by start, with its position in their `request_ids`.
     requests: HashMap<&'a str, Vec<(usize, usize)>>,
 }
@@ -62,7 +67,15 @@ impl<'a> Index<'a> {
         let mut order: Vec<usize> = (0..spans.len()).collect();
         order.sort_by_key(|at| (spans[*at].start_ns, Reverse(spans[*at].end_ns)));
         let links = vec![SpanLinks::default(); spans.len()];
-        let mut index = Index { spans, links, busy: HashMap::new(), prefills: Vec::new(), requests: HashMap::new() };
+        let mut index = Index {
+            spans,
+            links,
+            busy: HashMap::new(),
+            prefills: Vec::new(),
+            steps: Steps::default(),
+            step_positions: HashMap::new(),
+            requests: HashMap::new(),
+        };
         let mut threads: HashMap<Thread, Vec<usize>> = HashMap::new();
         for &at in &order {
             threads.entry(thread_of(&spans[at])).or_default().push(at);

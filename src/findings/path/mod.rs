@@ -10,6 +10,7 @@ mod hand_offs;
 mod id_check;
 mod index;
 mod intervals;
+mod model_steps;
 mod request_path;
 mod stages;
 mod stalls;

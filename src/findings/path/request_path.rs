@@ -8,7 +8,7 @@ use super::hand_offs::{self, Crossing, HandOffs};
 use super::index::Index;
 use super::intervals::ClientTimes;
 use super::stages::{self, Breakdown};
-use super::stalls::{self, Stall, stalls_in};
+use super::stalls::{self, Stall};
 use crate::model::Span;
 
 /// All that was observed of one request.
@@ -34,7 +34,7 @@ impl Index<'_> {
             calls: calls::folded(&request, times.sent),
             hand_offs: hand_offs::summarised(&request, &crossings, times.sent),
             stages: stages::breakdown(&request, &timeline, times),
-            stalls: stalls_in(&timeline, times, |gap| stalls::prefills_during(&request, gap)),
+            stalls: stalls::plain_stalls(&request, &timeline, times),
             facts: decisions::of(&request),
         })
     }

@@ -12,6 +12,7 @@ use super::ClientTimes;
 use super::hand_offs::Crossing;
 use super::index::{IndexedRequest, Thread, Visit, thread_of};
 use super::intervals::{Interval, Partition, within};
+use crate::findings::steps::{ClassTimes, ForwardTime};
 use crate::model::{Mark, Work};
 use crate::time::Nanos;
 
@@ -56,6 +57,9 @@ pub struct Breakdown {
     pub total_ns: Nanos,
     /// Those that it met, in the order of [`RequestStage`].
     pub stages: Vec<StageTime>,
+    /// Where operators were timed: its time in the model, by their classes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub forward_ns: Option<ForwardTime>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -69,10 +73,14 @@ pub struct StageTime {
 
 impl Breakdown {
     pub fn of(timeline: &Timeline) -> Breakdown {
+        Breakdown::timed_by(timeline, Interval::length)
+    }
+
+    fn timed_by(timeline: &Timeline, length: impl Fn(Interval) -> Nanos) -> Breakdown {
         let mut breakdown = Breakdown::default();
         for (part, stage) in timeline {
-            breakdown.total_ns = breakdown.total_ns + part.length();
-            breakdown.count(*stage, part.length(), Nanos::ZERO);
+            breakdown.total_ns = breakdown.total_ns + length(*part);
+            breakdown.count(*stage, length(*part), Nanos::ZERO);
         }
         breakdown
     }
@@ -80,6 +88,9 @@ impl Breakdown {
     pub fn add(&mut self, other: &Breakdown) {
         self.total_ns = self.total_ns + other.total_ns;
         other.stages.iter().for_each(|time| self.count(time.stage, time.time_ns, time.busy_ns));
+        if let Some(forward) = &other.forward_ns {
+            self.forward_ns.get_or_insert_default().add(forward);
+        }
     }
 
     fn count(&mut self, stage: RequestStage, time_ns: Nanos, busy_ns: Nanos) {
@@ -137,11 +148,35 @@ pub(super) fn timeline(request: &IndexedRequest, crossings: &[Crossing], times: 
 }
 
 pub(super) fn breakdown(request: &IndexedRequest, timeline: &Timeline, times: ClientTimes) -> Breakdown {
-    let mut breakdown = Breakdown::of(timeline);
-    for (stage, busy) in totals(work(request), Interval { start: times.sent, end: times.end }) {
-        breakdown.count(stage, Nanos::ZERO, busy);
+    let clock = &request.index.steps.clock;
+    let life = Interval { start: times.sent, end: times.end };
+    let mut breakdown = Breakdown::timed_by(timeline, |part| clock.length(part));
+    for (part, stage) in work(request).filter_map(|(part, stage)| Some((part.overlap(life)?, stage))) {
+        breakdown.count(stage, Nanos::ZERO, clock.length(part));
     }
+    breakdown.forward_ns = request.index.steps.has_operators().then(|| forward_time(request, life, &breakdown));
     breakdown
+}
+
+/// Each call of the model is divided as the sampled steps most like its own were.
+fn forward_time(request: &IndexedRequest, life: Interval, breakdown: &Breakdown) -> ForwardTime {
+    let index = request.index;
+    let mut stages: BTreeMap<RequestStage, ClassTimes> = BTreeMap::new();
+    for visit in request.visits() {
+        let links = &index.links[visit.at];
+        let Some(step) = links.batch.and_then(|batch| index.step_positions.get(&batch)) else { continue };
+        let time = within(&links.own_time, life).fold(Nanos::ZERO, |sum, part| sum + index.steps.clock.length(part));
+        if let Some((stage, times)) = stage_of(request, visit).zip(index.steps.by_class(*step, time)) {
+            stages.entry(stage).or_default().add(&times);
+        }
+    }
+    // Several workers may run one batch at once, and its time counts once.
+    let of = |stage| stages.get(&stage).copied().unwrap_or_default().scaled_to(breakdown.time_in(stage));
+    ForwardTime {
+        prefill: of(RequestStage::Prefill),
+        decode: of(RequestStage::Decode),
+        behind_prefill: of(RequestStage::BehindPrefill),
+    }
 }
 
 pub(super) fn totals(

@@ -76,7 +76,24 @@ pub fn stalls_in(
     stalls.map(explain).collect()
 }
 
-pub(super) fn prefills_during(request: &IndexedRequest, gap: Interval) -> (Vec<Prefill>, Nanos) {
+/// The stalls that a request had apart from sampling, which would otherwise show as some.
+pub(super) fn plain_stalls(request: &IndexedRequest, timeline: &Timeline, times: ClientTimes) -> Vec<Stall> {
+    let plain = |time: Nanos| request.index.steps.clock.time(time);
+    let plain_interval = |part: Interval| Interval { start: plain(part.start), end: plain(part.end) };
+    let plain_timeline = timeline.iter().map(|(part, stage)| (plain_interval(*part), *stage)).collect();
+    let tokens: Vec<Nanos> = times.tokens.iter().copied().map(plain).collect();
+    let plain_times = ClientTimes { sent: plain(times.sent), tokens: &tokens, end: plain(times.end) };
+    let as_measured = |time: Nanos| match tokens.binary_search(&time) {
+        Ok(event) => times.tokens[event],
+        Err(_) if time == plain_times.sent => times.sent,
+        Err(_) => times.end,
+    };
+    stalls_in(&plain_timeline, plain_times, |gap| {
+        prefills_during(request, Interval { start: as_measured(gap.start), end: as_measured(gap.end) })
+    })
+}
+
+fn prefills_during(request: &IndexedRequest, gap: Interval) -> (Vec<Prefill>, Nanos) {
     let index = request.index;
     let begun = index.prefills.partition_point(|at| index.spans[*at].start_ns < gap.end);
     let mut others: BTreeMap<&str, (u64, Nanos)> = BTreeMap::new();
@@ -91,11 +108,12 @@ pub(super) fn prefills_during(request: &IndexedRequest, gap: Interval) -> (Vec<P
         let is_new = counted.insert(batch);
         let shares = index.spans[batch].request_ids.iter().zip(&index.spans[batch].prefill_tokens);
         let mut shares = shares.filter(|(id, tokens)| **tokens > 0 && *id != request.id).peekable();
-        covered = covered + shares.peek().map_or(Nanos::ZERO, |_| time.length());
+        let length = index.steps.clock.length(time);
+        covered = covered + shares.peek().map_or(Nanos::ZERO, |_| length);
         for (id, &tokens) in shares {
             let (all_tokens, all_time) = others.entry(id).or_default();
             *all_tokens += if is_new { u64::from(tokens) } else { 0 };
-            *all_time = *all_time + time.length();
+            *all_time = *all_time + length;
         }
     }
     let prefills =

@@ -1,0 +1,1 @@
+//! Steps, on a pass whose spans and operators are planted.
