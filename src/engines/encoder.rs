@@ -115,9 +115,9 @@ impl RequestEncoder {
     fn messages<'a>(&self, prompt: &'a [Segment]) -> Vec<Message<'a>> {
         let is_chat = self.form == PromptForm::Chat;
         let mut messages: Vec<Message> = Vec::new();
-        for segments in prompt.chunk_by(|a, b| !is_chat || a.role == b.role) {
+        for segments in prompt.chunk_by(|a, b| !is_chat || a.role.plain() == b.role.plain()) {
             let previous = messages.last();
-            let role = if is_chat { segments[0].role } else { Role::User };
+            let role = if is_chat { segments[0].role.plain() } else { Role::User };
             let previous_role = previous.map(|previous| previous.role);
             let mut lengths = self.lengths(segments, previous_role, role);
             // The template's count includes `LEAD` for every message, but the engine's own answer is sent without it.
@@ -169,7 +169,7 @@ impl RequestEncoder {
             (_, Role::Assistant) => (0, 0),
             (_, Role::System) => (gap, 0),
             (Some(Role::Assistant), Role::User) => ((gap + user_to_assistant).saturating_sub(close), close),
-            (_, Role::User) => (gap, close),
+            _ => (gap, close),
         };
         shorten(segments.iter().zip(&mut lengths), from_start);
         shorten(segments.iter().zip(&mut lengths).rev(), from_end);

@@ -135,7 +135,7 @@ fn trial_request(encoder: &RequestEncoder, roles: &[Role]) -> Request {
             (Some(Role::Assistant), Role::User) => {
                 (template.assistant_to_user + template.user_to_assistant).max(template.close)
             }
-            (_, Role::User) => template.gap(before, Role::User) + template.close,
+            _ => template.gap(before, Role::User) + template.close,
         };
         Segment::words(ContentId::new(nonce, nonce + position as u64), TRIAL_WORDS + template_tokens, *role)
     };

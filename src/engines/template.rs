@@ -25,12 +25,12 @@ pub struct Template {
 
 impl Template {
     pub fn gap(&self, before: Option<Role>, role: Role) -> Tokens {
-        match (before, role) {
+        match (before.map(Role::plain), role.plain()) {
             (None, Role::System) => self.before_system,
             (None, _) => self.before_user,
             (Some(Role::System), _) => self.system_to_user,
             (Some(Role::User), _) => self.user_to_assistant,
-            (Some(Role::Assistant), _) => self.assistant_to_user,
+            (Some(_), _) => self.assistant_to_user,
         }
     }
 

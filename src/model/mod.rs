@@ -20,6 +20,7 @@ mod shard;
 mod shared_list;
 mod slo;
 mod span;
+mod unsent;
 
 pub use attention::Attention;
 pub use build::{BuildRecord, GpuUse, HandicapRecord, Presence};
@@ -49,3 +50,4 @@ pub use shard::Shard;
 pub use shared_list::{ListPool, SharedList};
 pub use slo::Slo;
 pub use span::{Mark, Span, Work};
+pub use unsent::{Unsent, UnsentPart};

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use serde_json::Value;
 
+use super::answer::Answer;
 use super::chunk;
 use super::interface::{ClientPrompt, ClientRequest, OutgoingRequest, Protocol, Replayable, ResponseUpdate};
 
@@ -25,6 +26,10 @@ impl Protocol for Chat {
 
     fn decode_body<'a>(&self, json: &'a str) -> serde_json::Result<ResponseUpdate<'a>> {
         chunk::decode_body(json)
+    }
+
+    fn add_to_answer(&self, event: &Value, answer: &mut Answer) {
+        chunk::add_to_answer(event, answer);
     }
 }
 

@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde::de::{self, Deserializer, IgnoredAny, SeqAccess};
 use serde_json::{Value, json};
 
+use super::answer::Answer;
 use super::interface::{DraftTokens, OutputText, ResponseUpdate, ServerCounts};
 use super::json::{Count, Raw, parse_small};
 use super::usage::Usage;
@@ -97,9 +98,10 @@ struct Part<'a> {
     thinking: Option<Raw<'a>>,
 }
 
+/// llama.cpp's counts and times.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Timings<'a> {
+pub struct Timings<'a> {
     cache_n: Option<Count>,
     /// Leaves out `cache_n`.
     prompt_n: Option<Count>,
@@ -131,6 +133,38 @@ pub fn decode_body(json: &str) -> serde_json::Result<ResponseUpdate<'_>> {
         choice.delta = Some(serde_json::from_str(message.json())?);
     }
     Ok(chunk.update(json))
+}
+
+pub fn add_to_answer(chunk: &Value, answer: &mut Answer) {
+    let choice = &chunk["choices"][0];
+    answer.set_id(&chunk["id"]);
+    answer.text.extend(choice["text"].as_str());
+    answer.add(choice.get("delta").unwrap_or(&choice["message"]));
+}
+
+fn positive(count: Option<Count>) -> Option<u32> {
+    count?.get().filter(|count| *count > 0)
+}
+
+fn from_millis(ms: Option<f64>) -> Option<Nanos> {
+    ms.filter(|ms| *ms >= 0.0).map(|ms| Nanos::from_secs(ms / 1e3))
+}
+
+impl Timings<'_> {
+    pub fn counts(&self) -> ServerCounts {
+        let cached = self.cache_n.and_then(Count::get);
+        let input = self.prompt_n.and_then(Count::get).map(|computed| computed + cached.unwrap_or(0));
+        let or_zero = |count: Option<Count>| count.and_then(Count::get).unwrap_or(0);
+        ServerCounts {
+            fallback_input_tokens: input.filter(|input| *input > 0),
+            cached_tokens: cached,
+            output_tokens: positive(self.predicted_n),
+            draft: Some(DraftTokens { drafted: or_zero(self.draft_n), accepted: or_zero(self.draft_n_accepted) }),
+            prefill: from_millis(self.prompt_ms.and_then(Raw::number)),
+            decode: from_millis(self.predicted_ms.and_then(Raw::number)),
+            ..ServerCounts::default()
+        }
+    }
 }
 
 impl<'a> Chunk<'a> {
@@ -173,21 +207,8 @@ impl<'a> Chunk<'a> {
 
     /// Where two fields give the same figure, `usage` and `metrics` take precedence over llama.cpp's own fields.
     fn counts(&self) -> ServerCounts {
-        let positive = |count: Option<Count>| count?.get().filter(|count| *count > 0);
-        let from_millis = |ms: Option<f64>| ms.filter(|ms| *ms >= 0.0).map(|ms| Nanos::from_secs(ms / 1e3));
-        let mut counts = ServerCounts { output_tokens: positive(self.tokens_predicted), ..ServerCounts::default() };
-        if let Some(timings) = &self.timings {
-            let cached = timings.cache_n.and_then(Count::get);
-            let input = timings.prompt_n.and_then(Count::get).map(|computed| computed + cached.unwrap_or(0));
-            counts.fallback_input_tokens = input.filter(|input| *input > 0);
-            counts.cached_tokens = cached;
-            counts.output_tokens = positive(timings.predicted_n).or(counts.output_tokens);
-            let or_zero = |count: Option<Count>| count.and_then(Count::get).unwrap_or(0);
-            counts.draft =
-                Some(DraftTokens { drafted: or_zero(timings.draft_n), accepted: or_zero(timings.draft_n_accepted) });
-            counts.prefill = from_millis(timings.prompt_ms.and_then(Raw::number));
-            counts.decode = from_millis(timings.predicted_ms.and_then(Raw::number));
-        }
+        let mut counts = self.timings.as_ref().map(Timings::counts).unwrap_or_default();
+        counts.output_tokens = counts.output_tokens.or(positive(self.tokens_predicted));
         if let Some(usage) = self.usage.or(self.choices.as_ref().and_then(|choice| choice.usage)) {
             counts.add_usage(usage);
         }

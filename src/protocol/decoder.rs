@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
 
+use super::answer::Answer;
 use super::interface::{DraftTokens, Protocol, ResponseUpdate, ServerCounts};
 use super::repeats::RepeatCounter;
 use super::status::{RequestStatus, error_message};
@@ -120,6 +121,8 @@ struct ResponseState {
     /// The current socket read has already given an output.
     read_had_output: bool,
     repeats: Option<RepeatCounter>,
+    /// Boxed, since a replay has many decoders and never asks for it.
+    answer: Option<Box<Answer>>,
 }
 
 impl ResponseDecoder {
@@ -135,6 +138,7 @@ impl ResponseDecoder {
             has_running_count: false,
             read_had_output: false,
             repeats: None,
+            answer: None,
         };
         ResponseDecoder { parser: SseParser::default(), state }
     }
@@ -143,6 +147,16 @@ impl ResponseDecoder {
     pub fn with_repeat_limit(mut self, limit: Option<u32>) -> ResponseDecoder {
         self.state.repeats = limit.map(RepeatCounter::new);
         self
+    }
+
+    /// It then also puts the whole answer together, for `take_answer`.
+    pub fn with_answer(mut self) -> ResponseDecoder {
+        self.state.answer = Some(Box::default());
+        self
+    }
+
+    pub fn take_answer(&mut self) -> Answer {
+        *self.state.answer.take().unwrap_or_default()
     }
 
     /// Reads bytes of a stream that arrived at `time`. `is_same_read` says that they came in the same socket read as the
@@ -236,6 +250,11 @@ impl ResponseState {
         on_output: &mut impl FnMut(Output),
     ) {
         self.last_event = Some(time);
+        if let Some(answer) = &mut self.answer
+            && let Ok(event) = serde_json::from_str(json)
+        {
+            self.protocol.add_to_answer(&event, answer);
+        }
         let problem = match decoded {
             // serde also reads a struct from a JSON list.
             Ok(_) if !json.starts_with('{') => "an event is not a JSON object".to_owned(),

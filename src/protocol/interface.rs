@@ -3,13 +3,15 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
+use super::answer::Answer;
 use super::json::Raw;
 use super::usage::Usage;
 use crate::model::{OutputKind, Tokens};
 use crate::time::Nanos;
 use crate::workload::Role;
+use crate::workload::chat_form::ChatForm;
 
 /// Fields besides the messages that a chat template writes into the prompt.
 const TEMPLATE_FIELDS: [&str; 6] =
@@ -29,6 +31,9 @@ pub trait Protocol: Sync {
 
     /// Reads a response that was not streamed.
     fn decode_body<'a>(&self, json: &'a str) -> serde_json::Result<ResponseUpdate<'a>>;
+
+    /// Adds what an event, or a response that was not streamed, says of the answer. A replay does not call this.
+    fn add_to_answer(&self, event: &Value, answer: &mut Answer);
 }
 
 /// A protocol in which abreast can also send requests.
@@ -79,6 +84,8 @@ pub struct ClientRequest {
     pub model: String,
     pub prompt: ClientPrompt,
     pub max_tokens: Option<Tokens>,
+    /// The response that it continues. The server has the turns up to that one, and `prompt` only the later ones.
+    pub previous_response_id: Option<String>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -100,6 +107,7 @@ impl ClientRequest {
             model: body["model"].as_str().unwrap_or_default().to_owned(),
             prompt,
             max_tokens: limit.and_then(|limit| limit.try_into().ok()),
+            previous_response_id: None,
         }
     }
 }
@@ -110,6 +118,13 @@ impl ClientPrompt {
         let given = TEMPLATE_FIELDS.into_iter().filter(|name| !body[name].is_null());
         let template_fields = given.map(|name| (name.to_owned(), body[name].clone())).collect();
         ClientPrompt::Chat { messages, template_fields }
+    }
+
+    /// For a `body` of another protocol, whose messages, tools and `tool_choice` have been translated.
+    pub fn translated(form: ChatForm, tool_choice: Value, body: &Value) -> ClientPrompt {
+        let arguments = &body["chat_template_kwargs"];
+        let fields = json!({"tools": form.tools, "tool_choice": tool_choice, "chat_template_kwargs": arguments});
+        ClientPrompt::chat(form.messages, &fields)
     }
 }
 

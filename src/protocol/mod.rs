@@ -1,17 +1,20 @@
 //! The HTTP APIs that abreast speaks, one file each. Replay, the preflight and `record` all use them through the traits
 //! in `interface`. Nothing here depends on an engine's kind.
 
+mod answer;
 mod chat;
 mod chunk;
 mod completions;
 mod decoder;
 mod interface;
 mod json;
+mod messages;
 mod repeats;
 mod responses;
 mod status;
 mod usage;
 
+pub use answer::Answer;
 pub use decoder::{Output, Reported, ResponseDecoder, StreamEnd};
 pub use interface::{ClientPrompt, ClientRequest, LimitField, OutgoingRequest, Protocol, Replayable};
 pub use json::content_text;
@@ -20,7 +23,8 @@ pub use status::{RequestStatus, error_message};
 use crate::workload::Endpoint;
 
 /// Every protocol. The first whose path matches is used, so `/chat/completions` comes before `/completions`.
-const PROTOCOLS: &[&dyn Protocol] = &[&chat::Chat, &completions::Completions, &responses::Responses];
+const PROTOCOLS: &[&dyn Protocol] =
+    &[&chat::Chat, &completions::Completions, &responses::Responses, &messages::Messages];
 
 /// The protocol of a request that a client sent to `path`, under any prefix.
 pub fn for_path(path: &str) -> Option<&'static dyn Protocol> {

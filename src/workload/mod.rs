@@ -1,6 +1,7 @@
 //! Workloads: what to send, as a file describes it. Nothing here is random or depends on an engine.
 
 mod arrival;
+pub mod chat_form;
 mod check;
 mod length;
 mod load;

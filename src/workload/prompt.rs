@@ -5,19 +5,39 @@ use std::sync::Arc;
 
 use crate::model::{ContentId, Tokens};
 
+/// What a segment is in a chat.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     System,
     User,
     Assistant,
+    /// The definition of one tool. As literal text, it is the JSON that Chat Completions takes.
+    Tools,
+    /// What the assistant thought before an earlier answer.
+    Reasoning,
+    /// One call. As literal text, it is a JSON object with its `name` and `arguments`.
+    ToolCall,
+    /// The result of the earliest call that has none yet.
+    ToolResult,
 }
 
 impl Role {
+    /// Whose message holds it in a chat without tools and reasoning.
+    pub fn plain(self) -> Role {
+        match self {
+            Role::System | Role::Tools => Role::System,
+            Role::User | Role::ToolResult => Role::User,
+            Role::Assistant | Role::Reasoning | Role::ToolCall => Role::Assistant,
+        }
+    }
+
+    /// The role of its message in Chat Completions.
     pub fn name(self) -> &'static str {
         match self {
-            Role::System => "system",
+            Role::System | Role::Tools => "system",
             Role::User => "user",
-            Role::Assistant => "assistant",
+            Role::Assistant | Role::Reasoning | Role::ToolCall => "assistant",
+            Role::ToolResult => "tool",
         }
     }
 }

@@ -5,6 +5,7 @@ use serde_json::Value;
 use super::cells::{CellValue, CommaMeaning};
 use super::dates::TimestampParser;
 use super::json::{Object, ParsedObject, field};
+pub use super::request_prompt::{RequestPrompt, chat_prompt, request_prompt};
 use super::{Detail, InvalidRow, KnownPrompt, ReadResult, ReadResults, Row};
 use crate::model::{Format, Reading, TimeUnit, Tokens};
 use crate::time::Nanos;
@@ -13,44 +14,12 @@ use crate::workload::{Prompt, Role, Segment, total_tokens};
 /// The answer's length where a request sets no limit.
 pub const DEFAULT_OUTPUT: Tokens = 256;
 
-/// Each turn repeats all earlier messages, so the text that is sent grows with the square of this.
-const MAX_MESSAGES: usize = 2000;
+/// The request fields that limit the output, in order of precedence.
+const LIMIT_FIELDS: [&str; 4] = ["max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict"];
 
-/// A list of OpenAI or ShareGPT messages, without the empty ones. Tool calls and results become plain text.
+/// The segments of a list of messages, without their tools' definitions.
 pub fn messages(list: &Value) -> Result<Vec<Segment>, String> {
-    let list = list.as_array().ok_or("the messages are not a list")?;
-    if list.len() > MAX_MESSAGES {
-        return Err("it is past the limit of 2,000 messages".into());
-    }
-    let mut segments = Vec::new();
-    for message in list {
-        let message = message.as_object().ok_or("a message is not an object")?;
-        let either = |first, second| field(message, first).or_else(|| field(message, second));
-        let role = match either("role", "from").and_then(Value::as_str).map(str::to_lowercase).as_deref() {
-            Some("system" | "developer") if segments.is_empty() => Role::System,
-            Some("assistant" | "gpt" | "chatgpt" | "bing" | "bard" | "model") => Role::Assistant,
-            Some(_) => Role::User,
-            None => return Err("a message has no role".into()),
-        };
-        let calls = field(message, "tool_calls").map(Value::to_string).unwrap_or_default();
-        let text = either("content", "value").map(text_of).transpose()?.unwrap_or_default() + &calls;
-        if !text.trim().is_empty() {
-            segments.push(Segment::text(text, role));
-        }
-    }
-    Ok(segments)
-}
-
-fn text_of(content: &Value) -> Result<String, String> {
-    match content {
-        Value::String(text) => Ok(text.clone()),
-        Value::Array(parts) => {
-            let texts: Option<Vec<&str>> =
-                parts.iter().map(|part| part.as_str().or_else(|| part.get("text")?.as_str())).collect();
-            Ok(texts.ok_or("it holds an image, audio or token ids, and only text is replayed")?.join("\n"))
-        }
-        _ => Err("a message's content is not text".into()),
-    }
+    Ok(chat_prompt(list, None)?.segments)
 }
 
 /// Sets a prompt's total length to the server's count. The difference goes to the last message as far as possible, so
@@ -82,21 +51,29 @@ pub fn read_sharegpt(parsed: impl Iterator<Item = ParsedObject> + Send + 'static
 
 /// A request for each answer that follows a question. Whatever the model said before the first question is left out.
 fn turns(line: u64, session: u64, object: &Object) -> Result<Vec<Row>, String> {
-    let mut transcript = messages(field(object, "conversations").ok_or("it has no `conversations`")?)?;
+    let messages = field(object, "conversations").ok_or("it has no `conversations`")?;
+    let RequestPrompt { segments: mut transcript, mut unsent } = chat_prompt(messages, field(object, "tools"))?;
     let mut has_question = false;
     transcript.retain(|message| {
         has_question |= message.role == Role::User;
-        has_question || message.role == Role::System
+        has_question || message.role.plain() == Role::System
     });
     let transcript = Prompt::shared(transcript);
     let mut rows = Vec::new();
     for position in 1..transcript.len() {
-        if (transcript[position - 1].role, transcript[position].role) == (Role::User, Role::Assistant) {
+        if (transcript[position - 1].role.plain(), transcript[position].role.plain()) == (Role::User, Role::Assistant) {
             let prompt = transcript.first_segments(position);
-            let answer = &transcript[position];
+            let answer = transcript[position..].iter().take_while(|part| part.role.plain() == Role::Assistant);
+            let output = answer.fold(0, |sum: Tokens, part| sum.saturating_add(part.tokens));
             let input = total_tokens(&prompt);
-            let detail = Detail { prompt: KnownPrompt::Segments(prompt), session: Some(session), ..Detail::default() };
-            rows.push(Row { line, time: Nanos::ZERO, input, output: answer.tokens, detail: Some(Box::new(detail)) });
+            let detail = Detail {
+                prompt: KnownPrompt::Segments(prompt),
+                session: Some(session),
+                // They count once for the whole conversation.
+                unsent: std::mem::take(&mut unsent),
+                ..Detail::default()
+            };
+            rows.push(Row { line, time: Nanos::ZERO, input, output, detail: Some(Box::new(detail)) });
         }
     }
     if rows.is_empty() { Err("the conversation has no answered question".into()) } else { Ok(rows) }
@@ -107,7 +84,16 @@ fn body(object: &Object) -> &Object {
 }
 
 pub fn is_request(object: &Object) -> bool {
-    ["messages", "prompt"].iter().any(|name| field(body(object), name).is_some())
+    is_chat(object) || field(body(object), "prompt").is_some()
+}
+
+/// An `input` that is a string may be any text, so it takes another field of the Responses API to show a request.
+fn is_chat(object: &Object) -> bool {
+    let has = |name: &str| field(body(object), name).is_some();
+    let has_items = field(body(object), "input").is_some_and(|input| input[0].is_object());
+    let is_embedding = field(object, "url").and_then(Value::as_str).is_some_and(|url| url.ends_with("/embeddings"));
+    let has_responses_field = ["model", "instructions", "max_output_tokens"].into_iter().any(has);
+    has("messages") || has_items || (has("input") && has_responses_field && !is_embedding)
 }
 
 /// A date, or a Unix time whose magnitude shows whether it is in seconds or milliseconds.
@@ -126,7 +112,7 @@ pub fn read_requests(
     parsed: impl Iterator<Item = ParsedObject> + Send + 'static,
 ) -> (Reading, ReadResults) {
     let has_times = sample.iter().all(|object| logged_time(object).is_some());
-    let has_messages = sample.iter().any(|object| field(body(object), "messages").is_some());
+    let has_messages = sample.iter().any(is_chat);
     let entries = parsed.map(move |parsed| match parsed {
         Ok((line, object)) => request(line, &object, has_times)
             .map_or_else(|reason| ReadResult::Invalid(InvalidRow { line, reason }), ReadResult::Row),
@@ -137,30 +123,39 @@ pub fn read_requests(
 
 fn request(line: u64, object: &Object, has_times: bool) -> Result<Row, String> {
     let body = body(object);
-    let mut prompt = match (field(body, "messages"), field(body, "prompt")) {
-        (Some(list), _) => messages(list)?,
-        (None, Some(text)) => vec![Segment::text(text_of(text)?, Role::User)],
-        (None, None) => return Err("it has neither `messages` nor a `prompt`".into()),
-    };
-    let response = field(object, "response").and_then(Value::as_object).unwrap_or(object);
-    let usage = |name: &str| field(response, "usage")?.get(name);
-    if let Some(tokens) =
-        usage("prompt_tokens").and_then(|count| CellValue::from_json(count)?.tokens(CommaMeaning::Unknown).ok())
-    {
-        set_total_tokens(&mut prompt, tokens);
+    let mut prompt = request_prompt(body)?;
+    let response = field(object, "response").and_then(Value::as_object);
+    let usage = field(response.unwrap_or(object), "usage").unwrap_or(&Value::Null);
+    let limit = LIMIT_FIELDS.iter().find_map(|name| field(body, name)).filter(|limit| !is_unlimited(limit));
+    // A request that has a limit or a response of its own asks the model to continue its last message.
+    let is_continued = limit.is_some()
+        || response.is_some()
+        || field(body, "continue_final_message").is_some_and(|value| value == true);
+    let answer_tokens = if is_continued { None } else { prompt.take_answer() };
+    let RequestPrompt { mut segments, unsent } = prompt;
+    // The server's count includes what is not sent.
+    if let Some(tokens) = input_tokens(usage).filter(|_| unsent.is_empty()) {
+        set_total_tokens(&mut segments, tokens);
     }
-    let length = usage("completion_tokens")
-        .or_else(|| field(body, "max_completion_tokens"))
-        .or_else(|| field(body, "max_tokens"));
-    let output =
-        length.and_then(CellValue::from_json).map_or(Ok(DEFAULT_OUTPUT), |cell| cell.tokens(CommaMeaning::Unknown));
-    let output = output.map_err(|why| format!("the answer's length {why}"))?;
+    let counted = ["completion_tokens", "output_tokens"].iter().find_map(|name| CellValue::from_json(&usage[name]));
+    let output = match counted.or(limit.and_then(CellValue::from_json)) {
+        Some(cell) => cell.tokens(CommaMeaning::Unknown).map_err(|why| format!("the answer's length {why}"))?,
+        None => answer_tokens.unwrap_or(DEFAULT_OUTPUT),
+    };
     let time = if has_times { logged_time(object).ok_or("its time is missing")? } else { Nanos::ZERO };
-    Ok(Row {
-        line,
-        time,
-        input: total_tokens(&prompt),
-        output,
-        detail: Some(Box::new(Detail { prompt: KnownPrompt::Segments(prompt.into()), ..Detail::default() })),
-    })
+    let input = total_tokens(&segments);
+    let detail = Detail { prompt: KnownPrompt::Segments(segments.into()), unsent, ..Detail::default() };
+    Ok(Row { line, time, input, output, detail: Some(Box::new(detail)) })
+}
+
+/// llama.cpp takes -1 for no limit, and -2 for until the context is full.
+fn is_unlimited(limit: &Value) -> bool {
+    matches!(limit.as_i64(), Some(-2 | -1))
+}
+
+/// Anthropic's `input_tokens` leaves out what was read from the cache or written to it.
+fn input_tokens(usage: &Value) -> Option<Tokens> {
+    let count = |name: &str| CellValue::from_json(&usage[name])?.tokens(CommaMeaning::Unknown).ok();
+    let in_cache = ["cache_read_input_tokens", "cache_creation_input_tokens"].into_iter().filter_map(count);
+    count("prompt_tokens").or_else(|| Some(in_cache.fold(count("input_tokens")?, Tokens::saturating_add)))
 }

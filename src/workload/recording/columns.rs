@@ -300,6 +300,7 @@ impl ColumnLayout {
             id: self.cell(cells, Id).map(CellValue::id),
             parent: self.cell(cells, Parent).filter(|parent| parent.integer() != Some(-1)).map(CellValue::id),
             pause,
+            ..Detail::default()
         })))
     }
 }

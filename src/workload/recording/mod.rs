@@ -10,6 +10,7 @@ mod json;
 mod objects;
 mod order;
 mod parquet;
+mod request_prompt;
 mod row;
 mod settings;
 mod weka;

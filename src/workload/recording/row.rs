@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crate::error::{Error, Result};
-use crate::model::{ContentId, Skipped, Tokens};
+use crate::model::{ContentId, Skipped, Tokens, UnsentPart};
 use crate::time::Nanos;
 use crate::workload::{Prompt, Role, Segment, TextSource};
 
@@ -31,6 +31,8 @@ pub struct Detail {
     pub parent: Option<u64>,
     /// From the end of the request that this one waits for.
     pub pause: Option<Nanos>,
+    /// One entry for each part of the request that `prompt` leaves out.
+    pub unsent: Vec<UnsentPart>,
 }
 
 /// The leading part of a prompt that the recording describes. The rest of the row's `input` is unique.

@@ -162,6 +162,7 @@ impl TraceReader {
             parent: after.map(|after| after.id),
             // The recorded think time may span a sub-agent's work, which is waited for anyway.
             pause: after.zip(think_time).map(|(after, think_time)| think_time.min(time - after.end).max(Nanos::ZERO)),
+            ..Detail::default()
         };
         self.entries.push(ReadResult::Row(Row {
             line: self.line,

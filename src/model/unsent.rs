@@ -1,0 +1,75 @@
+//! What recorded requests hold that a replay cannot send.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::text::counted;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum UnsentPart {
+    Image,
+    Audio,
+    Video,
+    File,
+    EncryptedReasoning,
+    /// The definition, call or result of a tool that the host runs, such as a web search.
+    HostedTool,
+    /// Earlier turns that the server kept, and that the request only refers to.
+    StoredHistory,
+    TokenIds,
+    #[serde(other)]
+    Other,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Unsent(pub BTreeMap<UnsentPart, UnsentCount>);
+
+/// A part that later turns repeat counts in each of them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct UnsentCount {
+    pub parts: u64,
+    pub requests: u64,
+}
+
+impl Unsent {
+    pub fn add_request(&mut self, parts: &[UnsentPart]) {
+        let mut sorted = parts.to_vec();
+        sorted.sort_unstable();
+        for same in sorted.chunk_by(|a, b| a == b) {
+            let count = self.0.entry(same[0]).or_default();
+            count.parts += same.len() as u64;
+            count.requests += 1;
+        }
+    }
+
+    pub fn parts(&self) -> u64 {
+        self.0.values().map(|count| count.parts).sum()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn sentences(&self) -> impl Iterator<Item = String> {
+        self.0.iter().map(|(part, count)| {
+            let requests = counted(count.requests, "request");
+            let parts = |noun| counted(count.parts, noun);
+            let what = match part {
+                UnsentPart::Image => parts("image"),
+                UnsentPart::Audio => parts("audio clip"),
+                UnsentPart::Video => parts("video"),
+                UnsentPart::File => parts("file"),
+                UnsentPart::EncryptedReasoning => parts("block") + " of encrypted reasoning",
+                UnsentPart::HostedTool => parts("part") + " of tools that the host runs",
+                UnsentPart::Other => parts("part") + " of an unknown type",
+                UnsentPart::StoredHistory => "the earlier turns that the server stored".to_owned(),
+                UnsentPart::TokenIds => {
+                    return format!("not sent in {requests}: token ids, for which as many generated words stand in");
+                }
+            };
+            format!("not sent in {requests}: {what}")
+        })
+    }
+}
