@@ -10,6 +10,7 @@ mod guide;
 mod hardware;
 mod manifest;
 mod metric;
+mod operator;
 mod prefix;
 mod recording;
 mod replicas;
@@ -20,6 +21,7 @@ mod shard;
 mod shared_list;
 mod slo;
 mod span;
+mod unsent;
 
 pub use attention::Attention;
 pub use build::{BuildRecord, GpuUse, HandicapRecord, Presence};
@@ -36,6 +38,7 @@ pub use manifest::{
     Status, TRACE,
 };
 pub use metric::Metric;
+pub use operator::{Operator, OperatorClass};
 pub use prefix::{Piece, PrefixIndex, PrefixMap, prefix_hashes, prompt_pieces, scale_to_server_count};
 pub use recording::{FirstRows, Format, MeanLengths, Reading, Skipped, TimeUnit};
 pub use replicas::{REPLICA_CHECK_READINGS, ReplicaDetector};
@@ -49,3 +52,4 @@ pub use shard::Shard;
 pub use shared_list::{ListPool, SharedList};
 pub use slo::Slo;
 pub use span::{Mark, Span, Work};
+pub use unsent::{Unsent, UnsentPart};
