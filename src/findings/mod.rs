@@ -99,7 +99,8 @@ impl Findings {
         let run = steps::without_sampling(run)?;
         let measurements = results::measure(&run)?;
         let probes = ProbeFindings::of(&run)?;
-        Ok(Findings { run, measurements, probes, memo: Memo::default() })
+        let times = gaps::LevelTimes::read(&run, &probes)?;
+        Ok(Findings { run, measurements, probes, times, memo: Memo::default() })
     }
 
     pub fn results(&self) -> &[LevelResult] {

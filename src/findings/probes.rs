@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::explanation::{Explanation, FollowedRequests, time_taken};
 use super::path::{Breakdown, ClientTimes, Decisions, IdProblem, Index, Observed, RequestPath, check_ids};
-use super::steps::{PassSteps, Sampling};
+use super::steps::{PassSteps, Sampling, Steps};
 use crate::error::Result;
 use crate::model::{EngineRecord, Label, LevelRole, Mark, PassRow, RequestId, RequestRow, Run, Span};
 use crate::time::Nanos;
@@ -117,6 +117,12 @@ impl ProbeFindings {
         let is_repeat = |PassSteps { pass, .. }: &&PassSteps| *pass.engine == **engine && pass.level == *level;
         let repeats: Vec<&PassSteps> = self.steps.iter().filter(is_repeat).collect();
         Some(Sampling::of(engine, *level, budget, &repeats))
+    }
+
+    /// Of each pass of one engine at one level.
+    pub fn steps_of(&self, engine: &str, level: u32) -> impl Iterator<Item = &Steps> {
+        let own = self.steps.iter().filter(move |steps| *steps.pass.engine == *engine && steps.pass.level == level);
+        own.map(|steps| &steps.steps)
     }
 
     fn add(&mut self, run: &Run, pass: &PassRow, index: &Index) {

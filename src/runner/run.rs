@@ -447,6 +447,9 @@ impl Runner {
             let stored = handle.probing.store_spans(&mut handle.record, pass, began, &self.context);
             played = played.and(stored);
             handle.record_gpus(&self.context);
+            if self.levels[pass.ordinal as usize].operator_budget.is_some() && !interrupt.is_requested() {
+                handle.record_peak(&self.context);
+            }
             handle.stop_if_dead(&self.context);
             if is_exclusive {
                 handle.stop_and_release_gpus(&self.context);

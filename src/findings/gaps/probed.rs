@@ -72,7 +72,7 @@ fn measured_decoding_requests(step: &Step, engine_level: &EngineLevel) -> usize 
 }
 
 fn classes(probed: &ProbedLevel, to_mean: f64) -> Option<Vec<PartTime>> {
-    let forward = probed.forward_ns.as_ref()?;
+    let forward = probed.stages.forward_ns.as_ref()?;
     let stages = [&forward.prefill, &forward.decode, &forward.behind_prefill];
     let of_class = |class: OperatorClass| PartTime {
         name: Part::Class(class),

@@ -4,5 +4,6 @@ mod claims;
 mod conditions;
 mod cost;
 mod coverage;
+mod gaps;
 mod gates;
 mod queue;

@@ -3,6 +3,7 @@
 mod engine_set;
 mod entry_record;
 mod gpu_memory;
+mod peak;
 mod placement;
 mod process;
 mod readiness;

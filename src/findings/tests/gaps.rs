@@ -1,0 +1,73 @@
+//! A difference that is planted in one part of a request is blamed on that part, at its size.
+
+use super::queue::{Engine, Load, Plan, engine, plan};
+use crate::findings::Findings;
+use crate::findings::gaps::{Evidence, Gap, Part, ms_in};
+
+fn repeated(load: Load) -> Plan {
+    Plan { repeats: 3, warmup: 1.0, ..plan(&[load]) }
+}
+
+fn wide(name: &'static str) -> Engine {
+    Engine { slots: 8, ..engine(name) }
+}
+
+/// With or without the engines' own word on when each prefill began.
+fn only_gap(plan: &Plan, engines: &[Engine], is_reported: bool) -> Gap {
+    let mut tables = plan.tables(engines);
+    tables.requests.iter_mut().filter(|_| !is_reported).for_each(|request| request.admitted_ns = None);
+    let findings = Findings::of(tables.into_run()).unwrap();
+    let [gap] = findings.gaps() else { panic!("{:?}", findings.gaps()) };
+    assert_eq!(gap.evidence, if is_reported { Evidence::Reported } else { Evidence::Client });
+    let mean = |engine: &str| findings.result(engine, 0).unwrap().end_to_end_ms.as_ref().unwrap().mean;
+    let sum: f64 = gap.parts.iter().map(|part| part.ms).sum();
+    assert!((sum - (mean(&gap.slower) - mean(&gap.faster))).abs() < 1e-3, "{gap:?}");
+    gap.clone()
+}
+
+#[test]
+fn each_planted_difference_is_blamed_on_its_part() {
+    // A request takes 20 ms of prefill, and then four tokens of 20 ms.
+    let cases = [
+        (Engine { tpot: 0.03, ..wide("slow") }, Load::Users(4), Part::Decode, 40.0),
+        (Engine { prefill: 0.07, ..wide("slow") }, Load::Users(4), Part::Prefill, 50.0),
+        (Engine { prefill: 0.07, ..wide("slow") }, Load::Rate(10.0), Part::Prefill, 50.0),
+        (engine("slow"), Load::Users(4), Part::Waiting, 300.0),
+    ];
+    for (slow, load, part, planted_ms) in cases {
+        for is_reported in [true, false] {
+            let gap = only_gap(&repeated(load), &[wide("fast"), slow.clone()], is_reported);
+            assert_eq!((&*gap.slower, gap.parts[0].name, gap.confirmed), ("slow", part, true), "{gap:?}");
+            assert!((gap.parts[0].ms / planted_ms - 1.0).abs() < 0.1, "{gap:?}");
+            assert!(ms_in(&gap.parts, Part::OthersPrefill).abs() < 1.0, "these prefills delay nobody: {gap:?}");
+        }
+    }
+}
+
+#[test]
+fn equal_engines_get_no_blame() {
+    let noisy = |name| Engine { noise: 0.3, slots: 2, ..engine(name) };
+    for (seed, repeats) in (0..40).zip([1, 3].into_iter().cycle()) {
+        let plan = Plan { seed, repeats, ..plan(&[Load::Users(1), Load::Users(4), Load::Rate(8.0)]) };
+        let findings = plan.findings(&[noisy("a"), noisy("b")]);
+        assert!(findings.gaps().is_empty(), "seed {seed}: {:?}", findings.gaps());
+    }
+}
+
+#[test]
+fn one_repeat_does_not_confirm_a_gap() {
+    let gap = only_gap(&plan(&[Load::Users(1)]), &[engine("fast"), Engine { tpot: 0.04, ..engine("slow") }], true);
+    assert!(!gap.confirmed);
+}
+
+#[test]
+fn step_time_is_found_for_each_batch_size() {
+    let batching = Engine { batch_cost: 0.005, prefill: 0.001, ..wide("a") };
+    let plan = Plan { output_tokens: 50, warmup: 3.0, ..plan(&[Load::Users(1), Load::Users(4), Load::Users(8)]) };
+    let findings = plan.findings(&[batching]);
+    let steps = &findings.step_times()[0].steps;
+    for (batch, planted_ms) in [(1, 20.0), (4, 35.0), (8, 55.0)] {
+        let found = steps.iter().find(|step| step.batch == batch).unwrap();
+        assert!((found.ms / planted_ms - 1.0).abs() < 0.03, "{steps:?}");
+    }
+}
