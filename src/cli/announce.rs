@@ -20,6 +20,7 @@ pub fn announce(runner: &Runner, levels: Range<usize>) {
         changes.extend((skipped > 0).then(|| format!("{} left out", counted(skipped, "row"))));
         let changes = if changes.is_empty() { String::new() } else { format!(" Changed: {}.", listed(changes)) };
         runner.say(&format!("Read as {}.{changes}", recorded.reading()));
+        recorded.read_problems().unsent.sentences().for_each(|sentence| runner.say(&format!("Warning: {sentence}.")));
     }
     for case in plans.chunk_by(|a, b| std::sync::Arc::ptr_eq(&a.level.workload, &b.level.workload)) {
         runner.say(&what_is_sent(case));
@@ -31,7 +32,12 @@ pub fn announce(runner: &Runner, levels: Range<usize>) {
 fn what_is_sent(plans: &[&LevelPlan]) -> String {
     let workload = &plans[0].level.workload;
     let case = workload.name.as_ref().map_or(String::new(), |name| format!(" for {name}"));
-    let kind = if workload.endpoint == Endpoint::Chat { "chats" } else { "completions" };
+    let kind = match workload.endpoint {
+        Endpoint::Completions => "completions",
+        Endpoint::Chat => "chats",
+        Endpoint::Responses => "Responses API requests",
+        Endpoint::Messages => "Messages API requests",
+    };
     let (first, last) = (lengths(plans[0]), lengths(plans[plans.len() - 1]));
     // A timed window holds more of a recording at a higher speed.
     let lengths = match plans[0].level.recorded.is_some() && first != last {
@@ -76,9 +82,11 @@ fn sharing(plan: &LevelPlan) -> String {
     };
     let primed = if prefix.prime { ", cached ahead" } else { "" };
     let system = conversation.as_ref().map(|conversation| conversation.system).filter(|tokens| *tokens > 0);
+    let tools = conversation.as_ref().map(|conversation| conversation.tools).filter(|tokens| *tokens > 0);
     let shared = [
         size.map(|size| format!("a shared prefix of {size}{groups}{behind}{primed}")),
         system.map(|tokens| format!("a shared system prompt of {}{groups}", counted(tokens, "token"))),
+        tools.map(|tokens| format!("shared tool definitions of {}", counted(tokens, "token"))),
         plan.demand.has_conversations.then(|| "turns that repeat their history".to_owned()),
         (!prompts.texts.is_empty())
             .then(|| format!("{} in turn, which may be cached", counted(prompts.texts.len(), "given text"))),

@@ -10,12 +10,16 @@ use crate::interrupt::Interrupt;
 use crate::model::Mode;
 use crate::model::TRACE;
 use crate::runner::{LevelPlan, RunOptions, Runner};
+use crate::workload::Endpoint;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// What to ask [default: 128 tokens of words that no engine has cached]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
+    /// The API to send it through
+    #[arg(long, value_enum, default_value = "chat")]
+    endpoint: Endpoint,
     /// The run folder [default: traces/<date>-trace]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
@@ -23,11 +27,11 @@ pub struct Arguments {
     engines: Engines,
 }
 
-pub fn main(Arguments { prompt, out, engines }: Arguments) -> Result<Done> {
+pub fn main(Arguments { prompt, endpoint, out, engines }: Arguments) -> Result<Done> {
     if prompt.as_ref().is_some_and(|prompt| prompt.trim().is_empty()) {
         return Err(Error::input("--prompt is empty").help("give it some text, or leave it out"));
     }
-    let plan = LevelPlan::trace(prompt.as_deref())?;
+    let plan = LevelPlan::trace(prompt.as_deref(), endpoint)?;
     let lineup = engines.lineup()?;
     let options = RunOptions::new(TRACE, lineup, new_folder(out.as_ref(), TRACE)?);
     // The engines run in turn, so that neither waits for a core that the other is using.

@@ -123,8 +123,10 @@ impl BenchFlags {
         self.refuse_unsupported()?;
         let mut overrides = self.length_overrides(lengths)?;
         let mut set = |flag, text: Option<String>| overrides.extend(text.map(|text| Override { flag, text }));
-        let endpoint =
-            |name: &String| format!("endpoint={}", if name.contains("chat") { "chat" } else { "completions" });
+        let endpoint = |name: &String| {
+            let named = ["chat", "responses", "messages"].into_iter().find(|endpoint| name.contains(endpoint));
+            format!("endpoint={}", named.unwrap_or("completions"))
+        };
         set("--backend", self.backend.as_ref().map(endpoint));
         set("--endpoint", self.endpoint.as_ref().map(endpoint));
         set("--seed", self.seed.map(|seed| format!("seed={seed}")));

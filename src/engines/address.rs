@@ -9,8 +9,12 @@ use crate::secrets;
 use crate::workload::Endpoint;
 
 /// The longer ending comes first.
-const ENDPOINTS: [(&str, Endpoint); 2] =
-    [("/chat/completions", Endpoint::Chat), ("/completions", Endpoint::Completions)];
+const ENDPOINTS: [(&str, Endpoint); 4] = [
+    ("/chat/completions", Endpoint::Chat),
+    ("/completions", Endpoint::Completions),
+    ("/responses", Endpoint::Responses),
+    ("/messages", Endpoint::Messages),
+];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Address {

@@ -9,6 +9,7 @@ use super::placeholders::fill;
 use super::{LineupEntry, Sizing, flag_value};
 use crate::error::{Error, Result};
 use crate::model::KvPool;
+use crate::workload::{Endpoint, Workload};
 
 /// Filled in only when the process starts, so that two commands are equal if a restart would change nothing.
 const PORT: &str = "{port}";
@@ -34,6 +35,7 @@ impl LaunchCommand {
         launch: &Launch,
         launch_settings: &LaunchSettings,
         sizing: &Sizing,
+        workload: &Workload,
     ) -> Result<LaunchCommand> {
         let given = |flag: &str| flag_value(&launch_settings.args, &launch.spellings_of(flag));
         let alias = alias(entry.model.as_deref().unwrap_or(&kind.name));
@@ -61,6 +63,9 @@ impl LaunchCommand {
             "pool_tokens" => number(sizing.pool_tokens()),
             "block_tokens" => number(sizing.kv_tokens.and(block_tokens)?),
             "kv_blocks" => number(kv_blocks?),
+            "if_fixed_messages" => {
+                (workload.endpoint == Endpoint::Messages && workload.request.fixed_length).then(String::new)
+            }
             _ => (sizing.kv_pool == KvPool::Unified).then(String::new),
         };
         let is_overridden = |flag: &String| {
@@ -157,10 +162,17 @@ mod tests {
             let (Deployment::Launched(launch_settings), Some(kind)) = (&entry.deployment, &entry.kind) else {
                 panic!()
             };
-            LaunchCommand::new(entry, kind, kind.launch.as_ref().unwrap(), launch_settings, &sizing)
-                .unwrap()
-                .words()
-                .join(" ")
+            LaunchCommand::new(
+                entry,
+                kind,
+                kind.launch.as_ref().unwrap(),
+                launch_settings,
+                &sizing,
+                &Workload::default(),
+            )
+            .unwrap()
+            .words()
+            .join(" ")
         };
         lineup.entries.iter().map(command).collect()
     }

@@ -13,7 +13,9 @@ use serde_json::Value;
 
 use super::Address;
 use crate::error::{Error, Result};
+use crate::workload::{Endpoint, Workload};
 
+const ANTHROPIC_VERSION: &str = "2023-06-01";
 const MAX_REPLY_BYTES: u64 = 8 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -97,8 +99,18 @@ impl Http {
         Http { address, ..self.clone() }
     }
 
-    pub fn with_headers(&self, extra: &std::collections::BTreeMap<String, String>) -> Http {
+    /// With the workload's own headers, and those that its protocol needs.
+    pub fn for_workload(&self, workload: &Workload) -> Http {
         let mut http = self.clone();
+        if workload.endpoint == Endpoint::Messages || self.address.endpoint() == Some(Endpoint::Messages) {
+            http.headers.insert("anthropic-version", HeaderValue::from_static(ANTHROPIC_VERSION));
+            // Anthropic reads the key from here, and vLLM only from `Authorization`.
+            let key = self.headers.get(AUTHORIZATION).and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
+            if let Some(key) = key.and_then(|key| HeaderValue::from_bytes(key).ok()) {
+                http.headers.insert("x-api-key", key);
+            }
+        }
+        let extra = &workload.request.headers;
         http.headers.extend(
             extra.iter().filter_map(|(name, value)| Some((HeaderName::try_from(name).ok()?, value.try_into().ok()?))),
         );

@@ -109,6 +109,18 @@ pub struct RequestFields {
     pub fixed_length: Map<String, Value>,
     /// It ends a stream without a finish reason when it has sent one token this many times in a row.
     pub repeat_limit: Option<u32>,
+    /// What differs for the Responses API.
+    pub responses: EndpointFields,
+    /// What differs for the Messages API.
+    pub messages: EndpointFields,
+}
+
+/// Each replaces the key of the same name under `[request]`.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct EndpointFields {
+    pub reporting: Option<Map<String, Value>>,
+    pub fixed_length: Option<Map<String, Value>>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]

@@ -21,6 +21,8 @@ mod preflight;
 mod sizing;
 pub mod supervisor;
 mod template;
+mod tool_items;
+mod tool_trials;
 mod variables;
 mod vocabulary;
 mod weights;

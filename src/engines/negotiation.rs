@@ -4,12 +4,12 @@ use serde_json::{Map, Value};
 
 use super::encoder::PromptForm;
 use super::identity::RATE_LIMIT_HELP;
-use super::kind::RequestFields;
-use super::preflight::{TRIAL_OUTPUT, TrialFailure};
+use super::kind::{EndpointFields, RequestFields};
+use super::preflight::{TRIAL_OUTPUT, TrialFailure, is_about_the_body};
 use super::template::Template;
 use super::{Identity, RequestEncoder, Vocabulary, key_help};
 use crate::error::{Error, Result};
-use crate::model::{Outcome, RequestChange, Trial};
+use crate::model::{RequestChange, Trial};
 use crate::plan::Demand;
 use crate::protocol::{self, LimitField};
 use crate::time::Nanos;
@@ -18,6 +18,8 @@ use crate::workload::{Endpoint, History, Role, Workload};
 /// A model may be loaded, or kernels compiled, on the first request. So it gets twice the workload's
 /// `stall_timeout`, and at least this.
 const MIN_TIMEOUT: Nanos = Nanos::secs(10);
+
+const TOOL_CHOICE: &str = "tool_choice";
 
 /// A request field that may be left out, with its value.
 type RequestOption = (String, Value);
@@ -52,6 +54,8 @@ struct Negotiation<'a> {
     endpoint: Endpoint,
     template: Template,
     usual: RequestShape,
+    /// The encoder writes the tools, and `tool_choice` with them.
+    plans_tools: bool,
 }
 
 impl Identity {
@@ -69,6 +73,18 @@ impl Identity {
         }
         let mut negotiated = outcome.map_err(|failure| negotiation.error(failure))?;
         self.calibrate(&mut negotiated.encoder, &negotiated.trial, demand)?;
+        let Negotiated { encoder, changes, .. } = &mut negotiated;
+        if encoder.form == PromptForm::Chat && demand.has_tools {
+            // The workload's own `tools` take that field.
+            let change = match workload.request.body.contains_key("tools") {
+                true => None,
+                false => self.try_tools(encoder, demand, workload.request.body.get(TOOL_CHOICE))?,
+            };
+            changes.extend(change);
+        }
+        if encoder.form == PromptForm::Chat && demand.has_reasoning {
+            changes.extend(self.try_reasoning(encoder, demand)?);
+        }
         Ok(negotiated)
     }
 }
@@ -82,7 +98,15 @@ impl<'a> Negotiation<'a> {
         endpoint: Endpoint,
     ) -> Negotiation<'a> {
         let protocol = protocol::for_endpoint(endpoint);
-        let RequestFields { token_ids, fixed_length, reporting, .. } = identity.kind.request.clone();
+        let RequestFields { token_ids, fixed_length, reporting, responses, messages, .. } =
+            identity.kind.request.clone();
+        let own_fields = match endpoint {
+            Endpoint::Responses => responses,
+            Endpoint::Messages => messages,
+            Endpoint::Completions | Endpoint::Chat => EndpointFields::default(),
+        };
+        let fixed_length = own_fields.fixed_length.unwrap_or(fixed_length);
+        let reporting = own_fields.reporting.unwrap_or(reporting);
         let needs_text = demand.has_text || workload.history() == History::Live;
         let form = if protocol.takes_messages() {
             PromptForm::Chat
@@ -96,11 +120,12 @@ impl<'a> Negotiation<'a> {
             .flatten()
             .unwrap_or_default();
         let mut options = vec![("temperature".to_owned(), 0.into())];
-        options.extend(protocol.usage_field());
+        options.extend(protocol.usual_fields());
         options.extend(fixed_length.into_iter().filter(|_| workload.request.fixed_length));
         options.extend(reporting);
         let usual = RequestShape { form, limit_field: LimitField::MaxTokens, options };
-        Negotiation { identity, vocabulary, workload, endpoint, template, usual }
+        let plans_tools = demand.has_tools && !workload.request.body.contains_key("tools");
+        Negotiation { identity, vocabulary, workload, endpoint, template, usual, plans_tools }
     }
 
     fn run(&self) -> std::result::Result<Negotiated, TrialFailure> {
@@ -117,11 +142,13 @@ impl<'a> Negotiation<'a> {
             changes.push(match self.endpoint {
                 Endpoint::Chat => RequestChange::ChatEndpoint,
                 Endpoint::Completions => RequestChange::CompletionsEndpoint,
+                Endpoint::Responses => RequestChange::ResponsesEndpoint,
+                Endpoint::Messages => RequestChange::MessagesEndpoint,
             });
         }
         if accepted.shape.limit_field != LimitField::MaxTokens {
             changes.push(RequestChange::MaxTokensRefused);
-        } else if ignores_limit(&accepted.trial) {
+        } else if self.has_two_limit_fields() && ignores_limit(&accepted.trial) {
             let shape = RequestShape { limit_field: LimitField::MaxCompletionTokens, ..accepted.shape.clone() };
             // Only an answer of just that length shows that this field ended it, and not chance.
             if let Some(limited) = self.attempt(shape).ok().filter(|it| it.trial.output_tokens == Some(TRIAL_OUTPUT)) {
@@ -132,15 +159,22 @@ impl<'a> Negotiation<'a> {
         Ok(Negotiated { encoder: accepted.encoder, trial: accepted.trial, refused_options, changes })
     }
 
+    fn has_two_limit_fields(&self) -> bool {
+        matches!(self.endpoint, Endpoint::Completions | Endpoint::Chat)
+    }
+
     /// A request without any option, in the first form and with the first limit field that the engine accepts.
     fn bare_request(&self) -> std::result::Result<Accepted, TrialFailure> {
         let bare = |form, limit_field| self.attempt(RequestShape { form, limit_field, options: Vec::new() });
         let in_form = |form| match bare(form, LimitField::MaxTokens) {
-            Err(first) if is_about_the_body(&first) => bare(form, LimitField::MaxCompletionTokens).map_err(|second| {
-                // Where the first error is about the limit field, the second names what else is wrong.
-                let names_limit = first.1.error.as_ref().is_some_and(|error| error.contains("max_completion_tokens"));
-                if names_limit || is_rate_limited(&second) { second } else { first }
-            }),
+            Err(first) if self.has_two_limit_fields() && is_about_the_body(&first) => {
+                bare(form, LimitField::MaxCompletionTokens).map_err(|second| {
+                    // Where the first error is about the limit field, the second names what else is wrong.
+                    let names_limit =
+                        first.1.error.as_ref().is_some_and(|error| error.contains("max_completion_tokens"));
+                    if names_limit || is_rate_limited(&second) { second } else { first }
+                })
+            }
             other => other,
         };
         match in_form(self.usual.form) {
@@ -193,6 +227,9 @@ impl<'a> Negotiation<'a> {
                 _ => _ = fields.insert(name.clone(), value.clone()),
             }
         }
+        if self.plans_tools {
+            fields.shift_remove(TOOL_CHOICE);
+        }
         fields
     }
 
@@ -210,16 +247,15 @@ impl<'a> Negotiation<'a> {
             Some(400 | 404 | 405 | 422 | 501) if self.endpoint == Endpoint::Chat => {
                 "if it has no chat endpoint or template, add --set endpoint=completions".into()
             }
+            Some(400 | 404 | 405 | 422 | 501) if !self.has_two_limit_fields() => {
+                "if it does not have this API, add --set endpoint=chat".into()
+            }
             Some(400 | 404 | 405 | 422 | 501) => "if it has only a chat endpoint, add --set endpoint=chat".into(),
             _ => known_remedy.unwrap_or("its log may say more".into()),
         };
         let url = address.shown(protocol::for_endpoint(self.endpoint).path());
         Error::engine(format!("a trial request to {url} failed: {cause}")).help(help)
     }
-}
-
-fn is_about_the_body((status, result): &TrialFailure) -> bool {
-    matches!(status, Some(400 | 422 | 500)) || result.outcome == Outcome::EngineError
 }
 
 fn is_rate_limited((status, _): &TrialFailure) -> bool {

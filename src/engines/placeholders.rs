@@ -1,6 +1,6 @@
 //! The `{name}` placeholders in an engine file's launch command.
 
-pub const PLACEHOLDERS: [&str; 12] = [
+pub const PLACEHOLDERS: [&str; 13] = [
     "abreast",
     "model",
     "alias",
@@ -13,6 +13,7 @@ pub const PLACEHOLDERS: [&str; 12] = [
     "block_tokens",
     "kv_blocks",
     "if_unified",
+    "if_fixed_messages",
 ];
 
 pub fn placeholders(text: &str) -> impl Iterator<Item = &str> {

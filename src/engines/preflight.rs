@@ -19,9 +19,15 @@ use crate::workload::{Role, Segment, Workload};
 /// Some hosts refuse a limit below 16.
 pub(super) const TRIAL_OUTPUT: Tokens = 16;
 const TRIAL_WORDS: Tokens = 16;
+/// More than any template puts around a tool's definition, call or result.
+pub(super) const TRIAL_TOOL_WORDS: Tokens = 64;
 
 /// A failed trial request, with its HTTP status if that was not 200.
 pub(super) type TrialFailure = (Option<u16>, RequestStatus);
+
+pub(super) fn is_about_the_body((status, result): &TrialFailure) -> bool {
+    matches!(status, Some(400 | 422 | 500)) || result.outcome == Outcome::EngineError
+}
 
 impl Identity {
     /// Corrects the template by what the engine counted: a tokenizer's answer may leave out a start token, or there
@@ -34,7 +40,8 @@ impl Identity {
         let planned = planned_tokens(encoder, &[Role::User]);
         encoder.template.before_user = corrected(encoder.template.before_user, counted, planned);
         let chats = [
-            (demand.has_system_prompts, &[Role::System, Role::User][..]),
+            // Tools that cannot be sent as such go into a system message.
+            (demand.has_system_prompts || demand.has_tools, &[Role::System, Role::User][..]),
             (demand.has_conversations, &[Role::User, Role::Assistant, Role::User]),
         ];
         for (is_needed, roles) in chats {
@@ -130,7 +137,8 @@ fn trial_request(encoder: &RequestEncoder, roles: &[Role]) -> Request {
     let previous_roles = [None].into_iter().chain(roles.iter().copied().map(Some));
     let segment = |(position, (role, before)): (usize, (&Role, Option<Role>))| {
         let template_tokens = match (before, role) {
-            (_, Role::Assistant) => 0,
+            (_, Role::Tools | Role::ToolCall | Role::ToolResult) => TRIAL_TOOL_WORDS - TRIAL_WORDS,
+            (_, Role::Assistant | Role::Reasoning) => 0,
             (_, Role::System) => template.before_system,
             (Some(Role::Assistant), Role::User) => {
                 (template.assistant_to_user + template.user_to_assistant).max(template.close)
@@ -142,7 +150,7 @@ fn trial_request(encoder: &RequestEncoder, roles: &[Role]) -> Request {
     Request::new(0, roles.iter().zip(previous_roles).enumerate().map(segment).collect(), TRIAL_OUTPUT)
 }
 
-fn planned_tokens(encoder: &RequestEncoder, roles: &[Role]) -> Tokens {
+pub(super) fn planned_tokens(encoder: &RequestEncoder, roles: &[Role]) -> Tokens {
     trial_request(encoder, roles).input_tokens()
 }
 
@@ -173,6 +181,7 @@ pub fn check_fit(
     if encoder.vocabulary.is_exact
         && !demand.has_text
         && !demand.has_system_prompts
+        && !demand.has_tools
         && longest_input <= encoder.overhead()
         && encoder.form == PromptForm::Chat
     {

@@ -21,6 +21,18 @@ pub struct Template {
     pub assistant_to_user: Tokens,
     /// After the last message.
     pub close: Tokens,
+    /// None where tools are sent as the text of ordinary messages.
+    pub tools: Option<ToolTokens>,
+}
+
+/// The tokens that generated tools add beside their words. A round is a call with its result.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct ToolTokens {
+    pub first_tool: Tokens,
+    pub further_tool: Tokens,
+    /// After a user's message.
+    pub first_round: Tokens,
+    pub later_round: Tokens,
 }
 
 impl Template {
@@ -62,6 +74,14 @@ impl Template {
         let [before_system, system_to_user, _] = gaps(&[Role::System, Role::User]).unwrap_or(vec![0; 3])[..] else {
             return None;
         };
-        Some(Template { before_user, before_system, system_to_user, user_to_assistant, assistant_to_user, close })
+        Some(Template {
+            before_user,
+            before_system,
+            system_to_user,
+            user_to_assistant,
+            assistant_to_user,
+            close,
+            tools: None,
+        })
     }
 }

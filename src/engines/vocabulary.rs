@@ -120,6 +120,11 @@ impl Vocabulary {
         (written..tokens).for_each(|position| put(random_word(position)));
     }
 
+    /// Like `write`, but never from the corpus, whose quotes and accents a template may escape inside JSON.
+    pub fn write_common(&self, content: ContentId, tokens: Tokens, mut put: impl FnMut(&Word)) {
+        (0..tokens).for_each(|position| put(&self.words[content.word(position, self.words.len())].1));
+    }
+
     /// Words with their ids, to find again in a rendered template.
     pub fn markers(&self) -> impl Iterator<Item = (&str, u64)> {
         self.words.iter().filter_map(|(text, word)| Some((*text, word.ids.trim_end_matches(',').parse().ok()?)))

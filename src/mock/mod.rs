@@ -2,6 +2,7 @@
 //! against known values.
 
 mod cache;
+mod events;
 mod model;
 mod scheduler;
 mod server;
@@ -109,6 +110,8 @@ pub enum Hidden {
     Cached,
     /// Its kind and its limits
     Identity,
+    /// Tools' definitions and calls, which its chat template then leaves out
+    Tools,
 }
 
 /// Every fault except an HTTP error occurs halfway through the answer.

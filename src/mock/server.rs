@@ -1,4 +1,4 @@
-//! The mock's OpenAI-compatible HTTP server.
+//! The mock's HTTP server, which speaks every protocol that abreast sends.
 
 use std::cell::{Cell, RefCell};
 use std::pin::Pin;
@@ -6,21 +6,24 @@ use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use clap::ValueEnum;
 use hyper::body::{Frame, Incoming};
 use hyper::{Request, Response};
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
+use super::events::{Counts, EventFormat};
 use super::scheduler::{KV_CACHE_FULL, Scheduler, Sequence, SequenceEvent};
 use super::{FaultKind, Hidden, Settings, model};
 use crate::error::Result;
 use crate::interrupt::Interrupt;
 use crate::listen::{self, Body};
 use crate::model::Tokens;
+use crate::protocol;
 use crate::replay::Timer;
 use crate::time::monotonic;
-use crate::workload::MAX_TOKENS;
+use crate::workload::{Endpoint, MAX_TOKENS};
 
 struct Server {
     settings: Settings,
@@ -71,13 +74,34 @@ impl Server {
 
     async fn handle(self: Rc<Self>, request: Request<Incoming>) -> Response<Body> {
         let (head, body) = request.into_parts();
-        let key = head.headers.get("authorization").and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
+        let header = |name: &str| head.headers.get(name)?.to_str().ok();
+        let has_path = |endpoint: &Endpoint| protocol::for_endpoint(*endpoint).path() == head.uri.path();
+        let endpoint = Endpoint::value_variants().iter().copied().find(has_path);
+        let key = match endpoint {
+            Some(Endpoint::Messages) => header("x-api-key"),
+            _ => header("authorization").and_then(|value| value.strip_prefix("Bearer ")).or(header("x-api-key")),
+        };
         if self.settings.api_key.as_deref().is_some_and(|wanted| key != Some(wanted)) && head.uri.path() != "/health" {
             return error_reply(401, &format!("the key {} is wrong", key.unwrap_or("(none)")));
         }
         let body: Value =
             listen::collect(body).await.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
-        match (head.uri.path(), model::prompt(&body)) {
+        // The tokenizer takes the prompt of a completion or of a chat.
+        let read_as =
+            endpoint.unwrap_or(if body["messages"].is_array() { Endpoint::Chat } else { Endpoint::Completions });
+        let request = protocol::for_endpoint(read_as).decode_request(&body);
+        let max_tokens = request.as_ref().and_then(|request| request.max_tokens);
+        let prompt = request.and_then(|request| model::prompt(request.prompt, self.shows(Hidden::Tools)));
+        if let Some(endpoint) = endpoint {
+            return match prompt.filter(|prompt| !prompt.is_empty()) {
+                Some(prompt) => {
+                    let format = self.event_format(endpoint, &body);
+                    self.complete(prompt, max_tokens, format, &body, header("x-request-id").is_some())
+                }
+                None => error_reply(400, "the body needs a `prompt`, `messages` or `input`"),
+            };
+        }
+        match (head.uri.path(), prompt) {
             ("/health", _) => reply(200, json!({})),
             ("/version", _) => reply(200, json!({"version": env!("CARGO_PKG_VERSION")})),
             ("/v1/models", _) => reply(200, json!({"object": "list", "data": [self.model_entry()]})),
@@ -88,10 +112,6 @@ impl Server {
             ("/tokenize", Some(tokens)) if self.shows(Hidden::Tokenizer) => {
                 reply(200, json!({"count": tokens.len(), "tokens": tokens}))
             }
-            ("/v1/completions" | "/v1/chat/completions", prompt) => match prompt.filter(|prompt| !prompt.is_empty()) {
-                Some(prompt) => self.complete(prompt, &body, head.headers.contains_key("x-request-id")),
-                None => error_reply(400, "the body needs a `prompt` or `messages`"),
-            },
             _ => error_reply(404, "no such path"),
         }
     }
@@ -111,7 +131,25 @@ impl Server {
                "block_tokens": block_tokens, "kv_blocks": kv_tokens / block_tokens})
     }
 
-    fn complete(self: Rc<Self>, prompt: Vec<u64>, body: &Value, has_id: bool) -> Response<Body> {
+    fn event_format(&self, endpoint: Endpoint, body: &Value) -> EventFormat {
+        let is_asked = |option: &str| body["stream_options"][option] == true;
+        let always_counts = matches!(endpoint, Endpoint::Responses | Endpoint::Messages);
+        EventFormat {
+            endpoint,
+            has_running_usage: self.shows(Hidden::Usage) && is_asked("continuous_usage_stats"),
+            has_final_usage: self.shows(Hidden::Usage) && (always_counts || is_asked("include_usage")),
+            has_cached_tokens: self.shows(Hidden::Cached),
+        }
+    }
+
+    fn complete(
+        self: Rc<Self>,
+        prompt: Vec<u64>,
+        limit: Option<Tokens>,
+        format: EventFormat,
+        body: &Value,
+        has_id: bool,
+    ) -> Response<Body> {
         if body["stream"] != true {
             return error_reply(400, "the mock only streams; send \"stream\": true");
         }
@@ -119,7 +157,7 @@ impl Server {
         let Some(max_output @ 1..) = u64::from(self.longest_request()).checked_sub(input) else {
             return error_reply(400, &format!("the prompt of {input} tokens is longer than the context"));
         };
-        let asked = body["max_completion_tokens"].as_u64().or(body["max_tokens"].as_u64()).unwrap_or(16);
+        let asked = u64::from(limit.unwrap_or(16));
         let max_tokens = asked.clamp(1, max_output.min(MAX_TOKENS.into())) as Tokens;
         self.requests_with_id.update(|count| count + u64::from(has_id));
         let fault = self
@@ -137,15 +175,12 @@ impl Server {
         }
         self.submitted.notify_one();
         let stream = ResponseStream {
-            is_chat: body["messages"].is_array(),
-            continuous_usage: body["stream_options"]["continuous_usage_stats"] == true,
-            include_usage: body["stream_options"]["include_usage"] == true,
+            format,
             fault: fault.map(|kind| (kind, max_tokens / 2)),
             server: self,
             receiver,
-            input,
-            cached: 0,
-            generated: 0,
+            counts: Counts { input: input as Tokens, ..Counts::default() },
+            has_started: false,
             pending_text: String::new(),
             is_over: false,
         };
@@ -156,14 +191,11 @@ impl Server {
 struct ResponseStream {
     server: Rc<Server>,
     receiver: UnboundedReceiver<SequenceEvent>,
-    is_chat: bool,
-    continuous_usage: bool,
-    include_usage: bool,
+    format: EventFormat,
     /// The fault to inject, and after how many tokens.
     fault: Option<(FaultKind, Tokens)>,
-    input: u64,
-    cached: Tokens,
-    generated: Tokens,
+    counts: Counts,
+    has_started: bool,
     /// Text for the next event.
     pending_text: String,
     is_over: bool,
@@ -172,33 +204,19 @@ struct ResponseStream {
 impl ResponseStream {
     fn due_fault(&self) -> Option<FaultKind> {
         let (kind, after) = self.fault?;
-        (self.generated >= after).then_some(kind)
+        (self.counts.output >= after).then_some(kind)
     }
 
     fn event(&mut self, finish_reason: Option<&str>) -> String {
-        let text = std::mem::take(&mut self.pending_text);
-        let output =
-            if self.is_chat { format!(r#""delta":{{"content":"{text}"}}"#) } else { format!(r#""text":"{text}""#) };
-        let reason = json!(finish_reason);
-        let counts = format!(r#""prompt_tokens":{},"completion_tokens":{}"#, self.input, self.generated);
-        let shows_usage = self.server.shows(Hidden::Usage);
-        let usage =
-            if self.continuous_usage && shows_usage { format!(r#","usage":{{{counts}}}"#) } else { String::new() };
-        let mut events = format!(
-            "data: {{\"id\":\"mock\",\"choices\":[{{\"index\":0,{output},\"finish_reason\":{reason}}}]{usage}}}\n\n"
-        );
+        let start =
+            if std::mem::replace(&mut self.has_started, true) { String::new() } else { self.format.start(self.counts) };
         self.is_over = finish_reason.is_some();
-        if self.is_over && self.include_usage && shows_usage {
-            let cached = format!(r#","prompt_tokens_details":{{"cached_tokens":{}}}"#, self.cached);
-            let cached = if self.server.shows(Hidden::Cached) { &cached } else { "" };
-            events += &format!("data: {{\"id\":\"mock\",\"choices\":[],\"usage\":{{{counts}{cached}}}}}\n\n");
-        }
-        events + if self.is_over { "data: [DONE]\n\n" } else { "" }
+        start + &self.format.text(&std::mem::take(&mut self.pending_text), self.counts, finish_reason)
     }
 
     fn error(&mut self, message: &str) -> String {
         self.is_over = true;
-        format!("data: {}\n\n", json!({"error": {"message": message}}))
+        self.format.error(message)
     }
 }
 
@@ -228,9 +246,9 @@ impl hyper::body::Body for ResponseStream {
                 (None, SequenceEvent::Cut) => break self.event(Some("length")),
                 (None, SequenceEvent::Token { word, cached, is_last }) => {
                     self.pending_text.push_str(word);
-                    self.generated += 1;
-                    self.cached = cached;
-                    if is_last || self.generated.is_multiple_of(self.server.settings.tokens_per_event) {
+                    self.counts.output += 1;
+                    self.counts.cached = cached;
+                    if is_last || self.counts.output.is_multiple_of(self.server.settings.tokens_per_event) {
                         break self.event(is_last.then_some("length"));
                     }
                 }

@@ -109,6 +109,13 @@ pub enum RequestChange {
     /// The endpoint that its URL names, in place of the workload's.
     ChatEndpoint,
     CompletionsEndpoint,
+    ResponsesEndpoint,
+    MessagesEndpoint,
+    /// Both of these got tools' definitions, calls and results as the text of ordinary messages.
+    ToolsRefused,
+    ToolsNotRendered,
+    /// Earlier answers were sent without their reasoning.
+    ReasoningRefused,
 }
 
 /// What the lineup or the command line gave for an engine, without its secrets.

@@ -5,7 +5,9 @@ use std::collections::HashMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{EngineRecord, FirstRows, Hardware, KvPool, Published, Reading, Shard, Skipped, Slo, Tokens, WallClock};
+use super::{
+    EngineRecord, FirstRows, Hardware, KvPool, Published, Reading, Shard, Skipped, Slo, Tokens, Unsent, WallClock,
+};
 use crate::text::counted;
 use crate::time::{Epoch, Nanos};
 
@@ -143,6 +145,8 @@ pub struct RecordingRecord {
     pub reading: Reading,
     pub changes: Vec<String>,
     pub skipped: Skipped,
+    #[serde(default, skip_serializing_if = "Unsent::is_empty")]
+    pub unsent: Unsent,
     /// Stored at the end of a run, for a level whose window ended before the slice did.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub first_rows: Option<FirstRows>,

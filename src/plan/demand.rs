@@ -39,6 +39,10 @@ pub struct Demand {
     pub last_release: Nanos,
     pub has_conversations: bool,
     pub has_system_prompts: bool,
+    /// Some prompt has a tool's definition, call or result.
+    pub has_tools: bool,
+    pub has_tool_calls: bool,
+    pub has_reasoning: bool,
     pub has_text: bool,
     /// Some prompt has generated words that another may repeat.
     pub has_shared_words: bool,
@@ -81,6 +85,9 @@ impl Demand {
         self.last_release = self.last_release.max(other.last_release);
         self.has_conversations |= other.has_conversations;
         self.has_system_prompts |= other.has_system_prompts;
+        self.has_tools |= other.has_tools;
+        self.has_tool_calls |= other.has_tool_calls;
+        self.has_reasoning |= other.has_reasoning;
         self.has_text |= other.has_text;
         self.has_shared_words |= other.has_shared_words;
         self.is_whole &= other.is_whole;
@@ -144,6 +151,9 @@ pub fn scan(level: &Level, max_requests: u64, mut visit: impl FnMut(&Request)) -
         demand.digest = mix(demand.digest ^ request.at.0 as u64, request.output_tokens.into());
         for segment in request.prompt.iter() {
             demand.has_system_prompts |= segment.role == Role::System;
+            demand.has_tools |= segment.role.is_about_tools();
+            demand.has_tool_calls |= segment.role == Role::ToolCall;
+            demand.has_reasoning |= segment.role == Role::Reasoning;
             demand.has_text |= !segment.is_exact();
             demand.has_shared_words |= matches!(segment.source, TextSource::Words | TextSource::Block);
             demand.digest = mix(demand.digest ^ segment.content.0, segment.tokens.into());

@@ -67,8 +67,9 @@ impl EarlierTurn {
         if self.recorded.iter().any(|segment| !segment.is_exact()) {
             let (repeated, rest) = prompt.split_at_checked(self.recorded.len())?;
             let is_repeat = repeated.iter().zip(self.recorded.iter()).all(|(a, b)| a.content == b.content);
-            let (answer, rest) = rest.split_first()?;
-            return (is_repeat && answer.role == Role::Assistant && !rest.is_empty()).then(|| rest.to_vec());
+            let answer_length = rest.iter().take_while(|segment| segment.role.plain() == Role::Assistant).count();
+            let rest = &rest[answer_length..];
+            return (is_repeat && answer_length > 0 && !rest.is_empty()).then(|| rest.to_vec());
         }
         // The last block was not full, so it has another hash once the answer has filled it.
         let (_, full_blocks) = self.recorded.split_last()?;

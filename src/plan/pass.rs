@@ -103,9 +103,14 @@ impl Salter {
 
     fn salted(&self, mut segments: Vec<Segment>) -> Vec<Segment> {
         let is_text = |segment: &Segment| matches!(segment.source, TextSource::Text(_));
-        if let Some(first) = segments.first().filter(|first| self.salts_text && is_text(first)) {
-            let role = if first.role == Role::System { Role::System } else { Role::User };
-            segments.insert(0, Segment::words(ContentId(0), SALT_WORDS, role));
+        // A chat template may write the tools before the first message or after it, so both are salted.
+        for is_tools in [false, true].into_iter().filter(|_| self.salts_text) {
+            let first = segments.iter().position(|segment| (segment.role == Role::Tools) == is_tools);
+            if let Some(position) = first.filter(|position| is_text(&segments[*position])) {
+                let role = segments[position].role;
+                let role = if role.plain() == Role::System { role } else { Role::User };
+                segments.insert(position, Segment::words(ContentId(0), SALT_WORDS, role));
+            }
         }
         for segment in segments.iter_mut().filter(|segment| !is_text(segment)) {
             segment.content = segment.content.salted(self.salt);

@@ -9,7 +9,7 @@ use super::history::LiveHistory;
 use super::random::{Purpose, generator};
 use super::{After, Load, Request, Session, Sessions};
 use crate::error::{Error, Result};
-use crate::model::{ContentId, Reading, Skipped, Tokens, mix};
+use crate::model::{ContentId, Reading, Skipped, Tokens, Unsent, mix};
 use crate::text::{figure, percent};
 use crate::time::Nanos;
 use crate::workload::recording::{Detail, ReadResult, ReadResults, Recording, Row, Settings};
@@ -33,6 +33,7 @@ pub struct Recorded {
 #[derive(Clone, Default)]
 pub struct ReadProblems {
     pub skipped: Skipped,
+    pub unsent: Unsent,
     /// Why the file could not be read to its end.
     pub broken: Option<String>,
 }
@@ -54,7 +55,7 @@ impl Recorded {
         }
         let first = recorded.sendable_requests().next();
         let Some(first) = first else {
-            let ReadProblems { skipped, broken } = recorded.read_problems();
+            let ReadProblems { skipped, broken, .. } = recorded.read_problems();
             if let Some(cause) = broken.or(skipped.sentences().next()) {
                 return Err(Error::input(format!("no request of {} can be sent: {cause}", settings.path.display())));
             }
@@ -283,6 +284,9 @@ impl RecordedRequests {
         if let Some(invalid_row) = row.unsendable() {
             state.read_problems.skipped.add(invalid_row);
         }
+        if let Some(detail) = &row.detail {
+            state.read_problems.unsent.add_request(&detail.unsent);
+        }
         let index = state.next_index;
         state.next_index += 1;
         let prompt = full_prompt(&row, index, recorded.length_scale());
@@ -319,6 +323,9 @@ impl Drop for RecordedRequests {
         let found = std::mem::take(&mut self.state.read_problems);
         if found.skipped.rows() > shared.skipped.rows() {
             shared.skipped = found.skipped;
+        }
+        if found.unsent.parts() > shared.unsent.parts() {
+            shared.unsent = found.unsent;
         }
         shared.broken = found.broken.or(shared.broken.take());
     }

@@ -17,6 +17,11 @@ const MESSAGE: u64 = 2;
 const HEAD: u64 = 3;
 const ANSWER: u64 = 4;
 const SYSTEM: u64 = 5;
+const TOOLS: u64 = 8;
+
+/// The tokens of tool definitions are shared out among tools of at least this size, and at most this many.
+const MIN_TOOL_TOKENS: Tokens = 300;
+const MAX_TOOLS: Tokens = 10;
 
 pub fn sessions(workload: Arc<Workload>, seed: u64) -> Sessions {
     let mut next_index = 0;
@@ -113,7 +118,9 @@ impl SessionBuilder<'_> {
 
     fn conversation(&mut self, conversation: &Conversation) {
         let system = Segment::words(ContentId::new(SYSTEM, self.group()), conversation.system, Role::System);
-        let start = if system.tokens > 0 { vec![system] } else { Vec::new() };
+        let mut start = vec![system];
+        start.extend(self.tools(conversation.tools));
+        start.retain(|segment| segment.tokens > 0);
         let turns = self.sample(Some(&conversation.turns), Purpose::Turns);
         let mut main = Transcript::new([start.clone(), self.first_message(TextSource::Words)].concat());
         let first = self.turn(conversation, &mut main, None);
@@ -122,6 +129,14 @@ impl SessionBuilder<'_> {
         let awaited = subagents.max().map_or(first, |(_, last)| last);
         self.later_turns(conversation, &mut main, turns - 1, awaited);
         self.set_prompts(main);
+    }
+
+    fn tools(&self, tokens: Tokens) -> impl Iterator<Item = Segment> {
+        let count = (tokens / MIN_TOOL_TOKENS).clamp(1, MAX_TOOLS);
+        (0..count).map(move |tool| {
+            let content = ContentId::new(TOOLS, self.group() * u64::from(MAX_TOOLS) + u64::from(tool));
+            Segment::words(content, (tokens + tool) / count, Role::Tools)
+        })
     }
 
     /// Adds a sub-agent's turns. Returns their output tokens in total, and the index of the last.
@@ -135,12 +150,14 @@ impl SessionBuilder<'_> {
         (output, last)
     }
 
-    /// Adds turns that each start with a new user message. Returns the index of the last.
+    /// Adds turns that each start with a new user message or a tool's result. Returns the index of the last.
     fn later_turns(&mut self, conversation: &Conversation, transcript: &mut Transcript, turns: u32, after: i64) -> i64 {
         let mut previous = after;
         for _ in 0..turns {
             let tokens = self.sample(conversation.followup.as_ref().or(self.input_length()), Purpose::Input);
-            transcript.segments.push(self.own_segment(MESSAGE, tokens, TextSource::Words));
+            let follows_call = transcript.segments.last().is_some_and(|last| last.role == Role::ToolCall);
+            let role = if follows_call { Role::ToolResult } else { Role::User };
+            transcript.segments.push(Segment { role, ..self.own_segment(MESSAGE, tokens, TextSource::Words) });
             previous = self.turn(conversation, transcript, Some(previous));
         }
         previous
@@ -160,7 +177,8 @@ impl SessionBuilder<'_> {
             answer: is_live.then_some(answer.content),
             ..Request::new(index, Prompt::default(), output)
         });
-        transcript.segments.push(Segment { role: Role::Assistant, ..answer });
+        let role = if conversation.tools > 0 && !is_live { Role::ToolCall } else { Role::Assistant };
+        transcript.segments.push(Segment { role, ..answer });
         index
     }
 

@@ -1,12 +1,11 @@
 //! OpenAI's Completions API. A prompt is text or token ids.
 
-use std::ops::Range;
-
 use serde_json::Value;
 
 use super::answer::Answer;
 use super::chunk;
-use super::interface::{ClientPrompt, ClientRequest, OutgoingRequest, Protocol, Replayable, ResponseUpdate};
+use super::interface::{ClientPrompt, ClientRequest, Protocol, Replayable, ResponseUpdate};
+use super::outgoing::{OutgoingRequest, PromptPosition};
 
 pub struct Completions;
 
@@ -37,15 +36,15 @@ impl Replayable for Completions {
         false
     }
 
-    fn usage_field(&self) -> Option<(String, Value)> {
-        Some(chunk::usage_field())
+    fn usual_fields(&self) -> Vec<(String, Value)> {
+        vec![chunk::usage_field()]
     }
 
-    fn encode_request(&self, request: &OutgoingRequest, body: &mut String) -> Range<usize> {
+    fn encode_request(&self, request: &OutgoingRequest, body: &mut String) -> PromptPosition {
         body.push_str(&format!(",\"{}\":{},\"prompt\":", request.limit_field.name(), request.max_tokens));
         let start = body.len();
         body.push(if request.has_token_ids { '[' } else { '"' });
-        for position in 0..request.roles.len() {
+        for position in 0..request.items.len() {
             (request.write_content)(position, body);
         }
         if request.has_token_ids && body.ends_with(',') {
@@ -54,7 +53,7 @@ impl Replayable for Completions {
         body.push(if request.has_token_ids { ']' } else { '"' });
         let end = body.len();
         body.push('}');
-        start..end
+        PromptPosition::Value(start..end)
     }
 }
 

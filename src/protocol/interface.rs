@@ -1,16 +1,14 @@
 //! What a protocol implements, and the protocol-neutral types that it translates from and to.
 
-use std::ops::Range;
-
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::answer::Answer;
 use super::json::Raw;
+use super::outgoing::{OutgoingRequest, PromptPosition};
 use super::usage::Usage;
 use crate::model::{OutputKind, Tokens};
 use crate::time::Nanos;
-use crate::workload::Role;
 use crate::workload::chat_form::ChatForm;
 
 /// Fields besides the messages that a chat template writes into the prompt.
@@ -41,40 +39,17 @@ pub trait Replayable: Protocol {
     /// Whether a prompt is a list of messages, to which the engine applies its chat template.
     fn takes_messages(&self) -> bool;
 
-    /// The request field that asks for token counts in the stream, if they are not sent anyway.
-    fn usage_field(&self) -> Option<(String, Value)>;
+    /// Fields that every request should have, such as the one that asks for token counts. A host may refuse them.
+    fn usual_fields(&self) -> Vec<(String, Value)>;
+
+    /// The `tool_choice` with which the model sees its tools and calls none.
+    fn no_tool_choice(&self) -> Value {
+        "none".into()
+    }
 
     /// Appends the token limit and the prompt to `body`, which holds an unclosed JSON object with the other fields, and
-    /// closes the object. Returns where in `body` the prompt's JSON value is.
-    fn encode_request(&self, request: &OutgoingRequest, body: &mut String) -> Range<usize>;
-}
-
-/// The request field that limits the output.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum LimitField {
-    MaxTokens,
-    MaxCompletionTokens,
-}
-
-impl LimitField {
-    pub fn name(self) -> &'static str {
-        match self {
-            LimitField::MaxTokens => "max_tokens",
-            LimitField::MaxCompletionTokens => "max_completion_tokens",
-        }
-    }
-}
-
-/// A request that a replay is about to send.
-pub struct OutgoingRequest<'a> {
-    pub max_tokens: Tokens,
-    pub limit_field: LimitField,
-    /// The role of each message. For a protocol that takes no messages there is one, which is the whole prompt.
-    pub roles: &'a [Role],
-    /// Appends the content of the message at a position: escaped text without quotes, or token ids.
-    pub write_content: &'a dyn Fn(usize, &mut String),
-    /// The content is token ids, each followed by a comma. Never true for a protocol that takes messages.
-    pub has_token_ids: bool,
+    /// closes the object.
+    fn encode_request(&self, request: &OutgoingRequest, body: &mut String) -> PromptPosition;
 }
 
 /// A request that a client sent.

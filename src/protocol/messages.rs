@@ -6,10 +6,12 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::answer::Answer;
-use super::interface::{ClientPrompt, ClientRequest, OutputText, Protocol, ResponseUpdate};
+use super::interface::{ClientPrompt, ClientRequest, OutputText, Protocol, Replayable, ResponseUpdate};
 use super::json::Raw;
+use super::outgoing::{Item, OutgoingRequest, PromptPosition, ToolDefinition, call_id, finish_with_list, write_list};
 use super::usage::Usage;
 use crate::model::OutputKind;
+use crate::workload::Role;
 use crate::workload::chat_form::{from_messages, push_message};
 
 pub struct Messages;
@@ -154,6 +156,67 @@ impl Protocol for Messages {
                 messages.iter().for_each(|message| answer.add(message));
             }
             _ => {}
+        }
+    }
+}
+
+impl Replayable for Messages {
+    fn takes_messages(&self) -> bool {
+        true
+    }
+
+    fn usual_fields(&self) -> Vec<(String, Value)> {
+        Vec::new()
+    }
+
+    fn no_tool_choice(&self) -> Value {
+        json!({"type": "none"})
+    }
+
+    fn encode_request(&self, request: &OutgoingRequest, body: &mut String) -> PromptPosition {
+        request.write_settings("max_tokens", body);
+        let start = body.len();
+        let mut items = request.items;
+        if let [Item::Text { role: Role::System, content }, rest @ ..] = items {
+            request.write_string(r#""system":"#, *content, ",", body);
+            items = rest;
+        }
+        let spell = |ToolDefinition { name, description, parameters }: &ToolDefinition| {
+            format!(r#"{{"name":{name},"description":{description},"input_schema":{parameters}}}"#)
+        };
+        request.write_tools(spell, body);
+        // Text after results has a message of its own, since llama.cpp would put it before them.
+        let is_result = |item: &Item| matches!(item, Item::Result { .. });
+        let messages =
+            items.chunk_by(|a, b| (a.is_assistants() && b.is_assistants()) || (is_result(a) && is_result(b)));
+        finish_with_list(start, "messages", messages, body, |items, body| {
+            body.extend([
+                r#"{"role":""#,
+                if items[0].is_assistants() { "assistant" } else { "user" },
+                r#"","content":"#,
+            ]);
+            match items {
+                [Item::Text { content, .. }] => request.write_string("", *content, "", body),
+                _ => write_list(items, body, |item, body| write_block(request, item, body)),
+            }
+            body.push('}');
+        })
+    }
+}
+
+fn write_block(request: &OutgoingRequest, item: &Item, body: &mut String) {
+    match item {
+        Item::Text { content, .. } => request.write_string(r#"{"type":"text","text":"#, *content, "}", body),
+        Item::Reasoning { content } => {
+            request.write_string(r#"{"type":"thinking","signature":"","thinking":"#, *content, "}", body);
+        }
+        Item::Call { call, name, arguments } => {
+            let id = call_id(*call);
+            body.push_str(&format!(r#"{{"type":"tool_use","id":"{id}","name":{name},"input":{arguments}}}"#));
+        }
+        Item::Result { call, content } => {
+            body.extend([r#"{"type":"tool_result","tool_use_id":""#, &call_id(*call)]);
+            request.write_string(r#"","content":"#, *content, "}", body);
         }
     }
 }

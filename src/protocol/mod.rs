@@ -9,6 +9,7 @@ mod decoder;
 mod interface;
 mod json;
 mod messages;
+mod outgoing;
 mod repeats;
 mod responses;
 mod status;
@@ -16,8 +17,9 @@ mod usage;
 
 pub use answer::Answer;
 pub use decoder::{Output, Reported, ResponseDecoder, StreamEnd};
-pub use interface::{ClientPrompt, ClientRequest, LimitField, OutgoingRequest, Protocol, Replayable};
+pub use interface::{ClientPrompt, ClientRequest, Protocol, Replayable};
 pub use json::content_text;
+pub use outgoing::{Item, LimitField, OutgoingRequest, PromptPosition, ToolDefinition};
 pub use status::{RequestStatus, error_message};
 
 use crate::workload::Endpoint;
@@ -37,6 +39,8 @@ pub fn for_endpoint(endpoint: Endpoint) -> &'static dyn Replayable {
     match endpoint {
         Endpoint::Completions => &completions::Completions,
         Endpoint::Chat => &chat::Chat,
+        Endpoint::Responses => &responses::Responses,
+        Endpoint::Messages => &messages::Messages,
     }
 }
 

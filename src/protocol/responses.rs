@@ -8,8 +8,9 @@ use serde_json::{Value, json};
 
 use super::answer::Answer;
 use super::chunk::Timings;
-use super::interface::{ClientPrompt, ClientRequest, OutputText, Protocol, ResponseUpdate};
+use super::interface::{ClientPrompt, ClientRequest, OutputText, Protocol, Replayable, ResponseUpdate};
 use super::json::{Raw, content_text};
+use super::outgoing::{Item, OutgoingRequest, PromptPosition, ToolDefinition, call_id, finish_with_list};
 use super::usage::Usage;
 use crate::model::OutputKind;
 use crate::workload::chat_form::{from_responses, push_item};
@@ -24,7 +25,7 @@ struct ResponsesEvent<'a> {
     #[serde(borrow)]
     delta: Option<Raw<'a>>,
     #[serde(borrow)]
-    item: Option<Item<'a>>,
+    item: Option<OutputItem<'a>>,
     #[serde(borrow)]
     response: Option<Raw<'a>>,
     #[serde(borrow)]
@@ -37,7 +38,7 @@ struct ResponsesEvent<'a> {
 
 #[derive(Default, Deserialize)]
 #[serde(default, bound(deserialize = "'de: 'a"))]
-struct Item<'a> {
+struct OutputItem<'a> {
     /// Of the tool that it calls.
     name: Option<Raw<'a>>,
 }
@@ -122,6 +123,44 @@ impl Protocol for Responses {
             push_item(&mut messages, &event["item"]);
         }
         messages.iter().for_each(|message| answer.add(message));
+    }
+}
+
+impl Replayable for Responses {
+    fn takes_messages(&self) -> bool {
+        true
+    }
+
+    /// Every request has its whole history, so the host need not keep any.
+    fn usual_fields(&self) -> Vec<(String, Value)> {
+        vec![("store".to_owned(), false.into())]
+    }
+
+    fn encode_request(&self, request: &OutgoingRequest, body: &mut String) -> PromptPosition {
+        request.write_settings("max_output_tokens", body);
+        let start = body.len();
+        let spell = |ToolDefinition { name, description, parameters }: &ToolDefinition| {
+            format!(r#"{{"type":"function","name":{name},"description":{description},"parameters":{parameters}}}"#)
+        };
+        request.write_tools(spell, body);
+        finish_with_list(start, "input", request.items, body, |item, body| match item {
+            Item::Text { role, content } => {
+                body.extend([r#"{"type":"message","role":""#, role.name()]);
+                request.write_string(r#"","content":"#, *content, "}", body);
+            }
+            Item::Reasoning { content } => {
+                body.push_str(&format!(r#"{{"type":"reasoning","id":"rs_{content}","summary":[],"#));
+                request.write_string(r#""content":[{"type":"reasoning_text","text":"#, *content, "}]}", body);
+            }
+            Item::Call { call, name, arguments } => {
+                body.extend([r#"{"type":"function_call","call_id":""#, &call_id(*call)]);
+                body.push_str(&format!(r#"","name":{name},"arguments":{}}}"#, Value::from(arguments.as_str())));
+            }
+            Item::Result { call, content } => {
+                body.extend([r#"{"type":"function_call_output","call_id":""#, &call_id(*call)]);
+                request.write_string(r#"","output":"#, *content, "}", body);
+            }
+        })
     }
 }
 

@@ -130,7 +130,7 @@ impl<'a> Exchange<'a> {
             cancel_after: request.cancel_after,
             pieces: encoded.pieces,
             answer: request.answer,
-            prompt: keep_text.then(|| String::from_utf8_lossy(&encoded.body[encoded.prompt]).into_owned()),
+            prompt: keep_text.then(|| encoded.prompt.json(&encoded.body)),
         });
         let http_request = worker.destination.http_request(&released.id, &encoded.body);
         let exchange = Exchange {

@@ -94,13 +94,13 @@ impl LevelPlan {
         }))
     }
 
-    /// One chat request, alone, to follow through the engines. Without a prompt its words are salted as any level's.
-    pub fn trace(prompt: Option<&str>) -> Result<LevelPlan> {
+    /// One request, alone, to follow through the engines. Without a prompt its words are salted as any level's.
+    pub fn trace(prompt: Option<&str>, endpoint: Endpoint) -> Result<LevelPlan> {
         let lengths = Lengths {
             input: prompt.is_none().then(|| Length::fixed(TRACE_TOKENS.0)),
             output: Length::fixed(TRACE_TOKENS.1),
         };
-        let mut workload = Workload { endpoint: Endpoint::Chat, lengths: Some(lengths), ..Workload::default() };
+        let mut workload = Workload { endpoint, lengths: Some(lengths), ..Workload::default() };
         workload.prompts.texts.extend(prompt.map(str::to_owned));
         workload.window.requests = Some(1);
         let plan = LevelPlan::new(TRACE, Level { workload: Arc::new(workload), load: Load::Users(1), recorded: None })?;
@@ -154,6 +154,7 @@ impl LevelPlan {
             reading: recorded.reading(),
             changes: recorded.changes(self.level.load),
             skipped: recorded.read_problems().skipped,
+            unsent: recorded.read_problems().unsent,
             first_rows: self.first_rows,
         })
     }

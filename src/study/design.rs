@@ -15,7 +15,7 @@ use crate::plan::{Level, Load};
 use crate::runner::LevelPlan;
 use crate::text::{count, counted, listed};
 use crate::time::Nanos;
-use crate::workload::{Length, Suite, Workload};
+use crate::workload::{Endpoint, Length, Suite, Workload};
 
 /// Each launched engine's cache, where the lineup gives no size.
 const DEFAULT_KV_TOKENS: Tokens = 32_768;
@@ -208,7 +208,7 @@ impl Planner<'_> {
 
     /// It keeps the cache of the probed level before it, which saves a launch.
     fn trace(&self) -> Result<LevelPlan> {
-        let mut plan = LevelPlan::trace(None)?;
+        let mut plan = LevelPlan::trace(None, Endpoint::Chat)?;
         let before = self.planned.levels.last().filter(|before| before.probe);
         Arc::make_mut(&mut plan.level.workload).cache.kv_tokens =
             before.and_then(|before| before.level.workload.cache.kv_tokens);

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use hyper::header::{HeaderName, HeaderValue};
 
-use super::{Arrival, ArrivalProcess, MAX_TOKENS, Workload};
+use super::{Arrival, ArrivalProcess, Endpoint, MAX_TOKENS, Workload};
 use crate::error::Result;
 use crate::input::Document;
 use crate::time::Nanos;
@@ -27,6 +27,8 @@ const RESERVED_FIELDS: [(&str, &str); 7] = [
     ("model", "choose the model with --model, or in the lineup"),
     ("n", "each request is timed as one answer; raise the number of users"),
 ];
+const RESERVED_RESPONSES_FIELDS: [(&str, &str); 2] =
+    [("input", "describe prompts under [lengths] or [prompts]"), ("max_output_tokens", "set lengths.output")];
 
 struct Checker<'a> {
     workload: &'a Workload,
@@ -167,6 +169,7 @@ impl Checker<'_> {
     fn conversation(&self) -> Result<()> {
         let Some(conversation) = &self.workload.conversation else { return Ok(()) };
         self.check_range("conversation.system", conversation.system, 0..=MAX_TOKENS)?;
+        self.check_range("conversation.tools", conversation.tools, 0..=MAX_TOKENS)?;
         self.check_range("conversation.subagents", conversation.subagents, 0..=100)?;
         let subagent_turns = conversation.subagents.saturating_mul(conversation.subagent_turns.max);
         let key = if conversation.turns.max > subagent_turns { "turns" } else { "subagent_turns" };
@@ -177,7 +180,7 @@ impl Checker<'_> {
             &format!("lower `{key}`, or give it a `max`"),
         )?;
         let sets_turns = conversation.turns.max > 1 || conversation.system > 0 || conversation.subagents > 0;
-        let sets_turns = sets_turns || conversation.followup.is_some();
+        let sets_turns = sets_turns || conversation.followup.is_some() || conversation.tools > 0;
         let help = "with a recording, [conversation] takes only `history` and `think_time`";
         self.refuse_if(
             sets_turns && self.workload.recording.is_some(),
@@ -228,7 +231,14 @@ impl Checker<'_> {
 
     fn request(&self) -> Result<()> {
         let request = &self.workload.request;
-        for (field, help) in RESERVED_FIELDS {
+        let of_endpoint: &[(&str, &str)] = match self.workload.endpoint {
+            Endpoint::Responses => &RESERVED_RESPONSES_FIELDS,
+            Endpoint::Messages => &[("system", "set conversation.system")],
+            Endpoint::Completions | Endpoint::Chat => &[],
+        };
+        let has_tools = self.workload.conversation.as_ref().is_some_and(|conversation| conversation.tools > 0);
+        let of_tools = has_tools.then_some(&("tools", "remove it, or conversation.tools"));
+        for &(field, help) in RESERVED_FIELDS.iter().chain(of_endpoint).chain(of_tools) {
             let message = format!("`{field}` cannot be given here: abreast sets it");
             self.refuse_if(request.body.contains_key(field), &format!("request.body.{field}"), &message, help)?;
         }

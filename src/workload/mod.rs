@@ -88,11 +88,15 @@ impl Default for Workload {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub enum Endpoint {
     Completions,
     Chat,
+    /// OpenAI's Responses API.
+    Responses,
+    /// Anthropic's Messages API.
+    Messages,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -161,6 +165,9 @@ pub struct Conversation {
     pub turns: Length,
     /// Tokens of system prompt, shared within each of `prefix.groups`, ahead of the first `lengths.input`.
     pub system: Tokens,
+    /// Tokens of tool definitions after the system prompt, shared as that is. With them, each scripted answer is a
+    /// tool call, and what the next turn adds is its result.
+    pub tools: Tokens,
     /// The tokens that each later turn adds. By default as `lengths.input`.
     pub followup: Option<Length>,
     /// From the end of an answer to the next turn.
@@ -176,6 +183,7 @@ impl Default for Conversation {
         Conversation {
             turns: Length::fixed(1),
             system: 0,
+            tools: 0,
             followup: None,
             think_time: Pause::default(),
             history: History::Scripted,

@@ -31,6 +31,10 @@ impl Role {
         }
     }
 
+    pub fn is_about_tools(self) -> bool {
+        matches!(self, Role::Tools | Role::ToolCall | Role::ToolResult)
+    }
+
     /// The role of its message in Chat Completions.
     pub fn name(self) -> &'static str {
         match self {

@@ -31,9 +31,13 @@ pub fn find(manifest: &Manifest, fairness: &[FairnessCheck]) -> Vec<Warning> {
     }
     problems.extend(manifest.caveats.iter().cloned().map(Problem::Uncontrolled));
     let recordings = manifest.levels.iter().filter_map(|level| level.recording.as_ref());
-    let skipped: Vec<Skipped> = recordings.map(|recording| recording.skipped.clone()).collect();
+    let skipped: Vec<Skipped> = recordings.clone().map(|recording| recording.skipped.clone()).collect();
     if skipped.iter().any(|skipped| skipped.rows() > 0) {
         problems.push(Problem::SkippedRows(skipped));
+    }
+    let unsent: Vec<_> = recordings.map(|recording| recording.unsent.clone()).collect();
+    if unsent.iter().any(|unsent| !unsent.is_empty()) {
+        problems.push(Problem::UnsentParts(unsent));
     }
     for check in fairness {
         match &check.result {

@@ -9,7 +9,9 @@ use crate::findings::fairness::{FairnessCheck, Handicap, Sharing};
 use crate::findings::overload::Overload;
 use crate::findings::path::IdProblem;
 use crate::findings::stalls::Stalls;
-use crate::model::{Caveat, FirstRows, Label, Missed, Outcome, RequestChange, RequestId, Shard, Skipped, Tokens};
+use crate::model::{
+    Caveat, FirstRows, Label, Missed, Outcome, RequestChange, RequestId, Shard, Skipped, Tokens, Unsent,
+};
 use crate::time::Nanos;
 
 /// A warning's `code` in `summary.json`.
@@ -46,6 +48,7 @@ pub enum WarningKind {
     ClockStep,
     RefusedOptions,
     SkippedRows,
+    UnsentParts,
     NoCachedTokens,
     NoMetrics,
     Replicas,
@@ -86,6 +89,7 @@ pub enum Problem {
     ShardClocksApart(Option<Nanos>),
     Uncontrolled(Caveat),
     SkippedRows(Vec<Skipped>),
+    UnsentParts(Vec<Unsent>),
     UnrepresentativeSample {
         level: u32,
         rows: FirstRows,
@@ -217,6 +221,7 @@ impl Problem {
             Problem::OneShard(_) | Problem::MissingShards { .. } | Problem::ShardClocksApart(_) => WarningKind::Shards,
             Problem::Uncontrolled(_) => WarningKind::Uncontrolled,
             Problem::SkippedRows(_) => WarningKind::SkippedRows,
+            Problem::UnsentParts(_) => WarningKind::UnsentParts,
             Problem::UnrepresentativeSample { .. } => WarningKind::UnrepresentativeSample,
             Problem::FailedCheck(_) => WarningKind::Unfair,
             Problem::Handicap(handicap) if handicap.sharing == Sharing::NotShared => WarningKind::Unfair,

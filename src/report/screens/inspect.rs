@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::error::Result;
-use crate::model::{Reading, Skipped};
+use crate::model::{Reading, Skipped, Unsent};
 use crate::plan::{LengthCounts, LengthFigures, PlanStatistics, distinct_repeats};
 use crate::plan::{Level, Load};
 use crate::report::document::{Block, Document, Note, Section, Table, Tone};
@@ -27,6 +27,7 @@ pub struct Inspection {
     recording: Option<Reading>,
     changes: Vec<String>,
     skipped: Skipped,
+    unsent: Unsent,
     levels: Vec<LevelInspection>,
     #[serde(skip)]
     shapes: [LengthCounts; 2],
@@ -117,6 +118,7 @@ impl Inspection {
             recording: recorded.map(|recorded| recorded.reading()),
             changes,
             skipped,
+            unsent: recorded.map(|recorded| recorded.read_problems().unsent).unwrap_or_default(),
             levels: inspected,
             shapes: [input, output],
         })
@@ -128,7 +130,8 @@ impl Inspection {
         if !self.changes.is_empty() {
             source.push(labelled(Tone::Faint, "Changed", listed(&self.changes)));
         }
-        let warnings = Block::notes(self.skipped.sentences().map(|sentence| Note::warning(sentence, None)));
+        let left_out = self.skipped.sentences().chain(self.unsent.sentences());
+        let warnings = Block::notes(left_out.map(|sentence| Note::warning(sentence, None)));
         let parts = [source, self.level_blocks(), vec![self.length_table()], self.reuse(), Vec::from_iter(warnings)];
         Document::new(&self.workload, parts.map(Section::untitled).into())
     }

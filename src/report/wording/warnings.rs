@@ -8,7 +8,7 @@ use super::fairness;
 use super::names::at_levels;
 use crate::findings::path::{IdProblem, PathPoint};
 use crate::findings::warnings::{Affected, Problem, Warning, WarningKind};
-use crate::model::{EngineRecord, FirstRows, Manifest, Outcome, RequestChange, Skipped};
+use crate::model::{EngineRecord, FirstRows, Manifest, Outcome, RequestChange, Skipped, Unsent};
 use crate::text::{clipped, count, counted, figure, listed, percent};
 use crate::time::Nanos;
 
@@ -91,6 +91,9 @@ fn messages(warning: &Warning, manifest: &Manifest) -> Vec<String> {
         Problem::Uncontrolled(caveat) => caveat.message.clone(),
         Problem::SkippedRows(skipped) => {
             return BTreeSet::from_iter(skipped.iter().flat_map(Skipped::sentences)).into_iter().collect();
+        }
+        Problem::UnsentParts(unsent) => {
+            return BTreeSet::from_iter(unsent.iter().flat_map(Unsent::sentences)).into_iter().collect();
         }
         Problem::UnrepresentativeSample { level, rows } => {
             first_rows(rows, &manifest.label(*level), warning.levels.len())
@@ -237,9 +240,24 @@ fn request_change(change: RequestChange) -> &'static str {
     match change {
         RequestChange::MaxTokensRefused => "it refused max_tokens, so requests were sent with max_completion_tokens",
         RequestChange::MaxTokensIgnored => "it ignored max_tokens, so requests were sent with max_completion_tokens",
-        RequestChange::ChatEndpoint => "the workload is for completions, and was sent to the chat endpoint in its URL",
+        RequestChange::ChatEndpoint => "the workload is for another API, and was sent to the chat endpoint in its URL",
         RequestChange::CompletionsEndpoint => {
-            "the workload is for chat, and was sent to the completions endpoint in its URL"
+            "the workload is for another API, and was sent to the completions endpoint in its URL"
+        }
+        RequestChange::ResponsesEndpoint => {
+            "the workload is for another API, and was sent to the Responses endpoint in its URL"
+        }
+        RequestChange::MessagesEndpoint => {
+            "the workload is for another API, and was sent to the Messages endpoint in its URL"
+        }
+        RequestChange::ToolsRefused => {
+            "it refused tools, so their definitions, calls and results were sent as the text of ordinary messages"
+        }
+        RequestChange::ToolsNotRendered => {
+            "its chat template leaves out tools or their calls, so they were sent as the text of ordinary messages"
+        }
+        RequestChange::ReasoningRefused => {
+            "it refused the reasoning of earlier answers, so that was left out and prompts were shorter"
         }
     }
 }
@@ -301,6 +319,9 @@ fn remedy(problem: &Problem, engine: Option<&EngineRecord>) -> String {
         Problem::ShardClocksApart(_) => "run chrony or another NTP client on each machine",
         Problem::Uncontrolled(caveat) => &caveat.remedy,
         Problem::SkippedRows(_) => "correct those lines, if they should have been sent",
+        Problem::UnsentParts(_) => {
+            "the real load differs by those parts; `abreast record` without --keep-text keeps each prompt's whole length"
+        }
         Problem::UnrepresentativeSample { .. } => {
             "remove window.duration and window.requests, so that every load sends the whole slice; recording.sample \
              shortens it evenly, and recording.speed varies the load on the recording's own timing"
@@ -333,6 +354,19 @@ fn remedy(problem: &Problem, engine: Option<&EngineRecord>) -> String {
         Problem::ChangedRequests(RequestChange::CompletionsEndpoint) => {
             "add --set endpoint=completions, or give the URL of its chat endpoint"
         }
+        Problem::ChangedRequests(RequestChange::ResponsesEndpoint) => {
+            "add --set endpoint=responses, so that every engine gets that API"
+        }
+        Problem::ChangedRequests(RequestChange::MessagesEndpoint) => {
+            "add --set endpoint=messages, so that every engine gets that API"
+        }
+        Problem::ChangedRequests(RequestChange::ToolsRefused | RequestChange::ToolsNotRendered) => {
+            let fix = advice("tools").unwrap_or("give it a model and a chat template that take tools");
+            &format!("the prompts still hold them; to send them as tools, {fix}")
+        }
+        Problem::ChangedRequests(RequestChange::ReasoningRefused) => {
+            "compare by the `input_tokens` column, or try another `endpoint`"
+        }
         Problem::Replicas => REPLICAS_REMEDY,
         Problem::NotSent { .. } => "the cause is on the client's side; run `abreast doctor`",
         Problem::Unfinished(_) => "raise window.drain if they were only slow; if they hung, see its log",
@@ -342,9 +376,9 @@ fn remedy(problem: &Problem, engine: Option<&EngineRecord>) -> String {
         Problem::ShortAnswers { reached_context_limit: true, .. } => {
             advice("context").unwrap_or("it ran out of context; raise its limit")
         }
-        Problem::ShortAnswers { .. } => {
-            "it stops at its end-of-sequence token; if it has an option to ignore that, add it under [request.body]"
-        }
+        Problem::ShortAnswers { .. } => advice("short_answers").unwrap_or(
+            "it stops at its end-of-sequence token; if it has an option to ignore that, add it under [request.body]",
+        ),
         Problem::InputLengths { tokens, planned, .. } => match engine.and_then(|engine| engine.template_tokens) {
             Some(template) if *planned <= template && tokens > planned => {
                 &format!("its chat template alone takes {template} tokens; give the lengths a `min` above that")

@@ -110,7 +110,8 @@ impl EngineHandle {
         kind.launch
             .as_ref()
             .map(|launch| {
-                LaunchCommand::new(&self.entry, kind, launch, launch_settings, &sizing.with_blocks(&self.blocks))
+                let sizing = sizing.with_blocks(&self.blocks);
+                LaunchCommand::new(&self.entry, kind, launch, launch_settings, &sizing, &plan.level.workload)
             })
             .transpose()
     }
@@ -136,7 +137,7 @@ impl EngineHandle {
         };
         let entry = self.entry.clone();
         let http = Http::new(address, self.entry.key.as_deref())?;
-        let with_headers = http.with_headers(&plan.level.workload.request.headers);
+        let with_headers = http.for_workload(&plan.level.workload);
         let (identity, build) = context.interrupt.run_blocking(move || {
             let identity = Identity::find(&entry, with_headers, started.as_ref())?;
             let build = engines::inspect_build(&identity, started.as_ref());

@@ -20,6 +20,7 @@ fn encoder_key(plan: &LevelPlan) -> String {
     let workload = &plan.level.workload;
     let demand = &plan.demand;
     let shapes = (demand.has_text, demand.has_system_prompts, demand.has_conversations);
+    let shapes = (shapes, demand.has_tools, demand.has_tool_calls, demand.has_reasoning);
     format!("{:?}", (workload.endpoint, &workload.request, &workload.prompts.corpus, workload.history(), shapes))
 }
 
@@ -56,7 +57,7 @@ impl EngineHandle {
         let demand = plan.demand.clone();
         let (vocabulary, Negotiated { encoder, trial, refused_options, changes }) =
             context.interrupt.run_blocking(move || {
-                let identity = Identity { http: identity.http.with_headers(&workload.request.headers), ..identity };
+                let identity = Identity { http: identity.http.for_workload(&workload), ..identity };
                 let vocabulary = known_vocabulary.unwrap_or_else(|| Vocabulary::learn(&identity));
                 let words = corpus.map_or(Ok(vocabulary.clone()), |text| vocabulary.with_corpus(&identity, &text))?;
                 identity.negotiate(&words, &workload, &demand).map(|negotiated| (vocabulary, negotiated))
@@ -168,7 +169,7 @@ impl EngineHandle {
     fn send_trial(&self, plan: &LevelPlan, interrupt: Interrupt) -> Result<Trial> {
         let (identity, encoder) =
             self.identity_and_encoder(plan).ok_or_else(|| Error::engine("it has not passed its preflight"))?;
-        let http = identity.http.with_headers(&plan.level.workload.request.headers);
+        let http = identity.http.for_workload(&plan.level.workload);
         let identity = Identity { http, ..identity.clone() };
         let encoder = encoder.clone();
         interrupt.run_blocking(move || identity.discard_request(&encoder))?
@@ -204,7 +205,7 @@ impl EngineHandle {
             ..PassRecord::default()
         };
         let workload = &plan.level.workload;
-        let destination = Destination::new(&identity.http.with_headers(&workload.request.headers), encoder.clone());
+        let destination = Destination::new(&identity.http.for_workload(workload), encoder.clone());
         self.has_played = true;
         self.may_have_queue = workload.window.cooldown || workload.window.drain.is_some();
         match destination {

@@ -55,7 +55,7 @@ fn filled_groups<'a>(launch: &'a Launch, command: &[String]) -> Vec<FilledGroup<
     let from = |mut at: usize| {
         let mut groups = Vec::new();
         for pattern in &launch.args {
-            let expected: Vec<&String> = pattern.iter().filter(|word| *word != "{if_unified}").collect();
+            let expected: Vec<&String> = pattern.iter().filter(|word| !word.starts_with("{if_")).collect();
             let words = at..at + expected.len();
             let fits =
                 |found: &[String]| found.iter().zip(&expected).all(|(word, own)| own.contains('{') || word == *own);
