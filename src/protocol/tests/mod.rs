@@ -3,11 +3,12 @@ use std::path::{Path, PathBuf};
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
+mod agents;
+
 use super::*;
 use crate::model::Outcome;
 use crate::seeded;
 use crate::time::Nanos;
-use crate::workload::Role;
 
 fn fixtures(folder: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(folder)
@@ -242,29 +243,6 @@ fn a_clients_request_gives_its_prompt_and_limit() {
     let expected = Some((expected, Some(5)));
     assert_eq!(decode("/v1/chat/completions", chat), expected);
     assert_eq!(decode("/v1/responses", responses), expected);
-}
-
-#[test]
-fn a_request_is_encoded_with_its_limit_and_the_position_of_its_prompt() {
-    let chat = r#"[{"role":"system","content":"a,"},{"role":"user","content":"b"}]"#;
-    for (endpoint, roles, contents, has_token_ids, field, prompt) in [
-        (Endpoint::Completions, &[Role::User][..], &["1,2,"][..], true, "prompt", "[1,2]"),
-        (Endpoint::Completions, &[Role::User], &["a,"], false, "prompt", r#""a,""#),
-        (Endpoint::Chat, &[Role::System, Role::User], &["a,", "b"], false, "messages", chat),
-    ] {
-        let write_content = |position: usize, body: &mut String| body.push_str(contents[position]);
-        let request = OutgoingRequest {
-            max_tokens: 7,
-            limit_field: super::LimitField::MaxTokens,
-            roles,
-            write_content: &write_content,
-            has_token_ids,
-        };
-        let mut body = r#"{"model":"m""#.to_owned();
-        let range = for_endpoint(endpoint).encode_request(&request, &mut body);
-        assert_eq!(body, format!(r#"{{"model":"m","max_tokens":7,"{field}":{prompt}}}"#));
-        assert_eq!(&body[range], prompt);
-    }
 }
 
 fn random_stream() -> impl Strategy<Value = Vec<u8>> {
