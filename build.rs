@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 const FOLDER: &str = "src/probe/native/preload";
-const SOURCES: [&str; 4] = ["install.c", "record.c", "ring.c", "wrappers.c"];
+const SOURCES: [&str; 6] = ["ggml.c", "install.c", "record.c", "ring.c", "sampler.c", "wrappers.c"];
 
 fn main() -> std::io::Result<()> {
     let out = PathBuf::from(env::var_os("OUT_DIR").unwrap_or_default());

@@ -1,5 +1,6 @@
 //! One operator that a model ran in a sampled step: a ggml node, a PyTorch operator or a GPU kernel.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use schemars::JsonSchema;
@@ -82,6 +83,11 @@ impl OperatorClass {
 }
 
 impl Operator {
+    /// `operators` are those of one pass, in order of step.
+    pub fn by_step(operators: &[Operator]) -> HashMap<u32, &[Operator]> {
+        operators.chunk_by(|a, b| a.step == b.step).map(|of_step| (of_step[0].step, of_step)).collect()
+    }
+
     pub fn duration(&self) -> Nanos {
         (self.end_ns - self.start_ns).max(Nanos::ZERO)
     }

@@ -58,7 +58,9 @@ pub fn collect(folder: &Path, since: Nanos) -> Result<ProbeResults> {
     attribute(&mut calls, &mut names);
     let labels = Labels::of(&manifest.probes, &calls);
     calls.retain(|call| !call.requests.is_empty());
-    let spans = calls.into_iter().map(|call| labels.span(&call, pids[call.process], &names)).collect();
+    let mut spans: Vec<Span> = calls.into_iter().map(|call| labels.span(&call, pids[call.process], &names)).collect();
+    let batches = spans.iter_mut().filter(|span| span.mark == Some(Mark::Batch));
+    batches.zip(0..).for_each(|(batch, step)| batch.step = Some(step));
     Ok(ProbeResults { spans, coverage })
 }
 

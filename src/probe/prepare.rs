@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use super::environment::{Environment, ProbeSetup};
 use super::files::notes_files;
 use super::manifest::ProbeManifest;
+use super::operators::create_control;
 use super::table::{Mechanism, Probes};
 use super::{native, python};
 use crate::error::{Error, Result};
@@ -29,6 +30,7 @@ pub fn prepare(
         Error::input(format!("{} cannot go on a search path, as probes must", folder.display()))
             .help("choose a folder without `:`, `;` or `$` in its path")
     })?;
+    create_control(&folder)?;
     let mut setup = match probes.mechanism {
         Mechanism::Python => python::prepare(probes, &Environment(env), folder_name)?,
         Mechanism::Native => native::prepare(probes, program, &Environment(env), folder_name)?,

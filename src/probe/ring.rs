@@ -16,6 +16,7 @@ use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::path::Path;
 
+use super::fields::Fields;
 use crate::time::Nanos;
 
 const MAGIC: [u8; 8] = *b"abreast1";
@@ -97,16 +98,6 @@ struct RingHeader {
     capacity: u64,
     head: u64,
     pid: u32,
-}
-
-struct Fields<'a>(&'a [u8]);
-
-impl Fields<'_> {
-    fn take<const N: usize, T>(&mut self, decode: fn([u8; N]) -> T) -> Option<T> {
-        let (bytes, rest) = self.0.split_first_chunk()?;
-        self.0 = rest;
-        Some(decode(*bytes))
-    }
 }
 
 impl RingHeader {

@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::native::Operand;
+use super::operators::OperatorRules;
 use crate::model::{Mark, Work};
 
 /// How to follow a request through one kind of engine.
@@ -29,6 +30,9 @@ pub struct Probes {
     pub upstream: Option<Upstream>,
     #[serde(rename = "point")]
     pub points: Vec<ProbePoint>,
+    /// Without it, operators are not timed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub operators: Option<OperatorRules>,
 }
 
 fn default_buffer_mib() -> u16 {
@@ -89,6 +93,10 @@ pub struct ProbePoint {
     pub slot: Option<String>,
     /// Python: the batch, as a list of (task, tokens, position, is prefill).
     pub batch: Option<String>,
+    /// Python: the function runs one step of a PyTorch model, whose operators may be timed. This is a list of each
+    /// request's tokens in it, or None in a process that is to be left alone.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub operators: Option<String>,
     /// A number to keep with the call.
     pub value: Option<String>,
     /// Native: a built-in routine that reads the ids.
@@ -148,6 +156,8 @@ pub enum Action {
     AddToBatch = 6,
     /// Its third argument points to the position of the token just added.
     SetPosition = 7,
+    /// Computes a graph on the ggml scheduler that it is passed. In a sampled step, its nodes are timed.
+    ComputeGraph = 8,
 }
 
 impl Probes {
@@ -156,6 +166,7 @@ impl Probes {
         if self.buffer_mib == 0 {
             return Err("`buffer_mib` must be at least 1".to_owned());
         }
+        self.operators.iter().try_for_each(OperatorRules::validate)?;
         let check =
             |point: &ProbePoint| self.validate_point(point).map_err(|why| format!("probe `{}`: {why}", point.name));
         self.points.iter().try_for_each(check)
@@ -180,8 +191,8 @@ impl Probes {
                 Err("`file` must name its module, as in \"package/module.py\"".to_owned())
             }
             Mechanism::Python => Ok(()),
-            Mechanism::Native if point.request.is_some() || point.batch.is_some() => {
-                Err("`request` and `batch` are for Python engines".to_owned())
+            Mechanism::Native if point.request.is_some() || point.batch.is_some() || point.operators.is_some() => {
+                Err("`request`, `batch` and `operators` are for Python engines".to_owned())
             }
             Mechanism::Native => {
                 point.operands().into_iter().flatten().try_for_each(|text| text.parse::<Operand>().map(drop))

@@ -1,14 +1,16 @@
 //! One engine's probes during a run. They are added at its launch or by `abreast probe`, and read after each pass.
 
+use std::cell::LazyCell;
 use std::path::{Path, PathBuf};
 
 use super::context::RunContext;
 use crate::engines::container::Container;
 use crate::engines::{Deployment, Identity, LaunchCommand, LineupEntry};
 use crate::error::Result;
-use crate::model::{Coverage, EngineRecord, Span};
+use crate::findings::path::Index;
+use crate::model::{Coverage, EngineRecord, Operator, Span};
 use crate::plan::Pass;
-use crate::probe::{self, ProbeResults, TempProbeFolder};
+use crate::probe::{self, ProbeResults, SampledStep, TempProbeFolder};
 use crate::tables;
 use crate::time::Nanos;
 
@@ -77,6 +79,21 @@ impl Probing {
         })
     }
 
+    fn folder(&self) -> Option<&Path> {
+        match self {
+            Probing::Launched(folder) => Some(folder.path()),
+            Probing::Wrapped(folder) => Some(folder),
+            Probing::Off | Probing::Absent(_) => None,
+        }
+    }
+
+    /// Tells the engine whether to time operators in the pass that is about to begin.
+    pub fn begin_pass(&self, record: &mut EngineRecord, operator_budget: Option<f64>) {
+        if let Some(Err(why)) = self.folder().map(|folder| probe::start_sampling(folder, operator_budget)) {
+            record.probes.get_or_insert_default().note(&why);
+        }
+    }
+
     /// Stores the calls since `since`, on the run's clock, as those of `pass`. Probes that fail never fail a run.
     pub fn store_spans(
         &self,
@@ -93,12 +110,32 @@ impl Probing {
             Probing::Wrapped(folder) => collect(folder),
             Probing::Absent(why) => Err((*why).to_owned()),
         };
-        let ProbeResults { spans, coverage } = observed.unwrap_or_else(|why| ProbeResults {
+        let ProbeResults { mut spans, mut coverage } = observed.unwrap_or_else(|why| ProbeResults {
             spans: Vec::new(),
             coverage: Coverage { notes: vec![why], ..Coverage::default() },
         });
+        let samples = self.samples(&spans).unwrap_or_else(|error| {
+            coverage.note(&error.to_string());
+            Vec::new()
+        });
         record.probes.get_or_insert_default().add(coverage);
         let engine: std::sync::Arc<str> = record.name.as_str().into();
+        let mut operators = Vec::new();
+        for sample in samples {
+            let batch = &mut spans[sample.batch];
+            let Some(step) = batch.step else { continue };
+            batch.sampling_start_ns = Some(sample.start - epoch);
+            batch.sampling_end_ns = Some(sample.end - epoch);
+            operators.extend(sample.operators.into_iter().map(|operator| Operator {
+                engine: engine.clone(),
+                level: pass.ordinal,
+                repeat: pass.repeat,
+                step,
+                start_ns: operator.start_ns - epoch,
+                end_ns: operator.end_ns - epoch,
+                ..operator
+            }));
+        }
         let in_this_pass = |span: Span| Span {
             engine: engine.clone(),
             level: pass.ordinal,
@@ -107,6 +144,12 @@ impl Probing {
             end_ns: span.end_ns - epoch,
             ..span
         };
-        tables::keep_probed(&context.folder, spans.into_iter().map(in_this_pass).collect(), Vec::new())
+        tables::keep_probed(&context.folder, spans.into_iter().map(in_this_pass).collect(), operators)
+    }
+
+    fn samples(&self, spans: &[Span]) -> Result<Vec<SampledStep>> {
+        let Some(folder) = self.folder() else { return Ok(Vec::new()) };
+        let index = LazyCell::new(|| Index::new(spans));
+        probe::collect_samples(folder, spans, |pid, time| index.batch_running(pid, time))
     }
 }

@@ -433,6 +433,10 @@ impl Runner {
         self.write_manifest()?;
         self.read_metrics(engines);
         self.context.progress.begin(pass, &self.manifest, engines);
+        for engine in engines {
+            let handle = &mut self.handles[*engine];
+            handle.probing.begin_pass(&mut handle.record, self.levels[pass.ordinal as usize].operator_budget);
+        }
         let began = self.context.epoch.elapsed();
         let should_stop = || interrupt.is_requested() || self.journal.as_ref().is_some_and(Journal::has_failed);
         let threads = self.threads_for(pass, targets.len());

@@ -7,6 +7,7 @@ mod lanes;
 mod layout;
 mod levels;
 pub mod link;
+mod operators;
 mod probed;
 mod requests;
 mod selection;

@@ -5,14 +5,14 @@ use std::io;
 
 use serde_json::json;
 
-use super::batches;
 use super::calls::{Calls, INSIDE, ThreadTracks};
 use super::lanes::time_of;
 use super::layout::Layout;
 use super::selection::Selection;
 use super::trace::{Trace, Track};
-use crate::findings::path::Index;
-use crate::model::{Mark, PassRow, RequestRow, Run, Span, Work};
+use super::{batches, operators};
+use crate::findings::path::{Batch, Index};
+use crate::model::{Mark, Operator, PassRow, RequestRow, Run, Span, Work};
 use crate::time::Nanos;
 
 /// By a request's position, when it ran again after each preemption.
@@ -30,9 +30,9 @@ struct Writer<'a> {
 pub fn write(run: &Run, selection: &Selection, layout: &Layout, trace: &mut Trace) -> io::Result<Resumptions> {
     let mut writer = Writer { run, selection, layout, calls: HashMap::new(), resumptions: HashMap::new() };
     let mut written = Ok(());
-    let read = run.spans(|pass, spans| {
+    let read = run.spans_and_operators(|pass, spans, operators| {
         if written.is_ok() {
-            written = writer.write_pass(pass, spans, trace);
+            written = writer.write_pass(pass, spans, operators, trace);
         }
     });
     written.and(read.map_err(|error| io::Error::other(error.to_string())))?;
@@ -40,7 +40,13 @@ pub fn write(run: &Run, selection: &Selection, layout: &Layout, trace: &mut Trac
 }
 
 impl Writer<'_> {
-    fn write_pass(&mut self, pass: &PassRow, spans: &[Span], trace: &mut Trace) -> io::Result<()> {
+    fn write_pass(
+        &mut self,
+        pass: &PassRow,
+        spans: &[Span],
+        operators: &[Operator],
+        trace: &mut Trace,
+    ) -> io::Result<()> {
         let Writer { run, selection, layout, .. } = *self;
         let (first, requests) = run.requests_of(pass);
         let lanes = layout.lanes.range(first..first + requests.len());
@@ -55,8 +61,11 @@ impl Writer<'_> {
         let index = Index::new(spans);
 
         let detailed = ids_among(&selection.detailed);
-        let batches = index.batches().into_iter().filter(|batch| serves(batch.span, &detailed));
-        batches::write(batches, engine.batches, trace)?;
+        let mut batches = index.batches();
+        let is_in_window =
+            |batch: &Batch| batch.ran.end >= selection.window.start && batch.ran.start <= selection.window.end;
+        batches.retain(|batch| serves(batch.span, &detailed) && is_in_window(batch));
+        batches::write(&batches, &operators::within_budget(run, &batches, operators), engine.batches, trace)?;
 
         let (probed, window) = (ids_among(&selection.probed), selection.window);
         let keep = |span: &Span| span.end_ns >= window.start && span.start_ns <= window.end && serves(span, &probed);

@@ -13,8 +13,7 @@ impl Index<'_> {
     /// From here on, stage times leave out what sampling added, and the model's are divided by class.
     /// `position_of` finds a request in the run by its id.
     pub fn with_steps(mut self, operators: &[Operator], position_of: impl Fn(&str) -> Option<usize>) -> Self {
-        let operators: HashMap<u32, &[Operator]> =
-            operators.chunk_by(|a, b| a.step == b.step).map(|of_step| (of_step[0].step, of_step)).collect();
+        let operators = Operator::by_step(operators);
         let mut calls: HashMap<usize, Vec<Interval>> = HashMap::new();
         for links in &self.links {
             if let Some(batch) = links.batch {

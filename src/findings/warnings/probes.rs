@@ -27,5 +27,21 @@ pub fn find(engine: &EngineRecord, probes: &ProbeFindings) -> Vec<Warning> {
     if !coverage.notes.is_empty() {
         warnings.push(Warning::new(Problem::ProbeNotes(coverage.notes.clone())));
     }
+    warnings.extend(of_sampling(engine, probes));
+    warnings
+}
+
+fn of_sampling(engine: &EngineRecord, probes: &ProbeFindings) -> Vec<Warning> {
+    let own = || probes.sampling.iter().filter(|sampling| sampling.engine == engine.name);
+    let mut warnings = Vec::new();
+    let unsampled: Vec<u32> =
+        own().filter(|sampling| sampling.sampled_steps() == 0).map(|sampling| sampling.level).collect();
+    if !unsampled.is_empty() {
+        warnings.push(Warning::at(unsampled, Problem::NoOperators));
+    }
+    let inflated = || own().filter(|sampling| sampling.is_too_inflated());
+    if let Some(least) = inflated().filter_map(|sampling| sampling.inflation).reduce(f64::min) {
+        warnings.push(Warning::at(inflated().map(|sampling| sampling.level), Problem::InflatedSamples(least)));
+    }
     warnings
 }

@@ -50,6 +50,7 @@ pub enum WarningKind {
     NoMetrics,
     Replicas,
     Probes,
+    Operators,
     Shards,
 }
 
@@ -197,6 +198,9 @@ pub enum Problem {
     NoRequestFollowed,
     LostProbeEvents(u64),
     ProbeNotes(Vec<String>),
+    NoOperators,
+    /// How much longer a sampled step took than a plain one, at the level where that was least.
+    InflatedSamples(f64),
 }
 
 impl Warning {
@@ -253,6 +257,7 @@ impl Problem {
             | Problem::NoRequestFollowed
             | Problem::LostProbeEvents(_)
             | Problem::ProbeNotes(_) => WarningKind::Probes,
+            Problem::NoOperators | Problem::InflatedSamples(_) => WarningKind::Operators,
         }
     }
 }

@@ -6,6 +6,8 @@
 //! | `site N ACTION TASK SLOT VALUE` | What to read in calls of site N |
 //! | `hook N MODULE ADDRESS PROLOGUE RELATIVE_AT` | Hook the function that starts with these bytes |
 //! | `import N MODULE ADDRESS SYMBOL` | Unless it was hooked, change this import |
+//! | `drafts N` | The batches inside calls of site N are a draft model's, and are not sampled |
+//! | `ggml N MODULE ADDRESS SYMBOL` | Where the Nth of [`GGML_FUNCTIONS`] is. With the address 0, ask the loader |
 //! | `{…}` | A note, to be copied out |
 
 use std::fs;
@@ -16,12 +18,23 @@ use super::operand::Operand;
 use super::prologue;
 use super::symbols::{Function, Module};
 use super::target::{ProbeTarget, targets};
+use crate::model::Work;
 use crate::probe::manifest::ProbeManifest;
 use crate::probe::notes::{ProbeNote, ProbeSite};
 use crate::probe::table::ProbePoint;
 
 /// As in preload.h.
 const MAX_SITES: usize = 96;
+
+/// What ggml.c calls to time operators, in its order.
+const GGML_FUNCTIONS: [&str; 6] = [
+    "ggml_backend_sched_set_eval_callback",
+    "ggml_op_desc",
+    "ggml_get_name",
+    "ggml_nelements",
+    "ggml_type_size",
+    "ggml_blck_size",
+];
 
 /// The plan for a process made of the files at `paths`, or `None` if that is not the engine.
 pub fn make(manifest: &ProbeManifest, paths: &[PathBuf]) -> Option<String> {
@@ -54,6 +67,9 @@ pub fn make(manifest: &ProbeManifest, paths: &[PathBuf]) -> Option<String> {
             plan.note(&ProbeNote::Missed { point: number, reason: reason.to_owned() });
         }
     }
+    if manifest.probes.operators.is_some() {
+        plan.add_ggml_functions(&modules);
+    }
     for note in locations.notes(manifest, &modules) {
         plan.note(&note);
     }
@@ -68,6 +84,18 @@ struct HookPlan {
 impl HookPlan {
     fn note(&mut self, note: &ProbeNote) {
         self.lines.extend(serde_json::to_string(note));
+    }
+
+    /// The loader knows them if ggml is a library of its own, and not if it is linked into the program.
+    fn add_ggml_functions(&mut self, modules: &[Module]) {
+        for (number, name) in GGML_FUNCTIONS.into_iter().enumerate() {
+            let defined = modules.iter().enumerate().find_map(|(index, module)| {
+                let function = module.definitions(name).into_iter().find(|function| !function.is_clone())?;
+                Some((index, function.address))
+            });
+            let (module, address) = defined.unwrap_or_default();
+            self.lines.push(format!("ggml {number} {module} {address:x} {name}"));
+        }
     }
 
     fn add(
@@ -94,6 +122,7 @@ impl HookPlan {
         let [task, slot, value] =
             point.operands().map(|text| text.and_then(|text| text.parse().ok()).unwrap_or(Operand::NONE));
         self.lines.push(format!("site {site} {} {task} {slot} {value}", point.action.map_or(0, |action| action as u8)));
+        self.lines.extend((point.stage == Work::Draft).then(|| format!("drafts {site}")));
         self.lines.extend(instrumentation_lines);
         let (file, line) = locations.of(*module, function, target.file);
         let name = function.name().into();

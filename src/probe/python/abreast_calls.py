@@ -13,6 +13,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
+from abreast_operators import StepProfiler
 from abreast_ring import REQUEST, TASK, UNKNOWN, Recorder, key
 
 if TYPE_CHECKING:
@@ -83,30 +84,35 @@ class _Site:
         ]
         self.at_start = [reader for reader in readers if not reader.at_return]
         self.at_return = [reader for reader in readers if reader.at_return]
+        tokens = plan["operators"]
+        self.step_tokens = None if tokens is None else _Reader("operators", tokens, code)
 
 
 class _Call:
     """One call in progress. `start` is None while a coroutine is suspended."""
 
-    __slots__ = ("keys", "resumed", "start", "value")
+    __slots__ = ("keys", "profiler", "resumed", "start", "value")
 
     def __init__(self) -> None:
         self.start: int | None = None
         self.keys: list[bytes] = []
         self.value = UNKNOWN
         self.resumed = False
+        self.profiler: StepProfiler | None = None
 
 
 class Watcher:
     """Holds the callbacks. None of them lets an error reach the engine."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, folder: str, recorder: Recorder) -> None:
+        self._folder = folder
         self._recorder = recorder
         self._sites: dict[int, _Site] = {}
         self._open: dict[int, _Call] = {}
         self._task_keys: dict[str, bytes] = {}
         self._failed: set[tuple[int, str]] = set()
         self._tool: int | None = None
+        self._profiler: StepProfiler | None = None
 
     def watch(self, code: CodeType, plan: dict[str, Any]) -> str | None:
         """Starts to time a function, or returns why it cannot."""
@@ -138,6 +144,8 @@ class Watcher:
     def _on_start(self, code: CodeType, _offset: int) -> None:
         try:
             site, frame, call = self._sites[id(code)], sys._getframe(1), _Call()
+            if site.step_tokens is not None:
+                call.profiler = self._begin_step(site.step_tokens, frame)
             call.start = _now(_CLOCK)
             if site.at_start:
                 self._read(site, site.at_start, frame, None, call)
@@ -153,6 +161,18 @@ class Watcher:
             self._open[id(frame)] = call
         except Exception as error:
             self._fail(code, "call", error)
+
+    def _begin_step(self, reader: _Reader, frame: FrameType) -> StepProfiler | None:
+        try:
+            tokens = reader.read(None, *map(frame.f_locals.get, reader.variables))
+            if tokens is None:
+                return None
+            self._profiler = self._profiler or StepProfiler(self._folder, self._recorder)
+            self._profiler.begin(tokens)
+        except Exception as error:
+            self._fail(frame.f_code, reader.field, error)
+            return None
+        return self._profiler
 
     def _on_resume(self, _code: CodeType, _offset: int) -> None:
         call = self._open.get(id(sys._getframe(1)))
@@ -175,7 +195,11 @@ class Watcher:
             if call is not None:
                 if site.at_return:
                     self._read(site, site.at_return, frame, result, call)
+                if call.profiler is not None:
+                    call.profiler.finish()
                 self._write(site, call)
+                if call.profiler is not None:
+                    call.profiler.end()
         except Exception as error:
             self._fail(code, "call", error)
 

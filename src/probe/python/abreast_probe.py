@@ -130,7 +130,7 @@ def start(folder: str) -> None:
     if hasattr(sys, "monitoring"):
         from abreast_calls import Watcher
 
-        watcher = Watcher(recorder)
+        watcher = Watcher(folder, recorder)
     else:
         version = ".".join(map(str, sys.version_info[:2]))
         remark = f"probes need Python 3.12 or later, and the engine runs on {version}"

@@ -12,10 +12,12 @@ use super::files::replace_file;
 use super::table::{Probes, Relation};
 use crate::error::{Error, Result};
 
-const SOURCES: [(&str, &str); 4] = [
+const SOURCES: [(&str, &str); 6] = [
     ("sitecustomize.py", include_str!("sitecustomize.py")),
     ("abreast_probe.py", include_str!("abreast_probe.py")),
     ("abreast_calls.py", include_str!("abreast_calls.py")),
+    ("abreast_operators.py", include_str!("abreast_operators.py")),
+    ("abreast_sampler.py", include_str!("abreast_sampler.py")),
     ("abreast_ring.py", include_str!("abreast_ring.py")),
 ];
 
@@ -58,6 +60,7 @@ fn plan(probes: &Probes) -> Value {
             "task": point.task,
             "batch": point.batch,
             "value": point.value,
+            "operators": point.operators,
         }));
     }
     json!({ "package": probes.package, "capacity": probes.buffer_bytes(), "modules": modules })

@@ -3,6 +3,7 @@
 use crate::findings::explanation::{Explanation, TimingSource};
 use crate::model::Manifest;
 use crate::report::document::{Block, Document, Section};
+use crate::report::sections::forward_time;
 use crate::report::sections::stages::{self, StageColumn};
 use crate::report::wording::explanation::sentences;
 
@@ -11,14 +12,14 @@ pub fn document(manifest: &Manifest, explanation: &Explanation) -> Document {
     let indented = |sentence: String| Block::Labelled(" ".into(), sentence);
     let mut blocks: Vec<Block> = sentences(explanation).into_iter().map(indented).collect();
     if !stages.stages.is_empty() {
-        blocks.push(Block::Table(stages::table(&[StageColumn {
-            heading: "",
-            stages,
-            requests: 1,
-            figures: Vec::new(),
-        }])));
+        let columns = [StageColumn { heading: "", stages, requests: 1, figures: Vec::new() }];
+        blocks.push(Block::Table(stages::table(&columns)));
+        blocks.extend(forward_time::table(&columns).map(Block::Table));
     }
     let source = match evidence {
+        TimingSource::Probes if stages.forward_ns.is_some() => {
+            "Observed by probes inside the engine. The time that sampling operators added is left out."
+        }
         TimingSource::Probes => "Observed by probes inside the engine.",
         TimingSource::Reported => {
             "From the phases that the engine reports, and causes are inferred; `run --probe` observes them."

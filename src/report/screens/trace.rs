@@ -5,7 +5,9 @@ use crate::findings::Findings;
 use crate::findings::explanation::Explanation;
 use crate::findings::probes::ProbedLevel;
 use crate::report::document::{Block, Section};
+use crate::report::sections::forward_time;
 use crate::report::sections::stages::{self, StageColumn};
+use crate::report::wording::operators;
 use crate::text::{count, figure, percent};
 
 /// Each engine's path, and then the engines side by side.
@@ -21,8 +23,18 @@ pub fn sections(findings: &Findings) -> Vec<Section> {
         let figures = request_figures(explanation);
         columns.push(StageColumn { heading: &engine.name, stages: &explanation.stages, requests: 1, figures });
     }
-    sections.push(Section::new("Side by side", [Block::Table(stages::table(&columns))]));
+    sections.push(Section::new("Side by side", tables(findings, 0, &columns)));
     sections
+}
+
+/// The stages, and where operators were timed, the model's part by class and what sampling cost.
+fn tables(findings: &Findings, level: u32, columns: &[StageColumn]) -> Vec<Block> {
+    let mut blocks = vec![Block::Table(stages::table(columns))];
+    blocks.extend(forward_time::table(columns).map(Block::Table));
+    let mut sampled: Vec<_> = findings.probes.sampling.iter().filter(|sampling| sampling.level == level).collect();
+    sampled.sort_by_key(|sampling| findings.run.manifest.engine_index(&sampling.engine));
+    blocks.extend(sampled.into_iter().filter_map(operators::sampling).map(Block::Aside));
+    blocks
 }
 
 fn request_figures(explanation: &Explanation) -> Vec<(&'static str, Option<String>)> {
@@ -51,7 +63,7 @@ pub fn probed_levels(findings: &Findings) -> Vec<Section> {
             figures: level_figures(level),
         });
         let title = format!("Inside the engines ({}), for the mean request", manifest.label(engines[0].level));
-        Section::new(title, [Block::Table(stages::table(&columns.collect::<Vec<_>>()))])
+        Section::new(title, tables(findings, engines[0].level, &columns.collect::<Vec<_>>()))
     };
     levels.chunk_by(|a, b| a.level == b.level).map(section).collect()
 }

@@ -3,6 +3,7 @@
 mod cache;
 mod cost;
 pub mod extras;
+pub mod forward_time;
 mod input;
 mod latency;
 mod load;

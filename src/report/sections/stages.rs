@@ -23,7 +23,7 @@ pub struct StageColumn<'a> {
 }
 
 impl StageColumn<'_> {
-    fn mean_ms(&self, time: Nanos) -> String {
+    pub fn mean_ms(&self, time: Nanos) -> String {
         match time.as_millis() / self.requests.max(1) as f64 {
             ..0.0005 => "<0.001".into(),
             mean @ ..0.1 => format!("{mean:.3}"),

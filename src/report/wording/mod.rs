@@ -9,6 +9,7 @@ pub mod explanation;
 pub mod fairness;
 mod launches;
 pub mod names;
+pub mod operators;
 pub mod pools;
 pub mod setup;
 mod slo;

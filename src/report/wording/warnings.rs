@@ -229,6 +229,12 @@ fn messages(warning: &Warning, manifest: &Manifest) -> Vec<String> {
             format!("up to {} did not fit in the buffer", counted(*events, "probe event"))
         }
         Problem::ProbeNotes(notes) => notes.join("; "),
+        Problem::NoOperators => "none of its operators were timed".into(),
+        Problem::InflatedSamples(inflation) => format!(
+            "its sampled steps took at least {} longer than plain steps of the same shape, so their shares by class \
+             may not hold for plain steps",
+            percent(*inflation)
+        ),
     };
     vec![message]
 }
@@ -398,6 +404,11 @@ fn remedy(problem: &Problem, engine: Option<&EngineRecord>) -> String {
         }
         Problem::LostProbeEvents(_) => "shorten the window, or raise probes.buffer_mib in its engine file",
         Problem::ProbeNotes(_) => "see docs/tracing.md",
+        Problem::NoOperators => "docs/operators.md says what an engine needs for that",
+        Problem::InflatedSamples(_) => {
+            "timing adds about as much to every operator, so small ones look larger than they are; use a larger batch \
+             or a quieter machine"
+        }
     };
     remedy.to_owned()
 }

@@ -159,9 +159,12 @@ static void obey(const char *line) {
     if (sscanf(line, "%15s %u%n", verb, &site, &used) != 2 || site >= MOST_SITES) return;
     line += used;
     if (strcmp(verb, "site") == 0) describe_site(&sites[site], line);
+    if (strcmp(verb, "drafts") == 0) sites[site].drafts = true;
     size_t relative_at = 0;
     if (sscanf(line, "%u %lx %1023s %zu", &module, &address, word, &relative_at) < 3) return;
-    if (module >= (unsigned)module_count || states[site] == HOOKED) return;
+    if (module >= (unsigned)module_count) return;
+    if (strcmp(verb, "ggml") == 0) ggml_bind(site, address ? (void *)(modules[module].base + address) : NULL, word);
+    if (states[site] == HOOKED) return;
     address += modules[module].base;
     if (strcmp(verb, "hook") == 0) {
         uint8_t prologue[LONGEST_PROLOGUE];
@@ -185,6 +188,7 @@ static void follow_plan(FILE *plan, const char *folder) {
         else obey(line);
     }
     free(line);
+    if (notes >= 0) ggml_open(folder);
     for (int site = 0; site < MOST_SITES; site++) {
         if (states[site] == UNPROBED) continue;
         const char *means = states[site] == HOOKED ? "hooks" : "interposition";

@@ -30,7 +30,7 @@ static __thread struct {
     char id[LONGEST_ID];
 } head;
 
-static int64_t now(void) {
+int64_t now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
@@ -175,7 +175,11 @@ static void write_read(const struct call *call, int64_t end, int64_t count) {
     write_record(call, end, keys, 2);
 }
 
-// Those that only help to read a batch run once for each of its tokens, and leave no record.
+static bool runs_batch(const struct site *site) {
+    return site->action == RUN_BATCH_STRUCT || site->action == RUN_BUILT_BATCH;
+}
+
+// Those that only help to read a batch or to time its operators leave no record.
 static bool is_recorded(const struct site *site) { return site->action < CLEAR_BATCH; }
 
 void call_enter(struct call *call, const struct site *site, const uint64_t *arguments, const void *stack_arguments) {
@@ -194,12 +198,15 @@ void call_enter(struct call *call, const struct site *site, const uint64_t *argu
     if (site->action == ADD_TO_BATCH && call->slot != UNKNOWN) add_token((int32_t)call->slot);
     if (site->action == SET_POSITION) place_token(arguments[2]);
     if (is_recorded(site)) call->start = now();
+    if (runs_batch(site)) step_enter(call, batch.runs, batch.count);
+    if (site->action == COMPUTE_GRAPH) graph_enter((void *)arguments[0]);
     errno = saved_errno;
 }
 
 void call_leave(struct call *call, uint64_t result) {
     const struct site *site = call->site;
     innermost = call->outer;
+    if (site->action == COMPUTE_GRAPH) graph_leave((void *)call->arguments[0]);
     if (!is_recorded(site)) return;
     int saved_errno = errno;
     int64_t end = now();
@@ -214,8 +221,9 @@ void call_leave(struct call *call, uint64_t result) {
         if (socket.number >= 0) write_record(call, end, &socket, 1);
     } else if (site->action == READ_HTTP) {
         write_read(call, end, (int64_t)result);
-    } else if (site->action == RUN_BATCH_STRUCT || site->action == RUN_BUILT_BATCH) {
+    } else if (runs_batch(site)) {
         write_record(call, end, batch.runs, batch.count);
+        step_leave(call, end);
     } else {
         write_plain(call, end);
     }
@@ -230,6 +238,8 @@ int call_unwind(int version, int actions) {
     if ((actions & CLEANUP_PHASE) && call) {
         innermost = call->outer;
         if (call->site->action == PLAIN) write_plain(call, now());
+        if (call->site->action == COMPUTE_GRAPH) graph_leave((void *)call->arguments[0]);
+        if (runs_batch(call->site)) step_leave(call, now());
     }
     return CONTINUE_UNWIND;
 }
