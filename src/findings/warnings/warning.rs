@@ -53,6 +53,7 @@ pub enum WarningKind {
     NoMetrics,
     Replicas,
     Probes,
+    Operators,
     Shards,
 }
 
@@ -201,6 +202,9 @@ pub enum Problem {
     NoRequestFollowed,
     LostProbeEvents(u64),
     ProbeNotes(Vec<String>),
+    NoOperators,
+    /// How much longer a sampled step took than a plain one, at the level where that was least.
+    InflatedSamples(f64),
 }
 
 impl Warning {
@@ -258,6 +262,7 @@ impl Problem {
             | Problem::NoRequestFollowed
             | Problem::LostProbeEvents(_)
             | Problem::ProbeNotes(_) => WarningKind::Probes,
+            Problem::NoOperators | Problem::InflatedSamples(_) => WarningKind::Operators,
         }
     }
 }
