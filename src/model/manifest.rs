@@ -148,6 +148,9 @@ pub struct RecordingRecord {
     pub reading: Reading,
     pub changes: Vec<String>,
     pub skipped: Skipped,
+    /// What the file left open, in sentences.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub assumed: Vec<String>,
     #[serde(default, skip_serializing_if = "Unsent::is_empty")]
     pub unsent: Unsent,
     /// Stored at the end of a run, for a level whose window ended before the slice did.

@@ -20,9 +20,9 @@ pub struct Reading {
     pub has_messages: bool,
 }
 
-impl std::fmt::Display for Reading {
+impl std::fmt::Display for Format {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str(match self.format {
+        f.write_str(match self {
             Format::Mooncake => "Mooncake",
             Format::Azure => "Azure",
             Format::Burstgpt => "BurstGPT",
@@ -33,7 +33,23 @@ impl std::fmt::Display for Reading {
             Format::Openai => "OpenAI requests",
             Format::Abreast => "abreast's own",
             Format::Columns => "named columns",
-        })?;
+            Format::Timed => "timed requests",
+            Format::ClaudeCode => "Claude Code sessions",
+            Format::Codex => "Codex sessions",
+            Format::Otel => "OpenTelemetry spans",
+            Format::Langfuse => "Langfuse observations",
+            Format::Litellm => "LiteLLM logs",
+            Format::VllmBench => "vllm bench results",
+            Format::Aibrix => "AIBrix",
+            Format::Wildchat => "WildChat conversations",
+            Format::Mtbench => "MT-bench",
+        })
+    }
+}
+
+impl std::fmt::Display for Reading {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{}", self.format)?;
         f.write_str(match self.time_unit {
             _ if !self.has_times => ", without times",
             Some(TimeUnit::S) => ", times in seconds",
@@ -61,6 +77,18 @@ pub enum Format {
     Abreast,
     /// Any CSV, JSONL or Parquet, with `columns` named.
     Columns,
+    /// Arrivals and lengths, with the times of each first and last token.
+    Timed,
+    ClaudeCode,
+    Codex,
+    /// OpenTelemetry spans with the GenAI attributes.
+    Otel,
+    Langfuse,
+    Litellm,
+    VllmBench,
+    Aibrix,
+    Wildchat,
+    Mtbench,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::model::{ContentId, Reading, Skipped, Tokens, Unsent, mix};
 use crate::text::{figure, percent};
 use crate::time::Nanos;
-use crate::workload::recording::{Detail, ReadResult, ReadResults, Recording, Row, Settings};
+use crate::workload::recording::{Detail, ReadResult, ReadResults, Recording, Row, Settings, Tally};
 use crate::workload::{History, Prompt, Segment, TextSource, Workload, total_tokens};
 
 const TAIL: u64 = 6;
@@ -89,6 +89,11 @@ impl Recorded {
 
     pub fn read_problems(&self) -> ReadProblems {
         self.read_problems.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// What was assumed, and the recorded latencies, over the rows that were read.
+    pub fn tally(&self) -> Tally {
+        self.recording.tally()
     }
 
     pub fn length_scale(&self) -> f64 {

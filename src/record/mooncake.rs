@@ -1,4 +1,6 @@
 //! Writes a recording as Mooncake JSONL: whole milliseconds from 0, and 512-token blocks numbered from 0.
+//!
+//! Rows have whole prompts and no `session_id`, since aiperf would put a session's earlier turns before each again.
 
 use std::collections::HashMap;
 use std::io::{BufWriter, Write};
@@ -53,6 +55,7 @@ pub fn export(from: &Path, to: &Path) -> Result<(u64, Skipped)> {
 }
 
 /// A hash for each block, of the prompt up to the block's end. A part whose content is unknown gets `unique_content`.
+/// aiperf refuses a file in which one id has two lengths, so the end is hashed too.
 fn blocks(row: &Row, unique_content: u64) -> impl Iterator<Item = u64> {
     let mut segments = row.segments().into_vec().into_iter();
     let mut prefix_hash = 0;
@@ -62,9 +65,9 @@ fn blocks(row: &Row, unique_content: u64) -> impl Iterator<Item = u64> {
         while covered < end {
             let (content, tokens) =
                 segments.next().map_or((unique_content, row.input), |next| (next.content.0, next.tokens));
-            prefix_hash = mix(prefix_hash, content);
+            prefix_hash = mix(mix(prefix_hash, covered.into()), content);
             covered = covered.saturating_add(tokens);
         }
-        mix(prefix_hash, number.into())
+        mix(prefix_hash, end.into())
     })
 }

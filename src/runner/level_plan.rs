@@ -165,6 +165,7 @@ impl LevelPlan {
             reading: recorded.reading(),
             changes: recorded.changes(self.level.load),
             skipped: recorded.read_problems().skipped,
+            assumed: recorded.tally().assumptions(),
             unsent: recorded.read_problems().unsent,
             first_rows: self.first_rows,
         })

@@ -10,7 +10,7 @@ use crate::record::numbers;
 const FAST: &str = "--ttft 0s --tpot 0s";
 const VIDUR: &str = "arrived_at,num_prefill_tokens,num_decode_tokens\n";
 
-fn jsonl(rows: impl IntoIterator<Item = Value>) -> String {
+pub fn jsonl(rows: impl IntoIterator<Item = Value>) -> String {
     rows.into_iter().map(|row| format!("{row}\n")).collect()
 }
 
@@ -22,7 +22,7 @@ fn gzipped(bytes: &[u8]) -> Vec<u8> {
 
 /// The requests, the seconds that they span, and their input, output and reusable tokens.
 #[track_caller]
-fn totals(scratch: &Scratch, arguments: &str) -> Value {
+pub fn totals(scratch: &Scratch, arguments: &str) -> Value {
     let found = scratch.ok(&format!("inspect {arguments} --json")).json();
     let sums = ["input_tokens", "output_tokens"].map(|side| &found[side]["sum"]);
     json!([found["requests"], found["duration_s"], sums[0], sums[1], found["ideal_cached_tokens"]])

@@ -9,6 +9,7 @@ use crate::plan::{Level, Load};
 use crate::report::document::{Block, Document, Note, Section, Table, Tone};
 use crate::text::{count, counted, figure, listed, percent};
 use crate::time::Nanos;
+use crate::workload::recording::{MeanLatency, RecordedLatency};
 
 /// Totals are for one engine, over every level and repeat, without the warm-up.
 #[derive(Serialize)]
@@ -25,6 +26,8 @@ pub struct Inspection {
     #[serde(skip_serializing_if = "Option::is_none")]
     lru_cached_tokens: Option<u64>,
     recording: Option<Reading>,
+    assumed: Vec<String>,
+    recorded_latency: Option<RecordedLatency>,
     changes: Vec<String>,
     skipped: Skipped,
     unsent: Unsent,
@@ -116,6 +119,8 @@ impl Inspection {
             ideal_cached_share: ideal as f64 / input.sum().max(1) as f64,
             lru_cached_tokens: cache_tokens.map(hits),
             recording: recorded.map(|recorded| recorded.reading()),
+            assumed: recorded.map(|recorded| recorded.tally().assumptions()).unwrap_or_default(),
+            recorded_latency: recorded.and_then(|recorded| recorded.tally().latency()),
             changes,
             skipped,
             unsent: recorded.map(|recorded| recorded.read_problems().unsent).unwrap_or_default(),
@@ -127,6 +132,8 @@ impl Inspection {
     pub fn document(&self) -> Document {
         let mut source = Vec::new();
         source.extend(self.recording.map(|reading| labelled(Tone::Faint, "Read as", reading.to_string())));
+        source.extend(self.assumed.iter().map(|sentence| labelled(Tone::Faint, "Assumed", sentence.clone())));
+        source.extend(self.recorded_latency.map(|latency| labelled(Tone::Faint, "Recorded", latency_text(latency))));
         if !self.changes.is_empty() {
             source.push(labelled(Tone::Faint, "Changed", listed(&self.changes)));
         }
@@ -268,6 +275,15 @@ impl Inspection {
 
 fn labelled(tone: Tone, label: &str, text: String) -> Block {
     Block::Labelled(tone.cell(format!("{label:<8}")), text)
+}
+
+fn latency_text(RecordedLatency { ttft, tpot, last_token }: RecordedLatency) -> String {
+    let means =
+        [("TTFT", ttft), ("TPOT", tpot), ("last token after", last_token)].into_iter().filter_map(|(name, mean)| {
+            let MeanLatency { mean_ms, requests } = mean?;
+            Some(format!("{name} {} ({})", Nanos::from_secs(mean_ms / 1000.0), counted(requests, "request")))
+        });
+    format!("on average, {}", listed(means))
 }
 
 /// A bar for each value, in proportion to the largest.

@@ -2,11 +2,12 @@
 
 use serde_json::Value;
 
+use super::assumptions::Assumption;
 use super::cells::{CellValue, CommaMeaning};
 use super::dates::TimestampParser;
-use super::json::{Object, ParsedObject, field};
+use super::json::{Object, field};
 pub use super::request_prompt::{RequestPrompt, chat_prompt, request_prompt};
-use super::{Detail, InvalidRow, KnownPrompt, ReadResult, ReadResults, Row};
+use super::{Detail, KnownPrompt, Row, logged_text};
 use crate::model::{Format, Reading, TimeUnit, Tokens};
 use crate::time::Nanos;
 use crate::workload::{Prompt, Role, Segment, total_tokens};
@@ -22,37 +23,9 @@ pub fn messages(list: &Value) -> Result<Vec<Segment>, String> {
     Ok(chat_prompt(list, None)?.segments)
 }
 
-/// Sets a prompt's total length to the server's count. The difference goes to the last message as far as possible, so
-/// that earlier ones, which other prompts may share, keep their lengths.
-pub fn set_total_tokens(prompt: &mut [Segment], tokens: Tokens) {
-    let mut others = total_tokens(prompt);
-    let mut left = tokens;
-    for segment in prompt.iter_mut().rev() {
-        others = others.saturating_sub(segment.tokens);
-        segment.tokens = left.saturating_sub(others).max(1);
-        left = left.saturating_sub(segment.tokens);
-    }
-}
-
-fn untimed(format: Format) -> Reading {
-    Reading { format, time_unit: None, block_tokens: None, has_times: false, has_messages: true }
-}
-
-pub fn read_sharegpt(parsed: impl Iterator<Item = ParsedObject> + Send + 'static) -> (Reading, ReadResults) {
-    let entries = parsed.enumerate().flat_map(|(session, parsed)| match parsed {
-        Ok((line, object)) => match turns(line, session as u64, &object) {
-            Ok(rows) => rows.into_iter().map(ReadResult::Row).collect(),
-            Err(reason) => vec![ReadResult::Invalid(InvalidRow { line, reason })],
-        },
-        Err(entry) => vec![entry],
-    });
-    (untimed(Format::Sharegpt), Box::new(entries))
-}
-
 /// A request for each answer that follows a question. Whatever the model said before the first question is left out.
-fn turns(line: u64, session: u64, object: &Object) -> Result<Vec<Row>, String> {
-    let messages = field(object, "conversations").ok_or("it has no `conversations`")?;
-    let RequestPrompt { segments: mut transcript, mut unsent } = chat_prompt(messages, field(object, "tools"))?;
+pub fn turns(line: u64, session: u64, messages: &Value, tools: Option<&Value>) -> Result<Vec<Row>, String> {
+    let RequestPrompt { segments: mut transcript, mut unsent } = chat_prompt(messages, tools)?;
     let mut has_question = false;
     transcript.retain(|message| {
         has_question |= message.role == Role::User;
@@ -71,6 +44,7 @@ fn turns(line: u64, session: u64, object: &Object) -> Result<Vec<Row>, String> {
                 session: Some(session),
                 // They count once for the whole conversation.
                 unsent: std::mem::take(&mut unsent),
+                assumed: vec![Assumption::InputFromText, Assumption::OutputFromText],
                 ..Detail::default()
             };
             rows.push(Row { line, time: Nanos::ZERO, input, output, detail: Some(Box::new(detail)) });
@@ -107,21 +81,13 @@ fn logged_time(object: &Object) -> Option<Nanos> {
     }
 }
 
-pub fn read_requests(
-    sample: &[Object],
-    parsed: impl Iterator<Item = ParsedObject> + Send + 'static,
-) -> (Reading, ReadResults) {
+pub fn reading_of_requests(sample: &[Object]) -> Reading {
     let has_times = sample.iter().all(|object| logged_time(object).is_some());
     let has_messages = sample.iter().any(is_chat);
-    let entries = parsed.map(move |parsed| match parsed {
-        Ok((line, object)) => request(line, &object, has_times)
-            .map_or_else(|reason| ReadResult::Invalid(InvalidRow { line, reason }), ReadResult::Row),
-        Err(entry) => entry,
-    });
-    (Reading { has_times, has_messages, ..untimed(Format::Openai) }, Box::new(entries))
+    Reading { format: Format::Openai, time_unit: None, block_tokens: None, has_times, has_messages }
 }
 
-fn request(line: u64, object: &Object, has_times: bool) -> Result<Row, String> {
+pub fn request(line: u64, object: &Object, has_times: bool) -> Result<Row, String> {
     let body = body(object);
     let mut prompt = request_prompt(body)?;
     let response = field(object, "response").and_then(Value::as_object);
@@ -132,19 +98,23 @@ fn request(line: u64, object: &Object, has_times: bool) -> Result<Row, String> {
         || response.is_some()
         || field(body, "continue_final_message").is_some_and(|value| value == true);
     let answer_tokens = if is_continued { None } else { prompt.take_answer() };
-    let RequestPrompt { mut segments, unsent } = prompt;
+    let RequestPrompt { segments, unsent } = prompt;
     // The server's count includes what is not sent.
-    if let Some(tokens) = input_tokens(usage).filter(|_| unsent.is_empty()) {
-        set_total_tokens(&mut segments, tokens);
-    }
+    let logged_input = input_tokens(usage).filter(|_| unsent.is_empty());
+    let mut detail = Detail { unsent, ..Detail::default() };
+    let input = logged_text::set_prompt(&mut detail, segments, logged_input);
     let counted = ["completion_tokens", "output_tokens"].iter().find_map(|name| CellValue::from_json(&usage[name]));
     let output = match counted.or(limit.and_then(CellValue::from_json)) {
         Some(cell) => cell.tokens(CommaMeaning::Unknown).map_err(|why| format!("the answer's length {why}"))?,
         None => answer_tokens.unwrap_or(DEFAULT_OUTPUT),
     };
     let time = if has_times { logged_time(object).ok_or("its time is missing")? } else { Nanos::ZERO };
-    let input = total_tokens(&segments);
-    let detail = Detail { prompt: KnownPrompt::Segments(segments.into()), unsent, ..Detail::default() };
+    detail.assumed.extend(match (counted, limit, answer_tokens) {
+        (Some(_), ..) => None,
+        (None, Some(_), _) => Some(Assumption::OutputFromLimit),
+        (None, None, Some(_)) => Some(Assumption::OutputFromText),
+        (None, None, None) => Some(Assumption::DefaultOutput(DEFAULT_OUTPUT)),
+    });
     Ok(Row { line, time, input, output, detail: Some(Box::new(detail)) })
 }
 

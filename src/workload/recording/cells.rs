@@ -1,5 +1,7 @@
 //! One value of a row, from CSV text or from JSON, and the numbers that people write in it.
 
+use std::borrow::Cow;
+
 use serde_json::Value;
 
 use crate::model::{ContentId, Tokens};
@@ -74,6 +76,15 @@ impl<'a> CellValue<'a> {
             (None, CellValue::Text(text)) => ContentId::of_text(text).0,
             (None, CellValue::Undecodable(bytes)) => ContentId::of_bytes(bytes).0,
             (None, CellValue::Json(value)) => ContentId::of_text(&value.to_string()).0,
+        }
+    }
+
+    /// Its JSON, or the list that its text holds.
+    pub fn json(self) -> Option<Cow<'a, Value>> {
+        match self {
+            CellValue::Json(value) => Some(Cow::Borrowed(value)),
+            CellValue::Text(text) => serde_json::from_str(text).ok().filter(Value::is_array).map(Cow::Owned),
+            CellValue::Undecodable(_) => None,
         }
     }
 

@@ -2,66 +2,22 @@
 
 use std::collections::HashMap;
 
+use serde_json::Value;
+
+use super::assumptions::Assumption;
 use super::cells::{CellValue, CommaMeaning};
 use super::dates::{TimestampParser, ambiguous_day_and_month};
-use super::{Detail, InvalidRow, KnownPrompt, ReadResult, Row, Settings, bodies};
+use super::deltas::TurnJoiner;
+use super::fields::RowField::{self, *};
+use super::fields::{FIELD_COUNT, INPUT_NAMES, KNOWN_FORMATS, KnownFormat, OUTPUT_NAMES, named_columns, normalized};
+use super::settings::Turns;
+use super::token_times::TokenTimeColumn;
+use super::units::{detect_block_tokens, detect_day_first};
+use super::{Detail, KnownPrompt, ReadResult, Row, Settings, bodies, logged_text};
 use crate::error::{Error, Result};
 use crate::model::{Format, Reading, TimeUnit, Tokens};
-use crate::text::{closest, listed};
 use crate::time::Nanos;
 use crate::workload::{Role, Segment, total_tokens};
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum RowField {
-    Time,
-    Input,
-    Output,
-    Session,
-    Hashes,
-    Id,
-    Parent,
-    Delay,
-    Text,
-    Messages,
-    BlockTokens,
-}
-use RowField::*;
-
-const FIELD_COUNT: usize = BlockTokens as usize + 1;
-
-struct KnownFormat {
-    format: Format,
-    /// The first `identifying` names identify the format.
-    names: &'static [(RowField, &'static str)],
-    identifying: usize,
-    time_unit: Option<TimeUnit>,
-    block_tokens: Tokens,
-}
-
-#[rustfmt::skip]
-const KNOWN_FORMATS: [KnownFormat; 6] = [
-    KnownFormat { format: Format::Azure, identifying: 2, time_unit: None, block_tokens: 512,
-        names: &[(Input, "contexttokens"), (Output, "generatedtokens"), (Time, "timestamp")] },
-    KnownFormat { format: Format::Burstgpt, identifying: 2, time_unit: Some(TimeUnit::S), block_tokens: 512,
-        names: &[(Input, "requesttokens"), (Output, "responsetokens"), (Time, "timestamp"), (Session, "sessionid")] },
-    KnownFormat { format: Format::Vidur, identifying: 2, time_unit: Some(TimeUnit::S), block_tokens: 512,
-        names: &[(Input, "numprefilltokens"), (Output, "numdecodetokens"), (Time, "arrivedat")] },
-    KnownFormat { format: Format::Bailian, identifying: 4, time_unit: Some(TimeUnit::S), block_tokens: 16,
-        names: &[(Id, "chatid"), (Parent, "parentchatid"), (Input, "inputlength"), (Output, "outputlength"),
-            (Time, "timestamp"), (Hashes, "hashids")] },
-    KnownFormat { format: Format::Abreast, identifying: 3, time_unit: Some(TimeUnit::Ms), block_tokens: 16,
-        names: &[(BlockTokens, "blocktokens"), (Time, "timems"), (Input, "inputtokens"), (Output, "outputtokens"),
-            (Hashes, "hashids"), (Session, "session"), (Id, "id"), (Parent, "parent"), (Delay, "delayms"),
-            (Messages, "messages"), (Text, "prompt")] },
-    KnownFormat { format: Format::Mooncake, identifying: 1, time_unit: Some(TimeUnit::Ms), block_tokens: 512,
-        names: &[(Output, "outputlength"), (Input, "inputlength"), (Time, "timestamp"), (Hashes, "hashids"),
-            (Session, "sessionid"), (Delay, "delay"), (Text, "textinput"), (Messages, "messages")] },
-];
-
-/// A name without its letter case, spaces and punctuation.
-pub fn normalized(name: &str) -> String {
-    name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
-}
 
 /// A row's cells by their position in the header.
 pub trait RowCells {
@@ -77,43 +33,79 @@ pub struct ColumnLayout {
     dates: TimestampParser,
     /// The latest time in each session, which a row with a delay and no time gets.
     session_times: HashMap<Option<u64>, Nanos>,
+    /// Of the first and of the last token.
+    token_times: [Option<TokenTimeColumn>; 2],
+    /// For the formats in which a session's rows may hold only the new turn.
+    joiner: Option<TurnJoiner>,
 }
 
 impl ColumnLayout {
     pub fn find(settings: &Settings, header: &[String], comma: CommaMeaning) -> Option<ColumnLayout> {
-        let plain_header: Vec<String> = header.iter().map(|name| normalized(name)).collect();
-        let position = |name: &str| plain_header.iter().position(|column| *column == normalized(name));
-        let named = named_columns(settings);
+        let has_column = |name: &str| position(header, name).is_some();
         let fits = |known: &&KnownFormat| match settings.format {
             Some(format) => known.format == format,
-            None if known.format == Format::Mooncake && position("textinput").is_some() => true,
-            None => known.names[..known.identifying].iter().all(|(_, name)| position(name).is_some()),
+            None if known.format == Format::Mooncake && has_column("textinput") => true,
+            None => known.names[..known.identifying].iter().all(|(_, name)| has_column(name)),
         };
         let known = KNOWN_FORMATS.iter().find(fits);
-        let mut columns = [None; FIELD_COUNT];
+        let mut layout = ColumnLayout::new(known.map_or(Format::Columns, |known| known.format), header, comma);
         for (field, name) in known.map_or(&[][..], |known| known.names) {
-            columns[*field as usize] = position(name);
+            layout.columns[*field as usize] = position(header, name);
         }
-        for (field, name) in named {
-            columns[field as usize] = Some(position(name)?);
+        layout.add_named(settings)?;
+        layout.reading.time_unit = known.and_then(|known| known.time_unit);
+        layout.reading.block_tokens = layout.has(Hashes).then(|| known.map_or(512, |known| known.block_tokens));
+        let has_text = layout.has(Text) || layout.has(Messages);
+        if has_text {
+            layout.add_usual(Output, &OUTPUT_NAMES);
         }
-        let has = |field: RowField| columns[field as usize].is_some();
-        let reading = Reading {
-            format: known.map_or(Format::Columns, |known| known.format),
-            time_unit: known.and_then(|known| known.time_unit),
-            block_tokens: has(Hashes).then(|| known.map_or(512, |known| known.block_tokens)),
-            has_times: has(Time) || has(Delay),
-            has_messages: has(Messages),
-        };
-        let has_lengths = has(Text) || has(Messages) || (has(Input) && has(Output));
-        has_lengths.then(|| ColumnLayout {
-            reading,
-            columns,
+        (has_text || (layout.has(Input) && layout.has(Output))).then_some(layout)
+    }
+
+    /// The columns that are named for a file that another reader takes. None if one of them is absent.
+    pub fn beside(format: Format, settings: &Settings, header: &[String], comma: CommaMeaning) -> Option<ColumnLayout> {
+        let mut layout = ColumnLayout::new(format, header, comma);
+        layout.add_named(settings)?;
+        if format == Format::Openai {
+            layout.add_usual(Input, &INPUT_NAMES);
+            layout.add_usual(Output, &OUTPUT_NAMES);
+        }
+        Some(layout)
+    }
+
+    fn new(format: Format, header: &[String], comma: CommaMeaning) -> ColumnLayout {
+        ColumnLayout {
+            reading: Reading { format, time_unit: None, block_tokens: None, has_times: false, has_messages: false },
+            columns: [None; FIELD_COUNT],
             header: header.to_vec(),
             comma,
             dates: TimestampParser::default(),
             session_times: HashMap::new(),
-        })
+            token_times: [None; 2],
+            joiner: None,
+        }
+    }
+
+    fn add_named(&mut self, settings: &Settings) -> Option<()> {
+        for (field, name) in named_columns(settings) {
+            self.columns[field as usize] = Some(position(&self.header, name)?);
+        }
+        self.reading.has_times = self.has(Time) || self.has(Delay);
+        self.reading.has_messages = self.has(Messages);
+        Some(())
+    }
+
+    fn add_usual(&mut self, field: RowField, names: &[&str]) {
+        let usual = names.iter().find_map(|name| position(&self.header, name));
+        self.columns[field as usize] = self.columns[field as usize].or(usual);
+    }
+
+    fn has(&self, field: RowField) -> bool {
+        self.columns[field as usize].is_some()
+    }
+
+    pub fn used_columns(&self) -> Vec<usize> {
+        self.columns.iter().flatten().copied().collect()
     }
 
     /// Detects the time unit, the date order and the block size from the first rows. `all_times` is called only if
@@ -153,58 +145,75 @@ impl ColumnLayout {
                 None => Some(self.block_tokens(settings, sample, default_size)?),
             };
         }
+        self.token_times =
+            [self.token_time(settings, sample, FirstToken)?, self.token_time(settings, sample, LastToken)?];
+        self.joiner = self.joiner(settings, sample);
         Ok(())
     }
 
     fn time_unit(&self, settings: &Settings, times: &[f64]) -> Result<TimeUnit> {
-        let name = self.name(Time).to_lowercase();
-        let by_name = [
-            ("ms", TimeUnit::Ms),
-            ("us", TimeUnit::Us),
-            ("ns", TimeUnit::Ns),
-            ("s", TimeUnit::S),
-            ("seconds", TimeUnit::S),
-        ]
-        .into_iter()
-        .find(|(unit, _)| name.split(|c: char| !c.is_alphanumeric()).rfind(|word| !word.is_empty()) == Some(unit));
-        // If the times are dates between 2017 and 2039, their magnitude shows their unit.
-        let by_size = [TimeUnit::S, TimeUnit::Ms, TimeUnit::Us, TimeUnit::Ns]
-            .into_iter()
-            .find(|unit| times.iter().all(|time| (1.5e18..2.2e18).contains(&(time * unit.nanos() as f64))));
         let fractional_mooncake =
             self.reading.format == Format::Mooncake && times.iter().any(|time| time.fract() != 0.0);
         let by_format = self.reading.time_unit.filter(|_| !fractional_mooncake);
-        settings.time_unit.or(by_name.map(|(_, unit)| unit)).or(by_size).or(by_format).ok_or_else(|| {
+        let by_name = TimeUnit::in_name(self.name(Time));
+        settings.time_unit.or(by_name).or(TimeUnit::of_unix_times(times)).or(by_format).ok_or_else(|| {
             let why = if fractional_mooncake { ": Mooncake writes whole milliseconds, guidellm seconds" } else { "" };
-            let cause = format!("`{}` could be in seconds or in milliseconds{why}", self.name(Time));
-            Error::file("read", &settings.path, cause).help("add --set recording.time_unit=s, or ms, us or ns")
+            self.unit_error(settings, Time, why)
         })
     }
 
-    /// The format's default block size if it fits the rows, or else the only power of two that does.
+    fn unit_error(&self, settings: &Settings, field: RowField, why: &str) -> Error {
+        let cause = format!("`{}` could be in seconds or in milliseconds{why}", self.name(field));
+        Error::file("read", &settings.path, cause).help("add --set recording.time_unit=s, or ms, us or ns")
+    }
+
     fn block_tokens(&self, settings: &Settings, sample: &[impl RowCells], default_size: Tokens) -> Result<Tokens> {
         let counts =
             |row| Some((self.cell(row, Input)?.tokens(self.comma).ok()?, self.cell(row, Hashes)?.ids()?.len()));
         let rows: Vec<(Tokens, usize)> = sample.iter().filter_map(counts).filter(|(_, ids)| *ids > 0).collect();
-        let nearly_all = |holds: &dyn Fn(usize, usize) -> bool| {
-            rows.iter().filter(|(input, ids)| holds(*input as usize, *ids)).count() * 10 >= rows.len() * 9
-        };
-        let covers = |size: &Tokens| {
-            nearly_all(&|input, ids| (input / *size as usize..=input.div_ceil(*size as usize)).contains(&ids))
-        };
-        match (0..=13).map(|power| 1 << power).filter(covers).collect::<Vec<Tokens>>()[..] {
-            _ if covers(&default_size) => Ok(default_size),
-            [only] => Ok(only),
-            _ if nearly_all(&|input, ids| ids <= input.div_ceil(default_size as usize)) => Ok(default_size),
-            _ => {
-                let cause = format!(
-                    "there are more `{}` than blocks of {default_size} tokens, and no one other size fits",
-                    self.name(Hashes)
-                );
-                Err(Error::file("read", &settings.path, cause)
-                    .help("give the size with --set recording.block_tokens=N"))
-            }
+        detect_block_tokens(&rows, default_size).ok_or_else(|| {
+            let name = self.name(Hashes);
+            let cause =
+                format!("there are more `{name}` than blocks of {default_size} tokens, and no one other size fits");
+            Error::file("read", &settings.path, cause).help("give the size with --set recording.block_tokens=N")
+        })
+    }
+
+    /// Its unit is the one in its name, or else that of the arrivals.
+    fn token_time(
+        &mut self,
+        settings: &Settings,
+        sample: &[impl RowCells],
+        field: RowField,
+    ) -> Result<Option<TokenTimeColumn>> {
+        let cells: Vec<CellValue> = sample.iter().filter_map(|row| self.cell(row, field)).collect();
+        let numbers: Vec<f64> = cells.iter().filter_map(|cell| cell.number(self.comma)).collect();
+        let mut column = TokenTimeColumn { unit: self.reading.time_unit, is_duration: false };
+        if numbers.len() * 2 > cells.len() {
+            let unit = TimeUnit::in_name(self.name(field)).or(TimeUnit::of_unix_times(&numbers));
+            let unit = unit.or(self.reading.time_unit).or(settings.time_unit);
+            column.unit = Some(unit.ok_or_else(|| self.unit_error(settings, field, ""))?);
         }
+        let mut times = Vec::new();
+        for row in sample {
+            let arrival = self.cell(row, Time).and_then(|cell| self.time(cell));
+            let time = self.cell(row, field).and_then(|cell| column.time(cell, self.comma, &mut self.dates));
+            times.extend(arrival.zip(time));
+        }
+        let is_never_a_date = !self.has(Time) && column.unit.is_some() && TimeUnit::of_unix_times(&numbers).is_none();
+        column.is_duration = self.reading.format != Format::Timed
+            && (is_never_a_date || TokenTimeColumn::is_duration(&normalized(self.name(field)), &times));
+        Ok(self.has(field).then_some(column))
+    }
+
+    fn joiner(&mut self, settings: &Settings, sample: &[impl RowCells]) -> Option<TurnJoiner> {
+        let may_have_deltas = matches!(self.reading.format, Format::Mooncake | Format::Aibrix);
+        if !(may_have_deltas || settings.turns.is_some()) || !self.has(Session) {
+            return None;
+        }
+        let rows: Vec<Row> = sample.iter().filter_map(|cells| self.row(0, cells).ok()).collect();
+        self.session_times.clear();
+        Some(TurnJoiner::new(settings.turns, &rows))
     }
 
     fn cell<'a>(&self, row: &'a impl RowCells, field: RowField) -> Option<CellValue<'a>> {
@@ -221,24 +230,61 @@ impl ColumnLayout {
     }
 
     pub fn entry(&mut self, line: u64, cells: &impl RowCells) -> ReadResult {
-        self.row(line, cells).map_or_else(|reason| ReadResult::Invalid(InvalidRow { line, reason }), ReadResult::Row)
+        let row = self.row(line, cells).and_then(|mut row| {
+            // aiperf sends a list of messages as it is, unless the row says otherwise.
+            let is_delta = matches!(self.cell(cells, MessageMode), Some(CellValue::Text("delta")));
+            let stated = self.cell(cells, Messages).map(|_| if is_delta { Turns::Delta } else { Turns::Whole });
+            self.joiner.as_mut().map_or(Ok(()), |joiner| joiner.join(&mut row, stated))?;
+            Ok(row)
+        });
+        ReadResult::of(line, row)
+    }
+
+    /// A row of another reader, with the values of these columns in place of its own.
+    pub fn amended(&mut self, mut row: Row, cells: &impl RowCells) -> std::result::Result<Row, String> {
+        if self.reading.has_times {
+            let time = self.cell(cells, Time).ok_or_else(|| self.missing(Time))?;
+            row.time = self.time(time).ok_or_else(|| format!("`{}` is not a time", self.name(Time)))?;
+        }
+        let detail = row.detail.get_or_insert_default();
+        if let Some(output) = self.tokens(cells, Output)? {
+            row.output = output;
+            detail.assumed.retain(|assumed| !assumed.is_of_output());
+        }
+        if let Some(input) = self.tokens(cells, Input)? {
+            detail.assumed.retain(|assumed| !assumed.is_of_input());
+            row.input = match std::mem::take(&mut detail.prompt) {
+                KnownPrompt::Segments(text) => logged_text::set_prompt(detail, text.into_vec(), Some(input)),
+                _ => input,
+            };
+        }
+        if self.has(Session) {
+            detail.session = self.cell(cells, Session).map(CellValue::id);
+            detail.assumed.retain(|assumed| *assumed != Assumption::SessionFromTrace);
+        }
+        self.add_timing(&mut row, cells);
+        Ok(row)
+    }
+
+    fn tokens(&self, cells: &impl RowCells, field: RowField) -> std::result::Result<Option<Tokens>, String> {
+        let tokens = self.cell(cells, field).map(|cell| cell.tokens(self.comma));
+        tokens.transpose().map_err(|why| format!("`{}` {why}", self.name(field)))
+    }
+
+    fn missing(&self, field: RowField) -> String {
+        let named = [field, Text, Messages].into_iter().find(|field| self.has(*field)).unwrap_or(field);
+        format!("`{}` is missing", self.name(named))
     }
 
     fn row(&mut self, line: u64, cells: &impl RowCells) -> std::result::Result<Row, String> {
-        let tokens = |field| {
-            self.cell(cells, field)
-                .map(|cell| cell.tokens(self.comma).map_err(|why| format!("`{}` {why}", self.name(field))))
-        };
-        let missing = |field| format!("`{}` is missing", self.name(field));
-        let input = tokens(Input).transpose()?;
-        let output = tokens(Output).transpose()?;
-        let detail = self.detail(cells, input)?;
-        let text_tokens = detail.as_ref().and_then(|detail| match &detail.prompt {
-            KnownPrompt::Segments(text) => Some(total_tokens(text)),
-            _ => None,
-        });
-        let input = text_tokens.or(input).ok_or_else(|| missing(Input))?;
-        let output = output.or(text_tokens.map(|_| bodies::DEFAULT_OUTPUT)).ok_or_else(|| missing(Output))?;
+        let mut input = self.tokens(cells, Input)?;
+        let mut output = self.tokens(cells, Output)?;
+        let mut detail = self.detail(cells)?;
+        if let Some(detail) = &mut detail {
+            self.add_prompt(cells, detail, &mut input, &mut output)?;
+        }
+        let input = input.ok_or_else(|| self.missing(Input))?;
+        let output = output.ok_or_else(|| self.missing(Output))?;
         let stated = self.cell(cells, Time).filter(|_| self.reading.has_times);
         let stated = stated
             .map(|time| self.time(time).ok_or_else(|| format!("`{}` is not a time", self.name(Time))))
@@ -250,11 +296,31 @@ impl ColumnLayout {
         } else {
             match stated {
                 Some(time) => time,
-                None if self.reading.has_times => return Err(format!("`{}` is missing", self.name(Time))),
+                None if self.reading.has_times => return Err(self.missing(Time)),
                 None => Nanos::ZERO,
             }
         };
-        Ok(Row { line, time, input, output, detail })
+        let mut row = Row { line, time, input, output, detail };
+        self.add_timing(&mut row, cells);
+        Ok(row)
+    }
+
+    fn add_timing(&mut self, row: &mut Row, cells: &impl RowCells) {
+        let Some(detail) = row.detail.as_deref_mut().filter(|_| self.has(FirstToken) || self.has(LastToken)) else {
+            return;
+        };
+        let own = detail.timing.map_or([None; 2], |timing| [timing.first_token, timing.last_token]);
+        let mut is_duration = false;
+        let [first, last] = [(0, FirstToken), (1, LastToken)].map(|(position, field)| {
+            let Some(column) = self.token_times[position] else { return own[position] };
+            let cell = self.cell(cells, field)?;
+            is_duration |= column.is_duration;
+            // A time that cannot be read is named like one before the arrival.
+            let time = column.time(cell, self.comma, &mut self.dates);
+            Some(time.map_or(Nanos(-1), |time| column.since(row.time, time)))
+        });
+        detail.assumed.extend(is_duration.then_some(Assumption::TokenTimesAreDurations));
+        detail.set_timing(first, last);
     }
 
     fn time(&mut self, cell: CellValue) -> Option<Nanos> {
@@ -265,29 +331,77 @@ impl ColumnLayout {
         }
     }
 
-    fn detail(&self, cells: &impl RowCells, input: Option<Tokens>) -> std::result::Result<Option<Box<Detail>>, String> {
+    /// Sets the prompt, and the lengths that follow from its text.
+    fn add_prompt(
+        &self,
+        cells: &impl RowCells,
+        detail: &mut Detail,
+        input: &mut Option<Tokens>,
+        output: &mut Option<Tokens>,
+    ) -> std::result::Result<(), String> {
+        let Some(mut prompt) = self.text(cells)? else {
+            return self.add_hashes(cells, detail, *input);
+        };
+        // `record` stores each request as it was sent, with the engine's own counts.
+        let is_own_format = self.reading.format == Format::Abreast;
+        if output.is_none() {
+            let answer = prompt.take_answer();
+            let default = Assumption::DefaultOutput(bodies::DEFAULT_OUTPUT);
+            detail.assumed.push(answer.map_or(default, |_| Assumption::OutputFromText));
+            *output = answer.or(Some(bodies::DEFAULT_OUTPUT));
+        }
+        detail.unsent = prompt.unsent;
+        *input = Some(match *input {
+            Some(tokens) if is_own_format => {
+                logged_text::set_total_tokens(&mut prompt.segments, tokens);
+                let tokens = total_tokens(&prompt.segments);
+                detail.prompt = KnownPrompt::Segments(prompt.segments.into());
+                tokens
+            }
+            logged => logged_text::set_prompt(detail, prompt.segments, logged),
+        });
+        Ok(())
+    }
+
+    fn text(&self, cells: &impl RowCells) -> std::result::Result<Option<bodies::RequestPrompt>, String> {
+        let tools = self.cell(cells, Tools).and_then(CellValue::json);
+        let text = match (self.cell(cells, Messages).and_then(CellValue::json), self.cell(cells, Text)) {
+            (Some(messages), _) => return bodies::chat_prompt(&messages, tools.as_deref()).map(Some),
+            (_, Some(CellValue::Json(messages @ Value::Array(_)))) if messages[0].is_object() => {
+                return bodies::chat_prompt(messages, tools.as_deref()).map(Some);
+            }
+            (_, Some(CellValue::Json(ids @ Value::Array(_)))) => {
+                return bodies::request_prompt(&[("prompt".to_owned(), ids.clone())].into_iter().collect()).map(Some);
+            }
+            (_, Some(CellValue::Json(_))) => return Err(format!("`{}` is not text", self.name(Text))),
+            (_, Some(CellValue::Text(text))) => text.to_owned(),
+            (_, Some(CellValue::Undecodable(bytes))) => String::from_utf8_lossy(bytes).into_owned(),
+            (None, None) => return Ok(None),
+        };
+        Ok(Some(bodies::RequestPrompt { segments: vec![Segment::text(text, Role::User)], unsent: Vec::new() }))
+    }
+
+    fn add_hashes(
+        &self,
+        cells: &impl RowCells,
+        detail: &mut Detail,
+        input: Option<Tokens>,
+    ) -> std::result::Result<(), String> {
+        let Some(hashes) = self.cell(cells, Hashes) else { return Ok(()) };
+        let ids = hashes.ids().ok_or_else(|| format!("`{}` is not a list of ids", self.name(Hashes)))?;
+        let block_tokens = self.reading.block_tokens.unwrap_or(1);
+        let blocks = input.unwrap_or(0).div_ceil(block_tokens.max(1));
+        if blocks > 0 && ids.len() > blocks as usize {
+            detail.assumed.push(Assumption::SurplusHashes { hashes: ids.len(), blocks });
+        }
+        detail.prompt = KnownPrompt::Hashes { scope: 0, ids: ids.into(), block_tokens };
+        Ok(())
+    }
+
+    fn detail(&self, cells: &impl RowCells) -> std::result::Result<Option<Box<Detail>>, String> {
         if self.columns[Session as usize..].iter().all(Option::is_none) {
             return Ok(None);
         }
-        let counted = |mut text: Vec<Segment>| {
-            if let Some(tokens) = input {
-                bodies::set_total_tokens(&mut text, tokens);
-            }
-            KnownPrompt::Segments(text.into())
-        };
-        let prompt = match (self.cell(cells, Messages), self.cell(cells, Text), self.cell(cells, Hashes)) {
-            (Some(CellValue::Json(messages)), ..) => counted(bodies::messages(messages)?),
-            (_, Some(CellValue::Text(text)), _) => counted(vec![Segment::text(text.to_owned(), Role::User)]),
-            (_, Some(CellValue::Undecodable(bytes)), _) => {
-                counted(vec![Segment::text(String::from_utf8_lossy(bytes).into_owned(), Role::User)])
-            }
-            (.., Some(hashes)) => KnownPrompt::Hashes {
-                scope: 0,
-                ids: hashes.ids().ok_or_else(|| format!("`{}` is not a list of ids", self.name(Hashes)))?.into(),
-                block_tokens: self.reading.block_tokens.unwrap_or(1),
-            },
-            _ => KnownPrompt::Nothing,
-        };
         let pause =
             self.cell(cells, Delay).map(|delay| TimeUnit::Ms.read(delay, self.comma).filter(|pause| pause.0 >= 0));
         let pause = pause.map(|pause| pause.ok_or("`delay` is not a number of milliseconds")).transpose()?;
@@ -295,7 +409,6 @@ impl ColumnLayout {
         let single_session =
             (self.columns[Delay as usize].is_some() && self.columns[Session as usize].is_none()).then_some(0);
         Ok(Some(Box::new(Detail {
-            prompt,
             session: self.cell(cells, Session).map(CellValue::id).or(single_session),
             id: self.cell(cells, Id).map(CellValue::id),
             parent: self.cell(cells, Parent).filter(|parent| parent.integer() != Some(-1)).map(CellValue::id),
@@ -305,75 +418,9 @@ impl ColumnLayout {
     }
 }
 
-impl TimeUnit {
-    fn nanos(self) -> i64 {
-        match self {
-            TimeUnit::S => 1_000_000_000,
-            TimeUnit::Ms => 1_000_000,
-            TimeUnit::Us => 1000,
-            TimeUnit::Ns => 1,
-        }
-    }
-
-    pub(super) fn read(self, cell: CellValue, comma: CommaMeaning) -> Option<Nanos> {
-        match cell.integer() {
-            Some(whole) => whole.checked_mul(self.nanos()).map(Nanos),
-            None => {
-                let nanos = cell.number(comma)? * self.nanos() as f64;
-                (nanos.abs() < 9e18).then(|| Nanos(nanos.round() as i64))
-            }
-        }
-    }
-}
-
-fn named_columns(settings: &Settings) -> Vec<(RowField, &str)> {
-    let super::settings::ColumnNames { time, input, output, session, hash_ids, text } = &settings.columns;
-    let named = [(Time, time), (Input, input), (Output, output), (Session, session), (Hashes, hash_ids), (Text, text)];
-    named.into_iter().filter_map(|(field, name)| Some((field, name.as_deref()?))).collect()
-}
-
-fn detect_day_first(settings: &Settings, times: impl Iterator<Item = String>) -> Result<bool> {
-    let mut days = std::collections::BTreeSet::new();
-    for pair in times.filter_map(|time| ambiguous_day_and_month(&time)) {
-        match pair {
-            (13.., _) => return Ok(true),
-            (_, 13..) => return Ok(false),
-            pair => days.insert(pair),
-        };
-    }
-    // If all rows are on one day, the order does not affect the times between them.
-    let Some((first, second)) = days.last().filter(|_| days.len() > 1) else { return Ok(false) };
-    let cause =
-        format!("a date like {first:02}/{second:02} is ambiguous: either the day or the month could come first");
-    Err(Error::file("read", &settings.path, cause).help("add --set recording.day_first=true, or false"))
-}
-
-/// Why no layout was found for a file with this header.
-pub fn unknown_format_error(settings: &Settings, header: &[String]) -> Error {
-    let header: Vec<String> = header.iter().take(30).map(|name| crate::text::clipped(name, 40)).collect();
-    let column_list = format!("its columns are {}", listed(header.iter().map(|name| format!("`{name}`"))));
-    let absent = named_columns(settings)
-        .into_iter()
-        .find(|(_, name)| header.iter().all(|column| normalized(column) != normalized(name)));
-    match absent {
-        Some((_, name)) => {
-            let guess =
-                closest(name, header.iter().map(String::as_str)).map(|guess| format!("did you mean `{guess}`?"));
-            Error::file("read", &settings.path, format!("it has no column `{name}`")).help(guess.unwrap_or(column_list))
-        }
-        None => {
-            let column_like = |words: &[&str]| {
-                let name = header.iter().find(|name| words.iter().any(|word| normalized(name).contains(word)));
-                name.map_or("NAME", String::as_str)
-            };
-            let settings_line = [
-                ("input", column_like(&["input", "prompt", "context", "prefill"])),
-                ("output", column_like(&["output", "completion", "generated", "response", "decode"])),
-                ("time", column_like(&["time", "date", "arriv", "start", "created"])),
-            ]
-            .map(|(key, name)| ["--set".to_owned(), format!("recording.columns.{key}={name}")]);
-            Error::file("read", &settings.path, format!("it is in no known format; {column_list}"))
-                .help(format!("name them: {}", crate::text::shell_line(settings_line.as_flattened())))
-        }
-    }
+/// A column of exactly this name, or else one that differs only in letter case and punctuation.
+fn position(header: &[String], name: &str) -> Option<usize> {
+    let plain = normalized(name);
+    let exact = header.iter().position(|column| column == name);
+    exact.or_else(|| header.iter().position(|column| normalized(column) == plain))
 }

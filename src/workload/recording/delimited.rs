@@ -5,8 +5,10 @@ use std::io::BufRead;
 use csv::{ByteRecord, ReaderBuilder};
 
 use super::cells::{CellValue, CommaMeaning};
-use super::columns::{self, ColumnLayout, RowCells};
-use super::{InvalidRow, ReadResult, ReadResults, Settings, bytes};
+use super::columns::{ColumnLayout, RowCells};
+use super::fields::{named_columns, unknown_format_error};
+use super::json::{Object, Objects};
+use super::{InvalidRow, ReadResult, ReadResults, Settings, bytes, logs, objects};
 use crate::error::{Error, Result};
 use crate::model::Reading;
 
@@ -60,9 +62,57 @@ impl Records {
         Ok(None)
     }
 
+    fn has_surplus_cells(&self) -> bool {
+        self.record.iter().skip(self.header.columns).any(|cell| !cell.trim_ascii().is_empty())
+    }
+
     fn owned(mut self) -> impl Iterator<Item = ByteRecord> {
         std::iter::from_fn(move || self.advance().ok()?.map(|_| self.record.clone()))
     }
+}
+
+fn surplus_cells(line: u64) -> ReadResult {
+    let reason = "it has more cells than the header, as from an unquoted decimal comma".into();
+    ReadResult::Invalid(InvalidRow { line, reason })
+}
+
+/// Reads the rows as objects, if the header is that of a log or a column's path leads into a cell of JSON.
+pub fn read_as_objects(settings: &Settings, head: &[u8]) -> Option<Result<(Reading, ReadResults)>> {
+    let leads_into = |name: &String| {
+        let rests = named_columns(settings).into_iter().filter_map(|(_, path)| path.strip_prefix(name.as_str()));
+        rests.into_iter().any(|rest| !name.is_empty() && rest.starts_with(['.', '[']))
+    };
+    let detection = Settings::default();
+    let holds_objects = |names: &Vec<String>| {
+        let keys: Object = names.iter().map(|name| (name.clone(), serde_json::Value::Null)).collect();
+        logs::detect(&detection, &[keys]).is_some() || names.iter().any(leads_into)
+    };
+    let is_json = |names: &Vec<String>| names.iter().any(|name| name.contains(['{', '"', ':']));
+    let mut candidates = possible_headers(head).into_iter().filter(|(_, names)| !is_json(names));
+    let (header, names) = candidates.find(|(_, names)| names.len() > 1 && holds_objects(names))?;
+    Some(objects::read(settings, &|| rows_as_objects(settings, header, names.clone())))
+}
+
+fn rows_as_objects(settings: &Settings, header: CsvHeader, names: Vec<String>) -> Result<Objects> {
+    let path = settings.path.clone();
+    let mut records = Some(Records::open(settings, header)?);
+    Ok(Box::new(std::iter::from_fn(move || {
+        let open = records.as_mut()?;
+        Some(match open.advance().transpose()? {
+            Ok(line) if open.has_surplus_cells() => Err(surplus_cells(line)),
+            Ok(line) => {
+                if str::from_utf8(open.record.as_slice()).is_err() {
+                    crate::input::warn_of_undecodable_text(&path, line);
+                }
+                let cells = open.record.iter().map(|cell| String::from_utf8_lossy(cell.trim_ascii()).into());
+                Ok((line, names.iter().cloned().zip(cells).collect()))
+            }
+            Err(cause) => {
+                records = None;
+                Err(ReadResult::Fatal(Error::file("read", &path, cause)))
+            }
+        })
+    })))
 }
 
 pub fn read(settings: &Settings, head: &[u8]) -> Result<(Reading, ReadResults)> {
@@ -78,12 +128,7 @@ pub fn read(settings: &Settings, head: &[u8]) -> Result<(Reading, ReadResults)> 
     let entries = std::iter::from_fn(move || {
         let open = records.as_mut()?;
         Some(match open.advance().transpose()? {
-            Ok(line) if open.record.iter().skip(header.columns).any(|cell| !cell.trim_ascii().is_empty()) => {
-                ReadResult::Invalid(InvalidRow {
-                    line,
-                    reason: "it has more cells than the header, as from an unquoted decimal comma".into(),
-                })
-            }
+            Ok(line) if open.has_surplus_cells() => surplus_cells(line),
             Ok(line) => {
                 if layout.has_undecodable_prompt(&open.record) {
                     crate::input::warn_of_undecodable_text(&path, line);
@@ -99,21 +144,29 @@ pub fn read(settings: &Settings, head: &[u8]) -> Result<(Reading, ReadResults)> 
     Ok((reading, Box::new(entries)))
 }
 
-fn find_header(settings: &Settings, head: &[u8]) -> Result<(ColumnLayout, CsvHeader)> {
-    let text = String::from_utf8_lossy(head);
-    let mut widest = Vec::new();
-    for (position, line) in text.split('\n').enumerate().take(MAX_TITLE_LINES) {
+/// Each of the first lines, split by each separator.
+fn possible_headers(head: &[u8]) -> Vec<(CsvHeader, Vec<String>)> {
+    let mut headers = Vec::new();
+    for (position, line) in String::from_utf8_lossy(head).split('\n').enumerate().take(MAX_TITLE_LINES) {
         for separator in SEPARATORS {
             let mut reader = ReaderBuilder::new().delimiter(separator).has_headers(false).from_reader(line.as_bytes());
             let Some(Ok(record)) = reader.records().next() else { continue };
             let names: Vec<String> = record.iter().map(|name| name.trim().to_owned()).collect();
-            let comma = if separator == b';' { CommaMeaning::Decimal } else { CommaMeaning::Unknown };
-            if let Some(layout) = ColumnLayout::find(settings, &names, comma) {
-                return Ok((layout, CsvHeader { line: position + 1, separator, columns: names.len() }));
-            }
-            if names.iter().filter(|name| !name.is_empty()).count() > widest.len() {
-                widest = names;
-            }
+            headers.push((CsvHeader { line: position + 1, separator, columns: names.len() }, names));
+        }
+    }
+    headers
+}
+
+fn find_header(settings: &Settings, head: &[u8]) -> Result<(ColumnLayout, CsvHeader)> {
+    let mut widest = Vec::new();
+    for (header, names) in possible_headers(head) {
+        let comma = if header.separator == b';' { CommaMeaning::Decimal } else { CommaMeaning::Unknown };
+        if let Some(layout) = ColumnLayout::find(settings, &names, comma) {
+            return Ok((layout, header));
+        }
+        if names.iter().filter(|name| !name.is_empty()).count() > widest.len() {
+            widest = names;
         }
     }
     Err(match head {
@@ -122,6 +175,6 @@ fn find_header(settings: &Settings, head: &[u8]) -> Result<(ColumnLayout, CsvHea
             Error::file("read", &settings.path, "it is a spreadsheet or a zip archive").help("save it as CSV")
         }
         _ if head.contains(&0) => Error::file("read", &settings.path, "it is not text, gzip or Parquet"),
-        _ => columns::unknown_format_error(settings, &widest),
+        _ => unknown_format_error(settings, &widest),
     })
 }

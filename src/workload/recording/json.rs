@@ -5,13 +5,19 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
+use super::row::refuse_if_mostly_invalid;
 use super::{InvalidRow, ReadResult, bytes};
 use crate::error::{Error, Result};
+
+pub const SAMPLE_ROWS: usize = 1000;
+const SAMPLE_BYTES: usize = 4 << 20;
 
 pub type Object = Map<String, Value>;
 
 /// An object with its line number, or the problem that was found instead.
 pub type ParsedObject = std::result::Result<(u64, Object), ReadResult>;
+
+pub type Objects = Box<dyn Iterator<Item = ParsedObject> + Send>;
 
 #[derive(Clone, Copy)]
 pub struct JsonStart {
@@ -40,14 +46,14 @@ pub fn field<'a>(object: &'a Object, name: &str) -> Option<&'a Value> {
     object.get(name).or_else(spelled_otherwise).filter(|value| !value.is_null())
 }
 
-pub fn objects(path: &Path, start: JsonStart) -> Result<impl Iterator<Item = ParsedObject> + Send + use<>> {
+pub fn objects(path: &Path, start: JsonStart) -> Result<Objects> {
     let (mut bytes, record_bytes) = bytes::open(path)?;
     for _ in 0..start.title_lines {
         bytes.skip_until(b'\n').map_err(|cause| Error::file("read", path, cause))?;
     }
     let path = path.to_owned();
     let mut splitter = Some(Splitter { bytes, line: start.title_lines as u64 + 1, text: Vec::new() });
-    Ok(std::iter::from_fn(move || {
+    Ok(Box::new(std::iter::from_fn(move || {
         let open = splitter.as_mut()?;
         let next = if start.is_json_lines { open.next_line() } else { open.next_object() };
         record_bytes.reset();
@@ -67,7 +73,38 @@ pub fn objects(path: &Path, start: JsonStart) -> Result<impl Iterator<Item = Par
                 Err(ReadResult::Fatal(error))
             }
         })
-    }))
+    })))
+}
+
+/// For a file in a folder. What keeps it from being read is its only item.
+pub fn objects_of_file(path: &Path) -> Objects {
+    let start =
+        bytes::head(path).and_then(|head| find_start(&head).ok_or_else(|| Error::file("read", path, "it is not JSON")));
+    let opened = start.and_then(|start| objects(path, start));
+    opened.unwrap_or_else(|error| Box::new(std::iter::once(Err(ReadResult::Fatal(error)))))
+}
+
+/// The first objects; at least one.
+pub fn sample(path: &Path, parsed: Box<dyn Iterator<Item = ParsedObject> + '_>) -> Result<Vec<Object>> {
+    let mut sample = Vec::new();
+    let mut invalid_rows = Vec::new();
+    let mut bytes = 0;
+    for parsed in parsed.take(SAMPLE_ROWS) {
+        match parsed {
+            Ok((_, object)) => {
+                bytes += serde_json::to_vec(&object).map_or(0, |text| text.len());
+                sample.push(object);
+            }
+            Err(ReadResult::Fatal(error)) => return Err(error),
+            Err(ReadResult::Invalid(invalid_row)) => invalid_rows.push(invalid_row),
+            Err(ReadResult::Row(_)) => {}
+        }
+        if bytes > SAMPLE_BYTES {
+            break;
+        }
+    }
+    refuse_if_mostly_invalid(path, sample.len(), &invalid_rows)?;
+    Ok(sample)
 }
 
 /// Leaves out the line and column, so that equal problems are counted together.

@@ -1,26 +1,43 @@
 //! Recordings: public traces, logs and the output of `abreast record`, read into rows in order of arrival.
 
+mod assumptions;
 mod bodies;
 mod bytes;
+mod calls;
 mod cells;
 mod columns;
+mod conversations;
 mod dates;
 mod delimited;
+mod deltas;
+mod fields;
 mod json;
+mod logged_text;
+mod logs;
+mod named;
+mod object_rows;
 mod objects;
 mod order;
 mod parquet;
+mod paths;
+mod recent;
 mod request_prompt;
 mod row;
 mod settings;
+mod tally;
+mod token_times;
+mod units;
+mod vllm_bench;
 mod weka;
 
 use std::sync::Arc;
 
 pub use row::{Detail, InvalidRow, KnownPrompt, ReadResult, ReadResults, Row};
 pub use settings::Settings;
+pub use tally::{MeanLatency, RecordedLatency, Tally};
 
 use self::row::refuse_if_mostly_invalid;
+use self::tally::SharedTally;
 use crate::error::{Error, Result};
 use crate::model::Reading;
 
@@ -34,6 +51,7 @@ pub struct Recording {
     pub reading: Reading,
     settings: Settings,
     loaded: Option<Arc<LoadedRows>>,
+    tally: SharedTally,
 }
 
 #[derive(Default)]
@@ -76,13 +94,13 @@ impl Recording {
         let is_whole = loaded.fill(&mut entries, MAX_LOADED_BYTES)?;
         refuse_if_mostly_invalid(&settings.path, loaded.rows.len(), &loaded.invalid_rows)?;
         if !is_whole && order::is_nearly_sorted(&loaded.rows) {
-            return Ok(Recording { reading, settings: settings.clone(), loaded: None });
+            return Ok(Recording { reading, settings: settings.clone(), loaded: None, tally: SharedTally::default() });
         }
         if !is_whole && !loaded.fill(&mut entries, MAX_UNSORTED_BYTES)? {
             let cause = "it is not in order of time, and past the limit of 2 GiB of rows that are sorted in memory";
             return Err(Error::file("read", &settings.path, cause).help("sort it by time, or take a part of it"));
         }
-        Ok(Recording { reading, settings: settings.clone(), loaded: loaded.sorted() })
+        Ok(Recording { reading, settings: settings.clone(), loaded: loaded.sorted(), tally: SharedTally::default() })
     }
 
     /// For rows that were read some other way, such as an earlier run's.
@@ -92,6 +110,7 @@ impl Recording {
             reading,
             settings: settings.clone(),
             loaded: LoadedRows { rows, ..LoadedRows::default() }.sorted(),
+            tally: SharedTally::default(),
         })
     }
 
@@ -101,6 +120,15 @@ impl Recording {
 
     /// Every row in order of arrival; ties keep the file's order.
     pub fn entries(&self) -> ReadResults {
+        self.tally.counting(calls::linked(self.sorted_entries()))
+    }
+
+    /// Of the rows that the longest pass so far has read.
+    pub fn tally(&self) -> Tally {
+        self.tally.get()
+    }
+
+    fn sorted_entries(&self) -> ReadResults {
         let Some(loaded) = self.loaded.clone() else {
             return match read(&self.settings) {
                 Ok((_, entries)) => Box::new(order::WindowSorter::new(entries)),
@@ -118,14 +146,21 @@ impl Recording {
 /// Chooses the reader by the file's content, since extensions are unreliable.
 fn read(settings: &Settings) -> Result<(Reading, ReadResults)> {
     if settings.path.is_dir() {
-        return weka::read_folder(settings);
+        return logs::read_folder(settings)?.map_or_else(|| weka::read_folder(settings), Ok);
     }
     let head = bytes::head(&settings.path)?;
     if head.starts_with(b"PAR1") {
         return parquet::read(settings);
     }
+    if head.starts_with(b"version https://git-lfs.github.com/spec/") {
+        let error = Error::file("read", &settings.path, "this is a Git LFS pointer, and not the file itself");
+        return Err(error.help("run `git lfs pull` in its repository, or download the file"));
+    }
+    if let Some(read) = delimited::read_as_objects(settings, &head) {
+        return read;
+    }
     match json::find_start(&head) {
-        Some(start) => objects::read(settings, || json::objects(&settings.path, start)),
+        Some(start) => objects::read(settings, &|| json::objects(&settings.path, start)),
         None => delimited::read(settings, &head),
     }
 }

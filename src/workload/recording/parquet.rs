@@ -11,7 +11,7 @@ use crate::input::contain_panic;
 use crate::model::Reading;
 
 pub fn read(settings: &Settings) -> Result<(Reading, ReadResults)> {
-    objects::read(settings, || {
+    objects::read(settings, &|| {
         let path = settings.path.clone();
         let opened = contain_panic(|| SerializedFileReader::try_from(path.as_path()).map(IntoIterator::into_iter));
         let mut rows = Some(opened.map_err(|cause| Error::file("read", &path, cause))?);
@@ -25,7 +25,7 @@ pub fn read(settings: &Settings) -> Result<(Reading, ReadResults)> {
                 }
             }
         });
-        Ok(parsed)
+        Ok(Box::new(parsed))
     })
 }
 

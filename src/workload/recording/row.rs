@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use super::assumptions::Assumption;
 use crate::error::{Error, Result};
 use crate::model::{ContentId, Skipped, Tokens, UnsentPart};
 use crate::time::Nanos;
@@ -31,8 +32,43 @@ pub struct Detail {
     pub parent: Option<u64>,
     /// From the end of the request that this one waits for.
     pub pause: Option<Nanos>,
+    pub timing: Option<Timing>,
+    pub assumed: Vec<Assumption>,
+    /// What a log says of the call besides. It is taken once the rows are in order, to fill in the other fields.
+    pub call: Option<Box<CallContext>>,
     /// One entry for each part of the request that `prompt` leaves out.
     pub unsent: Vec<UnsentPart>,
+}
+
+/// When the recorded engine answered, counted from the row's own arrival.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Timing {
+    pub first_token: Option<Nanos>,
+    /// Where a log has only the end of the call, that.
+    pub last_token: Option<Nanos>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CallContext {
+    /// The sub-agent that made it.
+    pub agent: Option<u64>,
+    pub history: History,
+    pub model: Option<u64>,
+    /// The prompt's tokens that came from the provider's cache.
+    pub cached: Tokens,
+    /// Those that were in the cache after the call, or 0 if the provider does not say.
+    pub cached_after: Tokens,
+    pub span: Option<u64>,
+    pub parent_span: Option<u64>,
+}
+
+/// What became of an agent's history since its previous call.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum History {
+    #[default]
+    Unknown,
+    Appended,
+    Compacted,
 }
 
 /// The leading part of a prompt that the recording describes. The rest of the row's `input` is unique.
@@ -64,6 +100,50 @@ pub enum ReadResult {
 }
 
 pub type ReadResults = Box<dyn Iterator<Item = ReadResult> + Send>;
+
+impl ReadResult {
+    pub fn of(line: u64, row: std::result::Result<Row, String>) -> ReadResult {
+        row.map_or_else(|reason| ReadResult::Invalid(InvalidRow { line, reason }), ReadResult::Row)
+    }
+
+    /// Names the file, for a recording that has several.
+    pub fn in_file(self, name: Option<&str>) -> ReadResult {
+        match (self, name) {
+            (ReadResult::Invalid(InvalidRow { line, reason }), Some(name)) => {
+                ReadResult::Invalid(InvalidRow { line, reason: format!("in {name}, {reason}") })
+            }
+            (other, _) => other,
+        }
+    }
+}
+
+impl Timing {
+    /// None for a single token, and for an answer that came in one piece.
+    pub fn tpot(self, output: Tokens) -> Option<Nanos> {
+        let span = self.last_token? - self.first_token?;
+        (span > Nanos::ZERO && output > 1).then(|| span.times(1.0 / f64::from(output - 1)))
+    }
+}
+
+impl Detail {
+    /// Times that are out of order are dropped, and named.
+    pub fn set_timing(&mut self, first_token: Option<Nanos>, last_token: Option<Nanos>) {
+        let is_in_order = [Some(Nanos::ZERO), first_token, last_token].into_iter().flatten().is_sorted();
+        self.assumed.extend((!is_in_order).then_some(Assumption::TokenTimesOutOfOrder));
+        self.timing = first_token.or(last_token).filter(|_| is_in_order).map(|_| Timing { first_token, last_token });
+    }
+}
+
+/// The first `tokens` of a prompt of generated words.
+pub fn leading(words: &[Segment], mut tokens: Tokens) -> Vec<Segment> {
+    let cut = words.iter().map_while(|segment| {
+        let taken = segment.tokens.min(tokens);
+        let part = (tokens > 0).then(|| Segment { tokens: taken, ..segment.clone() });
+        tokens -= taken;
+        part
+    });
+    cut.collect()
+}
 
 impl Skipped {
     pub fn add(&mut self, invalid_row: InvalidRow) {
@@ -123,7 +203,11 @@ impl Row {
             },
             KnownPrompt::Hashes { ids, .. } => size_of_val(&**ids),
         };
-        size_of::<Row>() + self.detail.as_deref().map_or(0, |detail| size_of::<Detail>() + prompt(detail))
+        let notes = |detail: &Detail| {
+            detail.assumed.capacity() * size_of::<Assumption>() + detail.call.as_deref().map_or(0, size_of_val)
+        };
+        size_of::<Row>()
+            + self.detail.as_deref().map_or(0, |detail| size_of::<Detail>() + prompt(detail) + notes(detail))
     }
 }
 

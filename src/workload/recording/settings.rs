@@ -14,7 +14,7 @@ use crate::workload::sweep::Sweep;
 #[serde(deny_unknown_fields)]
 #[schemars(rename = "Recording")]
 pub struct Settings {
-    /// A file, plain or gzipped; a folder of WEKA traces; or an earlier run.
+    /// A file, plain or gzipped; a folder of logs or of WEKA traces; or an earlier run.
     pub path: PathBuf,
     /// By default it is detected.
     pub format: Option<Format>,
@@ -24,6 +24,9 @@ pub struct Settings {
     pub day_first: Option<bool>,
     /// The tokens that each of `hash_ids` stands for.
     pub block_tokens: Option<Tokens>,
+    /// What the later rows of a session hold. By default it is detected.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub turns: Option<Turns>,
     #[serde(default)]
     pub columns: ColumnNames,
     /// 2 replays twice as fast. A list is a sweep.
@@ -54,7 +57,16 @@ impl Settings {
     }
 }
 
-/// The names of the columns, in a file of no known format.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Turns {
+    /// The whole prompt, with its history.
+    Whole,
+    /// Only what is new in that turn.
+    Delta,
+}
+
+/// The names of columns, or paths into JSON such as `choices[0].usage.tokens`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ColumnNames {
@@ -65,4 +77,10 @@ pub struct ColumnNames {
     pub hash_ids: Option<String>,
     /// The prompt's text, in place of `input`.
     pub text: Option<String>,
+    /// When the first token came: on the clock of `time`, or since the request's arrival.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub first_token: Option<String>,
+    /// When the last token came.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_token: Option<String>,
 }

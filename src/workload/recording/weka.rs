@@ -2,12 +2,17 @@
 
 use serde_json::Value;
 
+use super::assumptions::Assumption;
 use super::cells::{CellValue, CommaMeaning};
 use super::json::{self, Object, ParsedObject, field};
-use super::{Detail, InvalidRow, KnownPrompt, ReadResult, ReadResults, Row, Settings, bytes};
+use super::named::NamedColumns;
+use super::{Detail, InvalidRow, KnownPrompt, ReadResult, ReadResults, Row, Settings};
 use crate::error::{Error, Result};
 use crate::model::{Format, Reading, TimeUnit, Tokens, mix};
 use crate::time::Nanos;
+
+/// By how much a sub-agent's first request may seem to come before its start.
+const ROUNDING: Nanos = Nanos::millis(1);
 
 /// Every trace in the folder, each starting at time 0.
 pub fn read_folder(settings: &Settings) -> Result<(Reading, ReadResults)> {
@@ -19,29 +24,18 @@ pub fn read_folder(settings: &Settings) -> Result<(Reading, ReadResults)> {
         .map(|file| file.path())
         .collect();
     files.sort();
-    let objects = |path: std::path::PathBuf| -> Box<dyn Iterator<Item = ParsedObject> + Send> {
-        let start = bytes::head(&path)
-            .and_then(|head| json::find_start(&head).ok_or_else(|| Error::file("read", &path, "it is not JSON")));
-        match start.and_then(|start| json::objects(&path, start)) {
-            Ok(objects) => Box::new(objects),
-            Err(error) => Box::new(std::iter::once(Err(ReadResult::Fatal(error)))),
-        }
-    };
     let is_weka = |(_, object): &(u64, Object)| field(object, "requests").is_some_and(Value::is_array);
-    let Some((_, first)) = files.clone().into_iter().flat_map(objects).flatten().find(is_weka) else {
-        let error = Error::file("read", &settings.path, "the folder is neither a run nor a set of WEKA traces");
+    let Some((_, first)) = files.iter().flat_map(|path| json::objects_of_file(path)).flatten().find(is_weka) else {
+        let error =
+            Error::file("read", &settings.path, "the folder is not a run, and holds neither logs nor WEKA traces");
         return Err(error.help("name one file in it"));
     };
+    NamedColumns::refuse(settings, Format::Weka)?;
     let reading = reading(settings, &first);
     let settings = settings.clone();
     let entries = files.into_iter().zip(0..).flat_map(move |(path, file)| {
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        entries(&settings, file, objects(path)).map(move |entry| match entry {
-            ReadResult::Invalid(InvalidRow { line, reason }) => {
-                ReadResult::Invalid(InvalidRow { line, reason: format!("in {name}, {reason}") })
-            }
-            other => other,
-        })
+        entries(&settings, file, json::objects_of_file(&path)).map(move |entry| entry.in_file(Some(&name)))
     });
     Ok((reading, Box::new(entries)))
 }
@@ -76,7 +70,7 @@ pub fn entries(
             let shared_ids = field(&object, "hash_id_scope").is_some_and(|scope| scope == "global");
             let scope = if shared_ids { 0 } else { session };
             let mut trace = TraceReader { line, session, scope, unit, block_tokens, entries: Vec::new() };
-            trace.agent(&object, Nanos::ZERO, None);
+            trace.agent(&object, None, None);
             trace.entries
         }
         Err(entry) => vec![entry],
@@ -114,10 +108,24 @@ impl TraceReader {
 
     /// Adds one agent's requests, and returns its last. A turn waits for the previous turn. If sub-agents started after
     /// that turn and ended before this one, it waits for the last of them instead.
-    fn agent(&mut self, agent: &Object, start: Nanos, mut previous: Option<EarlierRequest>) -> Option<EarlierRequest> {
+    fn agent(
+        &mut self,
+        agent: &Object,
+        spawned: Option<Nanos>,
+        mut previous: Option<EarlierRequest>,
+    ) -> Option<EarlierRequest> {
         let Some(requests) = field(agent, "requests").and_then(Value::as_array) else {
             self.skip("it has no list of `requests`".into());
             return previous;
+        };
+        // Older captures count a sub-agent's times from its own start, so its first is before the time of that start.
+        let first = requests.iter().find_map(|request| self.time(request.as_object()?, "t"));
+        let (start, assumed) = match spawned {
+            Some(spawned) if first.is_some_and(|first| first + ROUNDING < spawned) => {
+                (spawned, Some(Assumption::SubagentTimesFromSpawn))
+            }
+            Some(_) => (Nanos::ZERO, Some(Assumption::SubagentTimesFromTrace)),
+            None => (Nanos::ZERO, None),
         };
         let mut subagents: Vec<EarlierRequest> = Vec::new();
         for request in requests {
@@ -127,11 +135,11 @@ impl TraceReader {
                 continue;
             };
             if field(request, "requests").is_some() {
-                subagents.extend(self.agent(request, time, previous));
+                subagents.extend(self.agent(request, Some(time), previous));
                 continue;
             }
             let finished = subagents.drain(..).filter(|last| last.end <= time).max_by_key(|last| last.end);
-            match self.request(request, time, finished.or(previous)) {
+            match self.request(request, time, finished.or(previous), assumed) {
                 Ok(added) => previous = Some(added),
                 Err(reason) => self.skip(reason),
             }
@@ -144,6 +152,7 @@ impl TraceReader {
         request: &Object,
         time: Nanos,
         after: Option<EarlierRequest>,
+        assumed: Option<Assumption>,
     ) -> std::result::Result<EarlierRequest, String> {
         let tokens = |name| {
             cell(request, name)
@@ -155,15 +164,18 @@ impl TraceReader {
         let ids = cell(request, "hash_ids").and_then(CellValue::ids).unwrap_or_default();
         let id = mix(self.session, self.entries.len() as u64);
         let think_time = self.time(request, "think_time");
-        let detail = Detail {
+        let mut detail = Detail {
             prompt: KnownPrompt::Hashes { scope: self.scope, ids: ids.into(), block_tokens: self.block_tokens },
             session: Some(self.session),
             id: Some(id),
             parent: after.map(|after| after.id),
             // The recorded think time may span a sub-agent's work, which is waited for anyway.
             pause: after.zip(think_time).map(|(after, think_time)| think_time.min(time - after.end).max(Nanos::ZERO)),
+            assumed: Vec::from_iter(assumed),
             ..Detail::default()
         };
+        let duration = self.time(request, "api_time");
+        detail.set_timing(self.time(request, "ttft"), duration);
         self.entries.push(ReadResult::Row(Row {
             line: self.line,
             time,
@@ -171,6 +183,6 @@ impl TraceReader {
             output,
             detail: Some(Box::new(detail)),
         }));
-        Ok(EarlierRequest { id, end: time + self.time(request, "api_time").unwrap_or_default() })
+        Ok(EarlierRequest { id, end: time + duration.unwrap_or_default() })
     }
 }
