@@ -5,6 +5,7 @@ mod compare;
 mod doctor;
 mod engines;
 mod explain;
+mod export;
 mod generate;
 mod inspect;
 mod open;
@@ -69,6 +70,8 @@ enum Command {
     Report(report::Arguments),
     /// Serve a run's report on loopback, with its timeline one click from Perfetto
     Open(open::Arguments),
+    /// Write a run's requests and engine spans as OpenTelemetry traces, in OTLP JSON
+    Export(export::Arguments),
     /// Show the change from one run to another, and exit with 1 on a regression
     Compare(compare::Arguments),
     /// Show a live dashboard of running engines, without sending any load
@@ -120,6 +123,7 @@ fn execute(command: Command) -> Result<Done> {
         Command::Inspect(arguments) => inspect::main(&arguments),
         Command::Report(arguments) => report::main(&arguments),
         Command::Open(arguments) => open::main(arguments),
+        Command::Export(arguments) => export::main(&arguments),
         Command::Compare(arguments) => compare::main(arguments),
         Command::Watch(arguments) => watch::main(arguments),
         Command::Record(arguments) => record::main(arguments),

@@ -21,6 +21,7 @@ mod shard;
 mod shared_list;
 mod slo;
 mod span;
+mod trace_ids;
 mod unsent;
 
 pub use attention::Attention;
@@ -52,4 +53,5 @@ pub use shard::Shard;
 pub use shared_list::{ListPool, SharedList};
 pub use slo::Slo;
 pub use span::{Mark, Span, Work};
+pub use trace_ids::{TraceIds, TraceSeed};
 pub use unsent::{Unsent, UnsentPart};

@@ -16,6 +16,7 @@ use tokio_rustls::client::TlsStream;
 use super::socket::{Clock, Socket, Timestamps};
 use crate::engines::{Http, RequestEncoder, tls_config};
 use crate::error::{Error, Result};
+use crate::model::TraceSeed;
 use crate::time::{Nanos, monotonic};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -27,13 +28,15 @@ pub struct Destination {
     tls: Option<(TlsConnector, ServerName<'static>)>,
     /// The request line, and the headers that all requests have.
     head: Vec<u8>,
+    /// Set if requests carry `traceparent`.
+    trace_seed: Option<TraceSeed>,
     /// How long opening a connection takes.
     pub(super) connect_time: Nanos,
 }
 
 impl Destination {
     /// Looks the host up once, and keeps the address that answers.
-    pub fn new(http: &Http, encoder: Arc<RequestEncoder>) -> Result<Destination> {
+    pub fn new(http: &Http, encoder: Arc<RequestEncoder>, trace_seed: Option<TraceSeed>) -> Result<Destination> {
         let url = &http.address;
         let failed = |cause: &dyn std::fmt::Display| Error::engine(format!("cannot reach {url}: {cause}"));
         let addresses: Vec<SocketAddr> =
@@ -62,7 +65,7 @@ impl Destination {
             head.extend([name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat());
         }
         let connect_time = if tls.is_some() { round_trip.times(3.0) + Nanos::millis(5) } else { round_trip };
-        Ok(Destination { encoder, address, tls, head, connect_time })
+        Ok(Destination { encoder, address, tls, head, trace_seed, connect_time })
     }
 
     /// How long before it is due a request is encoded and connected. A much longer time would tie up the server's threads.
@@ -72,7 +75,8 @@ impl Destination {
 
     pub(super) fn http_request(&self, id: &str, body: &[u8]) -> Vec<u8> {
         let own_headers = format!("x-request-id: {id}\r\ncontent-length: {}\r\n\r\n", body.len());
-        [&self.head, own_headers.as_bytes(), body].concat()
+        let traceparent = self.trace_seed.map(|seed| format!("traceparent: {}\r\n", seed.ids(id).traceparent()));
+        [&self.head, traceparent.unwrap_or_default().as_bytes(), own_headers.as_bytes(), body].concat()
     }
 
     pub(super) async fn connect(&self, clock: &Rc<Clock>) -> io::Result<Connection> {

@@ -17,7 +17,9 @@ use crate::findings::steps::without_sampling;
 use crate::interrupt::Interrupt;
 use crate::journal::Journal;
 use crate::machine::{self, Gpus};
-use crate::model::{About, Caveat, FORMAT, Hardware, Manifest, Mode, Resume, Run, Shard, Status, Tokens, mix};
+use crate::model::{
+    About, Caveat, FORMAT, Hardware, Manifest, Mode, Resume, Run, Shard, Status, Tokens, TraceSeed, mix,
+};
 use crate::plan::{Load, Pass};
 use crate::replay::sampler::Sampler;
 use crate::replay::{self, EventReceiver, LoadGenerator, Target};
@@ -475,7 +477,8 @@ impl Runner {
         engine_handle::for_each(&mut handles, true, context.interrupt, |handle| {
             handle.prepare(plan, restart, mode, context)
         })?;
-        let targets: Vec<Target> = handles.iter_mut().filter_map(|handle| handle.target(plan)).collect();
+        let trace_seed = TraceSeed::of(&self.manifest);
+        let targets: Vec<Target> = handles.iter_mut().filter_map(|handle| handle.target(plan, trace_seed)).collect();
         if !targets.is_empty() {
             for handle in handles {
                 handle.record_level(pass.ordinal);

@@ -1,4 +1,4 @@
-//! A run, or one request with its neighbours, as a trace for Perfetto.
+//! A run, or one request with its neighbours, as a trace for Perfetto. `otlp` writes a run for OpenTelemetry.
 
 mod batches;
 mod calls;
@@ -8,6 +8,7 @@ mod layout;
 mod levels;
 pub mod link;
 mod operators;
+pub mod otlp;
 mod probed;
 mod requests;
 mod selection;

@@ -251,6 +251,8 @@ impl Checker<'_> {
             let reserved = ["content-length", "transfer-encoding", "connection", "x-request-id", "accept-encoding"];
             let message = "this header cannot be given here: abreast sets it";
             self.refuse_if(reserved.contains(&name.to_lowercase().as_str()), &key, message, "remove it")?;
+            let is_given_twice = request.traceparent && name.eq_ignore_ascii_case("traceparent");
+            self.refuse_if(is_given_twice, &key, message, "remove it, or request.traceparent")?;
         }
         Ok(())
     }

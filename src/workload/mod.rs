@@ -234,11 +234,19 @@ pub struct RequestOptions {
     /// Headers added to every request. Their values are never stored.
     #[serde(serialize_with = "names_only")]
     pub headers: BTreeMap<String, String>,
+    /// Give each request a W3C `traceparent` header, with the ids that `abreast export` gives its span.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub traceparent: bool,
 }
 
 impl Default for RequestOptions {
     fn default() -> Self {
-        RequestOptions { fixed_length: true, body: serde_json::Map::new(), headers: BTreeMap::new() }
+        RequestOptions {
+            fixed_length: true,
+            body: serde_json::Map::new(),
+            headers: BTreeMap::new(),
+            traceparent: false,
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use super::process::EngineHandle;
 use crate::engines::{self, HEALTH_TIMEOUT, Identity, Negotiated, RequestEncoder, Vocabulary};
 use crate::error::{Error, Exit, Result};
 use crate::interrupt::Interrupt;
-use crate::model::{Mode, Trial};
+use crate::model::{Mode, TraceSeed, Trial};
 use crate::replay::{Destination, PassRecord, Target};
 use crate::runner::context::RunContext;
 use crate::runner::level_plan::LevelPlan;
@@ -196,7 +196,7 @@ impl EngineHandle {
     }
 
     /// Where to send a pass's requests. None if the engine has dropped out.
-    pub fn target(&mut self, plan: &LevelPlan) -> Option<Target> {
+    pub fn target(&mut self, plan: &LevelPlan, trace_seed: TraceSeed) -> Option<Target> {
         let (identity, encoder) = self.identity_and_encoder(plan).filter(|_| self.failure.is_none())?;
         let record = PassRecord {
             engine: self.number as u32,
@@ -205,7 +205,8 @@ impl EngineHandle {
             ..PassRecord::default()
         };
         let workload = &plan.level.workload;
-        let destination = Destination::new(&identity.http.for_workload(workload), encoder.clone());
+        let http = identity.http.for_workload(workload);
+        let destination = Destination::new(&http, encoder.clone(), workload.request.traceparent.then_some(trace_seed));
         self.has_played = true;
         self.may_have_queue = workload.window.cooldown || workload.window.drain.is_some();
         match destination {

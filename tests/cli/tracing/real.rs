@@ -76,6 +76,13 @@ fn requests_are_followed_through_both_engines() {
     assert!(rig::count_true_lines(&summary["paths"][1], &site_packages) >= 30);
     assert!(rows(&summary["paths"][0]["calls"]).all(|call| call["line"].is_null()), "it has no source here");
     perfetto_shows_the_hand_offs(&scratch, &summary);
+    let exported = crate::otlp::assert_official_types_parse(&scratch, "trace");
+    for engine in ["llama.cpp", "vllm"] {
+        assert!(
+            exported.iter().any(|span| span["service"] == engine && span["abreast.stage"] == "forward"),
+            "{engine}"
+        );
+    }
 }
 
 /// llama.cpp has four slots for eight users, and vLLM too few blocks.
