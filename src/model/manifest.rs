@@ -5,7 +5,9 @@ use std::collections::HashMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{EngineRecord, FirstRows, Hardware, KvPool, Published, Reading, Shard, Skipped, Slo, Tokens, WallClock};
+use super::{
+    EngineRecord, FirstRows, Hardware, KvPool, Published, Reading, Shard, Skipped, Slo, Tokens, Unsent, WallClock,
+};
 use crate::text::counted;
 use crate::time::{Epoch, Nanos};
 
@@ -152,6 +154,11 @@ pub struct RecordingRecord {
     pub reading: Reading,
     pub changes: Vec<String>,
     pub skipped: Skipped,
+    /// What the file left open, in sentences.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub assumed: Vec<String>,
+    #[serde(default, skip_serializing_if = "Unsent::is_empty")]
+    pub unsent: Unsent,
     /// Stored at the end of a run, for a level whose window ended before the slice did.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub first_rows: Option<FirstRows>,

@@ -1,4 +1,4 @@
-//! A run, or one request with its neighbours, as a trace for Perfetto.
+//! A run, or one request with its neighbours, as a trace for Perfetto. `otlp` writes a run for OpenTelemetry.
 
 mod batches;
 mod calls;
@@ -7,6 +7,8 @@ mod lanes;
 mod layout;
 mod levels;
 pub mod link;
+mod operators;
+pub mod otlp;
 mod probed;
 mod requests;
 mod selection;

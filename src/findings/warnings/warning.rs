@@ -9,7 +9,9 @@ use crate::findings::fairness::{FairnessCheck, Handicap, Sharing};
 use crate::findings::overload::Overload;
 use crate::findings::path::IdProblem;
 use crate::findings::stalls::Stalls;
-use crate::model::{Caveat, FirstRows, Label, Missed, Outcome, RequestChange, RequestId, Shard, Skipped, Tokens};
+use crate::model::{
+    Caveat, FirstRows, Label, Missed, Outcome, RequestChange, RequestId, Shard, Skipped, Tokens, Unsent,
+};
 use crate::time::Nanos;
 
 /// A warning's `code` in `summary.json`.
@@ -46,10 +48,12 @@ pub enum WarningKind {
     ClockStep,
     RefusedOptions,
     SkippedRows,
+    UnsentParts,
     NoCachedTokens,
     NoMetrics,
     Replicas,
     Probes,
+    Operators,
     Shards,
 }
 
@@ -86,6 +90,7 @@ pub enum Problem {
     ShardClocksApart(Option<Nanos>),
     Uncontrolled(Caveat),
     SkippedRows(Vec<Skipped>),
+    UnsentParts(Vec<Unsent>),
     UnrepresentativeSample {
         level: u32,
         rows: FirstRows,
@@ -197,6 +202,9 @@ pub enum Problem {
     NoRequestFollowed,
     LostProbeEvents(u64),
     ProbeNotes(Vec<String>),
+    NoOperators,
+    /// How much longer a sampled step took than a plain one, at the level where that was least.
+    InflatedSamples(f64),
 }
 
 impl Warning {
@@ -217,6 +225,7 @@ impl Problem {
             Problem::OneShard(_) | Problem::MissingShards { .. } | Problem::ShardClocksApart(_) => WarningKind::Shards,
             Problem::Uncontrolled(_) => WarningKind::Uncontrolled,
             Problem::SkippedRows(_) => WarningKind::SkippedRows,
+            Problem::UnsentParts(_) => WarningKind::UnsentParts,
             Problem::UnrepresentativeSample { .. } => WarningKind::UnrepresentativeSample,
             Problem::FailedCheck(_) => WarningKind::Unfair,
             Problem::Handicap(handicap) if handicap.sharing == Sharing::NotShared => WarningKind::Unfair,
@@ -253,6 +262,7 @@ impl Problem {
             | Problem::NoRequestFollowed
             | Problem::LostProbeEvents(_)
             | Problem::ProbeNotes(_) => WarningKind::Probes,
+            Problem::NoOperators | Problem::InflatedSamples(_) => WarningKind::Operators,
         }
     }
 }

@@ -7,7 +7,8 @@ use crate::findings::roofline::Roofline;
 use crate::report::chart::{self, Axis, Bar, Bars, Chart, Colour, Group, Key, Line, Lines, PlottedValue, Point, Swatch};
 use crate::report::document::{Block, NONE, Table};
 use crate::report::wording::answers::told_gaps;
-use crate::report::wording::gaps::{class_name, part_name};
+use crate::report::wording::gaps::part_name;
+use crate::report::wording::operators::class_name;
 use crate::text::{counted, figure, percent};
 
 const MAX_CHARTS: usize = 4;

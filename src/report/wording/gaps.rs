@@ -1,5 +1,6 @@
 //! A gap in words: its size, the parts that make it, what differs between the engines there, and what to try.
 
+use super::operators::class_name;
 use crate::findings::Findings;
 use crate::findings::gaps::{Evidence, Gap, LevelTimes, Part, PartTime, ms_in};
 use crate::findings::precision::{kv_precision, precision};
@@ -89,20 +90,6 @@ pub fn part_name(part: Part) -> &'static str {
         Part::Class(class) => class_name(class),
         Part::BetweenOperators => "time between operators",
         Part::Unaccounted => "unaccounted time",
-    }
-}
-
-pub fn class_name(class: OperatorClass) -> &'static str {
-    match class {
-        OperatorClass::Matmul => "matrix products",
-        OperatorClass::Attention => "attention",
-        OperatorClass::KvCache => "KV cache writes",
-        OperatorClass::Norm => "norms",
-        OperatorClass::Elementwise => "elementwise operators",
-        OperatorClass::Embedding => "embedding lookups",
-        OperatorClass::Routing => "expert routing",
-        OperatorClass::Copy => "copies",
-        OperatorClass::Other => "other operators",
     }
 }
 

@@ -10,6 +10,7 @@ pub mod fairness;
 pub mod gaps;
 mod launches;
 pub mod names;
+pub mod operators;
 pub mod pools;
 pub mod setup;
 mod slo;
