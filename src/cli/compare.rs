@@ -7,7 +7,7 @@ use crate::error::{Exit, Result};
 use crate::findings::Findings;
 use crate::findings::compare::Conclusion;
 use crate::report::render::{markdown, terminal};
-use crate::report::screens::comparison;
+use crate::report::screens::{comparison, prediction_error};
 use crate::report::wording::comparison::ComparisonText;
 use crate::tables;
 
@@ -45,8 +45,11 @@ pub fn main(arguments: Arguments) -> Result<Done> {
     let before = Findings::of(tables::open_path(&arguments.before)?)?;
     let after = Findings::of(tables::open_path(&arguments.after)?)?;
     let compared = ComparisonText::of(&before, &after, arguments.threshold)?;
+    let has_errors = !compared.comparison.prediction_errors.is_empty();
     print(&match arguments {
         Arguments { json: true, .. } => format!("{:#}\n", serde_json::json!(compared)),
+        Arguments { markdown: true, .. } if has_errors => markdown::render(&prediction_error::document(&compared), 3),
+        _ if has_errors => terminal::render(&prediction_error::document(&compared)),
         Arguments { markdown: true, .. } => markdown::render(&comparison::for_pull_request(&compared), 3),
         _ => terminal::render(&comparison::for_terminal(&compared)),
     });

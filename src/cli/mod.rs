@@ -11,6 +11,7 @@ mod inspect;
 mod open;
 mod output;
 mod percentiles;
+mod predict;
 mod probe;
 mod record;
 mod report;
@@ -58,6 +59,8 @@ enum Command {
     Run(Box<run::Arguments>),
     /// Answer the four questions in one report: scaling, prefix reuse, the request's path and KV exhaustion
     Study(study::Arguments),
+    /// Predict another load, setting or number of replicas from one run or a timed log, without any engine
+    Predict(Box<predict::Arguments>),
     /// Follow one chat request through each engine's source: functions, threads and hand-offs
     Trace(trace::Arguments),
     /// Say where one request's time went, and why
@@ -72,7 +75,7 @@ enum Command {
     Open(open::Arguments),
     /// Write a run's requests and engine spans as OpenTelemetry traces, in OTLP JSON
     Export(export::Arguments),
-    /// Show the change from one run to another, and exit with 1 on a regression
+    /// Show the change from one run to another, and exit with 1 on a regression; or the error of a prediction
     Compare(compare::Arguments),
     /// Show a live dashboard of running engines, without sending any load
     Watch(watch::Arguments),
@@ -117,6 +120,7 @@ fn execute(command: Command) -> Result<Done> {
     match command {
         Command::Run(arguments) => run::main(*arguments),
         Command::Study(arguments) => study::main(arguments),
+        Command::Predict(arguments) => predict::main(*arguments),
         Command::Trace(arguments) => trace::main(arguments),
         Command::Explain(arguments) => explain::main(&arguments),
         Command::Probe(arguments) => probe::main(arguments),

@@ -1,5 +1,7 @@
 //! The workload that `run` and `inspect` take, with the flags that are short for its keys.
 
+use std::path::Path;
+
 use super::vllm_bench::{self, BenchFlags};
 use crate::error::{Error, Result};
 use crate::input::Override;
@@ -66,12 +68,29 @@ fn seconds_or_period(text: &str) -> std::result::Result<Period, String> {
 impl WorkloadFlags {
     pub fn load(&self) -> Result<Suite> {
         let named = self.bench.workload(self.workload.as_deref())?;
-        let mut overrides = self.overrides(named.is_none())?;
-        overrides.extend(Override::all(&self.set));
+        let overrides = self.overrides(named.is_none())?;
         match named {
             Some(named) => Suite::load(named, &overrides),
             None => Suite::built_in(DEFAULT_WORKLOAD, &overrides),
         }
+    }
+
+    pub fn names_one(&self) -> bool {
+        self.workload.is_some() || self.bench.names_dataset()
+    }
+
+    pub fn gives_lengths(&self) -> bool {
+        self.input_len.is_some() || self.output_len.is_some()
+    }
+
+    /// This file in place of a workload that the flags name.
+    pub fn load_file(&self, path: &Path) -> Result<Suite> {
+        Suite::load(&path.to_string_lossy(), &self.overrides(false)?)
+    }
+
+    /// The same for the text of a workload file.
+    pub fn load_text(&self, name: &str, text: &str) -> Result<Suite> {
+        Suite::from_text(name, text, &self.overrides(false)?)
     }
 
     fn overrides(&self, is_default_workload: bool) -> Result<Vec<Override>> {
@@ -91,6 +110,7 @@ impl WorkloadFlags {
         set("--repeats", "window.repeats", self.repeats.map(|repeats| repeats.to_string()));
         let lengths = vllm_bench::Lengths { input: self.input_len, output: self.output_len, is_default_workload };
         overrides.extend(self.bench.overrides(lengths, rate.is_some())?);
+        overrides.extend(Override::all(&self.set));
         Ok(overrides)
     }
 

@@ -12,7 +12,7 @@ use super::handicaps::BuildRules;
 use super::placeholders::{PLACEHOLDERS, placeholders};
 use crate::error::Result;
 use crate::input::Document;
-use crate::model::{Cache, Guide, KnownError, Metric, Tokens};
+use crate::model::{Simulation, Cache, Guide, KnownError, Metric, Tokens};
 use crate::probe::Probes;
 
 /// Every file in `engines/`, with its name, as the build script lists them.
@@ -35,6 +35,8 @@ pub struct Kind {
     pub request: RequestFields,
     pub tokenize: Tokenize,
     pub cache: Cache,
+    /// Without it, `abreast predict` refuses this engine.
+    pub simulation: Option<Simulation>,
     /// The sources of each fact, in order of preference.
     pub facts: BTreeMap<String, Vec<FactSource>>,
     /// The handicaps that the fairness check `build` looks for.
@@ -279,6 +281,7 @@ impl Kind {
             cache: self.cache,
             errors: self.errors.clone(),
             advice: self.advice.clone(),
+            simulation: self.simulation.clone(),
             enable_metrics: self.metrics.enable.clone(),
         }
     }

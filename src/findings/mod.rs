@@ -25,6 +25,7 @@ pub mod overload;
 pub mod pass_series;
 pub mod path;
 pub mod precision;
+pub mod prediction;
 pub mod probes;
 pub mod ranking;
 pub mod results;
@@ -156,6 +157,10 @@ impl Findings {
     }
 
     pub fn fairness(&self) -> &[fairness::FairnessCheck] {
+        // Each engine of a prediction is simulated alone, with the settings that were asked for.
+        if self.run.manifest.prediction.is_some() {
+            return &[];
+        }
         self.memo.fairness.get_or_init(|| fairness::check(&self.run, &self.prefix_reuse().unplanned))
     }
 

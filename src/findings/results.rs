@@ -15,7 +15,7 @@ use super::stalls::{self, Stalls};
 use super::stats::{self, Basis, Distribution, Estimate, NoInterval, Sample};
 use super::tokens::{EventCounts, TokenStats};
 use crate::error::Result;
-use crate::model::{CountSource, Metric, Outcome, PassRow, RequestRow, Run, Slo};
+use crate::model::{Figure, Forecast, CountSource, Metric, Outcome, PassRow, RequestRow, Run, Slo};
 use crate::time::Nanos;
 
 const NOTABLE_EDGE_ERROR: f64 = 0.05;
@@ -68,6 +68,9 @@ pub struct LevelResult {
     /// Set where an open loop showed no overload, and was too short to show one.
     #[serde(skip)]
     pub burst: Option<Burst>,
+    /// In a prediction, how far any of its figures may be off, as a logarithm.
+    #[serde(skip)]
+    pub prediction_error: f64,
     /// Set where the engine fell silent while requests were open.
     pub stalls: Option<Stalls>,
     /// Set where the engine decodes speculatively, and counts its drafts.
@@ -217,7 +220,11 @@ impl EngineLevel<'_> {
         };
         let is_open_loop = level.is_some_and(|level| level.users.is_none());
         let overload = if is_open_loop { overload::find(self) } else { None };
-        let stalls = stalls::find(self, token_stats);
+        let prediction = self.run.manifest.prediction.as_ref();
+        // A simulated engine never freezes, however long its steps are.
+        let stalls = if prediction.is_some() { None } else { stalls::find(self, token_stats) };
+        let forecast = prediction.and_then(|prediction| prediction.forecast(self.engine, self.level));
+        let predicted_throughput = forecast.and_then(|forecast| forecast.figures.get(&Figure::OutputTokensPerS));
         let with_intervals = |sample: Sample, is_growing: bool| {
             let mut distribution = sample.distribution_with(&self.run.manifest.percentiles)?;
             if is_growing {
@@ -271,7 +278,9 @@ impl EngineLevel<'_> {
             events: gaps.counts,
             requests_per_s: rate(|repeat| repeat.requests_per_s, |repeat| repeat.spread.requests_per_s),
             input_tokens_per_s: rate(|repeat| repeat.input_tokens_per_s, |repeat| repeat.spread.input_tokens_per_s),
-            output_tokens_per_s: rate(|repeat| repeat.output_tokens_per_s, |repeat| repeat.spread.output_tokens_per_s),
+            output_tokens_per_s: rate(|repeat| repeat.output_tokens_per_s, |repeat| repeat.spread.output_tokens_per_s)
+                .map(|rate| Estimate { interval: predicted_throughput.map(|it| it.interval).or(rate.interval), ..rate }),
+            prediction_error: forecast.map_or(0.0, Forecast::widest_margin),
             spread_output_tokens_per_s: mean(|repeat| repeat.spread.output_tokens_per_s).map(|mean| mean.value),
             output_tokens_basis: if from_events { Basis::Estimated } else { Basis::Measured },
             failed_output_tokens_per_s: mean(|repeat| repeat.failed_output_tokens_per_s),

@@ -356,7 +356,8 @@ fn ratio(
     let geometric_mean = |logs: &Vec<f64>| (logs.iter().sum::<f64>() / logs.len() as f64).exp();
     let in_repeats: Vec<f64> =
         by_repeat.values().filter(|logs| logs.len() == whole.len()).map(geometric_mean).collect();
-    Estimate::of_ratio(geometric_mean(&whole), &in_repeats, resolution)
+    let predicted = levels.iter().map(|(a, b)| a.prediction_error.hypot(b.prediction_error)).fold(0.0, f64::max);
+    Estimate::of_ratio(geometric_mean(&whole), &in_repeats, resolution.hypot(predicted))
 }
 
 /// A window's edges may cut the two engines' rounds of requests differently, and may fall on either side of one token

@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::Simulation;
+
 /// The part of an engine file that a run keeps, so that its findings need nothing else.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -13,6 +15,7 @@ pub struct Guide {
     pub errors: Vec<KnownError>,
     pub advice: BTreeMap<String, String>,
     pub enable_metrics: Option<String>,
+    pub simulation: Option<Simulation>,
 }
 
 impl Guide {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    EngineRecord, FirstRows, Hardware, KvPool, Published, Reading, Shard, Skipped, Slo, Tokens, Unsent, WallClock,
+    EngineRecord, FirstRows, Hardware, KvPool, Prediction, Published, Reading, Shard, Skipped, Slo, Tokens, Unsent, WallClock,
 };
 use crate::text::counted;
 use crate::time::{Epoch, Nanos};
@@ -87,6 +87,9 @@ pub struct About {
     pub start_unix_ns: Option<Nanos>,
     pub wall_clock: Option<WallClock>,
     pub merged: Option<Merged>,
+    /// Set where the run was simulated by `abreast predict`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prediction: Option<Prediction>,
     pub resumes: Vec<Resume>,
     /// What a study could not control, or left out.
     pub caveats: Vec<Caveat>,
@@ -293,6 +296,11 @@ impl About {
         let places: HashMap<usize, usize> =
             levels.iter().zip(0..).map(|((.., level), place)| (*level, place)).collect();
         move |level| places.get(&(level as usize)).copied().unwrap_or(level as usize)
+    }
+
+    /// What a simulated engine's figures are called.
+    pub fn simulated_word(&self) -> &'static str {
+        if self.prediction.is_some() { "predicted" } else { "simulated" }
     }
 
     pub fn has_simulated_engine(&self) -> bool {

@@ -11,11 +11,13 @@ mod hardware;
 mod manifest;
 mod metric;
 mod operator;
+mod prediction;
 mod prefix;
 mod recording;
 mod replicas;
 mod rows;
 mod run;
+mod scheduling;
 mod series;
 mod shard;
 mod shared_list;
@@ -40,6 +42,7 @@ pub use manifest::{
 };
 pub use metric::Metric;
 pub use operator::{Operator, OperatorClass};
+pub use prediction::{Agreement, BatchShape, Cliff, Figure, FitEvidence, FitRecord, FleetSize, FleetSizes, Forecast, Predicted, PredictedLevel, Prediction, SeenShapes, Setting, Variation, WhatIfs};
 pub use prefix::{Piece, PrefixIndex, PrefixMap, prefix_hashes, prompt_pieces, scale_to_server_count};
 pub use recording::{FirstRows, Format, MeanLengths, Reading, Skipped, TimeUnit};
 pub use replicas::{REPLICA_CHECK_READINGS, ReplicaDetector};
@@ -48,6 +51,7 @@ pub use rows::{
     RequestRow, ReuseRow, TokenEvent,
 };
 pub use run::{Run, Streams, sort_requests};
+pub use scheduling::{LargeGpu, Routing, SchedulerKind, ServerSettings, Simulation};
 pub use series::{MetricReading, MetricStore};
 pub use shard::Shard;
 pub use shared_list::{ListPool, SharedList};

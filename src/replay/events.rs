@@ -76,6 +76,11 @@ impl Health {
     }
 }
 
+pub fn request_id(engine: u32, level: u32, repeat: u32, index: i64) -> String {
+    let number = if index < 0 { format!("w{}", -1 - index) } else { index.to_string() };
+    format!("e{engine}.l{level}.r{repeat}.{number}")
+}
+
 /// A request that has become due.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

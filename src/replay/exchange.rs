@@ -9,7 +9,7 @@ use std::task::{Poll, ready};
 
 use super::connection::{Connection, is_local_resource_error};
 use super::dispatch::Release;
-use super::events::{Ended, JournalEvent, Released};
+use super::events::{request_id, Ended, JournalEvent, Released};
 use super::socket::Timestamps;
 use super::transfer::Transfer;
 use super::worker::Worker;
@@ -112,14 +112,13 @@ impl<'a> Exchange<'a> {
         let key = NEXT_KEY.fetch_add(1, Ordering::Relaxed);
         let keep_text = pass.level.workload.keep_text;
         let encoded = encoder.encode(request, &release.conversation.borrow());
-        let number = if request.index < 0 { format!("w{}", -1 - request.index) } else { request.index.to_string() };
         let released = Box::new(Released {
             key,
             engine: worker.engine,
             level: pass.ordinal,
             repeat: pass.repeat,
             index: request.index,
-            id: format!("e{}.l{}.r{}.{number}", worker.engine, pass.ordinal, pass.repeat),
+            id: request_id(worker.engine, pass.ordinal, pass.repeat, request.index),
             phase: release.phase,
             user: release.user,
             turn: request.turn,

@@ -4,7 +4,7 @@
 //! Every engine has its own threads, so that a slow one cannot delay another. Nothing here touches the disk.
 
 mod connection;
-mod dispatch;
+pub mod dispatch;
 mod driver;
 mod duplicate_series;
 mod event_queue;
@@ -20,7 +20,7 @@ mod worker;
 
 pub use connection::Destination;
 pub use event_queue::{EventReceiver, EventSender, channel};
-pub use events::{Ended, JournalEvent, MetricSeries, PassRecord, Released, Scrape};
+pub use events::{Ended, JournalEvent, MetricSeries, PassRecord, Released, Scrape, request_id};
 pub use generator::{LoadGenerator, Target};
 pub use system::{CLOCK_NAME, Timer};
 pub use worker::MAX_SPARE_CONNECTIONS;

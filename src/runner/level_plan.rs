@@ -75,7 +75,7 @@ impl LevelPlan {
     }
 
     /// None if no request falls inside the window.
-    pub(super) fn unless_empty(experiment: &str, level: Level) -> Result<Option<LevelPlan>> {
+    pub fn unless_empty(experiment: &str, level: Level) -> Result<Option<LevelPlan>> {
         if level.load.is_recorded() && level.recorded.as_ref().is_some_and(|recorded| !recorded.reading().has_times) {
             let error = Error::input("the recording has no times, so it needs an arrival process");
             return Err(error.help("add --set arrival.users=8, or --set arrival.rate=2"));
@@ -185,7 +185,7 @@ impl LevelPlan {
     }
 
     /// Appends this level to the manifest's levels.
-    pub(super) fn add_to(&self, manifest: &mut Manifest) {
+    pub fn add_to(&self, manifest: &mut Manifest) {
         let workload = &*self.level.workload;
         let resolved = serde_json::to_value(workload).unwrap_or_default();
         if manifest.workloads.last() != Some(&resolved) {

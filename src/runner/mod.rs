@@ -18,6 +18,6 @@ mod search;
 mod unanswered;
 
 pub use finish::FinishedRun;
-pub use level_plan::{LevelPlan, levels_of};
+pub use level_plan::{LevelPlan, fit_recordings, levels_of};
 pub use run::{RunOptions, Runner};
-pub use search::play_and_search;
+pub use search::{next_load, play_and_search};

@@ -68,7 +68,7 @@ fn empty_window_caveat(first: &LevelPlan, load: Load) -> Caveat {
 }
 
 /// The load to try after the highest that passed and the lowest that missed. None when the search is over.
-fn next_load(first: Load, passing: Option<f64>, failing: Option<f64>) -> Option<Load> {
+pub fn next_load(first: Load, passing: Option<f64>, failing: Option<f64>) -> Option<Load> {
     let (start, as_load): (f64, fn(f64) -> Load) = match first {
         Load::Users(users) => (users.into(), |users| Load::Users(users as u32)),
         Load::Rate(rate) => (rate, Load::Rate),

@@ -30,6 +30,7 @@ const BUILT_IN: &[(&str, &str)] = built_in![
     "depth",
     "capacity",
     "calibration",
+    "profile",
     "gpu"
 ];
 
@@ -107,7 +108,11 @@ impl Suite {
     }
 
     pub fn parse(text: &str) -> Result<Suite> {
-        Suite::read("workload", Document::built_in("workload.toml", text)?, &[])
+        Suite::from_text("workload", text, &[])
+    }
+
+    pub fn from_text(name: &str, text: &str, settings: &[Override]) -> Result<Suite> {
+        Suite::read(name, Document::built_in("workload.toml", text)?, settings)
     }
 
     fn read(name: &str, document: Document, settings: &[Override]) -> Result<Suite> {

@@ -66,10 +66,19 @@ pub fn read(path: &Path) -> Option<Weights> {
         bits: None,
         tokenizer: header.string("tokenizer.ggml.pre").map(|name| format!("the checkpoint's ({name})")),
         layers: header.number("block_count"),
+        kv_numbers_per_token: kv_numbers_per_token(&header),
         attention: header.string("general.architecture").map(|architecture| attention(&header, architecture)),
         experts: Experts::new(header.number("expert_used_count"), header.number("expert_count")),
         sizes,
     })
+}
+
+/// None where the layers have different numbers of heads, which the file gives as a list.
+fn kv_numbers_per_token(header: &Header) -> Option<u64> {
+    let usual_length = || header.number("embedding_length")?.checked_div(header.number("attention.head_count")?);
+    let length = |key: &str| header.number(key).or_else(usual_length);
+    let per_head = length("attention.key_length")?.checked_add(length("attention.value_length")?)?;
+    per_head.checked_mul(header.number("attention.head_count_kv")?)?.checked_mul(header.number("block_count")?)
 }
 
 fn file_type(number: u64) -> String {

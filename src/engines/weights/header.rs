@@ -14,6 +14,8 @@ pub struct Weights {
     pub bits: Option<u64>,
     pub tokenizer: Option<String>,
     pub layers: Option<u64>,
+    /// In the KV cache, keys and values of all layers together.
+    pub kv_numbers_per_token: Option<u64>,
     pub attention: Option<Attention>,
     pub experts: Option<Experts>,
     pub sizes: Option<Sizes>,

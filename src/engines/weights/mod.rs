@@ -17,7 +17,7 @@ use crate::model::Attention;
 pub fn add_facts(checkpoint: &Path, facts: &mut BTreeMap<String, String>) {
     let Some(path) = locate(checkpoint) else { return };
     let weights = if path.is_dir() { Some(safetensors::read(&path)) } else { gguf::read(&path) };
-    let Weights { precision, bits, tokenizer, attention, experts, sizes, .. } = weights.unwrap_or_default();
+    let Weights { precision, bits, tokenizer, attention, experts, sizes, kv_numbers_per_token, .. } = weights.unwrap_or_default();
     let parameters = sizes.map(|sizes| sizes.parameters).filter(|parameters| *parameters > 0);
     // Behind a tunnel, the engine's path may name another model on this machine.
     let stated = facts.get("parameters").and_then(|stated| stated.parse::<u64>().ok());
@@ -34,6 +34,7 @@ pub fn add_facts(checkpoint: &Path, facts: &mut BTreeMap<String, String>) {
         ("parameters", number(parameters)),
         ("active_parameters", number(active.map(|active| active.parameters))),
         ("active_weight_bytes", number(active.filter(|_| precision.is_some()).map(|active| active.bytes))),
+        ("kv_numbers_per_token", number(kv_numbers_per_token)),
         ("precision", precision),
         ("weight_bits", number(bits)),
         ("tokenizer", tokenizer),

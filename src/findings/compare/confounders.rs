@@ -40,14 +40,17 @@ pub fn find(
     let hidden: BTreeSet<String> =
         variables.filter(|(_, value)| *value == HIDDEN).map(|(name, _)| name.clone()).collect();
     let reuses_salt = before.salt == after.salt && before.epoch != after.epoch;
+    let is_predicted = before.prediction.is_some() || after.prediction.is_some();
+    // A prediction from a recording knows neither its machine nor its model.
+    let lacks_machine = is_predicted && [before, after].iter().any(|run| run.hardware.system.is_empty());
     let candidates = [
         (sent_different_requests(before, after, levels), Confounder::Requests),
-        (any(|old, new| old.model != new.model), Confounder::Model),
-        (machine(before) != machine(after), Confounder::Hardware),
-        (schedule(before) != schedule(after), Confounder::Schedule),
-        (any(|old, new| old.simulated != new.simulated), Confounder::OnlyOneSimulated),
-        (!hidden.is_empty(), Confounder::HiddenVariables(hidden)),
-        (reuses_salt && any(|_, new| new.launches.is_empty()), Confounder::SameSalt),
+        (any(|old, new| old.model != new.model) && !lacks_machine, Confounder::Model),
+        (machine(before) != machine(after) && !lacks_machine, Confounder::Hardware),
+        (!is_predicted && schedule(before) != schedule(after), Confounder::Schedule),
+        (!is_predicted && any(|old, new| old.simulated != new.simulated), Confounder::OnlyOneSimulated),
+        (!is_predicted && !hidden.is_empty(), Confounder::HiddenVariables(hidden)),
+        (!is_predicted && reuses_salt && any(|_, new| new.launches.is_empty()), Confounder::SameSalt),
     ];
     candidates.into_iter().filter(|(holds, _)| *holds).map(|(_, confounder)| confounder).collect()
 }

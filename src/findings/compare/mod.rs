@@ -18,11 +18,13 @@ use self::matching::Matching;
 use super::Findings;
 use super::engine_level::EngineLevel;
 use super::gaps::{self, Gap};
+use super::prediction::{self, PredictionError};
 use super::sections::Sections;
 use super::warnings::{Warning, WarningKind};
 use crate::model::{LevelRole, Status};
 
-const CARRIED_OVER: [WarningKind; 14] = [
+const CARRIED_OVER: [WarningKind; 15] = [
+    WarningKind::Predicted,
     WarningKind::RateLimited,
     WarningKind::SpeculationOnRandomWords,
     WarningKind::ShortWindow,
@@ -51,6 +53,8 @@ pub struct Comparison {
     pub results: Vec<LevelChanges>,
     pub unmatched: Vec<Unmatched>,
     pub gaps: Vec<RunGap>,
+    /// Empty unless one run is a prediction and the other a measurement.
+    pub prediction_errors: Vec<PredictionError>,
     #[serde(skip)]
     pub confounders: Vec<Confounder>,
     /// A figure is worse by an interval that comes from the quarters of a window, and not from repeats.
@@ -84,6 +88,8 @@ pub enum Obstacle {
     LessWork,
     /// A host refused requests with HTTP 429, so a level shows that limit.
     RateLimited,
+    /// A prediction shows no change in an engine.
+    Predicted,
 }
 
 /// One engine at one level, in both runs.
@@ -170,7 +176,17 @@ impl Comparison {
         };
         let is_worse_without_repeats =
             results.iter().zip(&pairs).any(|(result, pair)| is_worse_by_interval(result) && lacks_repeats(pair));
+        let is_predicted = old.prediction.is_some() || new.prediction.is_some();
+        let errors_of = |(a, b): &(MeasuredLevel, MeasuredLevel)| {
+            let (prediction, predicted, measured) = match (&old.prediction, &new.prediction) {
+                (Some(prediction), None) => (prediction, a.result, b.result),
+                (None, Some(prediction)) => (prediction, b.result, a.result),
+                _ => return None,
+            };
+            Some(prediction::errors(prediction.forecast(&predicted.engine, predicted.level)?, measured))
+        };
         let obstacles = [
+            (Obstacle::Predicted, is_predicted),
             (Obstacle::Unmatched, !unmatched.is_empty()),
             (Obstacle::DifferentRequests, confounders.contains(&Confounder::Requests)),
             (Obstacle::PartialRun, old.status == Status::Partial || new.status == Status::Partial),
@@ -182,7 +198,7 @@ impl Comparison {
             ),
         ];
         let obstacles: Vec<Obstacle> = obstacles.iter().filter(|(_, holds)| *holds).map(|(which, _)| *which).collect();
-        let regression = has_lost_level || results.iter().any(LevelChanges::is_worse);
+        let regression = !is_predicted && (has_lost_level || results.iter().any(LevelChanges::is_worse));
         let is_open = results.iter().flat_map(|pair| &pair.changes).any(|change| change.may_be_worse);
         let conclusion = if regression {
             Conclusion::Regression
@@ -199,6 +215,7 @@ impl Comparison {
             regression,
             obstacles,
             gaps: results.iter().filter_map(|pair| RunGap::of(pair, [before, after])).collect(),
+            prediction_errors: pairs.iter().filter_map(errors_of).flatten().collect(),
             results,
             unmatched,
             confounders,

@@ -14,7 +14,9 @@ pub fn find(manifest: &Manifest, fairness: &[FairnessCheck]) -> Vec<Warning> {
     let mut problems = Vec::new();
     let simulated = manifest.engines.iter().filter(|engine| engine.simulated);
     let engines: Vec<String> = simulated.map(|engine| engine.name.clone()).collect();
-    if !engines.is_empty() {
+    if manifest.prediction.is_some() {
+        problems.push(Problem::Predicted);
+    } else if !engines.is_empty() {
         problems.push(Problem::Simulated { engines });
     }
     if manifest.status == Status::Partial {

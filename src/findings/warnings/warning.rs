@@ -19,6 +19,7 @@ use crate::time::Nanos;
 #[serde(rename_all = "snake_case")]
 pub enum WarningKind {
     Simulated,
+    Predicted,
     Partial,
     EngineDied,
     LostEvents,
@@ -77,6 +78,8 @@ pub struct Affected {
 #[derive(Clone, Debug)]
 pub enum Problem {
     // The whole run.
+    /// The run is a prediction. Its doubts are in its manifest.
+    Predicted,
     Simulated {
         engines: Vec<String>,
     },
@@ -220,6 +223,7 @@ impl Warning {
 impl Problem {
     pub fn kind(&self) -> WarningKind {
         match self {
+            Problem::Predicted => WarningKind::Predicted,
             Problem::Simulated { .. } => WarningKind::Simulated,
             Problem::Partial => WarningKind::Partial,
             Problem::OneShard(_) | Problem::MissingShards { .. } | Problem::ShardClocksApart(_) => WarningKind::Shards,

@@ -127,6 +127,7 @@ fn inconclusive(comparison: &Comparison) -> String {
         vec![format!("a regression of more than {} cannot be ruled out.", percent(comparison.threshold))];
     for obstacle in &comparison.obstacles {
         let sentence = match obstacle {
+            Obstacle::Predicted => "A prediction shows no change in an engine.",
             Obstacle::Unmatched => "The runs did not measure the same engines and levels.",
             Obstacle::DifferentRequests => "The runs sent different requests.",
             Obstacle::PartialRun => "A run stopped early.",

@@ -4,6 +4,7 @@ pub mod comparison;
 pub mod explanation;
 pub mod inspect;
 mod path;
+pub mod prediction_error;
 mod results;
 pub mod run;
 mod trace;

@@ -35,6 +35,9 @@ const VERDICT_OF_A_RUN: [Question; 5] =
 const OTHER_QUESTIONS_OF_A_RUN: [Question; 6] =
     [Question::Cost, Question::Speculation, Question::Greedy, Question::Reuse, Question::Exhaustion, Question::Depth];
 
+const QUESTIONS_OF_A_PREDICTION: [Question; 6] =
+    [Question::Prediction, Question::WhatIf, Question::Cliff, Question::Replicas, Question::Capacity, Question::Cost];
+
 const MAX_NAMED_ENGINES: usize = 4;
 
 const UNFAIR: &str = "This contest is unfair, for the reasons in the warnings below.";
@@ -52,6 +55,10 @@ pub fn document(findings: &Findings) -> Document {
 
 fn figures_and_answers(findings: &Findings) -> Vec<Section> {
     let manifest = &findings.run.manifest;
+    if manifest.prediction.is_some() {
+        let has_tables = |question| question != Question::Capacity;
+        return QUESTIONS_OF_A_PREDICTION.into_iter().filter_map(|question| answered(question, findings, has_tables(question))).collect();
+    }
     let is_study = manifest.role(0) == LevelRole::Calibration
         && findings.results().iter().any(|result| manifest.role(result.level) != LevelRole::Calibration);
     let unfair = unfairness(findings.fairness(), manifest).map(|_| Block::Text(UNFAIR.into()));
@@ -112,6 +119,7 @@ fn title(manifest: &Manifest) -> String {
         all => listed(all.iter().map(|engine| &engine.name)),
     };
     let mode = match manifest.mode {
+        _ if manifest.prediction.is_some() => ", predicted",
         _ if manifest.engines.len() < 2 => "",
         Mode::Together => ", at the same time",
         Mode::Alternate => ", in turn",

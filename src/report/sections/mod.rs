@@ -11,6 +11,7 @@ mod load;
 mod local_paths;
 pub mod method;
 pub mod notes;
+mod prediction;
 mod readings;
 mod repeat;
 mod requests;
@@ -20,6 +21,7 @@ pub mod stages;
 pub mod tables;
 
 use self::input::ReportInput;
+pub use self::repeat::workload::file as workload_file;
 use super::document::{Block, Document, EngineKey, Section};
 use super::wording::answers::Question;
 use super::wording::terms::TERMS;
@@ -46,7 +48,7 @@ pub fn report(findings: &Findings) -> Document {
         title: format!("{names}: {}", run.manifest.title),
         byline: byline(run),
         engines: engines.iter().map(|engine| engine_key(source, engine)).collect(),
-        conclusion: Question::Choice.answer(findings).filter(|_| !run.is_trace()),
+        conclusion: Question::Choice.answer(findings).filter(|_| !run.is_trace() && run.manifest.prediction.is_none()),
         sections: sections(source),
         terms: TERMS,
     }
@@ -54,7 +56,7 @@ pub fn report(findings: &Findings) -> Document {
 
 fn engine_key(source: ReportInput, engine: &EngineRecord) -> EngineKey {
     let version = engine.facts.get("version").map(String::as_str);
-    let parts = [version, engine.model.rsplit('/').next(), engine.simulated.then_some("simulated")];
+    let parts = [version, engine.model.rsplit('/').next(), engine.simulated.then_some(source.run.manifest.simulated_word())];
     let parts: Vec<&str> = parts.into_iter().flatten().filter(|part| !part.is_empty()).collect();
     EngineKey { name: engine.name.clone(), colour: source.colour(&engine.name), about: parts.join(" · ") }
 }
@@ -77,6 +79,10 @@ fn sections(source: ReportInput) -> Vec<Section> {
     path.blocks.extend(requests::not_probed(source));
     let mut sections = vec![
         plain("warnings", "Warnings", "Before you quote these figures", notes::warnings(findings)),
+        asked("prediction", "Prediction", Question::Prediction, Vec::new()),
+        asked("what-if", "What if", Question::WhatIf, prediction::what_if(source)),
+        asked("cliff", "KV cliff", Question::Cliff, prediction::cliff(source)),
+        asked("replicas", "Replicas", Question::Replicas, prediction::replicas(source)),
         asked("speed", "Speed", Question::Scaling, load::blocks(source)),
         asked("gap", "Why", Question::Gap, gaps::blocks(source)),
         asked("bound", "Roofline", Question::Bound, gaps::rooflines(source)),
@@ -93,9 +99,14 @@ fn sections(source: ReportInput) -> Vec<Section> {
         plain("latency", "Latency", "How are the latencies distributed?", latency::blocks(source)),
         plain("slowest", "Slowest", "Why were the slowest requests slow?", requests::slowest(source)),
         plain("diagnoses", "What to try", "What held the engines back?", Vec::from_iter(notes::diagnoses(findings))),
-        plain("method", "Method", "How this was measured", method::blocks(findings)),
-        plain("repeat", "Repeat", "Repeat this run", repeat::blocks(findings)),
     ];
+    if source.run.manifest.prediction.is_some() {
+        sections.retain(|section| section.id != "path");
+        sections.push(plain("method", "Method", "How this was predicted", prediction::method(source)));
+    } else {
+        sections.push(plain("method", "Method", "How this was measured", method::blocks(findings)));
+        sections.push(plain("repeat", "Repeat", "Repeat this run", repeat::blocks(findings)));
+    }
     let fits = |section: &Section| !source.run.is_trace() || SECTIONS_OF_A_TRACE.contains(&section.id);
     sections.retain(|section| fits(section) && !section.is_empty());
     sections
@@ -111,12 +122,12 @@ fn byline(run: &Run) -> Vec<String> {
         Mode::Alternate => "engines ran in turn",
     };
     let parts = [
-        manifest.has_simulated_engine().then(|| "simulated".to_owned()),
+        manifest.has_simulated_engine().then(|| manifest.simulated_word().to_owned()),
         (manifest.status == Status::Partial).then(|| "stopped early".to_owned()),
         date.map(|date| date.strftime("%-d %B %Y").to_string()),
         // This machine says nothing about an engine that runs on another.
         device.filter(|_| manifest.engines.iter().all(|engine| engine.is_local)),
-        (manifest.engines.len() > 1).then(|| mode.to_owned()),
+        (manifest.engines.len() > 1 && manifest.prediction.is_none()).then(|| mode.to_owned()),
     ];
     parts.into_iter().flatten().collect()
 }

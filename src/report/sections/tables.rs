@@ -34,7 +34,10 @@ pub fn of(question: Question, findings: &Findings) -> Vec<Table> {
         Question::Ranking => findings.ranking().iter().map(|found| ranking(run, found)).collect(),
         Question::Capacity => vec![capacity(run, findings)],
         Question::Cost => vec![super::cost::table(findings)],
-        Question::Choice => Vec::new(),
+        Question::Prediction => vec![super::prediction::levels_table(findings)],
+        Question::WhatIf => vec![super::prediction::what_if_table(findings)],
+        Question::Replicas => vec![super::prediction::replicas_table(findings)],
+        Question::Cliff | Question::Choice => Vec::new(),
     };
     tables.into_iter().filter(|table| !table.rows.is_empty()).collect()
 }

@@ -252,7 +252,8 @@ fn unequal_work(slower: &Side, faster: &Side) -> Vec<String> {
 
 fn caveats(gap: &Gap, slower: &Side, faster: &Side) -> Vec<String> {
     let mut caveats = Vec::new();
-    if !gap.confirmed {
+    let is_predicted = slower.findings.run.manifest.prediction.is_some();
+    if !gap.confirmed && !is_predicted {
         caveats.push(match slower.times.has_repeats && faster.times.has_repeats {
             true => "The repeats differ too much to confirm the size of this gap.".into(),
             false => "Fewer than three repeats cannot tell a gap from a change in the machine's speed.".into(),
@@ -276,7 +277,7 @@ fn caveats(gap: &Gap, slower: &Side, faster: &Side) -> Vec<String> {
     }
     let can_time_operators = [slower, faster].iter().all(|side| side.engine.guide.advice.contains_key("slow_matmul"));
     let is_in_the_model = gap.parts.first().is_some_and(|part| part.name.is_forward_pass());
-    if gap.evidence < Evidence::Operators && is_in_the_model && can_time_operators && !has_operators(slower) {
+    if gap.evidence < Evidence::Operators && is_in_the_model && can_time_operators && !is_predicted && !has_operators(slower) {
         caveats.push("--operators splits the model's time by operator.".into());
     }
     caveats

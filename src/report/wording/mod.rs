@@ -12,6 +12,7 @@ mod launches;
 pub mod names;
 pub mod operators;
 pub mod pools;
+pub mod prediction;
 pub mod setup;
 mod slo;
 pub mod terms;

@@ -8,7 +8,7 @@ use super::fairness;
 use super::names::at_levels;
 use crate::findings::path::{IdProblem, PathPoint};
 use crate::findings::warnings::{Affected, Problem, Warning, WarningKind};
-use crate::model::{EngineRecord, FirstRows, Manifest, Outcome, RequestChange, Skipped, Unsent};
+use crate::model::{Caveat, EngineRecord, FirstRows, Manifest, Outcome, RequestChange, Skipped, Unsent};
 use crate::text::{clipped, count, counted, figure, listed, percent};
 use crate::time::Nanos;
 
@@ -57,6 +57,11 @@ pub fn describe(warnings: &[Warning], manifest: &Manifest) -> Vec<WarningText> {
                 texts.push(text);
             }
         }
+        if let (Problem::Predicted, Some(prediction)) = (&warning.problem, &manifest.prediction) {
+            for Caveat { message, remedy } in super::prediction::doubts(prediction, manifest) {
+                texts.push(WarningText { code: WarningKind::Predicted, engine: None, levels: Vec::new(), message, remedy });
+            }
+        }
     }
     texts
 }
@@ -71,6 +76,7 @@ fn messages(warning: &Warning, manifest: &Manifest) -> Vec<String> {
     let at =
         |level: &u32| if warning.levels.len() > 1 { format!("at {}, ", manifest.label(*level)) } else { String::new() };
     let message = match &warning.problem {
+        Problem::Predicted => "every figure here is predicted, and none was measured".into(),
         Problem::Simulated { engines } => format!("the figures of {} are simulated", listed(engines)),
         Problem::Partial => {
             let why = manifest.notes.last().map_or("it was killed, or is still going", String::as_str);
@@ -316,6 +322,7 @@ fn remedy(problem: &Problem, engine: Option<&EngineRecord>) -> String {
     let guide = engine.map(|engine| &engine.guide);
     let advice = |key: &str| guide?.advice.get(key).map(String::as_str);
     let remedy = match problem {
+        Problem::Predicted => "measure the load that decides, and `abreast compare` then gives the error",
         Problem::Simulated { .. } => "measure a real engine before drawing conclusions",
         Problem::Partial => "the figures that it has are valid; run it again for the rest",
         Problem::OneShard(_) => "`abreast report` merges the shards' folders",

@@ -4,7 +4,7 @@ mod command;
 mod launch_commands;
 mod lineup;
 mod toml_text;
-mod workload;
+pub mod workload;
 
 use serde_json::{Value, json};
 
@@ -33,7 +33,7 @@ pub fn blocks(findings: &Findings) -> Vec<Block> {
             let name = file_name(&manifest.title);
             let has_probes = manifest.engines.iter().any(|engine| engine.probes.is_some());
             let command = command::of_workload(manifest, &name, has_probes);
-            shown.push((name, workload::file(&manifest.workloads, paths)));
+            shown.push((name, workload::file(&manifest.workloads, |path| paths.name(path))));
             (command, None)
         }
     };
@@ -117,7 +117,7 @@ fn experiments(findings: &Findings, paths: &mut LocalPaths) -> Block {
         let file = file_name(name);
         let command = shell_line(&command::of_workload(manifest, &file, has_probes));
         let text =
-            format!("# {}\n{}", crate::text::printable(&command), workload::file(&Vec::from_iter(workloads), paths));
+            format!("# {}\n{}", crate::text::printable(&command), workload::file(&Vec::from_iter(workloads), |path| paths.name(path)));
         blocks.extend([Block::Heading(file), Block::Verbatim(text)]);
     }
     Block::folded("The workloads as they were sent", blocks)

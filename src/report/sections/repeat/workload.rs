@@ -3,7 +3,6 @@
 use serde_json::{Value, json};
 
 use super::toml_text::{self, Keys};
-use crate::report::sections::local_paths::LocalPaths;
 use crate::workload::{Arrival, Conversation, Workload, recording};
 
 /// The keys whose values are files.
@@ -12,11 +11,11 @@ const PATH_KEYS: [&str; 2] = ["/recording/path", "/prompts/corpus"];
 /// Tables that change a workload by being there, even with no key.
 const OPTIONAL_TABLES: [&str; 3] = ["arrival", "conversation", "recording"];
 
-/// Several workloads become the cases of one file.
-pub fn file(workloads: &[Value], paths: &mut LocalPaths) -> String {
+/// Several workloads become the cases of one file. `rename` gives what it has in place of each path.
+pub fn file(workloads: &[Value], mut rename: impl FnMut(&str) -> String) -> String {
     let mut cases: Vec<Keys> = Vec::new();
     for workload in workloads {
-        let keys = given_keys(workload.clone(), paths);
+        let keys = given_keys(workload.clone(), &mut rename);
         if !cases.contains(&keys) {
             cases.push(keys);
         }
@@ -31,10 +30,10 @@ pub fn file(workloads: &[Value], paths: &mut LocalPaths) -> String {
 }
 
 /// Those that differ from the defaults.
-fn given_keys(mut workload: Value, paths: &mut LocalPaths) -> Keys {
+fn given_keys(mut workload: Value, mut rename: impl FnMut(&str) -> String) -> Keys {
     for key in PATH_KEYS {
         if let Some(Value::String(path)) = workload.pointer_mut(key) {
-            *path = paths.name(path);
+            *path = rename(path);
         }
     }
     let Value::Object(mut keys) = workload else { return Keys::new() };
@@ -69,7 +68,7 @@ mod tests {
     fn every_built_in_workload_is_read_back_as_it_was() {
         for name in built_in_names() {
             let original = resolved(Suite::built_in(name, &[]).unwrap());
-            let text = file(&original, &mut LocalPaths::new("./"));
+            let text = file(&original, str::to_owned);
             assert_eq!(resolved(Suite::parse(&text).unwrap()), original, "{name}:\n{text}");
         }
     }

@@ -13,7 +13,7 @@ use crate::report::wording::names::shortfall;
 use crate::text::{counted, figure, listed, percent};
 
 pub fn write(writer: &mut AnswerWriter) {
-    if writer.engines().count() < 2 {
+    if writer.engines().count() < 2 || writer.run.manifest.prediction.is_some() {
         return;
     }
     if !writer.is_beside_warnings {

@@ -7,6 +7,7 @@ mod crossings;
 mod exhaustion;
 mod extras;
 mod gaps;
+mod prediction;
 mod ranking;
 mod reuse;
 mod speculation;
@@ -16,6 +17,7 @@ mod writer;
 use serde::Serialize;
 
 pub use self::gaps::told as told_gaps;
+pub use self::prediction::replica_interval;
 pub use self::ranking::winning_commands;
 use self::writer::AnswerWriter;
 use crate::findings::Findings;
@@ -24,6 +26,10 @@ use crate::report::document::Answer;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Question {
+    Prediction,
+    WhatIf,
+    Cliff,
+    Replicas,
     Scaling,
     Gap,
     Bound,
@@ -41,7 +47,11 @@ pub enum Question {
 }
 
 impl Question {
-    pub const ALL: [Question; 14] = [
+    pub const ALL: [Question; 18] = [
+        Question::Prediction,
+        Question::WhatIf,
+        Question::Cliff,
+        Question::Replicas,
         Question::Scaling,
         Question::Gap,
         Question::Bound,
@@ -70,6 +80,10 @@ impl Question {
 
     fn write(self, findings: &Findings, is_beside_warnings: bool) -> Option<Answer> {
         let write = match self {
+            Question::Prediction => prediction::figures,
+            Question::WhatIf => prediction::what_if,
+            Question::Cliff => prediction::cliff,
+            Question::Replicas => prediction::replicas,
             Question::Scaling => speed::scaling,
             Question::Gap => gaps::why,
             Question::Bound => gaps::bounds,
@@ -100,6 +114,10 @@ impl Question {
             Question::Scaling if !is_contest => "How fast is it?",
             Question::Reuse if !is_contest => "How much of a prompt is reused?",
             Question::Scaling => "How far does one engine pull ahead as the load grows?",
+            Question::Prediction => "What is predicted?",
+            Question::WhatIf => "What if the load or a setting changes?",
+            Question::Cliff => "Where is the KV cliff?",
+            Question::Replicas => "How many replicas does it need?",
             Question::Gap => "Why is one slower?",
             Question::Bound => "Does memory, arithmetic or the server set the speed?",
             Question::Speculation => "How much does speculation gain in a step?",

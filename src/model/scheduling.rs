@@ -1,0 +1,101 @@
+//! How an engine schedules its requests: what its engine file says, and the settings of one simulated server.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{KvPool, Tokens};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum SchedulerKind {
+    /// As in vLLM: a token budget for each step, chunked prefill, a prefix cache of blocks, and preemption.
+    TokenBudget,
+    /// As in llama.cpp: a slot for each request, chosen by its prompt, with a host cache behind the slots.
+    Slots,
+}
+
+/// The scheduler that `predict` simulates for an engine, and what the engine uses for a setting that is not given.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Simulation {
+    pub scheduler: SchedulerKind,
+    pub slots: u32,
+    pub batch_tokens: Tokens,
+    /// The most tokens in one forward pass, if a step can have several.
+    pub micro_batch_tokens: Option<Tokens>,
+    /// The KV cache is given out in multiples of this: a block, or a slot's share.
+    pub block_tokens: Tokens,
+    #[serde(default)]
+    pub host_cache_mib: u32,
+    /// Other defaults on a GPU with much memory.
+    pub large_gpu: Option<LargeGpu>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct LargeGpu {
+    pub from_gib: u64,
+    /// Not for a GPU whose name contains this.
+    pub except: String,
+    pub slots: u32,
+    pub batch_tokens: Tokens,
+}
+
+/// Of each replica, but for the last two.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ServerSettings {
+    pub scheduler: SchedulerKind,
+    pub slots: u32,
+    pub batch_tokens: Tokens,
+    pub micro_batch_tokens: Option<Tokens>,
+    pub kv_tokens: u64,
+    pub block_tokens: Tokens,
+    pub kv_pool: KvPool,
+    pub prefix_caching: bool,
+    pub host_cache_tokens: u64,
+    pub replicas: u32,
+    pub routing: Routing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Routing {
+    RoundRobin,
+    /// To the replica with the fewest open requests.
+    LeastLoaded,
+    /// To the replica that has the most of the prompt cached, unless it is much busier than the least loaded.
+    PrefixAffine,
+}
+
+impl Routing {
+    pub const ALL: [Routing; 3] = [Routing::RoundRobin, Routing::LeastLoaded, Routing::PrefixAffine];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Routing::RoundRobin => "round-robin",
+            Routing::LeastLoaded => "least-loaded",
+            Routing::PrefixAffine => "prefix-affine",
+        }
+    }
+}
+
+impl ServerSettings {
+    /// The longest request, prompt and answer together.
+    pub fn context_tokens(&self) -> Tokens {
+        let block = u64::from(self.block_tokens);
+        let tokens = match (self.scheduler, self.kv_pool) {
+            (SchedulerKind::TokenBudget, _) => self.kv_tokens / block * block,
+            (SchedulerKind::Slots, KvPool::Unified) => self.kv_tokens.next_multiple_of(block),
+            (SchedulerKind::Slots, KvPool::Split) => {
+                (self.kv_tokens.next_multiple_of(block) / u64::from(self.slots)).max(1).next_multiple_of(block)
+            }
+        };
+        tokens.try_into().unwrap_or(Tokens::MAX)
+    }
+
+    /// What the KV cache holds after the engine's rounding.
+    pub fn pool_tokens(&self) -> u64 {
+        let is_split = (self.scheduler, self.kv_pool) == (SchedulerKind::Slots, KvPool::Split);
+        u64::from(self.context_tokens()) * u64::from(if is_split { self.slots } else { 1 })
+    }
+}

@@ -1,0 +1,120 @@
+//! Plays a source's requests through the simulated scheduler, on a clock that is set to each measured token time. The
+//! work between two measured tokens of a request is then known, and the time between them is a timing of that work.
+
+use super::timings::Timings;
+use crate::findings::stats::median_by;
+use crate::model::{BatchShape, Tokens};
+use crate::predict::source::{Observed, SourcePass};
+use crate::simulator::costs::{Costs, PROMPT_TOKEN, REQUEST, TERMS, Terms, add_terms};
+use crate::simulator::{Fleet, Observer, Step};
+use crate::time::Nanos;
+
+struct Follower<'a> {
+    requests: &'a [Observed],
+    costs: &'a Costs,
+    /// The least number of a request's tokens in one timing.
+    stride: Tokens,
+    /// All work so far, of each replica.
+    work: Vec<Terms>,
+    /// When each replica's latest step ended.
+    step_ends: Vec<Nanos>,
+    progress: Vec<Progress>,
+    /// The measured tokens that have not been reached.
+    times_left: usize,
+    timings: &'a mut Timings,
+}
+
+#[derive(Clone, Default)]
+struct Progress {
+    tokens: Tokens,
+    /// The next of the request's measured tokens.
+    next_time: usize,
+    /// Where its present timing began.
+    since: Option<Box<Start>>,
+}
+
+#[derive(Clone)]
+struct Start {
+    time: Nanos,
+    work: Terms,
+    tokens: Tokens,
+}
+
+/// `costs` time the steps that yield no measured token.
+pub fn follow(pass: &SourcePass, fleet: &mut Fleet, costs: &Costs, stride: Tokens, timings: &mut Timings) {
+    for request in &pass.requests {
+        fleet.submit(intake_time(request, costs), request.job.clone());
+    }
+    let replicas = pass.settings.replicas as usize;
+    let mut follower = Follower {
+        requests: &pass.requests,
+        costs,
+        stride,
+        work: vec![[0.0; TERMS]; replicas],
+        step_ends: vec![Nanos(i64::MIN); replicas],
+        progress: vec![Progress::default(); pass.requests.len()],
+        times_left: pass.requests.iter().map(|request| request.token_times.len()).sum(),
+        timings,
+    };
+    while fleet.next_time() < Nanos::NEVER {
+        fleet.advance(&mut follower);
+    }
+}
+
+/// Where the engine reported the start of a prefill, the request is held back until the step before that one is under
+/// way. Otherwise a request that came near the end of a step might be put in the wrong one.
+fn intake_time(request: &Observed, costs: &Costs) -> Nanos {
+    let arrived = request.arrival + costs.request_overhead(request.job.input);
+    let half_a_step = Nanos::from_secs(costs.whole_step_seconds(1) / 2.0);
+    request.began.map_or(arrived, |began| arrived.max(began - half_a_step).min(began.max(request.arrival)))
+}
+
+impl Observer for Follower<'_> {
+    fn took(&mut self, replica: usize, now: Nanos, job: u32) {
+        let request = &self.requests[job as usize];
+        let mut start = Start { time: now, work: self.work[replica], tokens: 0 };
+        let was_idle = now > self.step_ends[replica];
+        if was_idle || request.began.is_none() {
+            start.time = request.arrival + (now - intake_time(request, self.costs));
+            start.work[REQUEST] -= 1.0;
+            start.work[PROMPT_TOKEN] -= f64::from(request.job.input);
+        }
+        self.progress[job as usize].since = Some(Box::new(start));
+    }
+
+    fn step(&mut self, replica: usize, start: Nanos, step: &Step) -> Nanos {
+        add_terms(&step.work, &mut self.work[replica]);
+        if self.times_left > 0 && !step.batch.is_empty() {
+            self.timings.saw(BatchShape::of(step));
+        }
+        let mut measured = Vec::new();
+        for seat in step.batch.iter().filter(|seat| seat.yields_token) {
+            measured.extend(self.reach_next_token(replica, seat.job as usize));
+        }
+        let end = median_by(measured, Nanos::cmp).unwrap_or_else(|| start + self.costs.step(&step.work));
+        self.step_ends[replica] = end.max(start + Nanos(1));
+        self.step_ends[replica]
+    }
+}
+
+impl Follower<'_> {
+    /// Returns the token's time, if it was measured.
+    fn reach_next_token(&mut self, replica: usize, job: usize) -> Option<Nanos> {
+        let (request, progress) = (&self.requests[job], &mut self.progress[job]);
+        progress.tokens += 1;
+        let (_, time) = *request.token_times.get(progress.next_time).filter(|(token, _)| *token + 1 == progress.tokens)?;
+        progress.next_time += 1;
+        self.times_left -= 1;
+        let is_last = progress.next_time == request.token_times.len();
+        let since = progress.since.as_deref_mut()?;
+        if since.tokens == 0 || is_last || progress.tokens - since.tokens >= self.stride {
+            let work = &self.work[replica];
+            self.timings.add(std::array::from_fn(|term| work[term] - since.work[term]), time - since.time, time);
+            *since = Start { time, work: *work, tokens: progress.tokens };
+        }
+        if is_last {
+            progress.since = None;
+        }
+        Some(time)
+    }
+}

@@ -1,0 +1,168 @@
+//! Fits the cost of a step to a source: to its probed batches, else to its token times, else to its first and last.
+
+mod by_batches;
+mod by_tokens;
+mod least_squares;
+mod reproduction;
+mod timings;
+
+use self::reproduction::Reproduction;
+use self::timings::Timings;
+use super::source::{SourceEngine, SourcePass};
+use crate::error::{Error, Result};
+use crate::findings::stats::median;
+use crate::model::{Agreement, Figure, FitEvidence, FitRecord, Tokens};
+use crate::simulator::Fleet;
+use crate::simulator::costs::{Costs, FIRST_SLOPE, KNOTS, PASS, REQUEST, TERMS, Terms, dot};
+use crate::text::counted;
+
+/// The batches of a pass are used if the simulated scheduler made this share of them.
+const MIN_AGREEMENT: f64 = 0.95;
+
+/// Each round simulates the source again with the costs of the round before.
+const ROUNDS: usize = 6;
+
+/// With more tokens than this, each timing takes in several.
+const MAX_TIMINGS: u64 = 6000;
+const MIN_STRIDE: Tokens = 2;
+const MIN_TIMINGS: usize = 8;
+
+/// How far an interval reaches, in standard deviations.
+const DEVIATIONS: f64 = 2.0;
+
+/// The error in speed that is allowed for, as a logarithm, where all batches are unlike the source's.
+const UNSEEN_ERROR: f64 = 0.3;
+
+pub struct Fit {
+    pub costs: Costs,
+    pub record: FitRecord,
+    resampled: Vec<Costs>,
+    drift: f64,
+}
+
+impl FitEvidence {
+    /// Fewer times leave the cost of each batch size less certain, so it is held closer to a straight line.
+    fn stiffness(self) -> f64 {
+        if self == FitEvidence::RequestTimes { 1e-1 } else { 1e-4 }
+    }
+
+    /// What one source cannot show: that an engine's speed differs from one start to the next, and what the model of a
+    /// step leaves out. A standard deviation of logarithms.
+    fn least_error(self) -> f64 {
+        if self == FitEvidence::RequestTimes { 0.025 } else { 0.015 }
+    }
+}
+
+impl Fit {
+    pub fn of(source: &SourceEngine) -> Result<Fit> {
+        let _span = tracing::info_span!("fit").entered();
+        let mut agreement: Option<Agreement> = None;
+        let mut uses_batches = Vec::new();
+        for pass in &source.passes {
+            let probed = pass.probed.as_ref().filter(|_| pass.settings.replicas == 1);
+            let found = probed.map(|probed| by_batches::follow(pass, probed, None));
+            found.into_iter().for_each(|found| agreement.get_or_insert_default().add(found));
+            uses_batches.push(found.is_some_and(|found| found.same_steps as f64 >= MIN_AGREEMENT * found.steps as f64));
+        }
+        let evidence = evidence(source, &uses_batches);
+        let requests = || source.passes.iter().flat_map(|pass| &pass.requests);
+        let known_times: u64 = requests().map(|request| request.token_times.len() as u64).sum();
+        let stride = ((known_times / MAX_TIMINGS) as Tokens).max(MIN_STRIDE);
+        let mut costs = first_guess(source);
+        let mut timings = Timings::default();
+        for _ in 0..ROUNDS {
+            timings = Timings::default();
+            each_pass(source, |number, pass, fleet| match pass.probed.as_ref().filter(|_| uses_batches[number]) {
+                Some(probed) => drop(by_batches::follow(pass, probed, Some(&mut timings))),
+                None => by_tokens::follow(pass, fleet, &costs, stride, &mut timings),
+            });
+            if timings.all.len() < MIN_TIMINGS {
+                let error = Error::input(format!(
+                    "the source has {} of {}, which is too few to fit",
+                    counted(timings.all.len(), "timing"),
+                    source.record.name
+                ));
+                return Err(error.help("make a source with `abreast run profile`; if it has requests, check --was"));
+            }
+            for _ in 0..2 {
+                costs = timings.fit(&costs, evidence.stiffness());
+            }
+        }
+        let mut reproduction = Reproduction::default();
+        each_pass(source, |_, pass, fleet| reproduction.add_pass(pass, fleet, &costs));
+        let seen = timings.seen();
+        let sizes = KNOTS.into_iter().filter(|tokens| *tokens <= seen.largest.tokens);
+        let record = FitRecord {
+            engine: source.record.name.clone(),
+            evidence,
+            requests: requests().filter(|request| !request.token_times.is_empty()).count() as u64,
+            settings: source.settings,
+            assumed: source.assumed.clone(),
+            agreement,
+            errors: reproduction.errors(),
+            pass_errors: reproduction.pass_errors(),
+            cached_shares: reproduction.cached_shares(),
+            seen,
+            pass_ms: sizes.map(|tokens| (tokens, 1e3 * costs.whole_step_seconds(tokens))).collect(),
+        };
+        Ok(Fit { resampled: timings.resampled(&costs, evidence.stiffness()), drift: timings.drift(&costs), costs, record })
+    }
+
+    /// How much faster or slower the engine may be at work with these terms, as a logarithm.
+    pub fn margin(&self, work: &Terms, unseen_share: f64) -> f64 {
+        let fitted = dot(work, &self.costs.coefficients);
+        let squares = self.resampled.iter().map(|costs| (dot(work, &costs.coefficients) / fitted).ln().powi(2));
+        let variance = squares.filter(|square| square.is_finite()).sum::<f64>() / self.resampled.len() as f64;
+        let deviation = (variance + self.drift.powi(2) + self.record.evidence.least_error().powi(2)).sqrt();
+        (DEVIATIONS * deviation + UNSEEN_ERROR * unseen_share).min(2.0)
+    }
+
+    /// How far a figure of one pass may be off although the engine's speed is right, as a logarithm.
+    pub fn pass_margin(&self, figure: Figure) -> f64 {
+        self.record.pass_errors.get(&figure).map_or(0.0, |error| DEVIATIONS * error)
+    }
+}
+
+/// That of most of the requests.
+fn evidence(source: &SourceEngine, uses_batches: &[bool]) -> FitEvidence {
+    let mut all: Vec<FitEvidence> = Vec::new();
+    for (pass, uses_batches) in source.passes.iter().zip(uses_batches) {
+        all.extend(pass.requests.iter().filter(|request| request.output_tokens > 2).map(|request| match uses_batches {
+            true => FitEvidence::Batches,
+            false if request.token_times.len() > 2 => FitEvidence::TokenTimes,
+            false => FitEvidence::RequestTimes,
+        }));
+    }
+    all.sort_unstable();
+    all.get(all.len() / 2).copied().unwrap_or(FitEvidence::RequestTimes)
+}
+
+/// An engine that was not restarted keeps its caches, and the order of its slots, from one pass to the next.
+fn each_pass(source: &SourceEngine, mut visit: impl FnMut(usize, &SourcePass, &mut Fleet)) {
+    let mut fleet = Fleet::new(source.settings);
+    let mut settings = source.settings;
+    for (number, pass) in source.passes.iter().enumerate() {
+        if pass.is_fresh || pass.settings != settings {
+            fleet = Fleet::new(pass.settings);
+            settings = pass.settings;
+        }
+        visit(number, pass, &mut fleet);
+    }
+}
+
+/// It need only be of the right order: half a TPOT for a step, and the quickest prefill for each token.
+fn first_guess(source: &SourceEngine) -> Costs {
+    let requests = || source.passes.iter().flat_map(|pass| &pass.requests);
+    let tpots = requests().filter_map(|request| {
+        let (first, last) = (request.token_times.first()?, request.token_times.last()?);
+        (last.0 > first.0).then(|| (last.1 - first.1).as_secs() / f64::from(last.0 - first.0))
+    });
+    let per_token = requests().filter_map(|request| Some((request.time_of(0)? - request.arrival).as_secs() / f64::from(request.job.input)));
+    let per_token = per_token.filter(|seconds| *seconds > 0.0).reduce(f64::min);
+    let step = median(tpots).filter(|seconds| *seconds > 0.0).unwrap_or(0.01);
+    let mut coefficients = [0.0; TERMS];
+    coefficients[PASS] = step / 2.0;
+    coefficients[REQUEST] = 1e-3;
+    coefficients[FIRST_SLOPE..REQUEST].fill(per_token.unwrap_or(step / 100.0));
+    Costs::new(coefficients)
+}

@@ -1,0 +1,15 @@
+//! `abreast predict`: fits step costs to a source, simulates a workload with them, and writes that as a run.
+
+mod cliff;
+mod fit;
+mod fleet_size;
+mod forecast;
+mod predictor;
+pub mod settings;
+mod source;
+mod trial;
+mod variant;
+mod what_if;
+
+pub use predictor::{Ask, Request, predict};
+pub use source::Source;

@@ -1,0 +1,9 @@
+//! What a prediction is fitted to: a run, or a timed recording.
+
+mod from_recording;
+mod from_run;
+mod observed;
+mod open;
+
+pub use observed::{Observed, ProbedPass, SourceEngine, SourcePass};
+pub use open::Source;

@@ -1,0 +1,73 @@
+//! What a source says of one engine: its settings, and its requests with the times that were measured.
+
+use crate::model::{EngineRecord, ServerSettings, Setting, Tokens};
+use crate::simulator::{End, Job};
+use crate::time::Nanos;
+
+pub struct SourceEngine {
+    pub record: EngineRecord,
+    /// Of the pass that stands for the engine as a whole.
+    pub settings: ServerSettings,
+    pub assumed: Vec<Setting>,
+    /// In order of time.
+    pub passes: Vec<SourcePass>,
+}
+
+/// Requests that met an idle engine, and left it idle.
+pub struct SourcePass {
+    /// Its case and its load, for a pass of a run.
+    pub level: Option<(Option<String>, String)>,
+    pub settings: ServerSettings,
+    /// Whether the engine was started anew for it.
+    pub is_fresh: bool,
+    /// By arrival. A job's id is its position here.
+    pub requests: Vec<Observed>,
+    pub probed: Option<ProbedPass>,
+}
+
+pub struct Observed {
+    pub job: Job,
+    pub arrival: Nanos,
+    /// It was sent when this earlier request had ended, and this pause had passed.
+    pub after: Option<(usize, Nanos)>,
+    /// When its prefill began, as the engine reported it.
+    pub began: Option<Nanos>,
+    /// The output tokens whose times are known, each with its position in the answer, in order.
+    pub token_times: Vec<(Tokens, Nanos)>,
+    pub cached_tokens: Option<Tokens>,
+    /// None if its client hung up, or its end is not known.
+    pub end: Option<End>,
+    pub output_tokens: Tokens,
+}
+
+pub struct ProbedPass {
+    pub steps: Vec<ProbedStep>,
+    /// When the scheduler took each request in, in order, with the request's position.
+    pub intakes: Vec<(Nanos, usize)>,
+    /// The slots in the order of their first use.
+    pub slots: Vec<usize>,
+    /// For each request.
+    pub preemptions: Vec<u32>,
+}
+
+pub struct ProbedStep {
+    pub scheduled: Nanos,
+    pub end: Nanos,
+    /// Its operators were timed, which made it longer.
+    pub is_sampled: bool,
+    /// Each request's position with its tokens, in order of position.
+    pub batch: Vec<(u32, Tokens)>,
+}
+
+impl Observed {
+    pub fn time_of(&self, token: Tokens) -> Option<Nanos> {
+        let position = self.token_times.binary_search_by_key(&token, |(token, _)| *token).ok()?;
+        Some(self.token_times[position].1)
+    }
+
+    /// Only for a request that completed.
+    pub fn last_token(&self) -> Option<Nanos> {
+        self.end.filter(|end| matches!(end, End::Complete | End::Cut))?;
+        self.time_of(self.output_tokens.checked_sub(1)?)
+    }
+}

@@ -1,0 +1,153 @@
+//! Replicas of one engine behind a router, on a virtual clock.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
+
+use super::job::Job;
+use super::slots::Slots;
+use super::step::{Event, Occupancy, Scheduler, Step};
+use super::token_budget::TokenBudget;
+use crate::model::{Routing, SchedulerKind, ServerSettings};
+use crate::time::Nanos;
+
+/// Prefix-affine routing passes over a replica with more open requests than this many times the mean, and a few more.
+const MAX_IMBALANCE: f64 = 1.25;
+const IMBALANCE_SLACK: f64 = 4.0;
+
+/// With less of a prompt cached, a replica is no better than another. All of them soon hold a common system prompt.
+const MIN_AFFINITY: f64 = 0.1;
+
+/// Gives each step its length, and is told what happened in it.
+pub trait Observer {
+    /// A replica's scheduler has taken the request in, between two steps.
+    fn took(&mut self, _replica: usize, _now: Nanos, _job: u32) {}
+
+    /// Returns when the step ends, which is when its tokens and its ends take effect.
+    fn step(&mut self, replica: usize, start: Nanos, step: &Step) -> Nanos;
+}
+
+pub fn scheduler(settings: ServerSettings) -> Box<dyn Scheduler> {
+    match settings.scheduler {
+        SchedulerKind::TokenBudget => Box::new(TokenBudget::new(settings)),
+        SchedulerKind::Slots => Box::new(Slots::new(settings)),
+    }
+}
+
+struct Replica {
+    scheduler: Box<dyn Scheduler>,
+    /// Routed to it during its present step.
+    inbox: Vec<Job>,
+    open: usize,
+    /// How many of those end with its present step.
+    ending: usize,
+}
+
+pub struct Fleet {
+    routing: Routing,
+    replicas: Vec<Replica>,
+    /// By time, and then in order of submission.
+    arrivals: BTreeMap<(Nanos, u64), Job>,
+    next_arrival: Nanos,
+    submitted: u64,
+    routed: usize,
+    /// When each replica with open requests begins its next step.
+    steps: BinaryHeap<Reverse<(Nanos, usize)>>,
+    step: Step,
+}
+
+impl Fleet {
+    pub fn new(settings: ServerSettings) -> Fleet {
+        let replica = |_| Replica { scheduler: scheduler(settings), inbox: Vec::new(), open: 0, ending: 0 };
+        Fleet {
+            routing: settings.routing,
+            replicas: (0..settings.replicas).map(replica).collect(),
+            arrivals: BTreeMap::new(),
+            next_arrival: Nanos::NEVER,
+            submitted: 0,
+            routed: 0,
+            steps: BinaryHeap::new(),
+            step: Step::default(),
+        }
+    }
+
+    /// The request reaches the router at `time`.
+    pub fn submit(&mut self, time: Nanos, job: Job) {
+        self.submitted += 1;
+        self.arrivals.insert((time, self.submitted), job);
+        self.next_arrival = self.next_arrival.min(time);
+    }
+
+    /// When [`Fleet::advance`] has something to do.
+    pub fn next_time(&self) -> Nanos {
+        self.next_arrival.min(self.next_step())
+    }
+
+    fn next_step(&self) -> Nanos {
+        self.steps.peek().map_or(Nanos::NEVER, |Reverse((time, _))| *time)
+    }
+
+    /// Routes the next arrival or runs the next step, whichever is earlier.
+    pub fn advance(&mut self, observer: &mut impl Observer) {
+        if self.next_arrival <= self.next_step() {
+            let Some(((time, _), job)) = self.arrivals.pop_first() else { return };
+            self.next_arrival = self.arrivals.first_key_value().map_or(Nanos::NEVER, |((time, _), _)| *time);
+            let number = self.route(&job);
+            let replica = &mut self.replicas[number];
+            if replica.open == 0 {
+                self.steps.push(Reverse((time, number)));
+            }
+            replica.open += 1;
+            replica.inbox.push(job);
+            return;
+        }
+        let Some(Reverse((now, number))) = self.steps.pop() else { return };
+        let replica = &mut self.replicas[number];
+        replica.open -= std::mem::take(&mut replica.ending);
+        if replica.open == 0 {
+            return;
+        }
+        for job in replica.inbox.drain(..) {
+            observer.took(number, now, job.id);
+            replica.scheduler.add(job);
+        }
+        self.step.clear();
+        replica.scheduler.step(&mut self.step);
+        replica.ending = self.step.events.iter().filter(|(_, event)| matches!(event, Event::Ended(_))).count();
+        self.steps.push(Reverse((observer.step(number, now, &self.step), number)));
+    }
+
+    fn route(&mut self, job: &Job) -> usize {
+        let count = self.replicas.len();
+        self.routed += 1;
+        // Ties go to the replicas in turn.
+        let in_turn = || (0..count).map(|offset| (self.routed + offset) % count);
+        let least_loaded = || in_turn().min_by_key(|number| self.replicas[*number].open).unwrap_or(0);
+        match self.routing {
+            _ if count == 1 => 0,
+            Routing::RoundRobin => self.routed % count,
+            Routing::LeastLoaded => least_loaded(),
+            Routing::PrefixAffine => {
+                let mean = self.replicas.iter().map(|replica| replica.open).sum::<usize>() as f64 / count as f64;
+                let has_room = |number: &usize| self.replicas[*number].open as f64 <= MAX_IMBALANCE * mean + IMBALANCE_SLACK;
+                let merit = |number: &usize| {
+                    let replica = &self.replicas[*number];
+                    let cached = f64::from(replica.scheduler.cached_tokens(job)) / f64::from(job.input);
+                    (Reverse((cached / MIN_AFFINITY) as u32), replica.open)
+                };
+                in_turn().filter(has_room).min_by_key(merit).unwrap_or(0)
+            }
+        }
+    }
+
+    /// Over all replicas.
+    pub fn occupancy(&self) -> Occupancy {
+        let mut total = Occupancy::default();
+        for replica in &self.replicas {
+            let own = replica.scheduler.occupancy();
+            total.running += own.running;
+            total.waiting += own.waiting + replica.inbox.len();
+            total.kv_tokens += own.kv_tokens;
+        }
+        total
+    }
+}

@@ -1,0 +1,68 @@
+//! A request as a simulated engine sees it.
+
+use std::sync::Arc;
+
+use crate::model::{ContentId, Piece, Tokens, mix, prefix_hashes};
+
+/// The family of the words that no other prompt has.
+const UNIQUE: u64 = 200;
+
+/// A prompt and its answer, without their tokens: each piece as the hash of all up to it, with the position of its end.
+#[derive(Clone, Debug, Default)]
+pub struct Content(Arc<[(u64, Tokens)]>);
+
+#[derive(Clone, Debug)]
+pub struct Job {
+    /// The driver's number for it.
+    pub id: u32,
+    pub content: Content,
+    pub input: Tokens,
+    pub output: Tokens,
+}
+
+impl Content {
+    /// What `shared` leaves of `input` is unique to `serial`. Without an `answer`, equal prompts have equal answers.
+    pub fn new(shared: impl Iterator<Item = Piece>, input: Tokens, serial: u64, answer: Option<ContentId>) -> Content {
+        let mut left = input;
+        let mut within_input = |(content, tokens): Piece| {
+            let tokens = tokens.min(left);
+            left -= tokens;
+            (content, tokens)
+        };
+        let prompt = shared.chain([(ContentId(mix(UNIQUE, serial)), input)]).map(&mut within_input);
+        let pieces = prompt.chain([(answer.unwrap_or(ContentId(0)), Tokens::MAX - input)]);
+        let mut end = 0;
+        let with_end = |(hash, tokens)| {
+            end += tokens;
+            (hash, end)
+        };
+        Content(prefix_hashes(pieces).map(with_end).collect())
+    }
+
+    /// How many leading tokens are the same. Callers cap it at the lengths that they hold.
+    pub fn common_prefix(&self, other: &Content) -> Tokens {
+        if self.0.first().map(|piece| piece.0) != other.0.first().map(|piece| piece.0) {
+            return 0;
+        }
+        // A hash covers all before it, so the pieces agree up to some point and never after it.
+        let (mut same, mut differing) = (0, self.0.len().min(other.0.len()));
+        while same < differing {
+            let middle = same.midpoint(differing);
+            if self.0[middle].0 == other.0[middle].0 { same = middle + 1 } else { differing = middle }
+        }
+        same.checked_sub(1).map_or(0, |last| self.0[last].1.min(other.0[last].1))
+    }
+
+    /// A hash of the tokens up to the end of each block, from block `first` on.
+    pub fn block_hashes(&self, first: usize, block_tokens: Tokens) -> impl Iterator<Item = u64> {
+        let block_tokens = u64::from(block_tokens);
+        let mut piece = self.0.partition_point(|(_, end)| u64::from(*end) <= first as u64 * block_tokens);
+        (first as u64 + 1..).map_while(move |blocks| {
+            let end = blocks * block_tokens;
+            while u64::from(self.0.get(piece)?.1) < end {
+                piece += 1;
+            }
+            Some(self.0[piece].0 ^ end.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29))
+        })
+    }
+}

@@ -1,0 +1,59 @@
+//! How llama.cpp cuts a batch into forward passes, and how many KV cells the attention of each one reads.
+
+use super::step::{Amount, Work};
+use crate::model::Tokens;
+
+/// Attention reads a multiple of this many cells.
+const CELL_MULTIPLE: u64 = 256;
+
+/// One slot's tokens in a batch.
+#[derive(Clone, Copy)]
+pub struct SlotTokens {
+    pub slot: usize,
+    pub position: Tokens,
+    pub tokens: Tokens,
+}
+
+/// In one pool, tokens are taken in order, and each reads every cell in use.
+pub fn unified(batch: &[SlotTokens], mut cells_in_use: u64, most: Tokens, work: &mut Work) {
+    let mut left: Tokens = batch.iter().map(|part| part.tokens).sum();
+    while left > 0 {
+        let tokens = left.min(most);
+        left -= tokens;
+        cells_in_use += u64::from(tokens);
+        add_pass(work, 1, tokens, cells_in_use);
+    }
+}
+
+/// With a cache for each slot, a pass holds equally many tokens of slots whose numbers follow each other. So a batch
+/// with gaps between its slots, or with prefill beside decode, takes several. Each reads as far as the longest slot.
+pub fn split(batch: &mut Vec<SlotTokens>, most: Tokens, work: &mut Work) {
+    let mut members = Vec::new();
+    while !batch.is_empty() {
+        members.clear();
+        members.push(0);
+        for position in 1..batch.len() {
+            if batch[position].slot == batch[members[members.len() - 1]].slot + 1 && members.len() < most as usize {
+                members.push(position);
+            }
+        }
+        let shortest = members.iter().map(|member| batch[*member].tokens).min().unwrap_or(1);
+        let each = shortest.min(most / members.len() as Tokens).max(1);
+        let mut longest = 0;
+        for member in &members {
+            let part = &mut batch[*member];
+            part.tokens -= each;
+            part.position += each;
+            longest = longest.max(part.position);
+        }
+        add_pass(work, members.len() as Tokens, each, longest.into());
+        batch.retain(|part| part.tokens > 0);
+    }
+}
+
+fn add_pass(work: &mut Work, streams: Tokens, tokens_each: Tokens, cells: u64) {
+    let cells = f64::from(streams) * cells.next_multiple_of(CELL_MULTIPLE) as f64;
+    work.passes.push(streams * tokens_each);
+    work.add(Amount::ScannedCells, cells);
+    work.add(Amount::ScannedPairs, cells * f64::from(tokens_each));
+}

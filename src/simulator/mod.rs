@@ -1,0 +1,21 @@
+//! Simulated engines on a virtual clock: their schedulers, the cost of a step, and a router in front of replicas.
+//!
+//! It shares no code with the mock, which is what its tests are checked against.
+
+mod block_pool;
+pub mod costs;
+mod fleet;
+mod host_cache;
+mod job;
+mod micro_batches;
+mod pass;
+mod slots;
+mod step;
+#[cfg(test)]
+mod tests;
+mod token_budget;
+
+pub use fleet::{Fleet, Observer, scheduler};
+pub use job::{Content, Job};
+pub use pass::{PassEnd, Served, Server, Sink, Totals, play, shareable_pieces};
+pub use step::{End, Event, Occupancy, Step};

@@ -1,0 +1,287 @@
+//! One pass of a workload on a simulated fleet: the real dispatcher, driven by a virtual clock.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use super::costs::{Costs, Terms, add_terms};
+use super::fleet::{Fleet, Observer};
+use super::job::{Content, Job};
+use super::step::{End, Event, Occupancy, Step};
+use crate::error::{Error, Result};
+use crate::model::{BatchShape, Outcome, Phase, Piece, SeenShapes, ServerSettings, Tokens};
+use crate::plan::{Pass, Request};
+use crate::replay::dispatch::{Dispatcher, Lookahead, Next, PassSessions, Release};
+use crate::time::Nanos;
+use crate::workload::TextSource;
+
+/// More than this many open requests mean a load far beyond what the fleet serves, whose queue would fill the memory.
+const MAX_OPEN_REQUESTS: usize = 500_000;
+
+/// The steps' terms are summed over a sample, since that takes longer than the step itself.
+const SUMMED_STEPS: u64 = 13;
+
+/// A request that has ended, or that was open when its pass did.
+pub struct Served {
+    pub release: Release<()>,
+    /// When it reached the router.
+    pub arrived_ns: Nanos,
+    /// When its prefill began, and with how many tokens cached.
+    pub began: Option<(Nanos, Tokens)>,
+    pub token_times: Vec<Nanos>,
+    pub end_ns: Nanos,
+    /// None if the pass ended first.
+    pub end: Option<End>,
+    pub preemptions: u32,
+}
+
+/// Takes what a pass produces.
+pub trait Sink {
+    /// Called before any request of the window is sent. It may end sooner than planned.
+    fn window(&mut self, _start: Nanos, _planned_end: Nanos) {}
+
+    fn request(&mut self, served: &Served) -> Result<()>;
+
+    /// How often to call `reading`.
+    fn reading_interval(&self) -> Nanos {
+        Nanos::NEVER
+    }
+
+    fn reading(&mut self, _time: Nanos, _occupancy: Occupancy, _totals: &Totals) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Sums over the steps of a pass.
+#[derive(Clone, Default)]
+pub struct Totals {
+    pub steps: u64,
+    pub output_tokens: u64,
+    pub preemptions: u64,
+    /// The steps in which a request waited for room in the KV cache.
+    pub kv_waits: u64,
+    pub busy_seconds: f64,
+    /// Of those, in steps that the source had nothing like.
+    pub unseen_seconds: f64,
+    pub largest: BatchShape,
+    /// Of a sample of the steps.
+    pub terms: Terms,
+}
+
+pub struct PassEnd {
+    /// After its primers.
+    pub start: Nanos,
+    pub window_start: Nanos,
+    pub window_end: Nanos,
+    pub end: Nanos,
+    pub totals: Totals,
+}
+
+/// A simulated engine.
+#[derive(Clone, Copy)]
+pub struct Server<'a> {
+    pub settings: ServerSettings,
+    pub costs: &'a Costs,
+    pub seen: &'a SeenShapes,
+}
+
+/// Keeps the open requests, by their job ids.
+struct Recorder<'a> {
+    server: Server<'a>,
+    open: Vec<Option<Served>>,
+    unused_ids: Vec<u32>,
+    jobs: u64,
+    ends: BinaryHeap<Reverse<(Nanos, u32)>>,
+    totals: Totals,
+}
+
+impl Served {
+    pub fn outcome(&self) -> Outcome {
+        let request = &self.release.request;
+        match self.end {
+            None => Outcome::Cancelled,
+            Some(End::Complete) if request.cancel_after.is_some_and(|tokens| tokens < request.output_tokens) => Outcome::Cancelled,
+            Some(End::Complete | End::Cut) => Outcome::Ok,
+            Some(End::TooLong) => Outcome::HttpError,
+            Some(End::KvFull) => Outcome::EngineError,
+        }
+    }
+}
+
+/// The start of a prompt that another may have too.
+pub fn shareable_pieces(request: &Request) -> impl Iterator<Item = Piece> {
+    let shareable = request.prompt.iter().take_while(|segment| segment.source != TextSource::UniqueWords || segment.tokens == 0);
+    shareable.map(|segment| (segment.content, segment.tokens)).filter(|(_, tokens)| *tokens > 0)
+}
+
+impl Totals {
+    pub fn add(&mut self, other: &Totals) {
+        self.steps += other.steps;
+        self.output_tokens += other.output_tokens;
+        self.preemptions += other.preemptions;
+        self.kv_waits += other.kv_waits;
+        self.busy_seconds += other.busy_seconds;
+        self.unseen_seconds += other.unseen_seconds;
+        self.largest = self.largest.with(other.largest);
+        self.terms.iter_mut().zip(other.terms).for_each(|(term, other)| *term += other);
+    }
+}
+
+impl BatchShape {
+    pub fn of(step: &Step) -> BatchShape {
+        BatchShape {
+            requests: step.batch.len() as u32,
+            tokens: step.work.passes.iter().copied().max().unwrap_or(0),
+            context_tokens: step.batch.iter().map(|seat| seat.position + seat.tokens).max().unwrap_or(0),
+        }
+    }
+}
+
+impl Recorder<'_> {
+    fn submit(&mut self, release: Release<()>, fleet: &mut Fleet) {
+        let request = &release.request;
+        let id = self.unused_ids.pop().unwrap_or_else(|| {
+            self.open.push(None);
+            (self.open.len() - 1) as u32
+        });
+        self.jobs += 1;
+        let input = request.input_tokens();
+        let output = request.cancel_after.unwrap_or(Tokens::MAX).min(request.output_tokens).max(1);
+        let content = Content::new(shareable_pieces(request), input, self.jobs, request.answer);
+        let arrived_ns = release.due + self.server.costs.request_overhead(input);
+        fleet.submit(arrived_ns, Job { id, content, input, output });
+        let end_ns = Nanos::NEVER;
+        self.open[id as usize] =
+            Some(Served { release, arrived_ns, began: None, token_times: Vec::new(), end_ns, end: None, preemptions: 0 });
+    }
+
+    fn next_end(&self) -> Nanos {
+        self.ends.peek().map_or(Nanos::NEVER, |Reverse((time, _))| *time)
+    }
+
+    fn take_ended(&mut self) -> Option<Served> {
+        let Reverse((_, id)) = self.ends.pop()?;
+        self.unused_ids.push(id);
+        self.open[id as usize].take()
+    }
+}
+
+impl Observer for Recorder<'_> {
+    fn step(&mut self, _: usize, start: Nanos, step: &Step) -> Nanos {
+        let length = self.server.costs.step(&step.work);
+        let end = start + length;
+        let totals = &mut self.totals;
+        for seat in step.batch.iter().filter(|seat| seat.yields_token) {
+            if let Some(served) = &mut self.open[seat.job as usize] {
+                served.token_times.push(end);
+            }
+            totals.output_tokens += 1;
+        }
+        for &(job, event) in &step.events {
+            let Some(served) = &mut self.open[job as usize] else { continue };
+            match event {
+                Event::Began { cached_tokens } => served.began = Some((start, cached_tokens)),
+                Event::Preempted => {
+                    served.preemptions += 1;
+                    totals.preemptions += 1;
+                }
+                Event::Ended(how) => {
+                    served.end = Some(how);
+                    served.end_ns = end;
+                    self.ends.push(Reverse((end, job)));
+                }
+            }
+        }
+        let shape = BatchShape::of(step);
+        totals.largest = totals.largest.with(shape);
+        totals.busy_seconds += length.as_secs();
+        if !step.batch.is_empty() && !self.server.seen.covers(shape) {
+            totals.unseen_seconds += length.as_secs();
+        }
+        totals.kv_waits += u64::from(step.waited_for_kv);
+        if totals.steps < 1000 || totals.steps.is_multiple_of(SUMMED_STEPS) {
+            add_terms(&step.work, &mut totals.terms);
+        }
+        totals.steps += 1;
+        end
+    }
+}
+
+/// The engine starts at `start` with empty caches.
+pub fn play(pass: &Pass, server: Server, start: Nanos, sink: &mut impl Sink) -> Result<PassEnd> {
+    let mut fleet = Fleet::new(server.settings);
+    let mut recorder = Recorder {
+        server,
+        open: Vec::new(),
+        unused_ids: Vec::new(),
+        jobs: 0,
+        ends: BinaryHeap::new(),
+        totals: Totals::default(),
+    };
+    let mut now = start;
+    for request in pass.primers() {
+        recorder.submit(Release { request, phase: Phase::Warmup, user: None, due: now, pause_after: None, conversation: () }, &mut fleet);
+        while fleet.next_time() < Nanos::NEVER {
+            fleet.advance(&mut recorder);
+        }
+        if let Some(served) = recorder.take_ended() {
+            now = served.end_ns;
+            sink.request(&served)?;
+        }
+    }
+    let start = now;
+    let window_start = start + pass.level.workload.window.warmup.0;
+    let planned_end = pass.level.duration().map_or(Nanos::NEVER, |duration| window_start + duration);
+    sink.window(window_start, planned_end);
+    let mut dispatcher = Dispatcher::<()>::new(pass, PassSessions::of(pass), now, Lookahead::default());
+    let mut next_reading = if sink.reading_interval() == Nanos::NEVER { Nanos::NEVER } else { now };
+    while let Next::WakeAt(wake_at) = dispatcher.advance(now) {
+        dispatcher.take_releases().for_each(|release| recorder.submit(release, &mut fleet));
+        if recorder.open.len() > MAX_OPEN_REQUESTS {
+            let error = Error::input(format!("at {}, more than 500,000 requests would be waiting at once", pass.level.label()));
+            return Err(error.help("lower the load, or add replicas with --with replicas=N"));
+        }
+        loop {
+            let until = wake_at.min(recorder.next_end());
+            let next = fleet.next_time();
+            if next_reading <= until.min(next) && until.min(next) < Nanos::NEVER {
+                sink.reading(next_reading, fleet.occupancy(), &recorder.totals)?;
+                // An idle fleet is read once, however long the pause.
+                let is_idle = next == Nanos::NEVER && until < Nanos::NEVER && recorder.ends.is_empty();
+                next_reading = (next_reading + sink.reading_interval()).max(if is_idle { until } else { now });
+            } else if next < until {
+                fleet.advance(&mut recorder);
+            } else {
+                break;
+            }
+        }
+        let next = wake_at.min(recorder.next_end());
+        if next == Nanos::NEVER {
+            break;
+        }
+        now = now.max(next);
+        if recorder.next_end() == next
+            && let Some(served) = recorder.take_ended()
+        {
+            dispatcher.on_ended(&served.release, served.end_ns, served.outcome());
+            sink.request(&served)?;
+        }
+    }
+    for mut served in recorder.open.drain(..).flatten().filter(|served| served.release.due < now) {
+        served.token_times.retain(|time| *time <= now);
+        served.began = served.began.filter(|(time, _)| *time <= now);
+        if served.end_ns > now {
+            served.end = None;
+            served.end_ns = now;
+        }
+        sink.request(&served)?;
+    }
+    if sink.reading_interval() < Nanos::NEVER {
+        sink.reading(now, Occupancy::default(), &recorder.totals)?;
+    }
+    let mut window_end = planned_end.min(now);
+    if pass.level.can_run_out() {
+        window_end = window_end.min(dispatcher.last_measured_end());
+    }
+    let window_end = window_end.max(window_start);
+    Ok(PassEnd { start, window_start, window_end, end: now, totals: recorder.totals })
+}

@@ -1,0 +1,140 @@
+//! What a scheduler is, and what it decides in one step.
+
+use super::job::Job;
+use crate::model::Tokens;
+
+pub trait Scheduler {
+    /// The request waits from now on. It may end in the next step without ever running.
+    fn add(&mut self, job: Job);
+
+    /// Chooses a batch and takes it as computed. `step` comes empty. It is called only while requests are open.
+    fn step(&mut self, step: &mut Step);
+
+    /// How much of this prompt would be reused if it began now.
+    fn cached_tokens(&self, job: &Job) -> Tokens;
+
+    fn occupancy(&self) -> Occupancy;
+
+    /// Whether the next step would only end requests, whatever arrives before it.
+    fn is_about_to_fail(&self) -> bool {
+        false
+    }
+
+    /// Continues from an engine whose idle slots are taken in this order.
+    fn order_slots(&mut self, _slots: &[usize]) {}
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Occupancy {
+    pub running: usize,
+    pub waiting: usize,
+    /// Held by running requests.
+    pub kv_tokens: u64,
+}
+
+#[derive(Default)]
+pub struct Step {
+    pub batch: Vec<Seat>,
+    pub events: Vec<(u32, Event)>,
+    pub work: Work,
+    /// A request could have run, and found no room in the KV cache.
+    pub waited_for_kv: bool,
+}
+
+/// One request's part of a batch.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Seat {
+    pub job: u32,
+    pub tokens: Tokens,
+    /// The tokens that it had in the KV cache before.
+    pub position: Tokens,
+    pub yields_token: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Event {
+    /// Its first prefill starts with this step.
+    Began { cached_tokens: Tokens },
+    Preempted,
+    Ended(End),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum End {
+    Complete,
+    /// It reached the end of its slot before the end of its answer.
+    Cut,
+    /// Refused, since it could never fit.
+    TooLong,
+    /// The KV cache was full, and the engine failed it.
+    KvFull,
+}
+
+/// All that the time of a step depends on.
+#[derive(Clone, Debug, Default)]
+pub struct Work {
+    /// The tokens of each forward pass.
+    pub passes: Vec<Tokens>,
+    pub amounts: [f64; Amount::COUNT],
+}
+
+/// What costs the same for each unit, whatever the batch.
+#[derive(Clone, Copy)]
+pub enum Amount {
+    Steps,
+    /// Sampled and written.
+    OutputTokens,
+    NewRequests,
+    /// The context of each request in the batch, which is read once.
+    ContextTokens,
+    /// Each prefill token with each token before it.
+    PrefillPairs,
+    /// KV cells that a forward pass reads, whether or not they are its requests' own.
+    ScannedCells,
+    /// Each token with each of those cells.
+    ScannedPairs,
+    /// Saved to the host cache, or loaded from it.
+    CopiedTokens,
+}
+
+impl Amount {
+    pub const COUNT: usize = Amount::CopiedTokens as usize + 1;
+}
+
+impl Work {
+    pub fn add(&mut self, amount: Amount, units: f64) {
+        self.amounts[amount as usize] += units;
+    }
+}
+
+impl Step {
+    pub fn clear(&mut self) {
+        self.batch.clear();
+        self.events.clear();
+        self.work.passes.clear();
+        self.work.amounts = Default::default();
+        self.waited_for_kv = false;
+    }
+
+    pub fn add_seat(&mut self, seat: Seat) {
+        let (tokens, position) = (f64::from(seat.tokens), f64::from(seat.position));
+        self.work.amounts[Amount::Steps as usize] = 1.0;
+        self.work.add(Amount::ContextTokens, position + tokens);
+        if seat.tokens > 1 {
+            self.work.add(Amount::PrefillPairs, tokens * (position + tokens / 2.0));
+        }
+        if seat.yields_token {
+            self.work.add(Amount::OutputTokens, 1.0);
+        }
+        self.batch.push(seat);
+    }
+
+    pub fn begin(&mut self, job: u32, cached_tokens: Tokens) {
+        self.work.add(Amount::NewRequests, 1.0);
+        self.events.push((job, Event::Began { cached_tokens }));
+    }
+
+    pub fn end(&mut self, job: u32, end: End) {
+        self.events.push((job, Event::Ended(end)));
+    }
+}
