@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Routing, ServerSettings, Tokens};
+use super::{KvPool, Routing, ServerSettings, Tokens};
 
 /// A batch up to this many times as large as any of the source's still counts as seen.
 const SEEN_MARGIN: f64 = 1.25;
@@ -41,6 +41,8 @@ pub struct FitRecord {
     /// The cached share of the source's prompts, as measured and as simulated.
     pub cached_shares: Option<(f64, f64)>,
     pub seen: SeenShapes,
+    /// Those that its passes had.
+    pub kv_pools: Vec<KvPool>,
     /// The milliseconds of a forward pass with this many tokens, without attention.
     pub pass_ms: Vec<(Tokens, f64)>,
 }

@@ -18,4 +18,4 @@ mod token_budget;
 pub use fleet::{Fleet, Observer, scheduler};
 pub use job::{Content, Job};
 pub use pass::{PassEnd, Served, Server, Sink, Totals, play, shareable_pieces};
-pub use step::{End, Event, Occupancy, Step};
+pub use step::{Amount, End, Event, Occupancy, Step};

@@ -2,7 +2,7 @@
 //! made the same batch, the real step's length is a timing of that batch.
 
 use super::timings::Timings;
-use crate::model::{Agreement, BatchShape, Tokens};
+use crate::model::{Agreement, Tokens};
 use crate::predict::source::{ProbedPass, SourcePass};
 use crate::simulator::costs::{PROMPT_TOKEN, REQUEST, TERMS, add_terms};
 use crate::simulator::{End, Event, Step, scheduler};
@@ -58,12 +58,13 @@ pub fn follow(pass: &SourcePass, probed: &ProbedPass, mut timings: Option<&mut T
         let Some(real) = real else { break };
         let mut batch: Vec<(u32, Tokens)> = step.batch.iter().map(|seat| (seat.job, seat.tokens)).collect();
         batch.sort_unstable();
+        if batch != real.batch { eprintln!("DEBUG {:?} {batch:?} {:?}", pass.level, real.batch); }
         agreement.same_steps += u64::from(batch == real.batch);
         if let Some(timings) = timings.as_deref_mut().filter(|_| batch == real.batch && !real.is_sampled && !follows_sampling) {
             let mut terms = [0.0; TERMS];
             add_terms(&step.work, &mut terms);
             timings.add(terms, real.end - start, real.end);
-            timings.saw(BatchShape::of(&step));
+            timings.shapes.add(&step);
             add_overheads(pass, &step, &fates, real.end, timings);
         }
         follows_sampling = real.is_sampled;

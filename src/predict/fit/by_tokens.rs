@@ -3,7 +3,7 @@
 
 use super::timings::Timings;
 use crate::findings::stats::median_by;
-use crate::model::{BatchShape, Tokens};
+use crate::model::Tokens;
 use crate::predict::source::{Observed, SourcePass};
 use crate::simulator::costs::{Costs, PROMPT_TOKEN, REQUEST, TERMS, Terms, add_terms};
 use crate::simulator::{Fleet, Observer, Step};
@@ -85,7 +85,7 @@ impl Observer for Follower<'_> {
     fn step(&mut self, replica: usize, start: Nanos, step: &Step) -> Nanos {
         add_terms(&step.work, &mut self.work[replica]);
         if self.times_left > 0 && !step.batch.is_empty() {
-            self.timings.saw(BatchShape::of(step));
+            self.timings.shapes.add(step);
         }
         let mut measured = Vec::new();
         for seat in step.batch.iter().filter(|seat| seat.yields_token) {

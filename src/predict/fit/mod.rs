@@ -1,17 +1,21 @@
 //! Fits the cost of a step to a source: to its probed batches, else to its token times, else to its first and last.
 
 mod by_batches;
+mod by_requests;
 mod by_tokens;
+mod fitted;
+mod free_run;
 mod least_squares;
 mod reproduction;
 mod timings;
 
+use self::fitted::Fitted;
 use self::reproduction::Reproduction;
 use self::timings::Timings;
 use super::source::{SourceEngine, SourcePass};
 use crate::error::{Error, Result};
 use crate::findings::stats::median;
-use crate::model::{Agreement, Figure, FitEvidence, FitRecord, Tokens};
+use crate::model::{Agreement, Figure, FitEvidence, FitRecord, KvPool, Tokens};
 use crate::simulator::Fleet;
 use crate::simulator::costs::{Costs, FIRST_SLOPE, KNOTS, PASS, REQUEST, TERMS, Terms, dot};
 use crate::text::counted;
@@ -20,12 +24,13 @@ use crate::text::counted;
 const MIN_AGREEMENT: f64 = 0.95;
 
 /// Each round simulates the source again with the costs of the round before.
-const ROUNDS: usize = 6;
+const ROUNDS: usize = 4;
 
 /// With more tokens than this, each timing takes in several.
-const MAX_TIMINGS: u64 = 6000;
+const MAX_TIMINGS: usize = 6000;
 const MIN_STRIDE: Tokens = 2;
-const MIN_TIMINGS: usize = 8;
+const MIN_TIMES: usize = 16;
+const MIN_ENDS: usize = 4;
 
 /// How far an interval reaches, in standard deviations.
 const DEVIATIONS: f64 = 2.0;
@@ -37,15 +42,11 @@ pub struct Fit {
     pub costs: Costs,
     pub record: FitRecord,
     resampled: Vec<Costs>,
-    drift: f64,
+    /// Of the logarithm of the engine's speed, from one time to another.
+    speed_variance: f64,
 }
 
 impl FitEvidence {
-    /// Fewer times leave the cost of each batch size less certain, so it is held closer to a straight line.
-    fn stiffness(self) -> f64 {
-        if self == FitEvidence::RequestTimes { 1e-1 } else { 1e-4 }
-    }
-
     /// What one source cannot show: that an engine's speed differs from one start to the next, and what the model of a
     /// step leaves out. A standard deviation of logarithms.
     fn least_error(self) -> f64 {
@@ -66,32 +67,26 @@ impl Fit {
         }
         let evidence = evidence(source, &uses_batches);
         let requests = || source.passes.iter().flat_map(|pass| &pass.requests);
-        let known_times: u64 = requests().map(|request| request.token_times.len() as u64).sum();
-        let stride = ((known_times / MAX_TIMINGS) as Tokens).max(MIN_STRIDE);
-        let mut costs = first_guess(source);
-        let mut timings = Timings::default();
-        for _ in 0..ROUNDS {
-            timings = Timings::default();
-            each_pass(source, |number, pass, fleet| match pass.probed.as_ref().filter(|_| uses_batches[number]) {
-                Some(probed) => drop(by_batches::follow(pass, probed, Some(&mut timings))),
-                None => by_tokens::follow(pass, fleet, &costs, stride, &mut timings),
-            });
-            if timings.all.len() < MIN_TIMINGS {
-                let error = Error::input(format!(
-                    "the source has {} of {}, which is too few to fit",
-                    counted(timings.all.len(), "timing"),
-                    source.record.name
-                ));
-                return Err(error.help("make a source with `abreast run profile`; if it has requests, check --was"));
-            }
-            for _ in 0..2 {
-                costs = timings.fit(&costs, evidence.stiffness());
-            }
+        let known_times: usize = requests().map(|request| request.token_times.len()).sum();
+        if known_times < MIN_TIMES {
+            let times = counted(known_times, "token time");
+            let error = Error::input(format!("the source has {times} of {}, which is too few to fit", source.record.name));
+            return Err(error.help("make a source with `abreast run profile`"));
         }
+        let ends = requests().filter(|request| request.token_times.last().is_some_and(|(token, _)| *token > 0)).count();
+        if ends < MIN_ENDS {
+            let name = &source.record.name;
+            let error = Error::input(format!("the source has the last token's time for {} of {name}", counted(ends, "answer")));
+            return Err(error.help(format!("first tokens alone do not show how fast it decodes; give a source with at least {MIN_ENDS}")));
+        }
+        let Fitted { costs, resampled, section_errors, seen } = match evidence {
+            FitEvidence::RequestTimes => by_requests::fit(source, &first_guess(source)),
+            _ => by_timings(source, &uses_batches, ((known_times / MAX_TIMINGS) as Tokens).max(MIN_STRIDE)),
+        };
         let mut reproduction = Reproduction::default();
-        each_pass(source, |_, pass, fleet| reproduction.add_pass(pass, fleet, &costs));
-        let seen = timings.seen();
+        each_pass(source, |_, pass, fleet| reproduction.add_pass(pass, &free_run::play(pass, fleet, &costs, false, |_| {})));
         let sizes = KNOTS.into_iter().filter(|tokens| *tokens <= seen.largest.tokens);
+        let had_pool = |pool: &KvPool| source.passes.iter().any(|pass| pass.settings.kv_pool == *pool);
         let record = FitRecord {
             engine: source.record.name.clone(),
             evidence,
@@ -103,17 +98,18 @@ impl Fit {
             pass_errors: reproduction.pass_errors(),
             cached_shares: reproduction.cached_shares(),
             seen,
+            kv_pools: [KvPool::Split, KvPool::Unified].into_iter().filter(had_pool).collect(),
             pass_ms: sizes.map(|tokens| (tokens, 1e3 * costs.whole_step_seconds(tokens))).collect(),
         };
-        Ok(Fit { resampled: timings.resampled(&costs, evidence.stiffness()), drift: timings.drift(&costs), costs, record })
+        let speed_variance = mean_square(section_errors.into_iter()) + evidence.least_error().powi(2);
+        Ok(Fit { costs, record, resampled, speed_variance })
     }
 
     /// How much faster or slower the engine may be at work with these terms, as a logarithm.
     pub fn margin(&self, work: &Terms, unseen_share: f64) -> f64 {
         let fitted = dot(work, &self.costs.coefficients);
-        let squares = self.resampled.iter().map(|costs| (dot(work, &costs.coefficients) / fitted).ln().powi(2));
-        let variance = squares.filter(|square| square.is_finite()).sum::<f64>() / self.resampled.len() as f64;
-        let deviation = (variance + self.drift.powi(2) + self.record.evidence.least_error().powi(2)).sqrt();
+        let resampled = self.resampled.iter().map(|costs| (dot(work, &costs.coefficients) / fitted).max(0.1).ln());
+        let deviation = (mean_square(resampled) + self.speed_variance).sqrt();
         (DEVIATIONS * deviation + UNSEEN_ERROR * unseen_share).min(2.0)
     }
 
@@ -121,6 +117,26 @@ impl Fit {
     pub fn pass_margin(&self, figure: Figure) -> f64 {
         self.record.pass_errors.get(&figure).map_or(0.0, |error| DEVIATIONS * error)
     }
+}
+
+fn mean_square(values: impl Iterator<Item = f64>) -> f64 {
+    let squares: Vec<f64> = values.map(|value| value * value).filter(|square| square.is_finite()).collect();
+    squares.iter().sum::<f64>() / squares.len().max(1) as f64
+}
+
+/// `stride` is the least number of a request's tokens in one timing.
+fn by_timings(source: &SourceEngine, uses_batches: &[bool], stride: Tokens) -> Fitted {
+    let mut costs = first_guess(source);
+    let mut timings = Timings::default();
+    for _ in 0..ROUNDS {
+        timings = Timings::default();
+        each_pass(source, |number, pass, fleet| match pass.probed.as_ref().filter(|_| uses_batches[number]) {
+            Some(probed) => drop(by_batches::follow(pass, probed, Some(&mut timings))),
+            None => by_tokens::follow(pass, fleet, &costs, stride, &mut timings),
+        });
+        costs = timings.fit(&timings.fit(&costs));
+    }
+    timings.finish(costs)
 }
 
 /// That of most of the requests.

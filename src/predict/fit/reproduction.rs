@@ -1,11 +1,10 @@
-//! Simulates a source's own requests with the fitted costs alone, and sets the result beside what was measured.
+//! A source's own requests as they are simulated with the fitted costs, beside what was measured.
 
 use std::collections::BTreeMap;
 
+use super::free_run::Simulated;
 use crate::model::{Figure, Tokens};
 use crate::predict::source::{Observed, SourcePass};
-use crate::simulator::costs::Costs;
-use crate::simulator::{Event, Fleet, Observer, Step};
 use crate::time::Nanos;
 
 /// A pass with fewer requests has no error of its own.
@@ -29,66 +28,10 @@ struct Sums {
     requests: u64,
 }
 
-#[derive(Clone, Default)]
-struct Simulated {
-    arrival: Nanos,
-    first_token: Option<Nanos>,
-    last_token: Option<Nanos>,
-    tokens: Tokens,
-    cached_tokens: Tokens,
-}
-
-struct Player<'a> {
-    costs: &'a Costs,
-    requests: Vec<Simulated>,
-    ended: Vec<(usize, Nanos)>,
-}
-
-impl Observer for Player<'_> {
-    fn step(&mut self, _: usize, start: Nanos, step: &Step) -> Nanos {
-        let end = start + self.costs.step(&step.work);
-        for seat in step.batch.iter().filter(|seat| seat.yields_token) {
-            let request = &mut self.requests[seat.job as usize];
-            request.first_token.get_or_insert(end);
-            request.last_token = Some(end);
-            request.tokens += 1;
-        }
-        for (job, event) in &step.events {
-            match event {
-                Event::Began { cached_tokens } => self.requests[*job as usize].cached_tokens = *cached_tokens,
-                Event::Ended(_) => self.ended.push((*job as usize, end)),
-                Event::Preempted => {}
-            }
-        }
-        end
-    }
-}
-
 impl Reproduction {
-    pub fn add_pass(&mut self, pass: &SourcePass, fleet: &mut Fleet, costs: &Costs) {
-        let mut player = Player { costs, requests: vec![Simulated::default(); pass.requests.len()], ended: Vec::new() };
-        let mut followers: Vec<Option<(usize, Nanos)>> = vec![None; pass.requests.len()];
-        let send = |position: usize, time: Nanos, player: &mut Player, fleet: &mut Fleet| {
-            let job = &pass.requests[position].job;
-            player.requests[position].arrival = time;
-            fleet.submit(time + costs.request_overhead(job.input), job.clone());
-        };
-        for (position, request) in pass.requests.iter().enumerate() {
-            match request.after {
-                Some((earlier, pause)) => followers[earlier] = Some((position, pause)),
-                None => send(position, request.arrival, &mut player, fleet),
-            }
-        }
-        while fleet.next_time() < Nanos::NEVER {
-            fleet.advance(&mut player);
-            while let Some((ended, time)) = player.ended.pop() {
-                if let Some((follower, pause)) = followers[ended] {
-                    send(follower, time + pause, &mut player, fleet);
-                }
-            }
-        }
+    pub fn add_pass(&mut self, pass: &SourcePass, simulated: &[Simulated]) {
         let mut sums = [Sums::default(); 3];
-        for (measured, simulated) in pass.requests.iter().zip(&player.requests) {
+        for (measured, simulated) in pass.requests.iter().zip(simulated) {
             for (sums, both) in sums.iter_mut().zip(seconds(measured, simulated)) {
                 let Some((measured, simulated)) = both else { continue };
                 *sums = Sums { measured: sums.measured + measured, simulated: sums.simulated + simulated, requests: sums.requests + 1 };
@@ -131,8 +74,8 @@ impl Reproduction {
     }
 }
 
-/// Each of [`FIGURES`] as measured and as simulated, where both are known.
-fn seconds(measured: &Observed, simulated: &Simulated) -> [Option<(f64, f64)>; 3] {
+/// TTFT, TPOT and end-to-end time, each as measured and as simulated, where both are known.
+pub fn seconds(measured: &Observed, simulated: &Simulated) -> [Option<(f64, f64)>; 3] {
     let figures = |arrival: Nanos, first: Option<Nanos>, last: Option<Nanos>, tokens: Tokens| {
         let streaming = first.zip(last).filter(|_| tokens > 1).map(|(first, last)| (last - first).as_secs());
         let since_arrival = |time: Option<Nanos>| time.map(|time| (time - arrival).as_secs());

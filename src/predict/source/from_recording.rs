@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::from_run::MAX_OUTPUT_TOKENS;
 use super::observed::{Observed, SourceEngine, SourcePass};
 use crate::engines::kind::Kind;
 use crate::error::{Error, Result};
@@ -11,6 +10,9 @@ use crate::model::{Capacity, EngineRecord, Simulation};
 use crate::predict::settings::{self, Assignment};
 use crate::simulator::{Content, End, Job};
 use crate::workload::recording::{ReadResult, Recording, Row, Settings};
+
+/// The fit simulates them a hundred times, so only the first rows of a longer recording are used.
+const MAX_OUTPUT_TOKENS: u64 = 500_000;
 
 pub fn read(settings: &Settings, kind: &Kind, simulation: &Simulation, was: &[Assignment]) -> Result<SourceEngine> {
     let recording = Recording::open(settings)?;

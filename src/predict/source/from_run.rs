@@ -14,7 +14,7 @@ use crate::simulator::{Content, End, Job};
 use crate::time::Nanos;
 
 /// Over all passes. A longer source adds time to the fit, and no accuracy.
-pub const MAX_OUTPUT_TOKENS: u64 = 2_000_000;
+const MAX_OUTPUT_TOKENS: u64 = 2_000_000;
 
 /// `run` is on the clock without operator sampling.
 pub fn read(run: &Run, record: &EngineRecord, simulation: &Simulation, was: &[Assignment]) -> Result<SourceEngine> {

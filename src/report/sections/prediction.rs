@@ -1,26 +1,35 @@
 //! The tables and charts of a predicted run.
 
 use super::input::ReportInput;
-use crate::findings::Findings;
+use super::tables::estimate;
+use crate::findings::{Estimate, Findings};
 use crate::model::{Figure, FitRecord, FleetSize, Forecast, Predicted, Prediction, Variation};
 use crate::report::chart::{Axis, Bar, Bars, Chart, Colour, Group, Key, Line, Lines, PlottedValue, Point, Swatch};
 use crate::report::document::{Block, NONE, Table};
 use crate::report::wording::answers::replica_interval;
-use crate::report::wording::prediction::{self as words, figure_name, with_interval};
+use crate::report::wording::prediction::{self as words, figure_name};
 use crate::text::{count, counted, figure, listed, percent};
 
 const SHOWN: [Figure; 4] = [Figure::OutputTokensPerS, Figure::TtftMeanMs, Figure::TtftP99Ms, Figure::TpotMeanMs];
 
-const INTERVALS: &str = "Predicted, each with its interval. Unseen is the share of the engine's time in batches unlike the source's.";
+const INTERVALS: &str = "Predicted, with the further end of each interval. Unseen is the share of the engine's time in batches unlike the source's.";
 
 fn prediction(findings: &Findings) -> Option<&Prediction> {
     findings.run.manifest.prediction.as_ref()
 }
 
+/// "120 ±9%", by the further end of the interval.
+fn with_margin(predicted: &Predicted) -> String {
+    let (low, high) = predicted.interval;
+    let further = (high - predicted.value).max(predicted.value - low);
+    estimate(&Estimate { value: predicted.value, interval: Some((low, predicted.value + further)), n: 1 })
+}
+
 fn forecast_table(first_columns: [&str; 2], rows: impl Iterator<Item = ([String; 2], Forecast)>) -> Table {
-    let table = Table::titled("").text(first_columns).figures(SHOWN.map(figure_name)).figures(["Cached", "Lost", "In SLO", "Unseen"]);
+    let table = Table::titled("").text(first_columns).figures(SHOWN.map(figure_name));
+    let table = table.figures(["Cached", "Lost", "In SLO", "Unseen"]);
     let row = |(names, forecast): ([String; 2], Forecast)| {
-        let figures = SHOWN.map(|which| forecast.figures.get(&which).map(|predicted| with_interval(predicted, "")));
+        let figures = SHOWN.map(|which| forecast.figures.get(&which).map(with_margin));
         let lost = (forecast.failed + forecast.cut) as f64 / forecast.requests.max(1) as f64;
         let notable = |share: Option<f64>| share.filter(|share| *share >= 0.005);
         let shares = [notable(forecast.cached_share), Some(lost).filter(|lost| *lost > 0.0), forecast.good_share, notable(Some(forecast.unseen_share))];

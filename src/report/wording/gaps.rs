@@ -102,11 +102,12 @@ pub fn describe(gap: &Gap, at: &str, slower: &Side, faster: &Side) -> GapText {
         figure(gap.faster_ms)
     )];
     let steps = gap.decode_step_ms.filter(|_| ms_in(&gap.stages, Part::Decode) >= NOTABLE_SHARE * gap.difference_ms());
-    let step = steps.filter(|(long, short)| long > short).map_or(String::new(), |(long, short)| {
-        let what = if gap.evidence >= Evidence::Probes { "a decode step takes" } else { "a token takes" };
-        format!(": {what} {} ms against {}", figure(long), figure(short))
+    let step = steps.filter(|(long, short)| long > short).map(|(long, short)| {
+        let what = if gap.evidence >= Evidence::Probes { "A decode step" } else { "Without a prefill beside it, a token" };
+        format!("{what} takes {} ms against {}.", figure(long), figure(short))
     });
-    sentences.push(format!("{}{step}.", shares(gap, &gap.stages)));
+    sentences.push(format!("{}.", shares(gap, &gap.stages)));
+    sentences.extend(step);
     let classes: Vec<PartTime> = gap.parts.iter().copied().filter(|part| part.name.is_forward_pass()).collect();
     let is_notable = |part: &PartTime| gap.share_of(part) >= NOTABLE_SHARE;
     if gap.evidence == Evidence::Operators && classes.first().is_some_and(is_notable) {
@@ -130,17 +131,19 @@ fn shares(gap: &Gap, parts: &[PartTime]) -> String {
     let subject = name[..1].to_uppercase() + &name[1..];
     let is_plural = matches!(first.name, Part::Class(_)) && name.ends_with('s');
     let verb = if is_plural { "are" } else { "is" };
-    let favouring = rest.last();
-    if gap.share_of(first) > 1.005 {
-        let offset = favouring.filter(|part| -gap.share_of(part) >= NOTABLE_SHARE / 2.0).map_or(String::new(), |part| {
-            format!(", while {} ms less go to {}", figure(-part.ms), part_name(part.name))
-        });
-        return format!("{subject} {verb} all of the difference, at {} ms more{offset}", figure(first.ms));
-    }
     let others = rest.iter().filter(|part| gap.share_of(part) >= NOTABLE_SHARE);
-    let others = listed(others.map(|part| format!("{} {}", part_name(part.name), percent(gap.share_of(part)))));
-    let others = if others.is_empty() { others } else { format!(", and {others}") };
-    format!("{subject} {verb} {} of the difference{others}", percent(gap.share_of(first)))
+    let named_share = gap.share_of(first) + others.clone().map(|part| gap.share_of(part)).sum::<f64>();
+    if named_share <= 1.0 + NOTABLE_SHARE / 4.0 {
+        let others = listed(others.map(|part| format!("{} {}", part_name(part.name), percent(gap.share_of(part)))));
+        let others = if others.is_empty() { others } else { format!(", and {others}") };
+        return format!("{subject} {verb} {} of the difference{others}", percent(gap.share_of(first).min(1.0)));
+    }
+    // Shares above the whole would puzzle, so these are times.
+    let others = listed(others.map(|part| format!("{} {} ms more", part_name(part.name), figure(part.ms))));
+    let others = if others.is_empty() { others } else { format!(" and {others}") };
+    let favouring = rest.last().filter(|part| -gap.share_of(part) >= NOTABLE_SHARE / 4.0);
+    let offset = favouring.map_or(String::new(), |part| format!(", but {} {} ms less", part_name(part.name), figure(-part.ms)));
+    format!("{subject} {} {} ms more{others}{offset}", if is_plural { "take" } else { "takes" }, figure(first.ms))
 }
 
 /// What is known to differ between the engines and bears on the largest part, and what to try.

@@ -169,7 +169,7 @@ pub fn doubts(prediction: &Prediction, manifest: &Manifest) -> Vec<Caveat> {
             let message = format!("at {}, {} {}{others}", manifest.label(furthest.level), furthest.engine, outside(&furthest.forecast, &fit.seen));
             doubt(message, "their costs are extrapolated, and the intervals are wider for it; a source with such batches would settle them");
         }
-        if let Some(level) = own().find(|level| level.forecast.settings.kv_pool != fit.settings.kv_pool) {
+        if let Some(level) = own().find(|level| !fit.kv_pools.contains(&level.forecast.settings.kv_pool)) {
             let message = format!("{} has {}, and its source had {}", level.engine, setting(&level.forecast.settings, Setting::KvPool), setting(&fit.settings, Setting::KvPool));
             doubt(message, "attention reads other cells in each, which the fit may not tell apart; fit to a run with this pool");
         }

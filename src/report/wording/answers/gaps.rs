@@ -4,7 +4,6 @@ use super::writer::AnswerWriter;
 use crate::findings::Findings;
 use crate::findings::gaps::Gap;
 use crate::findings::roofline::{Bound, Roofline};
-use crate::model::LevelRole;
 use crate::report::wording::gaps::{GapText, Side, describe};
 use crate::text::{listed, percent};
 
@@ -36,20 +35,7 @@ pub fn told(findings: &Findings) -> Vec<&Gap> {
 
 pub fn text_of(writer: &AnswerWriter, gap: &Gap) -> Option<GapText> {
     let side = |engine: &str| Side::of(writer.findings, engine, gap.level);
-    Some(describe(gap, &at(writer, gap.level), &side(&gap.slower)?, &side(&gap.faster)?))
-}
-
-fn at(writer: &AnswerWriter, level: u32) -> String {
-    let Some(record) = writer.run.manifest.level(level) else { return "Here".into() };
-    match (&record.case, record.load()) {
-        _ if writer.run.manifest.role(level) == LevelRole::Operators => {
-            format!("At {}, in a pass with operators", record.label)
-        }
-        (None, None) => "Here".into(),
-        (None, Some(_)) => format!("At {}", record.label),
-        (Some(case), None) => format!("In {case}"),
-        (Some(case), Some(_)) => format!("In {case}, at {}", record.load_label()),
-    }
+    Some(describe(gap, &writer.at(gap.level), &side(&gap.slower)?, &side(&gap.faster)?))
 }
 
 pub fn why(writer: &mut AnswerWriter) {
@@ -70,7 +56,10 @@ pub fn bounds(writer: &mut AnswerWriter) {
         let mut own: Vec<&Roofline> = writer.findings.rooflines().iter().filter(|found| found.engine == engine).collect();
         own.sort_by_key(|found| place(found.level));
         for found in own.first().into_iter().chain(own.last().filter(|_| own.len() > 1)) {
-            writer.say(format!("{}, {}", at(writer, found.level), bound(found)));
+            writer.say(format!("{}, {}", writer.at(found.level), bound(found)));
+        }
+        if own.iter().any(|found| found.peak_reached.is_some_and(|reached| reached < NEAR_PEAK)) {
+            writer.caveat("Far below a peak, the kernels or the number of threads set the speed, and not the device.".into());
         }
         if own.iter().any(|found| found.peak_gflop_s.is_none() || found.peak_gb_s.is_none()) {
             without_peak.push(engine);
@@ -98,14 +87,12 @@ fn bound(found: &Roofline) -> String {
     };
     let reached = found.peak_reached.unwrap_or(0.0);
     let remark = match reached {
-        ..NEAR_PEAK => ", so its kernels or its number of threads leave most of the device unused",
         1.05.. if limit == "memory" => ", which is possible where the weights fit in a cache",
         1.05.. => ", which is possible with narrower numbers than those of the peak",
         _ => "",
     };
     format!(
-        "{engine} is bound by {limit} for {} of its time, and by the server for {server}. It then reaches {} of the \
-         peak {peak}{remark}.",
+        "{engine} is bound by {limit} for {} of its time, at {} of the peak {peak}{remark}. The server takes {server}.",
         percent(share),
         percent(reached)
     )

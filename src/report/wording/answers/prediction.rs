@@ -11,13 +11,6 @@ const MAX_ENGINES: usize = 4;
 /// A change of less is not worth a sentence.
 const NOTABLE_CHANGE: f64 = 0.05;
 
-fn at(writer: &AnswerWriter, level: u32) -> String {
-    match writer.run.manifest.level(level) {
-        Some(record) if record.load().is_some() => format!("At {}", record.label),
-        _ => "For this load".into(),
-    }
-}
-
 pub fn figures(writer: &mut AnswerWriter) {
     let Some(prediction) = &writer.run.manifest.prediction else { return };
     let place = writer.run.manifest.order_by_load();
@@ -28,7 +21,7 @@ pub fn figures(writer: &mut AnswerWriter) {
         let forecast = &heaviest.forecast;
         writer.say(format!(
             "{}, {engine} is predicted to {}.{} It has {}.",
-            at(writer, heaviest.level),
+            writer.at(heaviest.level),
             outcome(forecast),
             then(forecast),
             words::settings(&forecast.settings)
@@ -99,9 +92,9 @@ pub fn cliff(writer: &mut AnswerWriter) {
             Some(least) => {
                 let [value, low, high] = [least.value, least.interval.0, least.interval.1].map(|tokens| count(tokens as u64));
                 let interval = if low == high { String::new() } else { format!(" ({low} to {high})") };
-                format!("{}, {engine} needs a KV cache of about {value} tokens{interval}{each}.", at(writer, *level))
+                format!("{}, {engine} needs a KV cache of about {value} tokens{interval}{each}.", writer.at(*level))
             }
-            None => format!("{}, no size of KV cache was found that {engine} does not fill.", at(writer, *level)),
+            None => format!("{}, no size of KV cache was found that {engine} does not fill.", writer.at(*level)),
         };
         if let Some(smaller) = curve.iter().filter(|point| point.fills_kv_cache).nth_back(1).or(curve.first().filter(|point| point.fills_kv_cache)) {
             let setbacks = Forecast { meets_slo: None, is_overloaded: false, ..smaller.clone() };
@@ -124,7 +117,7 @@ pub fn cliff(writer: &mut AnswerWriter) {
 pub fn replicas(writer: &mut AnswerWriter) {
     let Some(prediction) = &writer.run.manifest.prediction else { return };
     for FleetSizes { engine, level, price_per_hour, routings } in &prediction.fleets {
-        let at = at(writer, *level);
+        let at = writer.at(*level);
         let sufficient = || routings.iter().filter(|size| size.replicas.is_some());
         let Some(best) = sufficient().min_by_key(|size| (size.replicas, size.interval.1.unwrap_or(u32::MAX))) else {
             writer.say(format!("{at}, no number of replicas of {engine} meets the SLO: requests miss it even on a replica of their own."));

@@ -1,7 +1,7 @@
 //! Collects the sentences and caveats of one answer.
 
 use crate::findings::Findings;
-use crate::model::Run;
+use crate::model::{LevelRole, Run};
 use crate::report::document::{Answer, Sentence};
 
 pub struct AnswerWriter<'a> {
@@ -69,6 +69,20 @@ impl<'a> AnswerWriter<'a> {
     /// A level with its case, as in "split pool, 4 users".
     pub fn label(&self, level: u32) -> &'a str {
         self.run.manifest.short_label(level).unwrap_or("?")
+    }
+
+    /// Opens a sentence about a level, as in "At 4 users".
+    pub fn at(&self, level: u32) -> String {
+        let Some(record) = self.run.manifest.level(level) else { return "Here".into() };
+        match (&record.case, record.load()) {
+            _ if self.run.manifest.role(level) == LevelRole::Operators => {
+                format!("At {}, in a pass with operators", record.label)
+            }
+            (None, None) => "Here".into(),
+            (None, Some(_)) => format!("At {}", record.label),
+            (Some(case), None) => format!("In “{case}”"),
+            (Some(case), Some(_)) => format!("In “{case}” at {}", record.load_label()),
+        }
     }
 
     /// A level without its case, as in "4 users".

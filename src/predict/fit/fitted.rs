@@ -1,0 +1,60 @@
+//! What each way of fitting gives.
+
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use super::least_squares::NormalEquations;
+use crate::model::{BatchShape, SeenShapes};
+use crate::simulator::Step;
+use crate::simulator::costs::{Costs, Terms};
+
+/// The source is cut into this many parts in time, which are taken as independent.
+pub const SECTIONS: usize = 12;
+const RESAMPLES: usize = 24;
+
+/// A batch size counts as seen from this many steps on.
+const MIN_STEPS: u64 = 5;
+
+pub struct Fitted {
+    pub costs: Costs,
+    /// The costs that other samples of the source's sections would have given.
+    pub resampled: Vec<Costs>,
+    /// By how much each section's speed differs from the fit.
+    pub section_errors: Vec<f64>,
+    pub seen: SeenShapes,
+}
+
+/// The solutions of `prior` with sections that are drawn with replacement.
+pub fn resamples(prior: &NormalEquations, sections: &[NormalEquations]) -> impl Iterator<Item = Terms> {
+    let mut random = ChaCha8Rng::seed_from_u64(0);
+    (0..RESAMPLES).map(move |_| {
+        let mut equations = prior.clone();
+        (0..sections.len()).for_each(|_| equations.merge(&sections[random.random_range(0..sections.len())]));
+        equations.solve()
+    })
+}
+
+#[derive(Default)]
+pub struct ShapeCounts {
+    largest: BatchShape,
+    /// By the number of requests in them.
+    steps: Vec<u64>,
+}
+
+impl ShapeCounts {
+    pub fn add(&mut self, step: &Step) {
+        let shape = BatchShape::of(step);
+        self.largest = self.largest.with(shape);
+        self.steps.resize(self.steps.len().max(shape.requests as usize + 1), 0);
+        self.steps[shape.requests as usize] += 1;
+    }
+
+    pub fn seen(&self) -> SeenShapes {
+        let mut steps = 0;
+        let fewest = (1..self.steps.len()).find(|requests| {
+            steps += self.steps[*requests];
+            steps >= MIN_STEPS
+        });
+        SeenShapes { fewest_requests: fewest.map_or(self.largest.requests, |fewest| fewest as u32), largest: self.largest }
+    }
+}
