@@ -104,7 +104,7 @@ impl Identity {
 fn trial_error(what: &str, (status, result): TrialFailure) -> Error {
     let help = match status {
         Some(429) => RATE_LIMIT_HELP,
-        Some(400 | 422 | 500) => "check request.body.tool_choice, or remove it",
+        Some(400 | 422 | 500) => "check request.body.tool_choice; without it, tools need no parser in the engine",
         _ => "its log may say more",
     };
     Error::engine(format!("a trial request with {what} failed: {}", result.error.unwrap_or_default())).help(help)

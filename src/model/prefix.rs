@@ -65,16 +65,65 @@ pub fn prompt_pieces(request: &RequestRow) -> impl Iterator<Item = Piece> + Clon
     request.prefix_ids.iter().copied().map(ContentId).zip(request.prefix_tokens.iter().copied())
 }
 
-/// Converts a count of a prompt's leading tokens to the server's count. The lengths of literal text are estimates, so
-/// they are scaled by the server's count of the whole prompt over the estimate of it.
-pub fn scale_to_server_count(request: &RequestRow, leading: Tokens) -> Tokens {
-    let is_estimated = request.estimated_input_tokens.is_some() && request.answer_id.is_none();
-    let scaled = match request.input_tokens {
-        Some(server_count) if is_estimated => {
-            let estimate: f64 = request.prefix_tokens.iter().copied().map(f64::from).sum();
-            (f64::from(leading) * f64::from(server_count) / estimate.max(1.0)).round() as Tokens
+/// The server's count of each prompt of literal text, whose pieces have only estimated lengths.
+pub struct CountedPrompts(PrefixMap<Tokens>);
+
+/// Converts counts of one prompt's leading tokens to the server's counts.
+pub struct ServerScale {
+    /// Places in the prompt where both are known, as the estimate and the server's count. Empty if it has no estimates.
+    known: Vec<(Tokens, Tokens)>,
+    prompt_tokens: Tokens,
+}
+
+fn server_count_of_estimate(request: &RequestRow) -> Option<Tokens> {
+    request.input_tokens.filter(|_| request.estimated_input_tokens.is_some() && request.answer_id.is_none())
+}
+
+impl CountedPrompts {
+    pub fn new(requests: &[RequestRow]) -> CountedPrompts {
+        let counted = |request: &RequestRow| {
+            let count = server_count_of_estimate(request)?;
+            let (hash, tokens) = prefix_hashes(prompt_pieces(request)).last()?;
+            Some((mix(hash, tokens.into()), count))
+        };
+        CountedPrompts(requests.iter().filter_map(counted).collect())
+    }
+
+    /// The server's count is known at the prompt's end, and at the end of each whole prompt that it starts with.
+    pub fn scale(&self, request: &RequestRow) -> ServerScale {
+        let mut known = Vec::new();
+        if let Some(whole) = server_count_of_estimate(request) {
+            known.push((0, 0));
+            let mut estimate: Tokens = 0;
+            let mut latest = 0;
+            for (hash, tokens) in prefix_hashes(prompt_pieces(request)) {
+                estimate = estimate.saturating_add(tokens);
+                if let Some(&count) =
+                    self.0.get(&mix(hash, tokens.into())).filter(|count| (latest..whole).contains(*count))
+                {
+                    known.push((estimate, count));
+                    latest = count;
+                }
+            }
+            known.retain(|(place, _)| *place < estimate);
+            known.push((estimate, whole));
         }
-        _ => leading,
-    };
-    scaled.min(request.prompt_tokens())
+        ServerScale { known, prompt_tokens: request.prompt_tokens() }
+    }
+}
+
+impl ServerScale {
+    /// Between two known places, the counts grow in proportion.
+    pub fn convert(&self, leading: Tokens) -> Tokens {
+        let next = self.known.partition_point(|(place, _)| *place <= leading);
+        let converted = match (next.checked_sub(1).map(|before| self.known[before]), self.known.get(next)) {
+            (Some((start, at_start)), Some(&(end, at_end))) => {
+                let share = f64::from(leading - start) / f64::from(end - start);
+                at_start + (share * f64::from(at_end - at_start)).round() as Tokens
+            }
+            (Some((_, whole)), None) => whole,
+            (None, _) => leading,
+        };
+        converted.min(self.prompt_tokens)
+    }
 }

@@ -154,6 +154,8 @@ impl LevelPlan {
             workload.lengths.as_ref().and_then(|lengths| Some(lengths.input.as_ref()?.max + lengths.output.max));
         match bounds.filter(|bounds| !self.demand.is_whole && *bounds < seen.saturating_mul(2)) {
             _ if self.fits_recording() => seen.min(FIT_CONTEXT - 1),
+            // JSON takes more tokens than prose, and the template adds to every call.
+            _ if self.demand.has_text && self.demand.has_tools => seen.saturating_mul(2).saturating_add(256),
             _ if self.demand.has_text => seen.saturating_add(seen / 2 + 64),
             bounds => bounds.unwrap_or(0).max(seen),
         }

@@ -1,8 +1,6 @@
 //! Sorts requests, and computes each one's ideal reuse.
 
-use crate::model::{
-    ContentId, PassRow, Phase, PrefixIndex, RequestRow, prompt_pieces, scale_to_server_count, sort_requests,
-};
+use crate::model::{ContentId, CountedPrompts, PassRow, Phase, PrefixIndex, RequestRow, prompt_pieces, sort_requests};
 
 /// A request can reuse every prompt that was due before it in its pass, and the start of the chat template, which the
 /// preflight left in the cache.
@@ -15,12 +13,13 @@ pub fn sort_and_fill(requests: &mut [RequestRow], passes: &[PassRow]) {
                 index.add([(ContentId(*id), *tokens)]);
             }
         }
+        let counted = CountedPrompts::new(requests);
         for request in requests {
             let shared = index.add(prompt_pieces(request));
             if let Some(answer) = request.answer_id.map(ContentId).zip(request.output_tokens) {
                 index.add(prompt_pieces(request).chain([answer]));
             }
-            request.ideal_cached_tokens = scale_to_server_count(request, shared);
+            request.ideal_cached_tokens = counted.scale(request).convert(shared);
         }
     }
 }

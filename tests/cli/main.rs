@@ -39,6 +39,7 @@ mod otlp;
 mod outputs;
 mod page;
 mod perfetto;
+mod protocols;
 mod rate_limits;
 mod real_engines;
 mod real_recordings;

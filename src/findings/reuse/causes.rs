@@ -10,8 +10,8 @@ use super::slots::Slots;
 use crate::findings::occupancy::{Occupancy, reuse_of, whole_tokens};
 use crate::findings::path::Observed;
 use crate::model::{
-    ContentId, EngineRecord, PassRow, PrefixIndex, RequestRow, Reuse, Run, Tokens, prefix_hashes, prompt_pieces,
-    scale_to_server_count,
+    ContentId, CountedPrompts, EngineRecord, PassRow, PrefixIndex, RequestRow, Reuse, Run, Tokens, prefix_hashes,
+    prompt_pieces,
 };
 use crate::time::Nanos;
 
@@ -46,6 +46,7 @@ pub struct CacheModel<'a> {
     first: usize,
     observed: &'a Observed,
     block_tokens: Tokens,
+    counted: CountedPrompts,
     /// Every earlier prompt and live answer.
     offered: PrefixIndex,
     /// The same without each answer's last token, which is never fed back and so never cached.
@@ -81,6 +82,7 @@ impl<'a> CacheModel<'a> {
             first,
             observed,
             block_tokens,
+            counted: CountedPrompts::new(requests),
             offered: opened(),
             cacheable: opened(),
             computed: opened(),
@@ -133,7 +135,7 @@ impl<'a> CacheModel<'a> {
 
     fn is_early(&self, position: usize) -> bool {
         let request = &self.requests[position];
-        self.known_hit(position) > Some(scale_to_server_count(request, self.offered.find(prompt_pieces(request))))
+        self.known_hit(position) > Some(self.counted.scale(request).convert(self.offered.find(prompt_pieces(request))))
     }
 
     fn take(&mut self, position: usize, cached: &dyn Fn(&Lookup) -> Option<Tokens>) -> (Lookup<'a>, MissedTokens) {
@@ -143,11 +145,11 @@ impl<'a> CacheModel<'a> {
             self.computed.add(left_behind(&self.requests[done], 1));
             self.computing.pop();
         }
-        let usable = |shared: Tokens| {
-            scale_to_server_count(request, shared).min(request.prompt_tokens().saturating_sub(1)) / block * block
-        };
+        let scale = self.counted.scale(request);
+        let usable =
+            |shared: Tokens| scale.convert(shared).min(request.prompt_tokens().saturating_sub(1)) / block * block;
         let find = |seen: &PrefixIndex| seen.find(prompt_pieces(request));
-        let (ideal, attainable) = (scale_to_server_count(request, find(&self.offered)), usable(find(&self.cacheable)));
+        let (ideal, attainable) = (scale.convert(find(&self.offered)), usable(find(&self.cacheable)));
         let mut lookup = Lookup { request, ideal, attainable, cached: self.known_hit(position) };
         lookup.cached = cached(&lookup);
         let hit = lookup.cached.unwrap_or(attainable);
@@ -161,7 +163,7 @@ impl<'a> CacheModel<'a> {
             missed.unexplained = (ready - hit).into();
         } else if let Some(slots) = &mut self.slots {
             let observed_slot = self.observed.get(&(self.first + position)).and_then(|facts| facts.slot);
-            let held = slots.take(request, hit, observed_slot);
+            let held = slots.take(request, &scale, hit, observed_slot);
             let in_own_slot = match usable(held.in_own_slot) {
                 _ if !self.needs_checkpoints => hit,
                 // A hit that its slot does not explain is a prompt that came back from the host cache.
@@ -187,10 +189,11 @@ impl<'a> CacheModel<'a> {
 
     /// Whether enough has gone through the cache, since the first missed block was last used, to push that out.
     fn could_be_evicted(&self, request: &RequestRow, hit: Tokens, now: Nanos) -> bool {
+        let scale = self.counted.scale(request);
         let mut before = 0_u32;
         let first_missed = prefix_hashes(prompt_pieces(request)).find(|(_, tokens)| {
             before = before.saturating_add(*tokens);
-            scale_to_server_count(request, before) >= hit.saturating_add(self.block_tokens)
+            scale.convert(before) >= hit.saturating_add(self.block_tokens)
         });
         let since = first_missed.and_then(|(path, _)| self.released.get(&path)).copied().unwrap_or(self.pass.start_ns);
         let passed_through =

@@ -7,7 +7,7 @@
 use std::cmp::Reverse;
 
 use super::lookup::{left_behind, lookup_time};
-use crate::model::{Piece, RequestRow, Tokens, prefix_hashes, prompt_pieces, scale_to_server_count};
+use crate::model::{Piece, RequestRow, ServerScale, Tokens, prefix_hashes, prompt_pieces};
 use crate::time::Nanos;
 
 /// Where their number is not known, or is larger.
@@ -49,12 +49,17 @@ impl Slots {
     }
 
     /// Puts the request into a slot.
-    pub fn take(&mut self, request: &RequestRow, hit: Tokens, observed: Option<i64>) -> HeldTokens {
+    pub fn take(
+        &mut self,
+        request: &RequestRow,
+        scale: &ServerScale,
+        hit: Tokens,
+        observed: Option<i64>,
+    ) -> HeldTokens {
         let (prompt, now): (Vec<_>, _) = (prefix_hashes(prompt_pieces(request)).collect(), lookup_time(request));
         let in_any_slot = self.slots.iter().map(|slot| slot.shares(&prompt)).max().unwrap_or(0);
         let fit = |slot: &Slot| {
-            let shared =
-                scale_to_server_count(request, slot.shares(&prompt)).min(request.prompt_tokens().saturating_sub(1));
+            let shared = scale.convert(slot.shares(&prompt)).min(request.prompt_tokens().saturating_sub(1));
             match slot.busy_until <= now + HANDOVER {
                 true if self.needs_checkpoints => shared,
                 true => Tokens::from(shared == hit),
