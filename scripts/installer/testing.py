@@ -31,7 +31,7 @@ SLOW_TESTS = (
 )
 
 READERS = packages.environment(
-    "readers", "pyarrow, DuckDB and openai", 500, ["readers.txt"], base="python"
+    "readers", "pyarrow, DuckDB and API clients", 500, ["readers.txt"], base="python"
 )
 OLLAMA = packages.environment("ollama", "Ollama", 100)
 

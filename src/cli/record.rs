@@ -20,7 +20,7 @@ pub struct Arguments {
     /// The recording, which must not exist yet [default: recording-<date>.jsonl]
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
-    /// Store the prompts' text too
+    /// Store the prompts' text too, and show the words that break the cache
     #[arg(long)]
     keep_text: bool,
     /// At the end, also write the recording as Mooncake JSONL, for other tools
@@ -58,7 +58,9 @@ fn capture(options: RecordOptions) -> Result<Option<PathBuf>> {
     let out = shown(&options.out);
     let summary = record::serve(&options, Interrupt::install(), |port| {
         print(&format!("listening on http://127.0.0.1:{port}/v1 for {}\n", options.upstream));
-        record::say(&format!("Give clients that base URL. Recording to {out} until Ctrl-C."));
+        record::say(&format!(
+            "Give clients that base URL, and Anthropic's the same without /v1. Recording to {out} until Ctrl-C."
+        ));
     })?;
     print(&summary.to_string());
     if let Some(cause) = summary.write_error {

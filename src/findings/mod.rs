@@ -67,6 +67,7 @@ pub struct Findings {
 
 #[derive(Default)]
 struct Memo {
+    cache_breaks: OnceLock<Vec<reuse::ClientBreaks>>,
     capacity: OnceLock<Vec<capacity::SloCapacity>>,
     cold_start: OnceLock<Vec<cold_start::ColdStart>>,
     costs: OnceLock<cost::Costs>,
@@ -102,6 +103,10 @@ impl Findings {
 
     pub fn result(&self, engine: &str, level: u32) -> Option<&LevelResult> {
         results::result_of(self.results(), engine, level)
+    }
+
+    pub fn cache_breaks(&self) -> &[reuse::ClientBreaks] {
+        self.memo.cache_breaks.get_or_init(|| reuse::client_breaks(&self.run))
     }
 
     pub fn capacity(&self) -> &[capacity::SloCapacity] {

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    EngineRecord, FirstRows, Hardware, KvPool, Published, Reading, Shard, Skipped, Slo, Tokens, Unsent, WallClock,
+    CacheBreaks, EngineRecord, FirstRows, Hardware, KvPool, Published, Reading, Shard, Skipped, Slo, Tokens, Unsent,
+    WallClock,
 };
 use crate::text::counted;
 use crate::time::{Epoch, Nanos};
@@ -153,6 +154,12 @@ pub struct RecordingRecord {
     /// Stored at the end of a run, for a level whose window ended before the slice did.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub first_rows: Option<FirstRows>,
+    /// In the requests that the level planned. None where no turn was compared with an earlier one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cache_breaks: Option<CacheBreaks>,
+    /// The breaks that could be mended were, and `cache_breaks` has the others.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_mended: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 
 mod attention;
 mod build;
+mod cache_breaks;
 mod content;
 mod coverage;
 mod engine;
@@ -25,6 +26,9 @@ mod unsent;
 
 pub use attention::Attention;
 pub use build::{BuildRecord, GpuUse, HandicapRecord, Presence};
+pub use cache_breaks::{
+    BreakKind, BreakTotal, CacheBreak, CacheBreaks, ChangedWords, EngineMisses, FollowUp, PromptSection, SectionBreaks,
+};
 pub use content::{ContentId, Tokens, mix};
 pub use coverage::{Coverage, FOLDER_VARIABLE, Found, Links, Means, Missed};
 pub use engine::{

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::{LengthCounts, Level, Load, Request};
 use crate::error::{Error, Result};
-use crate::model::{Tokens, mix};
+use crate::model::{CacheBreaks, Tokens, mix};
 use crate::time::Nanos;
 use crate::workload::{MAX_TOKENS, Role, TextSource};
 
@@ -46,6 +46,7 @@ pub struct Demand {
     pub has_text: bool,
     /// Some prompt has generated words that another may repeat.
     pub has_shared_words: bool,
+    pub cache_breaks: CacheBreaks,
     /// A hash of the scanned requests, before salting.
     pub digest: u64,
 }
@@ -148,6 +149,9 @@ pub fn scan(level: &Level, max_requests: u64, mut visit: impl FnMut(&Request)) -
         demand.last_arrival = demand.last_arrival.max(request.at);
         demand.last_release = demand.last_release.max(release);
         demand.has_conversations |= request.after.is_some();
+        if let Some(follow_up) = &request.follow_up {
+            demand.cache_breaks.add(follow_up, input);
+        }
         demand.digest = mix(demand.digest ^ request.at.0 as u64, request.output_tokens.into());
         for segment in request.prompt.iter() {
             demand.has_system_prompts |= segment.role == Role::System;

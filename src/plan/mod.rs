@@ -9,6 +9,7 @@ mod lengths;
 mod level;
 mod load;
 mod lru;
+mod mend;
 mod pass;
 mod random;
 mod recorded;

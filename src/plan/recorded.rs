@@ -6,13 +6,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 use rand::RngExt;
 
 use super::history::LiveHistory;
+use super::mend::Mender;
 use super::random::{Purpose, generator};
 use super::{After, Load, Request, Session, Sessions};
 use crate::error::{Error, Result};
-use crate::model::{ContentId, Reading, Skipped, Tokens, Unsent, mix};
+use crate::model::{CacheBreak, ContentId, FollowUp, Reading, Skipped, Tokens, Unsent, mix};
 use crate::text::{figure, percent};
 use crate::time::Nanos;
-use crate::workload::recording::{Detail, ReadResult, ReadResults, Recording, Row, Settings};
+use crate::workload::recording::{Breaks, Detail, ReadResult, ReadResults, Recording, Row, Settings};
 use crate::workload::{History, Prompt, Segment, TextSource, Workload, total_tokens};
 
 const TAIL: u64 = 6;
@@ -62,6 +63,10 @@ impl Recorded {
             let error = Error::input(format!("no request of {} is left to send", settings.path.display()));
             return Err(error.help("widen recording.from and recording.until, or raise recording.sample"));
         };
+        if recorded.is_mended() && !recorded.has_break_to_mend() {
+            let error = Error::input(format!("{} has no cache break that can be mended", settings.path.display()));
+            return Err(error.help("`abreast inspect` lists its breaks; leave recording.breaks out to replay it"));
+        }
         if let Some(rate) = settings.rate {
             let sendable = recorded.sendable_requests();
             let (gaps, last) = sendable.enumerate().last().map_or((0, first.at), |(gaps, last)| (gaps, last.at));
@@ -85,6 +90,16 @@ impl Recorded {
 
     pub fn is_streamed(&self) -> bool {
         self.recording.is_streamed()
+    }
+
+    pub fn is_mended(&self) -> bool {
+        self.settings.breaks == Breaks::Mend
+    }
+
+    fn has_break_to_mend(&self) -> bool {
+        let mut requests = self.requests();
+        while !requests.state.has_mended && requests.next().is_some() {}
+        requests.state.has_mended
     }
 
     pub fn read_problems(&self) -> ReadProblems {
@@ -120,6 +135,7 @@ impl Recorded {
             sample.map(|share| format!("{} of sessions", percent(share))),
             max_idle.map(|idle| format!("idle gaps cut to {}", idle.0)),
             (self.speed != 1.0 && load.speed().is_none()).then(|| format!("{}× speed", figure(self.speed))),
+            self.is_mended().then(|| "cache breaks mended".to_owned()),
             (input != 1.0 || output != 1.0).then(|| {
                 let why = if self.fit_scale == 1.0 { "" } else { ", which fits every engine" };
                 format!("lengths ×{} in and ×{} out{why}", figure(input), figure(output))
@@ -202,6 +218,8 @@ struct ReadState {
     by_id: HashMap<u64, TurnLink>,
     by_session: HashMap<u64, TurnLink>,
     conversations: u64,
+    mender: Mender,
+    has_mended: bool,
     read_problems: ReadProblems,
 }
 
@@ -289,31 +307,45 @@ impl RecordedRequests {
         }
         let index = state.next_index;
         state.next_index += 1;
-        let prompt = full_prompt(&row, index, recorded.length_scale());
+        let awaited = link.and_then(|link| link.index);
+        // A turn that opens the slice has nothing cached to lose.
+        let mut follow_up =
+            row.detail.as_ref().and_then(|detail| detail.follow_up.clone()).filter(|_| awaited.is_some());
+        let mut prompt = full_prompt(&row, index);
+        if let Some(key) = row.detail.as_ref().and_then(|detail| detail.turn_key).filter(|_| recorded.is_mended()) {
+            let (mended, was_broken) = state.mender.mend(key, follow_up.as_deref(), prompt);
+            prompt = mended;
+            state.has_mended |= was_broken;
+            if let Some(follow_up) = follow_up.as_mut().filter(|_| was_broken) {
+                Arc::make_mut(follow_up).cache_break = None;
+            }
+        }
+        let scale = recorded.length_scale();
+        if scale != 1.0 {
+            prompt = scaled_prompt(prompt.into_vec(), scale);
+            follow_up = follow_up.map(|follow_up| Arc::new(scaled_follow_up(&follow_up, scale)));
+        }
         let output = scaled(row.output, recorded.output_scale()).max(row.output.min(1));
         let pause = row.detail.and_then(|detail| detail.pause).unwrap_or_default();
-        let awaited = link.and_then(|link| link.index);
         Request {
             turn: link.map(|link| (link.conversation, link.turns)),
             at: paced(state.last_times.1),
             after: awaited.map(|index| After { index, pause: paced(capped(pause)) }),
+            follow_up,
             ..Request::new(index, prompt, output)
         }
     }
 }
 
-/// What the recording tells of a row's prompt, filled up to its length with unique words, and scaled.
-fn full_prompt(row: &Row, index: i64, scale: f64) -> Prompt {
+/// What the recording tells of a row's prompt, filled up to its length with unique words.
+fn full_prompt(row: &Row, index: i64) -> Prompt {
     let known = row.segments();
     let unknown_tokens = row.input.saturating_sub(total_tokens(&known));
-    if unknown_tokens == 0 && scale == 1.0 {
+    if unknown_tokens == 0 {
         return known;
     }
     let mut segments = known.into_vec();
-    if unknown_tokens > 0 {
-        segments.push(Segment::unique_words(ContentId::new(TAIL, index as u64), unknown_tokens));
-    }
-    scale_prompt(&mut segments, scale);
+    segments.push(Segment::unique_words(ContentId::new(TAIL, index as u64), unknown_tokens));
     segments.into()
 }
 
@@ -335,12 +367,22 @@ fn scaled(tokens: Tokens, scale: f64) -> Tokens {
     (f64::from(tokens) * scale).round() as Tokens
 }
 
+/// The recorded engine's times and misses were for the recorded lengths, so they are left out.
+fn scaled_follow_up(follow_up: &FollowUp, scale: f64) -> FollowUp {
+    let scaled_break = |found: &CacheBreak| CacheBreak {
+        position: scaled(found.position, scale),
+        repeated_tokens: scaled(found.repeated_tokens, scale),
+        lost_tokens: scaled(found.lost_tokens, scale),
+        lost_ms: None,
+        ..found.clone()
+    };
+    let cache_break = follow_up.cache_break.as_ref().map(scaled_break);
+    FollowUp { previous: follow_up.previous, cache_break, missed_tokens: None }
+}
+
 /// Scales each segment's end offset and not its length, so that rounding errors do not accumulate and shared prefixes
 /// stay shared. Literal text can only be shortened, and keeps at least one token so that no message disappears.
-fn scale_prompt(prompt: &mut Vec<Segment>, scale: f64) {
-    if scale == 1.0 {
-        return;
-    }
+fn scaled_prompt(mut prompt: Vec<Segment>, scale: f64) -> Prompt {
     let mut end: Tokens = 0;
     let mut scaled_end: Tokens = 0;
     let last = prompt.len().saturating_sub(1);
@@ -356,4 +398,5 @@ fn scale_prompt(prompt: &mut Vec<Segment>, scale: f64) {
     }
     prompt.retain(|segment| segment.tokens > 0);
     prompt.shrink_to_fit();
+    prompt.into()
 }

@@ -1,6 +1,8 @@
 //! Planned requests, and the sessions that group them.
 
-use crate::model::{ContentId, Tokens};
+use std::sync::Arc;
+
+use crate::model::{ContentId, FollowUp, Tokens};
 use crate::time::Nanos;
 use crate::workload::{Prompt, total_tokens};
 
@@ -18,6 +20,8 @@ pub struct Request {
     /// The content id by which later prompts refer to the engine's own answer.
     pub answer: Option<ContentId>,
     pub cancel_after: Option<Tokens>,
+    /// For a recorded turn that was compared with the one before it.
+    pub follow_up: Option<Arc<FollowUp>>,
 }
 
 /// Holds a request back until another has ended, and a pause has passed.
@@ -38,6 +42,7 @@ impl Request {
             output_tokens,
             answer: None,
             cancel_after: None,
+            follow_up: None,
         }
     }
 

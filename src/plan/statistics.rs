@@ -18,6 +18,8 @@ pub struct PlanStatistics {
     pub arrivals: Arrivals,
     /// The number of turns in each conversation.
     pub turns: LengthCounts,
+    /// The conversations, and the requests that are in none.
+    pub sessions: u64,
 }
 
 impl PlanStatistics {
@@ -27,6 +29,7 @@ impl PlanStatistics {
         let mut output = LengthCounts::default();
         let mut arrivals = Arrivals::default();
         let mut turns_by_session = HashMap::new();
+        let mut single_requests = 0;
         let max_requests = match level.recorded {
             Some(_) => u64::MAX,
             None => level.workload.window.requests.unwrap_or(0).clamp(MAX_SCANNED_REQUESTS, MAX_SCANNED_REQUESTS * 10),
@@ -39,6 +42,7 @@ impl PlanStatistics {
             if let Some((session, turn)) = request.turn {
                 turns_by_session.insert(session, turn + 1);
             }
+            single_requests += u64::from(request.turn.is_none());
             reuse.add(request);
         });
         let mut turns = LengthCounts::default();
@@ -46,7 +50,8 @@ impl PlanStatistics {
             turns.add(count, 1);
         }
         let ReuseCounter { ideal_cached_tokens, caches, .. } = reuse;
-        PlanStatistics { demand, output, ideal_cached_tokens, cache_hits: caches.hits, arrivals, turns }
+        let sessions = turns.count() + single_requests;
+        PlanStatistics { demand, output, ideal_cached_tokens, cache_hits: caches.hits, arrivals, turns, sessions }
     }
 }
 

@@ -4,13 +4,17 @@
 //! afterwards on the `writer`'s thread, so that the traffic never depends on it.
 
 mod blocks;
+mod breaks;
 mod decoded;
 mod messages;
 pub mod mooncake;
 mod output;
+mod prompts;
 mod relay;
-mod sessions;
+mod stored;
+mod summary;
 mod tokenizer;
+mod turns;
 mod writer;
 
 use std::path::PathBuf;
@@ -19,7 +23,8 @@ use std::rc::Rc;
 pub use output::say;
 
 use self::relay::Relay;
-use self::writer::{RecordingSummary, RecordingWriter};
+use self::summary::RecordingSummary;
+use self::writer::RecordingWriter;
 use crate::engines::Address;
 use crate::error::{Error, Result};
 use crate::interrupt::Interrupt;

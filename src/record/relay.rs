@@ -23,6 +23,9 @@ use crate::time::{Nanos, monotonic};
 const MAX_COPY_BYTES: usize = 32 << 20;
 const MAX_BACKLOG_BYTES: usize = 512 << 20;
 
+/// The first token is looked for in this many chunks.
+const MAX_TIMED_CHUNKS: usize = 1024;
+
 /// Hop-by-hop headers, which a proxy must not forward.
 const HOP_HEADERS: [&str; 7] =
     ["connection", "keep-alive", "proxy-authorization", "proxy-connection", "te", "transfer-encoding", "upgrade"];
@@ -38,6 +41,8 @@ pub struct CopiedExchange {
     pub request: Vec<u8>,
     pub status: Option<u16>,
     pub response: Vec<u8>,
+    /// The response's length and the time at each of its first chunks, for as long as no other exchange had been open.
+    pub undisturbed_chunks: Vec<(usize, Nanos)>,
     pub upstream_end: Option<UpstreamEnd>,
     /// Why the copies of the request and the response were discarded.
     pub discard_reason: Option<&'static str>,
@@ -59,6 +64,7 @@ impl CopiedExchange {
     fn discard_copies(&mut self, reason: &'static str) {
         self.request = Vec::new();
         self.response = Vec::new();
+        self.undisturbed_chunks = Vec::new();
         self.discard_reason = Some(reason);
     }
 }
@@ -81,18 +87,35 @@ pub fn queue() -> (ExchangeSender, impl Iterator<Item = CopiedExchange> + Send) 
 }
 
 /// An exchange under way, which is sent to the writer when it is dropped.
-struct OpenExchange(Mutex<CopiedExchange>, ExchangeSender);
+struct OpenExchange {
+    exchange: Mutex<CopiedExchange>,
+    sender: ExchangeSender,
+    traffic: Arc<Traffic>,
+    /// If no other was open when it began, the count of exchanges that had begun with it.
+    alone_as_number: Option<usize>,
+}
+
+#[derive(Default)]
+struct Traffic {
+    begun: AtomicUsize,
+    open: AtomicUsize,
+}
 
 impl OpenExchange {
     fn exchange(&self) -> MutexGuard<'_, CopiedExchange> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.exchange.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn has_been_alone(&self) -> bool {
+        self.alone_as_number == Some(self.traffic.begun.load(Ordering::Relaxed))
     }
 }
 
 impl Drop for OpenExchange {
     fn drop(&mut self) {
         let mut exchange = std::mem::take(&mut *self.exchange());
-        let ExchangeSender { sender, backlog_bytes } = &self.1;
+        let ExchangeSender { sender, backlog_bytes } = &self.sender;
+        self.traffic.open.fetch_sub(1, Ordering::Relaxed);
         exchange.end = monotonic();
         if backlog_bytes.load(Ordering::Relaxed) > MAX_BACKLOG_BYTES {
             exchange.discard_copies("the recording had fallen 512 MiB behind the traffic");
@@ -106,6 +129,7 @@ pub struct Relay {
     client: reqwest::Client,
     upstream: Address,
     exchange_sender: ExchangeSender,
+    traffic: Arc<Traffic>,
 }
 
 impl Relay {
@@ -114,7 +138,7 @@ impl Relay {
         let builder = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
         let client = builder.pool_max_idle_per_host(0).tls_backend_preconfigured(client_tls(&upstream)?).build();
         let client = client.map_err(|cause| Error::engine(format!("cannot set up HTTP: {cause}")))?;
-        Ok(Relay { client, upstream, exchange_sender })
+        Ok(Relay { client, upstream, exchange_sender, traffic: Arc::default() })
     }
 
     /// When the client hangs up, this future or the body that it gave is dropped, and the upstream's connection too.
@@ -165,7 +189,14 @@ impl Relay {
         let credentials = secret.map(|(name, value)| (name.clone(), value.clone())).collect();
         let exchange =
             CopiedExchange { path: path.to_owned(), credentials, start: monotonic(), ..CopiedExchange::default() };
-        Arc::new(OpenExchange(Mutex::new(exchange), self.exchange_sender.clone()))
+        let number = self.traffic.begun.fetch_add(1, Ordering::Relaxed) + 1;
+        let others = self.traffic.open.fetch_add(1, Ordering::Relaxed);
+        Arc::new(OpenExchange {
+            exchange: Mutex::new(exchange),
+            sender: self.exchange_sender.clone(),
+            traffic: self.traffic.clone(),
+            alone_as_number: (others == 0).then_some(number),
+        })
     }
 }
 
@@ -206,7 +237,8 @@ impl<B> CopyingBody<B> {
     }
 
     fn copy(&self, chunk: &[u8], end: Option<UpstreamEnd>) {
-        let Some(mut exchange) = self.open.as_deref().map(OpenExchange::exchange) else { return };
+        let Some(open) = &self.open else { return };
+        let mut exchange = open.exchange();
         if self.direction == Direction::Response {
             exchange.upstream_end = end;
         }
@@ -215,8 +247,12 @@ impl<B> CopyingBody<B> {
         }
         let copy = if self.direction == Direction::Request { &mut exchange.request } else { &mut exchange.response };
         copy.extend_from_slice(chunk);
-        if copy.len() > MAX_COPY_BYTES {
+        let length = copy.len();
+        let is_timed = self.direction == Direction::Response && exchange.undisturbed_chunks.len() < MAX_TIMED_CHUNKS;
+        if length > MAX_COPY_BYTES {
             exchange.discard_copies("the request or its answer is past the limit of 32 MiB");
+        } else if is_timed && open.has_been_alone() {
+            exchange.undisturbed_chunks.push((length, monotonic()));
         }
     }
 }

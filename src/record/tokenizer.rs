@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use hyper::HeaderMap;
+use serde_json::Value;
 
 use crate::engines::kind::Kind;
 use crate::engines::{Address, Http, Identity, tokenize, tokenize_chat};
@@ -40,7 +41,7 @@ impl Tokenizer {
                         call.body.extend(template_fields.clone());
                     }
                 }
-                tokenize_chat(&identity, messages.clone().into())
+                tokenize_chat(&identity, messages.iter().cloned().map(with_both_reasoning_fields).collect())
             }
         };
         self.tries_left = self.tries_left.filter(|_| ids.is_none()).map(|left| left - 1);
@@ -55,6 +56,14 @@ impl Tokenizer {
         let model = if model.is_empty() { first_model } else { model.to_owned() };
         Some(Identity { http, kind, model, facts: Default::default(), capacity: Default::default() })
     }
+}
+
+/// vLLM renames `reasoning_content` in a chat request, but its tokenizer reads only `reasoning`.
+fn with_both_reasoning_fields(mut message: Value) -> Value {
+    if message["reasoning_content"].is_string() && message["reasoning"].is_null() {
+        message["reasoning"] = message["reasoning_content"].clone();
+    }
+    message
 }
 
 /// None while it is down, loading or refusing this key, so that it is asked again.

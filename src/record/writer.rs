@@ -1,63 +1,64 @@
-//! Turns each finished exchange into a line of the recording, and keeps count of what it could not.
+//! Turns each finished exchange into a line of the recording.
 
-use std::collections::BTreeMap;
-use std::fmt;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use serde::Serialize;
 use serde_json::Value;
 
-use super::blocks::{BLOCK_TOKENS, BlockEstimator, Salt};
+use super::blocks::BLOCK_TOKENS;
 use super::decoded::DecodedExchange;
-use super::messages::prompt_text;
-use super::output::say;
 use super::relay::CopiedExchange;
-use super::sessions::SessionTracker;
+use super::summary::RecordingSummary;
 use super::tokenizer::Tokenizer;
+use super::turns::Conversations;
 use crate::engines::Address;
 use crate::error::Result;
-use crate::model::{Outcome, Tokens};
+use crate::model::{CacheBreak, Outcome, Tokens};
 use crate::protocol::ClientPrompt;
-use crate::text::{count, counted};
 use crate::time::{Nanos, monotonic};
 use crate::workload::MAX_TOKENS;
+
+/// The ends of the paths at which clients ask for a prompt's length.
+const TOKEN_COUNT_PATHS: [&str; 3] = ["/count_tokens", "/input_tokens", "/tokenize"];
 
 #[derive(Serialize)]
 struct RecordingLine {
     time_ms: f64,
     duration_ms: f64,
+    prefill_ms: Option<f64>,
     id: u64,
     session: u64,
     parent: Option<u64>,
     /// From the end of its parent's answer.
     delay_ms: Option<f64>,
+    /// The turn whose prompt it continues, where the two could be compared.
+    previous: Option<u64>,
     outcome: Outcome,
     input_tokens: Tokens,
     output_tokens: Tokens,
     cached_tokens: Option<Tokens>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    missed_tokens: Option<Tokens>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cache_break: Option<CacheBreak>,
     /// The fields that neither the upstream's counts nor its tokenizer gave.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     estimated: Vec<&'static str>,
     block_tokens: Tokens,
     hash_ids: Vec<u64>,
+    #[serde(flatten)]
+    text: KeptText,
+}
+
+#[derive(Default, Serialize)]
+struct KeptText {
     #[serde(skip_serializing_if = "Option::is_none")]
     messages: Option<Vec<Value>>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    tools: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     prompt: Option<String>,
-}
-
-#[derive(Default)]
-pub struct RecordingSummary {
-    pub rows: u64,
-    sessions: u64,
-    failed: u64,
-    cancelled: u64,
-    estimated: u64,
-    /// Requests that passed without a row, by reason.
-    unrecorded: BTreeMap<String, u64>,
-    /// Why the file could not be written.
-    pub write_error: Option<String>,
 }
 
 pub struct RecordingWriter {
@@ -66,10 +67,10 @@ pub struct RecordingWriter {
     written: u64,
     keep_text: bool,
     start: Nanos,
-    salt: Salt,
+    /// It counts the lines that could not be written too, since later turns may refer to them.
+    next_id: u64,
     tokenizer: Tokenizer,
-    estimator: BlockEstimator,
-    sessions: SessionTracker,
+    conversations: Conversations,
     summary: RecordingSummary,
 }
 
@@ -79,26 +80,24 @@ impl RecordingWriter {
             file,
             written: 0,
             keep_text,
-            salt: Salt::new()?,
             tokenizer: Tokenizer::new(upstream)?,
             start: monotonic(),
-            estimator: BlockEstimator::default(),
-            sessions: SessionTracker::default(),
+            next_id: 0,
+            conversations: Conversations::new()?,
             summary: RecordingSummary::default(),
         })
     }
 
     pub fn write_all(mut self, exchanges: impl Iterator<Item = CopiedExchange>) -> RecordingSummary {
         for exchange in exchanges {
-            if let Err(reason) = self.write(&exchange) {
-                let times = self.summary.unrecorded.entry(reason.clone()).or_default();
-                *times += 1;
-                if *times == 1 {
-                    say(&format!("warning: a request to {} passed without being recorded: {reason}", exchange.path));
-                }
+            if TOKEN_COUNT_PATHS.iter().any(|end| exchange.path.trim_end_matches('/').ends_with(end)) {
+                self.summary.token_counts += 1;
+            } else if let Err(reason) = self.write(&exchange) {
+                self.summary.add_unrecorded(&exchange.path, reason);
             }
         }
-        RecordingSummary { sessions: self.sessions.count, ..self.summary }
+        self.summary.sessions = self.conversations.sessions;
+        self.summary
     }
 
     /// The error says why the exchange was not recorded.
@@ -124,71 +123,45 @@ impl RecordingWriter {
         Ok(())
     }
 
-    fn line(&mut self, exchange: &CopiedExchange, decoded: DecodedExchange) -> RecordingLine {
+    fn line(&mut self, exchange: &CopiedExchange, mut decoded: DecodedExchange) -> RecordingLine {
+        let id = self.next_id;
+        self.next_id += 1;
+        let mut placed = self.conversations.place(id, exchange, &mut decoded, &mut self.tokenizer);
+        if let Some(follow_up) = &mut placed.follow_up {
+            if let Some(found) = follow_up.cache_break.as_mut().filter(|_| !self.keep_text) {
+                found.words = None;
+            }
+            self.summary.add_follow_up(follow_up, placed.input_tokens);
+        }
         let mut estimated = Vec::new();
-        let (input_tokens, hash_ids) = self.input(exchange, &decoded, &mut estimated);
+        if placed.are_hashes_estimated {
+            estimated.extend(decoded.reported.input_tokens.is_none().then_some("input_tokens"));
+            estimated.push("hash_ids");
+        }
         let output_tokens = self.output(exchange, &decoded, &mut estimated);
-        let messages =
-            if let ClientPrompt::Chat { messages, .. } = &decoded.request.prompt { &messages[..] } else { &[] };
-        let id = self.summary.rows;
-        let answer = (output_tokens > 0).then_some(decoded.answer.as_str());
-        let (session, parent) = self.sessions.assign(&self.salt, messages, answer, id, exchange.end);
-        let (messages, prompt) = match decoded.request.prompt {
-            ClientPrompt::Chat { messages, .. } if self.keep_text => (Some(messages), None),
-            ClientPrompt::Text(text) if self.keep_text => (None, Some(text)),
-            _ => (None, None),
-        };
+        // Text whose earlier turns only the engine has would replay at a fraction of its length.
+        let keeps_text = self.keep_text && decoded.request.previous_response_id.is_none();
         let millis = |span: Nanos| (span.0.max(0) / 1000) as f64 / 1e3;
         RecordingLine {
             time_ms: millis(exchange.start - self.start),
             duration_ms: millis(exchange.end - exchange.start),
+            prefill_ms: decoded.prefill.map(millis),
             id,
-            session,
-            parent: parent.map(|parent| parent.id),
-            delay_ms: parent.map(|parent| millis(exchange.start - parent.end)),
+            session: placed.session,
+            parent: placed.link.map(|link| link.parent),
+            delay_ms: placed.link.and_then(|link| link.parent_end).map(|end| millis(exchange.start - end)),
+            previous: placed.follow_up.as_ref().map(|follow_up| follow_up.previous),
             outcome: decoded.outcome,
-            input_tokens,
+            input_tokens: placed.input_tokens,
             output_tokens,
             cached_tokens: decoded.reported.cached_tokens,
+            missed_tokens: placed.follow_up.as_ref().and_then(|follow_up| follow_up.missed_tokens),
+            cache_break: placed.follow_up.and_then(|follow_up| follow_up.cache_break),
             estimated,
             block_tokens: BLOCK_TOKENS,
-            hash_ids,
-            messages,
-            prompt,
+            hash_ids: placed.hash_ids,
+            text: if keeps_text { KeptText::of(decoded.request.prompt) } else { KeptText::default() },
         }
-    }
-
-    /// The prompt's length and block hashes. The tokenizer's ids are used only if their number agrees with the response's
-    /// count, which it does not for a prompt with an image.
-    fn input(
-        &mut self,
-        exchange: &CopiedExchange,
-        decoded: &DecodedExchange,
-        estimated: &mut Vec<&str>,
-    ) -> (Tokens, Vec<u64>) {
-        let counted = decoded.reported.input_tokens.map(|tokens| tokens.min(MAX_TOKENS));
-        let agrees = |ids: &Vec<u64>| {
-            !ids.is_empty() && counted.is_none_or(|tokens| ids.len().abs_diff(tokens as usize) < BLOCK_TOKENS as usize)
-        };
-        let reached = decoded.outcome != Outcome::ConnectError;
-        let ids = reached
-            .then(|| self.tokenizer.ids(&exchange.credentials, &decoded.request.model, &decoded.request.prompt))
-            .flatten();
-        // Different models share no cache, so their hashes must differ.
-        let start = self.salt.hash(0, decoded.request.model.as_bytes());
-        if let Some(mut ids) = ids.filter(agrees) {
-            // If the engine counts more tokens than the tokenizer gave, the rest are start tokens.
-            let tokens = counted.unwrap_or(ids.len() as Tokens);
-            ids.splice(..0, std::iter::repeat_n(0, (tokens as usize).saturating_sub(ids.len())));
-            return (tokens, self.salt.of_tokens(start, &ids[..tokens as usize]));
-        }
-        let text = prompt_text(&decoded.request.prompt);
-        let tokens = counted.unwrap_or(text.len().div_ceil(4) as Tokens);
-        if counted.is_none() {
-            estimated.push("input_tokens");
-        }
-        estimated.push("hash_ids");
-        (tokens, self.estimator.blocks(&self.salt, start, &text, tokens))
     }
 
     /// The response has no count unless the client asked for usage. The request is never changed, so it is then estimated.
@@ -204,7 +177,7 @@ impl RecordingWriter {
                 let ids = self.tokenizer.ids(
                     &exchange.credentials,
                     &decoded.request.model,
-                    &ClientPrompt::Text(decoded.answer.clone()),
+                    &ClientPrompt::Text(decoded.answer.text.clone()),
                 );
                 let tokens = decoded.reported.event_tokens.max(ids.map_or(0, |ids| ids.len() as Tokens));
                 tokens.min(decoded.request.max_tokens.unwrap_or(MAX_TOKENS))
@@ -213,26 +186,14 @@ impl RecordingWriter {
     }
 }
 
-impl fmt::Display for RecordingSummary {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let RecordingSummary { rows, sessions, failed, cancelled, estimated, unrecorded, .. } = self;
-        match rows {
-            0 => writeln!(f, "No request was recorded, so no file is left.")?,
-            _ => writeln!(
-                f,
-                "Recorded {} in {}: {} failed, {} cancelled.",
-                counted(*rows, "request"),
-                counted(*sessions, "session"),
-                count(*failed),
-                count(*cancelled)
-            )?,
+impl KeptText {
+    fn of(prompt: ClientPrompt) -> KeptText {
+        match prompt {
+            ClientPrompt::Chat { messages, mut template_fields } => {
+                KeptText { messages: Some(messages), tools: template_fields.remove("tools"), prompt: None }
+            }
+            ClientPrompt::Text(text) => KeptText { prompt: Some(text), ..KeptText::default() },
+            ClientPrompt::Ids(_) => KeptText::default(),
         }
-        if *estimated > 0 {
-            let why = "the upstream gave no count or no tokenizer; `estimated` names the fields";
-            writeln!(f, "{} with estimates: {why}.", counted(*estimated, "row"))?;
-        }
-        unrecorded.iter().try_for_each(|(reason, times)| {
-            writeln!(f, "{} passed without being recorded: {reason}.", counted(*times, "request"))
-        })
     }
 }

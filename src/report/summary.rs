@@ -34,6 +34,7 @@ impl Serialize for Summary<'_> {
         summary.serialize_entry("scaling", findings.scaling())?;
         summary.serialize_entry("greedy", findings.greedy())?;
         summary.serialize_entry("reuse", findings.reuse())?;
+        summary.serialize_entry("cache_breaks", findings.cache_breaks())?;
         summary.serialize_entry("kv_exhaustion", findings.kv_exhaustion())?;
         summary.serialize_entry("depth", findings.depth())?;
         summary.serialize_entry("cold_start", findings.cold_start())?;

@@ -161,12 +161,16 @@ impl LevelPlan {
 
     pub(super) fn recording_record(&self) -> Option<RecordingRecord> {
         let recorded = self.level.recorded.as_ref()?;
+        let breaks = self.demand.cache_breaks.clone();
+        let keeps_text = self.level.workload.keep_text;
         Some(RecordingRecord {
             reading: recorded.reading(),
             changes: recorded.changes(self.level.load),
             skipped: recorded.read_problems().skipped,
             unsent: recorded.read_problems().unsent,
             first_rows: self.first_rows,
+            cache_breaks: (breaks.follow_ups > 0).then(|| if keeps_text { breaks } else { breaks.without_words() }),
+            is_mended: recorded.is_mended(),
         })
     }
 

@@ -5,6 +5,7 @@ use std::path::Path;
 use super::{
     Workload,
     check::{check, check_sources},
+    recording::{Breaks, Settings},
 };
 use crate::error::{Error, Result};
 use crate::input::{Document, KeyPairs, Override};
@@ -128,8 +129,22 @@ impl Suite {
         };
         let document = document.ignoring_case()?.with_aliases(ALIASES)?;
         let cases = document.variants("case", CONFLICTING_KEYS)?.into_iter().map(read_case);
-        Ok(Suite { name: name.to_owned(), cases: cases.collect::<Result<_>>()? })
+        let cases: Vec<Workload> = cases.collect::<Result<_>>()?;
+        Ok(Suite { name: name.to_owned(), cases: cases.into_iter().flat_map(with_and_without_breaks).collect() })
     }
+}
+
+/// `recording.breaks = "compare"` is short for two cases.
+fn with_and_without_breaks(workload: Workload) -> Vec<Workload> {
+    if workload.recording.as_ref().is_none_or(|recording| recording.breaks != Breaks::Compare) {
+        return vec![workload];
+    }
+    let case = |(name, breaks): (&str, Breaks)| Workload {
+        name: Some(workload.name.as_ref().map_or(name.to_owned(), |own| format!("{own} {name}"))),
+        recording: workload.recording.clone().map(|recording| Settings { breaks, ..recording }),
+        ..workload.clone()
+    };
+    [("with breaks", Breaks::Keep), ("mended", Breaks::Mend)].map(case).into()
 }
 
 /// `--set arrival.rate=2` drops `process = "closed"`, and keeps an open process such as `gamma`.

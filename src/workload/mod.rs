@@ -8,6 +8,7 @@ mod load;
 mod prompt;
 pub mod recording;
 mod sweep;
+pub mod turns;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;

@@ -3,6 +3,7 @@
 //! Tests that need real engines, Python, a browser or the public recordings are ignored by plain `cargo test`.
 //! `scripts/test` runs them afterwards, two at a time, since each keeps a core busy.
 
+mod agents;
 mod analyses;
 mod claims;
 mod compare;

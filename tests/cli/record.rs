@@ -41,12 +41,12 @@ fn send(recorder: &Server, path: &str, body: &str) -> TcpStream {
     stream
 }
 
-fn post(recorder: &Server, path: &str, body: &Value) -> String {
+pub fn post(recorder: &Server, path: &str, body: &Value) -> String {
     std::io::read_to_string(send(recorder, path, &body.to_string())).unwrap()
 }
 
 /// Asks the mock, and returns the answer's text. A word is one of its tokens.
-fn chat(recorder: &Server, messages: &[(&str, &str)], tokens: u32) -> String {
+pub fn chat(recorder: &Server, messages: &[(&str, &str)], tokens: u32) -> String {
     let messages: Vec<Value> = messages.iter().map(|(role, text)| json!({"role": role, "content": text})).collect();
     let body =
         json!({"messages": messages, "max_tokens": tokens, "stream": true, "stream_options": {"include_usage": true}});
@@ -55,7 +55,7 @@ fn chat(recorder: &Server, messages: &[(&str, &str)], tokens: u32) -> String {
     events.filter_map(|event| event["choices"][0]["delta"]["content"].as_str().map(str::to_owned)).collect()
 }
 
-fn words(stem: &str, count: usize) -> String {
+pub fn words(stem: &str, count: usize) -> String {
     (0..count).map(|number| format!("{stem}{number:03} ")).collect()
 }
 
@@ -69,14 +69,14 @@ fn two_users(recorder: &Server) {
 }
 
 /// An upstream that the test itself plays.
-struct Upstream(TcpListener);
+pub struct Upstream(TcpListener);
 
 impl Upstream {
-    fn new() -> Upstream {
+    pub fn new() -> Upstream {
         Upstream(TcpListener::bind("127.0.0.1:0").unwrap())
     }
 
-    fn address(&self) -> String {
+    pub fn address(&self) -> String {
         self.0.local_addr().unwrap().to_string()
     }
 
@@ -96,7 +96,7 @@ impl Upstream {
         }
     }
 
-    fn exchange(&self, recorder: &Server, path: &str, request: &str, status: &str, reply: &str) -> String {
+    pub fn exchange(&self, recorder: &Server, path: &str, request: &str, status: &str, reply: &str) -> String {
         let client = send(recorder, path, request);
         write!(self.next_post().0, "HTTP/1.1 {status}\r\ncontent-length: {}\r\n\r\n{reply}", reply.len()).unwrap();
         std::io::read_to_string(client).unwrap()

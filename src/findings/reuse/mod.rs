@@ -1,11 +1,13 @@
 //! Who reuses a prompt better: the ideal, what an engine's granularity allows, what it did, and why not more.
 
+mod breaks;
 mod causes;
 mod lookup;
 mod prefill;
 mod result;
 mod slots;
 
+pub use self::breaks::{ClientBreaks, MendGain, find as client_breaks};
 pub use self::causes::MissedTokens;
 use self::causes::{CacheModel, Lookup};
 use self::prefill::PrefillCost;

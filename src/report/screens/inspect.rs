@@ -2,8 +2,9 @@
 
 use serde::Serialize;
 
+use super::cache_breaks;
 use crate::error::Result;
-use crate::model::{Reading, Skipped, Unsent};
+use crate::model::{CacheBreaks, EngineMisses, Reading, SectionBreaks, Skipped, Unsent};
 use crate::plan::{LengthCounts, LengthFigures, PlanStatistics, distinct_repeats};
 use crate::plan::{Level, Load};
 use crate::report::document::{Block, Document, Note, Section, Table, Tone};
@@ -24,6 +25,12 @@ pub struct Inspection {
     ideal_cached_share: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     lru_cached_tokens: Option<u64>,
+    /// These three are of one pass of the first level. The count is None where that is only sampled.
+    sessions: Option<u64>,
+    cache_breaks: Vec<SectionBreaks>,
+    engine_misses: EngineMisses,
+    #[serde(skip)]
+    breaks: CacheBreaks,
     recording: Option<Reading>,
     changes: Vec<String>,
     skipped: Skipped,
@@ -105,7 +112,13 @@ impl Inspection {
         let mut changes =
             levels.iter().find_map(|level| Some(level.recorded.as_ref()?.changes(level.load))).unwrap_or_default();
         changes.extend(levels.iter().any(is_fitted).then(|| "a fit to the engines that only a run can show".into()));
+        let first_pass = all_statistics.first().map(|(statistics, _)| statistics);
+        let breaks = first_pass.map(|statistics| statistics.demand.cache_breaks.clone()).unwrap_or_default();
         Ok(Inspection {
+            sessions: first_pass.filter(|statistics| statistics.demand.is_whole).map(|statistics| statistics.sessions),
+            cache_breaks: breaks.by_section(),
+            engine_misses: breaks.engine_misses,
+            breaks,
             workload: workload.to_owned(),
             requests,
             duration_s,
@@ -132,8 +145,11 @@ impl Inspection {
         }
         let left_out = self.skipped.sentences().chain(self.unsent.sentences());
         let warnings = Block::notes(left_out.map(|sentence| Note::warning(sentence, None)));
-        let parts = [source, self.level_blocks(), vec![self.length_table()], self.reuse(), Vec::from_iter(warnings)];
-        Document::new(&self.workload, parts.map(Section::untitled).into())
+        let parts = [source, self.level_blocks(), vec![self.length_table()], self.reuse()];
+        let mut sections = Vec::from(parts.map(Section::untitled));
+        sections.push(cache_breaks::section(&self.breaks));
+        sections.push(Section::untitled(warnings));
+        Document::new(&self.workload, sections)
     }
 
     /// The figures that differ between levels are shown for the last.

@@ -1,5 +1,6 @@
 //! What each command prints, as a document.
 
+pub mod cache_breaks;
 pub mod comparison;
 pub mod explanation;
 pub mod inspect;

@@ -12,6 +12,9 @@ use crate::findings::diagnosis::{
 use crate::model::Manifest;
 use crate::text::{count, counted, figure, percent};
 
+/// Of the follow-up turns' prompt tokens, from which on cache breaks come before the engine's settings.
+const MIN_BROKEN_SHARE: f64 = 0.25;
+
 /// An engine file's advice, by its key.
 type EngineAdvice = BTreeMap<String, String>;
 
@@ -53,6 +56,9 @@ pub fn describe(diagnoses: &[Diagnosis], manifest: &Manifest) -> Vec<DiagnosisTe
         if symptom.kind() == SymptomKind::NoReuse {
             let when_off = record.has_prefix_caching_off().then(|| "turn its prefix caching on".to_owned());
             text.advice = when_off.or(record.checkpoint_advice().cloned()).or(text.advice);
+        }
+        if symptom.kind() == SymptomKind::SlotsBusy {
+            text.advice = levels.last().and_then(|level| advice_on_breaks(manifest, *level)).or(text.advice);
         }
         if let [_, .., last] = levels[..] {
             text.evidence = format!("at {}: {}", manifest.label(last), text.evidence);
@@ -170,6 +176,15 @@ fn advice(symptom: &Symptom, engine_advice: &EngineAdvice) -> Option<String> {
         Symptom::ClientLimit { .. } => return Some(CLIENT_REMEDY.into()),
     };
     engine_advice.get(key).cloned()
+}
+
+/// A queue behind prompts that the client has the engine compute again is no reason for more slots.
+fn advice_on_breaks(manifest: &Manifest, level: u32) -> Option<String> {
+    let breaks = manifest.level(level)?.recording.as_ref()?.cache_breaks.as_ref()?;
+    let share = breaks.lost_tokens() as f64 / breaks.prompt_tokens.max(1) as f64;
+    (share >= MIN_BROKEN_SHARE).then(|| {
+        format!("mend the client's cache breaks first: they keep the slots busy with {} of the follow-up turns' prompt tokens", percent(share))
+    })
 }
 
 fn advice_on_slots(effect: SlotsEffect, add_slots: Option<&String>) -> Option<String> {

@@ -1,6 +1,7 @@
 //! The findings in English. All sentences about a run are written here, and nothing is found out here.
 
 pub mod answers;
+pub mod cache_breaks;
 pub mod comparison;
 pub mod coverage;
 pub mod diagnosis;

@@ -6,6 +6,7 @@ mod cells;
 mod columns;
 mod dates;
 mod delimited;
+mod follow_ups;
 mod json;
 mod objects;
 mod order;
@@ -17,12 +18,13 @@ mod weka;
 
 use std::sync::Arc;
 
+pub use request_prompt::{MAX_MESSAGES, chat_prompt};
 pub use row::{Detail, InvalidRow, KnownPrompt, ReadResult, ReadResults, Row};
-pub use settings::Settings;
+pub use settings::{Breaks, Settings};
 
 use self::row::refuse_if_mostly_invalid;
 use crate::error::{Error, Result};
-use crate::model::Reading;
+use crate::model::{Format, Reading};
 
 /// Rows up to this many bytes are held in memory and sorted whole; a larger file is streamed.
 const MAX_LOADED_BYTES: usize = 48 << 20;
@@ -34,6 +36,8 @@ pub struct Recording {
     pub reading: Reading,
     settings: Settings,
     loaded: Option<Arc<LoadedRows>>,
+    /// For a streamed file: the text of its first rows shows conversations, so all rows are searched for them.
+    has_conversations: bool,
 }
 
 #[derive(Default)]
@@ -63,9 +67,11 @@ impl LoadedRows {
         Ok(false)
     }
 
-    fn sorted(mut self) -> Option<Arc<LoadedRows>> {
+    /// Sorts the rows and links their turns. Returns whether their text shows conversations.
+    fn arrange(&mut self, reading: &Reading) -> bool {
         self.rows.sort_by_key(|row| row.time);
-        Some(Arc::new(self))
+        // ShareGPT's turns are cut from one transcript, so none can change what an earlier one sent.
+        reading.has_messages && reading.format != Format::Sharegpt && follow_ups::find_in_rows(&mut self.rows)
     }
 }
 
@@ -76,23 +82,25 @@ impl Recording {
         let is_whole = loaded.fill(&mut entries, MAX_LOADED_BYTES)?;
         refuse_if_mostly_invalid(&settings.path, loaded.rows.len(), &loaded.invalid_rows)?;
         if !is_whole && order::is_nearly_sorted(&loaded.rows) {
-            return Ok(Recording { reading, settings: settings.clone(), loaded: None });
+            let has_conversations = loaded.arrange(&reading);
+            return Ok(Recording { reading, settings: settings.clone(), loaded: None, has_conversations });
         }
         if !is_whole && !loaded.fill(&mut entries, MAX_UNSORTED_BYTES)? {
             let cause = "it is not in order of time, and past the limit of 2 GiB of rows that are sorted in memory";
             return Err(Error::file("read", &settings.path, cause).help("sort it by time, or take a part of it"));
         }
-        Ok(Recording { reading, settings: settings.clone(), loaded: loaded.sorted() })
+        Ok(Recording::in_memory(settings, reading, loaded))
     }
 
     /// For rows that were read some other way, such as an earlier run's.
     pub fn from_rows(settings: &Settings, reading: Reading, rows: Vec<Row>) -> Result<Recording> {
         refuse_if_mostly_invalid(&settings.path, rows.len(), &[])?;
-        Ok(Recording {
-            reading,
-            settings: settings.clone(),
-            loaded: LoadedRows { rows, ..LoadedRows::default() }.sorted(),
-        })
+        Ok(Recording::in_memory(settings, reading, LoadedRows { rows, ..LoadedRows::default() }))
+    }
+
+    fn in_memory(settings: &Settings, reading: Reading, mut loaded: LoadedRows) -> Recording {
+        let has_conversations = loaded.arrange(&reading);
+        Recording { reading, settings: settings.clone(), loaded: Some(Arc::new(loaded)), has_conversations }
     }
 
     pub fn is_streamed(&self) -> bool {
@@ -103,6 +111,9 @@ impl Recording {
     pub fn entries(&self) -> ReadResults {
         let Some(loaded) = self.loaded.clone() else {
             return match read(&self.settings) {
+                Ok((_, entries)) if self.has_conversations => {
+                    follow_ups::find_in_stream(Box::new(order::WindowSorter::new(entries)))
+                }
                 Ok((_, entries)) => Box::new(order::WindowSorter::new(entries)),
                 Err(error) => Box::new(std::iter::once(ReadResult::Fatal(error))),
             };

@@ -6,7 +6,7 @@ use super::cells::{CellValue, CommaMeaning};
 use super::columns::{self, ColumnLayout, RowCells, normalized};
 use super::json::{Object, ParsedObject, field};
 use super::row::refuse_if_mostly_invalid;
-use super::{ReadResult, ReadResults, Settings, bodies, weka};
+use super::{ReadResult, ReadResults, Settings, bodies, follow_ups, weka};
 use crate::error::Result;
 use crate::model::{Format, Reading};
 
@@ -43,8 +43,12 @@ where
         Ok(open()?.filter_map(move |parsed| Some(field(&parsed.ok()?.1, &name)?.as_str()?.to_owned())))
     })?;
     let reading = layout.reading;
+    let is_own_format = reading.format == Format::Abreast;
     let entry = move |parsed: ParsedObject| match parsed {
-        Ok((line, object)) => layout.entry(line, &ObjectRow { object: &object, header: &header }),
+        Ok((line, object)) => {
+            let entry = layout.entry(line, &ObjectRow { object: &object, header: &header });
+            if is_own_format { follow_ups::as_recorded(entry, &object) } else { entry }
+        }
         Err(entry) => entry,
     };
     Ok((reading, Box::new(open()?.map(entry))))

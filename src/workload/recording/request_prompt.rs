@@ -10,7 +10,7 @@ use crate::workload::chat_form::{ENCRYPTED_REASONING, chat_tool, from_responses,
 use crate::workload::{Role, Segment, TextSource, total_tokens};
 
 /// Each turn repeats all earlier messages, so the text that is sent grows with the square of this.
-const MAX_MESSAGES: usize = 2000;
+pub const MAX_MESSAGES: usize = 2000;
 
 /// Prompts that are given as token ids share their prefixes in blocks of this size.
 const ID_BLOCK_TOKENS: usize = 16;

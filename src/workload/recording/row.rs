@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crate::error::{Error, Result};
-use crate::model::{ContentId, Skipped, Tokens, UnsentPart};
+use crate::model::{ContentId, FollowUp, Skipped, Tokens, UnsentPart};
 use crate::time::Nanos;
 use crate::workload::{Prompt, Role, Segment, TextSource};
 
@@ -31,6 +31,9 @@ pub struct Detail {
     pub parent: Option<u64>,
     /// From the end of the request that this one waits for.
     pub pause: Option<Nanos>,
+    /// What a later turn's `follow_up` calls this one.
+    pub turn_key: Option<u64>,
+    pub follow_up: Option<Arc<FollowUp>>,
     /// One entry for each part of the request that `prompt` leaves out.
     pub unsent: Vec<UnsentPart>,
 }

@@ -46,6 +46,27 @@ pub struct Settings {
     /// Scale lengths down until the longest request fits every engine.
     #[serde(default)]
     pub fit: bool,
+    /// What to do about the client's cache breaks.
+    #[serde(default, skip_serializing_if = "Breaks::are_kept")]
+    pub breaks: Breaks,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Breaks {
+    /// Send the prompts as they were recorded.
+    #[default]
+    Keep,
+    /// Start each turn as the one before it did.
+    Mend,
+    /// Play the recording both ways, and report the difference.
+    Compare,
+}
+
+impl Breaks {
+    fn are_kept(&self) -> bool {
+        *self == Breaks::Keep
+    }
 }
 
 impl Settings {

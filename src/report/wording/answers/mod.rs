@@ -1,5 +1,6 @@
 //! The answer to each of the report's questions. Every sentence is made from figures that `summary.json` has too.
 
+mod breaks;
 mod choice;
 mod contest;
 mod cost;

@@ -1,17 +1,20 @@
 //! The answer about prefix reuse.
 
+use super::breaks;
 use super::writer::AnswerWriter;
 use crate::findings::reuse::{MAX_EQUAL_SHARE_GAP, ReuseResult, ReuseTotal};
 use crate::model::{Attention, CachedSource, EngineRecord};
 use crate::text::{counted, figure, listed, percent};
 
 pub fn write(writer: &mut AnswerWriter) {
+    let has_breaks = breaks::write(writer);
     let totals = ReuseTotal::all(writer.run, writer.findings.reuse());
     if let [best, rest @ ..] = &totals[..] {
         let others = listed(rest.iter().map(|total| format!("{} {}", total.engine, percent(total.reused_share()))));
         let others = if rest.is_empty() { others } else { format!(", and {others}") };
+        let given = if has_breaks { "With the prompts as they were sent, " } else { "" };
         writer.say(format!(
-            "{} reused {} of the tokens that an ideal cache would have{others}.",
+            "{given}{} reused {} of the tokens that an ideal cache would have{others}.",
             best.engine,
             percent(best.reused_share())
         ));
@@ -22,6 +25,7 @@ pub fn write(writer: &mut AnswerWriter) {
             continue;
         }
         writer.say_all(misses(total));
+        remedies(writer, total);
         checkpoints(writer, total);
     }
     widest_gap(writer, &totals);
@@ -57,6 +61,20 @@ fn misses(total: &ReuseTotal) -> Option<String> {
     causes.sort_by(|a, b| b.0.total_cmp(&a.0));
     let causes = listed(causes.iter().map(|(share, phrase)| format!("{} {phrase}", percent(*share))));
     (!causes.is_empty()).then(|| format!("For {}, {causes}.", total.engine))
+}
+
+/// What to try against evictions and against misses in another slot. Runs of earlier releases lack the engine's flags.
+fn remedies(writer: &mut AnswerWriter, total: &ReuseTotal) {
+    let Some(engine) = writer.run.manifest.engine(total.engine) else { return };
+    let advice = |key: &str, general: &'static str| engine.guide.advice.get(key).map_or(general, String::as_str);
+    let name = total.engine;
+    if total.share_of_ideal(|result| result.missed_tokens.evicted) > MAX_EQUAL_SHARE_GAP {
+        writer.say(format!("Against evictions on {name}, {}.", advice("evicted", "give it a larger cache")));
+    }
+    if total.share_of_ideal(|result| result.missed_tokens.other_slot) > MAX_EQUAL_SHARE_GAP {
+        let advice = advice("other_slot", "send each conversation to the same slot every time");
+        writer.say(format!("Against misses in another slot on {name}, {advice}."));
+    }
 }
 
 /// Why the engine needs context checkpoints and what to try, or that it is not known whether it does.

@@ -1,0 +1,112 @@
+//! Mends a recording's cache breaks: each turn starts as the one before it did, as if the client had changed nothing.
+
+use std::collections::{HashMap, VecDeque};
+
+use crate::model::{BreakKind, CacheBreak, FollowUp, Tokens};
+use crate::workload::{Prompt, Role, Segment, TextSource};
+
+/// Past it the oldest turns are forgotten, and what continues them is sent as it was recorded.
+const MAX_BYTES: usize = 256 << 20;
+
+struct EarlierTurn {
+    recorded: Prompt,
+    mended: Prompt,
+    previous: Option<u64>,
+    bytes: usize,
+}
+
+#[derive(Default)]
+pub struct Mender {
+    turns: HashMap<u64, EarlierTurn>,
+    /// The keys of the turns, the oldest first. It may still have those of turns that are gone.
+    order: VecDeque<u64>,
+    bytes: usize,
+}
+
+impl Mender {
+    /// The prompt to send, and whether its break was mended.
+    pub fn mend(&mut self, key: u64, follow_up: Option<&FollowUp>, recorded: Prompt) -> (Prompt, bool) {
+        let recorded = Prompt::shared(recorded.into_vec());
+        let previous = follow_up.map(|follow_up| follow_up.previous);
+        let earlier = previous.and_then(|previous| self.turns.get(&previous));
+        let found = follow_up.and_then(|follow_up| follow_up.cache_break.as_ref());
+        let mendable = found.filter(|found| earlier.is_some() && can_be_mended(found, &recorded));
+        let mended = earlier.map_or_else(|| recorded.clone(), |earlier| earlier.continued_by(&recorded, mendable));
+        // The previous turn stays for a retry. The one before it would make memory grow with the square of the turns.
+        if let Some(before) = earlier.and_then(|earlier| earlier.previous) {
+            self.forget(before);
+        }
+        self.forget(key);
+        let bytes = 2 * recorded.iter().map(bytes_of).sum::<usize>();
+        self.turns.insert(key, EarlierTurn { recorded, mended: mended.clone(), previous, bytes });
+        self.order.push_back(key);
+        self.bytes += bytes;
+        while let Some(oldest) = self.order.pop_front_if(|key| self.bytes > MAX_BYTES || !self.turns.contains_key(key))
+        {
+            self.forget(oldest);
+        }
+        (mended, mendable.is_some())
+    }
+
+    fn forget(&mut self, key: u64) {
+        self.bytes -= self.turns.remove(&key).map_or(0, |turn| turn.bytes);
+    }
+}
+
+fn bytes_of(segment: &Segment) -> usize {
+    size_of::<Segment>() + if let TextSource::Text(text) = &segment.source { text.len() } else { 0 }
+}
+
+fn is_text(prompt: &[Segment]) -> bool {
+    prompt.iter().any(|segment| !segment.is_exact())
+}
+
+/// Without a compaction the prompt would be longer than the client allows. Text goes through the template of the engine
+/// that replays it.
+fn can_be_mended(found: &CacheBreak, prompt: &[Segment]) -> bool {
+    let is_compacted = found.kind == BreakKind::HistoryCompacted || found.also.contains(&BreakKind::HistoryCompacted);
+    !(is_compacted || found.kind.is_in_template() && is_text(prompt))
+}
+
+impl EarlierTurn {
+    fn continued_by(&self, prompt: &Prompt, found: Option<&CacheBreak>) -> Prompt {
+        // How many segments are taken from the mended turn, and how many of the prompt's own they replace.
+        let shared = self.recorded.iter().zip(prompt.iter()).take_while(|(a, b)| a.content == b.content).count();
+        let (taken, replaced) = match found {
+            _ if is_text(prompt) != is_text(&self.recorded) => (0, 0),
+            _ if shared == self.recorded.len() => (self.mended.len(), shared),
+            Some(_) if is_text(prompt) => (self.mended.len(), self.repeated_segments(prompt)),
+            Some(found) => {
+                let blocks =
+                    whole_blocks(prompt, found.repeated_tokens).min(whole_blocks(&self.mended, found.repeated_tokens));
+                (blocks, blocks)
+            }
+            None => match shared_end(&self.recorded, &self.mended) >= self.recorded.len() - shared {
+                true => (self.mended.len() - (self.recorded.len() - shared), shared),
+                false if self.mended.len() == self.recorded.len() => (shared, shared),
+                false => (0, 0),
+            },
+        };
+        Prompt::shared([&self.mended[..taken], &prompt[replaced..]].concat())
+    }
+
+    /// The new messages of a text are its latest answer and what follows that.
+    fn repeated_segments(&self, prompt: &[Segment]) -> usize {
+        let is_answer = |segment: &Segment| segment.role.plain() == Role::Assistant;
+        let answer_end = prompt.iter().rposition(is_answer);
+        let asked = answer_end.and_then(|end| prompt[..end].iter().rposition(|segment| !is_answer(segment)));
+        asked.map_or(self.recorded.len().min(prompt.len()), |last| last + 1)
+    }
+}
+
+/// How many segments two prompts share at their ends.
+fn shared_end(a: &[Segment], b: &[Segment]) -> usize {
+    a.iter().rev().zip(b.iter().rev()).take_while(|(a, b)| a.content == b.content).count()
+}
+
+/// How many full blocks end within the first `tokens`.
+fn whole_blocks(prompt: &[Segment], tokens: Tokens) -> usize {
+    let block_tokens = prompt.first().map_or(1, |block| block.tokens.max(1));
+    let full = prompt.iter().take_while(|block| block.tokens == block_tokens).count();
+    full.min((tokens / block_tokens) as usize)
+}
