@@ -22,6 +22,7 @@ mod shard;
 mod shared_list;
 mod slo;
 mod span;
+mod trace_ids;
 mod unsent;
 
 pub use attention::Attention;
@@ -56,4 +57,5 @@ pub use shard::Shard;
 pub use shared_list::{ListPool, SharedList};
 pub use slo::Slo;
 pub use span::{Mark, Span, Work};
+pub use trace_ids::{TraceIds, TraceSeed};
 pub use unsent::{Unsent, UnsentPart};

@@ -167,6 +167,7 @@ impl LevelPlan {
             reading: recorded.reading(),
             changes: recorded.changes(self.level.load),
             skipped: recorded.read_problems().skipped,
+            assumed: recorded.tally().assumptions(),
             unsent: recorded.read_problems().unsent,
             first_rows: self.first_rows,
             cache_breaks: (breaks.follow_ups > 0).then(|| if keeps_text { breaks } else { breaks.without_words() }),

@@ -1,19 +1,34 @@
 //! Recordings: public traces, logs and the output of `abreast record`, read into rows in order of arrival.
 
+mod assumptions;
 mod bodies;
 mod bytes;
+mod calls;
 mod cells;
 mod columns;
+mod conversations;
 mod dates;
 mod delimited;
+mod deltas;
+mod fields;
 mod follow_ups;
 mod json;
+mod logged_text;
+mod logs;
+mod named;
+mod object_rows;
 mod objects;
 mod order;
 mod parquet;
+mod paths;
+mod recent;
 mod request_prompt;
 mod row;
 mod settings;
+mod tally;
+mod token_times;
+mod units;
+mod vllm_bench;
 mod weka;
 
 use std::sync::Arc;
@@ -21,8 +36,10 @@ use std::sync::Arc;
 pub use request_prompt::{MAX_MESSAGES, chat_prompt};
 pub use row::{Detail, InvalidRow, KnownPrompt, ReadResult, ReadResults, Row};
 pub use settings::{Breaks, Settings};
+pub use tally::{MeanLatency, RecordedLatency, Tally};
 
 use self::row::refuse_if_mostly_invalid;
+use self::tally::SharedTally;
 use crate::error::{Error, Result};
 use crate::model::{Format, Reading};
 
@@ -38,6 +55,7 @@ pub struct Recording {
     loaded: Option<Arc<LoadedRows>>,
     /// For a streamed file: the text of its first rows shows conversations, so all rows are searched for them.
     has_conversations: bool,
+    tally: SharedTally,
 }
 
 #[derive(Default)]
@@ -70,8 +88,9 @@ impl LoadedRows {
     /// Sorts the rows and links their turns. Returns whether their text shows conversations.
     fn arrange(&mut self, reading: &Reading) -> bool {
         self.rows.sort_by_key(|row| row.time);
-        // ShareGPT's turns are cut from one transcript, so none can change what an earlier one sent.
-        reading.has_messages && reading.format != Format::Sharegpt && follow_ups::find_in_rows(&mut self.rows)
+        // Where the turns are cut from one transcript, none can change what an earlier one sent.
+        let is_transcript = matches!(reading.format, Format::Sharegpt | Format::Wildchat | Format::Mtbench);
+        reading.has_messages && !is_transcript && follow_ups::find_in_rows(&mut self.rows)
     }
 }
 
@@ -83,7 +102,8 @@ impl Recording {
         refuse_if_mostly_invalid(&settings.path, loaded.rows.len(), &loaded.invalid_rows)?;
         if !is_whole && order::is_nearly_sorted(&loaded.rows) {
             let has_conversations = loaded.arrange(&reading);
-            return Ok(Recording { reading, settings: settings.clone(), loaded: None, has_conversations });
+            let tally = SharedTally::default();
+            return Ok(Recording { reading, settings: settings.clone(), loaded: None, has_conversations, tally });
         }
         if !is_whole && !loaded.fill(&mut entries, MAX_UNSORTED_BYTES)? {
             let cause = "it is not in order of time, and past the limit of 2 GiB of rows that are sorted in memory";
@@ -100,7 +120,8 @@ impl Recording {
 
     fn in_memory(settings: &Settings, reading: Reading, mut loaded: LoadedRows) -> Recording {
         let has_conversations = loaded.arrange(&reading);
-        Recording { reading, settings: settings.clone(), loaded: Some(Arc::new(loaded)), has_conversations }
+        let loaded = Some(Arc::new(loaded));
+        Recording { reading, settings: settings.clone(), loaded, has_conversations, tally: SharedTally::default() }
     }
 
     pub fn is_streamed(&self) -> bool {
@@ -109,6 +130,15 @@ impl Recording {
 
     /// Every row in order of arrival; ties keep the file's order.
     pub fn entries(&self) -> ReadResults {
+        self.tally.counting(calls::linked(self.sorted_entries()))
+    }
+
+    /// Of the rows that the longest pass so far has read.
+    pub fn tally(&self) -> Tally {
+        self.tally.get()
+    }
+
+    fn sorted_entries(&self) -> ReadResults {
         let Some(loaded) = self.loaded.clone() else {
             return match read(&self.settings) {
                 Ok((_, entries)) if self.has_conversations => {
@@ -129,14 +159,21 @@ impl Recording {
 /// Chooses the reader by the file's content, since extensions are unreliable.
 fn read(settings: &Settings) -> Result<(Reading, ReadResults)> {
     if settings.path.is_dir() {
-        return weka::read_folder(settings);
+        return logs::read_folder(settings)?.map_or_else(|| weka::read_folder(settings), Ok);
     }
     let head = bytes::head(&settings.path)?;
     if head.starts_with(b"PAR1") {
         return parquet::read(settings);
     }
+    if head.starts_with(b"version https://git-lfs.github.com/spec/") {
+        let error = Error::file("read", &settings.path, "this is a Git LFS pointer, and not the file itself");
+        return Err(error.help("run `git lfs pull` in its repository, or download the file"));
+    }
+    if let Some(read) = delimited::read_as_objects(settings, &head) {
+        return read;
+    }
     match json::find_start(&head) {
-        Some(start) => objects::read(settings, || json::objects(&settings.path, start)),
+        Some(start) => objects::read(settings, &|| json::objects(&settings.path, start)),
         None => delimited::read(settings, &head),
     }
 }
