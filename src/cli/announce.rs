@@ -21,7 +21,11 @@ pub fn announce(runner: &Runner, levels: Range<usize>) {
         let changes = if changes.is_empty() { String::new() } else { format!(" Changed: {}.", listed(changes)) };
         runner.say(&format!("Read as {}.{changes}", recorded.reading()));
         recorded.tally().assumptions().iter().for_each(|sentence| runner.say(&format!("Assumed: {sentence}.")));
-        recorded.read_problems().unsent.sentences().for_each(|sentence| runner.say(&format!("Warning: {sentence}.")));
+        recorded
+            .read_problems()
+            .unsent
+            .sentences()
+            .for_each(|sentence| runner.say(&format!("Of the recording, {sentence}.")));
     }
     for case in plans.chunk_by(|a, b| std::sync::Arc::ptr_eq(&a.level.workload, &b.level.workload)) {
         runner.say(&what_is_sent(case));

@@ -54,7 +54,6 @@ impl Unsent {
 
     pub fn sentences(&self) -> impl Iterator<Item = String> {
         self.0.iter().map(|(part, count)| {
-            let requests = counted(count.requests, "request");
             let parts = |noun| counted(count.parts, noun);
             let what = match part {
                 UnsentPart::Image => parts("image"),
@@ -65,11 +64,10 @@ impl Unsent {
                 UnsentPart::HostedTool => parts("part") + " of tools that the host runs",
                 UnsentPart::Other => parts("part") + " of an unknown type",
                 UnsentPart::StoredHistory => "the earlier turns that the server stored".to_owned(),
-                UnsentPart::TokenIds => {
-                    return format!("not sent in {requests}: token ids, for which as many generated words stand in");
-                }
+                UnsentPart::TokenIds => "the token ids".to_owned(),
             };
-            format!("not sent in {requests}: {what}")
+            let instead = if *part == UnsentPart::TokenIds { ", so as many generated words stand in" } else { "" };
+            format!("{what} in {} cannot be sent{instead}", counted(count.requests, "request"))
         })
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use super::output::say;
-use crate::model::{CacheBreaks, FollowUp, Tokens};
+use crate::model::{CacheBreaks, FollowUp, Tokens, Unsent};
 use crate::report::document::Document;
 use crate::report::render::terminal;
 use crate::report::screens::cache_breaks::section;
@@ -19,6 +19,7 @@ pub struct RecordingSummary {
     pub(super) cancelled: u64,
     pub(super) estimated: u64,
     pub(super) token_counts: u64,
+    pub(super) unsent: Unsent,
     /// Requests that passed without a row, by reason.
     unrecorded: BTreeMap<String, u64>,
     cache_breaks: CacheBreaks,
@@ -74,6 +75,9 @@ impl fmt::Display for RecordingSummary {
         }
         if *token_counts > 0 {
             writeln!(f, "{} to count tokens passed. Such a call computes no prompt.", counted(*token_counts, "call"))?;
+        }
+        for sentence in self.unsent.sentences() {
+            writeln!(f, "In a replay, {sentence}.")?;
         }
         for (reason, times) in unrecorded {
             writeln!(f, "{} passed without being recorded: {reason}.", counted(*times, "request"))?;

@@ -14,10 +14,11 @@ use super::tokenizer::Tokenizer;
 use super::turns::Conversations;
 use crate::engines::Address;
 use crate::error::Result;
-use crate::model::{CacheBreak, Outcome, Tokens};
+use crate::model::{CacheBreak, Outcome, Tokens, UnsentPart};
 use crate::protocol::ClientPrompt;
 use crate::time::{Nanos, monotonic};
 use crate::workload::MAX_TOKENS;
+use crate::workload::recording::unsent_parts;
 
 /// The ends of the paths at which clients ask for a prompt's length.
 const TOKEN_COUNT_PATHS: [&str; 3] = ["/count_tokens", "/input_tokens", "/tokenize"];
@@ -45,6 +46,8 @@ struct RecordingLine {
     /// The fields that neither the upstream's counts nor its tokenizer gave.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     estimated: Vec<&'static str>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    unsent: Vec<UnsentPart>,
     block_tokens: Tokens,
     hash_ids: Vec<u64>,
     #[serde(flatten)]
@@ -117,6 +120,7 @@ impl RecordingWriter {
         }
         self.written += text.len() as u64;
         self.summary.rows += 1;
+        self.summary.unsent.add_request(&line.unsent);
         self.summary.failed += u64::from(line.outcome.is_failure());
         self.summary.cancelled += u64::from(line.outcome == Outcome::Cancelled);
         self.summary.estimated += u64::from(!line.estimated.is_empty() && !line.outcome.is_failure());
@@ -141,6 +145,10 @@ impl RecordingWriter {
         let output_tokens = self.output(exchange, &decoded, &mut estimated);
         // Text whose earlier turns only the engine has would replay at a fraction of its length.
         let keeps_text = self.keep_text && decoded.request.previous_response_id.is_none();
+        let unsent = match &decoded.request.prompt {
+            ClientPrompt::Chat { messages, template_fields } => unsent_parts(messages, template_fields.get("tools")),
+            ClientPrompt::Ids(_) | ClientPrompt::Text(_) => Vec::new(),
+        };
         let millis = |span: Nanos| (span.0.max(0) / 1000) as f64 / 1e3;
         RecordingLine {
             time_ms: millis(exchange.start - self.start),
@@ -158,6 +166,7 @@ impl RecordingWriter {
             missed_tokens: placed.follow_up.as_ref().and_then(|follow_up| follow_up.missed_tokens),
             cache_break: placed.follow_up.and_then(|follow_up| follow_up.cache_break),
             estimated,
+            unsent,
             block_tokens: BLOCK_TOKENS,
             hash_ids: placed.hash_ids,
             text: if keeps_text { KeptText::of(decoded.request.prompt) } else { KeptText::default() },

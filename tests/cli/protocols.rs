@@ -1,11 +1,10 @@
 //! The Responses and Messages APIs, and tools in all three chat protocols.
 
-use std::process::Command;
-
 use serde_json::{Value, json};
 
-use crate::harness::{Scratch, column, int, project_path};
+use crate::harness::{Output, Scratch, column, int, project_path};
 use crate::installed;
+use crate::record::{post, recorder, stop};
 use crate::scripted::{Asked, Scripted};
 
 /// Two conversations of three turns in each protocol.
@@ -79,7 +78,7 @@ fn second_turn(scratch: &Scratch, refuses: fn(&Asked) -> bool, flags: &str) -> R
     let server = Scripted::start(move |asked, peer| if refuses(asked) { peer.whole(400, "not that") } else { Ok(()) });
     let agent = "--set endpoint=chat --set arrival.users=1 --set conversation.turns=2 --set conversation.tools=100";
     let output = scratch.replay(&server.url, &format!("{agent} {flags}"));
-    server.load().get(1).map(|asked| asked.body.clone()).ok_or(output.exits(3).stderr)
+    server.load().get(1).map(|asked| asked.body.clone()).ok_or_else(|| output.exits(3).stderr)
 }
 
 #[test]
@@ -137,7 +136,7 @@ fn a_host_of_messages_gets_its_key_and_version_in_its_own_headers() {
     {
         let _ = std::fs::remove_dir_all(scratch.path("run"));
         let mut command = scratch.command(&format!("run w.toml --out run --engine host={engine} {flags}"));
-        crate::harness::Output::of(command.env("ABREAST_API_KEY", "sk-planted-key")).exits(0);
+        Output::of(command.env("ABREAST_API_KEY", "sk-planted-key")).exits(0);
         let row = &scratch.requests("host")[0];
         let counts = json!([row["input_tokens"], row["cached_tokens"], row["output_tokens"], row["finish_reason"]]);
         assert_eq!(counts, json!([40, 32, 10, "length"]));
@@ -209,6 +208,20 @@ fn a_log_of_one_protocol_replays_in_all_and_what_is_not_sent_is_named() {
 }
 
 #[test]
+fn a_recording_without_text_names_the_images_that_passed() {
+    let scratch = Scratch::new();
+    let mock = scratch.mock("--ttft 1ms --tpot 1ms");
+    let recorder = recorder(&scratch, &mock.url, "");
+    let content =
+        json!([{"type": "input_text", "text": "What is it?"}, {"type": "input_image", "image_url": "data:,"}]);
+    let body = json!({"stream": true, "max_output_tokens": 2, "input": [{"role": "user", "content": content}]});
+    post(&recorder, "/v1/responses", &body);
+    assert!(stop(recorder).1.contains("1 image in 1 request"));
+    let found = scratch.ok("inspect rec.jsonl --json").json();
+    assert_eq!(found["unsent"], json!({"image": {"parts": 1, "requests": 1}}));
+}
+
+#[test]
 fn reasoning_that_a_host_refuses_is_left_out_with_a_warning() {
     let scratch = Scratch::new();
     write_agent_log(&scratch);
@@ -234,6 +247,7 @@ fn logged_bodies_give_their_lengths_in_every_spelling() {
         (json!({"messages": [question], "max_tokens": -1}), 5, 256),
         (json!({"messages": [question], "tools": tools, "max_tokens": 7}), 2021, 7),
         (json!({"timestamp": 0, "messages": [question], "tools": tools, "output_length": 20}), 2021, 20),
+        (json!({"timestamp": 0, "system": text(3), "messages": [question], "output_length": 20}), 8, 20),
         (json!({"request": {"system": text(3), "messages": [question]}, "response": cached}), 9, 3),
         (
             json!({"url": "/v1/responses", "body": {"instructions": text(3), "input": text(5), "max_output_tokens": 7}}),
@@ -269,38 +283,41 @@ fn the_mocks_faults_are_failures_in_responses_and_messages() {
     }
 }
 
-/// Starts an engine of the test lineup with the template that renders tools.
-fn serve_with_tools(kind: &str, flags: &[&str]) -> crate::harness::Server {
-    let mut entry = installed::entry(kind);
-    if kind == "vllm" {
-        entry = installed::without_worker_process(entry);
-    }
-    let mut command = Command::new(installed::program(&entry));
-    let model_flag = if kind == "vllm" { "serve" } else { "--model" };
-    command.args([model_flag, installed::model(&entry)]).args(installed::arguments(&entry)).args(flags);
-    command.arg(project_path("tests/fixtures/templates/tools.jinja"));
-    for (name, value) in entry["env"].as_table().unwrap() {
-        command.env(name, value.as_str().unwrap());
-    }
-    installed::serve(command.args(["--host", "127.0.0.1"]))
-}
-
+/// One launch of each engine plays the generated agent and then the logged one, with probes.
 #[test]
 #[ignore = "needs llama.cpp and vLLM; run scripts/test"]
-fn both_real_engines_get_tools_at_exact_lengths_in_every_protocol() {
-    let scratch = with_agent();
+fn both_real_engines_get_tools_at_exact_lengths_and_are_traced_in_every_protocol() {
+    let scratch = Scratch::new();
     write_agent_log(&scratch);
-    let llama = serve_with_tools("llama.cpp", &["--jinja", "--ignore-eos", "--parallel", "1", "--chat-template-file"]);
-    let vllm = serve_with_tools("vllm", &["--enable-prompt-tokens-details", "--chat-template"]);
-    let engines = format!("--engine llama={} --engine vllm={}", llama.url, vllm.url);
-    // With a fixed salt, vLLM's answers to Messages are known not to end by themselves.
-    scratch.ok(&format!("run w.toml --out run --salt 1 {engines}"));
+    let generated = &AGENT[..AGENT.find("case =").unwrap()];
+    let mut workload = String::new();
+    for (name, keys) in [("generated", generated), ("logged", "recording.path = 'agent.jsonl'\narrival.users = 1")] {
+        for endpoint in ["chat", "responses", "messages"] {
+            workload += &format!("[[case]]\nname = '{name} {endpoint}'\nendpoint = '{endpoint}'\n{keys}\n");
+        }
+    }
+    scratch.write("w.toml", workload);
+    let with_template = |mut entry: toml::Table, flag: &str| {
+        let template = project_path("tests/fixtures/templates/tools.jinja");
+        entry["args"].as_array_mut().unwrap().extend([flag.into(), template.to_str().unwrap().into()]);
+        entry
+    };
+    let llama = with_template(installed::entry("llama.cpp"), "--chat-template-file");
+    let vllm = with_template(installed::without_worker_process(installed::entry("vllm")), "--chat-template");
+    installed::write_lineup(&scratch, vec![llama, vllm]);
+    // With this salt, none of vLLM's answers to Messages ends by itself.
+    scratch.ok("run w.toml --out run --salt 1 --probe --lineup lineup.toml");
+
     assert_eq!(scratch.warning("refused_options"), None);
-    assert_as_planned(&scratch.requests("llama"), 1);
-    assert_as_planned(&scratch.requests("vllm"), 32);
-    assert_eq!(column(&scratch.requests("llama"), "prompt"), column(&scratch.requests("vllm"), "prompt"));
-    std::fs::remove_dir_all(scratch.path("run")).unwrap();
-    scratch.ok(&format!("run log.toml --out run --salt 2 {engines}"));
-    assert_log_was_replayed(&scratch.requests("llama"), 1);
-    assert_log_was_replayed(&scratch.requests("vllm"), 32);
+    let (llama, vllm) = (scratch.requests("llama.cpp"), scratch.requests("vllm"));
+    for (rows, block) in [(&llama, 1), (&vllm, 32)] {
+        assert_as_planned(&rows[..18], block);
+        assert_log_was_replayed(&rows[18..], block);
+    }
+    assert_eq!(column(&llama, "prompt"), column(&vllm, "prompt"));
+    assert!(scratch.json("run/manifest.json")["engines"][0]["launches"].to_string().contains("--ignore-eos"));
+    let probed = scratch.found("probed");
+    assert_eq!(probed.iter().map(|level| int(&level["requests"])).sum::<i64>(), 54, "every request was followed");
+    let functions = column(&scratch.table("run/spans.parquet"), "name").to_string();
+    assert!(functions.contains("responses_stream_generator") && functions.contains("message_stream_converter"));
 }

@@ -326,7 +326,7 @@ fn remedy(problem: &Problem, engine: Option<&EngineRecord>) -> String {
         Problem::Uncontrolled(caveat) => &caveat.remedy,
         Problem::SkippedRows(_) => "correct those lines, if they should have been sent",
         Problem::UnsentParts(_) => {
-            "the real load differs by those parts; `abreast record` without --keep-text keeps each prompt's whole length"
+            "prompts that are sent as text lack those parts; in a recording without text, words of the same length stand in"
         }
         Problem::UnrepresentativeSample { .. } => {
             "remove window.duration and window.requests, so that every load sends the whole slice; recording.sample \

@@ -10,7 +10,7 @@ const BILLING_HEADER: &str = "x-anthropic-billing-header";
 /// None if the body has no list of messages. Messages that are already in chat form stay as they are.
 pub fn from_messages(body: &Map<String, Value>) -> Option<ChatForm> {
     let mut messages = Vec::new();
-    let system = system_text(body);
+    let system = system_text(body.get("system").unwrap_or(&Value::Null));
     if !system.is_empty() {
         messages.push(json!({"role": "system", "content": system}));
     }
@@ -20,14 +20,14 @@ pub fn from_messages(body: &Map<String, Value>) -> Option<ChatForm> {
     Some(ChatForm { messages, tools: chat_tools(body) })
 }
 
-/// The text of the body's `system`, which is a string or a list of blocks.
-pub fn system_text(body: &Map<String, Value>) -> String {
-    match body.get("system") {
-        Some(Value::Array(blocks)) => {
+/// The text of a request's `system`, which is a string or a list of blocks.
+pub fn system_text(system: &Value) -> String {
+    match system {
+        Value::Array(blocks) => {
             let texts = blocks.iter().map(|block| text_at(block, "text"));
             texts.filter(|text| !text.starts_with(BILLING_HEADER)).collect()
         }
-        Some(Value::String(text)) => text.clone(),
+        Value::String(text) => text.clone(),
         _ => String::new(),
     }
 }

@@ -366,7 +366,14 @@ impl ColumnLayout {
     fn text(&self, cells: &impl RowCells) -> std::result::Result<Option<bodies::RequestPrompt>, String> {
         let tools = self.cell(cells, Tools).and_then(CellValue::json);
         let text = match (self.cell(cells, Messages).and_then(CellValue::json), self.cell(cells, Text)) {
-            (Some(messages), _) => return bodies::chat_prompt(&messages, tools.as_deref()).map(Some),
+            (Some(messages), _) => {
+                let system = match self.cell(cells, System) {
+                    Some(CellValue::Text(text)) => text.into(),
+                    Some(CellValue::Json(blocks)) => blocks.clone(),
+                    _ => Value::Null,
+                };
+                return Ok(Some(bodies::chat_prompt(&messages, tools.as_deref())?.with_system(&system)));
+            }
             (_, Some(CellValue::Json(messages @ Value::Array(_)))) if messages[0].is_object() => {
                 return bodies::chat_prompt(messages, tools.as_deref()).map(Some);
             }

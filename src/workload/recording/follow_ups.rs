@@ -29,6 +29,9 @@ pub fn as_recorded(entry: ReadResult, line: &Object) -> ReadResult {
     };
     let number = |name| field(line, name)?.as_u64();
     let missed_tokens = number("missed_tokens").and_then(|tokens| Tokens::try_from(tokens).ok());
+    if let Some(unsent) = field(line, "unsent").and_then(|parts| Vec::deserialize(parts).ok()) {
+        detail.unsent = unsent;
+    }
     detail.turn_key = number("id");
     detail.follow_up = number("previous").map(|previous| Arc::new(FollowUp { previous, cache_break, missed_tokens }));
     ReadResult::Row(row)

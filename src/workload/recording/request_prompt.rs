@@ -26,9 +26,7 @@ pub struct RequestPrompt {
 pub fn request_prompt(body: &Object) -> Result<RequestPrompt, String> {
     let tools = field(body, "tools").or_else(|| field(body, "functions"));
     if let Some(list) = field(body, "messages") {
-        let mut prompt = RequestPrompt::default();
-        prompt.add_text(system_text(body), Role::System);
-        return prompt.with_chat(list, tools);
+        return Ok(chat_prompt(list, tools)?.with_system(field(body, "system").unwrap_or(&Value::Null)));
     }
     if let Some(form) = from_responses(body) {
         let mut prompt = chat_prompt(&form.messages.into(), tools)?;
@@ -59,7 +57,24 @@ fn completion_prompt(prompt: &Value) -> Result<RequestPrompt, String> {
     Ok(read)
 }
 
+/// What a replay leaves out of a request that is in the form of Chat Completions.
+pub fn unsent_parts(messages: &[Value], tools: Option<&Value>) -> Vec<UnsentPart> {
+    let parts = messages.iter().filter_map(|message| message["content"].as_array()).flatten();
+    let hosted = tools.and_then(Value::as_array).into_iter().flatten().filter(|tool| !tool["function"].is_object());
+    let other_parts = parts.filter(|part| part_text(part).is_none());
+    other_parts.map(unsent_part).chain(hosted.map(|_| UnsentPart::HostedTool)).collect()
+}
+
 impl RequestPrompt {
+    /// With the `system` that the Messages API has beside its messages.
+    pub fn with_system(mut self, system: &Value) -> RequestPrompt {
+        let text = system_text(system);
+        if !text.trim().is_empty() {
+            self.segments.insert(0, Segment::text(text, Role::System));
+        }
+        self
+    }
+
     /// Removes what the assistant says after the last question, and returns its length.
     pub fn take_answer(&mut self) -> Option<Tokens> {
         let last_question = self.segments.iter().rposition(|segment| segment.role.plain() != Role::Assistant)?;
@@ -170,13 +185,17 @@ impl RequestPrompt {
         };
         let mut texts = Vec::new();
         for part in parts {
-            match part.as_str().or(part["text"].as_str()).or(part["refusal"].as_str()) {
+            match part_text(part) {
                 Some(text) => texts.push(text),
                 None => self.unsent.push(unsent_part(part)),
             }
         }
         Ok(texts.join("\n"))
     }
+}
+
+fn part_text(part: &Value) -> Option<&str> {
+    part.as_str().or(part["text"].as_str()).or(part["refusal"].as_str())
 }
 
 /// What a part of a message in chat form is, if it is not text.
