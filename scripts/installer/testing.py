@@ -20,7 +20,7 @@ from messages import SetupError
 
 RECORDINGS = "ABREAST_TEST_RECORDINGS"
 CARGO_FLAGS = ("--locked", "--no-fail-fast")
-RECORDING_TESTS = ("real_recordings::",)
+RECORDING_TESTS = ("real_recordings::", "predict::gpu_runs::")
 SLOW_TESTS = (
     "containers::podman::",
     "gateways::",

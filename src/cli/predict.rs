@@ -58,7 +58,9 @@ pub struct Arguments {
 }
 
 fn price(text: &str) -> std::result::Result<f64, &'static str> {
-    crate::text::decimal(text).filter(|price| (0.0..1e12).contains(price)).ok_or("give a number without a currency, as in 2.5")
+    crate::text::decimal(text)
+        .filter(|price| (0.0..1e12).contains(price))
+        .ok_or("give a number without a currency, as in 2.5")
 }
 
 pub fn main(arguments: Arguments) -> Result<Done> {
@@ -68,7 +70,9 @@ pub fn main(arguments: Arguments) -> Result<Done> {
         return Err(Error::input("--was takes one value for each setting").help("--with takes lists"));
     };
     if let Some(relative) = was.iter().find(|assignment| !assignment.is_absolute()) {
-        return Err(Error::input(format!("--was {} is a multiple of nothing", relative.label())).help("give the number itself"));
+        return Err(
+            Error::input(format!("--was {} is a multiple of nothing", relative.label())).help("give the number itself")
+        );
     }
     if !source.exists() {
         let error = Error::input(format!("there is no run or recording at {}", source.display()));
@@ -98,7 +102,8 @@ pub fn main(arguments: Arguments) -> Result<Done> {
     })?;
     let interrupt = Interrupt::install();
     let title = suite.name.clone();
-    let request = Request { source: &source, title, plans, is_own_workload, with: &with, asked: &ask, price_per_hour, interrupt };
+    let request =
+        Request { source: &source, title, plans, is_own_workload, with: &with, asked: &ask, price_per_hour, interrupt };
     let folder = predict::predict(&request, || new_folder(out.as_ref(), &format!("predicted-{}", suite.name)))?;
     drop(request);
     drop(source);

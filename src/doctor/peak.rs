@@ -20,10 +20,13 @@ pub fn checks(peaks: &[DevicePeak]) -> Vec<DoctorCheck> {
         let memory = peak.gb_s.map(|peak| format!("{} GB/s from memory", figure(peak)));
         let figures = listed(arithmetic.into_iter().chain(memory));
         let check = match peak.source {
-            PeakSource::Measured => {
-                DoctorCheck::new("CPU peak", format!("{figures}, measured in 32 bits on {}", counted(peak.devices, "CPU")))
+            PeakSource::Measured => DoctorCheck::new(
+                "CPU peak",
+                format!("{figures}, measured in 32 bits on {}", counted(peak.devices, "CPU")),
+            ),
+            PeakSource::Nvml if figures.is_empty() => {
+                DoctorCheck::new(&format!("GPU {} peak", position - 1), "unknown".into())
             }
-            PeakSource::Nvml if figures.is_empty() => DoctorCheck::new(&format!("GPU {} peak", position - 1), "unknown".into()),
             PeakSource::Nvml => DoctorCheck::new(
                 &format!("GPU {} peak", position - 1),
                 format!("{figures}, in 16 bits, computed from the clocks that NVML reports"),

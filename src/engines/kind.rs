@@ -12,7 +12,7 @@ use super::handicaps::BuildRules;
 use super::placeholders::{PLACEHOLDERS, placeholders};
 use crate::error::Result;
 use crate::input::Document;
-use crate::model::{Simulation, Cache, Guide, KnownError, Metric, Tokens};
+use crate::model::{Cache, Guide, KnownError, Metric, Simulation, Tokens};
 use crate::probe::Probes;
 
 /// Every file in `engines/`, with its name, as the build script lists them.

@@ -15,7 +15,7 @@ use super::stalls::{self, Stalls};
 use super::stats::{self, Basis, Distribution, Estimate, NoInterval, Sample};
 use super::tokens::{EventCounts, TokenStats};
 use crate::error::Result;
-use crate::model::{Figure, Forecast, CountSource, Metric, Outcome, PassRow, RequestRow, Run, Slo};
+use crate::model::{CountSource, Figure, Forecast, Metric, Outcome, PassRow, RequestRow, Run, Slo};
 use crate::time::Nanos;
 
 const NOTABLE_EDGE_ERROR: f64 = 0.05;
@@ -279,7 +279,10 @@ impl EngineLevel<'_> {
             requests_per_s: rate(|repeat| repeat.requests_per_s, |repeat| repeat.spread.requests_per_s),
             input_tokens_per_s: rate(|repeat| repeat.input_tokens_per_s, |repeat| repeat.spread.input_tokens_per_s),
             output_tokens_per_s: rate(|repeat| repeat.output_tokens_per_s, |repeat| repeat.spread.output_tokens_per_s)
-                .map(|rate| Estimate { interval: predicted_throughput.map(|it| it.interval).or(rate.interval), ..rate }),
+                .map(|rate| Estimate {
+                    interval: predicted_throughput.map(|it| it.interval).or(rate.interval),
+                    ..rate
+                }),
             prediction_error: forecast.map_or(0.0, Forecast::widest_margin),
             spread_output_tokens_per_s: mean(|repeat| repeat.spread.output_tokens_per_s).map(|mean| mean.value),
             output_tokens_basis: if from_events { Basis::Estimated } else { Basis::Measured },

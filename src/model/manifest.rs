@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    CacheBreaks, EngineRecord, FirstRows, Hardware, KvPool, Prediction, Published, Reading, Shard, Skipped, Slo, Tokens, Unsent,
-    WallClock,
+    CacheBreaks, EngineRecord, FirstRows, Hardware, KvPool, Prediction, Published, Reading, Shard, Skipped, Slo,
+    Tokens, Unsent, WallClock,
 };
 use crate::text::counted;
 use crate::time::{Epoch, Nanos};

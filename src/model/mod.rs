@@ -41,12 +41,15 @@ pub use engine::{
 pub use guide::{Cache, ErrorKind, Guide, KnownError, Reuse};
 pub use hardware::{DevicePeak, Gpu, Hardware, PeakSource, WallClock};
 pub use manifest::{
-    About, CALIBRATION, Caveat, FORMAT, LevelRecord, LevelRole, Manifest, Merged, Mode, OPERATORS, RecordingRecord, Resume,
-    Status, TRACE,
+    About, CALIBRATION, Caveat, FORMAT, LevelRecord, LevelRole, Manifest, Merged, Mode, OPERATORS, RecordingRecord,
+    Resume, Status, TRACE,
 };
 pub use metric::Metric;
 pub use operator::{Operator, OperatorClass};
-pub use prediction::{Agreement, BatchShape, Cliff, Figure, FitEvidence, FitRecord, FleetSize, FleetSizes, Forecast, Predicted, PredictedLevel, Prediction, SeenShapes, Setting, Variation, WhatIfs};
+pub use prediction::{
+    Agreement, BatchShape, Cliff, Figure, FitEvidence, FitRecord, FleetSize, FleetSizes, Forecast, Predicted,
+    PredictedLevel, Prediction, SeenShapes, Setting, Variation, WhatIfs,
+};
 pub use prefix::{CountedPrompts, Piece, PrefixIndex, PrefixMap, ServerScale, prefix_hashes, prompt_pieces};
 pub use recording::{FirstRows, Format, MeanLengths, Reading, Skipped, TimeUnit};
 pub use replicas::{REPLICA_CHECK_READINGS, ReplicaDetector};

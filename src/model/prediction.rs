@@ -139,7 +139,8 @@ impl SeenShapes {
     }
 
     pub fn covers(&self, shape: BatchShape) -> bool {
-        let is_larger = shape.sizes().into_iter().zip(self.largest.sizes()).any(|(size, seen)| Self::is_beyond(size, seen));
+        let is_larger =
+            shape.sizes().into_iter().zip(self.largest.sizes()).any(|(size, seen)| Self::is_beyond(size, seen));
         !is_larger && !Self::is_beyond(self.fewest_requests, shape.requests)
     }
 }

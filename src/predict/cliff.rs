@@ -36,14 +36,24 @@ fn with_kv_tokens<'a>(trial: &Trial<'a>, tokens: f64) -> Option<Trial<'a>> {
 
 /// As the engine rounds it.
 fn least_kv_tokens(trial: &Trial, from: f64, slowdown: f64) -> Result<Option<f64>> {
-    let fills = |factor: f64| with_kv_tokens(trial, from * factor).map_or(Ok(true), |trial| Ok(trial.result(slowdown, None)?.fills_kv_cache()));
+    let fills = |factor: f64| {
+        with_kv_tokens(trial, from * factor)
+            .map_or(Ok(true), |trial| Ok(trial.result(slowdown, None)?.fills_kv_cache()))
+    };
     let (_, fitting) = bracket(MAX_CACHE_FACTOR, fills)?;
     Ok(fitting.and_then(|factor| with_kv_tokens(trial, from * factor)).map(|trial| trial.settings.pool_tokens() as f64))
 }
 
 /// `margin` is how much faster or slower the engine may be. Without `has_kv_size`, no load is sought.
 pub fn find(trial: &Trial, engine: &str, level: u32, margin: f64, has_kv_size: bool) -> Result<Cliff> {
-    let mut cliff = Cliff { engine: engine.to_owned(), level, least_kv_tokens: None, fitting_load: None, filling_load: None, curve: Vec::new() };
+    let mut cliff = Cliff {
+        engine: engine.to_owned(),
+        level,
+        least_kv_tokens: None,
+        fitting_load: None,
+        filling_load: None,
+        curve: Vec::new(),
+    };
     if let Some(value) = least_kv_tokens(trial, trial.settings.kv_tokens as f64, 1.0)? {
         let mut interval = (value, value);
         for shift in [-margin, margin] {
@@ -62,7 +72,11 @@ pub fn find(trial: &Trial, engine: &str, level: u32, margin: f64, has_kv_size: b
             let has_users = trial.record.users.is_none_or(|users| f64::from(users) * factor >= 0.5);
             trial.times_the_load(factor).or_else(|| has_users.then(|| trial.clone()))
         };
-        let fits = |factor: f64| Ok(at(factor).and_then(|loaded| loaded.result(1.0, None).ok()).is_some_and(|result| !result.fills_kv_cache()));
+        let fits = |factor: f64| {
+            Ok(at(factor)
+                .and_then(|loaded| loaded.result(1.0, None).ok())
+                .is_some_and(|result| !result.fills_kv_cache()))
+        };
         let (fitting, filling) = bracket(MAX_LOAD_FACTOR, fits)?;
         let label = |factor: Option<f64>| Some(at(factor?)?.level.load.to_string());
         trial.interrupt.check()?;

@@ -23,11 +23,15 @@ pub fn find(trial: &Trial, margin: f64, price_per_hour: Option<f64>) -> Result<V
         let cost = met.zip(price_per_hour).and_then(|((replicas, result), price)| {
             Some(price * f64::from(replicas) / (result.output_tokens_per_s.filter(|rate| *rate > 0.0)? * 3600.0) * 1e6)
         });
-        let good_share = |(replicas, result): (&u32, &TrialResult)| Some((*replicas, result.result.slo.as_ref()?.good_share?));
+        let good_share =
+            |(replicas, result): (&u32, &TrialResult)| Some((*replicas, result.result.slo.as_ref()?.good_share?));
         sizes.push(FleetSize {
             routing,
             replicas,
-            interval: ([fast, replicas].into_iter().flatten().min(), slow.zip(replicas).map(|(slow, replicas)| slow.max(replicas))),
+            interval: (
+                [fast, replicas].into_iter().flatten().min(),
+                slow.zip(replicas).map(|(slow, replicas)| slow.max(replicas)),
+            ),
             cached_share: met.and_then(|(_, result)| result.result.cached_share),
             cost_per_million_output_tokens: cost,
             curve: tried.iter().filter_map(good_share).collect(),

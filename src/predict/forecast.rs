@@ -44,7 +44,8 @@ impl Trial<'_> {
         let margin = self.fit.margin(&totals.terms, unseen_share);
         let size = totals.output_tokens + central.result.totals.input_tokens / 16;
         let shifts: &[f64] = if size <= MAX_TOKENS_FOR_MORE_SPEEDS { &[1.0, -1.0, 0.5, -0.5] } else { &[1.0, -1.0] };
-        let others: Vec<TrialResult> = shifts.iter().map(|shift| self.result((shift * margin).exp(), None)).collect::<Result<_>>()?;
+        let others: Vec<TrialResult> =
+            shifts.iter().map(|shift| self.result((shift * margin).exp(), None)).collect::<Result<_>>()?;
         let predicted = |figure: Figure| {
             let value = central.figure(figure)?;
             let spread = match figure {
@@ -69,7 +70,9 @@ impl Trial<'_> {
             cached_share: result.cached_share,
             is_overloaded: result.is_overloaded(),
             good_share: result.slo.as_ref().and_then(|slo| slo.good_share),
-            meets_slo: central.meets_slo().map(|meets| [meets, others[0].meets_slo() == Some(true), others[1].meets_slo() == Some(true)]),
+            meets_slo: central
+                .meets_slo()
+                .map(|meets| [meets, others[0].meets_slo() == Some(true), others[1].meets_slo() == Some(true)]),
             largest_batch: totals.largest,
             unseen_share,
         };

@@ -10,7 +10,8 @@ use super::{cliff, fleet_size, what_if};
 use crate::error::{Error, Result};
 use crate::interrupt::Interrupt;
 use crate::model::{
-    About, Caveat, FORMAT, FleetSizes, Manifest, Mode, PredictedLevel, Prediction, SchedulerKind, Setting, Status, WhatIfs,
+    About, Caveat, FORMAT, FleetSizes, Manifest, Mode, PredictedLevel, Prediction, SchedulerKind, Setting, Status,
+    WhatIfs,
 };
 use crate::plan::{Level, Load};
 use crate::runner::{LevelPlan, fit_recordings, next_load};
@@ -66,7 +67,9 @@ struct Predictor<'a> {
 /// `new_folder` is called once nothing in the request can be wrong any more.
 pub fn predict(request: &Request, new_folder: impl FnOnce() -> Result<Folder>) -> Result<Folder> {
     if request.asked.contains(&Ask::Replicas) && !request.plans.iter().any(|plan| plan.level.workload.slo.is_set()) {
-        return Err(Error::input("--ask replicas needs an SLO").help("give one, as in --set slo.ttft=1s --set slo.tpot=50ms"));
+        return Err(
+            Error::input("--ask replicas needs an SLO").help("give one, as in --set slo.ttft=1s --set slo.tpot=50ms")
+        );
     }
     let source = request.source;
     let fits: Vec<Fit> = source.engines.iter().map(Fit::of).collect::<Result<_>>()?;
@@ -85,7 +88,17 @@ pub fn predict(request: &Request, new_folder: impl FnOnce() -> Result<Folder>) -
     };
     let writer = RunWriter::create(&folder, &manifest)?;
     let (starts, margins) = (Vec::new(), Vec::new());
-    let predictor = Predictor { request, variants: &variants, plans, manifest, prediction, writer, starts, end: Nanos::ZERO, margins };
+    let predictor = Predictor {
+        request,
+        variants: &variants,
+        plans,
+        manifest,
+        prediction,
+        writer,
+        starts,
+        end: Nanos::ZERO,
+        margins,
+    };
     match predictor.finish() {
         Ok(manifest) => folder.write_manifest(&manifest).map(|()| folder),
         Err(error) => {
@@ -134,10 +147,16 @@ fn caveats(plans: &[LevelPlan], variants: &[Variant]) -> Vec<Caveat> {
     let longest = plans.iter().map(|plan| plan.demand.longest_tokens()).max().unwrap_or(0);
     for variant in variants {
         let record = &variant.source.record;
-        let is_own_limit = record.launches.is_empty() && variant.source.settings.scheduler == SchedulerKind::TokenBudget;
+        let is_own_limit =
+            record.launches.is_empty() && variant.source.settings.scheduler == SchedulerKind::TokenBudget;
         if let Some(context) = record.capacity.context_tokens.filter(|context| is_own_limit && *context < longest) {
             caveats.push(Caveat {
-                message: format!("{} had a context of {} tokens, and is simulated with one that holds {}", variant.name, count(context), count(longest)),
+                message: format!(
+                    "{} had a context of {} tokens, and is simulated with one that holds {}",
+                    variant.name,
+                    count(context),
+                    count(longest)
+                ),
                 remedy: record.guide.advice.get("context").cloned().unwrap_or_else(|| "raise its context".into()),
             });
         }
@@ -152,7 +171,10 @@ impl<'a> Predictor<'a> {
             (0..self.variants.len()).try_for_each(|variant| self.play(variant, level))?;
         }
         let is_first_of_case = |level: &usize| *level == 0 || self.case(*level) != self.case(level - 1);
-        let searched: Vec<usize> = (0..planned).filter(is_first_of_case).filter(|level| self.plans[*level].level.workload.slo.search).collect();
+        let searched: Vec<usize> = (0..planned)
+            .filter(is_first_of_case)
+            .filter(|level| self.plans[*level].level.workload.slo.search)
+            .collect();
         for level in searched {
             (0..self.variants.len()).try_for_each(|variant| self.search(variant, level))?;
         }
@@ -170,7 +192,11 @@ impl<'a> Predictor<'a> {
         let (plan, record) = (&self.plans[level], &self.manifest.levels[level]);
         Ok(Trial {
             fit: variant.fit.1,
-            settings: variant.settings(variant.source_settings(record, &plan.level.workload, self.request.is_own_workload))?,
+            settings: variant.settings(variant.source_settings(
+                record,
+                &plan.level.workload,
+                self.request.is_own_workload,
+            ))?,
             level: plan.level.clone(),
             record: record.clone(),
             interrupt: self.request.interrupt,
@@ -182,14 +208,20 @@ impl<'a> Predictor<'a> {
         let trial = self.trial(variant, level)?;
         self.starts.resize(self.starts.len().max(level + 1), self.end);
         let engine = (number as u32, variant.name.as_str().into());
-        let destination = Destination { writer: &mut self.writer, engine, level: level as u32, start: self.starts[level] };
+        let destination =
+            Destination { writer: &mut self.writer, engine, level: level as u32, start: self.starts[level] };
         let Forecasted { forecast, margin, size, end } = trial.forecast(Some(destination))?;
         if let Some(broken) = trial.level.recorded.as_ref().and_then(|recorded| recorded.read_problems().broken) {
             return Err(Error::input(broken));
         }
         self.end = self.end.max(end);
         self.margins.push((margin, size));
-        self.prediction.levels.push(PredictedLevel { engine: variant.name.clone(), fit: variant.fit.0, level: level as u32, forecast });
+        self.prediction.levels.push(PredictedLevel {
+            engine: variant.name.clone(),
+            fit: variant.fit.0,
+            level: level as u32,
+            forecast,
+        });
         Ok(())
     }
 
@@ -198,11 +230,15 @@ impl<'a> Predictor<'a> {
         loop {
             let own = self.prediction.levels.iter().filter(|found| found.engine == self.variants[variant].name);
             let of_case = own.filter(|found| self.case(found.level as usize) == self.case(first));
-            let verdicts: Vec<(f64, bool)> =
-                of_case.filter_map(|found| Some((self.manifest.level(found.level)?.load()?, found.forecast.meets_slo?[0]))).collect();
+            let verdicts: Vec<(f64, bool)> = of_case
+                .filter_map(|found| Some((self.manifest.level(found.level)?.load()?, found.forecast.meets_slo?[0])))
+                .collect();
             let failing = verdicts.iter().filter(|(_, meets)| !meets).map(|(load, _)| *load).reduce(f64::min);
-            let below = verdicts.iter().map(|(load, _)| *load).filter(|load| failing.is_none_or(|failing| *load < failing));
-            let Some(load) = next_load(self.plans[first].level.load, below.reduce(f64::max), failing) else { return Ok(()) };
+            let below =
+                verdicts.iter().map(|(load, _)| *load).filter(|load| failing.is_none_or(|failing| *load < failing));
+            let Some(load) = next_load(self.plans[first].level.load, below.reduce(f64::max), failing) else {
+                return Ok(());
+            };
             let Some(level) = self.level_at(first, load)? else { return Ok(()) };
             if self.prediction.forecast(&self.variants[variant].name, level as u32).is_some() {
                 return Ok(());
@@ -213,12 +249,15 @@ impl<'a> Predictor<'a> {
 
     /// None if no request falls inside its window.
     fn level_at(&mut self, first: usize, load: Load) -> Result<Option<usize>> {
-        let known = (0..self.plans.len()).find(|level| self.case(*level) == self.case(first) && self.plans[*level].level.load == load);
+        let known = (0..self.plans.len())
+            .find(|level| self.case(*level) == self.case(first) && self.plans[*level].level.load == load);
         if known.is_some() {
             return Ok(known);
         }
         let like = &self.plans[first];
-        let Some(plan) = LevelPlan::unless_empty(&like.experiment, Level { load, ..like.level.clone() })? else { return Ok(None) };
+        let Some(plan) = LevelPlan::unless_empty(&like.experiment, Level { load, ..like.level.clone() })? else {
+            return Ok(None);
+        };
         plan.add_to(&mut self.manifest);
         self.plans.push(plan);
         Ok(Some(self.plans.len() - 1))
@@ -232,7 +271,11 @@ impl<'a> Predictor<'a> {
         let Some(level) = of_first_case.max_by(|a, b| load(a).total_cmp(&load(b))) else { return Ok(()) };
         let is_one_question = self.case(planned - 1) == self.case(0) && request.with.len() == 1;
         for variant in self.variants {
-            let position = self.prediction.levels.iter().position(|found| found.engine == variant.name && found.level == level as u32);
+            let position = self
+                .prediction
+                .levels
+                .iter()
+                .position(|found| found.engine == variant.name && found.level == level as u32);
             let Some((margin, size)) = position.map(|position| self.margins[position]) else { continue };
             let is_unasked = request.asked.is_empty() && is_one_question;
             self.prediction.has_skipped_questions |= is_unasked && size > MAX_UNASKED_SIZE;
@@ -245,7 +288,13 @@ impl<'a> Predictor<'a> {
                 self.prediction.what_ifs.push(WhatIfs { engine: engine.clone(), level: number, changes });
             }
             if wants(Ask::Cliff) {
-                self.prediction.cliffs.push(cliff::find(&trial, &engine, number, margin, !assumed.contains(&Setting::KvTokens))?);
+                self.prediction.cliffs.push(cliff::find(
+                    &trial,
+                    &engine,
+                    number,
+                    margin,
+                    !assumed.contains(&Setting::KvTokens),
+                )?);
             }
             if wants(Ask::Replicas) && trial.level.workload.slo.is_set() {
                 let price_per_hour = price_of(request, variant);

@@ -117,9 +117,12 @@ pub fn combinations(flag: &str, arguments: &[String]) -> Result<Vec<Vec<Assignme
             return Err(error.help("give it once; a list such as slots=4,8 predicts each value"));
         }
         if all.len() * values.len() > MAX_COMBINATIONS {
-            return Err(Error::input(format!("{flag} makes more than {MAX_COMBINATIONS} combinations")).help("give fewer values"));
+            return Err(Error::input(format!("{flag} makes more than {MAX_COMBINATIONS} combinations"))
+                .help("give fewer values"));
         }
-        let with_each = |earlier: &Vec<Assignment>| values.iter().map(|value| [&earlier[..], std::slice::from_ref(value)].concat()).collect::<Vec<_>>();
+        let with_each = |earlier: &Vec<Assignment>| {
+            values.iter().map(|value| [&earlier[..], std::slice::from_ref(value)].concat()).collect::<Vec<_>>()
+        };
         all = all.iter().flat_map(with_each).collect();
     }
     Ok(all)
@@ -127,13 +130,16 @@ pub fn combinations(flag: &str, arguments: &[String]) -> Result<Vec<Vec<Assignme
 
 fn parse(argument: &str) -> Result<Vec<Assignment>> {
     let keys = || SETTINGS.iter().map(|(_, key, _)| *key);
-    let (key, values) = argument.split_once('=').ok_or_else(|| Error::input("it has no `=`").help("write it like slots=8"))?;
+    let (key, values) =
+        argument.split_once('=').ok_or_else(|| Error::input("it has no `=`").help("write it like slots=8"))?;
     let key = key.trim().to_lowercase().replace('-', "_");
     let Some(&(setting, _, most)) = SETTINGS.iter().find(|(_, known, _)| *known == key) else {
-        return Err(Error::input(format!("`{key}` is not a setting that is simulated")).help(match closest(&key, keys()) {
-            Some(guess) => format!("did you mean `{guess}`?"),
-            None => format!("the settings are {}; --set changes the workload", listed(keys())),
-        }));
+        return Err(Error::input(format!("`{key}` is not a setting that is simulated")).help(
+            match closest(&key, keys()) {
+                Some(guess) => format!("did you mean `{guess}`?"),
+                None => format!("the settings are {}; --set changes the workload", listed(keys())),
+            },
+        ));
     };
     let mut assignments: Vec<Assignment> = Vec::new();
     for text in values.trim().trim_matches(['[', ']']).split(',') {
@@ -159,13 +165,17 @@ fn value(setting: Setting, most: u64, text: &str) -> Result<Value> {
             (routing.map(Value::Routing), format!("one of {}", listed(Routing::ALL.map(Routing::name))))
         }
         _ => {
-            let multiple = text.strip_suffix(['x', '×']).and_then(decimal).filter(|factor| (1e-6..1e6).contains(factor));
+            let multiple =
+                text.strip_suffix(['x', '×']).and_then(decimal).filter(|factor| (1e-6..1e6).contains(factor));
             let number = text.replace('_', "").parse().ok().filter(|number| (least..=most).contains(number));
-            let expected = format!("a whole number from {least} to {}, or a multiple of the source's such as 0.5x", count(most));
+            let expected =
+                format!("a whole number from {least} to {}, or a multiple of the source's such as 0.5x", count(most));
             (multiple.map(Value::Multiple).or(number.map(Value::Number)), expected)
         }
     };
-    value.ok_or_else(|| Error::input(format!("`{text}` is not a value of `{}`", setting.key())).help(format!("give {expected}")))
+    value.ok_or_else(|| {
+        Error::input(format!("`{text}` is not a value of `{}`", setting.key())).help(format!("give {expected}"))
+    })
 }
 
 /// Settings that no engine would start with.
@@ -179,7 +189,9 @@ pub fn check(settings: &ServerSettings) -> Result<()> {
         return Err(error.help("raise batch_tokens, or lower slots"));
     }
     if settings.context_tokens() < 2 {
-        return Err(Error::input("the KV cache holds less than one block").help("raise kv_tokens, or lower block_tokens"));
+        return Err(
+            Error::input("the KV cache holds less than one block").help("raise kv_tokens, or lower block_tokens")
+        );
     }
     Ok(())
 }
@@ -194,7 +206,8 @@ pub fn of_source(
     let has_large_gpu = |large: &&LargeGpu| {
         let gpu = hardware.and_then(|hardware| hardware.gpus.first());
         gpu.is_some_and(|gpu| {
-            gpu.memory_bytes >= Some(large.from_gib << 30) && !gpu.model.as_ref().is_some_and(|model| model.contains(&large.except))
+            gpu.memory_bytes >= Some(large.from_gib << 30)
+                && !gpu.model.as_ref().is_some_and(|model| model.contains(&large.except))
         })
     };
     let large = simulation.large_gpu.as_ref().filter(has_large_gpu);
@@ -216,14 +229,17 @@ pub fn of_source(
         (Setting::KvPool, capacity.kv_pool.is_some()),
         (Setting::HostCacheTokens, host_cache_tokens == 0 || (host_cache_mib.is_some() && bytes_per_token.is_some())),
     ];
-    let assumed = stated.into_iter().filter(|(setting, is_stated)| !is_stated && setting.applies_to(simulation.scheduler));
+    let assumed =
+        stated.into_iter().filter(|(setting, is_stated)| !is_stated && setting.applies_to(simulation.scheduler));
     let batch_tokens = batch_tokens.unwrap_or(large.map_or(simulation.batch_tokens, |large| large.batch_tokens)).max(1);
     let default_slots = large.map_or(simulation.slots, |large| large.slots).min(batch_tokens);
     let settings = ServerSettings {
         scheduler: simulation.scheduler,
         slots: capacity.slots.unwrap_or(default_slots).clamp(1, 65_536),
         batch_tokens,
-        micro_batch_tokens: simulation.micro_batch_tokens.map(|default| fact_number(facts, "micro_batch_tokens").unwrap_or(default.max(1))),
+        micro_batch_tokens: simulation
+            .micro_batch_tokens
+            .map(|default| fact_number(facts, "micro_batch_tokens").unwrap_or(default.max(1))),
         kv_tokens: kv_tokens.unwrap_or(ASSUMED_KV_TOKENS).min(1 << 31),
         block_tokens: capacity.block_tokens.filter(|_| !is_slots).unwrap_or(simulation.block_tokens).max(1),
         kv_pool: if is_slots { capacity.kv_pool.unwrap_or_default() } else { KvPool::Unified },

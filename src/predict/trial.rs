@@ -8,7 +8,8 @@ use crate::findings::{self, LevelResult};
 use crate::interrupt::Interrupt;
 use crate::model::{
     About, CountSource, EngineRecord, FORMAT, Label, LevelRecord, ListPool, Manifest, Metric, MetricRow, MetricStore,
-    Outcome, PassRow, Prediction, RequestId, RequestRow, Run, SchedulerKind, ServerSettings, Shard, Status, TokenEvent, Tokens,
+    Outcome, PassRow, Prediction, RequestId, RequestRow, Run, SchedulerKind, ServerSettings, Shard, Status, TokenEvent,
+    Tokens,
 };
 use crate::plan::{Level, Load, Pass};
 use crate::replay::request_id;
@@ -92,7 +93,8 @@ impl Trial<'_> {
             let pass = Pass { level: self.level.clone(), ordinal: level, repeat, run_salt: 0, shard: Shard::WHOLE };
             let LevelRecord { users, rate, .. } = self.record;
             let experiment = self.record.experiment.as_str().into();
-            let common = RequestRow { engine: engine.clone(), experiment, level, users, rate, repeat, ..RequestRow::default() };
+            let common =
+                RequestRow { engine: engine.clone(), experiment, level, users, rate, repeat, ..RequestRow::default() };
             let mut rows = Rows {
                 trial: self,
                 common,
@@ -125,7 +127,13 @@ impl Trial<'_> {
         Ok(result.map(|result| TrialResult { result, output_tokens_per_s, totals, cut, end: start }))
     }
 
-    fn judge(&self, engine: &str, level: u32, passes: Vec<PassRow>, requests: Vec<RequestRow>) -> Result<Option<LevelResult>> {
+    fn judge(
+        &self,
+        engine: &str,
+        level: u32,
+        passes: Vec<PassRow>,
+        requests: Vec<RequestRow>,
+    ) -> Result<Option<LevelResult>> {
         let about = About {
             engines: vec![EngineRecord { name: engine.to_owned(), ..EngineRecord::default() }],
             levels: vec![self.record.clone(); level as usize + 1],
@@ -211,7 +219,8 @@ impl Sink for Rows<'_, '_> {
             self.window_tokens += until_end.saturating_sub(times.partition_point(|time| *time < start)) as u64;
         }
         if let Some(writer) = &mut self.writer {
-            let (ids, lengths): (Vec<u64>, Vec<Tokens>) = shareable_pieces(request).map(|(content, tokens)| (content.0, tokens)).unzip();
+            let (ids, lengths): (Vec<u64>, Vec<Tokens>) =
+                shareable_pieces(request).map(|(content, tokens)| (content.0, tokens)).unzip();
             row.prefix_ids = self.prefix_ids.list(&ids);
             row.prefix_tokens = self.prefix_tokens.list(&lengths);
             writer.add_tokens(&row, times)?;
@@ -238,14 +247,22 @@ impl Sink for Rows<'_, '_> {
             ..MetricRow::default()
         };
         let kv_usage = occupancy.kv_tokens as f64 / settings.pool_tokens() as f64 / f64::from(settings.replicas);
-        let gauges = [(Metric::Running, occupancy.running as f64), (Metric::Waiting, occupancy.waiting as f64), (Metric::KvUsage, kv_usage)];
+        let gauges = [
+            (Metric::Running, occupancy.running as f64),
+            (Metric::Waiting, occupancy.waiting as f64),
+            (Metric::KvUsage, kv_usage),
+        ];
         writer.add_metrics(gauges.map(|(name, value)| reading(name, value)))?;
         let values = [totals.steps, totals.output_tokens, totals.preemptions].map(|count| count as f64);
         let before = self.counters.replace((time_ns, values));
         let counter = |(name, position): (Metric, usize)| {
             let increase = before.map(|(_, earlier)| values[position] - earlier[position]);
             let seconds = before.map(|(time, _)| (time_ns - time).as_secs()).filter(|seconds| *seconds > 0.0);
-            MetricRow { increase, rate: increase.zip(seconds).map(|(increase, seconds)| increase / seconds), ..reading(name, values[position]) }
+            MetricRow {
+                increase,
+                rate: increase.zip(seconds).map(|(increase, seconds)| increase / seconds),
+                ..reading(name, values[position])
+            }
         };
         writer.add_metrics([Metric::Steps, Metric::OutputTokens, Metric::Preemptions].into_iter().zip(0..).map(counter))
     }

@@ -31,7 +31,8 @@ impl<'a> Variant<'a> {
         for (number, (source, fit)) in sources.iter().zip(fits).enumerate() {
             for combination in with {
                 let differs = |assignment: &&Assignment| {
-                    assignment.setting.applies_to(source.settings.scheduler) && with.iter().any(|other| !other.contains(assignment))
+                    assignment.setting.applies_to(source.settings.scheduler)
+                        && with.iter().any(|other| !other.contains(assignment))
                 };
                 let labels = combination.iter().filter(differs).map(Assignment::label);
                 let name = [source.record.name.clone()].into_iter().chain(labels).collect::<Vec<_>>().join(" ");
@@ -45,7 +46,13 @@ impl<'a> Variant<'a> {
 
     /// What the source's engine had at this level, or would be launched with for it.
     pub fn source_settings(&self, level: &LevelRecord, workload: &Workload, is_own_workload: bool) -> ServerSettings {
-        let passes = || self.source.passes.iter().filter(|_| is_own_workload).filter_map(|pass| Some((pass.level.as_ref()?, pass.settings)));
+        let passes = || {
+            self.source
+                .passes
+                .iter()
+                .filter(|_| is_own_workload)
+                .filter_map(|pass| Some((pass.level.as_ref()?, pass.settings)))
+        };
         let same_level = passes().find(|((_, label), _)| *label == level.label);
         let same_case = || passes().find(|((case, _), _)| *case == level.case);
         let mut settings = same_level.or_else(same_case).map_or(self.source.settings, |(_, settings)| settings);
@@ -68,7 +75,8 @@ impl<'a> Variant<'a> {
 
     /// Those of the source that `--with` does not replace.
     pub fn assumed(&self) -> Vec<Setting> {
-        let is_given = |setting: &Setting| self.with.iter().any(|given| given.setting == *setting && given.is_absolute());
+        let is_given =
+            |setting: &Setting| self.with.iter().any(|given| given.setting == *setting && given.is_absolute());
         self.source.assumed.iter().copied().filter(|setting| !is_given(setting)).collect()
     }
 
@@ -78,11 +86,18 @@ impl<'a> Variant<'a> {
         let settings = settings::applied(self.source.settings, self.with);
         let mut guide = source.guide.clone();
         for (end, kind) in [(End::KvFull, ErrorKind::KvExhausted), (End::TooLong, ErrorKind::TooLong)] {
-            let remedy = guide.errors.iter().find(|known| known.kind == kind).map_or("raise kv_tokens".into(), |known| known.remedy.clone());
+            let remedy = guide
+                .errors
+                .iter()
+                .find(|known| known.kind == kind)
+                .map_or("raise kv_tokens".into(), |known| known.remedy.clone());
             guide.errors.extend(end.error().map(|message| KnownError { contains: message.into(), kind, remedy }));
         }
         let mut facts = source.facts.clone();
-        facts.retain(|name, _| ["version", "precision", "weight_bits", "kv_precision", "v_precision", "parameters"].contains(&name.as_str()));
+        facts.retain(|name, _| {
+            ["version", "precision", "weight_bits", "kv_precision", "v_precision", "parameters"]
+                .contains(&name.as_str())
+        });
         facts.insert("batch_tokens".into(), settings.batch_tokens.to_string());
         facts.insert("prefix_caching".into(), settings.prefix_caching.to_string());
         facts.insert("replicas".into(), settings.replicas.to_string());
@@ -95,7 +110,10 @@ impl<'a> Variant<'a> {
             capacity: Capacity::default(),
             exact_lengths: true,
             guide,
-            entry: Some(EntryRecord { price_per_hour: price_per_hour.map(|price| price * f64::from(settings.replicas)), ..EntryRecord::default() }),
+            entry: Some(EntryRecord {
+                price_per_hour: price_per_hour.map(|price| price * f64::from(settings.replicas)),
+                ..EntryRecord::default()
+            }),
             ..EngineRecord::default()
         }
     }

@@ -63,13 +63,17 @@ impl Trial<'_> {
 /// `as_it_was` are the source's settings. A setting that is only `assumed` has no half and no double.
 pub fn changes(trial: &Trial, as_it_was: ServerSettings, assumed: &[Setting]) -> Result<Vec<(Variation, Forecast)>> {
     let mut trials = Vec::new();
-    trials.extend(trial.with_settings(as_it_was).filter(|_| as_it_was != trial.settings).map(|was| (Variation::AsItWas, was)));
+    trials.extend(
+        trial.with_settings(as_it_was).filter(|_| as_it_was != trial.settings).map(|was| (Variation::AsItWas, was)),
+    );
     for factor in LOAD_FACTORS {
         let is_whole_users = |users: u32| (f64::from(users) * factor).fract() == 0.0;
         let loaded = trial.times_the_load(factor).filter(|_| trial.record.users.is_none_or(is_whole_users));
         trials.extend(loaded.map(|loaded| (Variation::Load(factor, loaded.level.load.to_string()), loaded)));
     }
-    for (setting, factor) in SETTING_FACTORS.into_iter().filter(|(setting, _)| *setting != Setting::KvTokens || !assumed.contains(setting)) {
+    for (setting, factor) in
+        SETTING_FACTORS.into_iter().filter(|(setting, _)| *setting != Setting::KvTokens || !assumed.contains(setting))
+    {
         let settings = settings::applied(trial.settings, &[Assignment::multiple(setting, factor)]);
         let changed = trial.with_settings(settings).filter(|_| settings != trial.settings);
         trials.extend(changed.map(|changed| (Variation::Setting(setting, factor), changed)));

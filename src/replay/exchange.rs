@@ -9,7 +9,7 @@ use std::task::{Poll, ready};
 
 use super::connection::{Connection, is_local_resource_error};
 use super::dispatch::Release;
-use super::events::{request_id, Ended, JournalEvent, Released};
+use super::events::{Ended, JournalEvent, Released, request_id};
 use super::socket::Timestamps;
 use super::transfer::Transfer;
 use super::worker::Worker;

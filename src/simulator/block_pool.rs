@@ -34,7 +34,13 @@ pub struct BlockPool {
 
 impl BlockPool {
     pub fn new(capacity: usize) -> BlockPool {
-        BlockPool { capacity, blocks: vec![Block::default()], empty: Vec::new(), in_use: 0, by_hash: PrefixMap::default() }
+        BlockPool {
+            capacity,
+            blocks: vec![Block::default()],
+            empty: Vec::new(),
+            in_use: 0,
+            by_hash: PrefixMap::default(),
+        }
     }
 
     pub fn in_use(&self) -> usize {

@@ -128,7 +128,8 @@ impl Fleet {
             Routing::LeastLoaded => least_loaded(),
             Routing::PrefixAffine => {
                 let mean = self.replicas.iter().map(|replica| replica.open).sum::<usize>() as f64 / count as f64;
-                let has_room = |number: &usize| self.replicas[*number].open as f64 <= MAX_IMBALANCE * mean + IMBALANCE_SLACK;
+                let has_room =
+                    |number: &usize| self.replicas[*number].open as f64 <= MAX_IMBALANCE * mean + IMBALANCE_SLACK;
                 let merit = |number: &usize| {
                     let replica = &self.replicas[*number];
                     let cached = f64::from(replica.scheduler.cached_tokens(job)) / f64::from(job.input);

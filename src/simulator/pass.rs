@@ -99,7 +99,9 @@ impl Served {
         let request = &self.release.request;
         match self.end {
             None => Outcome::Cancelled,
-            Some(End::Complete) if request.cancel_after.is_some_and(|tokens| tokens < request.output_tokens) => Outcome::Cancelled,
+            Some(End::Complete) if request.cancel_after.is_some_and(|tokens| tokens < request.output_tokens) => {
+                Outcome::Cancelled
+            }
             Some(End::Complete | End::Cut) => Outcome::Ok,
             Some(End::TooLong) => Outcome::HttpError,
             Some(End::KvFull) => Outcome::EngineError,
@@ -109,7 +111,8 @@ impl Served {
 
 /// The start of a prompt that another may have too.
 pub fn shareable_pieces(request: &Request) -> impl Iterator<Item = Piece> {
-    let shareable = request.prompt.iter().take_while(|segment| segment.source != TextSource::UniqueWords || segment.tokens == 0);
+    let shareable =
+        request.prompt.iter().take_while(|segment| segment.source != TextSource::UniqueWords || segment.tokens == 0);
     shareable.map(|segment| (segment.content, segment.tokens)).filter(|(_, tokens)| *tokens > 0)
 }
 
@@ -150,8 +153,15 @@ impl Recorder<'_> {
         let arrived_ns = release.due + self.server.costs.request_overhead(input);
         fleet.submit(arrived_ns, Job { id, content, input, output });
         let end_ns = Nanos::NEVER;
-        self.open[id as usize] =
-            Some(Served { release, arrived_ns, began: None, token_times: Vec::new(), end_ns, end: None, preemptions: 0 });
+        self.open[id as usize] = Some(Served {
+            release,
+            arrived_ns,
+            began: None,
+            token_times: Vec::new(),
+            end_ns,
+            end: None,
+            preemptions: 0,
+        });
     }
 
     fn next_end(&self) -> Nanos {
@@ -219,7 +229,10 @@ pub fn play(pass: &Pass, server: Server, start: Nanos, sink: &mut impl Sink) -> 
     };
     let mut now = start;
     for request in pass.primers() {
-        recorder.submit(Release { request, phase: Phase::Warmup, user: None, due: now, pause_after: None, conversation: () }, &mut fleet);
+        recorder.submit(
+            Release { request, phase: Phase::Warmup, user: None, due: now, pause_after: None, conversation: () },
+            &mut fleet,
+        );
         while fleet.next_time() < Nanos::NEVER {
             fleet.advance(&mut recorder);
         }
@@ -237,7 +250,8 @@ pub fn play(pass: &Pass, server: Server, start: Nanos, sink: &mut impl Sink) -> 
     while let Next::WakeAt(wake_at) = dispatcher.advance(now) {
         dispatcher.take_releases().for_each(|release| recorder.submit(release, &mut fleet));
         if recorder.open.len() > MAX_OPEN_REQUESTS {
-            let error = Error::input(format!("at {}, more than 500,000 requests would be waiting at once", pass.level.label()));
+            let error =
+                Error::input(format!("at {}, more than 500,000 requests would be waiting at once", pass.level.label()));
             return Err(error.help("lower the load, or add replicas with --with replicas=N"));
         }
         loop {

@@ -80,7 +80,9 @@ impl Slots {
         let shared = self.idle().map(|(number, slot)| (slot.held.shared_with(job), number));
         let similar = shared.filter(|(tokens, _)| *tokens as f32 / job.input as f32 > MIN_SIMILARITY);
         match similar.rev().max_by_key(|(tokens, _)| *tokens) {
-            Some((tokens, slot)) => Some((slot, (tokens as f32 / self.slots[slot].held.tokens as f32) < MIN_KEPT_SHARE)),
+            Some((tokens, slot)) => {
+                Some((slot, (tokens as f32 / self.slots[slot].held.tokens as f32) < MIN_KEPT_SHARE))
+            }
             None => self.idle().rev().min_by_key(|(_, slot)| slot.released).map(|(number, _)| (number, true)),
         }
     }

@@ -54,7 +54,9 @@ pub struct Seat {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Event {
     /// Its first prefill starts with this step.
-    Began { cached_tokens: Tokens },
+    Began {
+        cached_tokens: Tokens,
+    },
     Preempted,
     Ended(End),
 }

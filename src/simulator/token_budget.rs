@@ -39,7 +39,14 @@ impl Sequence {
 impl TokenBudget {
     pub fn new(settings: ServerSettings) -> TokenBudget {
         let pool = BlockPool::new((settings.context_tokens() / settings.block_tokens) as usize);
-        TokenBudget { settings, pool, running: Vec::new(), waiting: VecDeque::new(), too_long: Vec::new(), refused_with: None }
+        TokenBudget {
+            settings,
+            pool,
+            running: Vec::new(),
+            waiting: VecDeque::new(),
+            too_long: Vec::new(),
+            refused_with: None,
+        }
     }
 
     fn blocks_for(&self, tokens: Tokens) -> usize {
@@ -49,7 +56,10 @@ impl TokenBudget {
     /// The last token is always computed, since the next one is sampled from it.
     fn cached_blocks(&self, job: &Job, tokens: Tokens) -> impl Iterator<Item = BlockId> {
         let most = if self.settings.prefix_caching { tokens.saturating_sub(1) / self.settings.block_tokens } else { 0 };
-        job.content.block_hashes(0, self.settings.block_tokens).take(most as usize).map_while(|hash| self.pool.find(hash))
+        job.content
+            .block_hashes(0, self.settings.block_tokens)
+            .take(most as usize)
+            .map_while(|hash| self.pool.find(hash))
     }
 
     /// Returns whether any request was preempted.
@@ -145,7 +155,14 @@ impl Scheduler for TokenBudget {
             self.too_long.push(job.id);
             return;
         }
-        self.waiting.push_back(Sequence { job, generated: 0, computed: 0, blocks: Vec::new(), published: 0, has_begun: false });
+        self.waiting.push_back(Sequence {
+            job,
+            generated: 0,
+            computed: 0,
+            blocks: Vec::new(),
+            published: 0,
+            has_begun: false,
+        });
     }
 
     fn step(&mut self, step: &mut Step) {

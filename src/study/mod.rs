@@ -58,8 +58,11 @@ fn announce_time_left(runner: &Runner, speeds: &Speeds, levels: Range<usize>) {
     if experiments.is_empty() {
         return;
     }
-    let launches =
-        if runner.launches_for_each_pass() { repeats } else { experiments.iter().filter(|name| ["exhaustion", OPERATORS].contains(name)).count() };
+    let launches = if runner.launches_for_each_pass() {
+        repeats
+    } else {
+        experiments.iter().filter(|name| ["exhaustion", OPERATORS].contains(name)).count()
+    };
     time = time + speeds.launch.times(launches as f64);
     runner.say(&format!("About {} to go, for {}.", roughly(time), listed(experiments)));
 }

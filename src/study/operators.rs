@@ -42,7 +42,8 @@ fn sized(plan: &LevelPlan, rounds: u64, output_divisor: u32) -> Result<LevelPlan
         *stagger = Period::default();
     }
     if let Some(lengths) = workload.lengths.as_mut().filter(|_| output_divisor > 1) {
-        lengths.output = Length::fixed((lengths.output.max / output_divisor).max(MIN_OUTPUT_TOKENS).min(lengths.output.max));
+        lengths.output =
+            Length::fixed((lengths.output.max / output_divisor).max(MIN_OUTPUT_TOKENS).min(lengths.output.max));
     }
     let level = Level { workload: Arc::new(workload), ..plan.level.clone() };
     Ok(LevelPlan::new(OPERATORS, level)?.with_operators(SAMPLING_BUDGET))

@@ -35,7 +35,8 @@ impl<'a> Layout<'a> {
         let mut groups = Vec::new();
         for name in shown_engines(run, selection) {
             let is_simulated = run.manifest.engine(name).is_some_and(|engine| engine.simulated);
-            let title = if is_simulated { format!("{name} ({})", run.manifest.simulated_word()) } else { name.to_owned() };
+            let title =
+                if is_simulated { format!("{name} ({})", run.manifest.simulated_word()) } else { name.to_owned() };
             groups.push((name, trace.top_group(&title)?));
         }
         let mut layout = Layout { engines: Vec::new(), lanes: BTreeMap::new() };

@@ -17,7 +17,8 @@ use crate::model::Attention;
 pub fn add_facts(checkpoint: &Path, facts: &mut BTreeMap<String, String>) {
     let Some(path) = locate(checkpoint) else { return };
     let weights = if path.is_dir() { Some(safetensors::read(&path)) } else { gguf::read(&path) };
-    let Weights { precision, bits, tokenizer, attention, experts, sizes, kv_numbers_per_token, .. } = weights.unwrap_or_default();
+    let Weights { precision, bits, tokenizer, attention, experts, sizes, kv_numbers_per_token, .. } =
+        weights.unwrap_or_default();
     let parameters = sizes.map(|sizes| sizes.parameters).filter(|parameters| *parameters > 0);
     // Behind a tunnel, the engine's path may name another model on this machine.
     let stated = facts.get("parameters").and_then(|stated| stated.parse::<u64>().ok());

@@ -109,7 +109,8 @@ impl Surroundings {
             Some(requests[*stretch.first()?].due_ns..=stretch.iter().map(|at| requests[*at].last_seen()).max()?)
         };
         let times: Vec<_> = stretches.iter().filter_map(time_of).collect();
-        let near = || requests.iter().zip(starts).filter(|(request, _)| times.iter().any(|time| request.overlaps(time)));
+        let near =
+            || requests.iter().zip(starts).filter(|(request, _)| times.iter().any(|time| request.overlaps(time)));
         let streams = near().filter_map(|(request, _)| Some((request.first_token_ns?, request.last_token_ns?, 1)));
         Surroundings {
             engine_level,

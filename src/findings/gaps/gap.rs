@@ -69,7 +69,8 @@ impl Gap {
         let ratio = slower.by_client.total_ms / faster.by_client.total_ms;
         let sections = slower.section_ms.iter().zip(&faster.section_ms);
         let ratios: Vec<f64> = sections.filter_map(|(slower, faster)| Some((*slower)? / (*faster)?)).collect();
-        let is_beyond_noise = Estimate::of_ratio(ratio, &ratios, 0.0).is_some_and(|ratio| Verdict::of(&ratio) == Verdict::Ahead);
+        let is_beyond_noise =
+            Estimate::of_ratio(ratio, &ratios, 0.0).is_some_and(|ratio| Verdict::of(&ratio) == Verdict::Ahead);
         let confirmed = is_beyond_noise && slower.has_repeats && faster.has_repeats;
         let least = match (confirmed, is_beyond_noise) {
             (true, _) => MIN_RATIO_WITH_REPEATS,

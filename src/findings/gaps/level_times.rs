@@ -54,9 +54,11 @@ impl LevelTimes {
             by_client,
             by_probes: probed::split(engine_level, probes),
             section_ms: sums.iter().map(|(sum, requests)| (*requests > 0).then(|| sum / *requests as f64)).collect(),
-            has_repeats: matches!(Sections::for_repeats(engine_level.passes.len()), Sections::Repeats(_)) && engine_level.run.manifest.prediction.is_none(),
+            has_repeats: matches!(Sections::for_repeats(engine_level.passes.len()), Sections::Repeats(_))
+                && engine_level.run.manifest.prediction.is_none(),
             output_tokens: mean_over(engine_level, |request| request.output_tokens.unwrap_or(0).into())?,
-            computed_prompt_tokens: mean_over(engine_level, |request| request.computed_tokens()).filter(|_| reports_cache),
+            computed_prompt_tokens: mean_over(engine_level, |request| request.computed_tokens())
+                .filter(|_| reports_cache),
             slots: engine_level.passes.first().and_then(|(_, pass)| pass.slots),
         })
     }

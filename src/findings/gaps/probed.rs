@@ -22,9 +22,8 @@ pub fn split(engine_level: &EngineLevel, probes: &ProbeFindings) -> Option<TimeS
     if (probed.requests as f64) < MIN_FOLLOWED_SHARE * started || incomplete > MAX_INCOMPLETE_SHARE * started {
         return None;
     }
-    let from_send = |request: &RequestRow| {
-        (request.last_seen() - request.sent_ns.unwrap_or(request.due_ns)).as_millis()
-    };
+    let from_send =
+        |request: &RequestRow| (request.last_seen() - request.sent_ns.unwrap_or(request.due_ns)).as_millis();
     let to_mean = mean_over(engine_level, from_send)? / probed.stages.total_ns.as_millis();
     if !to_mean.is_finite() {
         return None;
@@ -79,5 +78,11 @@ fn classes(probed: &ProbedLevel, to_mean: f64) -> Option<Vec<PartTime>> {
         ms: to_mean * stages.iter().map(|times| times.of(class).as_millis()).sum::<f64>(),
     };
     let between = to_mean * stages.iter().map(|times| times.between_operators.as_millis()).sum::<f64>();
-    Some(OperatorClass::ALL.map(of_class).into_iter().chain([PartTime { name: Part::BetweenOperators, ms: between }]).collect())
+    Some(
+        OperatorClass::ALL
+            .map(of_class)
+            .into_iter()
+            .chain([PartTime { name: Part::BetweenOperators, ms: between }])
+            .collect(),
+    )
 }

@@ -28,7 +28,8 @@ pub fn find(run: &Run, times: &[LevelTimes]) -> Vec<StepTimes> {
         }
     }
     let step_times = |group: &Vec<&LevelTimes>| {
-        let is_probed = times.iter().filter(|other| case(other) == case(group[0])).all(|other| other.by_probes.is_some());
+        let is_probed =
+            times.iter().filter(|other| case(other) == case(group[0])).all(|other| other.by_probes.is_some());
         let mut steps = DecodeSteps::default();
         for level in group {
             steps.merge(if is_probed { &level.best().steps } else { &level.by_client.steps });

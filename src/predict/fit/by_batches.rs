@@ -58,9 +58,10 @@ pub fn follow(pass: &SourcePass, probed: &ProbedPass, mut timings: Option<&mut T
         let Some(real) = real else { break };
         let mut batch: Vec<(u32, Tokens)> = step.batch.iter().map(|seat| (seat.job, seat.tokens)).collect();
         batch.sort_unstable();
-        if batch != real.batch { eprintln!("DEBUG {:?} {batch:?} {:?}", pass.level, real.batch); }
         agreement.same_steps += u64::from(batch == real.batch);
-        if let Some(timings) = timings.as_deref_mut().filter(|_| batch == real.batch && !real.is_sampled && !follows_sampling) {
+        if let Some(timings) =
+            timings.as_deref_mut().filter(|_| batch == real.batch && !real.is_sampled && !follows_sampling)
+        {
             let mut terms = [0.0; TERMS];
             add_terms(&step.work, &mut terms);
             timings.add(terms, real.end - start, real.end);
@@ -73,7 +74,8 @@ pub fn follow(pass: &SourcePass, probed: &ProbedPass, mut timings: Option<&mut T
     for ((request, fate), preemptions) in pass.requests.iter().zip(&fates).zip(&probed.preemptions) {
         let Some(end) = request.end else { continue };
         let has_same_cache = request.cached_tokens.is_none_or(|cached| fate.cached_tokens == Some(cached));
-        let is_same = (fate.end, fate.output_tokens, fate.preemptions) == (Some(end), request.output_tokens, *preemptions);
+        let is_same =
+            (fate.end, fate.output_tokens, fate.preemptions) == (Some(end), request.output_tokens, *preemptions);
         agreement.requests += 1;
         agreement.same_requests += u64::from(is_same && has_same_cache);
         agreement.cached_tokens += u64::from(request.cached_tokens.unwrap_or(0));
@@ -108,7 +110,9 @@ fn record(step: &Step, fates: &mut [Fate]) -> usize {
 fn add_overheads(pass: &SourcePass, step: &Step, fates: &[Fate], end: Nanos, timings: &mut Timings) {
     for seat in step.batch.iter().filter(|seat| seat.yields_token && fates[seat.job as usize].output_tokens == 1) {
         let request = &pass.requests[seat.job as usize];
-        let Some((intake, first_token)) = fates[seat.job as usize].idle_intake.zip(request.time_of(0)) else { continue };
+        let Some((intake, first_token)) = fates[seat.job as usize].idle_intake.zip(request.time_of(0)) else {
+            continue;
+        };
         let mut terms = [0.0; TERMS];
         terms[REQUEST] = 1.0;
         terms[PROMPT_TOKEN] = request.job.input.into();

@@ -38,11 +38,18 @@ const fn slope_from(tokens: Tokens) -> usize {
     FIRST_SLOPE + knot
 }
 
-const MAX_ROUNDS: usize = 16;
+/// A step must lower the loss by this share.
+const MIN_GAIN: f64 = 1e-3;
+const MAX_ROUNDS: usize = 24;
 
-/// To find a cost's effect it is raised by this share of all time. A smaller change would show only which step a
-/// request happened to join.
-const PROBE_SHARE: f64 = 0.03;
+/// To find a cost's effect it is raised by a share of all time. A small change shows mostly which step a request happened
+/// to join, and a large one a longer queue. So where one share leads to no better fit, the next is tried.
+const PROBE_SHARES: [f64; 3] = [0.03, 0.01, 0.08];
+
+/// Where no step helps, all costs are tried at these multiples.
+const SCALES: [f64; 6] = [0.94, 0.97, 0.99, 1.01, 1.03, 1.06];
+
+const STEPS_FOR_A_REQUEST: f64 = 16.0;
 
 /// Beyond this share of the mean, an error counts by its size and not by its square.
 const TYPICAL_ERROR: f64 = 0.05;
@@ -72,7 +79,8 @@ fn costs_of(values: &Terms) -> Costs {
 impl Attempt {
     fn of(source: &SourceEngine, values: &Terms, sums_work: bool) -> Attempt {
         let costs = costs_of(values);
-        let mut attempt = Attempt { errors: Vec::new(), is_tpot: Vec::new(), work: [0.0; TERMS], shapes: ShapeCounts::default() };
+        let mut attempt =
+            Attempt { errors: Vec::new(), is_tpot: Vec::new(), work: [0.0; TERMS], shapes: ShapeCounts::default() };
         let mut means = [(0.0, 0.0); 2];
         for pass in &source.passes {
             let on_step = |step: &Step| {
@@ -85,7 +93,10 @@ impl Attempt {
             for (measured, simulated) in pass.requests.iter().zip(&simulated) {
                 let [ttft, tpot, whole] = seconds(measured, simulated);
                 // A log that has only the end of each call gives that in place of a TPOT.
-                let known = [(measured.time_of(0).is_some(), ttft), (measured.last_token().is_some(), tpot.or(whole.filter(|_| ttft.is_none())))];
+                let known = [
+                    (measured.time_of(0).is_some(), ttft),
+                    (measured.last_token().is_some(), tpot.or(whole.filter(|_| ttft.is_none()))),
+                ];
                 for (kind, (_, both)) in known.into_iter().enumerate().filter(|(_, (is_known, _))| *is_known) {
                     let (real, ours) = both.unwrap_or_default();
                     let tokens = if kind == 1 && tpot.is_none() { f64::from(measured.output_tokens) } else { 1.0 };
@@ -110,48 +121,53 @@ impl Attempt {
 /// The errors near some values, as a linear function of them.
 struct Linearized {
     values: Terms,
-    /// What each value was raised by.
-    probes: Terms,
+    /// How much of each value would take all of the time.
+    units: Terms,
     sections: Vec<NormalEquations>,
     weight: f64,
 }
 
 impl Linearized {
-    fn at(source: &SourceEngine, values: &Terms, attempt: &Attempt) -> Linearized {
+    fn at(source: &SourceEngine, values: &Terms, attempt: &Attempt, probe_share: f64) -> Linearized {
         let costs = costs_of(values);
         let all_seconds = dot(&attempt.work, &costs.coefficients);
-        let mut probes = [0.0; TERMS];
+        let mut units = [0.0; TERMS];
         let mut slopes = vec![[0.0; TERMS]; attempt.errors.len()];
         for (number, group) in GROUPS.into_iter().enumerate() {
-            let units: f64 = attempt.work[group.clone()].iter().sum();
-            probes[number] = match group.start {
-                REQUEST => all_seconds / attempt.work[PASS] / 2.0,
-                _ if units > 0.0 => PROBE_SHARE * all_seconds / units,
+            let amount: f64 = attempt.work[group.clone()].iter().sum();
+            units[number] = match group.start {
+                // It takes none of the engine's time, so it is measured in steps.
+                REQUEST => STEPS_FOR_A_REQUEST * all_seconds / attempt.work[PASS],
+                _ if amount > 0.0 => all_seconds / amount,
                 _ => continue,
             };
+            let probe = probe_share * units[number];
             let mut raised = *values;
-            raised[number] += probes[number];
-            for ((slopes, after), before) in slopes.iter_mut().zip(Attempt::of(source, &raised, false).errors).zip(&attempt.errors) {
-                slopes[number] = (after - before) / probes[number];
+            raised[number] += probe;
+            for ((slopes, after), before) in
+                slopes.iter_mut().zip(Attempt::of(source, &raised, false).errors).zip(&attempt.errors)
+            {
+                slopes[number] = (after - before) / probe;
             }
         }
         let rows: Vec<(&Terms, &f64)> = slopes.iter().zip(&attempt.errors).collect();
         let weight_of = |error: f64| error.hypot(TYPICAL_ERROR).recip();
         let section = |rows: &[(&Terms, &f64)]| {
             let mut equations = NormalEquations::default();
-            rows.iter().for_each(|(slopes, error)| equations.add(slopes, dot(slopes, values) - **error, weight_of(**error)));
+            rows.iter()
+                .for_each(|(slopes, error)| equations.add(slopes, dot(slopes, values) - **error, weight_of(**error)));
             equations
         };
         let sections = rows.chunks(rows.len().div_ceil(SECTIONS).max(1)).map(section).collect();
-        Linearized { values: *values, probes, sections, weight: attempt.errors.iter().copied().map(weight_of).sum() }
+        Linearized { values: *values, units, sections, weight: attempt.errors.iter().copied().map(weight_of).sum() }
     }
 
     /// Equations that hold each value where it is.
     fn damping(&self, strength: f64) -> NormalEquations {
         let mut equations = NormalEquations::default();
-        for (number, probe) in self.probes.into_iter().enumerate().filter(|(_, probe)| *probe > 0.0) {
+        for (number, unit) in self.units.into_iter().enumerate().filter(|(_, unit)| *unit > 0.0) {
             let mut terms = [0.0; TERMS];
-            terms[number] = PROBE_SHARE / probe;
+            terms[number] = unit.recip();
             equations.add(&terms, dot(&terms, &self.values), strength * self.weight);
         }
         equations
@@ -170,22 +186,36 @@ pub fn fit(source: &SourceEngine, guess: &Costs) -> Fitted {
     values[0] = guess.coefficients[PASS];
     values[1] = guess.coefficients[FIRST_SLOPE];
     let mut attempt = Attempt::of(source, &values, true);
-    let mut near = Linearized::at(source, &values, &attempt);
     let mut damping = DAMPING;
+    let mut failures = 0;
     for _ in 0..MAX_ROUNDS {
-        let steps = [1.0, 10.0, 100.0, 1000.0].into_iter().map(|factor| damping * factor);
-        let mut steps = steps.map(|damping| (damping, near.best(damping))).map(|(damping, values)| (damping, values, Attempt::of(source, &values, true)));
-        let Some((used, better, result)) = steps.find(|(.., result)| result.loss() < attempt.loss()) else { break };
-        damping = (used / 10.0).max(MIN_DAMPING);
-        values = better;
-        attempt = result;
-        near = Linearized::at(source, &values, &attempt);
+        let Some(probe_share) = PROBE_SHARES.get(failures) else { break };
+        let near = Linearized::at(source, &values, &attempt, *probe_share);
+        let steps =
+            [1.0, 10.0, 100.0, 1000.0].into_iter().map(|factor| (damping * factor, near.best(damping * factor)));
+        let scaled = SCALES.into_iter().map(|scale| (DAMPING, values.map(|value| value * scale)));
+        let mut tries =
+            steps.chain(scaled).map(|(damping, values)| (damping, values, Attempt::of(source, &values, true)));
+        match tries.find(|(.., result)| result.loss() < attempt.loss() * (1.0 - MIN_GAIN)) {
+            Some((used, better, result)) => {
+                damping = (used / 10.0).max(MIN_DAMPING);
+                values = better;
+                attempt = result;
+                failures = 0;
+            }
+            None => failures += 1,
+        }
     }
+    let near = Linearized::at(source, &values, &attempt, PROBE_SHARES[0]);
     // A resample's change is taken from the same linear function's own best, which may differ from the fit.
     let centre = near.best(DAMPING);
-    let shifted = |other: Terms| costs_of(&std::array::from_fn(|number| values[number] + other[number] - centre[number]));
-    let tpot_errors: Vec<f64> = attempt.errors.iter().zip(&attempt.is_tpot).filter(|(_, is_tpot)| **is_tpot).map(|(error, _)| *error).collect();
-    let section_means = tpot_errors.chunks(tpot_errors.len().div_ceil(SECTIONS).max(1)).map(|section| section.iter().sum::<f64>() / section.len() as f64);
+    let shifted =
+        |other: Terms| costs_of(&std::array::from_fn(|number| values[number] + other[number] - centre[number]));
+    let tpot_errors: Vec<f64> =
+        attempt.errors.iter().zip(&attempt.is_tpot).filter(|(_, is_tpot)| **is_tpot).map(|(error, _)| *error).collect();
+    let section_means = tpot_errors
+        .chunks(tpot_errors.len().div_ceil(SECTIONS).max(1))
+        .map(|section| section.iter().sum::<f64>() / section.len() as f64);
     Fitted {
         costs: costs_of(&values),
         resampled: resamples(&near.damping(DAMPING), &near.sections).map(shifted).collect(),

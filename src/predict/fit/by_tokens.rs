@@ -102,7 +102,8 @@ impl Follower<'_> {
     fn reach_next_token(&mut self, replica: usize, job: usize) -> Option<Nanos> {
         let (request, progress) = (&self.requests[job], &mut self.progress[job]);
         progress.tokens += 1;
-        let (_, time) = *request.token_times.get(progress.next_time).filter(|(token, _)| *token + 1 == progress.tokens)?;
+        let (_, time) =
+            *request.token_times.get(progress.next_time).filter(|(token, _)| *token + 1 == progress.tokens)?;
         progress.next_time += 1;
         self.times_left -= 1;
         let is_last = progress.next_time == request.token_times.len();

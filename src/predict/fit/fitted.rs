@@ -55,6 +55,9 @@ impl ShapeCounts {
             steps += self.steps[*requests];
             steps >= MIN_STEPS
         });
-        SeenShapes { fewest_requests: fewest.map_or(self.largest.requests, |fewest| fewest as u32), largest: self.largest }
+        SeenShapes {
+            fewest_requests: fewest.map_or(self.largest.requests, |fewest| fewest as u32),
+            largest: self.largest,
+        }
     }
 }

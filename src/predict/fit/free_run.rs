@@ -55,7 +55,13 @@ impl<F: FnMut(&Step)> Observer for Player<'_, F> {
 }
 
 /// With `may_stop`, it stops after the last token that was measured, and leaves the fleet busy.
-pub fn play(pass: &SourcePass, fleet: &mut Fleet, costs: &Costs, may_stop: bool, on_step: impl FnMut(&Step)) -> Vec<Simulated> {
+pub fn play(
+    pass: &SourcePass,
+    fleet: &mut Fleet,
+    costs: &Costs,
+    may_stop: bool,
+    on_step: impl FnMut(&Step),
+) -> Vec<Simulated> {
     let known = pass.requests.iter().flat_map(|request| [request.time_of(0), request.last_token()]).flatten();
     let requests = vec![Simulated::default(); pass.requests.len()];
     let mut player = Player { pass, costs, requests, ended: Vec::new(), times_left: known.count(), on_step };

@@ -39,28 +39,39 @@ impl NormalEquations {
 
     pub fn solve(&self) -> Terms {
         // Terms differ by many powers of ten, so each is scaled to unit length.
-        let scales: Terms = std::array::from_fn(|term| self.products[term][term].sqrt().recip()).map(|scale| if scale.is_finite() { scale } else { 0.0 });
+        let scales: Terms = std::array::from_fn(|term| self.products[term][term].sqrt().recip())
+            .map(|scale| if scale.is_finite() { scale } else { 0.0 });
         let scaled = NormalEquations {
-            products: std::array::from_fn(|row| std::array::from_fn(|column| self.products[row][column] * scales[row] * scales[column])),
+            products: std::array::from_fn(|row| {
+                std::array::from_fn(|column| self.products[row][column] * scales[row] * scales[column])
+            }),
             targets: std::array::from_fn(|row| self.targets[row] * scales[row]),
         };
         let tolerance = 1e-10 * scaled.targets.iter().fold(0.0, |most: f64, target| most.max(target.abs()));
         let mut solution = [0.0; TERMS];
         let mut free: Vec<usize> = Vec::new();
         for _ in 0..4 * TERMS {
-            let gains = (0..TERMS).filter(|term| !free.contains(term)).map(|term| (term, scaled.targets[term] - dot(&scaled.products[term], &solution)));
-            let Some((term, _)) = gains.filter(|(_, gain)| *gain > tolerance).max_by(|a, b| a.1.total_cmp(&b.1)) else { break };
+            let gains = (0..TERMS)
+                .filter(|term| !free.contains(term))
+                .map(|term| (term, scaled.targets[term] - dot(&scaled.products[term], &solution)));
+            let Some((term, _)) = gains.filter(|(_, gain)| *gain > tolerance).max_by(|a, b| a.1.total_cmp(&b.1)) else {
+                break;
+            };
             free.push(term);
             while !free.is_empty() {
                 let wanted = scaled.solve_for(&free);
                 // Moves towards it as far as no coefficient turns negative, and fixes at 0 the one that stops it.
-                let stops = free.iter().filter(|term| wanted[**term] <= 0.0).map(|term| (*term, solution[*term] / (solution[*term] - wanted[*term])));
+                let stops = free
+                    .iter()
+                    .filter(|term| wanted[**term] <= 0.0)
+                    .map(|term| (*term, solution[*term] / (solution[*term] - wanted[*term])));
                 let Some((stopped, share)) = stops.min_by(|a, b| a.1.total_cmp(&b.1)) else {
                     solution = wanted;
                     break;
                 };
                 let share = if share.is_finite() { share } else { 0.0 };
-                solution = std::array::from_fn(|term| (solution[term] + share * (wanted[term] - solution[term])).max(0.0));
+                solution =
+                    std::array::from_fn(|term| (solution[term] + share * (wanted[term] - solution[term])).max(0.0));
                 solution[stopped] = 0.0;
                 free.retain(|term| *term != stopped);
             }
@@ -71,7 +82,8 @@ impl NormalEquations {
     /// With all other coefficients at 0. The matrix is positive definite, so elimination needs no pivoting.
     fn solve_for(&self, free: &[usize]) -> Terms {
         let row_of = |row: &usize| {
-            let products = free.iter().map(|column| self.products[*row][*column] + if column == row { RIDGE } else { 0.0 });
+            let products =
+                free.iter().map(|column| self.products[*row][*column] + if column == row { RIDGE } else { 0.0 });
             products.chain([self.targets[*row]]).collect()
         };
         let mut rows: Vec<Vec<f64>> = free.iter().map(row_of).collect();

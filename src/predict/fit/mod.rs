@@ -70,21 +70,27 @@ impl Fit {
         let known_times: usize = requests().map(|request| request.token_times.len()).sum();
         if known_times < MIN_TIMES {
             let times = counted(known_times, "token time");
-            let error = Error::input(format!("the source has {times} of {}, which is too few to fit", source.record.name));
+            let error =
+                Error::input(format!("the source has {times} of {}, which is too few to fit", source.record.name));
             return Err(error.help("make a source with `abreast run profile`"));
         }
         let ends = requests().filter(|request| request.token_times.last().is_some_and(|(token, _)| *token > 0)).count();
         if ends < MIN_ENDS {
             let name = &source.record.name;
-            let error = Error::input(format!("the source has the last token's time for {} of {name}", counted(ends, "answer")));
-            return Err(error.help(format!("first tokens alone do not show how fast it decodes; give a source with at least {MIN_ENDS}")));
+            let error =
+                Error::input(format!("the source has the last token's time for {} of {name}", counted(ends, "answer")));
+            return Err(error.help(format!(
+                "first tokens alone do not show how fast it decodes; give a source with at least {MIN_ENDS}"
+            )));
         }
         let Fitted { costs, resampled, section_errors, seen } = match evidence {
             FitEvidence::RequestTimes => by_requests::fit(source, &first_guess(source)),
             _ => by_timings(source, &uses_batches, ((known_times / MAX_TIMINGS) as Tokens).max(MIN_STRIDE)),
         };
         let mut reproduction = Reproduction::default();
-        each_pass(source, |_, pass, fleet| reproduction.add_pass(pass, &free_run::play(pass, fleet, &costs, false, |_| {})));
+        each_pass(source, |_, pass, fleet| {
+            reproduction.add_pass(pass, &free_run::play(pass, fleet, &costs, false, |_| {}))
+        });
         let sizes = KNOTS.into_iter().filter(|tokens| *tokens <= seen.largest.tokens);
         let had_pool = |pool: &KvPool| source.passes.iter().any(|pass| pass.settings.kv_pool == *pool);
         let record = FitRecord {
@@ -143,11 +149,13 @@ fn by_timings(source: &SourceEngine, uses_batches: &[bool], stride: Tokens) -> F
 fn evidence(source: &SourceEngine, uses_batches: &[bool]) -> FitEvidence {
     let mut all: Vec<FitEvidence> = Vec::new();
     for (pass, uses_batches) in source.passes.iter().zip(uses_batches) {
-        all.extend(pass.requests.iter().filter(|request| request.output_tokens > 2).map(|request| match uses_batches {
-            true => FitEvidence::Batches,
-            false if request.token_times.len() > 2 => FitEvidence::TokenTimes,
-            false => FitEvidence::RequestTimes,
-        }));
+        all.extend(pass.requests.iter().filter(|request| request.output_tokens > 2).map(
+            |request| match uses_batches {
+                true => FitEvidence::Batches,
+                false if request.token_times.len() > 2 => FitEvidence::TokenTimes,
+                false => FitEvidence::RequestTimes,
+            },
+        ));
     }
     all.sort_unstable();
     all.get(all.len() / 2).copied().unwrap_or(FitEvidence::RequestTimes)
@@ -173,7 +181,8 @@ fn first_guess(source: &SourceEngine) -> Costs {
         let (first, last) = (request.token_times.first()?, request.token_times.last()?);
         (last.0 > first.0).then(|| (last.1 - first.1).as_secs() / f64::from(last.0 - first.0))
     });
-    let per_token = requests().filter_map(|request| Some((request.time_of(0)? - request.arrival).as_secs() / f64::from(request.job.input)));
+    let per_token = requests()
+        .filter_map(|request| Some((request.time_of(0)? - request.arrival).as_secs() / f64::from(request.job.input)));
     let per_token = per_token.filter(|seconds| *seconds > 0.0).reduce(f64::min);
     let step = median(tpots).filter(|seconds| *seconds > 0.0).unwrap_or(0.01);
     let mut coefficients = [0.0; TERMS];

@@ -34,7 +34,11 @@ impl Reproduction {
         for (measured, simulated) in pass.requests.iter().zip(simulated) {
             for (sums, both) in sums.iter_mut().zip(seconds(measured, simulated)) {
                 let Some((measured, simulated)) = both else { continue };
-                *sums = Sums { measured: sums.measured + measured, simulated: sums.simulated + simulated, requests: sums.requests + 1 };
+                *sums = Sums {
+                    measured: sums.measured + measured,
+                    simulated: sums.simulated + simulated,
+                    requests: sums.requests + 1,
+                };
             }
             if let Some(cached) = measured.cached_tokens {
                 self.prompt_tokens += u64::from(measured.job.input);
@@ -56,7 +60,8 @@ impl Reproduction {
     /// The root mean square over the passes, of the logarithm of simulated over measured.
     pub fn pass_errors(&self) -> BTreeMap<Figure, f64> {
         self.by_figure(|sums| {
-            let counted = sums.iter().filter(|sums| sums.requests >= MIN_REQUESTS && sums.simulated > 0.0 && sums.measured > 0.0);
+            let counted =
+                sums.iter().filter(|sums| sums.requests >= MIN_REQUESTS && sums.simulated > 0.0 && sums.measured > 0.0);
             let squares: Vec<f64> = counted.map(|sums| (sums.simulated / sums.measured).ln().powi(2)).collect();
             (squares.iter().sum::<f64>() / squares.len() as f64).sqrt()
         })

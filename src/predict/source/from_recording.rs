@@ -39,7 +39,12 @@ pub fn read(settings: &Settings, kind: &Kind, simulation: &Simulation, was: &[As
     let (stated, mut assumed) = settings::of_source(simulation, Capacity::default(), &BTreeMap::new(), None);
     assumed.retain(|setting| was.iter().all(|given| given.setting != *setting));
     let settings = settings::applied(stated, was);
-    let record = EngineRecord { name: kind.name.clone(), kind: kind.name.clone(), guide: kind.guide(), ..EngineRecord::default() };
+    let record = EngineRecord {
+        name: kind.name.clone(),
+        kind: kind.name.clone(),
+        guide: kind.guide(),
+        ..EngineRecord::default()
+    };
     let passes = vec![SourcePass { level: None, settings, is_fresh: true, requests, probed: None }];
     Ok(SourceEngine { record, settings, assumed, passes })
 }
@@ -53,7 +58,10 @@ fn untimed(path: &Path) -> Error {
 fn observe(row: &Row, position: usize) -> Observed {
     let timing = row.detail.as_ref().and_then(|detail| detail.timing);
     let first = timing.and_then(|timing| timing.first_token).map(|time| (0, row.time + time));
-    let last = timing.and_then(|timing| timing.last_token).map(|time| (row.output - 1, row.time + time)).filter(|(token, _)| *token > 0 || first.is_none());
+    let last = timing
+        .and_then(|timing| timing.last_token)
+        .map(|time| (row.output - 1, row.time + time))
+        .filter(|(token, _)| *token > 0 || first.is_none());
     let segments = row.segments();
     let pieces = segments.iter().map(|segment| (segment.content, segment.tokens));
     let content = Content::new(pieces, row.input, position as u64, None);

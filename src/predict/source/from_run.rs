@@ -18,16 +18,21 @@ const MAX_OUTPUT_TOKENS: u64 = 2_000_000;
 
 /// `run` is on the clock without operator sampling.
 pub fn read(run: &Run, record: &EngineRecord, simulation: &Simulation, was: &[Assignment]) -> Result<SourceEngine> {
-    let mut own: Vec<&PassRow> = run.passes.iter().filter(|pass| *pass.engine == record.name && pass.lost_events == 0).collect();
+    let mut own: Vec<&PassRow> =
+        run.passes.iter().filter(|pass| *pass.engine == record.name && pass.lost_events == 0).collect();
     own.sort_by_key(|pass| pass.start_ns);
     let launch_of = |pass: &PassRow| {
-        record.launches.iter().position(|launch| launch.levels.as_ref().is_some_and(|levels| levels.contains(&pass.level)))
+        record
+            .launches
+            .iter()
+            .position(|launch| launch.levels.as_ref().is_some_and(|levels| levels.contains(&pass.level)))
     };
     let settings_of = |pass: Option<&PassRow>| {
         let launched = pass.and_then(launch_of).and_then(|launch| record.launches[launch].facts.as_ref());
         let hardware = Some(&run.manifest.hardware).filter(|_| record.is_local && !record.computes_on_cpus_here());
         let capacity = pass.map_or(record.capacity, capacity_of);
-        let (settings, assumed) = settings::of_source(simulation, capacity, launched.unwrap_or(&record.facts), hardware);
+        let (settings, assumed) =
+            settings::of_source(simulation, capacity, launched.unwrap_or(&record.facts), hardware);
         (settings::applied(settings, was), assumed)
     };
     let mut passes = Vec::new();
@@ -118,7 +123,8 @@ fn observe(rows: &[RequestRow], kept: &[usize], first_serial: usize, record: &En
         let arrival = row.sent_ns.unwrap_or(row.due_ns);
         let output_tokens = row.output_tokens.unwrap_or(0);
         // The simulated scheduler must find for itself that a request is cut or fails.
-        let output = if end.is_some_and(|end| end != End::Complete) { row.planned_output_tokens } else { output_tokens };
+        let output =
+            if end.is_some_and(|end| end != End::Complete) { row.planned_output_tokens } else { output_tokens };
         // The lengths of text are estimates, which the server's count of the whole prompt corrects.
         let scale = row.estimated_input_tokens.map_or(1.0, |estimate| f64::from(input) / f64::from(estimate.max(1)));
         let pieces = prompt_pieces(row).map(|(content, tokens)| (content, (f64::from(tokens) * scale) as Tokens));
@@ -133,7 +139,11 @@ fn observe(rows: &[RequestRow], kept: &[usize], first_serial: usize, record: &En
             arrival,
             after: earlier.filter(|(_, ended)| *ended <= arrival).map(|(earlier, ended)| (earlier, arrival - ended)),
             began: reported.or(row.admitted_ns),
-            token_times: first.map(|time| (0, time)).into_iter().chain(last.map(|(time, token)| (token, time))).collect(),
+            token_times: first
+                .map(|time| (0, time))
+                .into_iter()
+                .chain(last.map(|(time, token)| (token, time)))
+                .collect(),
             cached_tokens: row.cached_tokens,
             end,
             output_tokens,
@@ -170,7 +180,10 @@ fn probed(spans: &[Span], requests: usize, place: impl Fn(&str) -> Option<usize>
     for span in spans {
         let [id] = &span.request_ids[..] else { continue };
         let Some(request) = place(id) else { continue };
-        if span.receives.is_some() && (span.pid, span.tid) == scheduler && matches!(span.stage, Work::Queue | Work::Schedule) {
+        if span.receives.is_some()
+            && (span.pid, span.tid) == scheduler
+            && matches!(span.stage, Work::Queue | Work::Schedule)
+        {
             intakes[request] = Some(intakes[request].map_or(span.start_ns, |earlier| earlier.min(span.start_ns)));
         }
         preemptions[request] += u32::from(span.mark == Some(Mark::Preempted));
@@ -196,7 +209,8 @@ fn probed(spans: &[Span], requests: usize, place: impl Fn(&str) -> Option<usize>
             first_uses.push(slot);
         }
     }
-    let mut intakes: Vec<(Nanos, usize)> = intakes.into_iter().zip(0..).filter_map(|(time, at)| Some((time?, at))).collect();
+    let mut intakes: Vec<(Nanos, usize)> =
+        intakes.into_iter().zip(0..).filter_map(|(time, at)| Some((time?, at))).collect();
     intakes.sort_unstable();
     (!steps.is_empty()).then_some(ProbedPass { steps, intakes, slots: first_uses, preemptions })
 }

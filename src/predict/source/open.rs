@@ -30,15 +30,19 @@ impl Source {
         let source = if Folder::is_run(path) {
             Source::of_run(path, kind, was)?
         } else {
-            let missing = || Error::input(format!("{} does not say which engine served it", path.display())).help(kinds());
+            let missing =
+                || Error::input(format!("{} does not say which engine served it", path.display())).help(kinds());
             let kind = kind.ok_or_else(missing)?;
-            let simulation = kind.simulation.as_ref().ok_or_else(|| Error::input(unknown_scheduler(&kind.name)).help(kinds()))?;
+            let simulation =
+                kind.simulation.as_ref().ok_or_else(|| Error::input(unknown_scheduler(&kind.name)).help(kinds()))?;
             let engines = vec![from_recording::read(recording, kind, simulation, was)?];
             Source { path: path.clone(), manifest: None, engines, caveats: Vec::new() }
         };
         for engine in &source.engines {
             let all = engine.passes.iter().map(|pass| &pass.settings).chain([&engine.settings]);
-            all.into_iter().try_for_each(settings::check).map_err(|error| error.about(&format!("the source's {}", engine.record.name)))?;
+            all.into_iter()
+                .try_for_each(settings::check)
+                .map_err(|error| error.about(&format!("the source's {}", engine.record.name)))?;
         }
         Ok(source)
     }
@@ -49,14 +53,17 @@ impl Source {
             let error = Error::input(format!("{} is a prediction, and nothing in it was measured", path.display()));
             return Err(error.help(format!("predict from its source, {}", prediction.source)));
         }
-        if run.manifest.shard.is_some() || run.manifest.merged.as_ref().is_some_and(|merged| !merged.missing.is_empty()) {
+        if run.manifest.shard.is_some() || run.manifest.merged.as_ref().is_some_and(|merged| !merged.missing.is_empty())
+        {
             let error = Error::input(format!("{} holds only a part of the load that its engines had", path.display()));
             return Err(error.help("merge all shards with `abreast report`"));
         }
         let mut engines = Vec::new();
         let mut refusals = Vec::new();
         let mut caveats = Vec::new();
-        for record in run.manifest.engines.iter().filter(|engine| run.passes.iter().any(|pass| *pass.engine == engine.name)) {
+        for record in
+            run.manifest.engines.iter().filter(|engine| run.passes.iter().any(|pass| *pass.engine == engine.name))
+        {
             let has_drafts = run.requests.iter().any(|row| *row.engine == record.name && row.draft_tokens > Some(0));
             match simulation_of(record, kind) {
                 _ if record.speculates() || has_drafts => refusals.push(Caveat {
@@ -71,10 +78,17 @@ impl Source {
             }
         }
         if engines.is_empty() {
-            let nothing = || Error::input(format!("{} holds no pass", path.display())).help("make one with `abreast run profile`");
-            return Err(refusals.into_iter().next().map_or_else(nothing, |refusal| Error::input(refusal.message).help(refusal.remedy)));
+            let nothing = || {
+                Error::input(format!("{} holds no pass", path.display())).help("make one with `abreast run profile`")
+            };
+            return Err(refusals
+                .into_iter()
+                .next()
+                .map_or_else(nothing, |refusal| Error::input(refusal.message).help(refusal.remedy)));
         }
-        caveats.extend(refusals.into_iter().map(|refusal| Caveat { message: refusal.message + ", so it is left out", ..refusal }));
+        caveats.extend(
+            refusals.into_iter().map(|refusal| Caveat { message: refusal.message + ", so it is left out", ..refusal }),
+        );
         Ok(Source { path: path.to_owned(), manifest: Some(run.manifest), engines, caveats })
     }
 }
@@ -90,7 +104,8 @@ fn unknown_scheduler(engine: &str) -> String {
 }
 
 fn kinds() -> String {
-    let is_simulated = |name: &&str| Kind::built_in(name).and_then(Result::ok).is_some_and(|kind| kind.simulation.is_some());
+    let is_simulated =
+        |name: &&str| Kind::built_in(name).and_then(Result::ok).is_some_and(|kind| kind.simulation.is_some());
     let names = listed(Kind::built_in_names().filter(is_simulated));
     format!("--kind names an engine that schedules as it does; those of {names} are simulated")
 }

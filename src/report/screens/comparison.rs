@@ -5,8 +5,8 @@ use crate::findings::compare::{
 };
 use crate::findings::gaps::PartTime;
 use crate::report::document::{Block, Cell, Document, NONE, Note, Section, Table, Tone};
-use crate::report::wording::comparison::ComparisonText;
 use crate::report::sections::gaps::{MIN_SHARE, signed};
+use crate::report::wording::comparison::ComparisonText;
 use crate::report::wording::gaps::part_name;
 use crate::report::wording::setup::Difference;
 use crate::text::{clipped, counted, figure, percent};
@@ -47,7 +47,9 @@ pub fn for_pull_request(text: &ComparisonText) -> Document {
 fn why(text: &ComparisonText) -> Section {
     let mut blocks = Vec::new();
     for (RunGap { gap, .. }, explanation) in text.comparison.gaps.iter().zip(&text.explanations) {
-        let row = |part: &PartTime| [vec![part_name(part.name).to_owned()], signed(part.ms, gap.share_of(part)).into()].concat();
+        let row = |part: &PartTime| {
+            [vec![part_name(part.name).to_owned()], signed(part.ms, gap.share_of(part)).into()].concat()
+        };
         let rows = gap.parts.iter().filter(|part| gap.share_of(part).abs() >= MIN_SHARE).map(row);
         let table = Table::new().text([format!("Longer {}", gap.slower)]).figures(["ms", "share"]).with_rows(rows);
         blocks.extend([Block::Text(explanation.clone()), Block::Table(table)]);

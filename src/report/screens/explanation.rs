@@ -17,6 +17,7 @@ pub fn document(manifest: &Manifest, explanation: &Explanation) -> Document {
         blocks.extend(forward_time::table(&columns).map(Block::Table));
     }
     let source = match evidence {
+        _ if manifest.prediction.is_some() => "This request is predicted, and was never sent.",
         TimingSource::Probes if stages.forward_ns.is_some() => {
             "Observed by probes inside the engine. The time that sampling operators added is left out."
         }

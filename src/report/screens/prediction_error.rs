@@ -18,7 +18,8 @@ pub fn document(text: &ComparisonText) -> Document {
         Block::Table(table)
     };
     let warnings = Block::notes(text.warnings.iter().map(|warning| Note::warning(warning.clone(), None)));
-    let sections = vec![Section::untitled(levels.map(table)), Section::untitled(warnings.into_iter().chain([conclusion(errors)]))];
+    let sections =
+        vec![Section::untitled(levels.map(table)), Section::untitled(warnings.into_iter().chain([conclusion(errors)]))];
     Document::new(format!("{} → {}", comparison.before, comparison.after), sections)
 }
 

@@ -57,7 +57,10 @@ fn figures_and_answers(findings: &Findings) -> Vec<Section> {
     let manifest = &findings.run.manifest;
     if manifest.prediction.is_some() {
         let has_tables = |question| question != Question::Capacity;
-        return QUESTIONS_OF_A_PREDICTION.into_iter().filter_map(|question| answered(question, findings, has_tables(question))).collect();
+        return QUESTIONS_OF_A_PREDICTION
+            .into_iter()
+            .filter_map(|question| answered(question, findings, has_tables(question)))
+            .collect();
     }
     let is_study = manifest.role(0) == LevelRole::Calibration
         && findings.results().iter().any(|result| manifest.role(result.level) != LevelRole::Calibration);

@@ -4,7 +4,9 @@ use super::input::ReportInput;
 use crate::findings::Findings;
 use crate::findings::gaps::{Evidence, Gap, Part, StepTimes, ms_in};
 use crate::findings::roofline::Roofline;
-use crate::report::chart::{self, Axis, Bar, Bars, Chart, Colour, Group, Key, Line, Lines, PlottedValue, Point, Swatch};
+use crate::report::chart::{
+    self, Axis, Bar, Bars, Chart, Colour, Group, Key, Line, Lines, PlottedValue, Point, Swatch,
+};
 use crate::report::document::{Block, NONE, Table};
 use crate::report::wording::answers::told_gaps;
 use crate::report::wording::gaps::part_name;
@@ -169,7 +171,8 @@ pub fn roofline_table(findings: &Findings) -> Table {
     for found in findings.rooflines() {
         for rate in &found.classes {
             let label = findings.run.manifest.label(found.level);
-            let names = [found.engine.clone(), label, kind_name(rate.prefill).into(), class_name(rate.operator_class).into()];
+            let names =
+                [found.engine.clone(), label, kind_name(rate.prefill).into(), class_name(rate.operator_class).into()];
             let against = |rate: Option<f64>, peak: Option<f64>| {
                 [rate.map(figure), rate.zip(peak).map(|(rate, peak)| percent(rate / peak))]
                     .map(|cell| cell.unwrap_or_else(|| NONE.into()))

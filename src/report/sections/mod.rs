@@ -56,7 +56,8 @@ pub fn report(findings: &Findings) -> Document {
 
 fn engine_key(source: ReportInput, engine: &EngineRecord) -> EngineKey {
     let version = engine.facts.get("version").map(String::as_str);
-    let parts = [version, engine.model.rsplit('/').next(), engine.simulated.then_some(source.run.manifest.simulated_word())];
+    let parts =
+        [version, engine.model.rsplit('/').next(), engine.simulated.then_some(source.run.manifest.simulated_word())];
     let parts: Vec<&str> = parts.into_iter().flatten().filter(|part| !part.is_empty()).collect();
     EngineKey { name: engine.name.clone(), colour: source.colour(&engine.name), about: parts.join(" · ") }
 }

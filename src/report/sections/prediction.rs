@@ -32,7 +32,12 @@ fn forecast_table(first_columns: [&str; 2], rows: impl Iterator<Item = ([String;
         let figures = SHOWN.map(|which| forecast.figures.get(&which).map(with_margin));
         let lost = (forecast.failed + forecast.cut) as f64 / forecast.requests.max(1) as f64;
         let notable = |share: Option<f64>| share.filter(|share| *share >= 0.005);
-        let shares = [notable(forecast.cached_share), Some(lost).filter(|lost| *lost > 0.0), forecast.good_share, notable(Some(forecast.unseen_share))];
+        let shares = [
+            notable(forecast.cached_share),
+            Some(lost).filter(|lost| *lost > 0.0),
+            forecast.good_share,
+            notable(Some(forecast.unseen_share)),
+        ];
         let cells = figures.into_iter().chain(shares.map(|share| share.map(percent)));
         names.into_iter().chain(cells.map(|cell| cell.unwrap_or_else(|| NONE.into()))).collect()
     };
@@ -44,7 +49,8 @@ pub fn levels_table(findings: &Findings) -> Table {
     let place = manifest.order_by_load();
     let mut levels: Vec<_> = prediction(findings).into_iter().flat_map(|prediction| &prediction.levels).collect();
     levels.sort_by_key(|level| place(level.level));
-    let rows = levels.into_iter().map(|level| ([manifest.label(level.level), level.engine.clone()], level.forecast.clone()));
+    let rows =
+        levels.into_iter().map(|level| ([manifest.label(level.level), level.engine.clone()], level.forecast.clone()));
     forecast_table(["Load", "Engine"], rows)
 }
 
@@ -65,15 +71,27 @@ fn variation_name((variation, forecast): (Option<&Variation>, &Forecast)) -> Str
 
 pub fn what_if_table(findings: &Findings) -> Table {
     let all = prediction(findings).map(variations).unwrap_or_default();
-    let rows = all.iter().flat_map(|(engine, rows)| rows.iter().map(|row| ([(*engine).to_owned(), variation_name(*row)], row.1.clone())));
+    let rows = all.iter().flat_map(|(engine, rows)| {
+        rows.iter().map(|row| ([(*engine).to_owned(), variation_name(*row)], row.1.clone()))
+    });
     forecast_table(["Engine", "With"], rows)
 }
 
 pub fn replicas_table(findings: &Findings) -> Table {
-    let mut table = Table::titled("").text(["Engine", "Routing"]).figures(["Replicas", "Interval", "Cached", "Cost of a million output tokens"]);
+    let mut table = Table::titled("").text(["Engine", "Routing"]).figures([
+        "Replicas",
+        "Interval",
+        "Cached",
+        "Cost of a million output tokens",
+    ]);
     for fleet in prediction(findings).into_iter().flat_map(|prediction| &prediction.fleets) {
         for size in &fleet.routings {
-            let cells = [size.replicas.map(count), replica_interval(size), size.cached_share.map(percent), size.cost_per_million_output_tokens.map(figure)];
+            let cells = [
+                size.replicas.map(count),
+                replica_interval(size),
+                size.cached_share.map(percent),
+                size.cost_per_million_output_tokens.map(figure),
+            ];
             let names = [fleet.engine.clone(), size.routing.name().into()];
             table.push(names.into_iter().chain(cells.map(|cell| cell.unwrap_or_else(|| NONE.into()))));
         }
@@ -82,24 +100,53 @@ pub fn replicas_table(findings: &Findings) -> Table {
 }
 
 fn plotted(predicted: &Predicted, forecast: &Forecast) -> PlottedValue {
-    PlottedValue { value: predicted.value, interval: Some(predicted.interval), failed: forecast.failed + forecast.cut, ..PlottedValue::default() }
+    PlottedValue {
+        value: predicted.value,
+        interval: Some(predicted.interval),
+        failed: forecast.failed + forecast.cut,
+        ..PlottedValue::default()
+    }
 }
 
 /// A chart for each figure, with a line for each engine.
-fn curves(source: ReportInput, name: &str, x: (&str, &str), figures: &[Figure], lines: &[(&str, Vec<(f64, String, &Forecast)>)]) -> Vec<Chart> {
+fn curves(
+    source: ReportInput,
+    name: &str,
+    x: (&str, &str),
+    figures: &[Figure],
+    lines: &[(&str, Vec<(f64, String, &Forecast)>)],
+) -> Vec<Chart> {
     let chart = |(which, number): (&Figure, usize)| {
         let line = |(engine, points): &(&str, Vec<(f64, String, &Forecast)>)| {
             let point = |(x, label, forecast): &(f64, String, &Forecast)| {
-                Some(Point { x: *x, y: plotted(forecast.figures.get(which)?, forecast), label: label.clone(), tag: None })
+                Some(Point {
+                    x: *x,
+                    y: plotted(forecast.figures.get(which)?, forecast),
+                    label: label.clone(),
+                    tag: None,
+                })
             };
-            Line { name: (*engine).into(), colour: source.colour(engine), points: points.iter().filter_map(point).collect(), curve: Vec::new() }
+            Line {
+                name: (*engine).into(),
+                colour: source.colour(engine),
+                points: points.iter().filter_map(point).collect(),
+                curve: Vec::new(),
+            }
         };
         let series: Vec<Line> = lines.iter().map(line).collect();
         let points = || series.iter().flat_map(|line| &line.points);
         points().nth(1)?;
-        let axes = (Axis::linear(x.0, x.1, points().map(|point| point.x)), Axis::linear(figure_name(*which), "", points().flat_map(|point| point.y.extent())));
+        let axes = (
+            Axis::linear(x.0, x.1, points().map(|point| point.x)),
+            Axis::linear(figure_name(*which), "", points().flat_map(|point| point.y.extent())),
+        );
         let title = format!("{} against {}", figure_name(*which), x.0.replace("Load", "load"));
-        Some(Chart::new(&format!("{name}-{number}"), title, "Predicted, with intervals.", Lines { x: axes.0, y: axes.1, series, mark: None }.draw()))
+        Some(Chart::new(
+            &format!("{name}-{number}"),
+            title,
+            "Predicted, with intervals.",
+            Lines { x: axes.0, y: axes.1, series, mark: None }.draw(),
+        ))
     };
     figures.iter().zip(1..).filter_map(chart).collect()
 }
@@ -113,21 +160,36 @@ pub fn what_if(source: ReportInput) -> Vec<Block> {
             Some(Variation::Load(factor, _)) => Some(*factor),
             Some(_) => None,
         };
-        let mut points: Vec<_> = rows.iter().filter_map(|row| Some((factor(row.0)?, variation_name(*row), row.1))).collect();
+        let mut points: Vec<_> =
+            rows.iter().filter_map(|row| Some((factor(row.0)?, variation_name(*row), row.1))).collect();
         points.sort_by(|a, b| a.0.total_cmp(&b.0));
         by_load.push((*engine, points));
     }
-    let mut charts = curves(source, "what-if-load", ("Load", "×"), &[Figure::OutputTokensPerS, Figure::TtftP99Ms], &by_load);
+    let mut charts =
+        curves(source, "what-if-load", ("Load", "×"), &[Figure::OutputTokensPerS, Figure::TtftP99Ms], &by_load);
     for (which, number) in [Figure::OutputTokensPerS, Figure::TtftP99Ms].into_iter().zip(1..) {
         let group = |(engine, rows): &(&str, Vec<(Option<&Variation>, &Forecast)>)| {
             let of_settings = rows.iter().filter(|(variation, _)| !matches!(variation, Some(Variation::Load(..))));
-            let bars = of_settings.filter_map(|row| Some(Bar::new(&variation_name(*row), source.colour(engine), plotted(row.1.figures.get(&which)?, row.1))));
+            let bars = of_settings.filter_map(|row| {
+                Some(Bar::new(&variation_name(*row), source.colour(engine), plotted(row.1.figures.get(&which)?, row.1)))
+            });
             Group { name: (*engine).into(), bars: bars.collect() }
         };
         let groups: Vec<Group> = all.iter().map(group).filter(|group| group.bars.len() > 1).collect();
-        let axis = Axis::linear(figure_name(which), "", groups.iter().flat_map(|group| &group.bars).flat_map(|bar| bar.reading.extent()));
+        let axis = Axis::linear(
+            figure_name(which),
+            "",
+            groups.iter().flat_map(|group| &group.bars).flat_map(|bar| bar.reading.extent()),
+        );
         let title = format!("{} with other settings", figure_name(which));
-        charts.extend((!groups.is_empty()).then(|| Chart::new(&format!("what-if-settings-{number}"), title, "Predicted, with intervals.", Bars { axis, groups }.draw())));
+        charts.extend((!groups.is_empty()).then(|| {
+            Chart::new(
+                &format!("what-if-settings-{number}"),
+                title,
+                "Predicted, with intervals.",
+                Bars { axis, groups }.draw(),
+            )
+        }));
     }
     Vec::from_iter(Block::charts(charts))
 }
@@ -137,7 +199,11 @@ pub fn cliff(source: ReportInput) -> Vec<Block> {
     for cliff in prediction(source.findings).into_iter().flat_map(|prediction| &prediction.cliffs) {
         let points = cliff.curve.iter().map(|forecast| {
             let setbacks = listed(words::setbacks(forecast));
-            (forecast.settings.pool_tokens() as f64, if setbacks.is_empty() { "it does not fill".into() } else { setbacks }, forecast)
+            (
+                forecast.settings.pool_tokens() as f64,
+                if setbacks.is_empty() { "it does not fill".into() } else { setbacks },
+                forecast,
+            )
         });
         lines.push((&*cliff.engine, points.collect()));
     }
@@ -157,14 +223,29 @@ pub fn replicas(source: ReportInput) -> Vec<Block> {
             };
             // Here colours tell the ways of routing apart, so they are not those of the engines.
             let colour = Colour::Engine(source.run.manifest.engines.len() + position);
-            Line { name: size.routing.name().into(), colour, points: size.curve.iter().map(point).collect(), curve: Vec::new() }
+            Line {
+                name: size.routing.name().into(),
+                colour,
+                points: size.curve.iter().map(point).collect(),
+                curve: Vec::new(),
+            }
         };
         let series: Vec<Line> = fleet.routings.iter().enumerate().map(line).collect();
         let x = Axis::linear("Replicas", "", series.iter().flat_map(|line| &line.points).map(|point| point.x));
-        let required = source.run.manifest.level(fleet.level).and_then(|level| level.slo.as_ref()).map(|slo| 100.0 * slo.attainment);
+        let required = source
+            .run
+            .manifest
+            .level(fleet.level)
+            .and_then(|level| level.slo.as_ref())
+            .map(|slo| 100.0 * slo.attainment);
         let mark = required.map(|share| (share, Key::new(Colour::Plain, Swatch::Dashed, "required for each limit")));
         let lines = Lines { x, y: Axis::linear("Within every limit", "%", [100.0]), series, mark };
-        charts.push(Chart::new(&format!("replicas-{number}"), format!("Requests within the SLO: {}", fleet.engine), "Predicted.", lines.draw()));
+        charts.push(Chart::new(
+            &format!("replicas-{number}"),
+            format!("Requests within the SLO: {}", fleet.engine),
+            "Predicted.",
+            lines.draw(),
+        ));
     }
     Vec::from_iter(Block::charts(charts))
 }
@@ -191,8 +272,14 @@ pub fn method(source: ReportInput) -> Vec<Block> {
     let series: Vec<Line> = prediction.fits.iter().enumerate().map(line).collect();
     let points = || series.iter().flat_map(|line| &line.points);
     let x = Axis::logarithmic("Tokens in the pass", "", points().map(|point| point.x).chain([1.0, 2.0]));
-    let y = Axis::logarithmic("Forward pass", "ms", points().flat_map(|point| [point.y.value * 0.8, point.y.value * 1.25]));
+    let y =
+        Axis::logarithmic("Forward pass", "ms", points().flat_map(|point| [point.y.value * 0.8, point.y.value * 1.25]));
     let caption = "As fitted. Attention, sampling and the server's work for each request come on top.";
-    blocks.extend(Block::charts([Chart::new("step-cost", "The cost of a forward pass", caption, Lines { x, y, series, mark: None }.draw())]));
+    blocks.extend(Block::charts([Chart::new(
+        "step-cost",
+        "The cost of a forward pass",
+        caption,
+        Lines { x, y, series, mark: None }.draw(),
+    )]));
     blocks
 }

@@ -48,7 +48,14 @@ fn explanation(found: &RunGap, before: &Findings, after: &Findings) -> Option<St
     let (slower, faster) = if found.is_after_slower { (second, first) } else { (first, second) };
     let text = gaps::describe(&found.gap, &format!("For {} at {}", found.engine, found.label), &slower, &faster);
     let advice = text.advice.filter(|_| found.is_after_slower);
-    Some([text.sentences, Vec::from_iter(advice), text.caveats].concat().iter().map(|it| capitalized(it)).collect::<Vec<_>>().join(" "))
+    Some(
+        [text.sentences, Vec::from_iter(advice), text.caveats]
+            .concat()
+            .iter()
+            .map(|it| capitalized(it))
+            .collect::<Vec<_>>()
+            .join(" "),
+    )
 }
 
 /// The runs' names may begin a sentence.

@@ -53,7 +53,9 @@ impl<'a> Side<'a> {
 
     fn launch(&self) -> Option<&'a LaunchRecord> {
         let measured = launches::measured(&self.findings.run.manifest, self.engine);
-        measured.into_iter().find(|launch| launch.levels.as_ref().is_none_or(|levels| levels.contains(&self.times.level)))
+        measured
+            .into_iter()
+            .find(|launch| launch.levels.as_ref().is_none_or(|levels| levels.contains(&self.times.level)))
     }
 
     fn handicaps(&self) -> &'a [HandicapRecord] {
@@ -71,7 +73,8 @@ impl<'a> Side<'a> {
 
     fn has_preempted(&self) -> bool {
         let run = &self.findings.run;
-        let mut passes = run.passes.iter().filter(|pass| *pass.engine == self.engine.name && pass.level == self.times.level);
+        let mut passes =
+            run.passes.iter().filter(|pass| *pass.engine == self.engine.name && pass.level == self.times.level);
         passes.any(|pass| {
             let readings = run.metrics.series(&pass.engine, Metric::Preemptions, pass.start_ns..=pass.end_ns);
             readings.iter().any(|reading| reading.increase() > Some(0.0))
@@ -103,7 +106,8 @@ pub fn describe(gap: &Gap, at: &str, slower: &Side, faster: &Side) -> GapText {
     )];
     let steps = gap.decode_step_ms.filter(|_| ms_in(&gap.stages, Part::Decode) >= NOTABLE_SHARE * gap.difference_ms());
     let step = steps.filter(|(long, short)| long > short).map(|(long, short)| {
-        let what = if gap.evidence >= Evidence::Probes { "A decode step" } else { "Without a prefill beside it, a token" };
+        let what =
+            if gap.evidence >= Evidence::Probes { "A decode step" } else { "Without a prefill beside it, a token" };
         format!("{what} takes {} ms against {}.", figure(long), figure(short))
     });
     sentences.push(format!("{}.", shares(gap, &gap.stages)));
@@ -142,7 +146,8 @@ fn shares(gap: &Gap, parts: &[PartTime]) -> String {
     let others = listed(others.map(|part| format!("{} {} ms more", part_name(part.name), figure(part.ms))));
     let others = if others.is_empty() { others } else { format!(" and {others}") };
     let favouring = rest.last().filter(|part| -gap.share_of(part) >= NOTABLE_SHARE / 4.0);
-    let offset = favouring.map_or(String::new(), |part| format!(", but {} {} ms less", part_name(part.name), figure(-part.ms)));
+    let offset =
+        favouring.map_or(String::new(), |part| format!(", but {} {} ms less", part_name(part.name), figure(-part.ms)));
     format!("{subject} {} {} ms more{others}{offset}", if is_plural { "take" } else { "takes" }, figure(first.ms))
 }
 
@@ -155,11 +160,15 @@ fn cause(gap: &Gap, slower: &Side, faster: &Side) -> (Option<String>, Option<Str
     let in_flight = slower.result.peak_in_flight;
     let lacks_slots = |slots: &u32| *slots < in_flight && faster.times.slots.is_none_or(|other| other > *slots);
     if let Some(slots) = slower.times.slots.filter(lacks_slots) {
-        let cause = format!("{} has {} for up to {}.", slower.name, counted(slots, "slot"), counted(in_flight, "request"));
+        let cause =
+            format!("{} has {} for up to {}.", slower.name, counted(slots, "slot"), counted(in_flight, "request"));
         return (Some(cause), slower.advice("slots_busy"));
     }
     if slower.has_preempted() {
-        return (Some(format!("{}'s KV cache filled, and it preempted requests.", slower.name)), slower.advice("kv_full"));
+        return (
+            Some(format!("{}'s KV cache filled, and it preempted requests.", slower.name)),
+            slower.advice("kv_full"),
+        );
     }
     // A queue multiplies a small difference in the time that requests take to serve.
     let served_ms = gap.faster_ms - ms_in(&faster.times.best().stages, Part::Waiting);
@@ -201,7 +210,8 @@ fn cause_of(part: Part, gap: &Gap, slower: &Side, faster: &Side) -> (Option<Stri
             advice = advice.or(Some(remedy.clone()));
         }
     }
-    let differing = |of: &dyn Fn(&Side) -> Option<String>| of(slower).zip(of(faster)).filter(|(ours, theirs)| ours != theirs);
+    let differing =
+        |of: &dyn Fn(&Side) -> Option<String>| of(slower).zip(of(faster)).filter(|(ours, theirs)| ours != theirs);
     let is_stage = matches!(part, Part::Prefill | Part::Decode | Part::OthersPrefill);
     if is_stage || part == Part::Class(OperatorClass::Matmul) {
         let weights = differing(&|side| precision(side.engine));
@@ -272,7 +282,8 @@ fn caveats(gap: &Gap, slower: &Side, faster: &Side) -> Vec<String> {
     }
     for side in [slower, faster] {
         if gap.evidence < Evidence::Probes && side.has_preempted() {
-            caveats.push(format!("{} preempted requests, and without --probe their pauses count as decode.", side.name));
+            caveats
+                .push(format!("{} preempted requests, and without --probe their pauses count as decode.", side.name));
         }
         if side.result.has_stalled() {
             caveats.push(format!("{} stalled, and that time is in whichever part a request was then in.", side.name));
@@ -280,7 +291,12 @@ fn caveats(gap: &Gap, slower: &Side, faster: &Side) -> Vec<String> {
     }
     let can_time_operators = [slower, faster].iter().all(|side| side.engine.guide.advice.contains_key("slow_matmul"));
     let is_in_the_model = gap.parts.first().is_some_and(|part| part.name.is_forward_pass());
-    if gap.evidence < Evidence::Operators && is_in_the_model && can_time_operators && !is_predicted && !has_operators(slower) {
+    if gap.evidence < Evidence::Operators
+        && is_in_the_model
+        && can_time_operators
+        && !is_predicted
+        && !has_operators(slower)
+    {
         caveats.push("--operators splits the model's time by operator.".into());
     }
     caveats

@@ -1,8 +1,8 @@
 //! A prediction's figures, its fit and its doubts, in words.
 
 use crate::model::{
-    Caveat, Figure, FitEvidence, FitRecord, Forecast, KvPool, Manifest, Predicted, Prediction, SchedulerKind, SeenShapes,
-    ServerSettings, Setting, Variation,
+    Caveat, Figure, FitEvidence, FitRecord, Forecast, KvPool, Manifest, Predicted, Prediction, SchedulerKind,
+    SeenShapes, ServerSettings, Setting, Variation,
 };
 use crate::text::{count, counted, figure, listed, percent};
 
@@ -44,7 +44,9 @@ pub fn signed_percent(share: f64) -> String {
 /// What follows "is predicted to".
 pub fn outcome(forecast: &Forecast) -> String {
     let of = |figure: Figure, unit: &str| forecast.figures.get(&figure).map(|predicted| with_interval(predicted, unit));
-    let Some(ttft) = of(Figure::TtftMeanMs, " ms") else { return format!("complete none of its {}", counted(forecast.requests, "request")) };
+    let Some(ttft) = of(Figure::TtftMeanMs, " ms") else {
+        return format!("complete none of its {}", counted(forecast.requests, "request"));
+    };
     let tpot = of(Figure::TpotMeanMs, " ms").map_or(String::new(), |tpot| format!(" and TPOT of {tpot}"));
     let throughput = of(Figure::OutputTokensPerS, " tokens/s").unwrap_or_else(|| "no tokens".into());
     format!("write {throughput}, with a mean TTFT of {ttft}{tpot}")
@@ -84,7 +86,9 @@ pub fn setting(settings: &ServerSettings, setting: Setting) -> String {
     match setting {
         Setting::Slots => counted(settings.slots, "slot"),
         Setting::BatchTokens => format!("{} tokens a batch", count(settings.batch_tokens)),
-        Setting::MicroBatchTokens => format!("{} tokens a forward pass", count(settings.micro_batch_tokens.unwrap_or(settings.batch_tokens))),
+        Setting::MicroBatchTokens => {
+            format!("{} tokens a forward pass", count(settings.micro_batch_tokens.unwrap_or(settings.batch_tokens)))
+        }
         Setting::KvTokens => format!("{} KV tokens", count(settings.pool_tokens())),
         Setting::BlockTokens => format!("blocks of {}", count(settings.block_tokens)),
         Setting::KvPool if settings.kv_pool == KvPool::Split => "a split pool".into(),
@@ -103,7 +107,11 @@ pub fn settings(settings: &ServerSettings) -> String {
     let each = listed(each.map(|which| setting(settings, which)));
     match settings.replicas {
         1 => each,
-        _ => format!("{} behind {}, each with {each}", setting(settings, Setting::Replicas), setting(settings, Setting::Routing)),
+        _ => format!(
+            "{} behind {}, each with {each}",
+            setting(settings, Setting::Replicas),
+            setting(settings, Setting::Routing)
+        ),
     }
 }
 
@@ -122,7 +130,9 @@ pub fn fit(fit: &FitRecord) -> String {
         FitEvidence::TokenTimes => "token times",
         FitEvidence::RequestTimes => "first and last token times",
     };
-    let errors = listed(fit.errors.iter().map(|(figure, error)| format!("{} in {}", signed_percent(*error), latency_name(*figure))));
+    let errors = listed(
+        fit.errors.iter().map(|(figure, error)| format!("{} in {}", signed_percent(*error), latency_name(*figure))),
+    );
     let by_pass = fit.pass_errors.get(&Figure::EndToEndMeanMs).map(|error| error.exp_m1());
     let overall = fit.errors.get(&Figure::EndToEndMeanMs).map_or(0.0, |error| error.abs());
     let by_pass = by_pass.filter(|error| *error > overall + 0.005);
@@ -149,29 +159,65 @@ pub fn doubts(prediction: &Prediction, manifest: &Manifest) -> Vec<Caveat> {
         let engine = &fit.engine;
         let own = || prediction.levels.iter().filter(move |level| level.fit == number);
         // A host cache matters only where prompts are shared.
-        let matters = |which: &&Setting| **which != Setting::HostCacheTokens || own().any(|level| level.forecast.cached_share > Some(0.01));
+        let matters = |which: &&Setting| {
+            **which != Setting::HostCacheTokens || own().any(|level| level.forecast.cached_share > Some(0.01))
+        };
         let assumed = listed(fit.assumed.iter().filter(matters).map(|which| setting(&fit.settings, *which)));
         if !assumed.is_empty() {
-            doubt(format!("the source does not give all of {engine}'s settings, so it is taken to have had {assumed}"), "if it had others, give them, as in --was slots=128 --was kv_tokens=400000");
+            doubt(
+                format!("the source does not give all of {engine}'s settings, so it is taken to have had {assumed}"),
+                "if it had others, give them, as in --was slots=128 --was kv_tokens=400000",
+            );
         }
         let worst = fit.errors.iter().max_by(|a, b| a.1.abs().total_cmp(&b.1.abs()));
         if let Some((figure, error)) = worst.filter(|(_, error)| error.abs() > POOR_FIT) {
-            let message = format!("the fit of {engine} misses the mean {} of its own source by {}", latency_name(*figure), signed_percent(*error));
-            doubt(message, "check its settings and --was, and that nothing else used the engine or its machine during the source");
+            let message = format!(
+                "the fit of {engine} misses the mean {} of its own source by {}",
+                latency_name(*figure),
+                signed_percent(*error)
+            );
+            doubt(
+                message,
+                "check its settings and --was, and that nothing else used the engine or its machine during the source",
+            );
         }
         if let Some((measured, simulated)) = fit.cached_shares.filter(|(a, b)| (a - b).abs() > NOTABLE_CACHE_ERROR) {
-            let message = format!("{engine} reused {} of the source's prompts, and its simulation {}", percent(measured), percent(simulated));
-            doubt(message, "the cost of prefill is then fitted wrongly; fit to `abreast run profile`, whose prompts share nothing");
+            let message = format!(
+                "{engine} reused {} of the source's prompts, and its simulation {}",
+                percent(measured),
+                percent(simulated)
+            );
+            doubt(
+                message,
+                "the cost of prefill is then fitted wrongly; fit to `abreast run profile`, whose prompts share nothing",
+            );
         }
         let unseen: Vec<_> = own().filter(|level| level.forecast.unseen_share >= NOTABLE_UNSEEN_SHARE).collect();
-        if let Some(furthest) = unseen.iter().max_by(|a, b| a.forecast.unseen_share.total_cmp(&b.forecast.unseen_share)) {
+        if let Some(furthest) = unseen.iter().max_by(|a, b| a.forecast.unseen_share.total_cmp(&b.forecast.unseen_share))
+        {
             let others = if unseen.len() > 1 { format!("; so do {} more", unseen.len() - 1) } else { String::new() };
-            let message = format!("at {}, {} {}{others}", manifest.label(furthest.level), furthest.engine, outside(&furthest.forecast, &fit.seen));
-            doubt(message, "their costs are extrapolated, and the intervals are wider for it; a source with such batches would settle them");
+            let message = format!(
+                "at {}, {} {}{others}",
+                manifest.label(furthest.level),
+                furthest.engine,
+                outside(&furthest.forecast, &fit.seen)
+            );
+            doubt(
+                message,
+                "their costs are extrapolated, and the intervals are wider for it; a source with such batches would settle them",
+            );
         }
         if let Some(level) = own().find(|level| !fit.kv_pools.contains(&level.forecast.settings.kv_pool)) {
-            let message = format!("{} has {}, and its source had {}", level.engine, setting(&level.forecast.settings, Setting::KvPool), setting(&fit.settings, Setting::KvPool));
-            doubt(message, "attention reads other cells in each, which the fit may not tell apart; fit to a run with this pool");
+            let message = format!(
+                "{} has {}, and its source had {}",
+                level.engine,
+                setting(&level.forecast.settings, Setting::KvPool),
+                setting(&fit.settings, Setting::KvPool)
+            );
+            doubt(
+                message,
+                "attention reads other cells in each, which the fit may not tell apart; fit to a run with this pool",
+            );
         }
     }
     doubts
@@ -182,7 +228,8 @@ fn outside(forecast: &Forecast, seen: &SeenShapes) -> String {
     let names = ["requests", "tokens in a forward pass", "tokens of context"];
     let sizes = forecast.largest_batch.sizes().into_iter().zip(seen.largest.sizes()).zip(names);
     let beyond = sizes.filter(|((size, seen), _)| SeenShapes::is_beyond(*size, *seen));
-    let how = listed(beyond.map(|((size, seen), name)| format!("up to {} {name} against {}", count(size), count(seen))));
+    let how =
+        listed(beyond.map(|((size, seen), name)| format!("up to {} {name} against {}", count(size), count(seen))));
     let how = if how.is_empty() { format!("fewer requests than its {}", count(seen.fewest_requests)) } else { how };
     format!("spends {} of its time in batches unlike the source's, with {how}", percent(forecast.unseen_share))
 }

@@ -59,7 +59,13 @@ pub fn describe(warnings: &[Warning], manifest: &Manifest) -> Vec<WarningText> {
         }
         if let (Problem::Predicted, Some(prediction)) = (&warning.problem, &manifest.prediction) {
             for Caveat { message, remedy } in super::prediction::doubts(prediction, manifest) {
-                texts.push(WarningText { code: WarningKind::Predicted, engine: None, levels: Vec::new(), message, remedy });
+                texts.push(WarningText {
+                    code: WarningKind::Predicted,
+                    engine: None,
+                    levels: Vec::new(),
+                    message,
+                    remedy,
+                });
             }
         }
     }

@@ -116,8 +116,11 @@ fn experiments(findings: &Findings, paths: &mut LocalPaths) -> Block {
         let has_probes = findings.probes.levels.iter().any(|probed| numbers.contains(&probed.level));
         let file = file_name(name);
         let command = shell_line(&command::of_workload(manifest, &file, has_probes));
-        let text =
-            format!("# {}\n{}", crate::text::printable(&command), workload::file(&Vec::from_iter(workloads), |path| paths.name(path)));
+        let text = format!(
+            "# {}\n{}",
+            crate::text::printable(&command),
+            workload::file(&Vec::from_iter(workloads), |path| paths.name(path))
+        );
         blocks.extend([Block::Heading(file), Block::Verbatim(text)]);
     }
     Block::folded("The workloads as they were sent", blocks)

@@ -53,13 +53,16 @@ pub fn bounds(writer: &mut AnswerWriter) {
     let place = writer.run.manifest.order_by_load();
     let mut without_peak = Vec::new();
     for engine in writer.engines() {
-        let mut own: Vec<&Roofline> = writer.findings.rooflines().iter().filter(|found| found.engine == engine).collect();
+        let mut own: Vec<&Roofline> =
+            writer.findings.rooflines().iter().filter(|found| found.engine == engine).collect();
         own.sort_by_key(|found| place(found.level));
         for found in own.first().into_iter().chain(own.last().filter(|_| own.len() > 1)) {
             writer.say(format!("{}, {}", writer.at(found.level), bound(found)));
         }
         if own.iter().any(|found| found.peak_reached.is_some_and(|reached| reached < NEAR_PEAK)) {
-            writer.caveat("Far below a peak, the kernels or the number of threads set the speed, and not the device.".into());
+            writer.caveat(
+                "Far below a peak, the kernels or the number of threads set the speed, and not the device.".into(),
+            );
         }
         if own.iter().any(|found| found.peak_gflop_s.is_none() || found.peak_gb_s.is_none()) {
             without_peak.push(engine);
@@ -78,7 +81,9 @@ fn bound(found: &Roofline) -> String {
     let (limit, share, peak) = match found.bound {
         Some(Bound::Memory) => ("memory", found.memory_share, "bandwidth"),
         Some(Bound::Arithmetic) => ("arithmetic", found.arithmetic_share, "arithmetic"),
-        Some(Bound::Server) => return format!("{engine} is bound by the server: {server} of its time is in no operator."),
+        Some(Bound::Server) => {
+            return format!("{engine} is bound by the server: {server} of its time is in no operator.");
+        }
         None => {
             return format!(
                 "{server} of {engine}'s time is in no operator. Whether memory or arithmetic bounds the rest is not known."

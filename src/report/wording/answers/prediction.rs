@@ -16,7 +16,10 @@ pub fn figures(writer: &mut AnswerWriter) {
     let place = writer.run.manifest.order_by_load();
     let case = |level: &PredictedLevel| writer.run.manifest.level(level.level).map(|record| &record.case);
     for engine in writer.engines().take(MAX_ENGINES) {
-        let own = prediction.levels.iter().filter(|level| level.engine == engine && case(level) == prediction.levels.first().and_then(case));
+        let own = prediction
+            .levels
+            .iter()
+            .filter(|level| level.engine == engine && case(level) == prediction.levels.first().and_then(case));
         let Some(heaviest) = own.max_by_key(|level| place(level.level)) else { continue };
         let forecast = &heaviest.forecast;
         writer.say(format!(
@@ -44,7 +47,11 @@ pub fn what_if(writer: &mut AnswerWriter) {
             let difference = difference(base, forecast);
             match variation {
                 Variation::Load(2.0, label) => {
-                    writer.say(format!("At twice the load ({label}), {engine} would {}.{}", outcome(forecast), then(forecast)));
+                    writer.say(format!(
+                        "At twice the load ({label}), {engine} would {}.{}",
+                        outcome(forecast),
+                        then(forecast)
+                    ));
                 }
                 Variation::Load(..) => {}
                 Variation::Setting(Setting::KvTokens, 0.5) if !difference.is_empty() => {
@@ -90,15 +97,22 @@ pub fn cliff(writer: &mut AnswerWriter) {
         let each = if base.settings.replicas > 1 { " in each replica" } else { "" };
         let mut sentence = match least_kv_tokens {
             Some(least) => {
-                let [value, low, high] = [least.value, least.interval.0, least.interval.1].map(|tokens| count(tokens as u64));
+                let [value, low, high] =
+                    [least.value, least.interval.0, least.interval.1].map(|tokens| count(tokens as u64));
                 let interval = if low == high { String::new() } else { format!(" ({low} to {high})") };
                 format!("{}, {engine} needs a KV cache of about {value} tokens{interval}{each}.", writer.at(*level))
             }
             None => format!("{}, no size of KV cache was found that {engine} does not fill.", writer.at(*level)),
         };
-        if let Some(smaller) = curve.iter().filter(|point| point.fills_kv_cache).nth_back(1).or(curve.first().filter(|point| point.fills_kv_cache)) {
+        if let Some(smaller) = curve
+            .iter()
+            .filter(|point| point.fills_kv_cache)
+            .nth_back(1)
+            .or(curve.first().filter(|point| point.fills_kv_cache))
+        {
             let setbacks = Forecast { meets_slo: None, is_overloaded: false, ..smaller.clone() };
-            sentence += &format!(" With {}, {}.", count(smaller.settings.pool_tokens()), listed(words::setbacks(&setbacks)));
+            sentence +=
+                &format!(" With {}, {}.", count(smaller.settings.pool_tokens()), listed(words::setbacks(&setbacks)));
         }
         let cache = format!("Its cache of {}", count(base.settings.pool_tokens()));
         sentence += &match (fitting_load, filling_load) {
@@ -123,9 +137,16 @@ pub fn replicas(writer: &mut AnswerWriter) {
             writer.say(format!("{at}, no number of replicas of {engine} meets the SLO: requests miss it even on a replica of their own."));
             continue;
         };
-        let (alike, others): (Vec<&FleetSize>, Vec<&FleetSize>) = routings.iter().partition(|size| size.replicas == best.replicas);
-        let routing = if others.is_empty() { "any".into() } else { alike.iter().map(|size| size.routing.name()).collect::<Vec<_>>().join(" or ") };
-        let cost = best.cost_per_million_output_tokens.map_or(String::new(), |cost| format!(", at a cost of {} for a million output tokens", figure(cost)));
+        let (alike, others): (Vec<&FleetSize>, Vec<&FleetSize>) =
+            routings.iter().partition(|size| size.replicas == best.replicas);
+        let routing = if others.is_empty() {
+            "any".into()
+        } else {
+            alike.iter().map(|size| size.routing.name()).collect::<Vec<_>>().join(" or ")
+        };
+        let cost = best
+            .cost_per_million_output_tokens
+            .map_or(String::new(), |cost| format!(", at a cost of {} for a million output tokens", figure(cost)));
         let other = |size: &&FleetSize| match size.replicas {
             Some(replicas) => format!(" With {} routing it needs {}.", size.routing.name(), count(replicas)),
             None => format!(" With {} routing no number is enough.", size.routing.name()),
