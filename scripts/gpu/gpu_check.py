@@ -22,6 +22,7 @@ STAGES: dict[str, Callable[[Session], None]] = {
     "model": gpu_setup.model,
     "study": gpu_stages.study,
     "trace": gpu_stages.trace,
+    "operators": gpu_stages.operators,
     "nvml": gpu_stages.nvml,
     "layers": gpu_stages.layers,
 }

@@ -18,6 +18,8 @@ SHORT_STUDY = (
     "study --quick --only scaling --set scaling.arrival.users=[1,8] --set scaling.window.repeats=1"
 )
 STEADY_LOAD = "run --input-len 256 --output-len 64 --concurrency 8 --duration 10s"
+SAMPLED_LOAD = f"{STEADY_LOAD} --operators --operator-budget 25"
+MAX_TRUSTED_INFLATION = 0.25
 ONE_REQUEST = "run --input-len 64 --output-len 8 --concurrency 1 --num-prompts 1"
 
 
@@ -91,6 +93,45 @@ def trace(session: Session) -> None:
         step = decode / max(1, run.of("results", engine)[0]["totals"]["output_tokens"] - 1)
         seen = f"{prefill:.1f} ms, and {step:.1f} ms for a decode step"
         session.check(f"{engine}'s prefill keeps its time", prefill > 0.8 * step > 0, seen)
+
+
+def operators(session: Session) -> None:
+    run = abreast(session, SAMPLED_LOAD, gpu_lineups.engines(session))
+    for engine in run.engines:
+        sampling = next(iter(run.of("operator_sampling", engine)), None)
+        kinds = sampling["steps"] if sampling else {}
+        sampled = {kind: steps["sampled"] for kind, steps in kinds.items()}
+        has_both = sampled.get("decode", 0) > 0 and sum(sampled.values()) > sampled["decode"]
+        session.check(f"{engine}'s prefill and decode steps are sampled", has_both, sampled)
+        if sampling and has_both:
+            check_classes(session, run, engine)
+            check_sampling(session, run, engine, sampling)
+
+
+def check_classes(session: Session, run: Run, engine: str) -> None:
+    times = run.of("probed", engine)[0]["stages"]["forward_ns"]["decode"]
+    in_operators = sum(times.values()) - times["between_operators"]
+    shares = {
+        name: round(times[name] / in_operators, 3) for name in ("matmul", "attention", "other")
+    }
+    is_classified = shares["matmul"] > 0 and shares["attention"] > 0 and shares["other"] < 0.1
+    session.check(f"{engine}'s operators have their classes", is_classified, shares)
+
+
+def check_sampling(session: Session, run: Run, engine: str, sampling: Json) -> None:
+    inflation = sampling["inflation"]
+    session.check(f"{engine}'s inflation is measured", inflation is not None, inflation)
+    if not session.gpu:
+        # The tiny model's operators take microseconds, and a busy machine moves these figures.
+        session.skip(f"{engine}'s coverage, budget and inflation", NO_GPU)
+        return
+    coverage, added = sampling["coverage"], sampling["added_share"]
+    session.check(f"operators cover most of {engine}'s step", coverage > 0.7, f"{coverage:.0%}")
+    is_within = added < 1.5 * sampling["budget"]
+    session.check(f"sampling {engine} keeps to its budget", is_within, f"{added:.1%}")
+    is_warned = any(found["code"] == "operators" for found in run.of("warnings", engine))
+    is_honest = is_warned or (inflation or 0) < 2 * MAX_TRUSTED_INFLATION
+    session.check(f"{engine}'s inflation is small, or is warned of", is_honest, inflation)
 
 
 def nvml(session: Session) -> None:

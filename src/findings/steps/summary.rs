@@ -35,6 +35,9 @@ pub struct Sampling {
     pub inflation: Option<f64>,
     /// The sampled steps that had such plain steps.
     pub compared_steps: usize,
+    /// What three quarters of them were inflated by at least. One step that lost its core does not move it.
+    #[serde(skip)]
+    pub least_usual_inflation: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -63,6 +66,7 @@ impl Sampling {
             }
         }
         let seconds: f64 = passes.iter().map(|PassSteps { pass, .. }| (pass.end_ns - pass.start_ns).as_secs()).sum();
+        ratios.sort_by(f64::total_cmp);
         Sampling {
             engine: engine.to_owned(),
             level,
@@ -72,6 +76,7 @@ impl Sampling {
             added_share: added_ns.as_secs() / seconds.max(1e-9),
             coverage: median(coverages),
             compared_steps: ratios.len(),
+            least_usual_inflation: ratios.get(ratios.len() / 4).map(|ratio| ratio - 1.0),
             inflation: median(ratios).map(|ratio| ratio - 1.0),
         }
     }
@@ -81,6 +86,6 @@ impl Sampling {
     }
 
     pub fn is_too_inflated(&self) -> bool {
-        self.inflation.is_some_and(|inflation| inflation > MAX_TRUSTED_INFLATION)
+        self.least_usual_inflation.is_some_and(|inflation| inflation > MAX_TRUSTED_INFLATION)
     }
 }

@@ -40,7 +40,7 @@ fn of_sampling(engine: &EngineRecord, probes: &ProbeFindings) -> Vec<Warning> {
         warnings.push(Warning::at(unsampled, Problem::NoOperators));
     }
     let inflated = || own().filter(|sampling| sampling.is_too_inflated());
-    if let Some(least) = inflated().filter_map(|sampling| sampling.inflation).reduce(f64::min) {
+    if let Some(least) = inflated().filter_map(|sampling| sampling.least_usual_inflation).reduce(f64::min) {
         warnings.push(Warning::at(inflated().map(|sampling| sampling.level), Problem::InflatedSamples(least)));
     }
     warnings

@@ -199,7 +199,7 @@ pub enum Problem {
     LostProbeEvents(u64),
     ProbeNotes(Vec<String>),
     NoOperators,
-    /// How much longer a sampled step took than a plain one, at the level where that was least.
+    /// How much longer most sampled steps took than plain ones, at the level where that was least.
     InflatedSamples(f64),
 }
 

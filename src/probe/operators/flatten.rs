@@ -6,7 +6,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use super::layers;
-use super::rules::{Classifier, Formula, Reading};
+use super::rules::{Classifier, Reading};
 use super::torch::Event;
 use super::work::Work;
 use crate::model::{Operator, OperatorClass, Span};
@@ -98,8 +98,9 @@ impl<'rules> Flattener<'_, 'rules> {
 
     fn add_whole(&mut self, tree: &[&Event], class: OperatorClass, layer: Option<u32>) {
         let root = tree[0];
-        let called = trees(&tree[1..]).map(|child| child[0]).max_by_key(|child| child.end - child.start);
-        let name = match called.filter(|_| class == OperatorClass::Matmul && root.name.starts_with(MODULE)) {
+        // A linear layer's kernel says how it is quantized, and which library computes it.
+        let called = tree[1..].iter().find(|event| self.read(event).class() == Some(OperatorClass::Matmul));
+        let name = match called.filter(|_| root.name.starts_with(MODULE)) {
             Some(called) => format!("{} {}", short_name(root), short_name(called)),
             None => short_name(root).to_owned(),
         };
@@ -126,13 +127,12 @@ impl<'rules> Flattener<'_, 'rules> {
         self.rows.last_mut()
     }
 
-    /// The innermost events that have a formula know best. A product's copies and biases alone would understate it.
+    /// The innermost events that have a formula know best.
     fn work(&self, tree: &[&Event], class: OperatorClass, depth: usize) -> Option<Work> {
-        let children = trees(&tree[1..]).filter(|_| depth < MAX_DEPTH);
+        // What a copy calls only prepares its arguments.
+        let children = trees(&tree[1..]).filter(|_| depth < MAX_DEPTH && class != OperatorClass::Copy);
         let inner = children.filter_map(|child| self.work(child, class, depth + 1)).reduce(Work::plus);
-        let is_streaming = !matches!(class, OperatorClass::Matmul | OperatorClass::Attention);
-        let formula =
-            self.read(tree[0]).formula.filter(|formula| is_streaming || !matches!(formula, Formula::Stream(_)));
+        let formula = self.read(tree[0]).formula.filter(|formula| formula.suits(class));
         let work = inner.or_else(|| tree[0].work(formula?, self.batch))?;
         let only_moves = matches!(class, OperatorClass::Copy | OperatorClass::KvCache | OperatorClass::Embedding);
         Some(if only_moves { Work { flops: 0.0, ..work } } else { work })

@@ -133,13 +133,17 @@ fn work(node: &Node, class: OperatorClass, batch: &Span) -> Option<Work> {
         }
         "FLASH_ATTN_EXT" => return flash_attention(node, batch),
         "SSM_CONV" => (2.0 * second.elements[0] * result.count(), all_bytes),
+        "SSM_SCAN" => {
+            let state_bytes = first.bytes / first.elements[3] * second.elements[3];
+            return Some(Work::of_scan(second.count(), first.elements[0], second.bytes, state_bytes));
+        }
         // Only the rows that they take or set are touched, and not the whole table or cache.
         "GET_ROWS" => (0.0, result.bytes + result.count() * first.bytes_per_element()),
         "SET_ROWS" => (0.0, first.bytes + first.count() * result.bytes_per_element()),
         "CPY" | "CONT" | "DUP" => (0.0, first.bytes + result.bytes),
         "CONCAT" => (0.0, all_bytes),
         "SOFT_MAX" => (result.count(), all_bytes),
-        // A recurrent op is given the states of all sequences, and reads only some.
+        // Another recurrent op is given the states of all sequences, and reads only some.
         _ if matches!(class, OperatorClass::Attention | OperatorClass::Other) => return None,
         _ => (result.count().max(first.count()), all_bytes),
     };

@@ -2,13 +2,13 @@
 
 use crate::model::{Operator, OperatorClass};
 
-/// An operator between two that have layers is in the layer of the one before.
+/// An operator between two that have layers is in the lower of those. ggml may begin a layer's loading of its state
+/// before the layer below has ended.
 pub fn fill_gaps(operators: &mut [Operator]) {
-    let end = operators.iter().rposition(|operator| operator.layer.is_some()).unwrap_or(0);
-    let mut layer = None;
-    for operator in &mut operators[..end] {
-        layer = operator.layer.or(layer);
-        operator.layer = layer;
+    let known: Vec<usize> = (0..operators.len()).filter(|at| operators[*at].layer.is_some()).collect();
+    for pair in known.windows(2) {
+        let layer = operators[pair[0]].layer.min(operators[pair[1]].layer);
+        operators[pair[0] + 1..pair[1]].iter_mut().for_each(|operator| operator.layer = layer);
     }
 }
 

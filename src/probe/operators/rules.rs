@@ -49,14 +49,32 @@ pub struct ShapeRule {
 pub enum Formula {
     /// A matrix product, with weights of the shape [..., in, out].
     Product { input: usize, weights: usize },
-    /// A matrix product whose weights are no argument, and have the type of its input.
-    PackedProduct { input: usize, output: usize },
+    /// A matrix product whose weights have a layout of their own. If they are no argument, they have its input's type.
+    PackedProduct { input: usize, output: usize, weights: Option<usize> },
     /// Products with some of the experts. Each of `weights` has the shape [experts, ...], and `choices` [tokens, k].
     Experts { weights: Vec<usize>, choices: usize },
     /// The query has the shape [tokens, heads, size], and the keys [any, heads, ...]. `window` is a number.
     Attention { query: usize, keys: usize, window: Option<usize> },
+    /// A state-space scan. The state has the shape [sequences, ..., size].
+    Scan { input: usize, state: usize },
+    /// Rows that are looked up in a table.
+    Rows { table: usize, indices: usize },
     /// Tensors that are read and written once, with one operation for each element.
     Stream(Vec<usize>),
+    /// The same for its largest argument.
+    Elementwise,
+}
+
+impl Formula {
+    /// Whether it can stand for an operator of this class. A product's copies and biases alone would understate it.
+    pub fn suits(&self, class: OperatorClass) -> bool {
+        match self {
+            Formula::Stream(_) | Formula::Elementwise => {
+                !matches!(class, OperatorClass::Matmul | OperatorClass::Attention | OperatorClass::Embedding)
+            }
+            _ => true,
+        }
+    }
 }
 
 impl OperatorRules {

@@ -73,6 +73,10 @@ impl Tensor<'_> {
     fn bytes(&self) -> f64 {
         self.count() * self.element_bytes
     }
+
+    fn streamed(&self) -> Work {
+        Work { flops: self.count(), bytes: 2.0 * self.bytes() }
+    }
 }
 
 impl Event {
@@ -99,10 +103,13 @@ impl Event {
                 let bytes = input.bytes() + weights.bytes() + results * input.element_bytes;
                 (input.shape.last() == Some(&inner)).then_some(Work { flops: 2.0 * inner * results, bytes })
             }
-            Formula::PackedProduct { input, output } => {
+            Formula::PackedProduct { input, output, weights } => {
                 let (input, output) = (self.tensor(*input)?, self.tensor(*output)?);
                 let inner = input.shape.last()?;
-                let weight_bytes = inner * output.shape.last()? * input.element_bytes;
+                let weight_bytes = match weights {
+                    Some(weights) => self.tensor(*weights)?.bytes(),
+                    None => inner * output.shape.last()? * input.element_bytes,
+                };
                 Some(Work { flops: 2.0 * inner * output.count(), bytes: input.bytes() + weight_bytes + output.bytes() })
             }
             Formula::Experts { weights, choices } => {
@@ -123,10 +130,24 @@ impl Event {
                 let query_bytes = load.queries * heads * size * query.element_bytes;
                 Some(Work { flops: 4.0 * size * heads * load.pairs, bytes: cache_bytes + 2.0 * query_bytes })
             }
-            Formula::Stream(arguments) => arguments.iter().try_fold(Work::default(), |sum, argument| {
-                let tensor = self.tensor(*argument)?;
-                Some(sum.plus(Work { flops: tensor.count(), bytes: 2.0 * tensor.bytes() }))
-            }),
+            Formula::Scan { input, state } => {
+                let (input, state) = (self.tensor(*input)?, self.tensor(*state)?);
+                let sequences = input.shape.first()?.min(batch.tokens.len() as f64);
+                let state_bytes = sequences * state.bytes() / state.shape.first()?;
+                Some(Work::of_scan(input.count(), *state.shape.last()?, input.bytes(), state_bytes))
+            }
+            Formula::Rows { table, indices } => {
+                let table = self.tensor(*table)?;
+                let elements = self.tensor(*indices)?.count() * table.shape.last()?;
+                Some(Work { flops: 0.0, bytes: 2.0 * elements * table.element_bytes })
+            }
+            Formula::Stream(arguments) => arguments
+                .iter()
+                .try_fold(Work::default(), |sum, argument| Some(sum.plus(self.tensor(*argument)?.streamed()))),
+            Formula::Elementwise => {
+                let tensors = (0..self.types.len()).filter_map(|argument| self.tensor(argument));
+                tensors.max_by(|a, b| a.count().total_cmp(&b.count())).map(|largest| largest.streamed())
+            }
         }
     }
 }

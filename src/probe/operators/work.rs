@@ -9,6 +9,11 @@ pub struct Work {
 }
 
 impl Work {
+    /// For each input and each number of its state: decaying and updating the state takes 3, and reading it out 2.
+    pub fn of_scan(inputs: f64, state_size: f64, input_bytes: f64, state_bytes: f64) -> Work {
+        Work { flops: 5.0 * inputs * state_size, bytes: 2.0 * (input_bytes + state_bytes) }
+    }
+
     pub fn plus(self, other: Work) -> Work {
         Work { flops: self.flops + other.flops, bytes: self.bytes + other.bytes }
     }

@@ -112,7 +112,7 @@ def _describe(event: Any, to_monotonic: int) -> list[Any]:
 
 
 class StepProfiler:
-    """`begin` comes before a step's call starts, and `finish` and `end` on either side of its end."""
+    """`begin` comes before a step starts, and `finish` and `end` on either side of its end."""
 
     def __init__(self, folder: str, recorder: Recorder) -> None:
         self._path = os.path.join(folder, f"{os.getpid()}.torch")

@@ -231,7 +231,7 @@ fn messages(warning: &Warning, manifest: &Manifest) -> Vec<String> {
         Problem::ProbeNotes(notes) => notes.join("; "),
         Problem::NoOperators => "none of its operators were timed".into(),
         Problem::InflatedSamples(inflation) => format!(
-            "its sampled steps took at least {} longer than plain steps of the same shape, so their shares by class \
+            "most of its sampled steps took at least {} longer than plain steps of the same shape, so their shares by class \
              may not hold for plain steps",
             percent(*inflation)
         ),

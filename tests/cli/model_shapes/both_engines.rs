@@ -28,9 +28,9 @@ arrival.users = 6
 window.requests = 6
 ";
 
-const EMBEDDING: u64 = 49_152 * 128;
-const ATTENTION: u64 = 2 * 128 * 128 + 2 * 64 * 128;
-const MLP: u64 = 3 * 256 * 128;
+pub const EMBEDDING: u64 = 49_152 * 128;
+pub const ATTENTION: u64 = 2 * 128 * 128 + 2 * 64 * 128;
+pub const MLP: u64 = 3 * 256 * 128;
 
 fn vllm(shape: &str) -> toml::Table {
     let mut vllm = installed::without_worker_process(entry("vllm", shape));
@@ -142,4 +142,14 @@ fn vllm_computes_a_prefix_again_without_a_context_checkpoint_and_the_advised_fla
         assert_eq!(mended["cached_tokens"], 2 * 768, "{mended}");
         assert_names(&json!(scratch.answer("reuse").to_string()), &["--prefix-cache-retention-interval"]);
     }
+}
+
+#[test]
+#[ignore = "needs vLLM; run scripts/test-slow"]
+fn vllms_operators_have_their_classes_layers_and_arithmetic_in_each_shape() {
+    super::operators::check_each_shape("vllm", |shape| {
+        let mut vllm = vllm(shape);
+        vllm["args"].as_array_mut().unwrap().extend(["--max-model-len".into(), "1024".into()]);
+        vllm
+    });
 }

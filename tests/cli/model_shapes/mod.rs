@@ -1,6 +1,7 @@
 //! Models with sliding-window layers, recurrent layers, experts or quantized weights.
 
 mod both_engines;
+mod operators;
 
 use serde_json::{Value, json};
 

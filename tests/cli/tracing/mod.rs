@@ -1,5 +1,6 @@
 //! `trace`, `explain`, `probe` and `run --probe`. These need no engine; those on real ones are in the submodules.
 
+pub mod operators;
 mod other_versions;
 mod real;
 mod rig;

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+use super::operators::assert_sampled;
 use super::rig::{self, LOAD, rows};
 use crate::harness::{Scratch, project_path};
 use crate::installed;
@@ -13,9 +14,10 @@ fn follow_through_llama(scratch: &Scratch, server: &Path) -> Value {
     rig::llama_lineup(scratch, server, toml::Table::new());
     scratch.write("load.toml", LOAD);
     scratch.ok("run load.toml --lineup lineup.toml --salt 1 --out stock");
-    scratch.ok("run load.toml --lineup lineup.toml --salt 1 --out load --probe");
+    scratch.ok("run load.toml --lineup lineup.toml --salt 1 --out load --operators");
     assert_eq!(rig::answers(scratch, "load"), rig::answers(scratch, "stock"));
     rig::assert_followed(scratch, "load");
+    assert_sampled(scratch, "load", "llama.cpp");
     scratch.ok("trace --lineup lineup.toml --out trace");
     let path = scratch.json("trace/summary.json")["paths"][0].take();
     let mut through: Vec<_> = rows(&path["hand_offs"]["first_token"]).map(|hand_off| &hand_off["through"]).collect();

@@ -4,6 +4,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
+use super::operators::assert_sampled;
 use super::rig::{self, LOAD, Wrapped, rows};
 use crate::harness::{Output, Scratch, Started, eventually, is_alive};
 use crate::installed;
@@ -56,9 +57,10 @@ fn requests_are_followed_through_both_engines() {
         Output::of(scratch.command(&line).env("TMPDIR", scratch.path(""))).exits(0)
     };
 
-    on_wrapped("run load.toml --probe --salt 1 --out load").says("crowded");
+    on_wrapped("run load.toml --operators --salt 1 --out load").says("crowded");
     assert_eq!(rig::answers(&scratch, "load"), rig::answers(&scratch, "stock"));
     rig::assert_followed(&scratch, "load");
+    assert_sampled(&scratch, "load", "vllm");
     crowding_is_observed(&scratch);
     for id in ["e0.l1.r0.7", "e1.l1.r0.7"] {
         scratch.ok(&format!("explain load {id}")).says("probes").says("batches");
