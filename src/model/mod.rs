@@ -3,6 +3,7 @@
 
 mod attention;
 mod build;
+mod cache_breaks;
 mod content;
 mod coverage;
 mod engine;
@@ -26,6 +27,9 @@ mod unsent;
 
 pub use attention::Attention;
 pub use build::{BuildRecord, GpuUse, HandicapRecord, Presence};
+pub use cache_breaks::{
+    BreakKind, BreakTotal, CacheBreak, CacheBreaks, ChangedWords, EngineMisses, FollowUp, PromptSection, SectionBreaks,
+};
 pub use content::{ContentId, Tokens, mix};
 pub use coverage::{Coverage, FOLDER_VARIABLE, Found, Links, Means, Missed};
 pub use engine::{
@@ -40,7 +44,7 @@ pub use manifest::{
 };
 pub use metric::Metric;
 pub use operator::{Operator, OperatorClass};
-pub use prefix::{Piece, PrefixIndex, PrefixMap, prefix_hashes, prompt_pieces, scale_to_server_count};
+pub use prefix::{CountedPrompts, Piece, PrefixIndex, PrefixMap, ServerScale, prefix_hashes, prompt_pieces};
 pub use recording::{FirstRows, Format, MeanLengths, Reading, Skipped, TimeUnit};
 pub use replicas::{REPLICA_CHECK_READINGS, ReplicaDetector};
 pub use rows::{

@@ -11,7 +11,7 @@ use super::logs::reader::{ObjectFile, RecordReader, RecordRows, one_record};
 use super::logs::values::{self, LogClock};
 use super::named::NamedColumns;
 use super::object_rows::{self, NamedPaths, ObjectRow, rows_of};
-use super::{ReadResult, ReadResults, Settings, bodies, logs, vllm_bench, weka};
+use super::{ReadResult, ReadResults, Settings, bodies, follow_ups, logs, vllm_bench, weka};
 use crate::error::Result;
 use crate::model::{Format, Reading};
 
@@ -97,7 +97,12 @@ fn read_columns(settings: &Settings, mut sample: Vec<Object>, open: Open) -> Res
     let entries = move |parsed: ParsedObject| match parsed {
         Ok((line, mut object)) => {
             named.unpack(&mut object);
-            rows_of(&object, &header, &used).iter().map(|row| layout.entry(line, row)).collect()
+            let rows = rows_of(&object, &header, &used);
+            let entries = rows.iter().map(|row| layout.entry(line, row));
+            match reading.format {
+                Format::Abreast => entries.map(|entry| follow_ups::as_recorded(entry, &object)).collect(),
+                _ => entries.collect(),
+            }
         }
         Err(entry) => vec![entry],
     };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::assumptions::Assumption;
 use crate::error::{Error, Result};
-use crate::model::{ContentId, Skipped, Tokens, UnsentPart};
+use crate::model::{ContentId, FollowUp, Skipped, Tokens, UnsentPart};
 use crate::time::Nanos;
 use crate::workload::{Prompt, Role, Segment, TextSource};
 
@@ -32,6 +32,9 @@ pub struct Detail {
     pub parent: Option<u64>,
     /// From the end of the request that this one waits for.
     pub pause: Option<Nanos>,
+    /// What a later turn's `follow_up` calls this one.
+    pub turn_key: Option<u64>,
+    pub follow_up: Option<Arc<FollowUp>>,
     pub timing: Option<Timing>,
     pub assumed: Vec<Assumption>,
     /// What a log says of the call besides. It is taken once the rows are in order, to fill in the other fields.
