@@ -1,4 +1,4 @@
-"""`benches/growth` and `benches/large-recording`: builds abreast, and runs their script."""
+"""The scripts in `benches/` but for `clients`: builds abreast, and runs one."""
 
 import os
 

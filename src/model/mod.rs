@@ -38,7 +38,7 @@ pub use engine::{
     Capacity, ContainerRuntime, EngineRecord, EntryRecord, KvPool, LaunchRecord, Published, RequestChange, Trial,
     fact_number,
 };
-pub use guide::{Cache, ErrorKind, Guide, KnownError, Reuse};
+pub use guide::{Cache, ErrorKind, Guide, KnownError, LargeGpu, Reuse, SchedulerKind, Simulation};
 pub use hardware::{DevicePeak, Gpu, Hardware, PeakSource, WallClock};
 pub use manifest::{
     About, CALIBRATION, Caveat, FORMAT, LevelRecord, LevelRole, Manifest, Merged, Mode, OPERATORS, RecordingRecord,
@@ -58,7 +58,7 @@ pub use rows::{
     RequestRow, ReuseRow, TokenEvent,
 };
 pub use run::{Run, Streams, sort_requests};
-pub use scheduling::{LargeGpu, Routing, SchedulerKind, ServerSettings, Simulation};
+pub use scheduling::{Routing, ServerSettings};
 pub use series::{MetricReading, MetricStore};
 pub use shard::Shard;
 pub use shared_list::{ListPool, SharedList};

@@ -138,10 +138,11 @@ impl SeenShapes {
         f64::from(size) > SEEN_MARGIN * f64::from(seen)
     }
 
-    pub fn covers(&self, shape: BatchShape) -> bool {
-        let is_larger =
-            shape.sizes().into_iter().zip(self.largest.sizes()).any(|(size, seen)| Self::is_beyond(size, seen));
-        !is_larger && !Self::is_beyond(self.fewest_requests, shape.requests)
+    /// How far a batch lies outside, as the logarithm of a factor. None if it counts as seen.
+    pub fn distance(&self, shape: BatchShape) -> Option<f64> {
+        let sizes = shape.sizes().into_iter().zip(self.largest.sizes()).chain([(self.fewest_requests, shape.requests)]);
+        let beyond = sizes.filter(|(size, seen)| Self::is_beyond(*size, *seen));
+        beyond.map(|(size, seen)| f64::from(size) / f64::from(seen.max(1))).reduce(f64::max).map(f64::ln)
     }
 }
 

@@ -1,45 +1,8 @@
-//! How an engine schedules its requests: what its engine file says, and the settings of one simulated server.
+//! The settings of one simulated server.
 
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{KvPool, Tokens};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum SchedulerKind {
-    /// As in vLLM: a token budget for each step, chunked prefill, a prefix cache of blocks, and preemption.
-    TokenBudget,
-    /// As in llama.cpp: a slot for each request, chosen by its prompt, with a host cache behind the slots.
-    Slots,
-}
-
-/// The scheduler that `predict` simulates for an engine, and what the engine uses for a setting that is not given.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Simulation {
-    pub scheduler: SchedulerKind,
-    pub slots: u32,
-    pub batch_tokens: Tokens,
-    /// The most tokens in one forward pass, if a step can have several.
-    pub micro_batch_tokens: Option<Tokens>,
-    /// The KV cache is given out in multiples of this: a block, or a slot's share.
-    pub block_tokens: Tokens,
-    #[serde(default)]
-    pub host_cache_mib: u32,
-    /// Other defaults on a GPU with much memory.
-    pub large_gpu: Option<LargeGpu>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct LargeGpu {
-    pub from_gib: u64,
-    /// Not for a GPU whose name contains this.
-    pub except: String,
-    pub slots: u32,
-    pub batch_tokens: Tokens,
-}
+use super::{KvPool, SchedulerKind, Tokens};
 
 /// Of each replica, but for the last two.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

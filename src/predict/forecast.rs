@@ -40,8 +40,9 @@ impl Trial<'_> {
     pub fn forecast(&self, destination: Option<Destination>) -> Result<Forecasted> {
         let central = self.result(1.0, destination)?;
         let totals = &central.totals;
-        let unseen_share = totals.unseen_seconds / totals.busy_seconds.max(f64::MIN_POSITIVE);
-        let margin = self.fit.margin(&totals.terms, unseen_share);
+        let busy_seconds = totals.busy_seconds.max(f64::MIN_POSITIVE);
+        let unseen_share = totals.unseen_seconds / busy_seconds;
+        let margin = self.fit.margin(&totals.terms, totals.unseen_distance / busy_seconds);
         let size = totals.output_tokens + central.result.totals.input_tokens / 16;
         let shifts: &[f64] = if size <= MAX_TOKENS_FOR_MORE_SPEEDS { &[1.0, -1.0, 0.5, -0.5] } else { &[1.0, -1.0] };
         let others: Vec<TrialResult> =

@@ -62,6 +62,8 @@ pub struct Totals {
     pub busy_seconds: f64,
     /// Of those, in steps that the source had nothing like.
     pub unseen_seconds: f64,
+    /// The same, each second times how far its step lies outside.
+    pub unseen_distance: f64,
     pub largest: BatchShape,
     /// Of a sample of the steps.
     pub terms: Terms,
@@ -124,6 +126,7 @@ impl Totals {
         self.kv_waits += other.kv_waits;
         self.busy_seconds += other.busy_seconds;
         self.unseen_seconds += other.unseen_seconds;
+        self.unseen_distance += other.unseen_distance;
         self.largest = self.largest.with(other.largest);
         self.terms.iter_mut().zip(other.terms).for_each(|(term, other)| *term += other);
     }
@@ -204,8 +207,9 @@ impl Observer for Recorder<'_> {
         let shape = BatchShape::of(step);
         totals.largest = totals.largest.with(shape);
         totals.busy_seconds += length.as_secs();
-        if !step.batch.is_empty() && !self.server.seen.covers(shape) {
+        if let Some(distance) = self.server.seen.distance(shape).filter(|_| !step.batch.is_empty()) {
             totals.unseen_seconds += length.as_secs();
+            totals.unseen_distance += distance * length.as_secs();
         }
         totals.kv_waits += u64::from(step.waited_for_kv);
         if totals.steps < 1000 || totals.steps.is_multiple_of(SUMMED_STEPS) {

@@ -49,6 +49,9 @@ const PROBE_SHARES: [f64; 3] = [0.03, 0.01, 0.08];
 /// Where no step helps, all costs are tried at these multiples.
 const SCALES: [f64; 6] = [0.94, 0.97, 0.99, 1.01, 1.03, 1.06];
 
+/// A TPOT is a mean over many steps, so it says nothing of batch sizes that have less of the tokens.
+const MIN_SEEN_SHARE: f64 = 0.05;
+
 const STEPS_FOR_A_REQUEST: f64 = 16.0;
 
 /// Beyond this share of the mean, an error counts by its size and not by its square.
@@ -220,6 +223,6 @@ pub fn fit(source: &SourceEngine, guess: &Costs) -> Fitted {
         costs: costs_of(&values),
         resampled: resamples(&near.damping(DAMPING), &near.sections).map(shifted).collect(),
         section_errors: section_means.collect(),
-        seen: attempt.shapes.seen(),
+        seen: attempt.shapes.seen(MIN_SEEN_SHARE),
     }
 }

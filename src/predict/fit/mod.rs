@@ -35,8 +35,8 @@ const MIN_ENDS: usize = 4;
 /// How far an interval reaches, in standard deviations.
 const DEVIATIONS: f64 = 2.0;
 
-/// The error in speed that is allowed for, as a logarithm, where all batches are unlike the source's.
-const UNSEEN_ERROR: f64 = 0.3;
+/// An interval never reaches further than this logarithm, which is a factor of 20.
+const MAX_MARGIN: f64 = 3.0;
 
 pub struct Fit {
     pub costs: Costs,
@@ -51,6 +51,11 @@ impl FitEvidence {
     /// step leaves out. A standard deviation of logarithms.
     fn least_error(self) -> f64 {
         if self == FitEvidence::RequestTimes { 0.025 } else { 0.015 }
+    }
+
+    /// For batches that lie a factor F outside the source's, the speed may be off by F to this power.
+    fn extrapolation_error(self) -> f64 {
+        if self == FitEvidence::RequestTimes { 0.6 } else { 0.25 }
     }
 }
 
@@ -111,12 +116,13 @@ impl Fit {
         Ok(Fit { costs, record, resampled, speed_variance })
     }
 
-    /// How much faster or slower the engine may be at work with these terms, as a logarithm.
-    pub fn margin(&self, work: &Terms, unseen_share: f64) -> f64 {
+    /// How much faster or slower the engine may be at work with these terms, as a logarithm. `distance` is how far
+    /// its mean second lies outside the source.
+    pub fn margin(&self, work: &Terms, distance: f64) -> f64 {
         let fitted = dot(work, &self.costs.coefficients);
         let resampled = self.resampled.iter().map(|costs| (dot(work, &costs.coefficients) / fitted).max(0.1).ln());
         let deviation = (mean_square(resampled) + self.speed_variance).sqrt();
-        (DEVIATIONS * deviation + UNSEEN_ERROR * unseen_share).min(2.0)
+        (DEVIATIONS * deviation + self.record.evidence.extrapolation_error() * distance).min(MAX_MARGIN)
     }
 
     /// How far a figure of one pass may be off although the engine's speed is right, as a logarithm.

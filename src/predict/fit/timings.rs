@@ -47,7 +47,7 @@ impl Timings {
         Fitted {
             resampled: resamples(&self.smoothness(&costs), &sections).map(Costs::new).collect(),
             section_errors: self.sections().map(log_ratio).collect(),
-            seen: self.shapes.seen(),
+            seen: self.shapes.seen(0.0),
             costs,
         }
     }

@@ -1,8 +1,7 @@
 //! The tables and charts of a predicted run.
 
 use super::input::ReportInput;
-use super::tables::estimate;
-use crate::findings::{Estimate, Findings};
+use crate::findings::Findings;
 use crate::model::{Figure, FitRecord, FleetSize, Forecast, Predicted, Prediction, Variation};
 use crate::report::chart::{Axis, Bar, Bars, Chart, Colour, Group, Key, Line, Lines, PlottedValue, Point, Swatch};
 use crate::report::document::{Block, NONE, Table};
@@ -18,11 +17,15 @@ fn prediction(findings: &Findings) -> Option<&Prediction> {
     findings.run.manifest.prediction.as_ref()
 }
 
-/// "120 ±9%", by the further end of the interval.
+/// "120 ±9%", by the further end of the interval. One that is wider than the figure is given by its ends.
 fn with_margin(predicted: &Predicted) -> String {
     let (low, high) = predicted.interval;
-    let further = (high - predicted.value).max(predicted.value - low);
-    estimate(&Estimate { value: predicted.value, interval: Some((low, predicted.value + further)), n: 1 })
+    let further = (high - predicted.value).max(predicted.value - low) / predicted.value;
+    match further {
+        ..1.0 => format!("{} ±{:.0}%", figure(predicted.value), (100.0 * further).ceil()),
+        _ if further.is_finite() => format!("{} to {}", figure(low), figure(high)),
+        _ => figure(predicted.value),
+    }
 }
 
 fn forecast_table(first_columns: [&str; 2], rows: impl Iterator<Item = ([String; 2], Forecast)>) -> Table {
