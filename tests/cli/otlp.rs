@@ -78,8 +78,8 @@ pub fn assert_official_types_parse(scratch: &Scratch, run: &str) -> Vec<Value> {
     assert_eq!(by_id.len(), requests.len() + calls.len());
     for call in &calls {
         let parent = by_id[&key(call, "parent")];
-        assert!(int(&parent["start"]) <= int(&call["end"]), "{call} {parent}");
-        assert!(parent["service"] == "abreast" || int(&call["end"]) <= int(&parent["end"]), "{call} {parent}");
+        let times = [&parent["start"], &call["start"], &call["end"], &parent["end"]].map(int);
+        assert!(parent["service"] == "abreast" || times.is_sorted(), "{call} {parent}");
     }
     calls
 }

@@ -2,22 +2,20 @@
 
 use std::collections::HashMap;
 
-use serde_json::Value;
-
 use super::assumptions::Assumption;
 use super::cells::{CellValue, CommaMeaning};
 use super::dates::{TimestampParser, ambiguous_day_and_month};
 use super::deltas::TurnJoiner;
 use super::fields::RowField::{self, *};
 use super::fields::{FIELD_COUNT, INPUT_NAMES, KNOWN_FORMATS, KnownFormat, OUTPUT_NAMES, named_columns, normalized};
+use super::prompt_cells::PromptCells;
 use super::settings::Turns;
 use super::token_times::TokenTimeColumn;
 use super::units::{detect_block_tokens, detect_day_first};
-use super::{Detail, KnownPrompt, ReadResult, Row, Settings, bodies, logged_text};
+use super::{Detail, KnownPrompt, ReadResult, Row, Settings, logged_text};
 use crate::error::{Error, Result};
 use crate::model::{Format, Reading, TimeUnit, Tokens};
 use crate::time::Nanos;
-use crate::workload::{Role, Segment, total_tokens};
 
 /// A row's cells by their position in the header.
 pub trait RowCells {
@@ -201,8 +199,9 @@ impl ColumnLayout {
             times.extend(arrival.zip(time));
         }
         let is_never_a_date = !self.has(Time) && column.unit.is_some() && TimeUnit::of_unix_times(&numbers).is_none();
-        column.is_duration = self.reading.format != Format::Timed
-            && (is_never_a_date || TokenTimeColumn::is_duration(&normalized(self.name(field)), &times));
+        let name = normalized(self.name(field));
+        let is_as_defined = self.reading.format == Format::Timed && matches!(&*name, "firsttokens" | "lasttokens");
+        column.is_duration = !is_as_defined && (is_never_a_date || TokenTimeColumn::is_duration(&name, &times));
         Ok(self.has(field).then_some(column))
     }
 
@@ -281,7 +280,9 @@ impl ColumnLayout {
         let mut output = self.tokens(cells, Output)?;
         let mut detail = self.detail(cells)?;
         if let Some(detail) = &mut detail {
-            self.add_prompt(cells, detail, &mut input, &mut output)?;
+            let [messages, tools, text, hashes] = [Messages, Tools, Text, Hashes].map(|field| self.cell(cells, field));
+            let prompt = PromptCells { messages, tools, text, hashes, reading: self.reading };
+            prompt.read([self.name(Text), self.name(Hashes)], detail, &mut input, &mut output)?;
         }
         let input = input.ok_or_else(|| self.missing(Input))?;
         let output = output.ok_or_else(|| self.missing(Output))?;
@@ -329,73 +330,6 @@ impl ColumnLayout {
             (None, CellValue::Text(text)) => self.dates.read(text),
             (None, CellValue::Json(_) | CellValue::Undecodable(_)) => None,
         }
-    }
-
-    /// Sets the prompt, and the lengths that follow from its text.
-    fn add_prompt(
-        &self,
-        cells: &impl RowCells,
-        detail: &mut Detail,
-        input: &mut Option<Tokens>,
-        output: &mut Option<Tokens>,
-    ) -> std::result::Result<(), String> {
-        let Some(mut prompt) = self.text(cells)? else {
-            return self.add_hashes(cells, detail, *input);
-        };
-        // `record` stores each request as it was sent, with the engine's own counts.
-        let is_own_format = self.reading.format == Format::Abreast;
-        if output.is_none() {
-            let answer = prompt.take_answer();
-            let default = Assumption::DefaultOutput(bodies::DEFAULT_OUTPUT);
-            detail.assumed.push(answer.map_or(default, |_| Assumption::OutputFromText));
-            *output = answer.or(Some(bodies::DEFAULT_OUTPUT));
-        }
-        detail.unsent = prompt.unsent;
-        *input = Some(match *input {
-            Some(tokens) if is_own_format => {
-                logged_text::set_total_tokens(&mut prompt.segments, tokens);
-                let tokens = total_tokens(&prompt.segments);
-                detail.prompt = KnownPrompt::Segments(prompt.segments.into());
-                tokens
-            }
-            logged => logged_text::set_prompt(detail, prompt.segments, logged),
-        });
-        Ok(())
-    }
-
-    fn text(&self, cells: &impl RowCells) -> std::result::Result<Option<bodies::RequestPrompt>, String> {
-        let tools = self.cell(cells, Tools).and_then(CellValue::json);
-        let text = match (self.cell(cells, Messages).and_then(CellValue::json), self.cell(cells, Text)) {
-            (Some(messages), _) => return bodies::chat_prompt(&messages, tools.as_deref()).map(Some),
-            (_, Some(CellValue::Json(messages @ Value::Array(_)))) if messages[0].is_object() => {
-                return bodies::chat_prompt(messages, tools.as_deref()).map(Some);
-            }
-            (_, Some(CellValue::Json(ids @ Value::Array(_)))) => {
-                return bodies::request_prompt(&[("prompt".to_owned(), ids.clone())].into_iter().collect()).map(Some);
-            }
-            (_, Some(CellValue::Json(_))) => return Err(format!("`{}` is not text", self.name(Text))),
-            (_, Some(CellValue::Text(text))) => text.to_owned(),
-            (_, Some(CellValue::Undecodable(bytes))) => String::from_utf8_lossy(bytes).into_owned(),
-            (None, None) => return Ok(None),
-        };
-        Ok(Some(bodies::RequestPrompt { segments: vec![Segment::text(text, Role::User)], unsent: Vec::new() }))
-    }
-
-    fn add_hashes(
-        &self,
-        cells: &impl RowCells,
-        detail: &mut Detail,
-        input: Option<Tokens>,
-    ) -> std::result::Result<(), String> {
-        let Some(hashes) = self.cell(cells, Hashes) else { return Ok(()) };
-        let ids = hashes.ids().ok_or_else(|| format!("`{}` is not a list of ids", self.name(Hashes)))?;
-        let block_tokens = self.reading.block_tokens.unwrap_or(1);
-        let blocks = input.unwrap_or(0).div_ceil(block_tokens.max(1));
-        if blocks > 0 && ids.len() > blocks as usize {
-            detail.assumed.push(Assumption::SurplusHashes { hashes: ids.len(), blocks });
-        }
-        detail.prompt = KnownPrompt::Hashes { scope: 0, ids: ids.into(), block_tokens };
-        Ok(())
     }
 
     fn detail(&self, cells: &impl RowCells) -> std::result::Result<Option<Box<Detail>>, String> {

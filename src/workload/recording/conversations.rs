@@ -39,7 +39,8 @@ impl ConversationReader {
     pub fn detect(settings: &Settings, sample: &[Object]) -> Option<(Reading, ConversationReader)> {
         let has = |name: &str| sample.iter().any(|object| field(object, name).is_some());
         let has_messages = |path: &str| sample.iter().any(|object| holds_messages(object, path));
-        let has_questions = sample.iter().any(|object| field(object, "turns").is_some_and(Value::is_array));
+        let has_turns = |object: &Object| field(object, "turns").is_some_and(Value::is_array);
+        let has_questions = sample.iter().any(|object| has_turns(object) && !bodies::is_request(object));
         let named = settings.columns.text.as_deref();
         let found = [
             (Format::Wildchat, named.into_iter().collect(), named.is_some_and(has_messages)),
@@ -51,7 +52,7 @@ impl ConversationReader {
         let is_allowed = |format: Format| settings.format.is_none_or(|given| given == format);
         let (format, paths, _) = found.into_iter().find(|(format, _, is_found)| *is_found && is_allowed(*format))?;
         let mut clock = LogClock::new(settings);
-        let is_timed = |object: &&Object| matches!(clock.optional(object, &TIME_KEYS), Ok(Some(_)));
+        let is_timed = |object: &&Object| !matches!(clock.optional(object, &TIME_KEYS), Ok(None));
         let has_times = format != Format::Sharegpt
             && settings.columns.time.is_none()
             && sample.iter().filter(is_timed).count() * 2 > sample.len();

@@ -20,6 +20,7 @@ mod objects;
 mod order;
 mod parquet;
 mod paths;
+mod prompt_cells;
 mod recent;
 mod request_prompt;
 mod row;

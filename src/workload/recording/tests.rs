@@ -7,7 +7,7 @@ use proptest::sample::Index;
 
 use super::*;
 
-const SAMPLES: [&str; 9] = [
+const SAMPLES: [&str; 18] = [
     "TIMESTAMP,ContextTokens,GeneratedTokens\r\n2023-11-16 18:15:46.6805900,374,44\r\n11/16/2023 6:15:50 PM,396,109",
     "Timestamp;Session ID;Request tokens;Response tokens\n5,5;a;1.472;18\n45;a;1087;0\n46;;10;3\n",
     "num_prefill_tokens\tnum_decode_tokens\n3772\t54\n",
@@ -22,6 +22,18 @@ const SAMPLES: [&str; 9] = [
 {"from":"human","value":"And?"},{"from":"gpt","value":"So."}]}]"#,
     r#"{"timestamp":1700000000,"body":{"messages":[{"role":"user","content":[{"text":"Hi"}]}],"max_tokens":9},"usage":{"prompt_tokens":9}}"#,
     r#"{"time_ms":1.5,"id":0,"session":0,"parent":null,"delay_ms":null,"input_tokens":20,"output_tokens":2,"block_tokens":16,"hash_ids":[5,6]}"#,
+    "arrival_s,input_tokens,output_tokens,first_token_s,last_token_s\n1,9,3,1.5,2\n2,9,3,,\n",
+    r#"{"type":"user","sessionId":"s","uuid":"a","parentUuid":null,"timestamp":"2026-03-02T08:00:00Z"}
+{"type":"assistant","sessionId":"s","uuid":"b","parentUuid":"a","timestamp":"2026-03-02T08:00:01Z","message":{"id":"m","usage":{"input_tokens":1,"cache_creation_input_tokens":90,"output_tokens":4}}}
+{"type":"assistant","sessionId":"s","uuid":"c","parentUuid":"b","timestamp":"2026-03-02T08:00:05Z","message":{"id":"n","usage":{"input_tokens":30,"cache_read_input_tokens":80,"output_tokens":4}}}"#,
+    r#"{"timestamp":1772438400,"type":"session_meta","payload":{"id":"t","forked_from_id":"p"}}
+{"timestamp":1772438402,"type":"event_msg","payload":{"type":"token_count","info":{"last_token_usage":{"input_tokens":9,"cached_input_tokens":8,"output_tokens":2}}}}"#,
+    r#"{"resourceSpans":[{"scopeSpans":[{"spans":[{"traceId":"a","spanId":"b","startTimeUnixNano":"1772438400000000000","attributes":[{"key":"gen_ai.usage.input_tokens","value":{"intValue":"9"}},{"key":"gen_ai.response.time_to_first_chunk","value":{"doubleValue":0.5}}]}]}]}]}"#,
+    r#"{"observations":[{"id":"a","traceId":"t","type":"GENERATION","startTime":"2026-03-02T08:00:00Z","usageDetails":{"input":5,"input_cache_read":9,"output":2},"input":[{"role":"user","parts":[{"type":"text","content":"Hi"}]}]}]}"#,
+    "request_id,session_id,startTime,prompt_tokens,completion_tokens,messages\nr,s,2026-03-02 08:00:01.25,100,30,{}\n",
+    r#"{"input_lens":[9,8],"output_lens":[2,1],"start_times":[5.5,5],"ttfts":[0.1,0.2],"itls":[[0.1],[]]}"#,
+    r#"{"timestamp":20,"requests":[{"prompt":"Hi","prompt_length":90,"session_id":1},{"prompt":"So","session_id":1}]}"#,
+    r#"{"tstamp":1772438400.5,"turns":["Why?",{"content":"And?"}]}"#,
 ];
 
 #[rustfmt::skip]
@@ -48,7 +60,10 @@ fn gzipped(bytes: &[u8]) -> Vec<u8> {
 
 #[test]
 fn every_row_of_the_samples_is_read() {
-    assert_eq!(SAMPLES.map(|sample| rows_of(sample.as_bytes()).unwrap().len()), [2, 3, 1, 2, 2, 3, 2, 1, 1]);
+    assert_eq!(
+        SAMPLES.map(|sample| rows_of(sample.as_bytes()).unwrap().len()),
+        [2, 3, 1, 2, 2, 3, 2, 1, 1, 2, 2, 1, 1, 1, 1, 2, 2, 2]
+    );
 }
 
 proptest! {

@@ -144,11 +144,12 @@ fn a_folder_of_sessions_counts_resumed_lines_once_and_names_a_log_of_another_kin
     // Another session finds the system prompt in the cache.
     scratch.write("projects/s3.jsonl", Claude::new("s3", None).user(60.0).block(61.0, "d", [5, 95, 800, 10]).text());
     scratch.write("projects/settings.json", "{\"theme\": \"dark\"}");
+    scratch.write("projects/cut.jsonl", "{\"type\": \"us");
     scratch.write("projects/empty.jsonl", "");
     scratch.write("projects/z.jsonl", jsonl(rollout("t", json!({}), 0.0)));
     assert_eq!(totals(&scratch, "projects"), json!([4, 60.0, 4400, 80, 1000 + 1200 + 800]));
-    assert_eq!(skipped_lines(&inspected(&scratch, "projects")), [1]);
-    scratch.ok("inspect projects").says("z.jsonl").says("Codex");
+    assert_eq!(skipped_lines(&inspected(&scratch, "projects")), [1, 1]);
+    scratch.ok("inspect projects").says("z.jsonl").says("Codex").says("cut.jsonl");
 }
 
 fn event(time: f64, kind: &str, payload: Value) -> Value {

@@ -127,6 +127,9 @@ fn wildchat_and_mt_bench_give_a_request_for_each_turn() {
     assert_eq!(read_as(&scratch, "w.jsonl"), json!(["wildchat", 2]));
     assert_names(&assumption(&scratch, "w.jsonl", "time of its answer"), &["2 requests"]);
 
+    scratch.write("dates.jsonl", jsonl([json!({"timestamp": "01/02/2026 09:00", "conversation": short})]));
+    scratch.run("inspect dates.jsonl").exits(2).says("recording.day_first");
+
     scratch.write("other.jsonl", jsonl([0.0, 60.0].map(|time| json!({"when": at(time), "log": {"chat": short}}))));
     let named = "other.jsonl --set recording.columns.text=log.chat --set recording.columns.time=when";
     assert_eq!(totals(&scratch, named), json!([2, 60.0, 10, 18, 5]));

@@ -164,6 +164,7 @@ fn litellm_is_read_without_its_prompts_and_its_cache_hits_are_not_sent() {
         assert_eq!(read_as(&scratch, source), json!(["litellm", 1]));
         assert_eq!(latency(&scratch, source), json!([null, null, 1000.0]));
     }
+    rows[0]["call_type"] = "ACOMPLETION".into();
     rows[1]["cache_hit"] = "True".into();
     rows[2]["metadata"] = json!({"usage_object": {"prompt_tokens_details": {"cached_tokens": 64}}}).to_string().into();
     scratch.write("spend.jsonl", jsonl(rows));

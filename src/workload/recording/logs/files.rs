@@ -17,7 +17,7 @@ use crate::workload::recording::settings::Settings;
 static FORMATS: [LogFormat; 5] = [claude_code::FORMAT, codex::FORMAT, litellm::FORMAT, langfuse::FORMAT, otel::FORMAT];
 
 /// How many objects at the start of a file in a folder are looked at for its format.
-const DETECTION_OBJECTS: usize = 100;
+const DETECTION_OBJECTS: usize = 1000;
 const MAX_FOLDER_DEPTH: usize = 16;
 
 /// The format that the settings give, or else the one that the objects show.
@@ -90,17 +90,31 @@ fn first_log_object(path: &Path) -> Option<Object> {
     objects.map(|(_, object)| object).find(|object| format_of(object).is_some())
 }
 
-/// A file that is no log at all, such as an agent's settings, gives nothing. A log of another format is named.
+/// A file that is no log at all, such as an agent's settings, gives nothing. A log of another format is named,
+/// and so is a file that is too damaged to tell.
 fn file_in_folder(folder: &Path, path: &Path, log: &LogFormat) -> ObjectFile {
+    let left_out = |cause: String| {
+        let reason = format!("the whole file is left out: {cause}");
+        Err(ReadResult::Invalid(InvalidRow { line: 1, reason }))
+    };
     let objects: Objects = match first_log_object(path).as_ref().and_then(format_of) {
         Some(found) if found.format == log.format => json::objects_of_file(path),
-        Some(found) => {
-            let reason = format!("the whole file is left out: it is of {}, not {}", found.format, log.format);
-            Box::new(std::iter::once(Err(ReadResult::Invalid(InvalidRow { line: 1, reason }))))
-        }
-        None => Box::new(std::iter::empty()),
+        Some(found) => Box::new([left_out(format!("it is of {}, not {}", found.format, log.format))].into_iter()),
+        None => Box::new(damage(path).map(left_out).into_iter()),
     };
     ObjectFile { name: Some(path.strip_prefix(folder).unwrap_or(path).display().to_string()), objects }
+}
+
+/// Why not even the first object of a file can be read. An empty file is not damaged.
+fn damage(path: &Path) -> Option<String> {
+    if path.metadata().is_ok_and(|file| file.len() == 0) {
+        return None;
+    }
+    match json::objects_of_file(path).next()?.err()? {
+        ReadResult::Invalid(invalid) => Some(invalid.reason),
+        ReadResult::Fatal(error) => Some(error.to_string()),
+        ReadResult::Row(_) => None,
+    }
 }
 
 /// Newer versions have a folder for them. Older ones put `agent-….jsonl` beside the session's file.

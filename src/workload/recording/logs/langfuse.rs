@@ -1,6 +1,6 @@
 //! Langfuse's observations: a downloaded trace, a page of its API, or an export of its table.
 
-use super::call::LoggedCall;
+use super::call::{LoggedCall, not_generated};
 use super::messages::{estimated_tokens, request_body};
 use super::reader::LogFormat;
 use super::values::{self, LogClock};
@@ -11,16 +11,14 @@ use crate::workload::recording::row::{CallContext, ReadResult, Row};
 
 const LISTS: [&str; 2] = ["observations", "data"];
 
+/// The observations that are no calls to a model, though they may have the summed usage of those in them.
+const OTHER_TYPES: [&str; 8] = ["SPAN", "EVENT", "AGENT", "TOOL", "CHAIN", "RETRIEVER", "EVALUATOR", "GUARDRAIL"];
+
 pub const FORMAT: LogFormat = LogFormat {
     format: Format::Langfuse,
     recognizes: holds_observations,
     records: observations,
-    reader: || {
-        Box::new(|line, record: &Object, clock: &mut LogClock| {
-            let is_call = values::text(record, &["type"]).is_some_and(|kind| kind.eq_ignore_ascii_case("generation"));
-            Vec::from_iter(is_call.then(|| ReadResult::of(line, row(line, record, clock))))
-        })
-    },
+    reader: || Box::new(read),
     is_transcript: false,
 };
 
@@ -41,6 +39,18 @@ fn observations(mut object: Object) -> Vec<Object> {
         record.extend(session.map(|session| ("sessionId".to_owned(), session.clone())));
     }
     records
+}
+
+fn read(line: u64, record: &Object, clock: &mut LogClock) -> Vec<ReadResult> {
+    let row = match values::text(record, &["type"]).unwrap_or_default().to_uppercase().as_str() {
+        "GENERATION" => row(line, record, clock),
+        "EMBEDDING" => clock.required(record, &["startTime"]).map(|start| not_generated(line, start)),
+        other if OTHER_TYPES.contains(&other) || values::inner(record, &["usageDetails"]).is_empty() => {
+            return Vec::new();
+        }
+        _ => Err("it has token counts, and its `type` is not known".into()),
+    };
+    vec![ReadResult::of(line, row)]
 }
 
 fn row(line: u64, record: &Object, clock: &mut LogClock) -> Result<Row, String> {

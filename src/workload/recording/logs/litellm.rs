@@ -10,8 +10,9 @@ use crate::model::Format;
 use crate::workload::recording::json::Object;
 use crate::workload::recording::row::{CallContext, ReadResult, Row};
 
-/// The calls that generate text have one of these in their `call_type`.
-const GENERATING_CALLS: [&str; 5] = ["completion", "responses", "messages", "generate_content", "pass"];
+/// The calls that generate no text have one of these in their `call_type`.
+const OTHER_CALLS: [&str; 11] =
+    ["embed", "image", "video", "rerank", "moderation", "transcription", "speech", "batch", "file", "search", "mcp"];
 
 pub const FORMAT: LogFormat = LogFormat {
     format: Format::Litellm,
@@ -30,9 +31,8 @@ fn is_call(object: &Object) -> bool {
 
 fn row(line: u64, record: &Object, clock: &mut LogClock) -> Result<Row, String> {
     let start = clock.required(record, &["startTime"])?;
-    let call_type = values::text(record, &["call_type"]);
-    let generates = call_type.is_none_or(|name| GENERATING_CALLS.iter().any(|word| name.contains(word)));
-    if !generates || values::is_true(record, "cache_hit") {
+    let call_type = values::text(record, &["call_type"]).unwrap_or_default().to_lowercase();
+    if OTHER_CALLS.iter().any(|word| call_type.contains(word)) || values::is_true(record, "cache_hit") {
         return Ok(not_generated(line, start));
     }
     let end = clock.optional(record, &["endTime"])?;
