@@ -11,6 +11,7 @@ mod dates;
 mod delimited;
 mod deltas;
 mod fields;
+mod follow_ups;
 mod json;
 mod logged_text;
 mod logs;
@@ -33,14 +34,15 @@ mod weka;
 
 use std::sync::Arc;
 
+pub use request_prompt::{MAX_MESSAGES, chat_prompt};
 pub use row::{Detail, InvalidRow, KnownPrompt, ReadResult, ReadResults, Row};
-pub use settings::Settings;
+pub use settings::{Breaks, Settings};
 pub use tally::{MeanLatency, RecordedLatency, Tally};
 
 use self::row::refuse_if_mostly_invalid;
 use self::tally::SharedTally;
 use crate::error::{Error, Result};
-use crate::model::Reading;
+use crate::model::{Format, Reading};
 
 /// Rows up to this many bytes are held in memory and sorted whole; a larger file is streamed.
 const MAX_LOADED_BYTES: usize = 48 << 20;
@@ -52,6 +54,8 @@ pub struct Recording {
     pub reading: Reading,
     settings: Settings,
     loaded: Option<Arc<LoadedRows>>,
+    /// For a streamed file: the text of its first rows shows conversations, so all rows are searched for them.
+    has_conversations: bool,
     tally: SharedTally,
 }
 
@@ -82,9 +86,12 @@ impl LoadedRows {
         Ok(false)
     }
 
-    fn sorted(mut self) -> Option<Arc<LoadedRows>> {
+    /// Sorts the rows and links their turns. Returns whether their text shows conversations.
+    fn arrange(&mut self, reading: &Reading) -> bool {
         self.rows.sort_by_key(|row| row.time);
-        Some(Arc::new(self))
+        // Where the turns are cut from one transcript, none can change what an earlier one sent.
+        let is_transcript = matches!(reading.format, Format::Sharegpt | Format::Wildchat | Format::Mtbench);
+        reading.has_messages && !is_transcript && follow_ups::find_in_rows(&mut self.rows)
     }
 }
 
@@ -95,24 +102,27 @@ impl Recording {
         let is_whole = loaded.fill(&mut entries, MAX_LOADED_BYTES)?;
         refuse_if_mostly_invalid(&settings.path, loaded.rows.len(), &loaded.invalid_rows)?;
         if !is_whole && order::is_nearly_sorted(&loaded.rows) {
-            return Ok(Recording { reading, settings: settings.clone(), loaded: None, tally: SharedTally::default() });
+            let has_conversations = loaded.arrange(&reading);
+            let tally = SharedTally::default();
+            return Ok(Recording { reading, settings: settings.clone(), loaded: None, has_conversations, tally });
         }
         if !is_whole && !loaded.fill(&mut entries, MAX_UNSORTED_BYTES)? {
             let cause = "it is not in order of time, and past the limit of 2 GiB of rows that are sorted in memory";
             return Err(Error::file("read", &settings.path, cause).help("sort it by time, or take a part of it"));
         }
-        Ok(Recording { reading, settings: settings.clone(), loaded: loaded.sorted(), tally: SharedTally::default() })
+        Ok(Recording::in_memory(settings, reading, loaded))
     }
 
     /// For rows that were read some other way, such as an earlier run's.
     pub fn from_rows(settings: &Settings, reading: Reading, rows: Vec<Row>) -> Result<Recording> {
         refuse_if_mostly_invalid(&settings.path, rows.len(), &[])?;
-        Ok(Recording {
-            reading,
-            settings: settings.clone(),
-            loaded: LoadedRows { rows, ..LoadedRows::default() }.sorted(),
-            tally: SharedTally::default(),
-        })
+        Ok(Recording::in_memory(settings, reading, LoadedRows { rows, ..LoadedRows::default() }))
+    }
+
+    fn in_memory(settings: &Settings, reading: Reading, mut loaded: LoadedRows) -> Recording {
+        let has_conversations = loaded.arrange(&reading);
+        let loaded = Some(Arc::new(loaded));
+        Recording { reading, settings: settings.clone(), loaded, has_conversations, tally: SharedTally::default() }
     }
 
     pub fn is_streamed(&self) -> bool {
@@ -132,6 +142,9 @@ impl Recording {
     fn sorted_entries(&self) -> ReadResults {
         let Some(loaded) = self.loaded.clone() else {
             return match read(&self.settings) {
+                Ok((_, entries)) if self.has_conversations => {
+                    follow_ups::find_in_stream(Box::new(order::WindowSorter::new(entries)))
+                }
                 Ok((_, entries)) => Box::new(order::WindowSorter::new(entries)),
                 Err(error) => Box::new(std::iter::once(ReadResult::Fatal(error))),
             };
