@@ -24,6 +24,7 @@ pub enum Assumption {
     ArrivalFromConversation,
     PromptExtendsPrevious,
     PrefixFromCachedTokens,
+    PromptChanged { read: Tokens, stored: Tokens },
     SessionFromTrace,
     SessionFromText,
     InnermostSpan,
@@ -93,6 +94,12 @@ impl Assumption {
             }
             Assumption::PromptExtendsPrevious => "the prompt starts with the whole of its agent's previous prompt",
             Assumption::PrefixFromCachedTokens => "the prompt shares as many tokens with an earlier one as were cached",
+            Assumption::PromptChanged { read, stored } => &format!(
+                "the agent changed its prompt where less came from the cache than had just been stored, as on line \
+                 {line}, with {} of {} tokens; `abreast record` names what changes",
+                count(read),
+                count(stored)
+            ),
             Assumption::SessionFromTrace => "no session is named, so each trace is one",
             Assumption::SessionFromText => "no session id comes twice at the start, so the text decides the sessions",
             Assumption::InnermostSpan => "the span around a call's is the same call, and is not counted again",

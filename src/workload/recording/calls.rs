@@ -110,6 +110,7 @@ impl CallLinker {
             let assumed;
             (prompt.words, assumed) = self.words(&prompt, previous.as_ref());
             detail.assumed.extend(assumed);
+            detail.assumed.extend(previous.as_ref().and_then(|previous| prompt.change(previous)));
             detail.prompt = KnownPrompt::Segments(prompt.words.clone().into());
             remember(&mut self.prompts, prompt.clone());
         }
@@ -169,11 +170,17 @@ impl CallLinker {
 
 impl EarlierPrompt {
     /// A transcript is only appended to. So a smaller count of cached tokens is the provider's miss, unless the
-    /// provider said that it had stored more a moment before.
+    /// prompt has changed.
     fn extends(&self, previous: &EarlierPrompt) -> bool {
+        self.context.history == History::Appended && self.input >= previous.input && self.change(previous).is_none()
+    }
+
+    /// Shows where the provider read less from its cache than it had stored a moment before.
+    fn change(&self, previous: &EarlierPrompt) -> Option<Assumption> {
+        let (read, stored) = (self.context.cached, previous.context.cached_after);
         let could_have_expired = self.call.start - previous.call.start >= CACHE_LIFETIME;
-        let has_changed = self.context.cached < previous.context.cached_after && !could_have_expired;
-        self.context.history == History::Appended && self.input >= previous.input && !has_changed
+        let is_comparable = self.context.model == previous.context.model && !could_have_expired;
+        (is_comparable && read < stored).then_some(Assumption::PromptChanged { read, stored })
     }
 }
 

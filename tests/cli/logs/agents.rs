@@ -91,6 +91,9 @@ fn a_prompt_extends_the_one_before_unless_the_log_shows_that_it_changed() {
     ] {
         scratch.write("s.jsonl", before.clone().user(time).block(time + 1.0, "b", usage).text());
         assert_eq!(totals(&scratch, "s.jsonl")[4], shared, "{usage:?}");
+        let assumed = inspected(&scratch, "s.jsonl")["assumed"].to_string();
+        assert_eq!(assumed.contains("line 5, with 400 of 1,000 tokens"), time < 300.0, "{assumed}");
+        assert_eq!(assumed.contains("changed its prompt"), time < 300.0, "{assumed}");
     }
 }
 

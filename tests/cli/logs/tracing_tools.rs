@@ -213,4 +213,5 @@ fn ids_that_are_new_for_each_request_do_not_split_a_conversation() {
     scratch.write("log.jsonl", jsonl(rows));
     assert_eq!(totals(&scratch, "log.jsonl")[4], 20);
     assert_names(&assumption(&scratch, "log.jsonl", "the text decides"), &["2 requests"]);
+    assert_eq!(read_as(&scratch, "log.jsonl"), json!(["litellm", 1]));
 }
