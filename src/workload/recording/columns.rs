@@ -280,8 +280,9 @@ impl ColumnLayout {
         let mut output = self.tokens(cells, Output)?;
         let mut detail = self.detail(cells)?;
         if let Some(detail) = &mut detail {
-            let [messages, tools, text, hashes] = [Messages, Tools, Text, Hashes].map(|field| self.cell(cells, field));
-            let prompt = PromptCells { messages, tools, text, hashes, reading: self.reading };
+            let [messages, tools, system, text, hashes] =
+                [Messages, Tools, System, Text, Hashes].map(|field| self.cell(cells, field));
+            let prompt = PromptCells { messages, tools, system, text, hashes, reading: self.reading };
             prompt.read([self.name(Text), self.name(Hashes)], detail, &mut input, &mut output)?;
         }
         let input = input.ok_or_else(|| self.missing(Input))?;

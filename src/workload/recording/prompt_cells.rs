@@ -13,6 +13,7 @@ use crate::workload::{Role, Segment, total_tokens};
 pub struct PromptCells<'a> {
     pub messages: Option<CellValue<'a>>,
     pub tools: Option<CellValue<'a>>,
+    pub system: Option<CellValue<'a>>,
     pub text: Option<CellValue<'a>>,
     pub hashes: Option<CellValue<'a>>,
     pub reading: Reading,
@@ -56,7 +57,14 @@ impl PromptCells<'_> {
         let plain =
             |text: String| RequestPrompt { segments: vec![Segment::text(text, Role::User)], unsent: Vec::new() };
         let prompt = match (self.messages.and_then(CellValue::json), self.text) {
-            (Some(messages), _) => bodies::chat_prompt(&messages, tools.as_deref())?,
+            (Some(messages), _) => {
+                let system = match self.system {
+                    Some(CellValue::Text(text)) => text.into(),
+                    Some(CellValue::Json(blocks)) => blocks.clone(),
+                    _ => Value::Null,
+                };
+                bodies::chat_prompt(&messages, tools.as_deref())?.with_system(&system)
+            }
             (_, Some(CellValue::Json(messages @ Value::Array(_)))) if messages[0].is_object() => {
                 bodies::chat_prompt(messages, tools.as_deref())?
             }
