@@ -101,6 +101,11 @@ pub fn closest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
     scored.filter(|(score, _)| *score > 0.78).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, candidate)| candidate)
 }
 
+/// An engine's fact without the note in brackets that says where it is from.
+pub fn without_note(fact: &str) -> &str {
+    fact.split_once(" (").map_or(fact, |(stated, _)| stated)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

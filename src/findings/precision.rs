@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::model::EngineRecord;
+use crate::text::without_note;
 
 /// The weights' precision in one spelling, whatever the engine calls it.
 pub fn precision(engine: &EngineRecord) -> Option<String> {
@@ -23,7 +24,7 @@ pub fn values_precision(facts: &BTreeMap<String, String>) -> Option<String> {
 }
 
 fn normalize_precision(fact: &str) -> Option<String> {
-    let stated = fact.split(" (").next()?.to_lowercase();
+    let stated = without_note(fact).to_lowercase();
     match stated.as_str() {
         "auto" => None,
         "float32" | "fp32" | "float" => Some("f32".into()),

@@ -23,7 +23,7 @@ impl Attention {
     }
 
     pub fn from_facts(facts: &BTreeMap<String, String>) -> Option<Attention> {
-        let stated = facts.get("attention")?.split(" (").next()?.replace(['-', '_'], " ");
+        let stated = crate::text::without_note(facts.get("attention")?).replace(['-', '_'], " ");
         let all = [Attention::Full, Attention::SlidingWindow, Attention::Recurrent];
         all.into_iter().find(|attention| attention.name().eq_ignore_ascii_case(&stated))
     }

@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Attention, BuildRecord, Coverage, DevicePeak, Guide, Tokens};
+use crate::text::without_note;
 use crate::time::Nanos;
 
 /// What a run keeps about an engine.
@@ -55,7 +56,7 @@ pub struct EngineRecord {
 impl EngineRecord {
     /// Without the note in brackets that says where it is from.
     pub fn fact(&self, name: &str) -> Option<&str> {
-        self.facts.get(name)?.split(" (").next()
+        self.facts.get(name).map(|fact| without_note(fact))
     }
 
     /// Whether it is known to have speculative decoding turned on.
@@ -107,7 +108,7 @@ impl EngineRecord {
 
 /// A fact that is a positive count, without the note in brackets that says where it is from.
 pub fn fact_number(facts: &BTreeMap<String, String>, name: &str) -> Option<u32> {
-    let number: f64 = facts.get(name)?.split(" (").next()?.parse().ok()?;
+    let number: f64 = without_note(facts.get(name)?).parse().ok()?;
     (1.0..4e9).contains(&number).then_some(number as u32)
 }
 

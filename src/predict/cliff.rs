@@ -44,8 +44,8 @@ fn least_kv_tokens(trial: &Trial, from: f64, slowdown: f64) -> Result<Option<f64
     Ok(fitting.and_then(|factor| with_kv_tokens(trial, from * factor)).map(|trial| trial.settings.pool_tokens() as f64))
 }
 
-/// `margin` is how much faster or slower the engine may be. Without `has_kv_size`, no load is sought.
-pub fn find(trial: &Trial, engine: &str, level: u32, margin: f64, has_kv_size: bool) -> Result<Cliff> {
+/// Without `has_kv_size`, no load is sought.
+pub fn find(trial: &Trial, engine: &str, level: u32, has_kv_size: bool) -> Result<Cliff> {
     let mut cliff = Cliff {
         engine: engine.to_owned(),
         level,
@@ -56,6 +56,8 @@ pub fn find(trial: &Trial, engine: &str, level: u32, margin: f64, has_kv_size: b
     };
     if let Some(value) = least_kv_tokens(trial, trial.settings.kv_tokens as f64, 1.0)? {
         let mut interval = (value, value);
+        let sized = with_kv_tokens(trial, value).unwrap_or_else(|| trial.clone());
+        let margin = sized.margin(&sized.result(1.0, None)?);
         for shift in [-margin, margin] {
             let other = least_kv_tokens(trial, value, shift.exp())?.unwrap_or(value);
             interval = (interval.0.min(other), interval.1.max(other));

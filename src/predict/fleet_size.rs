@@ -8,8 +8,7 @@ use crate::model::{FleetSize, Routing, ServerSettings};
 
 const MAX_REPLICAS: u32 = 4096;
 
-/// `margin` is how much faster or slower the engine may be.
-pub fn find(trial: &Trial, margin: f64, price_per_hour: Option<f64>) -> Result<Vec<FleetSize>> {
+pub fn find(trial: &Trial, price_per_hour: Option<f64>) -> Result<Vec<FleetSize>> {
     let mut sizes: Vec<FleetSize> = Vec::new();
     for routing in Routing::ALL {
         let trial = Trial { settings: ServerSettings { routing, ..trial.settings }, ..trial.clone() };
@@ -17,6 +16,7 @@ pub fn find(trial: &Trial, margin: f64, price_per_hour: Option<f64>) -> Result<V
         let mut tried = BTreeMap::new();
         let replicas = fewest(&trial, 1.0, from, &mut tried)?;
         let from = replicas.or(tried.keys().last().copied()).unwrap_or(from);
+        let margin = tried.get(&from).map_or(0.0, |result| trial.margin(result));
         let fast = fewest(&trial, (-margin).exp(), from, &mut BTreeMap::new())?;
         let slow = fewest(&trial, margin.exp(), from, &mut BTreeMap::new())?;
         let met = replicas.and_then(|replicas| Some((replicas, tried.get(&replicas)?)));

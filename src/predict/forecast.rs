@@ -10,8 +10,6 @@ const MAX_TOKENS_FOR_MORE_SPEEDS: u64 = 500_000;
 
 pub struct Forecasted {
     pub forecast: Forecast,
-    /// How much faster or slower the engine may be, as a logarithm.
-    pub margin: f64,
     /// What one simulation of it takes, in tokens.
     pub size: u64,
     pub end: Nanos,
@@ -37,12 +35,17 @@ impl Trial<'_> {
         self.play(slowdown, destination)?.ok_or_else(empty)
     }
 
+    /// How much faster or slower the engine may be at the work of this result, as a logarithm.
+    pub fn margin(&self, result: &TrialResult) -> f64 {
+        let totals = &result.totals;
+        self.fit.margin(&totals.terms, totals.unseen_distance / totals.busy_seconds.max(f64::MIN_POSITIVE))
+    }
+
     pub fn forecast(&self, destination: Option<Destination>) -> Result<Forecasted> {
         let central = self.result(1.0, destination)?;
         let totals = &central.totals;
-        let busy_seconds = totals.busy_seconds.max(f64::MIN_POSITIVE);
-        let unseen_share = totals.unseen_seconds / busy_seconds;
-        let margin = self.fit.margin(&totals.terms, totals.unseen_distance / busy_seconds);
+        let unseen_share = totals.unseen_seconds / totals.busy_seconds.max(f64::MIN_POSITIVE);
+        let margin = self.margin(&central);
         let size = totals.output_tokens + central.result.totals.input_tokens / 16;
         let shifts: &[f64] = if size <= MAX_TOKENS_FOR_MORE_SPEEDS { &[1.0, -1.0, 0.5, -0.5] } else { &[1.0, -1.0] };
         let others: Vec<TrialResult> =
@@ -77,6 +80,6 @@ impl Trial<'_> {
             largest_batch: totals.largest,
             unseen_share,
         };
-        Ok(Forecasted { forecast, margin, size, end: central.end })
+        Ok(Forecasted { forecast, size, end: central.end })
     }
 }

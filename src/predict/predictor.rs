@@ -60,8 +60,8 @@ struct Predictor<'a> {
     /// When each level starts. All variants play it from then, so that a timeline has them side by side.
     starts: Vec<Nanos>,
     end: Nanos,
-    /// For each of the prediction's levels: its margin, and its size.
-    margins: Vec<(f64, u64)>,
+    /// For each of the prediction's levels: what one simulation of it takes, in tokens.
+    sizes: Vec<u64>,
 }
 
 /// `new_folder` is called once nothing in the request can be wrong any more.
@@ -87,7 +87,7 @@ pub fn predict(request: &Request, new_folder: impl FnOnce() -> Result<Folder>) -
         ..Prediction::default()
     };
     let writer = RunWriter::create(&folder, &manifest)?;
-    let (starts, margins) = (Vec::new(), Vec::new());
+    let (starts, sizes) = (Vec::new(), Vec::new());
     let predictor = Predictor {
         request,
         variants: &variants,
@@ -97,7 +97,7 @@ pub fn predict(request: &Request, new_folder: impl FnOnce() -> Result<Folder>) -
         writer,
         starts,
         end: Nanos::ZERO,
-        margins,
+        sizes,
     };
     match predictor.finish() {
         Ok(manifest) => folder.write_manifest(&manifest).map(|()| folder),
@@ -210,12 +210,12 @@ impl<'a> Predictor<'a> {
         let engine = (number as u32, variant.name.as_str().into());
         let destination =
             Destination { writer: &mut self.writer, engine, level: level as u32, start: self.starts[level] };
-        let Forecasted { forecast, margin, size, end } = trial.forecast(Some(destination))?;
+        let Forecasted { forecast, size, end } = trial.forecast(Some(destination))?;
         if let Some(broken) = trial.level.recorded.as_ref().and_then(|recorded| recorded.read_problems().broken) {
             return Err(Error::input(broken));
         }
         self.end = self.end.max(end);
-        self.margins.push((margin, size));
+        self.sizes.push(size);
         self.prediction.levels.push(PredictedLevel {
             engine: variant.name.clone(),
             fit: variant.fit.0,
@@ -276,7 +276,7 @@ impl<'a> Predictor<'a> {
                 .levels
                 .iter()
                 .position(|found| found.engine == variant.name && found.level == level as u32);
-            let Some((margin, size)) = position.map(|position| self.margins[position]) else { continue };
+            let Some(size) = position.map(|position| self.sizes[position]) else { continue };
             let is_unasked = request.asked.is_empty() && is_one_question;
             self.prediction.has_skipped_questions |= is_unasked && size > MAX_UNASKED_SIZE;
             let wants = |question: Ask| request.asked.contains(&question) || (is_unasked && size <= MAX_UNASKED_SIZE);
@@ -292,13 +292,12 @@ impl<'a> Predictor<'a> {
                     &trial,
                     &engine,
                     number,
-                    margin,
                     !assumed.contains(&Setting::KvTokens),
                 )?);
             }
             if wants(Ask::Replicas) && trial.level.workload.slo.is_set() {
                 let price_per_hour = price_of(request, variant);
-                let routings = fleet_size::find(&trial, margin, price_per_hour)?;
+                let routings = fleet_size::find(&trial, price_per_hour)?;
                 self.prediction.fleets.push(FleetSizes { engine, level: number, price_per_hour, routings });
             }
         }

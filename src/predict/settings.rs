@@ -7,7 +7,7 @@ use crate::findings::precision::{kv_precision, values_precision};
 use crate::model::{
     Capacity, Hardware, KvPool, LargeGpu, Routing, SchedulerKind, ServerSettings, Setting, Simulation, fact_number,
 };
-use crate::text::{closest, count, decimal, listed};
+use crate::text::{closest, count, decimal, listed, without_note};
 
 /// Where the source does not say. It is more than most engines have, so nothing is predicted to run out.
 const ASSUMED_KV_TOKENS: u64 = 1 << 22;
@@ -215,7 +215,7 @@ pub fn of_source(
     let batch_tokens = fact_number(facts, "batch_tokens");
     let in_slots = capacity.context_tokens.zip(capacity.slots).map(|(each, slots)| u64::from(each) * u64::from(slots));
     let kv_tokens = capacity.kv_tokens.or(in_slots.filter(|_| is_slots));
-    let host_cache_mib = facts.get("host_cache_mib").and_then(|mib| mib.split(' ').next()?.parse::<f64>().ok());
+    let host_cache_mib = facts.get("host_cache_mib").and_then(|mib| without_note(mib).parse::<f64>().ok());
     let bytes_per_token = kv_bytes_per_token(facts);
     let host_cache_tokens = match host_cache_mib.unwrap_or(simulation.host_cache_mib.into()) {
         ..0.0 => 1 << 40,

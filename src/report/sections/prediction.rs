@@ -11,7 +11,8 @@ use crate::text::{count, counted, figure, listed, percent};
 
 const SHOWN: [Figure; 4] = [Figure::OutputTokensPerS, Figure::TtftMeanMs, Figure::TtftP99Ms, Figure::TpotMeanMs];
 
-const INTERVALS: &str = "Predicted, with the further end of each interval. Unseen is the share of the engine's time in batches unlike the source's.";
+const INTERVALS: &str = "Predicted, with the further end of each interval.";
+const UNSEEN: &str = "Unseen is the share of the engine's time in batches unlike the source's.";
 
 fn prediction(findings: &Findings) -> Option<&Prediction> {
     findings.run.manifest.prediction.as_ref()
@@ -44,7 +45,9 @@ fn forecast_table(first_columns: [&str; 2], rows: impl Iterator<Item = ([String;
         let cells = figures.into_iter().chain(shares.map(|share| share.map(percent)));
         names.into_iter().chain(cells.map(|cell| cell.unwrap_or_else(|| NONE.into()))).collect()
     };
-    table.with_rows(rows.map(row)).without_empty_columns().with_note(INTERVALS)
+    let table = table.with_rows(rows.map(row)).without_empty_columns();
+    let has_unseen = table.columns.last().is_some_and(|column| column.name == "Unseen");
+    table.with_note(if has_unseen { format!("{INTERVALS} {UNSEEN}") } else { INTERVALS.into() })
 }
 
 pub fn levels_table(findings: &Findings) -> Table {

@@ -18,7 +18,7 @@ pub fn write(writer: &mut AnswerWriter) {
             if let Some(cost) = at_slo
                 && let Some(figures) = figures(cost.joules_per_good_token, cost.cost_per_million_good_tokens, "good")
             {
-                let load = writer.load(cost.level);
+                let load = writer.named_load(cost.level);
                 writer.say(format!("At {load}, the heaviest load that met the SLO, {engine} {figures}."));
             }
         }
@@ -44,7 +44,7 @@ fn cheapest(writer: &AnswerWriter, own: &[&LevelCost]) -> Option<String> {
     let which = if known.len() > 1 { ", its lowest at any load that was tried" } else { "" };
     let is_limited = writer.findings.result(&cost.engine, cost.level).is_some_and(|result| result.is_rate_limited());
     let which = if is_limited { ", while its host's rate limit held it back" } else { which };
-    Some(format!("At {}, {} {figures}{which}.", writer.load(cost.level), cost.engine))
+    Some(format!("At {}, {} {figures}{which}.", writer.named_load(cost.level), cost.engine))
 }
 
 fn figures(joules: Option<f64>, cost_per_million: Option<f64>, kind: &str) -> Option<String> {

@@ -65,7 +65,7 @@ pub fn capacity(writer: &mut AnswerWriter) {
         let misses = capacity.failing_level.map(|level| {
             format!(
                 "at {}: {}",
-                writer.load(level),
+                writer.named_load(level),
                 capacity.misses.iter().map(ToString::to_string).collect::<Vec<_>>().join("; ")
             )
         });

@@ -30,7 +30,7 @@ pub fn write(writer: &mut AnswerWriter) {
             writer.say(format!("{}{name} {verdict}{gaps}.", if is_about_one_load { "" } else { scope }));
         }
         if is_tied_for_lack_of_repeats(ranking) {
-            writer.say("One repeat gives no interval, so no gap in speed is called real: add --repeats 3.".into());
+            writer.say(writer.lack_of_repeats());
         }
     }
 }

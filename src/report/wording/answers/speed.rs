@@ -95,7 +95,7 @@ fn lead(writer: &mut AnswerWriter, pair: &EnginePair) {
         (None, _) => {}
     }
     if pair.points.iter().any(is_unrepeated) {
-        writer.caveat("One repeat gives no interval, so no gap in speed is called real: add --repeats 3.".into());
+        writer.caveat(writer.lack_of_repeats());
     }
 }
 

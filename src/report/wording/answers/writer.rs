@@ -62,6 +62,14 @@ impl<'a> AnswerWriter<'a> {
         }
     }
 
+    /// Why no lead is stated after a single repeat.
+    pub fn lack_of_repeats(&self) -> String {
+        match self.run.manifest.prediction {
+            Some(_) => "These figures are predicted, so no gap in speed is called real.".into(),
+            None => "One repeat gives no interval, so no gap in speed is called real: add --repeats 3.".into(),
+        }
+    }
+
     pub fn engines(&self) -> impl Iterator<Item = &'a str> + use<'a> {
         self.run.manifest.engines.iter().map(|engine| engine.name.as_str())
     }
@@ -78,10 +86,18 @@ impl<'a> AnswerWriter<'a> {
             _ if self.run.manifest.role(level) == LevelRole::Operators => {
                 format!("At {}, in a pass with operators", record.label)
             }
-            (None, None) => "Here".into(),
+            (None, None) => "With this traffic".into(),
             (None, Some(_)) => format!("At {}", record.label),
             (Some(case), None) => format!("In “{case}”"),
             (Some(case), Some(_)) => format!("In “{case}” at {}", record.load_label()),
+        }
+    }
+
+    /// The same as [`AnswerWriter::load`], in words that can follow "at".
+    pub fn named_load(&self, level: u32) -> &'a str {
+        match self.run.manifest.level(level) {
+            Some(record) if record.load().is_none() && record.recording.is_some() => "the recorded load",
+            _ => self.load(level),
         }
     }
 
