@@ -13,6 +13,7 @@ mod identity;
 pub mod kind;
 mod kv_blocks;
 mod launch;
+mod layout;
 mod lineup;
 mod matrix;
 mod negotiation;

@@ -2,9 +2,9 @@
 
 use serde_json::{Map, Value};
 
-use super::encoder::PromptForm;
 use super::identity::RATE_LIMIT_HELP;
 use super::kind::{EndpointFields, RequestFields};
+use super::layout::PromptForm;
 use super::preflight::{TRIAL_OUTPUT, TrialFailure, is_about_the_body};
 use super::template::Template;
 use super::{Identity, RequestEncoder, Vocabulary, key_help};

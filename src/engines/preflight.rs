@@ -2,9 +2,9 @@
 
 use std::io::Read;
 
-use super::encoder::PromptForm;
 use super::http::{Reply, read_reply, retry_rate_limited, root_cause};
 use super::identity::RATE_LIMIT_HELP;
+use super::layout::PromptForm;
 use super::{Identity, LiveAnswers, RequestEncoder};
 use crate::error::{Error, Result};
 use crate::model::{ContentId, Outcome, Tokens, Trial};
