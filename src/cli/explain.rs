@@ -6,7 +6,7 @@ use super::{Done, print};
 use crate::error::{Error, Exit, Result};
 use crate::findings::Findings;
 use crate::findings::MAX_LAST_READING_DELAY;
-use crate::findings::explanation::{Explanation, RequestSearch};
+use crate::findings::explanation::{Explanation, MedianRequest, RequestSearch};
 use crate::findings::steps::without_sampling;
 use crate::model::Run;
 use crate::report::document::{Block, Document, Section, Tone};
@@ -50,6 +50,11 @@ pub fn main(arguments: &Arguments) -> Result<Done> {
     let run = tables::open_during(&folder, window.start.min(request.due_ns)..=window.end.max(request.due_ns))?;
     let run = without_sampling(run)?;
     let position = run.position_of(&request.request_id).ok_or_else(changed)?;
+    // The search saw the times of the tables, and this request's are without what sampling operators added.
+    let median_request = match run.is_retimed() {
+        true => MedianRequest::of_level(&without_sampling(tables::open(&folder)?)?, &request),
+        false => median_request,
+    };
     let explanation = Explanation { median_request, ..Explanation::of(&run, position)?.ok_or_else(changed)? };
     print(&terminal::render(&screens::explanation::document(&run.manifest, &explanation)));
 

@@ -24,7 +24,7 @@ impl MedianRequest {
         median_by(candidates, MedianRequest::cmp).filter(|median| has_enough && median.end_to_end > Nanos::ZERO)
     }
 
-    pub(super) fn of_level(run: &Run, request: &RequestRow) -> Option<MedianRequest> {
+    pub fn of_level(run: &Run, request: &RequestRow) -> Option<MedianRequest> {
         let repeats = run.passes.iter().filter(|pass| pass.level == request.level && pass.engine == request.engine);
         MedianRequest::among(
             repeats.flat_map(|pass| run.requests_of(pass).1).filter_map(MedianRequest::candidate).collect(),

@@ -6,14 +6,11 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use super::layers;
-use super::rules::{Classifier, Reading};
+use super::rules::{Classifier, MODULE, Reading};
 use super::torch::Event;
 use super::work::Work;
 use crate::model::{Operator, OperatorClass, Span};
 use crate::time::Nanos;
-
-/// abreast_operators.py names a module's call so, with its class and its path after it.
-const MODULE: &str = "nn.Module ";
 
 /// Events that are nested deeper than this are not looked at.
 const MAX_DEPTH: usize = 64;

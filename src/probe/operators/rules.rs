@@ -9,6 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::OperatorClass;
 
+/// abreast_operators.py names a module's call so, with its class and its path after it.
+pub const MODULE: &str = "nn.Module ";
+
 /// How to read the operators of sampled steps. Every pattern is a regular expression that is searched for in a name.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -136,17 +139,19 @@ impl<'a> Classifier<'a> {
         if let Some(reading) = self.known.borrow().get(name) {
             return *reading;
         }
+        // A word from a kernel's name can be part of a model's, as `gemm` is of Gemma's.
+        let applies = |(pattern, _): &&(Regex, _)| !name.starts_with(MODULE) || pattern.as_str().contains("Module");
         let reading = Reading {
-            rule: first_match(&self.classes, name),
+            rule: first_match(self.classes.iter().filter(applies), name),
             layer: self.layers.iter().find_map(|pattern| pattern.captures(name)?.get(1)?.as_str().parse().ok()),
             is_once_per_layer: self.once_per_layer.as_ref().is_some_and(|pattern| pattern.is_match(name)),
-            formula: first_match(&self.formulas, name),
+            formula: first_match(self.formulas.iter(), name),
         };
         self.known.borrow_mut().insert(name.to_owned(), reading);
         reading
     }
 }
 
-fn first_match<T: Copy>(rules: &[(Regex, T)], name: &str) -> Option<T> {
-    rules.iter().find(|(pattern, _)| pattern.is_match(name)).map(|(_, found)| *found)
+fn first_match<'a, T: Copy + 'a>(mut rules: impl Iterator<Item = &'a (Regex, T)>, name: &str) -> Option<T> {
+    rules.find(|(pattern, _)| pattern.is_match(name)).map(|(_, found)| *found)
 }

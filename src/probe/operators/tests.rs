@@ -103,7 +103,7 @@ fn attention_counts_the_keys_before_each_token_and_inside_its_window() {
 #[test]
 fn a_module_with_a_rule_is_one_operator_and_the_python_around_it_is_none() {
     let operators = of_events(&[
-        event("nn.Module LlamaDecoderLayer model.layers.3", 0, 100),
+        event("nn.Module Gemma3DecoderLayer model.layers.3", 0, 100),
         event("nn.Module RMSNorm model.layers.3.input_layernorm", 5, 15),
         event("aten::mul", 6, 8),
         event("nn.Module QKVParallelLinear model.layers.3.self_attn.qkv_proj", 20, 40),
@@ -133,6 +133,7 @@ fn kernels_of_a_cuda_graph_get_their_classes_from_their_names_and_their_layers_b
     let layer = [
         ("void vllm::fused_add_rms_norm_kernel<c10::BFloat16, 8>(c10::BFloat16*)", Norm),
         ("nvjet_tst_128x8_64x12_4x1_v_bz_TNT", Matmul),
+        ("_grouped_gemma_rmsnorm_kernel", Norm),
         ("triton_poi_fused_cat_3", Elementwise),
         ("void vllm::reshape_and_cache_flash_kernel<__nv_bfloat16>(__nv_bfloat16 const*)", KvCache),
         ("void cutlass::device_kernel<flash::enable_sm90_or_later<flash::FlashAttnFwdSm90<>>>()", Attention),

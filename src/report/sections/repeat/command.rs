@@ -19,7 +19,10 @@ pub fn with_own_workloads(manifest: &Manifest, paths: &mut LocalPaths) -> Option
                 words.extend([flag, paths.in_word(&without_header_value(&setting))]);
             }
         }
-        "trace" => words.extend(given(stored, "--prompt").flatten()),
+        "trace" => {
+            words.extend(given(stored, "--prompt").flatten());
+            words.extend(operator_flags(stored));
+        }
         _ => return None,
     }
     words.extend(["--lineup", LINEUP_FILE].map(String::from));
@@ -37,12 +40,18 @@ pub fn of_workload(manifest: &Manifest, workload_file: &str, has_probes: bool) -
     words.extend(manifest.restarts.then_some("--restart"));
     words.extend(has_probes.then_some("--probe"));
     let mut words: Vec<String> = words.into_iter().map(String::from).collect();
+    words.extend(operator_flags(&manifest.command));
     words.extend(given(&manifest.command, "--threads").flatten());
     if !manifest.percentiles.is_empty() {
         let percentiles: Vec<String> = manifest.percentiles.iter().map(f64::to_string).collect();
         words.extend(["--percentiles".to_owned(), percentiles.join(",")]);
     }
     words
+}
+
+fn operator_flags(command: &[String]) -> impl Iterator<Item = String> {
+    let flag = command.iter().find(|word| *word == "--operators").cloned();
+    flag.into_iter().chain(given(command, "--operator-budget").flatten())
 }
 
 /// Each use of a flag with its value, whether it was written as one word or two.
