@@ -15,6 +15,7 @@ mod engine_level;
 pub mod exhaustion;
 pub mod explanation;
 pub mod fairness;
+pub mod gaps;
 mod gauges;
 pub mod greedy;
 pub mod latency;
@@ -24,10 +25,12 @@ pub mod overload;
 pub mod pass_series;
 pub mod path;
 pub mod precision;
+pub mod prediction;
 pub mod probes;
 pub mod ranking;
 pub mod results;
 pub mod reuse;
+pub mod roofline;
 pub mod saturation;
 pub mod scaling;
 mod sections;
@@ -62,6 +65,7 @@ pub struct Findings {
     pub run: Run,
     pub measurements: Measurements,
     pub probes: ProbeFindings,
+    pub times: Vec<gaps::LevelTimes>,
     memo: Memo,
 }
 
@@ -76,6 +80,9 @@ struct Memo {
     drift: OnceLock<Vec<drift::Drift>>,
     exhaustion: OnceLock<Vec<exhaustion::Exhaustion>>,
     fairness: OnceLock<Vec<fairness::FairnessCheck>>,
+    gaps: OnceLock<Vec<gaps::Gap>>,
+    rooflines: OnceLock<Vec<roofline::Roofline>>,
+    step_times: OnceLock<Vec<gaps::StepTimes>>,
     greedy: OnceLock<Vec<greedy::Agreement>>,
     ranking: OnceLock<Vec<ranking::Ranking>>,
     reuse: OnceLock<reuse::PrefixReuse>,
@@ -94,7 +101,8 @@ impl Findings {
         let run = steps::without_sampling(run)?;
         let measurements = results::measure(&run)?;
         let probes = ProbeFindings::of(&run)?;
-        Ok(Findings { run, measurements, probes, memo: Memo::default() })
+        let times = gaps::LevelTimes::read(&run, &probes)?;
+        Ok(Findings { run, measurements, probes, times, memo: Memo::default() })
     }
 
     pub fn results(&self) -> &[LevelResult] {
@@ -154,7 +162,27 @@ impl Findings {
     }
 
     pub fn fairness(&self) -> &[fairness::FairnessCheck] {
+        // Each engine of a prediction is simulated alone, with the settings that were asked for.
+        if self.run.manifest.prediction.is_some() {
+            return &[];
+        }
         self.memo.fairness.get_or_init(|| fairness::check(&self.run, &self.prefix_reuse().unplanned))
+    }
+
+    pub fn times_of(&self, engine: &str, level: u32) -> Option<&gaps::LevelTimes> {
+        self.times.iter().find(|times| times.engine == engine && times.level == level)
+    }
+
+    pub fn gaps(&self) -> &[gaps::Gap] {
+        self.memo.gaps.get_or_init(|| gaps::find(&self.run, &self.times, self.results()))
+    }
+
+    pub fn step_times(&self) -> &[gaps::StepTimes] {
+        self.memo.step_times.get_or_init(|| gaps::step_times(&self.run, &self.times))
+    }
+
+    pub fn rooflines(&self) -> &[roofline::Roofline] {
+        self.memo.rooflines.get_or_init(|| roofline::find(&self.run, &self.probes))
     }
 
     pub fn greedy(&self) -> &[greedy::Agreement] {
