@@ -142,7 +142,9 @@ impl Findings {
     }
 
     pub fn drift(&self) -> &[drift::Drift] {
-        self.memo.drift.get_or_init(|| drift::find(&self.run))
+        self.memo
+            .drift
+            .get_or_init(|| if self.run.manifest.prediction.is_some() { Vec::new() } else { drift::find(&self.run) })
     }
 
     pub fn kv_exhaustion(&self) -> &[exhaustion::Exhaustion] {

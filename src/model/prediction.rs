@@ -140,8 +140,10 @@ impl SeenShapes {
 
     /// How far a batch lies outside, as the logarithm of a factor. None if it counts as seen.
     pub fn distance(&self, shape: BatchShape) -> Option<f64> {
-        let sizes = shape.sizes().into_iter().zip(self.largest.sizes()).chain([(self.fewest_requests, shape.requests)]);
-        let beyond = sizes.filter(|(size, seen)| Self::is_beyond(*size, *seen));
+        let sizes = shape.sizes().into_iter().zip(self.largest.sizes());
+        // A step with half the requests costs between half as much and the same, so only a smaller one is far outside.
+        let smaller = Some((self.fewest_requests, shape.requests)).filter(|(fewest, requests)| *fewest > 2 * requests);
+        let beyond = sizes.filter(|(size, seen)| Self::is_beyond(*size, *seen)).chain(smaller);
         beyond.map(|(size, seen)| f64::from(size) / f64::from(seen.max(1))).reduce(f64::max).map(f64::ln)
     }
 }

@@ -7,7 +7,7 @@ use crate::findings::precision::{kv_precision, values_precision};
 use crate::model::{
     Capacity, Hardware, KvPool, LargeGpu, Routing, SchedulerKind, ServerSettings, Setting, Simulation, fact_number,
 };
-use crate::text::{closest, count, decimal, listed, without_note};
+use crate::text::{closest, count, counted, decimal, listed, without_note};
 
 /// Where the source does not say. It is more than most engines have, so nothing is predicted to run out.
 const ASSUMED_KV_TOKENS: u64 = 1 << 22;
@@ -182,8 +182,8 @@ fn value(setting: Setting, most: u64, text: &str) -> Result<Value> {
 pub fn check(settings: &ServerSettings) -> Result<()> {
     if settings.batch_tokens < settings.slots {
         let error = Error::input(format!(
-            "a batch of {} tokens cannot hold a token for each of {} slots",
-            count(settings.batch_tokens),
+            "a batch of {} cannot hold a token for each of {} slots",
+            counted(settings.batch_tokens, "token"),
             count(settings.slots)
         ));
         return Err(error.help("raise batch_tokens, or lower slots"));

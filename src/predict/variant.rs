@@ -5,7 +5,8 @@ use super::settings::{self, Assignment};
 use super::source::SourceEngine;
 use crate::error::{Error, Result};
 use crate::model::{
-    Capacity, EngineRecord, EntryRecord, ErrorKind, KnownError, LevelRecord, SchedulerKind, ServerSettings, Setting,
+    Capacity, EngineRecord, EntryRecord, ErrorKind, KnownError, KvPool, LevelRecord, SchedulerKind, ServerSettings,
+    Setting,
 };
 use crate::simulator::End;
 use crate::workload::Workload;
@@ -86,11 +87,7 @@ impl<'a> Variant<'a> {
         let settings = settings::applied(self.source.settings, self.with);
         let mut guide = source.guide.clone();
         for (end, kind) in [(End::KvFull, ErrorKind::KvExhausted), (End::TooLong, ErrorKind::TooLong)] {
-            let remedy = guide
-                .errors
-                .iter()
-                .find(|known| known.kind == kind)
-                .map_or("raise kv_tokens".into(), |known| known.remedy.clone());
+            let remedy = "raise kv_tokens, or lower slots, with --with".to_owned();
             guide.errors.extend(end.error().map(|message| KnownError { contains: message.into(), kind, remedy }));
         }
         let mut facts = source.facts.clone();
@@ -100,6 +97,11 @@ impl<'a> Variant<'a> {
         });
         facts.insert("batch_tokens".into(), settings.batch_tokens.to_string());
         facts.insert("prefix_caching".into(), settings.prefix_caching.to_string());
+        facts.insert("slots".into(), settings.slots.to_string());
+        facts.insert("kv_tokens".into(), settings.pool_tokens().to_string());
+        facts.insert("kv_unified".into(), (settings.kv_pool == KvPool::Unified).to_string());
+        facts.insert("block_tokens".into(), settings.block_tokens.to_string());
+        facts.insert("routing".into(), settings.routing.name().into());
         facts.insert("replicas".into(), settings.replicas.to_string());
         EngineRecord {
             name: self.name.clone(),

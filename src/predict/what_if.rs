@@ -75,7 +75,13 @@ pub fn changes(trial: &Trial, as_it_was: ServerSettings, assumed: &[Setting]) ->
         SETTING_FACTORS.into_iter().filter(|(setting, _)| *setting != Setting::KvTokens || !assumed.contains(setting))
     {
         let settings = settings::applied(trial.settings, &[Assignment::multiple(setting, factor)]);
-        let changed = trial.with_settings(settings).filter(|_| settings != trial.settings);
+        // The engine may round a cache to the size that it had.
+        let is_other = if setting == Setting::KvTokens {
+            settings.pool_tokens() != trial.settings.pool_tokens()
+        } else {
+            settings != trial.settings
+        };
+        let changed = trial.with_settings(settings).filter(|_| is_other);
         trials.extend(changed.map(|changed| (Variation::Setting(setting, factor), changed)));
     }
     let mut changes = Vec::new();

@@ -61,3 +61,20 @@ fn compare_splits_the_difference_between_two_runs() {
     scratch.run("compare before after").says("Where the time went").says("on the second run");
     assert_eq!(scratch.ok("compare before before --json").json()["gaps"], serde_json::json!([]));
 }
+
+#[test]
+fn only_what_explains_a_gap_is_named_as_its_cause() {
+    let quick = "--ttft 50ms --tpot 40ms --prefill-per-token 0.05ms";
+    let scratch = Scratch::new().with_mocks(&[
+        ("quick", quick),
+        ("small", &format!("{quick} --slots 3 --kv-tokens 128 --no-prefix-cache")),
+        ("uncached", "--ttft 800ms --tpot 40ms --prefill-per-token 0.05ms --no-prefix-cache"),
+        ("bundled", "--ttft 50ms --tpot 140ms --prefill-per-token 0.05ms --tokens-per-event 3"),
+    ]);
+    scratch.ok(&format!("run --lineup mocks.toml {LOAD} --set prefix.ratio=0.9 --out run"));
+    let gaps = scratch.found("gaps");
+    assert_largest_part(gaps.iter().find(|gap| gap["slower"] == "bundled").unwrap(), "decode", 500.0);
+    let sentences = scratch.answer("gap")["sentences"].to_string();
+    assert!(sentences.contains("small's KV cache was full") && !sentences.contains("3 slots"), "{sentences}");
+    assert!(!sentences.contains("uncached computes"), "reuse would save it 5 ms of 750: {sentences}");
+}

@@ -88,7 +88,7 @@ pub enum Obstacle {
     LessWork,
     /// A host refused requests with HTTP 429, so a level shows that limit.
     RateLimited,
-    /// A prediction shows no change in an engine.
+    /// One run, or both, are predictions.
     Predicted,
 }
 

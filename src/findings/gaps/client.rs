@@ -28,6 +28,8 @@ struct Totals {
     server: Nanos,
     later_tokens: u64,
     has_estimates: bool,
+    /// Of the requests whose tokens were read: how many, and the tokens beyond one in their first events.
+    first_events: (f64, f64),
     steps: DecodeSteps,
     /// Of each token that came while another request was in prefill.
     ms_beside_prefill: Vec<f64>,
@@ -151,6 +153,8 @@ impl Totals {
     fn add_tokens(&mut self, request: &RequestRow, events: &[TokenEvent], around: &Surroundings) {
         let in_events: u64 = events.iter().map(|event| u64::from(event.tokens)).sum();
         let weight = f64::from(request.streamed_tokens().unwrap_or(0)) / in_events.max(1) as f64;
+        let first_tokens = events.first().map_or(1.0, |first| weight * f64::from(first.tokens));
+        self.first_events = (self.first_events.0 + 1.0, self.first_events.1 + (first_tokens - 1.0).max(0.0));
         let reads: Vec<&[TokenEvent]> = events.chunk_by(|_, later| later.merged).collect();
         for pair in reads.windows(2) {
             let (start, end) = (pair[0][0].time_ns, pair[1][0].time_ns);
@@ -171,17 +175,29 @@ impl Totals {
     fn split(self, engine_level: &EngineLevel) -> Option<TimeSplit> {
         // Only what a token took beyond a plain step is charged to others' prefill, which may have run elsewhere.
         let plain_ms = self.steps.mean_ms().or_else(|| median(self.ms_beside_prefill));
-        let beyond_plain = plain_ms.map_or(0.0, |ms| self.streaming.as_millis() - ms * self.later_tokens as f64);
+        let requests = engine_level.measured().filter(|request| request.counts_for_latency()).count() as f64;
+        let early_tokens = requests * self.first_events.1 / self.first_events.0.max(1.0);
+        let plain_for = |tokens: f64| plain_ms.map(|ms| ms * tokens);
+        let beyond_plain =
+            plain_for(self.later_tokens as f64 - early_tokens).map_or(0.0, |plain| self.streaming.as_millis() - plain);
         let others_prefill = beyond_plain.min(self.beside_prefill.as_millis()).max(0.0);
+        let mut before_first_event = [self.waiting, self.server, self.prefill].map(Nanos::as_millis);
+        // Decode that came before the first event was taken for prefill, or where that is reported, for time before it.
+        let mut early_decode = 0.0;
+        for part in if self.has_estimates { [2, 1, 0] } else { [1, 0, 2] } {
+            let moved = (plain_for(early_tokens).unwrap_or(0.0) - early_decode).min(before_first_event[part]).max(0.0);
+            before_first_event[part] -= moved;
+            early_decode += moved;
+        }
+        let [waiting, server, prefill] = before_first_event;
         let sums = [
-            (Part::Waiting, self.waiting.as_millis()),
-            (Part::Prefill, self.prefill.as_millis()),
-            (Part::Decode, self.streaming.as_millis() - others_prefill),
+            (Part::Waiting, waiting),
+            (Part::Prefill, prefill),
+            (Part::Decode, self.streaming.as_millis() - others_prefill + early_decode),
             (Part::OthersPrefill, others_prefill),
-            (Part::Server, self.server.as_millis()),
+            (Part::Server, server),
         ];
         let evidence = if self.has_estimates { Evidence::Client } else { Evidence::Reported };
-        let requests = engine_level.measured().filter(|request| request.counts_for_latency()).count() as f64;
         let means = sums.map(|(part, sum)| (part, sum / requests));
         Some(TimeSplit::new(mean_over(engine_level, time_ms)?, evidence, &means, self.steps))
     }

@@ -15,6 +15,8 @@ pub struct DecodeSteps {
     /// Over all requests in the steps.
     total_ms: f64,
     seats: f64,
+    /// Each timing is of a whole batch, and not of one request in it.
+    counts_batches: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -39,6 +41,7 @@ impl DecodeSteps {
         self.ms_by_batch.entry(batch).or_default().push(ms as f32);
         self.total_ms += ms * batch as f64;
         self.seats += batch as f64;
+        self.counts_batches = true;
     }
 
     pub fn merge(&mut self, other: &DecodeSteps) {
@@ -52,6 +55,14 @@ impl DecodeSteps {
     /// As a request meets them: a step counts once for each request in it.
     pub fn mean_ms(&self) -> Option<f64> {
         (self.seats > 0.0).then(|| self.total_ms / self.seats)
+    }
+
+    /// The same from each batch size's median, which a preemption or a stall does not move.
+    pub fn typical_ms(&self) -> Option<f64> {
+        let steps = self.by_batch();
+        let seats = |step: &StepTime| (step.timings * if self.counts_batches { step.batch } else { 1 }) as f64;
+        let all: f64 = steps.iter().map(seats).sum();
+        (all > 0.0).then(|| steps.iter().map(|step| step.ms * seats(step)).sum::<f64>() / all)
     }
 
     pub fn by_batch(&self) -> Vec<StepTime> {

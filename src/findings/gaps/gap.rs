@@ -99,7 +99,7 @@ impl Gap {
                 _ => stages.clone(),
             },
             stages,
-            decode_step_ms: long.steps.mean_ms().zip(short.steps.mean_ms()),
+            decode_step_ms: long.steps.typical_ms().zip(short.steps.typical_ms()),
         })
     }
 

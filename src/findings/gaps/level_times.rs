@@ -22,16 +22,18 @@ pub struct LevelTimes {
     /// None where the engine does not report its cached tokens.
     pub computed_prompt_tokens: Option<f64>,
     pub slots: Option<u32>,
+    /// Its quickest TTFT without the cache, less its quickest with it. None unless it had prompts of both kinds.
+    pub reuse_saving_ms: Option<f64>,
 }
 
 impl LevelTimes {
-    /// For each level that measures speed or operators, and completed a request.
+    /// For each level that completed a request. Given prompts may have been cached before the run, so they are left out.
     pub fn read(run: &Run, probes: &ProbeFindings) -> Result<Vec<LevelTimes>> {
         let _span = tracing::info_span!("split times").entered();
         let all = EngineLevel::all(run);
         let is_wanted = |engine_level: &&EngineLevel| {
             let is_salted = run.manifest.level(engine_level.level).is_some_and(|level| !level.unsalted);
-            is_salted && matches!(engine_level.role(), LevelRole::Speed | LevelRole::Operators)
+            is_salted && !matches!(engine_level.role(), LevelRole::Calibration | LevelRole::Trace)
         };
         let wanted: Vec<&EngineLevel> = all.iter().filter(is_wanted).collect();
         let splits = client::read(run, &wanted)?.into_iter().zip(&wanted);
@@ -48,6 +50,12 @@ impl LevelTimes {
             }
         }
         let reports_cache = engine_level.measured().any(|request| request.cached_tokens.is_some());
+        let quickest_ttft = |is_cached: bool| {
+            let of_kind = engine_level.requests().filter(|(_, request)| {
+                request.cached_tokens.is_some_and(|cached| (cached > request.prompt_tokens() / 4) == is_cached)
+            });
+            of_kind.filter_map(|(_, request)| request.ttft()).min()
+        };
         Some(LevelTimes {
             engine: engine_level.engine.to_string(),
             level: engine_level.level,
@@ -59,6 +67,9 @@ impl LevelTimes {
             output_tokens: mean_over(engine_level, |request| request.output_tokens.unwrap_or(0).into())?,
             computed_prompt_tokens: mean_over(engine_level, |request| request.computed_tokens())
                 .filter(|_| reports_cache),
+            reuse_saving_ms: quickest_ttft(false)
+                .zip(quickest_ttft(true))
+                .map(|(cold, warm)| (cold - warm).as_millis()),
             slots: engine_level.passes.first().and_then(|(_, pass)| pass.slots),
         })
     }

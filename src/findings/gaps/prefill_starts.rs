@@ -1,6 +1,5 @@
 //! When each request's prefill began, without probes: as its engine reports it, or else as the other requests allow.
 
-use crate::findings::occupancy::Occupancy;
 use crate::model::RequestRow;
 use crate::time::Nanos;
 
@@ -27,13 +26,12 @@ fn reported_or_sent(request: &RequestRow) -> Nanos {
     start.min(first_token).max(sent)
 }
 
-/// A prefill begins once the request has been sent, a slot is free, and the prefill before it has ended. It takes at
+/// A prefill begins once the request has been sent, and the prefill and the request before it have ended. It takes at
 /// least as long as the quickest TTFT, and as the quickest for each token, which covers engines that prefill in parallel.
 fn estimate(requests: &[RequestRow], starts: &mut [Nanos]) {
     let mut answered: Vec<(Nanos, usize)> =
         requests.iter().enumerate().filter_map(|(at, request)| Some((request.first_token_ns?, at))).collect();
     answered.sort_unstable();
-    let slots = Occupancy::new(answered.iter().map(|(first, at)| (*first, requests[*at].last_seen(), 1))).peak().max(1);
     let mut ends: Vec<Nanos> = answered.iter().map(|(_, at)| requests[*at].last_seen()).collect();
     ends.sort_unstable();
     let ttft = |(first, at): &(Nanos, usize)| (*first - requests[*at].sent_ns.unwrap_or(*first)).as_secs();
@@ -45,12 +43,15 @@ fn estimate(requests: &[RequestRow], starts: &mut [Nanos]) {
         if is_reported(request) {
             continue;
         }
-        let slot_free = rank.checked_sub(slots as usize).map(|freed| ends[freed]);
-        let step_start = first_token - request.tpot().unwrap_or_default().times(SAME_STEP);
-        let earlier = answered[..rank].partition_point(|(first, _)| *first < step_start);
+        let same_step = request.tpot().unwrap_or_default().times(SAME_STEP);
+        let earlier = answered[..rank].partition_point(|(first, _)| *first < first_token - same_step);
         let previous_prefill_end = earlier.checked_sub(1).map(|previous| answered[previous].0);
         let latest = first_token - Nanos::from_secs(quickest_s.max(quickest_s_per_token * request.computed_tokens()));
-        let allowed = slot_free.max(previous_prefill_end).unwrap_or(starts[at]);
+        let room_freed = ends
+            .partition_point(|end| *end <= latest + (first_token - latest).times(0.5))
+            .checked_sub(1)
+            .map(|freed| ends[freed]);
+        let allowed = room_freed.max(previous_prefill_end).unwrap_or(starts[at]);
         starts[at] = allowed.min(latest).max(starts[at]);
     }
 }

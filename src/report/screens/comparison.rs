@@ -129,7 +129,7 @@ fn inconclusive(comparison: &Comparison) -> String {
         vec![format!("a regression of more than {} cannot be ruled out.", percent(comparison.threshold))];
     for obstacle in &comparison.obstacles {
         let sentence = match obstacle {
-            Obstacle::Predicted => "A prediction shows no change in an engine.",
+            Obstacle::Predicted => "Predicted figures are not evidence of one.",
             Obstacle::Unmatched => "The runs did not measure the same engines and levels.",
             Obstacle::DifferentRequests => "The runs sent different requests.",
             Obstacle::PartialRun => "A run stopped early.",
@@ -140,7 +140,7 @@ fn inconclusive(comparison: &Comparison) -> String {
         sentences.push(sentence.into());
     }
     let open: Vec<(&LevelChanges, &Change)> = comparison.changes().filter(|(_, change)| change.may_be_worse).collect();
-    if let Some((pair, change)) = largest(&open) {
+    if let Some((pair, change)) = largest(&open).filter(|_| !comparison.obstacles.contains(&Obstacle::Predicted)) {
         let why = match (change.verdict, change.interval) {
             (ChangeVerdict::TooFewSamples, _) => "with too few requests for an interval",
             (_, None) => "with a growing queue that allows no interval",

@@ -12,10 +12,14 @@ pub fn document(text: &ComparisonText) -> Document {
     let errors = &comparison.prediction_errors;
     let levels = errors.chunk_by(|a, b| (&a.engine, &a.label) == (&b.engine, &b.label));
     let table = |errors: &[PredictionError]| {
-        let mut table = Table::titled(format!("{}, {}", errors[0].engine, errors[0].label)).text([""]);
+        let mut table = Table::new().text([""]);
         table = table.figures(["predicted", "interval", "measured", "error"]).text([""]);
         errors.iter().for_each(|error| table.push(cells(error)));
-        Block::Table(table)
+        Block::Folded {
+            name: format!("{}, {}", errors[0].engine, errors[0].label),
+            is_open: true,
+            blocks: vec![Block::Table(table)],
+        }
     };
     let warnings = Block::notes(text.warnings.iter().map(|warning| Note::warning(warning.clone(), None)));
     let sections =

@@ -103,7 +103,9 @@ pub fn signed(ms: f64, share: f64) -> [String; 2] {
 /// For the case with the most batch sizes.
 pub fn step_times(source: ReportInput) -> Option<Chart> {
     let all = source.findings.step_times();
-    let widest = all.iter().max_by_key(|found| found.steps.len()).filter(|found| found.steps.len() > 1)?;
+    let is_of_speed = |found: &StepTimes| source.speed_levels().any(|level| found.levels.contains(&level));
+    let widest =
+        all.iter().max_by_key(|found| (is_of_speed(found), found.steps.len())).filter(|found| found.steps.len() > 1)?;
     let is_of_case = |found: &&StepTimes| found.levels.iter().any(|level| widest.levels.contains(level));
     let line = |found: &StepTimes| {
         let curve: Vec<(f64, f64)> = found.steps.iter().map(|step| (step.batch as f64, step.ms)).collect();

@@ -30,9 +30,12 @@ pub fn warnings(findings: &Findings) -> Vec<Block> {
     Block::notes(open.into_iter().map(|(_, note)| note)).into_iter().chain(folded).collect()
 }
 
-/// Without the client's limit, which is among the warnings.
+/// Without the client's limit, which is among the warnings. A prediction tries the settings, and so needs no guesses.
 pub fn diagnoses(findings: &Findings) -> Option<Block> {
     let manifest = &findings.run.manifest;
+    if manifest.prediction.is_some() {
+        return None;
+    }
     let texts = diagnosis::describe(findings.diagnoses(), manifest).into_iter();
     let shown = texts.filter(|text| text.code != SymptomKind::ClientLimit);
     Block::notes(shown.map(|text| Note::symptom(text.sentence(Some(manifest)), text.advice)))

@@ -80,6 +80,11 @@ fn marked(basis: Basis, cell: String) -> String {
 }
 
 fn scaling(run: &Run, findings: &Findings, scaling: &Scaling) -> Vec<Table> {
+    let interval = if run.manifest.prediction.is_some() {
+        "the prediction's interval"
+    } else {
+        "the 95% interval over the repeats"
+    };
     let results =
         scaling.levels.iter().flat_map(|level| findings.results().iter().filter(|result| result.level == *level));
     let percentile = |of: &Option<Distribution>, which: fn(&Distribution) -> Percentile| {
@@ -119,8 +124,7 @@ fn scaling(run: &Run, findings: &Findings, scaling: &Scaling) -> Vec<Table> {
         ])
         .with_rows(results.map(row))
         .without_empty_columns();
-    let figures =
-        figures.with_note("± is the 95% interval over the repeats; * marks a percentile with too few samples.");
+    let figures = figures.with_note(format!("± is {interval}; * marks a percentile with too few samples."));
     [figures].into_iter().chain(scaling.pairs.iter().map(|pair| ratios(run, pair))).collect()
 }
 

@@ -11,6 +11,7 @@ const NOTABLE_UNSEEN_SHARE: f64 = 0.1;
 
 /// In the mean of a figure, when the source is simulated.
 const POOR_FIT: f64 = 0.15;
+const ROUNDED_UP: f64 = 1.05;
 const NOTABLE_CACHE_ERROR: f64 = 0.05;
 
 pub fn figure_name(figure: Figure) -> &'static str {
@@ -45,7 +46,7 @@ pub fn signed_percent(share: f64) -> String {
 pub fn outcome(forecast: &Forecast) -> String {
     let of = |figure: Figure, unit: &str| forecast.figures.get(&figure).map(|predicted| with_interval(predicted, unit));
     let Some(ttft) = of(Figure::TtftMeanMs, " ms") else {
-        return format!("complete none of its {}", counted(forecast.requests, "request"));
+        return "complete no request".into();
     };
     let tpot = of(Figure::TpotMeanMs, " ms").map_or(String::new(), |tpot| format!(" and TPOT of {tpot}"));
     let throughput = of(Figure::OutputTokensPerS, " tokens/s").unwrap_or_else(|| "no tokens".into());
@@ -117,7 +118,13 @@ pub fn settings(settings: &ServerSettings) -> String {
 
 /// Its name in a table or a chart.
 pub fn variation(variation: &Variation, forecast: &Forecast) -> String {
+    let settings = &forecast.settings;
     match variation {
+        Variation::Setting(Setting::Slots, _)
+            if settings.pool_tokens() as f64 > ROUNDED_UP * settings.kv_tokens as f64 =>
+        {
+            format!("{}, which take {}", setting(settings, Setting::Slots), setting(settings, Setting::KvTokens))
+        }
         Variation::AsItWas => "the source's settings".into(),
         Variation::Load(factor, label) => format!("{}× the load ({label})", figure(*factor)),
         Variation::Setting(which, _) => setting(&forecast.settings, *which),
@@ -169,6 +176,23 @@ pub fn doubts(prediction: &Prediction, manifest: &Manifest) -> Vec<Caveat> {
                 "if it had others, give them, as in --was slots=128 --was kv_tokens=400000",
             );
         }
+        if !fit.errors.contains_key(&Figure::TtftMeanMs) {
+            let message = format!(
+                "the source has no first-token times of {engine}, so its TTFT and TPOT are only inferred from whole requests"
+            );
+            doubt(message, "trust its end-to-end times; a source with streamed answers tells prefill from decode");
+        }
+        if let Some(level) = own().find(|level| {
+            level.forecast.settings.pool_tokens() as f64 > ROUNDED_UP * level.forecast.settings.kv_tokens as f64
+        }) {
+            let settings = &level.forecast.settings;
+            let (asked, got) = (count(settings.kv_tokens), count(settings.pool_tokens()));
+            let message = format!(
+                "{} rounds each slot up to a multiple of {} tokens, so it has {got} KV tokens and not {asked}",
+                level.engine, settings.block_tokens
+            );
+            doubt(message, "allow for that memory, or give it fewer slots");
+        }
         let worst = fit.errors.iter().max_by(|a, b| a.1.abs().total_cmp(&b.1.abs()));
         if let Some((figure, error)) = worst.filter(|(_, error)| error.abs() > POOR_FIT) {
             let message = format!(
@@ -195,7 +219,11 @@ pub fn doubts(prediction: &Prediction, manifest: &Manifest) -> Vec<Caveat> {
         let unseen: Vec<_> = own().filter(|level| level.forecast.unseen_share >= NOTABLE_UNSEEN_SHARE).collect();
         if let Some(furthest) = unseen.iter().max_by(|a, b| a.forecast.unseen_share.total_cmp(&b.forecast.unseen_share))
         {
-            let others = if unseen.len() > 1 { format!("; so do {} more", unseen.len() - 1) } else { String::new() };
+            let others = if unseen.len() > 1 {
+                format!("; {} of its levels leave the source in this way", unseen.len())
+            } else {
+                String::new()
+            };
             let message = format!(
                 "at {}, {} {}{others}",
                 manifest.label(furthest.level),
@@ -230,6 +258,10 @@ fn outside(forecast: &Forecast, seen: &SeenShapes) -> String {
     let beyond = sizes.filter(|((size, seen), _)| SeenShapes::is_beyond(*size, *seen));
     let how =
         listed(beyond.map(|((size, seen), name)| format!("up to {} {name} against {}", count(size), count(seen))));
-    let how = if how.is_empty() { format!("fewer requests than its {}", count(seen.fewest_requests)) } else { how };
+    let how = if how.is_empty() {
+        format!("fewer requests than the {} that those mostly had", count(seen.fewest_requests))
+    } else {
+        how
+    };
     format!("spends {} of its time in batches unlike the source's, with {how}", percent(forecast.unseen_share))
 }

@@ -201,12 +201,13 @@ fn messages(warning: &Warning, manifest: &Manifest) -> Vec<String> {
         ),
         Problem::Overloaded { level, overload, served_per_s } => format!(
             "overloaded: {}{} requests/s arrived and {} completed, so the backlog grew from {} to {} requests. \
-             Its latencies depend on how long the level ran, and have no intervals",
+             Its latencies depend on how long the level ran{}",
             at(level),
             figure(overload.arrivals_per_s),
             figure(*served_per_s),
             figure(overload.backlog.0),
             figure(overload.backlog.1),
+            if manifest.prediction.is_some() { "" } else { ", and have no intervals" },
         ),
         Problem::StillFilling => "the requests in flight were still rising when the window ended, so it is too short \
                                   to show whether the engine can sustain this load"

@@ -34,6 +34,7 @@ mod weka;
 
 use std::sync::Arc;
 
+pub use assumptions::Assumption;
 pub use request_prompt::{MAX_MESSAGES, chat_prompt, unsent_parts};
 pub use row::{Detail, InvalidRow, KnownPrompt, ReadResult, ReadResults, Row};
 pub use settings::{Breaks, Settings};

@@ -161,7 +161,20 @@ fn what_is_assumed_is_named_and_what_cannot_be_predicted_is_refused() {
         if line.starts_with('a') { format!("{line}\n") } else { format!("{},\n", line.rsplit_once(',').unwrap().0) }
     };
     scratch.write("first.csv", scratch.read("log.csv").lines().map(without_ends).collect::<String>());
+    let with_times = |times: fn(&Served) -> (f64, f64)| {
+        let row = |it: &Served| format!("{},{},{},{},{}\n", it.arrival, it.input, it.output, times(it).0, times(it).1);
+        queue(1.0, 1)
+            .iter()
+            .map(row)
+            .fold("arrival_s,input_tokens,output_tokens,first_token_s,last_token_s\n".to_owned(), |all, row| all + &row)
+    };
+    scratch.write("instant.csv", with_times(|it| (it.arrival, it.arrival)));
+    scratch.write("relative.csv", with_times(|it| (it.first - it.arrival, it.last - it.arrival)));
+    scratch.write("unstreamed.csv", with_times(|it| (it.last, it.last)));
+    scratch.ok(&format!("predict unstreamed.csv {ONE_SLOT} --ask nothing --out whole")).says("no first-token times");
     let refusals = [
+        ("instant.csv --kind vllm", "no times of first or last tokens"),
+        ("relative.csv --kind vllm", "before the request's arrival"),
         ("log.csv", "--kind"),
         ("log.csv --kind sglang", "scheduler of sglang is not known"),
         ("first.csv --kind vllm", "first tokens alone"),

@@ -103,7 +103,12 @@ impl Question {
         let mut writer = AnswerWriter::new(findings, self.title(findings));
         writer.is_beside_warnings = is_beside_warnings;
         write(&mut writer);
-        writer.finish()
+        let mut answer = writer.finish()?;
+        // These answers are written for measurements too, and may be quoted alone.
+        if findings.run.manifest.prediction.is_some() && self != Question::Prediction {
+            answer.sentences[0].text.insert_str(0, "Predicted: ");
+        }
+        Some(answer)
     }
 
     pub fn title(self, findings: &Findings) -> &'static str {
