@@ -18,21 +18,21 @@ fn assert_largest_part(gap: &Value, name: &str, planted_ms: f64) {
 #[test]
 fn each_engines_difference_is_blamed_on_its_part_and_an_equal_one_gets_no_blame() {
     let scratch = Scratch::new().with_mocks(&[
-        ("quick", "--ttft 50ms --tpot 40ms"),
-        ("same", "--ttft 50ms --tpot 40ms"),
-        ("decode", "--ttft 50ms --tpot 100ms"),
-        ("prefill", "--ttft 50ms --tpot 40ms --prefill-per-token 3ms"),
-        ("slot", "--ttft 50ms --tpot 40ms --slots 1"),
+        ("quick", "--ttft 100ms --tpot 80ms"),
+        ("same", "--ttft 100ms --tpot 80ms"),
+        ("decode", "--ttft 100ms --tpot 200ms"),
+        ("prefill", "--ttft 100ms --tpot 80ms --prefill-per-token 6ms"),
+        ("slot", "--ttft 100ms --tpot 80ms --slots 1"),
     ]);
     let output = scratch.ok(&format!("run --lineup mocks.toml {LOAD} --out run"));
     let gaps = scratch.found("gaps");
     let of = |engine: &str| gaps.iter().find(|gap| gap["slower"] == engine).unwrap_or_else(|| panic!("{gaps:?}"));
     assert_eq!(gaps.len(), 3, "{gaps:?}");
-    assert_largest_part(of("decode"), "decode", 300.0);
-    assert_largest_part(of("prefill"), "prefill", 300.0);
-    // The first four wait for 0, 1, 2 and 3 requests of 250 ms, and the other eight for 3.
-    assert_largest_part(of("slot"), "waiting", 250.0 * 30.0 / 12.0);
-    assert_names(&scratch.answer("gap")["sentences"], &["slot has 1 slot for up to 4 requests", "Decode is"]);
+    assert_largest_part(of("decode"), "decode", 600.0);
+    assert_largest_part(of("prefill"), "prefill", 600.0);
+    // The first four wait for 0, 1, 2 and 3 requests of 500 ms, and the other eight for 3.
+    assert_largest_part(of("slot"), "waiting", 500.0 * 30.0 / 12.0);
+    assert_names(&scratch.answer("gap")["sentences"], &["slot has 1 slot for up to 4 requests", "raise --slots"]);
     output.says("Why is one slower?");
     assert!(scratch.path("run/charts/gap-1.svg").is_file());
 }
@@ -49,14 +49,14 @@ fn a_prefill_that_holds_up_other_answers_is_told_from_slow_decode() {
 #[test]
 fn compare_splits_the_difference_between_two_runs() {
     let scratch = Scratch::new();
-    for (run, tpot) in [("before", "40ms"), ("after", "100ms")] {
-        let mock = scratch.mock(&format!("--ttft 50ms --tpot {tpot}"));
+    for (run, tpot) in [("before", "80ms"), ("after", "200ms")] {
+        let mock = scratch.mock(&format!("--ttft 100ms --tpot {tpot}"));
         scratch.ok(&format!("run --engine mock={} {LOAD} --out {run}", mock.url));
     }
     for (order, slower) in [("before after", "after"), ("after before", "before")] {
         let gap = scratch.run(&format!("compare {order} --json")).json()["gaps"][0].take();
         assert_eq!(gap["slower"], slower);
-        assert_largest_part(&gap, "decode", 300.0);
+        assert_largest_part(&gap, "decode", 600.0);
     }
     scratch.run("compare before after").says("Where the time went").says("on the second run");
     assert_eq!(scratch.ok("compare before before --json").json()["gaps"], serde_json::json!([]));
@@ -64,17 +64,17 @@ fn compare_splits_the_difference_between_two_runs() {
 
 #[test]
 fn only_what_explains_a_gap_is_named_as_its_cause() {
-    let quick = "--ttft 50ms --tpot 40ms --prefill-per-token 0.05ms";
+    let quick = "--ttft 100ms --tpot 80ms --prefill-per-token 0.05ms";
     let scratch = Scratch::new().with_mocks(&[
         ("quick", quick),
         ("small", &format!("{quick} --slots 3 --kv-tokens 128 --no-prefix-cache")),
-        ("uncached", "--ttft 800ms --tpot 40ms --prefill-per-token 0.05ms --no-prefix-cache"),
-        ("bundled", "--ttft 50ms --tpot 140ms --prefill-per-token 0.05ms --tokens-per-event 3"),
+        ("uncached", "--ttft 1600ms --tpot 80ms --prefill-per-token 0.05ms --no-prefix-cache"),
+        ("bundled", "--ttft 100ms --tpot 280ms --prefill-per-token 0.05ms --tokens-per-event 3"),
     ]);
     scratch.ok(&format!("run --lineup mocks.toml {LOAD} --set prefix.ratio=0.9 --out run"));
     let gaps = scratch.found("gaps");
-    assert_largest_part(gaps.iter().find(|gap| gap["slower"] == "bundled").unwrap(), "decode", 500.0);
+    assert_largest_part(gaps.iter().find(|gap| gap["slower"] == "bundled").unwrap(), "decode", 1000.0);
     let sentences = scratch.answer("gap")["sentences"].to_string();
     assert!(sentences.contains("small's KV cache was full") && !sentences.contains("3 slots"), "{sentences}");
-    assert!(!sentences.contains("uncached computes"), "reuse would save it 5 ms of 750: {sentences}");
+    assert!(!sentences.contains("uncached computes"), "reuse would save it 5 ms of 1,500: {sentences}");
 }
