@@ -104,7 +104,7 @@ impl Shape {
         for (sums, class) in self.classes.iter_mut().zip(OperatorClass::ALL) {
             let work = sample.work(class);
             let [flops, bytes] = [work.flops, work.bytes].map(|counted| {
-                counted.map_or(Rate::default(), |it| Rate { count: it.count as f64, seconds: it.time_ns.as_secs() })
+                counted.map_or(Rate::default(), |it| Rate { count: it.count, seconds: it.time_ns.as_secs() })
             });
             sums.add(&ClassSums { seconds: sample.times.of(class).as_secs(), flops, bytes }, 1.0);
         }

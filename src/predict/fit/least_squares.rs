@@ -22,8 +22,8 @@ impl NormalEquations {
     pub fn add(&mut self, terms: &Terms, target: f64, weight: f64) {
         for (row, term) in terms.iter().enumerate().filter(|(_, term)| **term != 0.0) {
             self.targets[row] += weight * term * target;
-            for column in 0..TERMS {
-                self.products[row][column] += weight * term * terms[column];
+            for (product, other) in self.products[row].iter_mut().zip(terms) {
+                *product += weight * term * other;
             }
         }
     }

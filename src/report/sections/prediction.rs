@@ -14,6 +14,12 @@ const SHOWN: [Figure; 4] = [Figure::OutputTokensPerS, Figure::TtftMeanMs, Figure
 const INTERVALS: &str = "Predicted, with the further end of each interval.";
 const UNSEEN: &str = "Unseen is the share of the engine's time in batches unlike the source's.";
 
+/// A forecast, with what was changed for it.
+type Varied<'a> = (Option<&'a Variation>, &'a Forecast);
+
+/// A forecast, with its place on the horizontal axis and its label.
+type CurvePoint<'a> = (f64, String, &'a Forecast);
+
 fn prediction(findings: &Findings) -> Option<&Prediction> {
     findings.run.manifest.prediction.as_ref()
 }
@@ -61,7 +67,7 @@ pub fn levels_table(findings: &Findings) -> Table {
 }
 
 /// For each engine, the level itself and then its variations.
-fn variations(prediction: &Prediction) -> Vec<(&str, Vec<(Option<&Variation>, &Forecast)>)> {
+fn variations(prediction: &Prediction) -> Vec<(&str, Vec<Varied<'_>>)> {
     let mut all = Vec::new();
     for found in &prediction.what_ifs {
         let base = prediction.forecast(&found.engine, found.level).map(|base| (None, base));
@@ -71,7 +77,7 @@ fn variations(prediction: &Prediction) -> Vec<(&str, Vec<(Option<&Variation>, &F
     all
 }
 
-fn variation_name((variation, forecast): (Option<&Variation>, &Forecast)) -> String {
+fn variation_name((variation, forecast): Varied) -> String {
     variation.map_or("no change".into(), |variation| words::variation(variation, forecast))
 }
 
@@ -120,11 +126,11 @@ fn curves(
     name: &str,
     x: (&str, &str),
     figures: &[Figure],
-    lines: &[(&str, Vec<(f64, String, &Forecast)>)],
+    lines: &[(&str, Vec<CurvePoint>)],
 ) -> Vec<Chart> {
     let chart = |(which, number): (&Figure, usize)| {
-        let line = |(engine, points): &(&str, Vec<(f64, String, &Forecast)>)| {
-            let point = |(x, label, forecast): &(f64, String, &Forecast)| {
+        let line = |(engine, points): &(&str, Vec<CurvePoint>)| {
+            let point = |(x, label, forecast): &CurvePoint| {
                 Some(Point {
                     x: *x,
                     y: plotted(forecast.figures.get(which)?, forecast),
@@ -174,7 +180,7 @@ pub fn what_if(source: ReportInput) -> Vec<Block> {
     let mut charts =
         curves(source, "what-if-load", ("Load", "×"), &[Figure::OutputTokensPerS, Figure::TtftP99Ms], &by_load);
     for (which, number) in [Figure::OutputTokensPerS, Figure::TtftP99Ms].into_iter().zip(1..) {
-        let group = |(engine, rows): &(&str, Vec<(Option<&Variation>, &Forecast)>)| {
+        let group = |(engine, rows): &(&str, Vec<Varied>)| {
             let of_settings = rows.iter().filter(|(variation, _)| !matches!(variation, Some(Variation::Load(..))));
             let bars = of_settings.filter_map(|row| {
                 Some(Bar::new(&variation_name(*row), source.colour(engine), plotted(row.1.figures.get(&which)?, row.1)))
