@@ -17,7 +17,7 @@ use crate::protocol::ClientPrompt;
 use crate::workload::MAX_TOKENS;
 use crate::workload::turns::{Limits, Link, LossEstimator, NewTurn, TurnTracker};
 
-const LIMITS: Limits = Limits { turns: 200_000, prompt_bytes: 256 << 20 };
+const LIMITS: Limits = Limits { turns: 50_000, prompt_bytes: 256 << 20 };
 
 /// A request's place among the others.
 pub struct PlacedRequest {

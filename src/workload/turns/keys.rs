@@ -9,6 +9,7 @@ const MIN_DISTINCT_BYTES: usize = 48;
 
 /// A summary that replaces a history says so within this many characters.
 const SUMMARY_HEAD_CHARS: usize = 200;
+const SUMMARY_LABELS: [&str; 4] = ["summary:", "<summary>", "[summary", "# summary"];
 const SUMMARY_WORDS: [&str; 5] = ["summary", "summarized", "summarised", "compacted", "continued from"];
 const HISTORY_WORDS: [&str; 8] =
     ["conversation", "session", "so far", "earlier", "previous", "prior", "history", "another language model"];
@@ -128,6 +129,7 @@ pub fn announces_summary(outline: &Outline) -> bool {
     later_system.chain(first_messages).any(|segment| {
         let head = text(segment).chars().take(SUMMARY_HEAD_CHARS).collect::<String>().to_lowercase();
         let has_any = |words: &[&str]| words.iter().any(|word| head.contains(word));
-        has_any(&SUMMARY_WORDS) && has_any(&HISTORY_WORDS)
+        let is_labelled = SUMMARY_LABELS.iter().any(|label| head.trim_start().starts_with(label));
+        is_labelled || (has_any(&SUMMARY_WORDS) && has_any(&HISTORY_WORDS))
     })
 }

@@ -79,6 +79,8 @@ pub struct TurnTracker<T> {
     latest: HashMap<u64, u64>,
     prompts: BTreeMap<u64, KeptPrompt<T>>,
     prompt_bytes: usize,
+    /// A log has no answers, so its prompts need not be searched for quotes.
+    knows_answers: bool,
 }
 
 impl Turn {
@@ -101,6 +103,7 @@ impl<T> TurnTracker<T> {
             latest: HashMap::new(),
             prompts: BTreeMap::new(),
             prompt_bytes: 0,
+            knows_answers: false,
         }
     }
 
@@ -188,7 +191,7 @@ impl<T> TurnTracker<T> {
     /// A prompt that quotes a tool call is a sub-agent's. One that quotes an answer's text has a summary in place of its
     /// history, if it is the same agent's and the history was longer.
     fn link_by_quote(&self, prompt: &Outline, keys: &Keys, scope: u64, start: Nanos) -> Option<Link> {
-        let runs = quotes::runs_of_first_messages(prompt);
+        let runs = self.knows_answers.then(|| quotes::runs_of_first_messages(prompt))?;
         let quoting =
             |part: QuotedPart| self.find(runs.iter().map(|run| part.key(scope, *run)), |turn| turn.is_open(start));
         if let Some(id) = quoting(QuotedPart::ToolCall) {
@@ -237,6 +240,7 @@ impl<T> TurnTracker<T> {
             keys: keys.of_turn(answer.as_ref().and_then(|answer| answer.messages.first()), has_changing_system),
         };
         if let Some(answer) = &answer {
+            self.knows_answers = true;
             turn.keys.extend(quotes::keys_of_answer(answer, &prompt, scope));
         }
         if let Some(earlier) = previous.and_then(|previous| self.turns.get_mut(&previous)) {
