@@ -1,6 +1,7 @@
 //! Mends a recording's cache breaks: each turn starts as the one before it did, as if the client had changed nothing.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 
 use crate::model::{BreakKind, CacheBreak, FollowUp, Tokens};
 use crate::workload::{Prompt, Role, Segment, TextSource};
@@ -21,17 +22,23 @@ pub struct Mender {
     /// The keys of the turns, the oldest first. It may still have those of turns that are gone.
     order: VecDeque<u64>,
     bytes: usize,
+    pub has_mended: bool,
 }
 
 impl Mender {
-    /// The prompt to send, and whether its break was mended.
-    pub fn mend(&mut self, key: u64, follow_up: Option<&FollowUp>, recorded: Prompt) -> (Prompt, bool) {
+    /// Gives the prompt to send. A break that it mends is taken out of `follow_up`.
+    pub fn mend(&mut self, key: u64, follow_up: &mut Option<Arc<FollowUp>>, recorded: Prompt) -> Prompt {
         let recorded = Prompt::shared(recorded.into_vec());
-        let previous = follow_up.map(|follow_up| follow_up.previous);
+        let previous = follow_up.as_ref().map(|follow_up| follow_up.previous);
         let earlier = previous.and_then(|previous| self.turns.get(&previous));
-        let found = follow_up.and_then(|follow_up| follow_up.cache_break.as_ref());
-        let mendable = found.filter(|found| earlier.is_some() && can_be_mended(found, &recorded));
-        let mended = earlier.map_or_else(|| recorded.clone(), |earlier| earlier.continued_by(&recorded, mendable));
+        let mended = match earlier.zip(follow_up.as_mut()) {
+            Some((earlier, follow_up)) => {
+                let found = Arc::make_mut(follow_up).cache_break.take_if(|found| can_be_mended(found, &recorded));
+                self.has_mended |= found.is_some();
+                earlier.continued_by(&recorded, found.as_ref())
+            }
+            None => recorded.clone(),
+        };
         // The previous turn stays for a retry. The one before it would make memory grow with the square of the turns.
         if let Some(before) = earlier.and_then(|earlier| earlier.previous) {
             self.forget(before);
@@ -45,7 +52,7 @@ impl Mender {
         {
             self.forget(oldest);
         }
-        (mended, mendable.is_some())
+        mended
     }
 
     fn forget(&mut self, key: u64) {
@@ -70,24 +77,27 @@ fn can_be_mended(found: &CacheBreak, prompt: &[Segment]) -> bool {
 
 impl EarlierTurn {
     fn continued_by(&self, prompt: &Prompt, found: Option<&CacheBreak>) -> Prompt {
-        // How many segments are taken from the mended turn, and how many of the prompt's own they replace.
         let shared = self.recorded.iter().zip(prompt.iter()).take_while(|(a, b)| a.content == b.content).count();
+        // How many segments are taken from the mended turn, and how many of the prompt's own they replace.
         let (taken, replaced) = match found {
             _ if is_text(prompt) != is_text(&self.recorded) => (0, 0),
-            _ if shared == self.recorded.len() => (self.mended.len(), shared),
             Some(_) if is_text(prompt) => (self.mended.len(), self.repeated_segments(prompt)),
             Some(found) => {
-                let blocks =
-                    whole_blocks(prompt, found.repeated_tokens).min(whole_blocks(&self.mended, found.repeated_tokens));
-                (blocks, blocks)
+                let blocks = |prompt| whole_blocks(prompt, found.repeated_tokens);
+                let repeated = blocks(prompt).min(blocks(&self.mended));
+                (repeated, repeated)
             }
-            None => match shared_end(&self.recorded, &self.mended) >= self.recorded.len() - shared {
-                true => (self.mended.len() - (self.recorded.len() - shared), shared),
-                false if self.mended.len() == self.recorded.len() => (shared, shared),
-                false => (0, 0),
-            },
+            None => self.in_mended(shared).map_or((0, 0), |taken| (taken, shared)),
         };
         Prompt::shared([&self.mended[..taken], &prompt[replaced..]].concat())
+    }
+
+    /// How many segments of the mended prompt stand for this many of the recorded one. None if that place is in a part
+    /// whose length the mending changed.
+    fn in_mended(&self, segments: usize) -> Option<usize> {
+        let later = self.recorded.len() - segments;
+        let is_aligned = self.mended.len() == self.recorded.len() || shared_end(&self.recorded, &self.mended) >= later;
+        is_aligned.then(|| self.mended.len() - later)
     }
 
     /// The new messages of a text are its latest answer and what follows that.

@@ -16,6 +16,7 @@ mod recorded;
 mod request;
 mod statistics;
 mod synthetic;
+mod system_lines;
 
 pub use demand::{Demand, distinct_repeats};
 pub use lengths::{LengthCounts, LengthFigures};

@@ -8,7 +8,7 @@ use rand::RngExt;
 use super::history::LiveHistory;
 use super::mend::Mender;
 use super::random::{Purpose, generator};
-use super::{After, Load, Request, Session, Sessions};
+use super::{After, Load, Request, Session, Sessions, system_lines};
 use crate::error::{Error, Result};
 use crate::model::{CacheBreak, ContentId, FollowUp, Reading, Skipped, Tokens, Unsent, mix};
 use crate::text::{figure, percent};
@@ -98,8 +98,8 @@ impl Recorded {
 
     fn has_break_to_mend(&self) -> bool {
         let mut requests = self.requests();
-        while !requests.state.has_mended && requests.next().is_some() {}
-        requests.state.has_mended
+        while !requests.state.mender.has_mended && requests.next().is_some() {}
+        requests.state.mender.has_mended
     }
 
     pub fn read_problems(&self) -> ReadProblems {
@@ -224,7 +224,6 @@ struct ReadState {
     by_session: HashMap<u64, TurnLink>,
     conversations: u64,
     mender: Mender,
-    has_mended: bool,
     read_problems: ReadProblems,
 }
 
@@ -317,12 +316,10 @@ impl RecordedRequests {
         let mut follow_up =
             row.detail.as_ref().and_then(|detail| detail.follow_up.clone()).filter(|_| awaited.is_some());
         let mut prompt = full_prompt(&row, index);
-        if let Some(key) = row.detail.as_ref().and_then(|detail| detail.turn_key).filter(|_| recorded.is_mended()) {
-            let (mended, was_broken) = state.mender.mend(key, follow_up.as_deref(), prompt);
-            prompt = mended;
-            state.has_mended |= was_broken;
-            if let Some(follow_up) = follow_up.as_mut().filter(|_| was_broken) {
-                Arc::make_mut(follow_up).cache_break = None;
+        if let Some(key) = row.detail.as_ref().and_then(|detail| detail.turn_key) {
+            prompt = system_lines::cut(prompt);
+            if recorded.is_mended() {
+                prompt = state.mender.mend(key, &mut follow_up, prompt);
             }
         }
         let scale = recorded.length_scale();

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::Map;
 
+use super::blocks::BLOCK_TOKENS;
 use super::breaks::{FinePoints, Reuse, Sent, TurnPair};
 use super::decoded::DecodedExchange;
 use super::messages::{exact_hashes, outline};
@@ -171,15 +172,7 @@ impl Conversations {
 
 fn as_follow_up(previous: u64, reuse: Reuse, tokens: Tokens, decoded: &DecodedExchange) -> FollowUp {
     let cached = decoded.reported.cached_tokens;
-    let timed = |found: CacheBreak| {
-        let reusable = found.repeated_tokens - found.lost_tokens;
-        let computed = tokens.saturating_sub(cached.unwrap_or(reusable)).max(found.lost_tokens);
-        let share = f64::from(found.lost_tokens) / f64::from(computed);
-        CacheBreak {
-            lost_ms: decoded.prefill.map(|prefill| (prefill.as_millis() * share * 1e3).round() / 1e3),
-            ..found
-        }
-    };
+    let timed = |found: CacheBreak| CacheBreak { lost_ms: lost_ms(&found, tokens, decoded), ..found };
     // Where a break's position is estimated, so would the miss be.
     let is_certain = !reuse.is_estimated || reuse.cache_break.is_none();
     FollowUp {
@@ -187,4 +180,16 @@ fn as_follow_up(previous: u64, reuse: Reuse, tokens: Tokens, decoded: &DecodedEx
         missed_tokens: cached.filter(|_| is_certain).map(|cached| reuse.shared_tokens.saturating_sub(cached)),
         cache_break: reuse.cache_break.map(timed),
     }
+}
+
+/// None also where the engine had the changed prompt cached, from before the recording, and so did not compute it.
+fn lost_ms(found: &CacheBreak, tokens: Tokens, decoded: &DecodedExchange) -> Option<f64> {
+    let reusable = found.repeated_tokens - found.lost_tokens;
+    let cached = decoded.reported.cached_tokens.unwrap_or(reusable);
+    if cached.saturating_sub(reusable) > found.lost_tokens / 10 + BLOCK_TOKENS {
+        return None;
+    }
+    let computed = tokens.saturating_sub(cached).max(found.lost_tokens);
+    let ms = decoded.prefill?.as_millis() * f64::from(found.lost_tokens) / f64::from(computed);
+    Some((ms * 1e3).round() / 1e3)
 }

@@ -53,7 +53,7 @@ fn messages(body: &mut Value) -> &mut Vec<Value> {
 #[test]
 fn each_kind_of_break_is_named_beside_a_clean_agent_and_no_session_is_split() {
     type Change = fn(usize, &mut Value);
-    let cases: [(Change, Value); 10] = [
+    let cases: [(Change, Value); 11] = [
         (|_, _| {}, json!([2])),
         (
             |turn, body| body["messages"][0]["content"] = format!("Day {turn}\n{}", words("rule", 40)).into(),
@@ -102,6 +102,15 @@ fn each_kind_of_break_is_named_beside_a_clean_agent_and_no_session_is_split() {
                 let summary = format!("Summary of the conversation so far: {}", words("gist", 30));
                 if turn >= 3 {
                     messages(body).splice(1..7, [json!({"role": "user", "content": summary})]);
+                }
+            },
+            json!([2, ["history", "history_compacted", 1]]),
+        ),
+        (
+            |turn, body| {
+                if turn >= 3 {
+                    let summary = json!({"role": "user", "content": format!("Summary: {}", words("gist", 30))});
+                    messages(body).splice(2..7, [summary]);
                 }
             },
             json!([2, ["history", "history_compacted", 1]]),

@@ -137,6 +137,49 @@ fn a_replay_with_and_without_the_breaks_shows_the_gain() {
 }
 
 #[test]
+fn a_warm_engine_gives_a_break_no_time() {
+    let scratch = Scratch::new();
+    let mock = scratch.mock(FAST);
+    record_timestamps(&scratch, &mock, "");
+    std::fs::remove_file(scratch.path("rec.jsonl")).unwrap();
+    record_timestamps(&scratch, &mock, "");
+    let found = scratch.ok("inspect rec.jsonl --json").json()["cache_breaks"][0]["kinds"][0].take();
+    assert_eq!(json!([found["lost_tokens"], found["lost_ms"]]), json!([LOST_TOKENS, null]));
+}
+
+#[test]
+fn text_before_a_changing_last_line_counts_as_shared_and_is_sent_whole() {
+    let scratch = Scratch::new();
+    let mock = scratch.mock(FAST);
+    let recorder = recorder(&scratch, &mock.url, "--keep-text");
+    let rules: String = (0..60).map(|line| words(&format!("r{line:02}-"), 10) + "\n").collect();
+    let answer = chat(&recorder, &[("system", &format!("{rules}Day 1")), ("user", &words("ask", 50))], 5);
+    let question = words("ask", 50);
+    let history = [("user", question.as_str()), ("assistant", &answer), ("user", "more")];
+    chat(&recorder, &[&[("system", &*format!("{rules}Day 2"))], &history[..]].concat(), 5);
+    stop(recorder);
+    scratch.ok(&format!("run rec.jsonl --engine {} --set keep_text=true --out run", mock.url));
+    let replayed = &scratch.table("run/requests.parquet")[1];
+    assert!(replayed["prompt"].as_str().unwrap().contains(&rules.replace('\n', "\\n")));
+    assert!((int(&replayed["ideal_cached_tokens"]) - int(&replayed["cached_tokens"])).abs() < 50, "{replayed}");
+}
+
+#[test]
+fn the_report_names_the_remedy_for_an_engine_that_evicts() {
+    let scratch = Scratch::new();
+    let line = |(agent, turn): (u64, u64)| {
+        let blocks: Vec<u64> = (0..40 + turn).map(|block| agent * 100 + block).collect();
+        let row = json!({"timestamp": 0, "input_length": blocks.len() * 16, "output_length": 1, "hash_ids": blocks});
+        format!("{row}\n")
+    };
+    let turns = (0..2).flat_map(|turn| (0..4).map(move |agent| (agent, turn)));
+    scratch.write("agents.jsonl", turns.map(line).collect::<String>());
+    let mock = scratch.mock(&format!("{FAST} --kv-tokens 1024"));
+    scratch.ok(&format!("run agents.jsonl --engine {} --concurrency 1 --out run", mock.url));
+    assert_names(&scratch.answer("reuse")["sentences"], &["evicted", "larger cache"]);
+}
+
+#[test]
 fn a_queue_behind_broken_prompts_gets_no_advice_to_add_slots() {
     let scratch = Scratch::new();
     let fast = scratch.mock(FAST);

@@ -57,7 +57,7 @@ fn gain_sentence(gain: &MendGain, load: &str) -> String {
     });
     let doubt = match gain.margin_ms {
         Some(margin) if (before - after).abs() > margin => "",
-        _ => " That difference in time is within the noise; more repeats would settle it.",
+        _ => " That difference in time is within the noise; add repeats to narrow it.",
     };
     format!(
         "With the breaks mended, {}{load}{tokens} had a mean TTFT of {} ms in place of {} ms, over {}.{doubt}",
