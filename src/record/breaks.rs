@@ -12,23 +12,21 @@ use crate::workload::turns::{Change, Comparison, Estimate, Outline};
 /// A changed name may also change the token or two before it.
 const NAME_MARGIN: Tokens = 2;
 
-/// One turn's prompt.
-pub struct Sent<'a> {
-    pub outline: &'a Outline,
-    pub hashed: &'a HashedPrompt,
-    pub fine_points: &'a FinePoints,
-}
-
-/// What can change a prompt's tokens without showing in its outline.
-pub struct FinePoints {
+/// What is known of a turn's prompt besides its outline.
+pub struct Sent {
+    pub model: String,
+    pub hashed: HashedPrompt,
     /// What the template reads besides messages and tools.
     pub options: Map<String, Value>,
-    pub messages: Vec<ContentId>,
+    /// Of each message.
+    pub exact_hashes: Vec<ContentId>,
 }
 
 pub struct TurnPair<'a> {
-    pub previous: Sent<'a>,
-    pub current: Sent<'a>,
+    pub previous_outline: &'a Outline,
+    pub previous: &'a Sent,
+    pub outline: &'a Outline,
+    pub current: &'a Sent,
     pub prompt: &'a ClientPrompt,
     /// The text at the prompt's start that earlier prompts had.
     pub seen_bytes: usize,
@@ -44,8 +42,8 @@ pub struct Reuse {
 
 impl TurnPair<'_> {
     pub fn reuse(mut self) -> Reuse {
-        let (previous, current) = (self.previous.hashed, self.current.hashed);
-        let mut comparison = Comparison::new(self.previous.outline, self.current.outline);
+        let (previous, current) = (&self.previous.hashed, &self.current.hashed);
+        let mut comparison = Comparison::new(self.previous_outline, self.outline);
         let mut estimate = Estimate::new(&comparison, self.seen_bytes, previous.tokens, current.tokens);
         let Some((previous_ids, ids)) = previous.token_ids.as_ref().zip(current.token_ids.as_ref()) else {
             // The engine's own count is better evidence than an estimate: it may not even show the model what changed.
@@ -92,8 +90,8 @@ impl TurnPair<'_> {
     }
 
     fn change_outside_outline(&self) -> BreakKind {
-        let (before, after) = (self.previous.fine_points, self.current.fine_points);
-        let changed = before.messages.iter().zip(&after.messages).position(|(before, after)| before != after);
+        let (before, after) = (self.previous, self.current);
+        let changed = before.exact_hashes.iter().zip(&after.exact_hashes).position(|(before, after)| before != after);
         if before.options != after.options {
             BreakKind::TemplateOptionsChanged
         } else if let (Some(position), ClientPrompt::Chat { messages, .. }) = (changed, self.prompt) {
@@ -102,7 +100,7 @@ impl TurnPair<'_> {
             } else {
                 BreakKind::HistoryEdited
             }
-        } else if self.previous.outline.has_reasoning() {
+        } else if self.previous_outline.has_reasoning() {
             BreakKind::TemplateDroppedReasoning
         } else {
             BreakKind::TemplateRewroteHistory

@@ -48,7 +48,7 @@ pub fn exact_hashes(messages: &[Value]) -> Vec<ContentId> {
 
 /// A chat that is too long to replay as text is still a conversation, so it is read in pieces. A piece that cannot be
 /// read is left out.
-pub fn outline(messages: &[Value], mut tools: Option<&Value>) -> Outline {
+pub fn outline_of(messages: &[Value], mut tools: Option<&Value>) -> Outline {
     let pieces = messages.chunks(MAX_MESSAGES).filter_map(|piece| chat_prompt(&piece.into(), tools.take()).ok());
     Outline::new(pieces.flat_map(|piece| piece.segments).collect())
 }

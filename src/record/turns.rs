@@ -5,18 +5,18 @@ use std::collections::HashMap;
 use serde_json::Map;
 
 use super::blocks::BLOCK_TOKENS;
-use super::breaks::{FinePoints, Reuse, Sent, TurnPair};
+use super::breaks::{Reuse, Sent, TurnPair};
 use super::decoded::DecodedExchange;
-use super::messages::{exact_hashes, outline};
+use super::messages::{exact_hashes, outline_of};
 use super::prompts::{HashedPrompt, PromptHasher};
 use super::relay::CopiedExchange;
 use super::stored::StoredResponse;
 use super::tokenizer::Tokenizer;
 use crate::error::Result;
 use crate::model::{CacheBreak, FollowUp, Outcome, Tokens};
-use crate::protocol::ClientPrompt;
+use crate::protocol::{ClientPrompt, ClientRequest};
 use crate::workload::MAX_TOKENS;
-use crate::workload::turns::{Limits, Link, LossEstimator, NewTurn, TurnTracker};
+use crate::workload::turns::{Limits, Link, LossEstimator, NewTurn, Outline, TurnTracker};
 
 const LIMITS: Limits = Limits { turns: 50_000, prompt_bytes: 256 << 20 };
 
@@ -31,9 +31,7 @@ pub struct PlacedRequest {
 }
 
 struct EarlierRequest {
-    model: String,
-    hashed: HashedPrompt,
-    fine_points: FinePoints,
+    sent: Sent,
     stored: Option<StoredResponse>,
 }
 
@@ -72,54 +70,35 @@ impl Conversations {
         let named = decoded.request.previous_response_id.as_ref().and_then(|id| self.responses.get(id)).copied();
         let token_ids = self.tokenize_whole_prompt(decoded, named, &mut tokenize);
         let counted = decoded.reported.input_tokens.map(|tokens| tokens.min(MAX_TOKENS));
-        let mut hashed = self.hasher.hash(&decoded.request, token_ids, counted);
-
-        let (messages, mut options) = match &decoded.request.prompt {
-            ClientPrompt::Chat { messages, template_fields } => (&messages[..], template_fields.clone()),
-            _ => (&[][..], Map::new()),
-        };
-        let prompt = outline(messages, options.remove("tools").as_ref());
-        let fine_points = FinePoints { options, messages: exact_hashes(messages) };
+        let hashed = self.hasher.hash(&decoded.request, token_ids, counted);
+        let (outline, mut sent) = describe(&decoded.request, hashed);
         let is_whole = decoded.request.previous_response_id.is_none();
         let link = match named {
             Some(previous) => self.tracker.link_to(previous, exchange.start),
-            None if is_whole => self.tracker.link(&prompt, 0, exchange.start),
+            None if is_whole => self.tracker.link(&outline, 0, exchange.start),
             None => None,
         };
         let session = link.map_or(self.sessions, |link| link.session);
         self.sessions += u64::from(link.is_none());
-
-        let was_computed = decoded.has_output();
-        let seen_bytes = if was_computed { self.estimator.add(&prompt) } else { 0 };
-        if was_computed {
-            self.hasher.mark_as_seen(&hashed);
-        }
         let mut follow_up = None;
-        if let Some(previous) = link.and_then(|link| link.previous).filter(|_| was_computed && is_whole)
-            && let Some((outline, earlier)) =
-                self.tracker.prompt(previous).filter(|(_, earlier)| earlier.model == model)
-        {
-            let pair = TurnPair {
-                previous: Sent { outline, hashed: &earlier.hashed, fine_points: &earlier.fine_points },
-                current: Sent { outline: &prompt, hashed: &hashed, fine_points: &fine_points },
-                prompt: &decoded.request.prompt,
-                seen_bytes,
-                cached_tokens: decoded.reported.cached_tokens,
-                tokenize: &mut tokenize,
-            };
-            let reuse = pair.reuse();
-            hashed.share_start_with(&earlier.hashed, reuse.shared_tokens);
-            follow_up = Some(as_follow_up(previous, reuse, hashed.tokens, decoded));
+        if decoded.has_output() {
+            let seen_bytes = self.estimator.add(&outline);
+            self.hasher.mark_as_seen(&sent.hashed);
+            let previous = link.and_then(|link| link.previous).filter(|_| is_whole);
+            follow_up = previous
+                .and_then(|previous| self.compare(previous, (&outline, &mut sent), seen_bytes, decoded, &mut tokenize));
         }
         let placed = PlacedRequest {
             session,
             link,
             follow_up,
-            input_tokens: hashed.tokens,
-            hash_ids: hashed.hash_ids.clone(),
-            are_hashes_estimated: hashed.token_ids.is_none(),
+            input_tokens: sent.hashed.tokens,
+            hash_ids: sent.hashed.hash_ids.clone(),
+            are_hashes_estimated: sent.hashed.token_ids.is_none(),
         };
-        if was_computed && !messages.is_empty() {
+        if let ClientPrompt::Chat { messages, .. } = &decoded.request.prompt
+            && decoded.has_output()
+        {
             let response_id = decoded.answer.id.clone().filter(|_| decoded.can_be_stored);
             let stored = (response_id.is_some() && is_whole).then(|| StoredResponse::new(messages, &decoded.answer));
             self.remember_response(response_id, id);
@@ -129,14 +108,42 @@ impl Conversations {
                 scope: 0,
                 link,
                 end: Some(exchange.end),
-                answer: Some(outline(&[decoded.answer.message()], None)),
+                answer: Some(outline_of(&[decoded.answer.message()], None)),
                 // JSON values take about twice the memory of their text.
-                detail_bytes: hashed.bytes() + if stored.is_some() { 2 * prompt.bytes() } else { 0 },
-                detail: EarlierRequest { model, hashed, fine_points, stored },
-                prompt,
+                detail_bytes: sent.hashed.bytes() + if stored.is_some() { 2 * outline.bytes() } else { 0 },
+                detail: EarlierRequest { sent, stored },
+                prompt: outline,
             });
         }
         placed
+    }
+
+    /// None if the previous turn's prompt has been forgotten, or was for another model and so for another cache.
+    fn compare(
+        &self,
+        previous: u64,
+        (outline, sent): (&Outline, &mut Sent),
+        seen_bytes: usize,
+        decoded: &DecodedExchange,
+        tokenize: &mut dyn FnMut(&ClientPrompt) -> Option<Vec<u64>>,
+    ) -> Option<FollowUp> {
+        let (previous_outline, earlier) = self.tracker.prompt(previous)?;
+        if earlier.sent.model != sent.model {
+            return None;
+        }
+        let pair = TurnPair {
+            previous_outline,
+            previous: &earlier.sent,
+            outline,
+            current: sent,
+            prompt: &decoded.request.prompt,
+            seen_bytes,
+            cached_tokens: decoded.reported.cached_tokens,
+            tokenize,
+        };
+        let reuse = pair.reuse();
+        sent.hashed.share_start_with(&earlier.sent.hashed, reuse.shared_tokens);
+        Some(as_follow_up(previous, reuse, sent.hashed.tokens, decoded))
     }
 
     /// Of the ways to restore a stored history, it takes the one whose length is closest to the engine's count.
@@ -168,6 +175,15 @@ impl Conversations {
         }
         self.responses.extend(response_id.map(|response_id| (response_id, turn)));
     }
+}
+
+fn describe(request: &ClientRequest, hashed: HashedPrompt) -> (Outline, Sent) {
+    let (messages, mut options) = match &request.prompt {
+        ClientPrompt::Chat { messages, template_fields } => (&messages[..], template_fields.clone()),
+        _ => (&[][..], Map::new()),
+    };
+    let outline = outline_of(messages, options.remove("tools").as_ref());
+    (outline, Sent { model: request.model.clone(), hashed, options, exact_hashes: exact_hashes(messages) })
 }
 
 fn as_follow_up(previous: u64, reuse: Reuse, tokens: Tokens, decoded: &DecodedExchange) -> FollowUp {

@@ -79,7 +79,11 @@ def schema(name: str) -> dict[str, Any]:
 
 
 def definition(name: str) -> dict[str, Any]:
-    return {"name": name, "description": f"Use this to {name} one file.", "parameters": schema(name)}
+    return {
+        "name": name,
+        "description": f"Use this to {name} one file.",
+        "parameters": schema(name),
+    }
 
 
 class Agent:
@@ -118,7 +122,11 @@ class Agent:
                 content = [{"type": "reasoning_text", "text": done.reasoning}]
                 reasoning = {"id": f"rs_{done.number}", "summary": [], "content": content}
                 items.append({"type": "reasoning", **reasoning})
-            call = {"call_id": done.call_id, "name": "read", "arguments": json.dumps(done.arguments)}
+            call = {
+                "call_id": done.call_id,
+                "name": "read",
+                "arguments": json.dumps(done.arguments),
+            }
             items.append({"type": "function_call", **call})
             output = {"call_id": done.call_id, "output": done.result}
             items.append({"type": "function_call_output", **output})

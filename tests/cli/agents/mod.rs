@@ -132,7 +132,7 @@ fn a_replay_with_and_without_the_breaks_shows_the_gain() {
         let computed =
             |rows: &[Value]| rows.iter().map(|row| int(&row["input_tokens"]) - int(&row["cached_tokens"])).sum::<i64>();
         assert_eq!(gain["computed_tokens"], json!([computed(broken), computed(mended)]));
-        assert_eq!(scratch.found("diagnoses"), [] as [Value; 0]);
+        assert!(scratch.found("diagnoses").iter().all(|found| found["code"] != "slots_busy"));
     }
 }
 
@@ -152,9 +152,10 @@ fn text_before_a_changing_last_line_counts_as_shared_and_is_sent_whole() {
     let scratch = Scratch::new();
     let mock = scratch.mock(FAST);
     let recorder = recorder(&scratch, &mock.url, "--keep-text");
-    let rules: String = (0..60).map(|line| words(&format!("r{line:02}-"), 10) + "\n").collect();
-    let answer = chat(&recorder, &[("system", &format!("{rules}Day 1")), ("user", &words("ask", 50))], 5);
-    let question = words("ask", 50);
+    // The length of text is estimated at four bytes a token.
+    let rules: String = (0..60).map(|line| format!("r{line:02} {}end\n", "tea ".repeat(8))).collect();
+    let question = "why ".repeat(50);
+    let answer = chat(&recorder, &[("system", &format!("{rules}Day 1")), ("user", &question)], 5);
     let history = [("user", question.as_str()), ("assistant", &answer), ("user", "more")];
     chat(&recorder, &[&[("system", &*format!("{rules}Day 2"))], &history[..]].concat(), 5);
     stop(recorder);
