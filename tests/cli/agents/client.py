@@ -108,7 +108,13 @@ class Agent:
             messages.append(answer | reasoning)
             messages.append({"role": "tool", "tool_call_id": done.call_id, "content": done.result})
         tools = [{"type": "function", "function": definition(name)} for name in prompt.tools]
-        ask = dict(model=self.model, messages=messages, tools=tools, max_tokens=4, temperature=0)
+        ask = {
+            "model": self.model,
+            "messages": messages,
+            "tools": tools,
+            "max_tokens": 4,
+            "temperature": 0,
+        }
         if streams:
             usage = {"include_usage": True}
             list(self.openai.chat.completions.create(**ask, stream=True, stream_options=usage))
@@ -142,7 +148,7 @@ class Agent:
 
     def respond(self, prompt: Prompt, streams: bool, **fields: Any) -> None:
         tools = [{"type": "function", **definition(name)} for name in prompt.tools]
-        ask = dict(model=self.model, instructions=prompt.system, tools=tools, temperature=0)
+        ask = {"model": self.model, "instructions": prompt.system, "tools": tools, "temperature": 0}
         response = self.openai.responses.create(
             **ask, **fields, max_output_tokens=4, stream=streams
         )
@@ -160,7 +166,7 @@ class Agent:
         tools = [definition(name) for name in prompt.tools]
         for tool in tools:
             tool["input_schema"] = tool.pop("parameters")
-        ask = dict(model=self.model, system=prompt.system, messages=messages, tools=tools)
+        ask = {"model": self.model, "system": prompt.system, "messages": messages, "tools": tools}
         self.anthropic.messages.count_tokens(**ask)
         greedy = {"temperature": 0}
         answer = self.anthropic.messages.create(
