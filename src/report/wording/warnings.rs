@@ -234,7 +234,7 @@ fn messages(warning: &Warning, manifest: &Manifest) -> Vec<String> {
         Problem::ProbeNotes(notes) => notes.join("; "),
         Problem::NoOperators => "none of its operators were timed".into(),
         Problem::InflatedSamples(inflation) => format!(
-            "its sampled steps took at least {} longer than plain steps of the same shape, so their shares by class \
+            "most of its sampled steps took at least {} longer than plain steps of the same shape, so their shares by class \
              may not hold for plain steps",
             percent(*inflation)
         ),
@@ -326,7 +326,7 @@ fn remedy(problem: &Problem, engine: Option<&EngineRecord>) -> String {
         Problem::Uncontrolled(caveat) => &caveat.remedy,
         Problem::SkippedRows(_) => "correct those lines, if they should have been sent",
         Problem::UnsentParts(_) => {
-            "the real load differs by those parts; `abreast record` without --keep-text keeps each prompt's whole length"
+            "prompts that are sent as text lack those parts; in a recording without text, words of the same length stand in"
         }
         Problem::UnrepresentativeSample { .. } => {
             "remove window.duration and window.requests, so that every load sends the whole slice; recording.sample \
