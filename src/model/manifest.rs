@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    CacheBreaks, EngineRecord, FirstRows, Hardware, KvPool, Published, Reading, Shard, Skipped, Slo, Tokens, Unsent,
-    WallClock,
+    CacheBreaks, EngineRecord, FirstRows, Hardware, KvPool, Prediction, Published, Reading, Shard, Skipped, Slo,
+    Tokens, Unsent, WallClock,
 };
 use crate::text::counted;
 use crate::time::{Epoch, Nanos};
@@ -20,6 +20,9 @@ pub const CALIBRATION: &str = "calibration";
 
 /// The name under which `abreast trace` and a study store their one traced request.
 pub const TRACE: &str = "trace";
+
+/// The name under which a study stores the passes in which it times operators.
+pub const OPERATORS: &str = "operators";
 
 /// What a level was run for. Analyses choose their levels by this, and never by a level's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +37,8 @@ pub enum LevelRole {
     Overload,
     /// Speed behind a context that is already cached.
     Depth,
+    /// A study ran it only to say why the engines differ.
+    Operators,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -71,6 +76,7 @@ pub struct About {
     pub kv_tokens: Option<Tokens>,
     pub kv_pool: KvPool,
     pub memory_bandwidth_gb_s: Option<f64>,
+    pub peak_tflop_s: Option<f64>,
     pub price_per_hour: Option<f64>,
     pub published: Vec<Published>,
     /// For each `[[engine]]` with `vary`, the names of the engines that it expanded to.
@@ -82,6 +88,9 @@ pub struct About {
     pub start_unix_ns: Option<Nanos>,
     pub wall_clock: Option<WallClock>,
     pub merged: Option<Merged>,
+    /// Set where the run was simulated by `abreast predict`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prediction: Option<Prediction>,
     pub resumes: Vec<Resume>,
     /// What a study could not control, or left out.
     pub caveats: Vec<Caveat>,
@@ -260,6 +269,8 @@ impl About {
         // A user's workload named `calibration` gives that name to the run's title too, and a study does not.
         if level.experiment == CALIBRATION && self.title != CALIBRATION {
             LevelRole::Calibration
+        } else if level.experiment == OPERATORS && self.title != OPERATORS {
+            LevelRole::Operators
         } else if level.overload {
             LevelRole::Overload
         } else if level.primed_tokens.is_some() {
@@ -292,6 +303,11 @@ impl About {
         let places: HashMap<usize, usize> =
             levels.iter().zip(0..).map(|((.., level), place)| (*level, place)).collect();
         move |level| places.get(&(level as usize)).copied().unwrap_or(level as usize)
+    }
+
+    /// What a simulated engine's figures are called.
+    pub fn simulated_word(&self) -> &'static str {
+        if self.prediction.is_some() { "predicted" } else { "simulated" }
     }
 
     pub fn has_simulated_engine(&self) -> bool {

@@ -12,11 +12,13 @@ mod hardware;
 mod manifest;
 mod metric;
 mod operator;
+mod prediction;
 mod prefix;
 mod recording;
 mod replicas;
 mod rows;
 mod run;
+mod scheduling;
 mod series;
 mod shard;
 mod shared_list;
@@ -36,14 +38,18 @@ pub use engine::{
     Capacity, ContainerRuntime, EngineRecord, EntryRecord, KvPool, LaunchRecord, Published, RequestChange, Trial,
     fact_number,
 };
-pub use guide::{Cache, ErrorKind, Guide, KnownError, Reuse};
-pub use hardware::{Gpu, Hardware, WallClock};
+pub use guide::{Cache, ErrorKind, Guide, KnownError, LargeGpu, Reuse, SchedulerKind, Simulation};
+pub use hardware::{DevicePeak, Gpu, Hardware, PeakSource, WallClock};
 pub use manifest::{
-    About, CALIBRATION, Caveat, FORMAT, LevelRecord, LevelRole, Manifest, Merged, Mode, RecordingRecord, Resume,
-    Status, TRACE,
+    About, CALIBRATION, Caveat, FORMAT, LevelRecord, LevelRole, Manifest, Merged, Mode, OPERATORS, RecordingRecord,
+    Resume, Status, TRACE,
 };
 pub use metric::Metric;
 pub use operator::{Operator, OperatorClass};
+pub use prediction::{
+    Agreement, BatchShape, Cliff, Figure, FitEvidence, FitRecord, FleetSize, FleetSizes, Forecast, Predicted,
+    PredictedLevel, Prediction, SeenShapes, Setting, Variation, WhatIfs,
+};
 pub use prefix::{CountedPrompts, Piece, PrefixIndex, PrefixMap, ServerScale, prefix_hashes, prompt_pieces};
 pub use recording::{FirstRows, Format, MeanLengths, Reading, Skipped, TimeUnit};
 pub use replicas::{REPLICA_CHECK_READINGS, ReplicaDetector};
@@ -52,6 +58,7 @@ pub use rows::{
     RequestRow, ReuseRow, TokenEvent,
 };
 pub use run::{Run, Streams, sort_requests};
+pub use scheduling::{Routing, ServerSettings};
 pub use series::{MetricReading, MetricStore};
 pub use shard::Shard;
 pub use shared_list::{ListPool, SharedList};

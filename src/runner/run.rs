@@ -151,6 +151,7 @@ impl Runner {
             kv_pool: lineup.kv_pool,
             price_per_hour: lineup.price_per_hour,
             memory_bandwidth_gb_s: lineup.memory_bandwidth_gb_s,
+            peak_tflop_s: lineup.peak_tflop_s,
             published: lineup.published.clone(),
             matrices: lineup.matrices.clone(),
             percentiles,
@@ -452,6 +453,9 @@ impl Runner {
             let stored = handle.probing.store_spans(&mut handle.record, pass, began, &self.context);
             played = played.and(stored);
             handle.record_gpus(&self.context);
+            if self.levels[pass.ordinal as usize].operator_budget.is_some() && !interrupt.is_requested() {
+                handle.record_peak(&self.context);
+            }
             handle.stop_if_dead(&self.context);
             if is_exclusive {
                 handle.stop_and_release_gpus(&self.context);

@@ -17,11 +17,14 @@ pub use measure::changes;
 use self::matching::Matching;
 use super::Findings;
 use super::engine_level::EngineLevel;
+use super::gaps::{self, Gap};
+use super::prediction::{self, PredictionError};
 use super::sections::Sections;
 use super::warnings::{Warning, WarningKind};
 use crate::model::{LevelRole, Status};
 
-const CARRIED_OVER: [WarningKind; 14] = [
+const CARRIED_OVER: [WarningKind; 15] = [
+    WarningKind::Predicted,
     WarningKind::RateLimited,
     WarningKind::SpeculationOnRandomWords,
     WarningKind::ShortWindow,
@@ -49,6 +52,9 @@ pub struct Comparison {
     pub obstacles: Vec<Obstacle>,
     pub results: Vec<LevelChanges>,
     pub unmatched: Vec<Unmatched>,
+    pub gaps: Vec<RunGap>,
+    /// Empty unless one run is a prediction and the other a measurement.
+    pub prediction_errors: Vec<PredictionError>,
     #[serde(skip)]
     pub confounders: Vec<Confounder>,
     /// A figure is worse by an interval that comes from the quarters of a window, and not from repeats.
@@ -82,6 +88,8 @@ pub enum Obstacle {
     LessWork,
     /// A host refused requests with HTTP 429, so a level shows that limit.
     RateLimited,
+    /// A prediction shows no change in an engine.
+    Predicted,
 }
 
 /// One engine at one level, in both runs.
@@ -92,6 +100,44 @@ pub struct LevelChanges {
     pub changes: Vec<Change>,
     /// The requests that were still open when the drain ended, before and after. The failed share includes them.
     pub unanswered: (u64, u64),
+    /// The engine's name and the level's number, before and after.
+    #[serde(skip)]
+    pub sides: [(String, u32); 2],
+}
+
+/// The difference between one engine's mean requests in the two runs. Its `slower` and `faster` are `before` or `after`.
+#[derive(Serialize)]
+pub struct RunGap {
+    pub engine: String,
+    pub label: String,
+    #[serde(flatten)]
+    pub gap: Gap,
+    #[serde(skip)]
+    pub is_after_slower: bool,
+    #[serde(skip)]
+    pub sides: [(String, u32); 2],
+}
+
+impl RunGap {
+    fn of(pair: &LevelChanges, runs: [&Findings; 2]) -> Option<RunGap> {
+        let times = |side: usize| {
+            let (engine, level) = &pair.sides[side];
+            runs[side].result(engine, *level).filter(|result| gaps::shows_speed(result))?;
+            runs[side].times_of(engine, *level)
+        };
+        let (before, after) = (times(0)?, times(1)?);
+        let worse = Gap::between(after, before);
+        let is_after_slower = worse.is_some();
+        let (slower, faster) = if is_after_slower { ("after", "before") } else { ("before", "after") };
+        let gap = worse.or_else(|| Gap::between(before, after))?;
+        Some(RunGap {
+            engine: pair.engine.clone(),
+            label: pair.label.clone(),
+            gap: Gap { level: after.level, slower: slower.into(), faster: faster.into(), ..gap },
+            is_after_slower,
+            sides: pair.sides.clone(),
+        })
+    }
 }
 
 impl LevelChanges {
@@ -116,6 +162,7 @@ impl Comparison {
             label: either(&a.result.label, &b.result.label),
             changes: unless_rate_limited(measure::changes(a, b, threshold), a, b),
             unanswered: (a.result.requests.unanswered, b.result.requests.unanswered),
+            sides: [a, b].map(|side| (side.result.engine.clone(), side.result.level)),
         };
         let results: Vec<LevelChanges> = pairs.iter().map(compare).collect();
         let engine_records: Vec<_> = engines.iter().map(|(a, b)| (&old.engines[*a], &new.engines[*b])).collect();
@@ -129,7 +176,17 @@ impl Comparison {
         };
         let is_worse_without_repeats =
             results.iter().zip(&pairs).any(|(result, pair)| is_worse_by_interval(result) && lacks_repeats(pair));
+        let is_predicted = old.prediction.is_some() || new.prediction.is_some();
+        let errors_of = |(a, b): &(MeasuredLevel, MeasuredLevel)| {
+            let (prediction, predicted, measured) = match (&old.prediction, &new.prediction) {
+                (Some(prediction), None) => (prediction, a.result, b.result),
+                (None, Some(prediction)) => (prediction, b.result, a.result),
+                _ => return None,
+            };
+            Some(prediction::errors(prediction.forecast(&predicted.engine, predicted.level)?, measured))
+        };
         let obstacles = [
+            (Obstacle::Predicted, is_predicted),
             (Obstacle::Unmatched, !unmatched.is_empty()),
             (Obstacle::DifferentRequests, confounders.contains(&Confounder::Requests)),
             (Obstacle::PartialRun, old.status == Status::Partial || new.status == Status::Partial),
@@ -141,7 +198,7 @@ impl Comparison {
             ),
         ];
         let obstacles: Vec<Obstacle> = obstacles.iter().filter(|(_, holds)| *holds).map(|(which, _)| *which).collect();
-        let regression = has_lost_level || results.iter().any(LevelChanges::is_worse);
+        let regression = !is_predicted && (has_lost_level || results.iter().any(LevelChanges::is_worse));
         let is_open = results.iter().flat_map(|pair| &pair.changes).any(|change| change.may_be_worse);
         let conclusion = if regression {
             Conclusion::Regression
@@ -157,6 +214,8 @@ impl Comparison {
             conclusion,
             regression,
             obstacles,
+            gaps: results.iter().filter_map(|pair| RunGap::of(pair, [before, after])).collect(),
+            prediction_errors: pairs.iter().filter_map(errors_of).flatten().collect(),
             results,
             unmatched,
             confounders,

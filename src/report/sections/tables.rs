@@ -22,6 +22,8 @@ pub fn of(question: Question, findings: &Findings) -> Vec<Table> {
     let run = &findings.run;
     let tables = match question {
         Question::Scaling => findings.scaling().iter().flat_map(|sweep| scaling(run, findings, sweep)).collect(),
+        Question::Gap => vec![super::gaps::table(findings)],
+        Question::Bound => vec![super::gaps::roofline_table(findings)],
         Question::Speculation => vec![super::speculation::table(findings)],
         Question::Greedy => vec![greedy(run, findings)],
         Question::Reuse => vec![reuse(run, findings)],
@@ -32,7 +34,10 @@ pub fn of(question: Question, findings: &Findings) -> Vec<Table> {
         Question::Ranking => findings.ranking().iter().map(|found| ranking(run, found)).collect(),
         Question::Capacity => vec![capacity(run, findings)],
         Question::Cost => vec![super::cost::table(findings)],
-        Question::Choice => Vec::new(),
+        Question::Prediction => vec![super::prediction::levels_table(findings)],
+        Question::WhatIf => vec![super::prediction::what_if_table(findings)],
+        Question::Replicas => vec![super::prediction::replicas_table(findings)],
+        Question::Cliff | Question::Choice => Vec::new(),
     };
     tables.into_iter().filter(|table| !table.rows.is_empty()).collect()
 }
