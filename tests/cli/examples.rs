@@ -46,6 +46,7 @@ fn shortened(command: &str, url: &str) -> String {
             ("--lineup", _) => "mocks.toml".into(),
             ("--duration", _) => "1s".into(),
             ("--start", _) => "2100-01-01T00:00:00Z".into(),
+            ("run", _) if command.contains("recording.breaks") => "agent.jsonl".into(),
             ("run" | "inspect", recording) if recording.contains('.') => "recording.jsonl".into(),
             (_, word) => word.into(),
         };
@@ -55,12 +56,23 @@ fn shortened(command: &str, url: &str) -> String {
         _ if ["--shard", "--resume", "merged"].iter().any(|word| line.contains(word)) => line + " --help",
         "mock" | "open" | "record" | "watch" | "doctor" => line + " --help",
         "probe" => "probe --help".into(),
-        "run" if words[1] == "recording.jsonl" => line,
+        "run" if words[1].ends_with(".jsonl") => line,
         "run" if line.contains("arrival.rate") || line.contains("--rate") => line + SHORT,
         "run" => line + SHORT + " --set arrival={users=1,stagger=0,think_time=0}",
         "study" => line + " --only greedy --set greedy.lengths.output=3",
         _ => line,
     }
+}
+
+fn log_with_a_cache_break() -> String {
+    let line = |turn: usize| {
+        let mut messages = vec![("system", format!("Turn {turn}")), ("user", "why ".repeat(50))];
+        messages.extend([("assistant", "so".into()), ("user", "and".into())].into_iter().take(2 * turn));
+        let messages: Vec<_> =
+            messages.iter().map(|(role, text)| serde_json::json!({"role": role, "content": text})).collect();
+        format!("{}\n", serde_json::json!({"timestamp": 1_800_000_000, "messages": messages, "max_tokens": 2}))
+    };
+    line(0) + &line(1)
 }
 
 #[test]
@@ -70,6 +82,7 @@ fn every_command_runs() {
         let scratch = Scratch::new().with_mocks(&[("a", "--ttft 1ms --tpot 1ms"), ("b", "--ttft 1ms --tpot 1ms")]);
         let mock = scratch.mock("--ttft 1ms --tpot 1ms");
         scratch.write("recording.jsonl", RECORDING);
+        scratch.write("agent.jsonl", log_with_a_cache_break());
         if page.contains("traces/RUN") {
             scratch.ok(&shortened("run chat --lineup any --out traces/RUN", &mock.url));
         }

@@ -64,7 +64,11 @@ fn each_kind_of_break_is_named_beside_a_clean_agent_and_no_session_is_split() {
             json!([2, ["tools", "tools_reordered", 1]]),
         ),
         (
-            |turn, body| (turn >= 2).then(|| body["tools"][0].sort_all_objects()).unwrap_or_default(),
+            |turn, body| {
+                if turn >= 2 {
+                    body["tools"][0].sort_all_objects();
+                }
+            },
             json!([2, ["tools", "tools_reordered", 1]]),
         ),
         (
@@ -79,7 +83,11 @@ fn each_kind_of_break_is_named_beside_a_clean_agent_and_no_session_is_split() {
             json!([2, ["history", "reasoning_dropped", 3]]),
         ),
         (
-            |turn, body| (turn >= 3).then(|| body["messages"][3]["content"] = "(cleared)".into()).unwrap_or_default(),
+            |turn, body| {
+                if turn >= 3 {
+                    body["messages"][3]["content"] = "(cleared)".into();
+                }
+            },
             json!([2, ["history", "history_edited", 1]]),
         ),
         // A reminder is put before the newest message, and taken off again on the next turn.
