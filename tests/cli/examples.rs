@@ -7,6 +7,8 @@ use crate::harness::{Scratch, project_path};
 const RECORDING: &str = "{\"timestamp\": 0, \"input_length\": 40, \"output_length\": 3, \"hash_ids\": [1]}\n\
     {\"timestamp\": 100, \"input_length\": 50, \"output_length\": 3, \"hash_ids\": [1]}\n";
 
+const TIMED_HEADER: &str = "arrival_s,input_tokens,output_tokens,first_token_s,last_token_s\n";
+
 const SHORT: &str = " --set window={warmup=0,requests=2,repeats=1} --set lengths.output=3 --set slo.search=false";
 
 fn pages() -> Vec<(PathBuf, String)> {
@@ -46,6 +48,8 @@ fn shortened(command: &str, url: &str) -> String {
             ("--lineup", _) => "mocks.toml".into(),
             ("--duration", _) => "1s".into(),
             ("--start", _) => "2100-01-01T00:00:00Z".into(),
+            ("predict", "log.csv") => "timed.csv".into(),
+            (_, "monday.jsonl") if words[0] == "predict" => "recording.jsonl".into(),
             ("run", _) if command.contains("recording.breaks") => "agent.jsonl".into(),
             ("run" | "inspect", recording) if recording.contains('.') => "recording.jsonl".into(),
             (_, word) => word.into(),
@@ -56,6 +60,9 @@ fn shortened(command: &str, url: &str) -> String {
         _ if ["--shard", "--resume", "merged"].iter().any(|word| line.contains(word)) => line + " --help",
         "mock" | "open" | "record" | "watch" | "doctor" => line + " --help",
         "probe" => "probe --help".into(),
+        "predict" if line.contains(".jsonl") => line + " --kind vllm",
+        "predict" if line.contains(".csv") => line + " --ask nothing",
+        "predict" => line + SHORT + " --kind vllm",
         "run" if words[1].ends_with(".jsonl") => line,
         "run" if line.contains("arrival.rate") || line.contains("--rate") => line + SHORT,
         "run" => line + SHORT + " --set arrival={users=1,stagger=0,think_time=0}",
@@ -83,6 +90,8 @@ fn every_command_runs() {
         let mock = scratch.mock("--ttft 1ms --tpot 1ms");
         scratch.write("recording.jsonl", RECORDING);
         scratch.write("agent.jsonl", log_with_a_cache_break());
+        let timed = (0..10).map(|second| format!("{second},40,3,{second}.1,{second}.2\n"));
+        scratch.write("timed.csv", timed.fold(TIMED_HEADER.to_owned(), |all, row| all + &row));
         if page.contains("traces/RUN") {
             scratch.ok(&shortened("run chat --lineup any --out traces/RUN", &mock.url));
         }
