@@ -15,6 +15,7 @@ mod operator;
 mod prediction;
 mod prefix;
 mod recording;
+mod repeated_prefixes;
 mod replicas;
 mod rows;
 mod run;
@@ -52,6 +53,7 @@ pub use prediction::{
 };
 pub use prefix::{CountedPrompts, Piece, PrefixIndex, PrefixMap, ServerScale, prefix_hashes, prompt_pieces};
 pub use recording::{FirstRows, Format, MeanLengths, Reading, Skipped, TimeUnit};
+pub use repeated_prefixes::RepeatedPrefixes;
 pub use replicas::{REPLICA_CHECK_READINGS, ReplicaDetector};
 pub use rows::{
     CachedSource, CountSource, Label, MetricRow, Outcome, OutputKind, PassRow, Phase, REPETITION, RequestId,

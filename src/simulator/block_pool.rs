@@ -1,13 +1,11 @@
 //! A KV cache in blocks. A full block keeps its tokens after its last request has ended, until its room is needed.
 
-use std::collections::hash_map::Entry;
-
-use crate::model::PrefixMap;
-
 pub type BlockId = u32;
 
 /// Stands for no block, and is the head of the ring of evictable blocks.
 const NONE: BlockId = 0;
+
+const MAX_BUCKETS: usize = 1 << 22;
 
 #[derive(Clone, Copy, Default)]
 struct Block {
@@ -17,8 +15,9 @@ struct Block {
     /// Its neighbours among the evictable blocks.
     older: BlockId,
     newer: BlockId,
-    /// The next block with the same hash. Requests that compute the same tokens each keep their own copy.
-    copy: BlockId,
+    /// Its neighbours in the ring of its bucket. Requests that compute the same tokens each keep their own copy there.
+    previous: BlockId,
+    next: BlockId,
 }
 
 pub struct BlockPool {
@@ -28,8 +27,9 @@ pub struct BlockPool {
     /// Those that hold nothing to reuse. They are taken first.
     empty: Vec<BlockId>,
     in_use: usize,
-    /// The first and the last block with each hash.
-    by_hash: PrefixMap<(BlockId, BlockId)>,
+    /// By the low bits of a hash, the oldest full block with them. Most of a simulation's time goes to this table, and a
+    /// general one would scatter the blocks of a prompt over memory.
+    buckets: Vec<BlockId>,
 }
 
 impl BlockPool {
@@ -39,7 +39,7 @@ impl BlockPool {
             blocks: vec![Block::default()],
             empty: Vec::new(),
             in_use: 0,
-            by_hash: PrefixMap::default(),
+            buckets: vec![NONE; (4 * capacity).next_power_of_two().min(MAX_BUCKETS)],
         }
     }
 
@@ -53,7 +53,14 @@ impl BlockPool {
     }
 
     pub fn find(&self, hash: u64) -> Option<BlockId> {
-        self.by_hash.get(&hash).map(|(first, _)| *first)
+        let first = self.buckets[self.bucket_of(hash)];
+        let next = |id: &BlockId| Some(self.blocks[*id as usize].next).filter(|next| *next != first);
+        std::iter::successors(Some(first).filter(|first| *first != NONE), next)
+            .find(|id| self.blocks[*id as usize].hash == hash)
+    }
+
+    fn bucket_of(&self, hash: u64) -> usize {
+        hash as usize & (self.buckets.len() - 1)
     }
 
     pub fn is_evictable(&self, id: BlockId) -> bool {
@@ -86,12 +93,16 @@ impl BlockPool {
 
     /// Makes a block that is now full reusable.
     pub fn publish(&mut self, id: BlockId, hash: u64) {
-        self.blocks[id as usize].hash = hash;
-        let (_, last) = self.by_hash.entry(hash).or_insert((id, id));
-        if *last != id {
-            self.blocks[*last as usize].copy = id;
-            *last = id;
+        let bucket = self.bucket_of(hash);
+        if self.buckets[bucket] == NONE {
+            self.buckets[bucket] = id;
+            self.blocks[id as usize].previous = id;
         }
+        let first = self.buckets[bucket];
+        let last = self.blocks[first as usize].previous;
+        self.blocks[id as usize] = Block { hash, previous: last, next: first, ..self.blocks[id as usize] };
+        self.blocks[last as usize].next = id;
+        self.blocks[first as usize].previous = id;
     }
 
     /// A request's last block is evicted before its first, since fewer prompts share it.
@@ -124,23 +135,14 @@ impl BlockPool {
     fn evict_oldest(&mut self) -> BlockId {
         let id = self.blocks[NONE as usize].newer;
         self.unlink(id);
-        let Block { hash, copy, .. } = std::mem::take(&mut self.blocks[id as usize]);
-        let Entry::Occupied(mut copies) = self.by_hash.entry(hash) else { return id };
-        let (first, last) = copies.get_mut();
-        if *first != id {
-            let mut before = *first;
-            while self.blocks[before as usize].copy != id {
-                before = self.blocks[before as usize].copy;
-            }
-            self.blocks[before as usize].copy = copy;
-            if *last == id {
-                *last = before;
-            }
-        } else if copy == NONE {
-            copies.remove();
-        } else {
-            *first = copy;
+        let Block { hash, previous, next, .. } = self.blocks[id as usize];
+        self.blocks[previous as usize].next = next;
+        self.blocks[next as usize].previous = previous;
+        let bucket = self.bucket_of(hash);
+        if self.buckets[bucket] == id {
+            self.buckets[bucket] = if next == id { NONE } else { next };
         }
+        self.blocks[id as usize].hash = 0;
         id
     }
 }

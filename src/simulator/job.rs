@@ -53,7 +53,8 @@ impl Content {
         same.checked_sub(1).map_or(0, |last| self.0[last].1.min(other.0[last].1))
     }
 
-    /// A hash of the tokens up to the end of each block, from block `first` on.
+    /// A hash of the tokens up to the end of each block, from block `first` on. The blocks of one piece have consecutive
+    /// hashes, which keeps them together in a table.
     pub fn block_hashes(&self, first: usize, block_tokens: Tokens) -> impl Iterator<Item = u64> {
         let block_tokens = u64::from(block_tokens);
         let mut piece = self.0.partition_point(|(_, end)| u64::from(*end) <= first as u64 * block_tokens);
@@ -62,7 +63,7 @@ impl Content {
             while u64::from(self.0.get(piece)?.1) < end {
                 piece += 1;
             }
-            Some(self.0[piece].0 ^ end.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29))
+            Some(self.0[piece].0.wrapping_add(blocks))
         })
     }
 }

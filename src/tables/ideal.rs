@@ -1,6 +1,8 @@
 //! Sorts requests, and computes each one's ideal reuse.
 
-use crate::model::{ContentId, CountedPrompts, PassRow, Phase, PrefixIndex, RequestRow, prompt_pieces, sort_requests};
+use crate::model::{
+    ContentId, CountedPrompts, PassRow, Phase, PrefixIndex, RepeatedPrefixes, RequestRow, prompt_pieces, sort_requests,
+};
 
 /// A request can reuse every prompt that was due before it in its pass, and the start of the chat template, which the
 /// preflight left in the cache.
@@ -14,10 +16,11 @@ pub fn sort_and_fill(requests: &mut [RequestRow], passes: &[PassRow]) {
             }
         }
         let counted = CountedPrompts::new(requests);
+        let repeated = RepeatedPrefixes::of(requests, passes.iter().filter(|pass| pass.holds(&requests[0])));
         for request in requests {
-            let shared = index.add(prompt_pieces(request));
+            let shared = index.add(repeated.leading(prompt_pieces(request)));
             if let Some(answer) = request.answer_id.map(ContentId).zip(request.output_tokens) {
-                index.add(prompt_pieces(request).chain([answer]));
+                index.add(repeated.leading(prompt_pieces(request).chain([answer])));
             }
             request.ideal_cached_tokens = counted.scale(request).convert(shared);
         }

@@ -10,8 +10,8 @@ use super::slots::Slots;
 use crate::findings::occupancy::{Occupancy, reuse_of, whole_tokens};
 use crate::findings::path::Observed;
 use crate::model::{
-    ContentId, CountedPrompts, EngineRecord, PassRow, PrefixIndex, RequestRow, Reuse, Run, Tokens, prefix_hashes,
-    prompt_pieces,
+    ContentId, CountedPrompts, EngineRecord, PassRow, PrefixIndex, RepeatedPrefixes, RequestRow, Reuse, Run, Tokens,
+    prefix_hashes, prompt_pieces,
 };
 use crate::time::Nanos;
 
@@ -47,6 +47,7 @@ pub struct CacheModel<'a> {
     observed: &'a Observed,
     block_tokens: Tokens,
     counted: CountedPrompts,
+    repeated: RepeatedPrefixes,
     /// Every earlier prompt and live answer.
     offered: PrefixIndex,
     /// The same without each answer's last token, which is never fed back and so never cached.
@@ -83,6 +84,7 @@ impl<'a> CacheModel<'a> {
             observed,
             block_tokens,
             counted: CountedPrompts::new(requests),
+            repeated: RepeatedPrefixes::of(requests, [pass].into_iter()),
             offered: opened(),
             cacheable: opened(),
             computed: opened(),
@@ -142,7 +144,7 @@ impl<'a> CacheModel<'a> {
         let (request, block) = (&self.requests[position], self.block_tokens);
         let now = lookup_time(request);
         while let Some(Reverse((_, done))) = self.computing.peek().copied().filter(|Reverse((time, _))| *time <= now) {
-            self.computed.add(left_behind(&self.requests[done], 1));
+            self.computed.add(self.repeated.leading(left_behind(&self.requests[done], 1)));
             self.computing.pop();
         }
         let scale = self.counted.scale(request);
@@ -203,10 +205,10 @@ impl<'a> CacheModel<'a> {
 
     fn leave(&mut self, position: usize) {
         let request = &self.requests[position];
-        self.offered.add(left_behind(request, 0));
-        self.cacheable.add(left_behind(request, 1));
+        self.offered.add(self.repeated.leading(left_behind(request, 0)));
+        self.cacheable.add(self.repeated.leading(left_behind(request, 1)));
         self.computing.push(Reverse((request.first_token_ns.unwrap_or(request.last_seen()), position)));
-        for (path, _) in prefix_hashes(left_behind(request, 1)) {
+        for (path, _) in prefix_hashes(self.repeated.leading(left_behind(request, 1))) {
             let released = self.released.entry(path).or_default();
             *released = request.last_seen().max(*released);
         }
