@@ -6,7 +6,6 @@ use super::level_times::LevelTimes;
 use super::time_split::{Evidence, Part, PartTime, ms_in};
 use crate::findings::results::{LevelResult, result_of};
 use crate::findings::stats::Estimate;
-use crate::findings::verdict::Verdict;
 use crate::model::{LevelRole, Run};
 
 /// The least ratio of two times that is explained: with an interval from repeats, with one from the quarters of a
@@ -14,6 +13,9 @@ use crate::model::{LevelRole, Run};
 const MIN_RATIO_WITH_REPEATS: f64 = 1.05;
 const MIN_RATIO_WITH_QUARTERS: f64 = 1.15;
 const MIN_RATIO_ALONE: f64 = 1.5;
+
+/// The low end of an interval must reach this. A run has many levels, so one that barely clears 1 is often chance.
+const MIN_SURE_RATIO: f64 = 1.02;
 
 /// Of the difference. A smaller part is rounding.
 const MIN_PART: f64 = 1e-6;
@@ -69,8 +71,8 @@ impl Gap {
         let ratio = slower.by_client.total_ms / faster.by_client.total_ms;
         let sections = slower.section_ms.iter().zip(&faster.section_ms);
         let ratios: Vec<f64> = sections.filter_map(|(slower, faster)| Some((*slower)? / (*faster)?)).collect();
-        let is_beyond_noise =
-            Estimate::of_ratio(ratio, &ratios, 0.0).is_some_and(|ratio| Verdict::of(&ratio) == Verdict::Ahead);
+        let interval = Estimate::of_ratio(ratio, &ratios, 0.0).and_then(|ratio| ratio.interval);
+        let is_beyond_noise = interval.is_some_and(|(low, _)| low >= MIN_SURE_RATIO);
         let confirmed = is_beyond_noise && slower.has_repeats && faster.has_repeats;
         let least = match (confirmed, is_beyond_noise) {
             (true, _) => MIN_RATIO_WITH_REPEATS,
