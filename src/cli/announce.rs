@@ -71,6 +71,9 @@ fn lengths(plan: &LevelPlan) -> String {
 fn sharing(plan: &LevelPlan) -> String {
     let Level { workload, recorded, .. } = &plan.level;
     let Workload { prefix, prompts, conversation, .. } = &**workload;
+    if recorded.as_ref().is_some_and(|recorded| recorded.is_mended()) {
+        return "each turn starting as the one before it did".into();
+    }
     if recorded.is_some() {
         let tells_prefixes = plan.demand.has_text || plan.demand.has_shared_words;
         return if tells_prefixes { "shared prefixes as recorded" } else { "no shared prefix" }.into();

@@ -238,9 +238,12 @@ impl RequestEncoder {
         }
     }
 
-    /// The pieces up to the first words that no other prompt has.
+    /// The pieces up to the first words that no other prompt has. A prompt with text has all of its pieces, since
+    /// their sum is set against the server's count.
     fn shareable_pieces(&self, messages: &[Message]) -> Vec<Piece> {
         let mut pieces = Vec::new();
+        let is_text = |segment: &Segment| matches!(segment.source, TextSource::Text(_));
+        let has_text = messages.iter().flat_map(|message| message.segments).any(is_text);
         'messages: for &Message { role, previous_role, tool_tokens, segments, ref lengths } in messages {
             if role.is_about_tools() {
                 pieces.push((ContentId::new(AROUND_TOOLS, role as u64), tool_tokens));
@@ -251,10 +254,10 @@ impl RequestEncoder {
                 pieces.push((ContentId::new(family, role as u64), tokens));
             }
             for (segment, tokens) in segments.iter().zip(lengths) {
-                if segment.source == TextSource::UniqueWords && *tokens > 0 {
+                if segment.source == TextSource::UniqueWords && *tokens > 0 && !has_text {
                     break 'messages;
                 }
-                pieces.push((segment.content, *tokens));
+                pieces.extend(segment.pieces(*tokens));
             }
             if role == Role::User {
                 pieces.push((ContentId::new(CLOSE, 0), self.template.close));

@@ -13,6 +13,7 @@ use crate::plan::Request;
 use crate::protocol::{RequestStatus, ResponseDecoder, StreamEnd};
 use crate::text::count;
 use crate::time::{monotonic, unix};
+use crate::workload::recording::Breaks;
 use crate::workload::{Role, Segment, Workload};
 
 /// The most that a preflight request asks for.
@@ -165,7 +166,9 @@ pub fn check_fit(
 ) -> Result<()> {
     let (input, output) = demand.longest;
     // The length of given text is an estimate, so only what is far too long is refused.
-    let min_tokens = if demand.has_text { input / 2 + output } else { demand.longest_tokens() };
+    // A mended prompt can outgrow the context that the recorded one fitted, so it gets no such benefit of the doubt.
+    let is_mended = workload.recording.as_ref().is_some_and(|recording| recording.breaks == Breaks::Mend);
+    let min_tokens = if demand.has_text && !is_mended { input / 2 + output } else { demand.longest_tokens() };
     if let Some(limit) = limit.filter(|limit| min_tokens > *limit && !workload.overload) {
         let workload_fix = if workload.recording.is_some() {
             "add --set recording.fit=true to scale the recording down"
@@ -174,7 +177,9 @@ pub fn check_fit(
         };
         let engine_fix = identity.kind.advice.get("context").map(|advice| format!("; or {advice}")).unwrap_or_default();
         let sizes = format!("{} in and {} out, and its limit is {} tokens", count(input), count(output), count(limit));
-        return Err(Error::input(format!("the longest request cannot fit: it has {sizes}"))
+        let mended = if is_mended { " with the cache breaks mended" } else { "" };
+        let about = if demand.has_text { "about " } else { "" };
+        return Err(Error::input(format!("the longest request cannot fit{mended}: it has {about}{sizes}"))
             .help(format!("{workload_fix}{engine_fix}")));
     }
     let longest_input = demand.input.iter().last().map_or(0, |(tokens, _)| tokens);

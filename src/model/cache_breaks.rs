@@ -16,6 +16,8 @@ pub enum PromptSection {
     System,
     Tools,
     History,
+    /// A field of the request that is no part of the prompt.
+    Request,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -33,6 +35,10 @@ pub enum BreakKind {
     TemplateDroppedReasoning,
     /// The client sent the same messages, and the chat template wrote them differently.
     TemplateRewroteHistory,
+    /// llama.cpp's `"cache_prompt": false`.
+    CacheTurnedOff,
+    /// vLLM shares a cache only among requests with one `cache_salt`.
+    CacheSaltChanged,
 }
 
 impl BreakKind {
@@ -40,6 +46,7 @@ impl BreakKind {
         match self {
             BreakKind::SystemChanged | BreakKind::TemplateOptionsChanged => PromptSection::System,
             BreakKind::ToolsReordered | BreakKind::ToolsChanged => PromptSection::Tools,
+            BreakKind::CacheTurnedOff | BreakKind::CacheSaltChanged => PromptSection::Request,
             _ => PromptSection::History,
         }
     }
@@ -169,7 +176,7 @@ impl CacheBreaks {
     /// The costliest first.
     pub fn by_section(&self) -> Vec<SectionBreaks> {
         let mut sections = Vec::new();
-        for section in [PromptSection::System, PromptSection::Tools, PromptSection::History] {
+        for section in [PromptSection::System, PromptSection::Tools, PromptSection::History, PromptSection::Request] {
             let kinds: Vec<BreakTotal> =
                 self.kinds.iter().filter(|total| total.kind.section() == section).cloned().collect();
             let requests = kinds.iter().map(|total| total.requests).fold(0, u64::saturating_add);

@@ -50,7 +50,7 @@ pub use prediction::{
     Agreement, BatchShape, Cliff, Figure, FitEvidence, FitRecord, FleetSize, FleetSizes, Forecast, Predicted,
     PredictedLevel, Prediction, SeenShapes, Setting, Variation, WhatIfs,
 };
-pub use prefix::{CountedPrompts, Piece, PrefixIndex, PrefixMap, ServerScale, prefix_hashes, prompt_pieces};
+pub use prefix::{CountedPrompts, Piece, PrefixIndex, PrefixMap, ServerScale, TextScale, prefix_hashes, prompt_pieces};
 pub use recording::{FirstRows, Format, MeanLengths, Reading, Skipped, TimeUnit};
 pub use replicas::{REPLICA_CHECK_READINGS, ReplicaDetector};
 pub use rows::{

@@ -127,3 +127,30 @@ impl ServerScale {
         converted.min(self.prompt_tokens)
     }
 }
+
+/// The server's tokens for each estimated token, over many prompts of literal text. One factor for all of them keeps
+/// their shared pieces equal.
+#[derive(Clone, Copy)]
+pub struct TextScale(f64);
+
+impl TextScale {
+    pub fn of<'a>(requests: impl Iterator<Item = &'a RequestRow>) -> TextScale {
+        let (mut counted, mut estimated) = (0.0, 0.0);
+        for request in requests {
+            let Some(count) = server_count_of_estimate(request) else { continue };
+            counted += f64::from(count);
+            estimated += prompt_pieces(request).map(|(_, tokens)| f64::from(tokens)).sum::<f64>();
+        }
+        TextScale(if estimated > 0.0 { counted / estimated } else { 1.0 })
+    }
+
+    /// Each piece's end is scaled and not its length, so that rounding errors do not accumulate.
+    pub fn pieces(self, request: &RequestRow) -> impl Iterator<Item = Piece> {
+        let scale = if request.estimated_input_tokens.is_some() { self.0 } else { 1.0 };
+        prompt_pieces(request).scan(0.0, move |end: &mut f64, (content, tokens)| {
+            let start = end.round();
+            *end += f64::from(tokens) * scale;
+            Some((content, (end.round() - start) as Tokens))
+        })
+    }
+}

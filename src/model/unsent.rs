@@ -19,8 +19,19 @@ pub enum UnsentPart {
     /// Earlier turns that the server kept, and that the request only refers to.
     StoredHistory,
     TokenIds,
+    /// An answer after the first, which `n` asks for.
+    FurtherAnswer,
+    /// `"cache_prompt": false`, or a `cache_salt`.
+    CacheOption,
     #[serde(other)]
     Other,
+}
+
+impl UnsentPart {
+    /// Whether the server's count of the prompt may include it.
+    pub fn is_in_prompt(&self) -> bool {
+        !matches!(self, UnsentPart::FurtherAnswer | UnsentPart::CacheOption)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -65,8 +76,15 @@ impl Unsent {
                 UnsentPart::Other => parts("part") + " of an unknown type",
                 UnsentPart::StoredHistory => "the earlier turns that the server stored".to_owned(),
                 UnsentPart::TokenIds => "the token ids".to_owned(),
+                UnsentPart::FurtherAnswer => parts("further answer") + " that `n` asks for",
+                UnsentPart::CacheOption => "the `cache_prompt` or `cache_salt`".to_owned(),
             };
-            let instead = if *part == UnsentPart::TokenIds { ", so as many generated words stand in" } else { "" };
+            let instead = match part {
+                UnsentPart::TokenIds => ", so as many generated words stand in",
+                UnsentPart::FurtherAnswer => ", so each gets one answer, of the output tokens that the engine reported",
+                UnsentPart::CacheOption => ", so an engine may reuse more than the client allowed",
+                _ => "",
+            };
             format!("{what} in {} cannot be sent{instead}", counted(count.requests, "request"))
         })
     }

@@ -4,7 +4,7 @@
 //! evicted after everything that follows it.
 
 use crate::model::{PrefixMap, Tokens, prefix_hashes};
-use crate::workload::{Segment, TextSource};
+use crate::workload::{Segment, TextSource, piece_scale};
 
 pub struct LruCaches {
     /// The size of a recording's block. A block takes this much even if a prompt ends inside it, and is evicted whole.
@@ -37,39 +37,44 @@ impl LruCaches {
         let cacheable =
             prompt.iter().filter(|segment| self.block_tokens.is_none() || segment.source == TextSource::Block);
         let hashes: Vec<(u64, Tokens)> =
-            prefix_hashes(cacheable.map(|segment| (segment.content, segment.tokens))).collect();
-        self.count_hits(&hashes);
+            prefix_hashes(cacheable.flat_map(|segment| segment.pieces(segment.tokens))).collect();
+        let scale = piece_scale(prompt);
+        self.count_hits(&hashes, scale);
         for (hash, tokens) in hashes.into_iter().rev() {
-            self.mark_used(hash, tokens);
+            self.mark_used(hash, tokens, scale);
         }
         if self.sizes.len() > 4 * self.entries.len() {
             self.compact();
         }
     }
 
-    fn count_hits(&mut self, hashes: &[(u64, Tokens)]) {
+    fn count_hits(&mut self, hashes: &[(u64, Tokens)], scale: f64) {
+        let mut found = vec![0; self.hits.len()];
         let total = self.sizes.sum_through(self.sizes.len());
         for (hash, tokens) in hashes {
             let Some(entry) = self.entries.get(hash) else { break };
             let used_since = total - self.sizes.sum_through(entry.last_use);
             let shared = u64::from(entry.tokens.min(*tokens));
-            for (size, hits) in &mut self.hits {
+            for ((size, _), hits) in self.hits.iter().zip(&mut found) {
                 let room = *size as f64 - used_since;
                 *hits += match self.block_tokens {
                     Some(block_tokens) if room + 1e-6 >= block_tokens => shared,
                     Some(_) => 0,
-                    None => shared.min(room as u64),
+                    None => shared.min((room / scale) as u64),
                 };
             }
         }
+        for ((_, hits), found) in self.hits.iter_mut().zip(found) {
+            *hits += (found as f64 * scale).round() as u64;
+        }
     }
 
-    fn mark_used(&mut self, hash: u64, mut tokens: Tokens) {
+    fn mark_used(&mut self, hash: u64, mut tokens: Tokens, scale: f64) {
         if let Some(entry) = self.entries.get(&hash) {
             self.sizes.subtract(entry.last_use, entry.size);
             tokens = tokens.max(entry.tokens);
         }
-        let size = self.block_tokens.unwrap_or(tokens.into());
+        let size = self.block_tokens.unwrap_or(f64::from(tokens) * scale);
         let last_use = self.sizes.push(size);
         self.entries.insert(hash, CacheEntry { last_use, tokens, size });
     }

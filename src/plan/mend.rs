@@ -3,8 +3,10 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
+use super::moved_text::new_text;
 use crate::model::{BreakKind, CacheBreak, FollowUp, Tokens};
-use crate::workload::{Prompt, Role, Segment, TextSource};
+use crate::workload::recording::set_total_tokens;
+use crate::workload::{Prompt, Role, Segment, TextSource, piece_scale, piece_tokens};
 
 /// Past it the oldest turns are forgotten, and what continues them is sent as it was recorded.
 const MAX_BYTES: usize = 256 << 20;
@@ -89,7 +91,31 @@ impl EarlierTurn {
             }
             None => self.in_mended(shared).map_or((0, 0), |taken| (taken, shared)),
         };
-        Prompt::shared([&self.mended[..taken], &prompt[replaced..]].concat())
+        let mut mended = [&self.mended[..taken], &prompt[replaced..]].concat();
+        if !is_text(prompt) {
+            return Prompt::shared(mended);
+        }
+        if let Some(found) = found.filter(|_| taken > 0) {
+            self.move_changes(&prompt[..replaced], found, &mut mended, taken);
+        }
+        if mended.iter().map(|segment| segment.content).eq(prompt.iter().map(|segment| segment.content)) {
+            return prompt.clone();
+        }
+        // Each part has as many tokens a byte as the prompt that it is from.
+        let tokens = |part: &[Segment], source: &[Segment]| f64::from(piece_tokens(part)) * piece_scale(source);
+        let total = tokens(&mended[..taken], &self.mended) + tokens(&mended[taken..], prompt);
+        set_total_tokens(&mut mended, total.round() as Tokens);
+        Prompt::shared(mended)
+    }
+
+    /// What is new in the repeated part goes after the newest question, since leaving it out would be no cure.
+    fn move_changes(&self, repeated: &[Segment], found: &CacheBreak, mended: &mut Vec<Segment>, taken: usize) {
+        let has_new_tools = found.kind == BreakKind::ToolsChanged || found.also.contains(&BreakKind::ToolsChanged);
+        let moved = new_text(&self.recorded, repeated, has_new_tools);
+        if !moved.is_empty() {
+            let question = mended.iter().rposition(|segment| segment.role.plain() != Role::Assistant);
+            mended.insert(question.map_or(0, |last| last + 1).max(taken), Segment::text(moved, Role::User));
+        }
     }
 
     /// How many segments of the mended prompt stand for this many of the recorded one. None if that place is in a part

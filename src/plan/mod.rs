@@ -10,13 +10,13 @@ mod level;
 mod load;
 mod lru;
 mod mend;
+mod moved_text;
 mod pass;
 mod random;
 mod recorded;
 mod request;
 mod statistics;
 mod synthetic;
-mod system_lines;
 
 pub use demand::{Demand, distinct_repeats};
 pub use lengths::{LengthCounts, LengthFigures};

@@ -8,7 +8,7 @@ use rand::RngExt;
 use super::history::LiveHistory;
 use super::mend::Mender;
 use super::random::{Purpose, generator};
-use super::{After, Load, Request, Session, Sessions, system_lines};
+use super::{After, Load, Request, Session, Sessions};
 use crate::error::{Error, Result};
 use crate::model::{CacheBreak, ContentId, FollowUp, Reading, Skipped, Tokens, Unsent, mix};
 use crate::text::{figure, percent};
@@ -316,11 +316,8 @@ impl RecordedRequests {
         let mut follow_up =
             row.detail.as_ref().and_then(|detail| detail.follow_up.clone()).filter(|_| awaited.is_some());
         let mut prompt = full_prompt(&row, index);
-        if let Some(key) = row.detail.as_ref().and_then(|detail| detail.turn_key) {
-            prompt = system_lines::cut(prompt);
-            if recorded.is_mended() {
-                prompt = state.mender.mend(key, &mut follow_up, prompt);
-            }
+        if let Some(key) = row.detail.as_ref().and_then(|detail| detail.turn_key).filter(|_| recorded.is_mended()) {
+            prompt = state.mender.mend(key, &mut follow_up, prompt);
         }
         let scale = recorded.length_scale();
         if scale != 1.0 {

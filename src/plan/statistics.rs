@@ -5,9 +5,9 @@ use std::collections::{BTreeSet, HashMap};
 use super::demand::{MAX_SCANNED_REQUESTS, scan};
 use super::lru::LruCaches;
 use super::{Demand, LengthCounts, Level, Request, synthetic};
-use crate::model::{Piece, PrefixIndex};
+use crate::model::PrefixIndex;
 use crate::time::Nanos;
-use crate::workload::{History, TextSource};
+use crate::workload::{History, TextSource, piece_scale, pieces};
 
 pub struct PlanStatistics {
     pub demand: Demand,
@@ -80,23 +80,20 @@ impl ReuseCounter {
 
     fn add(&mut self, request: &Request) {
         for primer in self.primers.drain(..) {
-            self.index.add(pieces(&primer));
+            self.index.add(pieces(&primer.prompt));
             self.caches.add(&primer.prompt);
         }
         if request.prompt.iter().all(|segment| segment.source == TextSource::UniqueWords) {
             return;
         }
-        self.ideal_cached_tokens += u64::from(self.index.add(pieces(request)));
+        let shared = self.index.add(pieces(&request.prompt));
+        self.ideal_cached_tokens += (f64::from(shared) * piece_scale(&request.prompt)).round() as u64;
         self.caches.add(&request.prompt);
         // An engine has its own answer cached already when the next turn repeats it.
         if let Some(answer) = request.answer {
-            self.index.add(pieces(request).chain([(answer, request.output_tokens)]));
+            self.index.add(pieces(&request.prompt).chain([(answer, request.output_tokens)]));
         }
     }
-}
-
-fn pieces(request: &Request) -> impl Iterator<Item = Piece> {
-    request.prompt.iter().map(|segment| (segment.content, segment.tokens))
 }
 
 /// Arrivals over time, in buckets that widen as the span grows.

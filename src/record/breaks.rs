@@ -3,6 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::blocks::BLOCK_TOKENS;
+use super::cache_options::CacheOptions;
 use super::messages::is_system;
 use super::prompts::HashedPrompt;
 use crate::model::{BreakKind, CacheBreak, ContentId, PromptSection, Tokens};
@@ -18,6 +19,7 @@ pub struct Sent {
     pub hashed: HashedPrompt,
     /// What the template reads besides messages and tools.
     pub options: Map<String, Value>,
+    pub cache_options: CacheOptions,
     /// Of each message.
     pub exact_hashes: Vec<ContentId>,
 }
@@ -41,7 +43,28 @@ pub struct Reuse {
 }
 
 impl TurnPair<'_> {
-    pub fn reuse(mut self) -> Reuse {
+    pub fn reuse(self) -> Reuse {
+        let option = self.current.cache_options.break_after(&self.previous.cache_options);
+        let Some(kind) = option else { return self.reuse_of_prompt() };
+        let seen_tokens = self.current.hashed.seen_tokens;
+        let Reuse { shared_tokens, is_estimated, cache_break } = self.reuse_of_prompt();
+        let repeated_tokens = cache_break.as_ref().map_or(shared_tokens, |found| found.repeated_tokens);
+        let lost_tokens = repeated_tokens.saturating_sub(seen_tokens);
+        let found = CacheBreak {
+            kind,
+            also: cache_break.into_iter().flat_map(|found| [found.kind].into_iter().chain(found.also)).collect(),
+            position: 0,
+            item: None,
+            repeated_tokens,
+            lost_tokens,
+            lost_ms: None,
+            is_estimated,
+            words: None,
+        };
+        Reuse { shared_tokens: 0, is_estimated, cache_break: (lost_tokens >= BLOCK_TOKENS).then_some(found) }
+    }
+
+    fn reuse_of_prompt(mut self) -> Reuse {
         let (previous, current) = (&self.previous.hashed, &self.current.hashed);
         let mut comparison = Comparison::new(self.previous_outline, self.outline);
         let mut estimate = Estimate::new(&comparison, self.seen_bytes, previous.tokens, current.tokens);

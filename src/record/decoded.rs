@@ -3,13 +3,18 @@
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
+use super::cache_options::CacheOptions;
 use super::relay::{CopiedExchange, UpstreamEnd};
-use crate::model::Outcome;
+use crate::model::{Outcome, UnsentPart};
 use crate::protocol::{self, Answer, ClientRequest, Output, Protocol, Reported, ResponseDecoder, StreamEnd};
 use crate::time::Nanos;
+use crate::workload::recording::unsent_options;
 
 pub struct DecodedExchange {
     pub request: ClientRequest,
+    pub cache_options: CacheOptions,
+    /// What a replay of its text leaves out, besides parts of the prompt.
+    pub unsent_options: Vec<UnsentPart>,
     pub outcome: Outcome,
     pub reported: Reported,
     pub answer: Answer,
@@ -30,6 +35,8 @@ impl DecodedExchange {
         let body: Value = serde_json::from_slice(&exchange.request).map_err(|_| "the request is not JSON")?;
         let mut decoded = DecodedExchange {
             request: protocol.decode_request(&body).ok_or("the request has no single prompt")?,
+            cache_options: CacheOptions::of(&body),
+            unsent_options: body.as_object().map(unsent_options).unwrap_or_default(),
             outcome: Outcome::HttpError,
             reported: Reported::default(),
             answer: Answer::default(),

@@ -5,6 +5,7 @@
 
 mod blocks;
 mod breaks;
+mod cache_options;
 mod decoded;
 mod messages;
 pub mod mooncake;

@@ -33,14 +33,21 @@ impl PromptHasher {
 
     /// The tokenizer's ids are used only if their number agrees with the response's count, which it does not for a
     /// prompt with an image.
-    pub fn hash(&mut self, request: &ClientRequest, ids: Option<Vec<u64>>, counted: Option<Tokens>) -> HashedPrompt {
+    pub fn hash(
+        &mut self,
+        request: &ClientRequest,
+        cache_scope: Option<String>,
+        ids: Option<Vec<u64>>,
+        counted: Option<Tokens>,
+    ) -> HashedPrompt {
         let agrees = |ids: &Vec<u64>| {
             !ids.is_empty() && counted.is_none_or(|tokens| ids.len().abs_diff(tokens as usize) < BLOCK_TOKENS as usize)
         };
         // Different models share no cache, so their hashes must differ.
         let mut start = self.salt.hash(0, request.model.as_bytes());
-        if let Some(unknown_history) = &request.previous_response_id {
-            start = self.salt.hash(start, unknown_history.as_bytes());
+        // Nor do different cache salts, or histories that only the engine has.
+        for scope in cache_scope.iter().chain(&request.previous_response_id) {
+            start = self.salt.hash(start, scope.as_bytes());
         }
         let Some(ids) = ids.filter(agrees) else {
             let text = prompt_text(&request.prompt);

@@ -9,7 +9,7 @@ use crate::report::document::Document;
 use crate::report::render::terminal;
 use crate::report::screens::cache_breaks::section;
 use crate::report::wording::cache_breaks::{break_sentence, engine_miss_sentence, remedy};
-use crate::text::{count, counted};
+use crate::text::{count, counted, percent};
 
 #[derive(Default)]
 pub struct RecordingSummary {
@@ -23,6 +23,9 @@ pub struct RecordingSummary {
     /// Requests that passed without a row, by reason.
     unrecorded: BTreeMap<String, u64>,
     cache_breaks: CacheBreaks,
+    /// Of the requests for which the upstream reported its cached tokens.
+    cached_tokens: u64,
+    reported_prompt_tokens: u64,
     /// Why the file could not be written.
     pub write_error: Option<String>,
 }
@@ -33,6 +36,13 @@ impl RecordingSummary {
         *times += 1;
         if *times == 1 {
             say(&format!("warning: a request to {path} passed without being recorded: {reason}"));
+        }
+    }
+
+    pub(super) fn add_cached(&mut self, cached_tokens: Option<Tokens>, prompt_tokens: Tokens) {
+        if let Some(cached) = cached_tokens {
+            self.cached_tokens += u64::from(cached.min(prompt_tokens));
+            self.reported_prompt_tokens += u64::from(prompt_tokens);
         }
     }
 
@@ -68,6 +78,18 @@ impl fmt::Display for RecordingSummary {
                 count(*failed),
                 count(*cancelled)
             )?,
+        }
+        if self.reported_prompt_tokens > 0 {
+            let share = percent(self.cached_tokens as f64 / self.reported_prompt_tokens as f64);
+            writeln!(
+                f,
+                "The upstream had {share} of {} cached.",
+                counted(self.reported_prompt_tokens, "prompt token")
+            )?;
+        }
+        if *rows > 1 && self.cache_breaks.follow_ups == 0 {
+            writeln!(f, "No request continues another's messages, so no cache breaks were sought.")?;
+            writeln!(f, "They are not sought in completions, or in one message that grows.")?;
         }
         if *estimated > 0 {
             let why = "the upstream gave no count or no tokenizer; `estimated` names the fields";

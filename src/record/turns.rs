@@ -14,7 +14,7 @@ use super::stored::StoredResponse;
 use super::tokenizer::Tokenizer;
 use crate::error::Result;
 use crate::model::{CacheBreak, FollowUp, Outcome, Tokens};
-use crate::protocol::{ClientPrompt, ClientRequest};
+use crate::protocol::ClientPrompt;
 use crate::workload::MAX_TOKENS;
 use crate::workload::turns::{Limits, Link, LossEstimator, NewTurn, Outline, TurnTracker};
 
@@ -70,8 +70,9 @@ impl Conversations {
         let named = decoded.request.previous_response_id.as_ref().and_then(|id| self.responses.get(id)).copied();
         let token_ids = self.tokenize_whole_prompt(decoded, named, &mut tokenize);
         let counted = decoded.reported.input_tokens.map(|tokens| tokens.min(MAX_TOKENS));
-        let hashed = self.hasher.hash(&decoded.request, token_ids, counted);
-        let (outline, mut sent) = describe(&decoded.request, hashed);
+        let cache_scope = decoded.cache_options.scope(id);
+        let hashed = self.hasher.hash(&decoded.request, cache_scope, token_ids, counted);
+        let (outline, mut sent) = describe(decoded, hashed);
         let is_whole = decoded.request.previous_response_id.is_none();
         let link = match named {
             Some(previous) => self.tracker.link_to(previous, exchange.start),
@@ -177,13 +178,18 @@ impl Conversations {
     }
 }
 
-fn describe(request: &ClientRequest, hashed: HashedPrompt) -> (Outline, Sent) {
+fn describe(decoded: &DecodedExchange, hashed: HashedPrompt) -> (Outline, Sent) {
+    let request = &decoded.request;
+    let cache_options = decoded.cache_options.clone();
     let (messages, mut options) = match &request.prompt {
         ClientPrompt::Chat { messages, template_fields } => (&messages[..], template_fields.clone()),
         _ => (&[][..], Map::new()),
     };
     let outline = outline_of(messages, options.remove("tools").as_ref());
-    (outline, Sent { model: request.model.clone(), hashed, options, exact_hashes: exact_hashes(messages) })
+    (
+        outline,
+        Sent { model: request.model.clone(), hashed, options, cache_options, exact_hashes: exact_hashes(messages) },
+    )
 }
 
 fn as_follow_up(previous: u64, reuse: Reuse, tokens: Tokens, decoded: &DecodedExchange) -> FollowUp {

@@ -120,6 +120,7 @@ impl RecordingWriter {
         }
         self.written += text.len() as u64;
         self.summary.rows += 1;
+        self.summary.add_cached(line.cached_tokens, line.input_tokens);
         self.summary.unsent.add_request(&line.unsent);
         self.summary.failed += u64::from(line.outcome.is_failure());
         self.summary.cancelled += u64::from(line.outcome == Outcome::Cancelled);
@@ -145,10 +146,12 @@ impl RecordingWriter {
         let output_tokens = self.output(exchange, &decoded, &mut estimated);
         // Text whose earlier turns only the engine has would replay at a fraction of its length.
         let keeps_text = self.keep_text && decoded.request.previous_response_id.is_none();
-        let unsent = match &decoded.request.prompt {
+        let mut unsent = match &decoded.request.prompt {
             ClientPrompt::Chat { messages, template_fields } => unsent_parts(messages, template_fields.get("tools")),
             ClientPrompt::Ids(_) | ClientPrompt::Text(_) => Vec::new(),
         };
+        // Without text, the hashes carry what the cache options do.
+        unsent.extend(decoded.unsent_options.iter().filter(|part| keeps_text || **part != UnsentPart::CacheOption));
         let millis = |span: Nanos| (span.0.max(0) / 1000) as f64 / 1e3;
         RecordingLine {
             time_ms: millis(exchange.start - self.start),

@@ -241,6 +241,9 @@ impl LevelPlan {
                 lengths.input.as_ref().map_or("given texts".into(), ToString::to_string),
                 lengths.output
             ),
+            None if self.level.recorded.as_ref().is_some_and(|recorded| recorded.is_mended()) => {
+                format!("mended: input {seen}")
+            }
             None => format!("as recorded: input {seen}"),
         }
     }
@@ -299,12 +302,22 @@ fn shared_sizing(plan: &LevelPlan, plans: &[LevelPlan], lineup: &Lineup, longest
 
 /// Scales down the recordings that ask for it, until their longest request is under `limit`.
 pub fn fit_recordings(plans: &mut [LevelPlan], limit: Option<Tokens>) {
-    for plan in plans.iter_mut().filter(|plan| plan.fits_recording()) {
+    let longest_of = |plan: &LevelPlan| match &plan.level.recorded {
+        Some(recorded) if recorded.is_streamed() => Demand::of_all(&plan.level).longest_tokens(),
+        _ => plan.demand.longest_tokens(),
+    };
+    let path_of = |plan: &LevelPlan| plan.level.workload.recording.as_ref().map(|recording| recording.path.clone());
+    let to_fit = || plans.iter().filter(|plan| plan.fits_recording() && limit.is_some());
+    let own: Vec<_> = to_fit().map(|plan| (path_of(plan), longest_of(plan))).collect();
+    let is_mended = |plan: &&LevelPlan| plan.level.recorded.as_ref().is_some_and(|recorded| recorded.is_mended());
+    let mended_paths: Vec<_> = to_fit().filter(is_mended).map(path_of).collect();
+    for (plan, (path, longest)) in plans.iter_mut().filter(|plan| plan.fits_recording()).zip(&own) {
         let (Some(recorded), Some(limit)) = (&plan.level.recorded, limit) else { continue };
         // Rounding may add a token to each length, an engine may keep one for itself, and text is only estimated.
         let room = f64::from(limit.saturating_sub(4).max(1)) * if plan.demand.has_text { 0.6 } else { 1.0 };
-        let demand = if recorded.is_streamed() { Demand::of_all(&plan.level) } else { plan.demand.clone() };
-        let longest = demand.longest_tokens();
+        // A recording is compared with its mended twin, so both get one scale.
+        let twins = own.iter().filter(|(other, _)| other == path && mended_paths.contains(path));
+        let longest = twins.map(|(_, tokens)| *tokens).max().unwrap_or(*longest);
         if f64::from(longest) > room {
             plan.level.recorded = Some(Arc::new(recorded.fitted(room / f64::from(longest))));
             plan.demand = Demand::of(&plan.level);

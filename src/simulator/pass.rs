@@ -115,7 +115,7 @@ impl Served {
 pub fn shareable_pieces(request: &Request) -> impl Iterator<Item = Piece> {
     let shareable =
         request.prompt.iter().take_while(|segment| segment.source != TextSource::UniqueWords || segment.tokens == 0);
-    shareable.map(|segment| (segment.content, segment.tokens)).filter(|(_, tokens)| *tokens > 0)
+    shareable.flat_map(|segment| segment.pieces(segment.tokens)).filter(|(_, tokens)| *tokens > 0)
 }
 
 impl Totals {

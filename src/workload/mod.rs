@@ -5,6 +5,7 @@ pub mod chat_form;
 mod check;
 mod length;
 mod load;
+mod pieces;
 mod prompt;
 pub mod recording;
 mod sweep;
@@ -19,6 +20,7 @@ use serde::{Deserialize, Serialize};
 pub use arrival::{Arrival, ArrivalProcess, Pause, RateStage};
 pub use length::{Length, LengthDistribution, MAX_TOKENS};
 pub use load::{Suite, built_in_names};
+pub use pieces::{piece_scale, piece_tokens, pieces};
 pub use prompt::{Prompt, Role, Segment, TextSource, total_tokens};
 pub use sweep::Sweep;
 

@@ -36,6 +36,8 @@ pub struct MendGain {
     pub level: u32,
     pub mended_level: u32,
     pub requests: usize,
+    /// Those that did not complete both times, and so are in none of the figures.
+    pub left_out_requests: usize,
     /// With the breaks, and mended. None where the engine does not report its cached tokens.
     pub computed_tokens: Option<(u64, u64)>,
     pub mean_ttft_ms: (f64, f64),
@@ -113,6 +115,7 @@ fn gain(broken: &EngineLevel, mended: &EngineLevel) -> Option<MendGain> {
         level: broken.level,
         mended_level: mended.level,
         requests: pairs.len(),
+        left_out_requests: broken.measured().count() - pairs.len(),
         computed_tokens: computed_before.zip(computed_after),
         mean_ttft_ms,
         margin_ms: sectioning_margin(mean_ttft_ms.0 - mean_ttft_ms.1, &sections),

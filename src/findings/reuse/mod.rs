@@ -76,12 +76,6 @@ impl UnplannedHits {
         if !is_salted || row.cached_tokens_source != Some(CachedSource::Server) {
             return;
         }
-        // An edited message shares its start with the old one, which the ideal of a text does not count.
-        let recording = run.manifest.level(row.level).and_then(|level| level.recording.as_ref());
-        let breaks = recording.and_then(|recording| recording.cache_breaks.as_ref());
-        if request.planned_input_tokens.is_none() && breaks.is_some_and(|breaks| !breaks.kinds.is_empty()) {
-            return;
-        }
         // The ideal is only an estimate where the prompt's length was not planned exactly.
         let tolerance = if request.planned_input_tokens.is_some() { MAX_FREE_HIT } else { row.prompt_tokens / 5 + 32 };
         self.reported += 1;

@@ -57,7 +57,9 @@ impl EngineReview<'_> {
     ) {
         let chosen: Vec<&RequestRow> = self.requests.iter().copied().filter(|request| applies(request)).collect();
         if let Some(first) = chosen.first() {
-            let affected = Affected { requests: chosen.len(), of: self.requests.len() };
+            let levels: BTreeSet<u32> = chosen.iter().map(|request| request.level).collect();
+            let of = self.requests.iter().filter(|request| levels.contains(&request.level)).count();
+            let affected = Affected { requests: chosen.len(), of };
             self.warn_at(chosen.iter().map(|request| request.level).collect(), problem(affected, first));
         }
     }

@@ -67,7 +67,7 @@ pub struct Warning {
     pub problem: Problem,
 }
 
-/// How many of an engine's requests have a problem.
+/// How many of an engine's requests have a problem, of those at the levels that have it.
 #[derive(Clone, Copy, Debug)]
 pub struct Affected {
     pub requests: usize,

@@ -24,6 +24,8 @@ pub struct Inspection {
     skipped_rows: u64,
     ideal_cached_tokens: Option<u64>,
     ideal_cached_share: f64,
+    #[serde(skip)]
+    has_text: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     lru_cached_tokens: Option<u64>,
     /// These three are of one pass of the first level. The count is None where that is only sampled.
@@ -129,6 +131,7 @@ impl Inspection {
             output_tokens: output.figures(is_whole),
             skipped_rows: skipped.rows(),
             ideal_cached_tokens: is_whole.then_some(ideal),
+            has_text: all_statistics.iter().any(|(statistics, _)| statistics.demand.has_text),
             ideal_cached_share: ideal as f64 / input.sum().max(1) as f64,
             lru_cached_tokens: cache_tokens.map(hits),
             recording: recorded.map(|recorded| recorded.reading()),
@@ -242,7 +245,7 @@ impl Inspection {
     fn reuse(&self) -> Vec<Block> {
         let lacks_hashes = self.recording.is_some_and(|reading| reading.block_tokens.is_none());
         let Some(level) = self.levels.last().filter(|_| self.ideal_cached_share > 0.0) else {
-            let reason = if lacks_hashes {
+            let reason = if lacks_hashes && !self.has_text {
                 "the recording does not say what its prompts share"
             } else {
                 "no prompts share a prefix"

@@ -1,6 +1,6 @@
 //! Cache breaks in words, for `record`, `inspect` and a run's report.
 
-use crate::model::{BreakKind, BreakTotal, CacheBreaks, ChangedWords, EngineMisses};
+use crate::model::{BreakKind, BreakTotal, CacheBreaks, ChangedWords, EngineMisses, PromptSection};
 use crate::text::{count, counted, listed};
 use crate::time::Nanos;
 
@@ -13,11 +13,18 @@ pub const COMPARE: &str = "--set recording.breaks=compare";
 pub fn break_sentence(total: &BreakTotal, follow_ups: u64) -> String {
     let mut what = change(total.kind).to_owned();
     what[..1].make_ascii_uppercase();
-    let mut text = format!("{what} {} {}", place(total), how_often(total.requests, follow_ups));
+    if total.kind.section() != PromptSection::Request {
+        what += &format!(" {}", place(total));
+    }
+    let mut text = format!("{what} {}", how_often(total.requests, follow_ups));
     if let Some(ChangedWords { before, after }) = &total.words {
         text += &format!(", as from “{before}” to “{after}”");
     }
-    text += &format!(". That costs {}.", cost(total));
+    text += &match total.kind {
+        BreakKind::CacheTurnedOff => format!(". Where that is heeded, as by llama.cpp, it costs {}.", cost(total)),
+        BreakKind::CacheSaltChanged => format!(". Where that is heeded, as by vLLM, it costs {}.", cost(total)),
+        _ => format!(". That costs {}.", cost(total)),
+    };
     let later = total.also.iter().map(|(kind, requests)| format!("{} in {}", change(*kind), count(*requests)));
     if !total.also.is_empty() {
         text += &format!(" Further on in those prompts, {}; that would break the cache next.", listed(later));
@@ -36,6 +43,8 @@ fn change(kind: BreakKind) -> &'static str {
         BreakKind::HistoryCompacted => "the history is compacted",
         BreakKind::TemplateDroppedReasoning => "the chat template drops earlier reasoning from the history",
         BreakKind::TemplateRewroteHistory => "the chat template writes the same history differently",
+        BreakKind::CacheTurnedOff => "the request turns the cache off",
+        BreakKind::CacheSaltChanged => "the request's `cache_salt` changes",
     }
 }
 
@@ -54,6 +63,8 @@ pub fn remedy(kind: BreakKind) -> &'static str {
             "Use a template or a template option that keeps earlier reasoning, or send none back."
         }
         BreakKind::TemplateRewroteHistory => "Use a chat template that writes a turn the same whatever follows it.",
+        BreakKind::CacheTurnedOff => "Leave out `\"cache_prompt\": false`.",
+        BreakKind::CacheSaltChanged => "Keep one `cache_salt` for each user or session.",
     }
 }
 

@@ -27,7 +27,7 @@ pub fn write(run: &Run, with_engine_spans: bool, out: &mut dyn Write) -> io::Res
         "abreast.title": manifest.title,
     }))?;
     for engine in &manifest.engines {
-        let spans = RequestSpans::new(manifest, engine);
+        let spans = RequestSpans::new(run, engine);
         for request in run.requests.iter().filter(|request| *request.engine == *engine.name) {
             writer.add(&spans.span(request))?;
         }

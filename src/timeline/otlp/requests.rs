@@ -6,7 +6,7 @@ use serde_json::json;
 use url::Url;
 
 use super::batches::{OtlpSpan, SpanKind};
-use crate::model::{EngineRecord, Manifest, Outcome, RequestRow, TraceSeed, prompt_pieces};
+use crate::model::{EngineRecord, Manifest, Outcome, RequestRow, Run, TextScale, TraceSeed};
 use crate::time::Nanos;
 
 pub struct RequestSpans<'a> {
@@ -14,11 +14,14 @@ pub struct RequestSpans<'a> {
     engine: &'a EngineRecord,
     url: Option<Url>,
     seed: TraceSeed,
+    scale: TextScale,
 }
 
 impl<'a> RequestSpans<'a> {
-    pub fn new(manifest: &'a Manifest, engine: &'a EngineRecord) -> RequestSpans<'a> {
-        RequestSpans { manifest, engine, url: Url::parse(&engine.url).ok(), seed: TraceSeed::of(manifest) }
+    pub fn new(run: &'a Run, engine: &'a EngineRecord) -> RequestSpans<'a> {
+        let manifest = &run.manifest;
+        let scale = TextScale::of(run.requests.iter().filter(|request| *request.engine == *engine.name));
+        RequestSpans { manifest, engine, url: Url::parse(&engine.url).ok(), seed: TraceSeed::of(manifest), scale }
     }
 
     pub fn span(&self, request: &RequestRow) -> OtlpSpan {
@@ -33,7 +36,7 @@ impl<'a> RequestSpans<'a> {
             (outcome, _) => outcome.is_failure().then(|| outcome.name()),
         };
         let prefix: Vec<String> =
-            prompt_pieces(request).map(|(content, tokens)| format!("{:x}:{tokens}", content.0)).collect();
+            self.scale.pieces(request).map(|(content, tokens)| format!("{:x}:{tokens}", content.0)).collect();
         let attributes = json!({
             "gen_ai.operation.name": operation,
             "gen_ai.provider.name": self.engine.kind,

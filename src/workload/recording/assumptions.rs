@@ -28,6 +28,9 @@ pub enum Assumption {
     SessionFromTrace,
     SessionFromText,
     InnermostSpan,
+    RepeatedCall,
+    Pages(Tokens),
+    HistoryRewound,
     NotGenerated,
     FirstEngineOnly,
     TokenTimesAreDurations,
@@ -103,7 +106,14 @@ impl Assumption {
             Assumption::SessionFromTrace => "no session is named, so each trace is one",
             Assumption::SessionFromText => "no session id comes twice at the start, so the text decides the sessions",
             Assumption::InnermostSpan => "the span around a call's is the same call, and is not counted again",
-            Assumption::NotGenerated => "an embedding, or an answer from a gateway's cache, is not sent",
+            Assumption::RepeatedCall => "a call that is logged again with the same id and start is not counted again",
+            Assumption::Pages(pages) => {
+                &format!("the export has {} pages, and only those that were given are read", count(pages))
+            }
+            Assumption::HistoryRewound => "a call that goes back to an earlier answer starts with that answer's prompt",
+            Assumption::NotGenerated => {
+                "a call that generates no text, such as an embedding, or that a gateway's cache answered, is not sent"
+            }
             Assumption::FirstEngineOnly => "of the exported run, only the first engine's measured requests are taken",
             Assumption::TokenTimesAreDurations => {
                 "the times of the first and last token count from the request's arrival"

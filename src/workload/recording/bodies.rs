@@ -8,7 +8,7 @@ use super::dates::TimestampParser;
 use super::json::{Object, field};
 pub use super::request_prompt::{RequestPrompt, chat_prompt, request_prompt};
 use super::{Detail, KnownPrompt, Row, logged_text};
-use crate::model::{Format, Reading, TimeUnit, Tokens};
+use crate::model::{Format, Reading, TimeUnit, Tokens, UnsentPart};
 use crate::time::Nanos;
 use crate::workload::{Prompt, Role, Segment, total_tokens};
 
@@ -100,7 +100,7 @@ pub fn request(line: u64, object: &Object, has_times: bool) -> Result<Row, Strin
     let answer_tokens = if is_continued { None } else { prompt.take_answer() };
     let RequestPrompt { segments, unsent } = prompt;
     // The server's count includes what is not sent.
-    let logged_input = input_tokens(usage).filter(|_| unsent.is_empty());
+    let logged_input = input_tokens(usage).filter(|_| !unsent.iter().any(UnsentPart::is_in_prompt));
     let mut detail = Detail { unsent, ..Detail::default() };
     let input = logged_text::set_prompt(&mut detail, segments, logged_input);
     let counted = ["completion_tokens", "output_tokens"].iter().find_map(|name| CellValue::from_json(&usage[name]));

@@ -151,7 +151,11 @@ impl CallLinker {
                 Some(Assumption::PromptExtendsPrevious),
             );
         }
-        let cached = prompt.context.cached.min(prompt.input);
+        let (kept, assumed) = match prompt.context.history {
+            History::Rewound(kept) if kept >= prompt.context.cached => (kept, Assumption::HistoryRewound),
+            _ => (prompt.context.cached, Assumption::PrefixFromCachedTokens),
+        };
+        let cached = kept.min(prompt.input);
         // What was cached may include the previous answer.
         let source = previous.filter(|previous| previous.input + previous.output >= cached);
         let source =
@@ -164,7 +168,7 @@ impl CallLinker {
         } else {
             words.push(Segment::words(ContentId::new(PROMPT_WORDS, prompt.call.id), rest, Role::User));
         }
-        (words, (shared > 0).then_some(Assumption::PrefixFromCachedTokens))
+        (words, (shared > 0).then_some(assumed))
     }
 }
 
@@ -178,8 +182,9 @@ impl EarlierPrompt {
     /// Shows where the provider read less from its cache than it had stored a moment before.
     fn change(&self, previous: &EarlierPrompt) -> Option<Assumption> {
         let (read, stored) = (self.context.cached, previous.context.cached_after);
+        let is_rewound = matches!(self.context.history, History::Rewound(_));
         let could_have_expired = self.call.start - previous.call.start >= CACHE_LIFETIME;
-        let is_comparable = self.context.model == previous.context.model && !could_have_expired;
+        let is_comparable = self.context.model == previous.context.model && !could_have_expired && !is_rewound;
         (is_comparable && read < stored).then_some(Assumption::PromptChanged { read, stored })
     }
 }

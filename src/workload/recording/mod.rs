@@ -34,8 +34,9 @@ mod weka;
 
 use std::sync::Arc;
 
-pub use request_prompt::{MAX_MESSAGES, chat_prompt, unsent_parts};
-pub use row::{Detail, InvalidRow, KnownPrompt, ReadResult, ReadResults, Row};
+pub use logged_text::set_total_tokens;
+pub use request_prompt::{MAX_MESSAGES, chat_prompt, unsent_options, unsent_parts};
+pub use row::{Detail, InvalidRow, KnownPrompt, ReadResult, ReadResults, Row, leading};
 pub use settings::{Breaks, Settings};
 pub use tally::{MeanLatency, RecordedLatency, Tally};
 

@@ -12,6 +12,9 @@ use crate::workload::{Role, Segment, TextSource, total_tokens};
 /// Each turn repeats all earlier messages, so the text that is sent grows with the square of this.
 pub const MAX_MESSAGES: usize = 2000;
 
+/// A larger `n` is counted as this, since each answer takes an entry.
+const MAX_ANSWERS: u64 = 1024;
+
 /// Prompts that are given as token ids share their prefixes in blocks of this size.
 const ID_BLOCK_TOKENS: usize = 16;
 
@@ -24,6 +27,21 @@ pub struct RequestPrompt {
 
 /// The prompt in a request body of Completions, Chat Completions, Responses or Messages.
 pub fn request_prompt(body: &Object) -> Result<RequestPrompt, String> {
+    let mut prompt = prompt_of_body(body)?;
+    prompt.unsent.extend(unsent_options(body));
+    Ok(prompt)
+}
+
+/// What a replay of its text leaves out of a request's other fields.
+pub fn unsent_options(body: &Object) -> Vec<UnsentPart> {
+    let answers = field(body, "n").and_then(Value::as_u64).unwrap_or(1).clamp(1, MAX_ANSWERS);
+    let mut unsent = vec![UnsentPart::FurtherAnswer; answers as usize - 1];
+    let is_cache_off = field(body, "cache_prompt").is_some_and(|value| value == false);
+    unsent.extend((is_cache_off || field(body, "cache_salt").is_some()).then_some(UnsentPart::CacheOption));
+    unsent
+}
+
+fn prompt_of_body(body: &Object) -> Result<RequestPrompt, String> {
     let tools = field(body, "tools").or_else(|| field(body, "functions"));
     if let Some(list) = field(body, "messages") {
         return Ok(chat_prompt(list, tools)?.with_system(field(body, "system").unwrap_or(&Value::Null)));

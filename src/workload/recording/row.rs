@@ -72,6 +72,8 @@ pub enum History {
     Unknown,
     Appended,
     Compacted,
+    /// It goes on from an earlier call, whose prompt had this many tokens.
+    Rewound(Tokens),
 }
 
 /// The leading part of a prompt that the recording describes. The rest of the row's `input` is unique.
@@ -166,7 +168,10 @@ impl Skipped {
 impl Row {
     /// Why it cannot be sent, if it cannot. It still counts as a recorded request.
     pub fn unsendable(&self) -> Option<InvalidRow> {
+        let is_not_generated =
+            || self.detail.as_ref().is_some_and(|detail| detail.assumed.contains(&Assumption::NotGenerated));
         let reason = match (self.input, self.output) {
+            (_, 0) if is_not_generated() => "it is no call that generates text, or a gateway's cache answered it",
             (_, 0) => "it has no output tokens, as a failed request has",
             (0, _) => "it has no input tokens",
             _ => return None,

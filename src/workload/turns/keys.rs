@@ -14,6 +14,10 @@ const SUMMARY_WORDS: [&str; 5] = ["summary", "summarized", "summarised", "compac
 const HISTORY_WORDS: [&str; 8] =
     ["conversation", "session", "so far", "earlier", "previous", "prior", "history", "another language model"];
 
+/// Before the word for a summary, these ask for one.
+const REQUEST_WORDS: [&str; 12] =
+    ["write", "give", "create", "provide", "generate", "make", "produce", "draft", "prepare", "please", "need", "want"];
+
 /// What a key is made of. The values keep the keys of different kinds apart.
 #[derive(Clone, Copy)]
 enum KeyKind {
@@ -130,6 +134,9 @@ pub fn announces_summary(outline: &Outline) -> bool {
         let head = text(segment).chars().take(SUMMARY_HEAD_CHARS).collect::<String>().to_lowercase();
         let has_any = |words: &[&str]| words.iter().any(|word| head.contains(word));
         let is_labelled = SUMMARY_LABELS.iter().any(|label| head.trim_start().starts_with(label));
-        is_labelled || (has_any(&SUMMARY_WORDS) && has_any(&HISTORY_WORDS))
+        let Some(first) = SUMMARY_WORDS.iter().filter_map(|word| head.find(word)).min() else { return false };
+        let sentence = head[..first].rsplit(['.', '\n']).next().unwrap_or_default();
+        let is_request = sentence.split(|c: char| !c.is_alphabetic()).any(|word| REQUEST_WORDS.contains(&word));
+        is_labelled || (has_any(&HISTORY_WORDS) && !is_request)
     })
 }

@@ -7,6 +7,7 @@ mod estimate;
 mod keys;
 mod outline;
 mod quotes;
+mod side_calls;
 mod tracker;
 mod words;
 

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use super::keys::{Keys, announces_summary};
 use super::outline::Outline;
 use super::quotes::{self, QuotedPart};
+use super::side_calls::is_side_call;
 use crate::time::Nanos;
 
 /// A client may send its next turn this long before the end of the stream has reached the recorder.
@@ -27,7 +28,7 @@ pub struct Link {
     /// The turn that had to end first, and when it did.
     pub parent: u64,
     pub parent_end: Option<Nanos>,
-    /// The turn whose prompt it continues. None for a sub-agent's first turn.
+    /// The turn whose prompt it continues. None for a sub-agent's first turn, and for a side call.
     pub previous: Option<u64>,
 }
 
@@ -114,6 +115,13 @@ impl<T> TurnTracker<T> {
 
     /// None if the request starts a session.
     pub fn link(&self, prompt: &Outline, scope: u64, start: Nanos) -> Option<Link> {
+        let link = self.link_by_messages(prompt, scope, start)?;
+        let earlier = link.previous.and_then(|previous| self.prompt(previous));
+        let is_side_call = earlier.is_some_and(|(earlier, _)| is_side_call(earlier, prompt));
+        Some(Link { previous: link.previous.filter(|_| !is_side_call), ..link })
+    }
+
+    fn link_by_messages(&self, prompt: &Outline, scope: u64, start: Nanos) -> Option<Link> {
         let keys = Keys::new(prompt, scope);
         if let Some(id) = self.with_whole_history(prompt, &keys, start) {
             return self.link_to_whole_history(id, prompt, start);

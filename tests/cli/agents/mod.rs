@@ -1,12 +1,14 @@
 //! Agents' traffic: its sessions, its cache breaks, and the gain of mending them.
 
 mod logs;
+mod options;
 mod real;
 mod sessions;
+mod text;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Scratch, Server, assert_names, column, float, int};
+use crate::harness::{Scratch, Server, assert_names, float, int};
 use crate::record::{chat, lines, numbers, recorder, stop, words};
 
 const FAST: &str = "--ttft 0s --tpot 0s";
@@ -122,7 +124,9 @@ fn a_replay_with_and_without_the_breaks_shows_the_gain() {
         let mut rows = scratch.table("run/requests.parquet");
         rows.sort_by_key(|row| int(&row["sent_ns"]));
         let (broken, mended) = rows.split_at(6);
-        assert_eq!(column(broken, "input_tokens"), column(mended, "input_tokens"));
+        // With text, each turn's time is moved to its newest message, and stays in the history.
+        let added = |turn: usize| int(&mended[turn]["input_tokens"]) - int(&broken[turn]["input_tokens"]);
+        assert!((0..6).all(|turn| added(turn) == if flags.is_empty() { 0 } else { turn as i64 }));
         assert!(rows.windows(2).all(|pair| int(&pair[0]["last_token_ns"]) <= int(&pair[1]["sent_ns"])));
         for turn in 1..6 {
             assert!(int(&broken[turn]["cached_tokens"]) <= 48);

@@ -124,3 +124,35 @@ fn a_response_id_stands_for_its_history() {
     assert!(blocks(2).starts_with(blocks(0)) && blocks(3).starts_with(blocks(2)));
     assert_eq!(kinds(&rows), json!([null, null, null, null]));
 }
+
+#[test]
+fn a_side_call_with_its_own_system_prompt_breaks_nothing() {
+    let traffic = Traffic::new();
+    let system = message("system", "rule");
+    let side = json!({"role": "system", "content": "Suggest a title."});
+    let [task, more, now] = ["task", "more", "now"].map(|stem| message("user", stem));
+    let [first, second, title] = ["first", "second", "title"].map(|stem| message("assistant", stem));
+    traffic.turn(&[&system, &task], &first);
+    traffic.turn(&[&side, &task, &first, &now], &title);
+    traffic.turn(&[&system, &task, &first, &more], &second);
+    traffic.turn(&[&side, &task, &first, &more, &second, &now], &title);
+    let rows = traffic.rows();
+    assert_eq!(numbers(&rows, "session"), [0, 0, 0, 0]);
+    assert_eq!(numbers(&rows, "previous"), [-1, -1, 0, -1]);
+    assert_eq!(kinds(&rows), json!([null, null, null, null]));
+}
+
+#[test]
+fn another_user_who_asks_for_a_summary_is_no_compaction() {
+    let traffic = Traffic::new();
+    let system = message("system", "rule");
+    let [task, more] = ["task", "more"].map(|stem| message("user", stem));
+    let [first, second] = ["first", "second"].map(|stem| message("assistant", stem));
+    let asking = format!("Please write a summary of the conversation below. {}", words("chat", 40));
+    traffic.turn(&[&system, &task], &first);
+    traffic.turn(&[&system, &task, &first, &more], &second);
+    traffic.turn(&[&system, &json!({"role": "user", "content": asking})], &first);
+    let rows = traffic.rows();
+    assert_eq!(numbers(&rows, "session"), [0, 0, 1]);
+    assert_eq!(kinds(&rows), json!([null, null, null]));
+}

@@ -211,3 +211,14 @@ fn a_call_of_codex_starts_at_its_last_input_and_copied_history_is_not_counted() 
     assert_eq!(totals(&scratch, "sessions"), json!([3, 10.0, 3300, 110, 900 + 1024]));
     assert_eq!(read_as(&scratch, "sessions"), json!(["codex", 1]));
 }
+
+#[test]
+fn a_rewound_session_shares_only_the_prompt_that_it_goes_back_to() {
+    let scratch = Scratch::new();
+    let first = Claude::new("s", None).user(0.0).block(2.0, "m1", [3, 1000, 0, 50]);
+    let second = first.user(5.0).block(7.0, "m2", [3, 5000, 1000, 50]);
+    let mut session = second.user(900.0).block(903.0, "m3", [3, 7000, 0, 50]);
+    session.lines[4]["parentUuid"] = session.lines[1]["uuid"].clone();
+    scratch.write("s.jsonl", session.text());
+    assert_eq!(totals(&scratch, "s.jsonl")[4], 2 * 1003);
+}

@@ -215,3 +215,44 @@ fn ids_that_are_new_for_each_request_do_not_split_a_conversation() {
     assert_names(&assumption(&scratch, "log.jsonl", "the text decides"), &["2 requests"]);
     assert_eq!(read_as(&scratch, "log.jsonl"), json!(["litellm", 1]));
 }
+
+#[test]
+fn a_call_counts_once_through_a_plain_span_and_when_it_is_written_twice() {
+    let scratch = Scratch::new();
+    let spans = [
+        otlp_span("server", "http", [10, 90], usage("chat", 100, 10)),
+        otlp_span("http", "client", [5, 95], json!({"http.request.method": "POST"})),
+        otlp_span("client", "", [0, 100], usage("chat", 100, 10)),
+        // A tool of this call makes another one.
+        otlp_span("outer", "", [200, 500], usage("chat", 200, 10)),
+        otlp_span("tool", "outer", [300, 450], json!({"gen_ai.operation.name": "execute_tool"})),
+        otlp_span("inner", "tool", [310, 440], usage("chat", 400, 10)),
+        otlp_span("inner", "tool", [310, 440], usage("chat", 400, 10)),
+    ];
+    scratch.write("forward.jsonl", jsonl(spans.chunks(1).map(otlp)));
+    scratch.write("backward.jsonl", jsonl(spans.chunks(1).rev().map(otlp)));
+    for file in ["forward.jsonl", "backward.jsonl"] {
+        assert_eq!(totals(&scratch, file)[2], 700);
+        assert_names(&assumption(&scratch, file, "logged again"), &["1 request"]);
+        assert_names(&assumption(&scratch, file, "span around"), &["1 request"]);
+    }
+}
+
+#[test]
+fn overlapping_pages_of_langfuse_count_once_and_an_embedding_gets_no_answer() {
+    let scratch = Scratch::new();
+    let generation = |number: u32, usage: Value| {
+        json!({"id": format!("o{number}"), "traceId": "t", "type": "GENERATION", "startTime": at(number.into()),
+               "usageDetails": usage})
+    };
+    let calls = [
+        generation(0, json!({"input": 100, "output": 10})),
+        generation(1, json!({"input": 200, "output": 10})),
+        generation(2, json!({"input": 500, "total": 500})),
+    ];
+    let page = |calls: &[Value]| json!({"data": calls, "meta": {"totalPages": 100}});
+    scratch.write("pages.jsonl", jsonl(calls.windows(2).map(page)));
+    assert_eq!(totals(&scratch, "pages.jsonl"), json!([3, 2.0, 300, 20, 0]));
+    assumption(&scratch, "pages.jsonl", "100 pages");
+    assert!(!inspected(&scratch, "pages.jsonl")["skipped"].to_string().contains("failed"));
+}

@@ -51,6 +51,15 @@ fn write_case(writer: &mut AnswerWriter, case: &ClientBreaks) {
 }
 
 fn gain_sentence(gain: &MendGain, load: &str) -> String {
+    // The requests that fail are the longest, which lose the most to a break.
+    if gain.left_out_requests * 10 > gain.requests {
+        return format!(
+            "The gain of mending them is not known for {}{load}: {} of {} did not complete both with the breaks and mended.",
+            gain.engine,
+            count(gain.left_out_requests),
+            counted(gain.left_out_requests + gain.requests, "request")
+        );
+    }
     let (before, after) = gain.mean_ttft_ms;
     let tokens = gain.computed_tokens.map_or(String::new(), |(before, after)| {
         format!(" computed {} in place of {}, and", counted(after, "prompt token"), count(before))

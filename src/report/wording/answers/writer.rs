@@ -87,6 +87,9 @@ impl<'a> AnswerWriter<'a> {
 
     /// A level without its case, as in "4 users".
     pub fn load(&self, level: u32) -> &'a str {
-        self.run.manifest.level(level).map_or("?", |level| level.load_label())
+        let Some(level) = self.run.manifest.level(level) else { return "?" };
+        // A recording's load alone would call mended prompts "as recorded".
+        let is_mended = level.recording.as_ref().is_some_and(|recording| recording.is_mended);
+        if is_mended { &level.label } else { level.load_label() }
     }
 }

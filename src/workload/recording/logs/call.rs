@@ -34,6 +34,11 @@ pub fn not_generated(line: u64, time: Nanos) -> Row {
     Row { line, time, input: 0, output: 0, detail: Some(Box::new(detail)) }
 }
 
+/// Some libraries log a call to such a model as a generation.
+pub fn is_embedding_model(name: Option<&str>) -> bool {
+    name.map(str::to_lowercase).is_some_and(|name| name.contains("embed") || name.contains("rerank"))
+}
+
 impl LoggedCall {
     /// Takes the session's id, or else the trace's.
     pub fn set_session(&mut self, session: Option<u64>, trace: Option<u64>) {

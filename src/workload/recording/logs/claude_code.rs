@@ -44,6 +44,8 @@ struct Transcript {
 struct EarlierLine {
     time: Option<Nanos>,
     agent: Option<u64>,
+    /// The message id and input tokens of the latest call that leads to it.
+    call: Option<(u64, Tokens)>,
 }
 
 #[derive(Default)]
@@ -87,7 +89,8 @@ impl Transcript {
         let agent = values::id(record, &["agentId"]).or(parent.and_then(|parent| parent.agent)).or(uuid);
         let agent = agent.filter(|_| values::is_true(record, "isSidechain"));
         let time = clock.required(record, &["timestamp"]);
-        self.lines.extend(uuid.map(|uuid| (uuid, EarlierLine { time: time.clone().ok(), agent })));
+        let earlier_call = parent.and_then(|parent| parent.call);
+        self.lines.extend(uuid.map(|uuid| (uuid, EarlierLine { time: time.clone().ok(), agent, call: earlier_call })));
         let session = values::id(record, &["sessionId"]);
         let thread = self.threads.entry((session, agent)).or_default();
         thread.is_compacted |= values::text(record, &["subtype"]) == Some("compact_boundary");
@@ -104,11 +107,18 @@ impl Transcript {
         let id = values::id(&message, &["id"]).or_else(|| values::id(record, &["requestId"]));
         // The client writes its own errors and notices under this model's name.
         let is_from_client = values::text(&message, &["model"]) == Some("<synthetic>");
-        if is_from_client || id.is_some_and(|id| self.finished.contains(&id)) {
+        if is_from_client {
+            return Ok(None);
+        }
+        let usage = Usage::of(&message);
+        if let Some(own) = uuid.and_then(|uuid| self.lines.get_mut(&uuid)) {
+            own.call = id.zip(usage.as_ref().ok().map(Usage::input));
+        }
+        if id.is_some_and(|id| self.finished.contains(&id)) {
             return Ok(None);
         }
         let time = time?;
-        let usage = Usage::of(&message)?;
+        let usage = usage?;
         let closed = thread.open.take_if(|open| id.is_none() || open.message != id);
         self.finished.extend(closed.as_ref().and_then(|closed| closed.message));
         let open = thread.open.get_or_insert_with(|| {
@@ -116,7 +126,11 @@ impl Transcript {
             let asked = parent.and_then(|parent| parent.time).or(thread.last_user_line);
             let start =
                 asked.map(|asked| asked.max(closed.as_ref().and_then(|closed| closed.call.end).unwrap_or(asked)));
-            let history = if std::mem::take(&mut thread.is_compacted) { History::Compacted } else { History::Appended };
+            let history = match earlier_call.zip(closed.as_ref().and_then(|closed| closed.message)) {
+                _ if std::mem::take(&mut thread.is_compacted) => History::Compacted,
+                Some(((continued, tokens), latest)) if continued != latest => History::Rewound(tokens),
+                _ => History::Appended,
+            };
             let call = LoggedCall {
                 start: start.map_or(time, |start| start.min(time)),
                 session,
@@ -139,6 +153,10 @@ struct Usage {
 }
 
 impl Usage {
+    fn input(&self) -> Tokens {
+        self.uncached + self.read + self.written
+    }
+
     fn of(message: &Object) -> Result<Usage, String> {
         let usage = values::inner(message, &["usage"]);
         Ok(Usage {
@@ -154,7 +172,7 @@ impl OpenCall {
     /// The lines of one call may have the usage so far, so the largest counts.
     fn add(&mut self, message: &Object, usage: Usage, time: Nanos) {
         let call = &mut self.call;
-        call.input = call.input.max(Some(usage.uncached + usage.read + usage.written));
+        call.input = call.input.max(Some(usage.input()));
         call.output = call.output.max(usage.output);
         call.end = call.end.max(Some(time));
         call.context.cached = call.context.cached.max(usage.read);

@@ -82,7 +82,7 @@ fn read(
     let named = NamedColumns::find(settings, &records, &mut reading)?;
     let rows = RecordRows::new(files, log.records, (log.reader)(), clock, named);
     let corrections = Corrections::of(&details, settings);
-    Ok((reading, Box::new(InnermostCalls::new(Box::new(rows)).map(move |entry| corrections.applied(entry)))))
+    Ok((reading, Box::new(InnermostCalls::new(rows).map(move |entry| corrections.applied(entry)))))
 }
 
 fn first_log_object(path: &Path) -> Option<Object> {

@@ -1,6 +1,6 @@
 //! Langfuse's observations: a downloaded trace, a page of its API, or an export of its table.
 
-use super::call::{LoggedCall, not_generated};
+use super::call::{LoggedCall, is_embedding_model, not_generated};
 use super::messages::{estimated_tokens, request_body};
 use super::reader::LogFormat;
 use super::values::{self, LogClock};
@@ -73,6 +73,11 @@ fn row(line: u64, record: &Object, clock: &mut LogClock) -> Result<Row, String> 
     };
     call.set_session(values::id(record, &["sessionId"]), values::id(record, &["traceId"]));
     set_usage(&mut call, record)?;
+    let total = values::tokens(&values::inner(record, &["usageDetails", "usage"]), &["total"]).unwrap_or_default();
+    let has_only_input = total > Some(0) && total == call.input && call.estimated_output.is_none() && !call.has_failed;
+    if has_only_input || is_embedding_model(values::text(record, &["model", "providedModelName"])) {
+        return Ok(not_generated(line, call.start));
+    }
     call.into_row(line)
 }
 

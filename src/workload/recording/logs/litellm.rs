@@ -56,6 +56,7 @@ fn row(line: u64, record: &Object, clock: &mut LogClock) -> Result<Row, String> 
         session: values::id(record, &["session_id", "trace_id"]),
         context: CallContext {
             model: values::id(record, &["model"]),
+            span: values::id(record, &["request_id", "id"]),
             cached: cached.unwrap_or(0),
             ..CallContext::default()
         },

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::call::{LoggedCall, not_generated};
+use super::call::{LoggedCall, is_embedding_model, not_generated};
 use super::messages::{add_system, estimated_tokens, request_body};
 use super::reader::{LogFormat, RecordReader};
 use super::spans;
@@ -66,6 +66,7 @@ fn operation(span: &Object) -> Operation {
         Some("chat" | "text_completion" | "generate_content" | "completion" | "llm") => Operation::Generation,
         Some("embeddings" | "embedding") => Operation::Embedding,
         Some(name) if ["agent", "tool", "workflow", "chain"].iter().any(|word| name.contains(word)) => Operation::Other,
+        _ if is_embedding_model(values::text(span, &["gen_ai.request.model"])) => Operation::Embedding,
         _ if values::get(span, &INPUT_TOKENS).is_some() => Operation::Generation,
         None if values::get(span, &["gen_ai.input.messages", "gen_ai.prompt.0.role"]).is_some() => {
             Operation::Generation

@@ -2,10 +2,12 @@
 
 use std::collections::VecDeque;
 
-use super::values::LogClock;
+use super::values::{self, LogClock};
 use crate::model::Format;
+use crate::workload::recording::assumptions::Assumption;
 use crate::workload::recording::json::{Object, Objects};
 use crate::workload::recording::named::NamedColumns;
+use crate::workload::recording::recent::RecentMap;
 use crate::workload::recording::row::ReadResult;
 
 pub struct LogFormat {
@@ -53,6 +55,8 @@ pub struct RecordRows {
     clock: LogClock,
     named: Option<NamedColumns>,
     ready: VecDeque<ReadResult>,
+    /// The parent of each span that is no call.
+    pub plain_parents: RecentMap<u64>,
 }
 
 impl RecordRows {
@@ -63,13 +67,34 @@ impl RecordRows {
         clock: LogClock,
         named: Option<NamedColumns>,
     ) -> RecordRows {
-        RecordRows { files, file: None, records, reader, clock, named, ready: VecDeque::new() }
+        RecordRows {
+            files,
+            file: None,
+            records,
+            reader,
+            clock,
+            named,
+            ready: VecDeque::new(),
+            plain_parents: RecentMap::default(),
+        }
     }
 
     fn read(&mut self, line: u64, object: Object) -> Vec<ReadResult> {
         let mut entries = Vec::new();
+        let pages = page_count(&object).filter(|pages| *pages > 1);
         for record in (self.records)(object) {
-            let read = self.reader.read(line, &record, &mut self.clock);
+            let mut read = self.reader.read(line, &record, &mut self.clock);
+            if read.is_empty()
+                && let Some(parent) = values::id(&record, &["parentSpanId", "parent_id", "parentObservationId"])
+                && let Some(span) = values::id(&record, &["spanId", "id"])
+            {
+                self.plain_parents.insert(span, parent);
+            }
+            for entry in &mut read {
+                if let (ReadResult::Row(row), Some(pages)) = (entry, pages) {
+                    row.detail.get_or_insert_default().assumed.push(Assumption::Pages(pages));
+                }
+            }
             entries.extend(match &mut self.named {
                 Some(named) => named.amend(record, read),
                 None => read,
@@ -77,6 +102,13 @@ impl RecordRows {
         }
         entries
     }
+}
+
+/// For one page of an API's answer.
+fn page_count(object: &Object) -> Option<u32> {
+    let count = |object: &Object| values::tokens(object, &["totalPages"]).unwrap_or_default();
+    object.get("data")?;
+    count(object).or_else(|| count(&values::inner(object, &["meta"])))
 }
 
 impl Iterator for RecordRows {
