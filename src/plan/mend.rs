@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use super::moved_text::new_text;
-use crate::model::{BreakKind, CacheBreak, FollowUp, Tokens};
+use crate::model::{BreakKind, CacheBreak, FollowUp, PromptSection, Tokens};
 use crate::workload::recording::set_total_tokens;
 use crate::workload::{Prompt, Role, Segment, TextSource, piece_scale, piece_tokens};
 
@@ -71,10 +71,11 @@ fn is_text(prompt: &[Segment]) -> bool {
 }
 
 /// Without a compaction the prompt would be longer than the client allows. Text goes through the template of the engine
-/// that replays it.
+/// that replays it, and is sent without its cache options.
 fn can_be_mended(found: &CacheBreak, prompt: &[Segment]) -> bool {
     let is_compacted = found.kind == BreakKind::HistoryCompacted || found.also.contains(&BreakKind::HistoryCompacted);
-    !(is_compacted || found.kind.is_in_template() && is_text(prompt))
+    let is_outside_text = found.kind.is_in_template() || found.kind.section() == PromptSection::Request;
+    !(is_compacted || is_outside_text && is_text(prompt))
 }
 
 impl EarlierTurn {

@@ -86,6 +86,8 @@ impl fmt::Display for RecordingSummary {
                 "The upstream had {share} of {} cached.",
                 counted(self.reported_prompt_tokens, "prompt token")
             )?;
+        } else if *rows > 0 {
+            writeln!(f, "The upstream did not say how much it had cached.")?;
         }
         if *rows > 1 && self.cache_breaks.follow_ups == 0 {
             writeln!(f, "No request continues another's messages, so no cache breaks were sought.")?;

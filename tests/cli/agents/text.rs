@@ -40,12 +40,13 @@ fn questions_on_one_document_share_the_document() {
     }
 }
 
-/// Four turns of 100 new words, behind the system prompt that `system` gives for each.
+/// Four turns of 100 new words, behind the system prompt that `system` gives for each. Unless `cleared` is empty, it
+/// replaces all but the last two questions.
 fn record_turns(scratch: &Scratch, mock: &Server, system: impl Fn(usize) -> String, cleared: &str) {
     let recorder = recorder(scratch, &mock.url, "--keep-text");
     let mut history: Vec<(&str, String)> = Vec::new();
     for turn in 0..4 {
-        if let Some(earlier) = history.iter_mut().rev().nth(1).filter(|_| !cleared.is_empty()) {
+        if let Some(earlier) = history.iter_mut().rev().nth(3).filter(|_| !cleared.is_empty()) {
             earlier.1 = cleared.into();
         }
         history.push(("user", words(&format!("ask{turn}"), 100)));
@@ -76,8 +77,8 @@ fn a_mended_history_that_outgrows_the_context_is_refused_or_scaled_with_its_twin
     let scratch = Scratch::new();
     let mock = scratch.mock(&format!("{FAST} --context-tokens 400"));
     record_turns(&scratch, &mock, |_| words("rule", 100), "gone");
-    // Each turn adds its question, an answer of 10, the word "gone", and the mock's template.
-    assert_near(int(&totals(&scratch, "rec.jsonl --set recording.breaks=mend")[2]), 4 * 208 + 6 * 117);
+    // Each turn adds its question, an answer of 10, and the mock's template.
+    assert_near(int(&totals(&scratch, "rec.jsonl --set recording.breaks=mend")[2]), 4 * 208 + 6 * 116);
     let run = format!("run rec.jsonl --engine {} {COMPARE} --out run", mock.url);
     scratch.run(&run).says("cannot fit with the cache breaks mended");
     scratch.ok(&format!("{run}2 --set recording.fit=true"));
