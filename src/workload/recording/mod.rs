@@ -34,6 +34,7 @@ mod weka;
 
 use std::sync::Arc;
 
+pub use assumptions::Assumption;
 pub use logged_text::set_total_tokens;
 pub use request_prompt::{MAX_MESSAGES, chat_prompt, unsent_options, unsent_parts};
 pub use row::{Detail, InvalidRow, KnownPrompt, ReadResult, ReadResults, Row, leading};
