@@ -44,7 +44,7 @@ fn refused_requests_decide_no_verdict_no_knee_and_no_capacity() {
     let engines = format!("limited={} --engine open={}", limited.url, Scripted::plain().url);
     scratch.replay(&engines, "--set arrival.users=[1,4] --set window.requests=20 --set slo.ttft=100s").exits(1);
 
-    let warning = scratch.assert_warning("rate_limited", &["10 of 40", "Too many requests"]);
+    let warning = scratch.assert_warning("rate_limited", &["10 of 20", "Too many requests"]);
     assert_eq!((&warning["engine"], &warning["levels"]), (&json!("limited"), &json!([1])));
     assert_eq!(scratch.warning("failures"), None);
 
