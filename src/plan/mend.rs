@@ -3,8 +3,10 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use crate::model::{BreakKind, CacheBreak, FollowUp, Tokens};
-use crate::workload::{Prompt, Role, Segment, TextSource};
+use super::moved_text::new_text;
+use crate::model::{BreakKind, CacheBreak, FollowUp, PromptSection, Tokens};
+use crate::workload::recording::set_total_tokens;
+use crate::workload::{Prompt, Role, Segment, TextSource, piece_scale, piece_tokens};
 
 /// Past it the oldest turns are forgotten, and what continues them is sent as it was recorded.
 const MAX_BYTES: usize = 256 << 20;
@@ -69,10 +71,11 @@ fn is_text(prompt: &[Segment]) -> bool {
 }
 
 /// Without a compaction the prompt would be longer than the client allows. Text goes through the template of the engine
-/// that replays it.
+/// that replays it, and is sent without its cache options.
 fn can_be_mended(found: &CacheBreak, prompt: &[Segment]) -> bool {
     let is_compacted = found.kind == BreakKind::HistoryCompacted || found.also.contains(&BreakKind::HistoryCompacted);
-    !(is_compacted || found.kind.is_in_template() && is_text(prompt))
+    let is_outside_text = found.kind.is_in_template() || found.kind.section() == PromptSection::Request;
+    !(is_compacted || is_outside_text && is_text(prompt))
 }
 
 impl EarlierTurn {
@@ -89,7 +92,31 @@ impl EarlierTurn {
             }
             None => self.in_mended(shared).map_or((0, 0), |taken| (taken, shared)),
         };
-        Prompt::shared([&self.mended[..taken], &prompt[replaced..]].concat())
+        let mut mended = [&self.mended[..taken], &prompt[replaced..]].concat();
+        if !is_text(prompt) {
+            return Prompt::shared(mended);
+        }
+        if let Some(found) = found.filter(|_| taken > 0) {
+            self.move_changes(&prompt[..replaced], found, &mut mended, taken);
+        }
+        if mended.iter().map(|segment| segment.content).eq(prompt.iter().map(|segment| segment.content)) {
+            return prompt.clone();
+        }
+        // Each part has as many tokens a byte as the prompt that it is from.
+        let tokens = |part: &[Segment], source: &[Segment]| f64::from(piece_tokens(part)) * piece_scale(source);
+        let total = tokens(&mended[..taken], &self.mended) + tokens(&mended[taken..], prompt);
+        set_total_tokens(&mut mended, total.round() as Tokens);
+        Prompt::shared(mended)
+    }
+
+    /// What is new in the repeated part goes after the newest question, since leaving it out would be no cure.
+    fn move_changes(&self, repeated: &[Segment], found: &CacheBreak, mended: &mut Vec<Segment>, taken: usize) {
+        let has_new_tools = found.kind == BreakKind::ToolsChanged || found.also.contains(&BreakKind::ToolsChanged);
+        let moved = new_text(&self.recorded, repeated, has_new_tools);
+        if !moved.is_empty() {
+            let question = mended.iter().rposition(|segment| segment.role.plain() != Role::Assistant);
+            mended.insert(question.map_or(0, |last| last + 1).max(taken), Segment::text(moved, Role::User));
+        }
     }
 
     /// How many segments of the mended prompt stand for this many of the recorded one. None if that place is in a part
