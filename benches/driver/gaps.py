@@ -1,10 +1,12 @@
 """Plants differences between two real llama.cpp servers, and shows what abreast blames them on.
 
-Each true size comes from a separate run without probes. It needs two idle cores. Exits with 1 if a
-difference is blamed on another part, or with a size that is more than 20% off.
+Each true size comes from runs without probes, which alternate with those that time operators. It
+needs two idle cores. Exits with 1 if a difference is blamed on another part, or with a size that is
+more than 20% off.
 """
 
 import argparse
+import statistics
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -13,8 +15,10 @@ from pathlib import Path
 from product import Json, Product
 
 MAX_ERROR = 0.2
-USERS = 4
-F32_CACHE = ["-ctk", "f32", "-ctv", "f32"]
+REQUESTS_PER_USER = 2
+# Flash attention converts a 32-bit cache to 16 bits, which would undo what is planted.
+F16_CACHE = ["-fa", "off"]
+F32_CACHE = [*F16_CACHE, "-ctk", "f32", "-ctv", "f32"]
 OPERATORS = ["--operators", "--operator-budget", "10%"]
 
 
@@ -23,14 +27,18 @@ class Case:
     name: str
     slow: list[str]
     fast: list[str]
+    users: int
     lengths: tuple[int, int]
     # None where nothing is planted.
     part: str | None
 
 
-def load(case: Case, users: int, rounds: int) -> list[str]:
-    flags = f"--input-len {case.lengths[0]} --output-len {case.lengths[1]} --concurrency {users}"
-    return [*flags.split(), "--num-prompts", str(users * rounds), "--lineup", "lineup.toml"]
+def run(product: Product, case: Case, users: int, flags: list[str]) -> Json:
+    out = f"run-{len(list(product.folder.iterdir()))}"
+    load = f"--input-len {case.lengths[0]} --output-len {case.lengths[1]} --concurrency {users}"
+    load += f" --num-prompts {case.users * REQUESTS_PER_USER}"
+    product.run("run", *load.split(), *flags, "--lineup", "lineup.toml", "--out", out)
+    return product.summary(out)
 
 
 def mean_ms(summary: Json, engine: str) -> float:
@@ -38,15 +46,21 @@ def mean_ms(summary: Json, engine: str) -> float:
     return float(result["end_to_end_ms"]["mean"])
 
 
-def true_ms(product: Product, case: Case, rounds: int) -> float:
+def true_ms(product: Product, case: Case) -> float:
     if case.part != "waiting":
-        product.run("run", *load(case, USERS, rounds), "--out", "truth")
-        summary = product.summary("truth")
+        summary = run(product, case, case.users, [])
         return mean_ms(summary, "slow") - mean_ms(summary, "fast")
-    # With one slot, the first round waits for 0 to 3 whole requests, and each later request for 3.
-    product.run("run", *load(case, 1, USERS * rounds), "--out", "truth")
-    requests_ahead = (USERS - 1) * (rounds - 0.5) / rounds
-    return requests_ahead * mean_ms(product.summary("truth"), "slow")
+    # With one slot, a request waits for all other users, but in the first round for half of them.
+    requests_ahead = (case.users - 1) * (REQUESTS_PER_USER - 0.5) / REQUESTS_PER_USER
+    return requests_ahead * mean_ms(run(product, case, 1, []), "slow")
+
+
+def largest_part(product: Product, case: Case, flags: list[str]) -> tuple[str, float]:
+    gaps = run(product, case, case.users, [*OPERATORS, *flags])["gaps"]
+    if not gaps:
+        return "nothing", 0
+    part = gaps[0]["parts"][0]
+    return part["name"], part["ms"] if gaps[0]["slower"] == "slow" else -part["ms"]
 
 
 def measure(product: Product, case: Case, model: str, rounds: int) -> bool:
@@ -56,20 +70,17 @@ def measure(product: Product, case: Case, model: str, rounds: int) -> bool:
         for cpu, (name, command) in enumerate([("slow", case.slow), ("fast", case.fast)])
     ]
     product.write_lineup("lineup.toml", engines)
-    repeats = ["--repeats", "1" if case.part else "3"]
-    product.run("run", *load(case, USERS, rounds), *OPERATORS, *repeats, "--out", "run")
-    gaps = product.summary("run")["gaps"]
-    blamed: Json = gaps[0]["parts"][0] if gaps else {"name": "nothing", "ms": 0}
     if case.part is None:
-        print(f"| {case.name} | {blamed['name']} | | | |", flush=True)
-        return not gaps
-    truth = true_ms(product, case, rounds)
-    error = blamed["ms"] / truth - 1
-    figures = f"{blamed['ms']:,.0f} | {truth:,.0f} | {error:+.1%}"
-    print(f"| {case.name} | {blamed['name']} | {figures} |", flush=True)
-    return bool(
-        blamed["name"] == case.part and gaps[0]["slower"] == "slow" and abs(error) <= MAX_ERROR
-    )
+        name, _ = largest_part(product, case, ["--repeats", "3"])
+        print(f"| {case.name} | {name} | | | |", flush=True)
+        return name == "nothing"
+    found = [(*largest_part(product, case, []), true_ms(product, case)) for _ in range(rounds)]
+    names, blamed, truths = zip(*found, strict=True)
+    error = statistics.mean(blamed) / statistics.mean(truths) - 1
+    sizes = [", ".join(f"{ms:.0f}" for ms in each) for each in (blamed, truths)]
+    cells = [case.name, ", ".join(dict.fromkeys(names)), *sizes, f"{error:+.0%}"]
+    print(f"| {' | '.join(cells)} |", flush=True)
+    return set(names) == {case.part} and bool(abs(error) <= MAX_ERROR)
 
 
 def main() -> None:
@@ -77,19 +88,20 @@ def main() -> None:
     parser.add_argument("model", help="a GGUF file of about 100 million parameters, in F32")
     parser.add_argument("plain", help="a llama-server that is built without AVX")
     parser.add_argument("native", help="one that is built for this CPU")
-    parser.add_argument("--rounds", type=int, default=3, help="the requests of each user")
+    parser.add_argument("--rounds", type=int, default=3, help="the runs of each kind")
     parser.add_argument("--abreast", metavar="PROGRAM", help="measure this, and build nothing")
     arguments = parser.parse_args()
     model, plain, native = (
         str(Path(path).resolve()) for path in (arguments.model, arguments.plain, arguments.native)
     )
     cases = [
-        Case("Built without AVX", [plain, *F32_CACHE], [native, *F32_CACHE], (16, 16), "matmul"),
-        Case("A 16-bit cache on that build", [plain], [plain, *F32_CACHE], (64, 16), "attention"),
-        Case("One slot for four users", [native, "-np", "1"], [native], (16, 16), "waiting"),
-        Case("Nothing", [native], [native], (16, 16), None),
+        # The build slows attention too. With so little context, that is a small part of the truth.
+        Case("No AVX", [plain], [native], 16, (4, 8), "matmul"),
+        Case("A 16-bit cache", [plain, *F16_CACHE], [plain, *F32_CACHE], 8, (16, 12), "attention"),
+        Case("One slot", [native, "-np", "1"], [native], 4, (16, 16), "waiting"),
+        Case("Nothing", [native], [native], 4, (16, 16), None),
     ]
-    print("| Planted | Blamed on | ms | True ms | Error |\n|---|---|--:|--:|--:|")
+    print("| Planted | Blamed on | ms | True ms | Error of the mean |\n|---|---|--:|--:|--:|")
     verdicts = []
     for case in cases:
         with tempfile.TemporaryDirectory() as folder:
