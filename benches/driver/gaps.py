@@ -98,7 +98,7 @@ def main() -> None:
         # The build slows attention too. With so little context, that is a small part of the truth.
         Case("No AVX", [plain], [native], 16, (4, 8), "matmul"),
         Case("A 16-bit cache", [plain, *F16_CACHE], [plain, *F32_CACHE], 8, (16, 12), "attention"),
-        Case("One slot", [native, "-np", "1"], [native], 4, (16, 16), "waiting"),
+        Case("One slot", [native, "-np", "1"], [native], 16, (8, 8), "waiting"),
         Case("Nothing", [native], [native], 4, (16, 16), None),
     ]
     print("| Planted | Blamed on | ms | True ms | Error of the mean |\n|---|---|--:|--:|--:|")

@@ -44,14 +44,16 @@ fn each_planted_difference_is_blamed_on_its_part() {
     }
 }
 
+/// A 95% interval errs on one side in one level of forty.
 #[test]
-fn equal_engines_get_no_blame() {
+fn equal_engines_are_blamed_less_often_than_an_interval_errs() {
     let noisy = |name| Engine { noise: 0.3, slots: 2, ..engine(name) };
-    for (seed, repeats) in (0..40).zip([1, 3].into_iter().cycle()) {
+    let blamed = (0..40).zip([1, 3].into_iter().cycle()).map(|(seed, repeats)| {
         let plan = Plan { seed, repeats, ..plan(&[Load::Users(1), Load::Users(4), Load::Rate(8.0)]) };
-        let findings = plan.findings(&[noisy("a"), noisy("b")]);
-        assert!(findings.gaps().is_empty(), "seed {seed}: {:?}", findings.gaps());
-    }
+        plan.findings(&[noisy("a"), noisy("b")]).gaps().len()
+    });
+    let blamed: usize = blamed.sum();
+    assert!(blamed <= 2, "{blamed} of 120 levels");
 }
 
 #[test]

@@ -1,16 +1,18 @@
 //! Plays a source's requests through the simulated scheduler, on a clock that is set to each measured token time. The
 //! work between two measured tokens of a request is then known, and the time between them is a timing of that work.
 
+use super::intakes;
 use super::timings::Timings;
 use crate::findings::stats::median_by;
 use crate::model::Tokens;
 use crate::predict::source::{Observed, SourcePass};
 use crate::simulator::costs::{Costs, PROMPT_TOKEN, REQUEST, TERMS, Terms, add_terms};
-use crate::simulator::{Fleet, Observer, Step};
+use crate::simulator::{Event, Fleet, Observer, Step};
 use crate::time::Nanos;
 
 struct Follower<'a> {
     requests: &'a [Observed],
+    intakes: Vec<Nanos>,
     costs: &'a Costs,
     /// The least number of a request's tokens in one timing.
     stride: Tokens,
@@ -31,6 +33,8 @@ struct Progress {
     next_time: usize,
     /// Where its present timing began.
     since: Option<Box<Start>>,
+    /// Of its prefill, where it joins a busy engine.
+    reported_start: Option<Nanos>,
 }
 
 #[derive(Clone)]
@@ -42,12 +46,14 @@ struct Start {
 
 /// `costs` time the steps that yield no measured token.
 pub fn follow(pass: &SourcePass, fleet: &mut Fleet, costs: &Costs, stride: Tokens, timings: &mut Timings) {
-    for request in &pass.requests {
-        fleet.submit(intake_time(request, costs), request.job.clone());
+    let intakes = intakes::times(&pass.requests, costs, &timings.rough);
+    for (request, intake) in pass.requests.iter().zip(&intakes) {
+        fleet.submit(*intake, request.job.clone());
     }
     let replicas = pass.settings.replicas as usize;
     let mut follower = Follower {
         requests: &pass.requests,
+        intakes,
         costs,
         stride,
         work: vec![[0.0; TERMS]; replicas],
@@ -61,28 +67,31 @@ pub fn follow(pass: &SourcePass, fleet: &mut Fleet, costs: &Costs, stride: Token
     }
 }
 
-/// Where the engine reported the start of a prefill, the request is held back until the step before that one is under
-/// way. Otherwise a request that came near the end of a step might be put in the wrong one.
-fn intake_time(request: &Observed, costs: &Costs) -> Nanos {
-    let arrived = request.arrival + costs.request_overhead(request.job.input);
-    let half_a_step = Nanos::from_secs(costs.whole_step_seconds(1) / 2.0);
-    request.began.map_or(arrived, |began| arrived.max(began - half_a_step).min(began.max(request.arrival)))
-}
-
 impl Observer for Follower<'_> {
     fn took(&mut self, replica: usize, now: Nanos, job: u32) {
         let request = &self.requests[job as usize];
         let mut start = Start { time: now, work: self.work[replica], tokens: 0 };
         let was_idle = now > self.step_ends[replica];
         if was_idle || request.began.is_none() {
-            start.time = request.arrival + (now - intake_time(request, self.costs));
+            start.time = request.arrival + (now - self.intakes[job as usize]);
             start.work[REQUEST] -= 1.0;
             start.work[PROMPT_TOKEN] -= f64::from(request.job.input);
         }
-        self.progress[job as usize].since = Some(Box::new(start));
+        let progress = &mut self.progress[job as usize];
+        progress.since = Some(Box::new(start));
+        progress.reported_start = request.began.filter(|_| !was_idle);
     }
 
     fn step(&mut self, replica: usize, start: Nanos, step: &Step) -> Nanos {
+        for (job, _) in step.events.iter().filter(|(_, event)| matches!(event, Event::Began { .. })) {
+            let progress = &mut self.progress[*job as usize];
+            if let Some(reported) = progress.reported_start {
+                // A token that the engine held back, as it does a part of a character, puts a request in the wrong step.
+                let short_step = Nanos::from_secs(self.timings.rough.whole_step_seconds(1));
+                let time = if (reported - short_step.times(2.0)..reported).contains(&start) { start } else { reported };
+                progress.since = Some(Box::new(Start { time, work: self.work[replica], tokens: 0 }));
+            }
+        }
         add_terms(&step.work, &mut self.work[replica]);
         if self.times_left > 0 && !step.batch.is_empty() {
             self.timings.shapes.add(step);

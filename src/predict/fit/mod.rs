@@ -5,8 +5,11 @@ mod by_requests;
 mod by_tokens;
 mod fitted;
 mod free_run;
+mod intakes;
 mod least_squares;
 mod reproduction;
+#[cfg(test)]
+mod tests;
 mod timings;
 
 use self::fitted::Fitted;
@@ -138,10 +141,11 @@ fn mean_square(values: impl Iterator<Item = f64>) -> f64 {
 
 /// `stride` is the least number of a request's tokens in one timing.
 fn by_timings(source: &SourceEngine, uses_batches: &[bool], stride: Tokens) -> Fitted {
-    let mut costs = first_guess(source);
-    let mut timings = Timings::default();
+    let rough = first_guess(source);
+    let mut costs = rough.clone();
+    let mut timings = Timings::new(&rough);
     for _ in 0..ROUNDS {
-        timings = Timings::default();
+        timings = Timings::new(&rough);
         each_pass(source, |number, pass, fleet| match pass.probed.as_ref().filter(|_| uses_batches[number]) {
             Some(probed) => drop(by_batches::follow(pass, probed, Some(&mut timings))),
             None => by_tokens::follow(pass, fleet, &costs, stride, &mut timings),

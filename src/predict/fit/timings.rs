@@ -17,13 +17,19 @@ struct Timing {
     at: Nanos,
 }
 
-#[derive(Default)]
 pub struct Timings {
     all: Vec<Timing>,
+    /// Of the right order for every size of step. A fit's own forward pass may not be: where attention always reads
+    /// about as many cells, the fit can put all of the time there.
+    pub rough: Costs,
     pub shapes: ShapeCounts,
 }
 
 impl Timings {
+    pub fn new(rough: &Costs) -> Timings {
+        Timings { all: Vec::new(), rough: rough.clone(), shapes: ShapeCounts::default() }
+    }
+
     pub fn add(&mut self, terms: Terms, length: Nanos, at: Nanos) {
         if length > Nanos::ZERO {
             self.all.push(Timing { terms, seconds: length.as_secs(), at });
@@ -32,7 +38,7 @@ impl Timings {
 
     /// `guess` weighs the timings, so that each counts by its relative error.
     pub fn fit(&self, guess: &Costs) -> Costs {
-        let mut equations = self.smoothness(guess);
+        let mut equations = self.smoothness();
         self.equations(guess).for_each(|section| equations.merge(&section));
         Costs::new(equations.solve())
     }
@@ -45,7 +51,7 @@ impl Timings {
         };
         let sections: Vec<NormalEquations> = self.equations(&costs).collect();
         Fitted {
-            resampled: resamples(&self.smoothness(&costs), &sections).map(Costs::new).collect(),
+            resampled: resamples(&self.smoothness(), &sections).map(Costs::new).collect(),
             section_errors: self.sections().map(log_ratio).collect(),
             seen: self.shapes.seen(0.0),
             costs,
@@ -68,13 +74,14 @@ impl Timings {
     }
 
     /// Where the source has no pass of some size, this continues the line from the sizes that it has.
-    fn smoothness(&self, guess: &Costs) -> NormalEquations {
+    fn smoothness(&self) -> NormalEquations {
+        let weight = STIFFNESS * self.all.len() as f64;
         let mut equations = NormalEquations::default();
         for (knot, tokens) in KNOTS.into_iter().enumerate().skip(1) {
             let mut bend = [0.0; TERMS];
             bend[FIRST_SLOPE + knot] = f64::from(tokens);
             bend[FIRST_SLOPE + knot - 1] = -f64::from(tokens);
-            equations.add(&bend, 0.0, STIFFNESS * self.all.len() as f64 / guess.whole_step_seconds(tokens).powi(2));
+            equations.add(&bend, 0.0, weight / self.rough.whole_step_seconds(tokens).powi(2));
         }
         equations
     }

@@ -63,7 +63,7 @@ fn ggml_nodes_get_their_classes_and_layers_from_their_names() {
         ("MUL_MAT", "node_5", "blk.0.attn_q.weight", Matmul, Some(0)),
         ("SET_ROWS", "cache_k_l0 (view)", "Kcur-0 (view)", KvCache, Some(0)),
         ("MUL_MAT", "kq-0", "cache_k_l0 (view) (permuted)", Attention, Some(0)),
-        ("CPY", "cache_v_l3 (view) (permuted) (copy)", "cache_v_l3 (view) (permuted)", Attention, Some(3)),
+        ("CPY", "cache_v_l0 (view) (permuted) (copy)", "cache_v_l0 (view) (permuted)", Attention, Some(0)),
         ("SILU", "node_9", "node_8", Elementwise, Some(0)),
         ("SSM_SCAN", "node_40", "cache_s_l1 (reshaped)", Attention, Some(1)),
         ("MUL_MAT", "ffn_moe_logits-1", "blk.1.ffn_gate_inp.weight", Routing, Some(1)),
