@@ -38,6 +38,7 @@ mod tables;
 mod text;
 mod time;
 mod timeline;
+mod tune;
 mod watch;
 mod wire;
 mod workload;

@@ -20,6 +20,7 @@ mod self_trace;
 mod shard;
 mod study;
 mod trace;
+mod tune;
 mod vllm_bench;
 mod watch;
 mod workload;
@@ -61,6 +62,8 @@ enum Command {
     Study(study::Arguments),
     /// Predict another load, setting or number of replicas from one run or a timed log, without any engine
     Predict(Box<predict::Arguments>),
+    /// Find the flags with the highest goodput or throughput, and measure them against your own
+    Tune(Box<tune::Arguments>),
     /// Follow one chat request through each engine's source: functions, threads and hand-offs
     Trace(trace::Arguments),
     /// Say where one request's time went, and why
@@ -121,6 +124,7 @@ fn execute(command: Command) -> Result<Done> {
         Command::Run(arguments) => run::main(*arguments),
         Command::Study(arguments) => study::main(arguments),
         Command::Predict(arguments) => predict::main(*arguments),
+        Command::Tune(arguments) => tune::main(*arguments),
         Command::Trace(arguments) => trace::main(arguments),
         Command::Explain(arguments) => explain::main(&arguments),
         Command::Probe(arguments) => probe::main(arguments),

@@ -1,4 +1,6 @@
-//! Reads the value of a flag from an engine's command line.
+//! Reads a flag of an engine's command line, or takes it out.
+
+use crate::text::flags_with_values;
 
 /// The last value given, as `--flag value` or `--flag=value`. Engines read `_` in a flag as `-`.
 pub fn flag_value(args: &[String], spellings: &[&str]) -> Option<String> {
@@ -11,4 +13,10 @@ pub fn flag_value(args: &[String], spellings: &[&str]) -> Option<String> {
         }
     }
     None
+}
+
+/// `args` without every use of a flag, and without its values.
+pub fn without_flag(args: &[String], spellings: &[&str]) -> Vec<String> {
+    let is_other = |words: &&[String]| flag_value(&words[..1], spellings).is_none();
+    flags_with_values(args).filter(is_other).flatten().cloned().collect()
 }

@@ -1,7 +1,7 @@
 //! Engine files: everything that abreast knows about one kind of engine.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use schemars::JsonSchema;
@@ -10,6 +10,7 @@ use serde_json::{Map, Value};
 
 use super::handicaps::BuildRules;
 use super::placeholders::{PLACEHOLDERS, placeholders};
+use super::tunable::{self, Tunable};
 use crate::error::Result;
 use crate::input::Document;
 use crate::model::{Cache, Guide, KnownError, Metric, Simulation, Tokens};
@@ -37,6 +38,8 @@ pub struct Kind {
     pub cache: Cache,
     /// Without it, `abreast predict` refuses this engine.
     pub simulation: Option<Simulation>,
+    /// The flags that `abreast tune` tries, and what it must know of them.
+    pub tuning: Vec<Tunable>,
     /// The sources of each fact, in order of preference.
     pub facts: BTreeMap<String, Vec<FactSource>>,
     /// The handicaps that the fairness check `build` looks for.
@@ -46,6 +49,9 @@ pub struct Kind {
     /// What to try for each symptom, in this engine's own flags.
     pub advice: BTreeMap<String, String>,
     pub probes: Option<Probes>,
+    /// None for a built-in kind.
+    #[serde(skip)]
+    pub file: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
@@ -206,7 +212,9 @@ impl Kind {
     }
 
     pub fn open(path: &Path) -> Result<Arc<Kind>> {
-        Kind::read(&path.file_stem().unwrap_or_default().to_string_lossy(), &Document::open(path)?)
+        let mut kind = Kind::read(&path.file_stem().unwrap_or_default().to_string_lossy(), &Document::open(path)?)?;
+        Arc::make_mut(&mut kind).file = Some(path.to_owned());
+        Ok(kind)
     }
 
     /// The built-in kind that a server's answer to `/v1/models` points to.
@@ -243,6 +251,7 @@ impl Kind {
         if let Some(launch) = &kind.launch {
             launch.check_placeholders(document)?;
         }
+        tunable::validate(&kind.tuning, document)?;
         if let Some(rules) = &kind.build {
             rules.validate(document)?;
         }
@@ -292,6 +301,12 @@ impl Launch {
     pub fn spellings_of<'a>(&'a self, flag: &'a str) -> Vec<&'a str> {
         let group = self.spellings.iter().find(|group| group.iter().any(|spelling| spelling == flag));
         group.map_or(vec![flag], |group| group.iter().map(String::as_str).collect())
+    }
+
+    /// The flag that abreast gives one of these placeholders to.
+    pub fn flag_for(&self, placeholders: &[&str]) -> Option<&str> {
+        let has_one = |group: &&Vec<String>| group.iter().any(|word| placeholders.contains(&word.as_str()));
+        self.args.iter().find(has_one)?.first().map(String::as_str)
     }
 
     fn check_placeholders(&self, document: &Document) -> Result<()> {

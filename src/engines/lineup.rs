@@ -132,6 +132,8 @@ pub struct LineupEntry {
     pub deployment: Deployment,
     pub model: Option<String>,
     pub key: Option<String>,
+    /// The lineup's `api_key_env`.
+    pub key_variable: Option<String>,
     pub source: Option<PathBuf>,
     pub probe_dir: Option<PathBuf>,
     pub price_per_hour: Option<f64>,
@@ -184,6 +186,7 @@ impl Lineup {
                 deployment: Deployment::Attached(Address::parse(url)?),
                 model: model.map(str::to_owned),
                 key: key.clone(),
+                key_variable: key_variable.map(str::to_owned),
                 source: None,
                 probe_dir: None,
                 price_per_hour: None,
@@ -217,6 +220,40 @@ impl Lineup {
         check_names(&entries).map_err(|(position, why)| {
             document.error_at(&format!("engine.{}.name", tables.get(position).unwrap_or(&0)), why)
         })?;
+        Lineup::of_file(file, entries, matrices, &document)
+    }
+
+    /// Each `[[engine]]` as one launched entry with a name, and its `vary`, which has at most `limit` combinations.
+    pub fn open_for_tuning(path: &Path, limit: usize) -> Result<(Lineup, Vec<Vary>)> {
+        let document = Document::open(path)?.ignoring_case()?;
+        let file: LineupFile = document.read()?;
+        let mut entries: Vec<LineupEntry> = Vec::new();
+        for (position, table) in file.engine.iter().enumerate().take(MAX_ENGINES + 1) {
+            let key = format!("engine.{position}");
+            if table.url.is_some() {
+                let error = document.error_at(&format!("{key}.url"), "a running engine cannot be given other flags");
+                return Err(error.help("give its `kind`, `model` and `args` in place of `url`, so that it is launched"));
+            }
+            let mut entry = table.entry(&document, &key)?;
+            table.vary.check(limit).map_err(|VaryError { key: flag, message, help }| {
+                document.error_at(&format!("{key}.vary.{flag}"), message).help(help)
+            })?;
+            let given = file.engine.iter().map(|table| &table.name).chain(entries.iter().map(|entry| &entry.name));
+            let is_taken = |name: &str| given.clone().any(|other| other.as_deref() == Some(name));
+            entry.name = entry.name.or_else(|| Some(unused_name(&entry.kind.as_ref()?.name, is_taken)));
+            entries.push(entry);
+        }
+        check_names(&entries).map_err(|(position, why)| document.error_at(&format!("engine.{position}.name"), why))?;
+        let varies = file.engine.iter().map(|table| table.vary.clone()).collect();
+        Ok((Lineup::of_file(file, entries, Vec::new(), &document)?, varies))
+    }
+
+    fn of_file(
+        file: LineupFile,
+        entries: Vec<LineupEntry>,
+        matrices: Vec<Vec<String>>,
+        document: &Document,
+    ) -> Result<Lineup> {
         if file.kv_tokens.is_some_and(|tokens| tokens < 256) {
             return Err(document.error_at("kv_tokens", "a KV cache holds at least 256 tokens"));
         }
@@ -226,7 +263,7 @@ impl Lineup {
         if file.peak_tflop_s.is_some_and(|peak| !(1e-6..1e9).contains(&peak)) {
             return Err(document.error_at("peak_tflop_s", "give the peak in TFLOP/s, as in 989"));
         }
-        let price_per_hour = checked_price(file.price_per_hour, &document, "price_per_hour")?;
+        let price_per_hour = checked_price(file.price_per_hour, document, "price_per_hour")?;
         let LineupFile { kv_tokens, kv_pool, exclusive, memory_bandwidth_gb_s, peak_tflop_s, published, .. } = file;
         Ok(Lineup {
             kv_tokens,
@@ -296,6 +333,7 @@ impl EngineTable {
             deployment,
             model,
             key: key.map_err(|why| error_at("api_key_env", why))?,
+            key_variable: self.api_key_env.clone(),
             source: self.source.as_deref().map(|path| path_at("source", path)),
             probe_dir: self.probe_dir.as_deref().map(|path| path_at("probe_dir", path)),
             price_per_hour: checked_price(self.price_per_hour, document, &format!("{table}.price_per_hour"))?,

@@ -9,12 +9,12 @@ use crate::secrets;
 use crate::text::count;
 
 /// Each flag or variable with its values, in the order of the file.
-#[derive(Debug, Default, JsonSchema)]
+#[derive(Clone, Debug, Default, JsonSchema)]
 #[schemars(with = "std::collections::BTreeMap<String, Vec<VariedValue>>")]
 pub struct Vary(Vec<(String, Vec<VariedValue>)>);
 
 /// `true` gives a flag that takes no value, and `false` leaves the flag out.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a string, a number, true or false")]
 pub enum VariedValue {
     Present(bool),
@@ -51,17 +51,29 @@ impl Vary {
         self.0.iter().map(|(key, values)| (key.clone(), serde_json::json!(values))).collect()
     }
 
-    /// The first key changes slowest.
-    pub fn combinations(&self, limit: usize) -> Result<Vec<Combination>, VaryError> {
+    pub fn lists(&self) -> &[(String, Vec<VariedValue>)] {
+        &self.0
+    }
+
+    /// `limit` is the most combinations.
+    pub fn check(&self, limit: usize) -> Result<(), VaryError> {
         let size = self.0.iter().fold(1_usize, |size, (_, values)| size.saturating_mul(values.len()));
-        let mut combinations = vec![Combination::default()];
         for (key, values) in &self.0 {
             let refuse = |message: String, help| VaryError { key: key.clone(), message, help };
             if size > limit {
-                let message = format!("`vary` gives {} combinations, and the limit is {limit}", count(size));
+                let message = format!("`vary` gives {} combinations, and the limit is {}", count(size), count(limit));
                 return Err(refuse(message, "remove some values, or vary a few flags at a time"));
             }
             check(key, values).map_err(|(message, help)| refuse(message, help))?;
+        }
+        Ok(())
+    }
+
+    /// The first key changes slowest.
+    pub fn combinations(&self, limit: usize) -> Result<Vec<Combination>, VaryError> {
+        self.check(limit)?;
+        let mut combinations = vec![Combination::default()];
+        for (key, values) in &self.0 {
             let extended = |combination: &Combination| {
                 values.iter().map(|value| combination.with(key, value, values.len() > 1)).collect::<Vec<_>>()
             };
@@ -75,9 +87,10 @@ fn is_flag(key: &str) -> bool {
     key.starts_with('-')
 }
 
-fn check(key: &str, values: &[VariedValue]) -> Result<(), (String, &'static str)> {
+pub(super) fn check(key: &str, values: &[VariedValue]) -> Result<(), (String, &'static str)> {
     let is_variable = !key.is_empty() && key.chars().all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_');
-    let repeated = values.iter().enumerate().find(|(position, value)| values[..*position].contains(value));
+    let mut seen = std::collections::HashSet::new();
+    let repeated = values.iter().find(|value| !seen.insert(*value));
     if !(is_variable || is_flag(key)) || key.contains([' ', '=']) {
         let help = "write a flag with its dashes, like \"--parallel\", or a variable in capitals, like OMP_NUM_THREADS";
         Err((format!("`{key}` is neither a flag nor an environment variable"), help))
@@ -86,7 +99,7 @@ fn check(key: &str, values: &[VariedValue]) -> Result<(), (String, &'static str)
         Err((format!("`{key}` holds a secret, and varied values become engines' names"), "move it to `args` or `env`"))
     } else if values.is_empty() {
         Err((format!("`{key}` has no values"), "give a list like [2, 8]"))
-    } else if let Some((_, value)) = repeated {
+    } else if let Some(value) = repeated {
         Err((format!("`{key}` has the value {value} twice"), "remove one of them"))
     } else if is_variable && values.contains(&VariedValue::Present(true)) {
         Err((format!("the variable {key} needs a value"), "write 1 or \"true\""))

@@ -36,7 +36,7 @@ fn context_for(longest: Tokens) -> Tokens {
 fn own_slots(entry: &LineupEntry) -> Option<u32> {
     let Deployment::Launched(settings) = &entry.deployment else { return None };
     let launch = entry.kind.as_ref()?.launch.as_ref()?;
-    let flag = launch.args.iter().find(|group| group.iter().any(|word| word == "{slots}"))?.first()?;
+    let flag = launch.flag_for(&["{slots}"])?;
     flag_value(&settings.args, &launch.spellings_of(flag))?.parse().ok()
 }
 

@@ -44,6 +44,7 @@ pub mod sweep;
 #[cfg(test)]
 mod tests;
 mod tokens;
+pub mod tuning;
 pub mod verdict;
 pub mod warnings;
 
@@ -87,6 +88,7 @@ struct Memo {
     ranking: OnceLock<Vec<ranking::Ranking>>,
     reuse: OnceLock<reuse::PrefixReuse>,
     scaling: OnceLock<Vec<scaling::Scaling>>,
+    tuned: OnceLock<Option<tuning::Tuned>>,
     warnings: OnceLock<Vec<warnings::Warning>>,
 }
 
@@ -211,6 +213,11 @@ impl Findings {
 
     pub fn scaling(&self) -> &[scaling::Scaling] {
         self.memo.scaling.get_or_init(|| scaling::find(&self.run, self.results()))
+    }
+
+    /// None unless `abreast tune` made the run.
+    pub fn tuned(&self) -> Option<&tuning::Tuned> {
+        self.memo.tuned.get_or_init(|| tuning::find(&self.run, self.results())).as_ref()
     }
 
     pub fn warnings(&self) -> &[warnings::Warning] {

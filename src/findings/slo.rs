@@ -141,7 +141,7 @@ fn missing_tokens(request: &RequestRow) -> u32 {
 }
 
 /// The engine ended it for want of room, before the length that was asked for.
-fn was_cut_short(request: &RequestRow) -> bool {
+pub fn was_cut_short(request: &RequestRow) -> bool {
     missing_tokens(request) > 0 && request.finish_reason.as_deref() == Some("length")
 }
 
@@ -151,6 +151,12 @@ fn is_whole(request: &RequestRow) -> bool {
 
 fn is_good(limits: &[Limit], request: &RequestRow) -> bool {
     is_whole(request) && limits.iter().all(|limit| limit.is_met_by(request))
+}
+
+/// The test of whether a request of this level counts for its goodput.
+pub fn good_requests(slo: &Slo, run: &Run, level: u32) -> impl Fn(&RequestRow) -> bool + use<> {
+    let limits = Limit::all(slo, run, level);
+    move |request| is_good(&limits, request)
 }
 
 /// Counted as throughput is, by when requests ended and tokens came, so that it is a part of the throughput.

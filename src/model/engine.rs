@@ -64,6 +64,11 @@ impl EngineRecord {
         self.fact("speculation").is_some_and(|method| !method.eq_ignore_ascii_case("none"))
     }
 
+    /// Whether abreast is to launch it, and has not yet seen it ready.
+    pub fn is_waiting_for_launch(&self) -> bool {
+        self.url.is_empty() && self.entry.as_ref().is_some_and(|entry| !entry.is_attached)
+    }
+
     /// An earlier launch, which got no request, may have served only to show the size of its KV cache.
     pub fn first_used_launch(&self) -> Option<&LaunchRecord> {
         self.launches.iter().find(|launch| !launch.first_requests.is_empty()).or(self.launches.last())
@@ -216,7 +221,7 @@ impl Capacity {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum KvPool {
     /// Each slot has its own share.

@@ -61,7 +61,7 @@ pub enum ErrorKind {
     Crashed,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum SchedulerKind {
     /// As in vLLM: a token budget for each step, chunked prefill, a prefix cache of blocks, and preemption.

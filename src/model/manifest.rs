@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{
     CacheBreaks, EngineRecord, FirstRows, Hardware, KvPool, Prediction, Published, Reading, Shard, Skipped, Slo,
-    Tokens, Unsent, WallClock,
+    Tokens, Tuning, Unsent, WallClock,
 };
 use crate::text::counted;
 use crate::time::{Epoch, Nanos};
@@ -91,6 +91,9 @@ pub struct About {
     /// Set where the run was simulated by `abreast predict`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prediction: Option<Prediction>,
+    /// Set where the run was made by `abreast tune`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tuning: Option<Tuning>,
     pub resumes: Vec<Resume>,
     /// What a study could not control, or left out.
     pub caveats: Vec<Caveat>,

@@ -26,6 +26,7 @@ mod shared_list;
 mod slo;
 mod span;
 mod trace_ids;
+mod tuning;
 mod unsent;
 
 pub use attention::Attention;
@@ -67,4 +68,8 @@ pub use shared_list::{ListPool, SharedList};
 pub use slo::Slo;
 pub use span::{Mark, Span, Work};
 pub use trace_ids::{TraceIds, TraceSeed};
+pub use tuning::{
+    Entrant, FinalRound, FlagRecord, FlagWorth, Objective, SearchEnd, SpaceRecord, TrialFigures, Tuning, TuningTrial,
+    WorthBasis,
+};
 pub use unsent::{Unsent, UnsentPart};

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::{KvPool, SchedulerKind, Tokens};
 
 /// Of each replica, but for the last two.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ServerSettings {
     pub scheduler: SchedulerKind,
     pub slots: u32,
@@ -20,7 +20,7 @@ pub struct ServerSettings {
     pub routing: Routing,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Routing {
     RoundRobin,

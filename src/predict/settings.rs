@@ -217,10 +217,7 @@ pub fn of_source(
     let kv_tokens = capacity.kv_tokens.or(in_slots.filter(|_| is_slots));
     let host_cache_mib = facts.get("host_cache_mib").and_then(|mib| without_note(mib).parse::<f64>().ok());
     let bytes_per_token = kv_bytes_per_token(facts);
-    let host_cache_tokens = match host_cache_mib.unwrap_or(simulation.host_cache_mib.into()) {
-        ..0.0 => 1 << 40,
-        mib => (mib * 1024.0 * 1024.0 / bytes_per_token.unwrap_or(ASSUMED_KV_BYTES_PER_TOKEN)) as u64,
-    };
+    let host_cache_tokens = host_cache_tokens(host_cache_mib.unwrap_or(simulation.host_cache_mib.into()), facts);
     let stated = [
         (Setting::Slots, capacity.slots.is_some()),
         (Setting::BatchTokens, batch_tokens.is_some()),
@@ -249,6 +246,12 @@ pub fn of_source(
         routing: Routing::LeastLoaded,
     };
     (settings, assumed.map(|(setting, _)| setting).collect())
+}
+
+/// A negative size means no limit.
+pub fn host_cache_tokens(mib: f64, facts: &BTreeMap<String, String>) -> u64 {
+    let bytes_per_token = kv_bytes_per_token(facts).unwrap_or(ASSUMED_KV_BYTES_PER_TOKEN);
+    if mib < 0.0 { 1 << 40 } else { (mib * 1024.0 * 1024.0 / bytes_per_token) as u64 }
 }
 
 /// Keys and values are taken to be equally many.

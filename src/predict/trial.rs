@@ -9,7 +9,7 @@ use crate::interrupt::Interrupt;
 use crate::model::{
     About, CountSource, EngineRecord, FORMAT, Label, LevelRecord, ListPool, Manifest, Metric, MetricRow, MetricStore,
     Outcome, PassRow, Prediction, RequestId, RequestRow, Run, SchedulerKind, ServerSettings, Shard, Status, TokenEvent,
-    Tokens,
+    Tokens, TrialFigures,
 };
 use crate::plan::{Level, Load, Pass};
 use crate::replay::request_id;
@@ -44,6 +44,7 @@ pub struct TrialResult {
     /// Its rates of tokens are not set, since it is made without them.
     pub result: LevelResult,
     pub output_tokens_per_s: Option<f64>,
+    pub figures: Option<TrialFigures>,
     pub totals: Totals,
     pub cut: u64,
     pub end: Nanos,
@@ -123,17 +124,13 @@ impl Trial<'_> {
             if requests.is_empty() { requests = rows.rows } else { requests.append(&mut rows.rows) }
         }
         let output_tokens_per_s = (!rates.is_empty()).then(|| rates.iter().sum::<f64>() / rates.len() as f64);
-        let result = self.judge(&engine, level, passes, requests)?;
-        Ok(result.map(|result| TrialResult { result, output_tokens_per_s, totals, cut, end: start }))
+        let run = self.run(&engine, level, passes, requests);
+        let result = findings::results::measure(&run)?.results.pop();
+        let figures = findings::tuning::trial_figures(&run, &engine, level);
+        Ok(result.map(|result| TrialResult { result, output_tokens_per_s, figures, totals, cut, end: start }))
     }
 
-    fn judge(
-        &self,
-        engine: &str,
-        level: u32,
-        passes: Vec<PassRow>,
-        requests: Vec<RequestRow>,
-    ) -> Result<Option<LevelResult>> {
+    fn run(&self, engine: &str, level: u32, passes: Vec<PassRow>, requests: Vec<RequestRow>) -> Run {
         let about = About {
             engines: vec![EngineRecord { name: engine.to_owned(), ..EngineRecord::default() }],
             levels: vec![self.record.clone(); level as usize + 1],
@@ -142,8 +139,7 @@ impl Trial<'_> {
         };
         let manifest = Manifest { format: FORMAT, status: Status::Complete, epoch: Epoch::now(), about };
         let no_tokens: HashMap<RequestId, Vec<TokenEvent>> = HashMap::new();
-        let run = Run::new(Default::default(), manifest, passes, requests, MetricStore::default(), Box::new(no_tokens));
-        Ok(findings::results::measure(&run)?.results.pop())
+        Run::new(Default::default(), manifest, passes, requests, MetricStore::default(), Box::new(no_tokens))
     }
 
     /// With the capacity of all replicas together.

@@ -29,6 +29,8 @@ impl Serialize for Summary<'_> {
         summary.serialize_entry("mode", &manifest.mode)?;
         summary.serialize_entry("simulated", &manifest.has_simulated_engine())?;
         summary.serialize_entry("prediction", &manifest.prediction)?;
+        summary.serialize_entry("tuning", &manifest.tuning)?;
+        summary.serialize_entry("tuned", &findings.tuned())?;
         summary.serialize_entry("answers", &answers.iter().flatten().collect::<Vec<_>>())?;
         summary.serialize_entry("warnings", &warnings::describe(findings.warnings(), manifest))?;
         summary.serialize_entry("diagnoses", &diagnosis::describe(findings.diagnoses(), manifest))?;

@@ -197,14 +197,25 @@ impl LevelPlan {
         if manifest.workloads.last() != Some(&resolved) {
             manifest.workloads.push(resolved);
         }
-        let record = LevelRecord {
+        if manifest.levels.is_empty() {
+            manifest.seed = workload.seed;
+        }
+        let record = self.record(manifest.workloads.len() - 1);
+        manifest.levels.push(record);
+        update_plan_digest(manifest);
+    }
+
+    /// `workload_position` is that of its workload among the manifest's.
+    pub fn record(&self, workload_position: usize) -> LevelRecord {
+        let workload = &*self.level.workload;
+        LevelRecord {
             experiment: self.experiment.clone(),
             case: workload.name.clone(),
             label: self.level.label(),
             users: self.users(),
             rate: if let Load::Rate(rate) = self.level.load { Some(rate) } else { None },
             speed: self.level.load.speed(),
-            workload: manifest.workloads.len() - 1,
+            workload: workload_position,
             repeats: workload.window.repeats,
             independent_repeats: !self.level.load.is_recorded(),
             warmup_ns: workload.window.warmup.0,
@@ -224,12 +235,7 @@ impl LevelPlan {
             random_words: workload.prompts.corpus.is_none() && !self.demand.has_text,
             operator_budget: self.operator_budget,
             digest: self.digest(),
-        };
-        if manifest.levels.is_empty() {
-            manifest.seed = workload.seed;
         }
-        manifest.levels.push(record);
-        update_plan_digest(manifest);
     }
 
     fn lengths(&self) -> String {

@@ -15,9 +15,12 @@ mod resume;
 mod run;
 mod schedule;
 mod search;
+mod turns;
 mod unanswered;
 
+pub use engine_handle::entry_record;
 pub use finish::FinishedRun;
 pub use level_plan::{LevelPlan, fit_recordings, levels_of};
+pub use progress::Progress;
 pub use run::{RunOptions, Runner};
 pub use search::{next_load, play_and_search};

@@ -33,6 +33,7 @@ const UNKNOWN: &str = "–";
 pub struct Progress {
     state: Arc<Mutex<ProgressState>>,
     drawing: std::sync::OnceLock<std::thread::JoinHandle<()>>,
+    shows_only_passes: bool,
 }
 
 #[derive(Default)]
@@ -92,7 +93,15 @@ fn print(text: &str) {
 }
 
 impl Progress {
+    /// For a command that makes many runs, and has a line of its own for each.
+    pub fn show_only_passes(&mut self) {
+        self.shows_only_passes = true;
+    }
+
     pub fn say(&self, text: &str) {
+        if self.shows_only_passes {
+            return;
+        }
         let text = printable_lines(&crate::secrets::redact(text));
         let panel = lock(&self.state).panel.clone();
         let is_terminal = std::io::stderr().is_terminal();
@@ -119,6 +128,9 @@ impl Progress {
         let mut state = lock(&self.state);
         state.view = Some(view);
         state.panel = Panel::on_stderr();
+        if self.shows_only_passes && state.panel.is_none() {
+            return;
+        }
         let weak_state = Arc::downgrade(&self.state);
         self.drawing.get_or_init(|| std::thread::spawn(move || keep_drawing(&weak_state)));
     }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::context::RunContext;
 use super::engine_handle::{self, EngineHandle};
@@ -84,6 +85,8 @@ pub struct Runner {
     /// None until the first load is sent.
     pub(super) journal: Option<Journal>,
     pub(super) can_resume: bool,
+    /// Set where the caller gives the engines their turns.
+    pub(super) turns_deadline: Option<Instant>,
     lineup: Lineup,
     asked_mode: Option<Mode>,
     /// What made the run exclusive although nobody asked, until the first preflight has shown the engines' devices.
@@ -184,6 +187,7 @@ impl Runner {
             },
             journal: None,
             can_resume,
+            turns_deadline: None,
             lineup,
             asked_mode: mode,
             expected_shared_gpu,
@@ -377,7 +381,7 @@ impl Runner {
     }
 
     /// Gives a plan the next level number. In a resumed run, the manifest may have that level already.
-    fn register(&mut self, plan: LevelPlan) -> Result<()> {
+    pub(super) fn register(&mut self, plan: LevelPlan) -> Result<()> {
         let number = self.levels.len();
         match (self.manifest.levels.get(number), &plan.chosen_for) {
             (None, _) => plan.add_to(&mut self.manifest),
@@ -414,15 +418,19 @@ impl Runner {
         if repeat % 2 == 1 {
             groups.reverse();
         }
-        // Each resume changes the salt, since the engines may have cached the prompts of an abandoned repeat.
-        let run_salt = (0..self.manifest.resumes.len() as u64).fold(self.manifest.salt, mix);
-        let shard = self.manifest.shard.unwrap_or(Shard::WHOLE);
-        let pass = Pass { level: plan.level.clone(), ordinal: level as u32, repeat, run_salt, shard };
+        let pass = self.pass(level, repeat);
         groups.iter().try_for_each(|engines| self.play_pass(&pass, engines))
     }
 
+    pub(super) fn pass(&self, level: usize, repeat: u32) -> Pass {
+        // Each resume changes the salt, since the engines may have cached the prompts of an abandoned repeat.
+        let run_salt = (0..self.manifest.resumes.len() as u64).fold(self.manifest.salt, mix);
+        let shard = self.manifest.shard.unwrap_or(Shard::WHOLE);
+        Pass { level: self.levels[level].level.clone(), ordinal: level as u32, repeat, run_salt, shard }
+    }
+
     /// Plays one pass on these engines at the same time.
-    fn play_pass(&mut self, pass: &Pass, engines: &[usize]) -> Result<()> {
+    pub(super) fn play_pass(&mut self, pass: &Pass, engines: &[usize]) -> Result<()> {
         let interrupt = self.context.interrupt;
         interrupt.check()?;
         let targets = self.prepare_engines(pass, engines)?;
@@ -441,13 +449,15 @@ impl Runner {
             handle.probing.begin_pass(&mut handle.record, self.levels[pass.ordinal as usize].operator_budget);
         }
         let began = self.context.epoch.elapsed();
-        let should_stop = || interrupt.is_requested() || self.journal.as_ref().is_some_and(Journal::has_failed);
+        let is_late = || self.turns_deadline.is_some_and(|deadline| Instant::now() >= deadline);
+        let should_stop =
+            || interrupt.is_requested() || is_late() || self.journal.as_ref().is_some_and(Journal::has_failed);
         let threads = self.threads_for(pass, targets.len());
         let mut played = self.generator.play(pass, &targets, threads, agreed_start, &should_stop);
         self.read_metrics(engines);
         self.context.event_sender.wait_until_written();
         self.context.progress.end();
-        let is_exclusive = self.is_exclusive();
+        let is_exclusive = self.is_exclusive() && self.turns_deadline.is_none();
         for engine in engines {
             let handle = &mut self.handles[*engine];
             let stored = handle.probing.store_spans(&mut handle.record, pass, began, &self.context);

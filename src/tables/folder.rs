@@ -70,7 +70,8 @@ impl Folder {
         Ok(Folder::unlocked(path.to_owned()))
     }
 
-    pub(super) fn unlocked(path: PathBuf) -> Folder {
+    /// Whether or not it holds a run.
+    pub fn unlocked(path: PathBuf) -> Folder {
         Folder { path, lock: None }
     }
 

@@ -58,7 +58,7 @@ fn shortened(command: &str, url: &str) -> String {
     let line = words.join(" ");
     match words[0].as_str() {
         _ if ["--shard", "--resume", "merged"].iter().any(|word| line.contains(word)) => line + " --help",
-        "mock" | "open" | "record" | "watch" | "doctor" => line + " --help",
+        "mock" | "open" | "record" | "watch" | "doctor" | "tune" => line + " --help",
         "probe" => "probe --help".into(),
         "predict" if line.contains(".jsonl") => line + " --kind vllm",
         "predict" if line.contains(".csv") => line + " --ask nothing",

@@ -8,7 +8,7 @@ use regex_lite::Regex;
 use crate::harness::project_path;
 
 const ORDER: &str = "error text time secrets model interrupt machine input listen workload plan wire protocol probe engines \
-    replay journal tables findings timeline report runner simulator predict study doctor watch record mock cli";
+    replay journal tables findings timeline report runner simulator predict tune study doctor watch record mock cli";
 
 /// The first few may import each other.
 const BASE: usize = 4;

@@ -64,5 +64,6 @@ mod study;
 mod tables;
 mod terminal;
 mod tracing;
+mod tune;
 mod watch;
 mod workloads;

@@ -6,7 +6,7 @@ use crate::findings::fairness::{CheckStatus, FairnessCheck};
 use crate::model::{LevelRole, Manifest, Mode};
 use crate::report::document::{Block, Cell, Document, Section, Table, Tone};
 use crate::report::render::markdown;
-use crate::report::sections::{extras, method, notes, tables};
+use crate::report::sections::{extras, method, notes, tables, tuning};
 use crate::report::wording::answers::Question;
 use crate::report::wording::fairness::unfairness;
 use crate::text::{counted, listed};
@@ -46,7 +46,7 @@ pub fn document(findings: &Findings) -> Document {
     let run = &findings.run;
     let mut sections = if run.is_trace() { trace::sections(findings) } else { figures_and_answers(findings) };
     sections.push(Section::untitled(warnings::block(findings)));
-    if !run.is_trace() {
+    if !run.is_trace() && run.manifest.tuning.is_none() {
         sections.push(Section::untitled(notes::diagnoses(findings)));
     }
     sections.push(Section::untitled([Block::Path(Tone::Faint.cell("Run folder:"), run.path.clone())]));
@@ -61,6 +61,10 @@ fn figures_and_answers(findings: &Findings) -> Vec<Section> {
             .into_iter()
             .filter_map(|question| answered(question, findings, has_tables(question)))
             .collect();
+    }
+    if manifest.tuning.is_some() {
+        let answered = answered(Question::Tuning, findings, false);
+        return Vec::from_iter(answered.map(|section| Section { blocks: tuning::summary(findings), ..section }));
     }
     let is_study = manifest.role(0) == LevelRole::Calibration
         && findings.results().iter().any(|result| manifest.role(result.level) != LevelRole::Calibration);
@@ -116,6 +120,9 @@ fn fairness(findings: &Findings) -> Vec<Block> {
 }
 
 fn title(manifest: &Manifest) -> String {
+    if let Some(tuning) = &manifest.tuning {
+        return format!("{} on {}, tuned", manifest.title, listed(tuning.spaces.iter().map(|space| &space.engine)));
+    }
     let engines = match &manifest.engines[..] {
         all @ [first, ..] if manifest.is_one_matrix() => format!("{} of {}", counted(all.len(), "setting"), first.kind),
         all if all.len() > MAX_NAMED_ENGINES => counted(all.len(), "engine"),

@@ -19,6 +19,7 @@ mod reuse;
 mod speculation;
 pub mod stages;
 pub mod tables;
+pub mod tuning;
 
 use self::input::ReportInput;
 pub use self::repeat::workload::file as workload_file;
@@ -80,6 +81,7 @@ fn sections(source: ReportInput) -> Vec<Section> {
     path.blocks.extend(requests::not_probed(source));
     let mut sections = vec![
         plain("warnings", "Warnings", "Before you quote these figures", notes::warnings(findings)),
+        asked("tuning", "Tuning", Question::Tuning, tuning::blocks(findings)),
         asked("prediction", "Prediction", Question::Prediction, Vec::new()),
         asked("what-if", "What if", Question::WhatIf, prediction::what_if(source)),
         asked("cliff", "KV cliff", Question::Cliff, prediction::cliff(source)),
@@ -107,6 +109,9 @@ fn sections(source: ReportInput) -> Vec<Section> {
     } else {
         sections.push(plain("method", "Method", "How this was measured", method::blocks(findings)));
         sections.push(plain("repeat", "Repeat", "Repeat this run", repeat::blocks(findings)));
+    }
+    if source.run.manifest.tuning.is_some() {
+        sections.retain(|section| !["settings", "path"].contains(&section.id));
     }
     let fits = |section: &Section| !source.run.is_trace() || SECTIONS_OF_A_TRACE.contains(&section.id);
     sections.retain(|section| fits(section) && !section.is_empty());

@@ -37,7 +37,7 @@ pub fn of(question: Question, findings: &Findings) -> Vec<Table> {
         Question::Prediction => vec![super::prediction::levels_table(findings)],
         Question::WhatIf => vec![super::prediction::what_if_table(findings)],
         Question::Replicas => vec![super::prediction::replicas_table(findings)],
-        Question::Cliff | Question::Choice => Vec::new(),
+        Question::Tuning | Question::Cliff | Question::Choice => Vec::new(),
     };
     tables.into_iter().filter(|table| !table.rows.is_empty()).collect()
 }

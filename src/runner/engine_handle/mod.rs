@@ -9,4 +9,5 @@ mod process;
 mod readiness;
 
 pub use engine_set::{assign_names, choose_mode, for_each, share_a_router, share_vocabulary};
+pub use entry_record::of as entry_record;
 pub use process::EngineHandle;

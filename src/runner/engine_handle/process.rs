@@ -8,7 +8,7 @@ use super::{entry_record, gpu_memory};
 use crate::engines::container;
 use crate::engines::{
     self, BlockHistory, Deployment, EngineProcess, Http, Identity, KnownSettings, LaunchCommand, LaunchInfo,
-    LaunchSettings, LineupEntry, RequestEncoder, Vocabulary,
+    LaunchSettings, LineupEntry, RequestEncoder, Sizing, Vocabulary,
 };
 use crate::error::{Error, Result};
 use crate::machine::{MemoryUsed, ProcessTree};
@@ -31,6 +31,8 @@ pub struct EngineHandle {
     pub probing: Probing,
     /// What could not be controlled about its launches.
     pub caveats: Vec<Caveat>,
+    /// Set where it has a sizing of its own, in place of each level's.
+    pub fixed_sizing: Option<Sizing>,
     pub(super) entry: LineupEntry,
     blocks: BlockHistory,
     /// It has served a pass since it was launched.
@@ -66,6 +68,7 @@ impl EngineHandle {
             failure: None,
             probing: Probing::Off,
             caveats: Vec::new(),
+            fixed_sizing: None,
             entry: entry.clone(),
             blocks: BlockHistory::new(entry.model.as_deref()),
             has_played: false,
@@ -82,6 +85,9 @@ impl EngineHandle {
 
     /// Whether its lineup entry agrees with a record from before a resume.
     pub fn matches(&self, record: &EngineRecord) -> bool {
+        if record.is_waiting_for_launch() {
+            return self.launch_settings().is_some() && self.record.name == record.name;
+        }
         self.entry.name.as_ref().is_none_or(|name| *name == record.name)
             && self.entry.kind.as_ref().is_none_or(|kind| kind.name == record.kind)
             && self.launch_settings().is_some() != record.launches.is_empty()
@@ -89,7 +95,7 @@ impl EngineHandle {
 
     pub fn resume(&mut self, record: &EngineRecord) {
         self.record = record.clone();
-        self.is_resumed = true;
+        self.is_resumed = !record.is_waiting_for_launch();
     }
 
     /// None for an attached engine.
@@ -101,9 +107,14 @@ impl EngineHandle {
         self.launch_settings().is_none() || self.running.is_some()
     }
 
+    pub(super) fn sizing_for(&self, plan: &LevelPlan) -> Option<Sizing> {
+        self.fixed_sizing.or(plan.sizing)
+    }
+
     /// The command that launches it for a level. None for an attached engine.
     pub(super) fn command_for(&self, plan: &LevelPlan) -> Result<Option<LaunchCommand>> {
-        let (Some(launch_settings), Some(kind), Some(sizing)) = (self.launch_settings(), &self.entry.kind, plan.sizing)
+        let (Some(launch_settings), Some(kind), Some(sizing)) =
+            (self.launch_settings(), &self.entry.kind, self.sizing_for(plan))
         else {
             return Ok(None);
         };
@@ -162,7 +173,7 @@ impl EngineHandle {
 
     /// Whether what this launch holds shows that the level needs another number of blocks. That happens only once.
     fn learn_blocks(&mut self, plan: &LevelPlan, identity: &Identity, context: &RunContext) -> Result<bool> {
-        let Some(sizing) = plan.sizing else { return Ok(false) };
+        let Some(sizing) = self.sizing_for(plan) else { return Ok(false) };
         self.blocks.add_launch(sizing.context_tokens, &identity.facts);
         let needs_launch = self.needs_other_command(plan)?;
         if let Some((held, wanted)) = identity.capacity.kv_tokens.zip(sizing.kv_tokens).filter(|_| needs_launch) {

@@ -87,7 +87,7 @@ impl EngineHandle {
         for plan in plans {
             let Some((identity, encoder)) = self.identity_and_encoder(plan) else { continue };
             let limit = if self.needs_other_command(plan)? {
-                plan.sizing.and_then(|sizing| sizing.kv_tokens)
+                self.sizing_for(plan).and_then(|sizing| sizing.kv_tokens)
             } else {
                 identity.capacity.longest_request()
             };

@@ -27,7 +27,8 @@ pub fn file(run: &Run, paths: &mut LocalPaths) -> LineupText {
     let is_in_an_earlier_table = |engine: &EngineRecord| {
         let matrix = manifest.matrices.iter().find(|names| names.contains(&engine.name));
         let first = matrix.and_then(|names| names.iter().find(|name| manifest.engine(name).is_some()));
-        engine.entry.is_some() && first.is_some_and(|first| *first != engine.name)
+        engine.entry.as_ref().is_some_and(|entry| !entry.vary.is_empty())
+            && first.is_some_and(|first| *first != engine.name)
     };
     let engines = manifest.engines.iter().filter(|engine| !is_in_an_earlier_table(engine));
     let engines: Vec<Keys> = engines.map(|engine| lineup.engine_table(engine, paths)).collect();

@@ -13,6 +13,7 @@ mod ranking;
 mod reuse;
 mod speculation;
 mod speed;
+mod tuning;
 mod writer;
 
 use serde::Serialize;
@@ -20,6 +21,7 @@ use serde::Serialize;
 pub use self::gaps::told as told_gaps;
 pub use self::prediction::replica_interval;
 pub use self::ranking::winning_commands;
+pub use self::tuning::setting_name;
 use self::writer::AnswerWriter;
 use crate::findings::Findings;
 use crate::report::document::Answer;
@@ -27,6 +29,7 @@ use crate::report::document::Answer;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Question {
+    Tuning,
     Prediction,
     WhatIf,
     Cliff,
@@ -48,7 +51,8 @@ pub enum Question {
 }
 
 impl Question {
-    pub const ALL: [Question; 18] = [
+    pub const ALL: [Question; 19] = [
+        Question::Tuning,
         Question::Prediction,
         Question::WhatIf,
         Question::Cliff,
@@ -80,7 +84,12 @@ impl Question {
     }
 
     fn write(self, findings: &Findings, is_beside_warnings: bool) -> Option<Answer> {
+        // A tuning has one objective, and these weigh the same engines by other rules.
+        if findings.run.manifest.tuning.is_some() && matches!(self, Question::Ranking | Question::Choice) {
+            return None;
+        }
         let write = match self {
+            Question::Tuning => tuning::write,
             Question::Prediction => prediction::figures,
             Question::WhatIf => prediction::what_if,
             Question::Cliff => prediction::cliff,
@@ -120,6 +129,7 @@ impl Question {
             Question::Scaling if !is_contest => "How fast is it?",
             Question::Reuse if !is_contest => "How much of a prompt is reused?",
             Question::Scaling => "How far does one engine pull ahead as the load grows?",
+            Question::Tuning => "Which flags should I run?",
             Question::Prediction => "What is predicted?",
             Question::WhatIf => "What if the load or a setting changes?",
             Question::Cliff => "Where is the KV cliff?",

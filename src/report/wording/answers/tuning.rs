@@ -1,0 +1,275 @@
+//! The answer about which flags to run: the gain with its interval and its cause, and what it costs.
+
+use super::writer::AnswerWriter;
+use crate::findings::gaps::Gap;
+use crate::findings::latency::Latency;
+use crate::findings::tuning::{Conclusion, Gain, MIN_REPEATS, Tuned};
+use crate::findings::{Findings, LevelResult};
+use crate::model::{Objective, SearchEnd, Status, Tuning, TuningTrial};
+use crate::report::wording::gaps::{Side, describe};
+use crate::report::wording::names::times;
+use crate::text::{count, counted, figure, listed, percent};
+
+/// A gain of this ratio is worth a second look.
+const NOTABLE_GAIN: f64 = 1.05;
+
+/// A setting is named for its lower latency if that is at most this share of the recommended one's, and if it has
+/// at least the other share of its speed.
+const NOTABLY_LOWER: f64 = 0.8;
+const USEFUL_SPEED: f64 = 0.5;
+
+const WORDS_OF_A_FAILURE: &str = "it gave no figures";
+
+struct Parts<'a> {
+    findings: &'a Findings,
+    tuning: &'a Tuning,
+    tuned: &'a Tuned,
+    trial: &'a TuningTrial,
+    /// In the final round.
+    winner: Option<&'a LevelResult>,
+    own: Option<&'a LevelResult>,
+}
+
+/// As in "llama.cpp with --parallel 8".
+pub fn setting_name(tuning: &Tuning, trial: &TuningTrial) -> String {
+    let changes = if trial.is_own() { "your own settings".into() } else { listed(&trial.changes) };
+    format!("{} with {changes}", tuning.engine_of(trial))
+}
+
+pub fn write(writer: &mut AnswerWriter) {
+    let findings = writer.findings;
+    let Some((tuning, tuned)) = findings.run.manifest.tuning.as_ref().zip(findings.tuned()) else { return };
+    let Some(trial) = tuning.trial(tuned.trial) else { return };
+    let mut entrants = tuning.final_round.iter().flat_map(|round| &round.entrants);
+    let own = entrants.find(|entrant| entrant.is_own).and_then(|entrant| findings.result(&entrant.name, 0));
+    let winner = tuned.winner.as_ref().and_then(|name| findings.result(name, 0));
+    let parts = Parts { findings, tuning, tuned, trial, winner, own };
+    match tuned.conclusion {
+        Conclusion::Gain => parts.gain(writer),
+        Conclusion::Keep => parts.keep(writer),
+        Conclusion::OwnFailed => parts.own_failed(writer),
+        Conclusion::Unproven => parts.unproven(writer),
+    }
+    writer.say_all(parts.lower_latencies());
+    parts.caveats().into_iter().for_each(|caveat| writer.caveat(caveat));
+}
+
+impl Parts<'_> {
+    fn objective(&self, result: &LevelResult) -> String {
+        let value = match self.tuning.objective {
+            Objective::Throughput => result.throughput(),
+            Objective::Goodput => result.slo.as_ref().and_then(|slo| slo.goodput_tokens_per_s),
+        };
+        figure(value.unwrap_or(0.0))
+    }
+
+    fn name_of(&self, gain: &Gain) -> String {
+        let mut entrants = self.tuning.final_round.iter().flat_map(|round| &round.entrants);
+        let trial = entrants.find(|entrant| entrant.name == gain.engine).and_then(|it| self.tuning.trial(it.trial));
+        trial.map_or(gain.engine.clone(), |trial| setting_name(self.tuning, trial))
+    }
+
+    /// As in "1.8× (1.6 to 2) the throughput of".
+    fn size(&self, gain: &Gain) -> String {
+        let objective = self.tuning.objective.name();
+        let Some(ratio) = &gain.ratio else {
+            let difference = &gain.difference;
+            let interval = difference.interval.map(|(low, high)| format!(" ({} to {})", figure(low), figure(high)));
+            let (value, interval) = (figure(difference.value), interval.unwrap_or_default());
+            return format!("a {objective} that differs by {value} tokens/s{interval} from that of");
+        };
+        format!("{} the {objective} of", times(ratio))
+    }
+
+    fn own_name(&self) -> String {
+        let mut entrants = self.tuning.final_round.iter().flat_map(|round| &round.entrants);
+        let trial = entrants.find(|entrant| entrant.is_own).and_then(|entrant| self.tuning.trial(entrant.trial));
+        match trial.filter(|_| self.tuning.spaces.len() > 1) {
+            Some(trial) => format!("the best of your own settings, those of {}", self.tuning.engine_of(trial)),
+            None => "your own settings".into(),
+        }
+    }
+
+    fn gain(&self, writer: &mut AnswerWriter) {
+        let gain = self.tuned.gains.iter().find(|gain| Some(&gain.engine) == self.tuned.winner.as_ref());
+        let (Some(gain), Some(winner), Some(own)) = (gain, self.winner, self.own) else { return };
+        writer.say(format!(
+            "Use {}. {} it has {} {}: {} tokens/s against {}, over {}.",
+            setting_name(self.tuning, self.trial),
+            writer.at(0) + ",",
+            self.size(gain),
+            self.own_name(),
+            self.objective(winner),
+            self.objective(own),
+            counted(gain.repeats, "interleaved repeat")
+        ));
+        writer.say_all(self.slo(winner, Some(own)));
+        writer.say_all(self.cause(winner, own));
+        writer.say_all(trade(winner, own));
+        writer.say(self.answers(winner, own));
+    }
+
+    fn keep(&self, writer: &mut AnswerWriter) {
+        let (trials, which) = (counted(self.tuning.trials.len(), "trial"), self.tuning.engine_of(self.trial));
+        let which = if self.tuning.spaces.len() > 1 { format!(", and use {which}") } else { String::new() };
+        let closest = self.tuned.gains.iter().max_by(|a, b| a.difference.value.total_cmp(&b.difference.value));
+        let Some(closest) = closest else {
+            return writer.say(format!(
+                "Keep what you have{which}: in {trials}, no other setting worked and answered as many requests in full."
+            ));
+        };
+        writer.say(format!(
+            "Keep what you have{which}: no setting was better beyond noise. The best other, {}, had {} {}, over {}.",
+            self.name_of(closest),
+            self.size(closest),
+            self.own_name(),
+            counted(closest.repeats, "interleaved repeat")
+        ));
+        let most = closest.ratio.as_ref().map(|ratio| ratio.interval.map_or(f64::INFINITY, |(_, high)| high));
+        if closest.breaks_more {
+            writer.say("It also failed or cut short more requests.".into());
+        } else if most.map_or(closest.difference.value > 0.0, |most| most >= NOTABLE_GAIN) {
+            writer.say(
+                "That does not rule out a gain. More --repeats and a longer --duration, with the --budget for them, \
+                 narrow the interval."
+                    .into(),
+            );
+        }
+        writer.say_all(self.own.and_then(|own| self.slo(own, None)));
+    }
+
+    fn own_failed(&self, writer: &mut AnswerWriter) {
+        let Some(winner) = self.winner else { return };
+        writer.say(format!(
+            "Use {}. {}, its {} is {} tokens/s.",
+            setting_name(self.tuning, self.trial),
+            writer.at(0),
+            self.tuning.objective.name(),
+            self.objective(winner)
+        ));
+        let failure = self.tuning.current_trials().find(|trial| trial.is_own()).and_then(|it| it.failure.as_deref());
+        writer.say(format!("Your own settings do not work: {}", failure.unwrap_or(WORDS_OF_A_FAILURE)));
+        writer.say_all(self.slo(winner, None));
+    }
+
+    fn unproven(&self, writer: &mut AnswerWriter) {
+        let tuning = self.tuning;
+        let speed = |trial: &TuningTrial| trial.figures.map_or(0.0, |figures| figures.objective());
+        let own = tuning.measured().map(|(trial, _)| trial).filter(|trial| trial.is_own()).map(speed).reduce(f64::max);
+        let against = own.filter(|_| !self.trial.is_own()).map(|own| format!(", against {} for your own", figure(own)));
+        writer.say(format!(
+            "Nothing is proven yet. The best so far is {}, with a {} of {} tokens/s in a brief trial{}.",
+            setting_name(tuning, self.trial),
+            tuning.objective.name(),
+            figure(speed(self.trial)),
+            against.unwrap_or_default()
+        ));
+        let budget = tuning.needed_budget_ns.map(|needed| format!(" --budget {}m", (needed.as_secs() / 60.0).ceil()));
+        let has_dropped_out = budget.is_none() && self.findings.run.manifest.status == Status::Complete;
+        writer.say(match has_dropped_out {
+            true => format!("Fewer than {MIN_REPEATS} repeats of the final round were complete; the warnings say why."),
+            false => format!("To go on, add --resume{} to the same command.", budget.unwrap_or_default()),
+        });
+    }
+
+    fn slo(&self, result: &LevelResult, own: Option<&LevelResult>) -> Option<String> {
+        let slo = result.slo.as_ref()?;
+        let good = |result: &LevelResult| percent(result.slo.as_ref().and_then(|slo| slo.good_share).unwrap_or(0.0));
+        let subject = match (self.trial.is_own(), slo.passed) {
+            (true, true) => "Your own settings meet",
+            (true, false) => "Your own settings miss",
+            (false, true) => "It meets",
+            (false, false) => "It still misses",
+        };
+        let against = own.map_or(String::new(), |own| format!(", against {} with your own settings", good(own)));
+        Some(format!("{subject} the SLO: {} of the requests are within it{against}.", good(result)))
+    }
+
+    fn cause(&self, winner: &LevelResult, own: &LevelResult) -> Option<String> {
+        let times = |result: &LevelResult| self.findings.times_of(&result.engine, 0);
+        let gap = Gap::between(times(own)?, times(winner)?)?;
+        let side = |result: &LevelResult, name| Some(Side::of(self.findings, &result.engine, 0)?.named(name));
+        let text = describe(&gap, "The cause", &side(own, "yours")?, &side(winner, "the tuned one")?);
+        Some(text.sentences.join(" ").replacen("The cause,", "The cause:", 1))
+    }
+
+    fn answers(&self, winner: &LevelResult, own: &LevelResult) -> String {
+        let is_theirs = |a: &str, b: &str| (a, b) == (&*winner.engine, &*own.engine);
+        let Some(check) = self.findings.greedy().iter().find(|it| is_theirs(&it.engine, &it.other_engine)) else {
+            return "Whether it changes answers is not known, since the greedy check had no answer from both.".into();
+        };
+        let prompts = counted(check.prompts, "prompt");
+        match &check.earliest {
+            None => format!("Its greedy answers to {prompts} are the same as with your own settings."),
+            Some(first) => format!(
+                "It changes the greedy answers to {} of {prompts}, first at token {}: after “{}” it writes “{}”, and \
+                 yours “{}”. Check its quality before you use it.",
+                count(check.differing),
+                first.token,
+                first.before,
+                first.text,
+                first.other_text
+            ),
+        }
+    }
+
+    /// The trials that give up some speed for a much lower latency than the recommended setting's trial had.
+    fn lower_latencies(&self) -> Vec<String> {
+        let Some(chosen) = self.trial.figures else { return Vec::new() };
+        let lowest = |latency: Latency| {
+            let of = |trial: &TuningTrial| match latency {
+                Latency::Ttft => trial.figures?.ttft_p50_ms,
+                _ => trial.figures?.tpot_p50_ms,
+            };
+            let useful = self.tuning.measured().filter(|(trial, figures)| {
+                let is_other = (trial.space, &trial.choice) != (self.trial.space, &self.trial.choice);
+                is_other && figures.objective() >= USEFUL_SPEED * chosen.objective() && figures.broken_share == 0.0
+            });
+            let (ms, trial) = useful.filter_map(|(it, _)| Some((of(it)?, it))).min_by(|a, b| a.0.total_cmp(&b.0))?;
+            let of_chosen = of(self.trial).filter(|of_chosen| ms <= NOTABLY_LOWER * of_chosen)?;
+            Some(format!(
+                "For a lower {}: in the brief trials, {} had a median of {} ms against {}, at {} of the {}.",
+                latency.name(),
+                setting_name(self.tuning, trial),
+                figure(ms),
+                figure(of_chosen),
+                percent(trial.figures?.objective() / chosen.objective()),
+                self.tuning.objective.name()
+            ))
+        };
+        [Latency::Ttft, Latency::Tpot].into_iter().filter(|_| chosen.objective() > 0.0).filter_map(lowest).collect()
+    }
+
+    fn caveats(&self) -> Vec<String> {
+        let tuning = self.tuning;
+        let mut caveats = Vec::new();
+        let serves_all = |result: &LevelResult| {
+            let is_good = result.slo.as_ref().is_none_or(|slo| slo.passed);
+            result.users.is_none() && result.overload.is_none() && result.lost_share() == 0.0 && is_good
+        };
+        if self.winner.is_some_and(serves_all) {
+            caveats.push(
+                "It keeps up with this load, so no setting can serve much more of it. A heavier load may favour others."
+                    .into(),
+            );
+        }
+        if matches!(tuning.search_end, Some(SearchEnd::OutOfTime | SearchEnd::TrialLimit)) {
+            let remedy =
+                if tuning.search_end == Some(SearchEnd::OutOfTime) { "a larger --budget" } else { "a smaller `vary`" };
+            caveats.push(format!("The search still had settings to try, so {remedy} may find a better one."));
+        }
+        if let Some(window) = tuning.final_round.as_ref().and_then(|round| round.shortened_window_ns) {
+            caveats.push(format!("To fit the budget, each repeat played only the first {window} of the workload."));
+        }
+        caveats
+    }
+}
+
+fn trade(winner: &LevelResult, own: &LevelResult) -> Option<String> {
+    let change = |latency: Latency| {
+        let (ours, theirs) = latency.median_ms(winner).zip(latency.median_ms(own))?;
+        Some(format!("{} goes from {} to {} ms", latency.name(), figure(theirs), figure(ours)))
+    };
+    let changes = listed([Latency::Ttft, Latency::Tpot].into_iter().filter_map(change));
+    (!changes.is_empty()).then(|| format!("The median {changes}."))
+}

@@ -1,0 +1,132 @@
+//! The first trials: each engine with the user's own settings, and with the widest batches for the simulator's fit.
+//! They also show how long a trial must be.
+
+use super::space::{Choice, Space, users};
+use super::timing::TrialWindow;
+use super::trial::{self, TrialRequest};
+use super::tuner::Tuner;
+use crate::error::Result;
+use crate::model::Setting;
+use crate::plan::Load;
+use crate::runner::LevelPlan;
+use crate::time::{Nanos, Period};
+use crate::workload::{Arrival, Sweep};
+
+const MAX_DOUBLINGS: u32 = 10;
+
+/// A trial of an open loop gets about this many requests in a pass.
+const ENOUGH_ARRIVALS: f64 = 30.0;
+
+/// The users of the profile of an open loop.
+const PROFILE_USERS: [u32; 3] = [1, 8, 64];
+
+pub fn play(tuner: &mut Tuner) -> Result<()> {
+    if tuner.state.window.is_some() {
+        return play_own_settings(tuner).map(drop);
+    }
+    while play_own_settings(tuner)? && is_load_too_light(tuner) && tuner.use_twice_the_load()? {
+        supersede(tuner, |_| true);
+        tuner.state.doublings += 1;
+        tuner.state.tuning.load = tuner.plan.level.label();
+        tuner.state.tuning.spaces = tuner.spaces.iter().map(Space::record).collect();
+        tuner.say(&format!("Your own settings meet the SLO there, so the load is now {}.", tuner.state.tuning.load));
+    }
+    for space in 0..tuner.spaces.len() {
+        let Some(choice) = profile_choice(&tuner.spaces[space]) else { continue };
+        if !has_trial(tuner, space, &choice) {
+            play_one(tuner, space, choice)?;
+        }
+    }
+    settle_window(tuner)?;
+    play_own_settings(tuner).map(drop)
+}
+
+fn has_trial(tuner: &Tuner, space: usize, choice: &Choice) -> bool {
+    tuner.state.tuning.current_trials().any(|trial| trial.space == space && trial.choice == *choice)
+}
+
+/// False if the time ran out.
+fn play_own_settings(tuner: &mut Tuner) -> Result<bool> {
+    for space in 0..tuner.spaces.len() {
+        let choice = tuner.spaces[space].own_choice();
+        if !has_trial(tuner, space, &choice) && !play_one(tuner, space, choice)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn play_one(tuner: &mut Tuner, space: usize, choice: Choice) -> Result<bool> {
+    let is_profile = tuner.state.window.is_none() && profile_choice(&tuner.spaces[space]).as_ref() == Some(&choice);
+    let profile = if is_profile { profile_plans(tuner)? } else { Vec::new() };
+    trial::play(tuner, TrialRequest { space, choice, profile, time_limit: tuner.time_left() })
+}
+
+fn is_load_too_light(tuner: &Tuner) -> bool {
+    let attainment = tuner.plan.level.workload.slo.attainment;
+    let meets_slo = tuner.best_trial().is_some_and(|(_, figures)| {
+        figures.completed > 0 && figures.objective() >= attainment * figures.output_tokens_per_s
+    });
+    tuner.seeks_capacity && meets_slo && tuner.state.doublings < MAX_DOUBLINGS
+}
+
+fn supersede(tuner: &mut Tuner, applies: impl Fn(&crate::model::TuningTrial) -> bool) {
+    tuner.state.tuning.trials.iter_mut().for_each(|trial| trial.is_superseded |= applies(trial));
+}
+
+/// The user's own settings with as many slots and as large a batch as fit. None where nothing is simulated.
+fn profile_choice(space: &Space) -> Option<Choice> {
+    space.kind.simulation.as_ref().filter(|_| space.flags.iter().any(|flag| flag.simulates().is_some()))?;
+    let mut choice = space.own_choice();
+    for setting in [Setting::BatchTokens, Setting::Slots] {
+        let Some(at) = space.flags.iter().position(|flag| flag.simulates() == Some(setting)) else { continue };
+        let flag = &space.flags[at];
+        // Where the engine chooses, or the batch has the usual size, it is wide enough.
+        let is_wide = |number: f64| setting == Setting::BatchTokens && number >= 2048.0;
+        let Some(own) = flag.number(flag.own).filter(|own| !is_wide(*own)) else { continue };
+        let fits = |position: usize| {
+            let mut wider = choice.clone();
+            wider[at] = position;
+            space.configure(&wider).is_some()
+        };
+        let wider = (0..flag.listed).filter(|position| flag.number(*position) > Some(own) && fits(*position));
+        let widest = wider.max_by(|a, b| flag.number(*a).unwrap_or(0.0).total_cmp(&flag.number(*b).unwrap_or(0.0)));
+        choice[at] = widest.unwrap_or(flag.own);
+    }
+    Some(choice)
+}
+
+/// Closed loops that show what smaller batches cost.
+fn profile_plans(tuner: &Tuner) -> Result<Vec<LevelPlan>> {
+    let mut loads = users(&tuner.plan).map_or(PROFILE_USERS.to_vec(), |users| vec![1, users.div_ceil(4)]);
+    loads.dedup();
+    let duration = Period(tuner.window().duration.times(0.5));
+    let plan = |users: u32| {
+        let level = tuner.level_with(Some(Load::Users(users)), |workload| {
+            workload.name = Some("profile".into());
+            workload.arrival = Some(Arrival { users: Some(Sweep::One(users)), ..Arrival::default() });
+            workload.slo = Default::default();
+            workload.window = Default::default();
+            (workload.window.duration, workload.window.drain) = (Some(duration), Some(duration));
+        });
+        LevelPlan::new(&tuner.plan.experiment, level)
+    };
+    loads.into_iter().map(plan).collect()
+}
+
+/// A first trial that was shorter than its requests is no measure, if the budget allows much longer ones.
+fn settle_window(tuner: &mut Tuner) -> Result<()> {
+    let Some(pace) = tuner.pace(None) else { return Ok(()) };
+    let plan = &tuner.plan;
+    let between_arrivals = plan.demand.last_release.times((plan.demand.requests.max(1) as f64).recip());
+    let enough_arrivals = if users(plan).is_some() { Nanos::ZERO } else { between_arrivals.times(ENOUGH_ARRIVALS) };
+    let (opening, window) = (tuner.window(), TrialWindow::of(tuner.request.budget, pace, enough_arrivals));
+    // An open loop's first requests are another sample of its lengths and arrivals than a longer window's.
+    let is_no_measure = opening.duration < pace.request || users(plan).is_none();
+    if is_no_measure && window.duration > opening.duration.times(1.5) {
+        tuner.say(&format!("Trials need a window of {}, so the first are made again.", window.duration));
+        supersede(tuner, |trial| trial.figures.is_some());
+    }
+    tuner.state.window = Some(window);
+    tuner.store()
+}

@@ -1,0 +1,174 @@
+//! What the simulator and the trials so far say together of any setting.
+
+use super::belief::{Belief, FlagPrior, Observation, Point, Posterior};
+use super::simulation::Simulation;
+use super::space::{Choice, Space};
+use super::tuner::Tuner;
+use crate::error::Result;
+use crate::findings::stats::Z_95;
+use crate::model::{FlagWorth, Setting, TuningTrial, WorthBasis};
+
+/// This share of the best score is added to each before its logarithm is taken. Otherwise a few hopeless settings
+/// would outweigh the differences between the good ones.
+const FLOOR: f64 = 0.15;
+
+/// Of two settings that are equally good, the one that changes fewer flags is better by this logarithm for each.
+const COST_OF_A_CHANGE: f64 = 0.004;
+
+/// The standard deviation of a flag's effect: of one that is only measured, and of the simulator's error in the slots
+/// and in another flag.
+const MEASURED_SPREAD: f64 = 0.12;
+const SIMULATED_SLOTS_SPREAD: f64 = 0.07;
+const SIMULATED_SPREAD: f64 = 0.035;
+
+/// A flag that is worth more is said to be worth this.
+const MAX_WORTH: f64 = 10.0;
+
+/// What is known before the trials, for each space.
+pub struct Priors {
+    pub simulations: Vec<Option<Simulation>>,
+    flags: Vec<Vec<FlagPrior>>,
+}
+
+pub struct Outlook<'a> {
+    tuner: &'a Tuner,
+    priors: &'a Priors,
+    belief: Belief<'a>,
+    best_score: f64,
+}
+
+/// One setting, on the logarithmic scale.
+pub struct Rating<'a> {
+    posterior: Posterior<'a>,
+    value: f64,
+    changes: usize,
+}
+
+impl Priors {
+    pub fn new(spaces: &[Space], simulations: Vec<Option<Simulation>>) -> Priors {
+        let of_space = |(space, simulation): (&Space, &Option<Simulation>)| {
+            let prior = |flag: &super::flag::Flag| FlagPrior {
+                spread: match simulation.is_some() && flag.is_scheduling() {
+                    false => MEASURED_SPREAD,
+                    true if flag.simulates() == Some(Setting::Slots) => SIMULATED_SLOTS_SPREAD,
+                    true => SIMULATED_SPREAD,
+                },
+                numbers: (0..flag.values.len()).map(|position| flag.number(position)).collect(),
+            };
+            space.flags.iter().map(prior).collect()
+        };
+        Priors { flags: spaces.iter().zip(&simulations).map(of_space).collect(), simulations }
+    }
+
+    /// As a trial with this many passes, or else in the long run. None where it is not simulated.
+    pub fn simulated_score(&self, tuner: &Tuner, (space, choice): Point, passes: Option<u32>) -> Result<Option<f64>> {
+        let Some(simulation) = &self.simulations[space] else { return Ok(None) };
+        Ok(simulation.figures(tuner, &tuner.spaces[space], choice, passes)?.map(|figures| tuner.score(&figures)))
+    }
+}
+
+impl Rating<'_> {
+    /// What the search prefers.
+    pub fn merit(&self) -> f64 {
+        self.value - COST_OF_A_CHANGE * self.changes as f64
+    }
+}
+
+impl<'a> Outlook<'a> {
+    /// None until a trial has figures.
+    pub fn new(tuner: &'a Tuner, priors: &'a Priors) -> Result<Option<Outlook<'a>>> {
+        let Some((_, best)) = tuner.best_trial() else { return Ok(None) };
+        let best_score = tuner.score(best).max(f64::MIN_POSITIVE);
+        let mut observations = Vec::new();
+        for (trial, figures) in tuner.state.tuning.measured() {
+            // The same short window is simulated, so that what its length does to a figure is no part of the residual.
+            let simulated = priors.simulated_score(tuner, point_of(trial), Some(trial.passes))?;
+            let expected = simulated.map_or(0.0, |score| logarithm(score, best_score));
+            let value = logarithm(tuner.score(figures), best_score) - expected;
+            observations.push(Observation { point: point_of(trial), value, at_s: trial.began_ns.as_secs() });
+        }
+        Ok(Some(Outlook { tuner, priors, belief: Belief::new(&priors.flags, observations), best_score }))
+    }
+
+    pub fn rate<'p>(&self, point: Point<'p>) -> Result<Rating<'p>> {
+        Ok(self.rate_with(point, self.priors.simulated_score(self.tuner, point, None)?))
+    }
+
+    pub fn rate_with<'p>(&self, point: Point<'p>, simulated_score: Option<f64>) -> Rating<'p> {
+        let posterior = self.belief.at(point);
+        let value = posterior.mean + simulated_score.map_or(0.0, |score| logarithm(score, self.best_score));
+        Rating { posterior, value, changes: self.tuner.spaces[point.0].changed(point.1).count() }
+    }
+
+    pub fn doubt(&self, a: &Rating, b: &Rating) -> f64 {
+        self.belief.doubt(&a.posterior, &b.posterior)
+    }
+
+    /// One trial of each setting that works and may be recommended, the best first.
+    pub fn ranking(&self) -> Result<Vec<(&'a TuningTrial, Rating<'a>)>> {
+        let tuner = self.tuner;
+        let mut ranking: Vec<(&TuningTrial, Rating)> = Vec::new();
+        for (trial, figures) in tuner.state.tuning.measured() {
+            let may_win = tuner.spaces[trial.space].contains(&trial.choice) && tuner.score(figures) > 0.0;
+            let is_new = ranking.iter().all(|(earlier, _)| point_of(earlier) != point_of(trial));
+            if is_new && (trial.is_own() || (may_win && !has_failed(tuner, point_of(trial)))) {
+                ranking.push((trial, self.rate(point_of(trial))?));
+            }
+        }
+        ranking.sort_by(|a, b| b.1.merit().total_cmp(&a.1.merit()));
+        Ok(ranking)
+    }
+
+    pub fn worth(&self, trial: &TuningTrial) -> Result<Vec<FlagWorth>> {
+        let space = &self.tuner.spaces[trial.space];
+        let rating = self.rate(point_of(trial))?;
+        let mut worth = Vec::new();
+        for (at, flag, position) in space.changed(&trial.choice) {
+            let choice = put_back(space, &trial.choice, at);
+            let point = (trial.space, &choice[..]);
+            let basis = match trials_of(self.tuner, point).next() {
+                _ if space.configure(&choice).is_none() || has_failed(self.tuner, point) => WorthBasis::Required,
+                Some(_) => WorthBasis::Measured,
+                None if self.priors.simulations[trial.space].is_some() && flag.is_scheduling() => WorthBasis::Simulated,
+                None => WorthBasis::Estimated,
+            };
+            let without = self.rate(point)?;
+            let share = |value: f64| (value.exp() - FLOOR).max(f64::MIN_POSITIVE);
+            let ratio = |shift: f64| (share(rating.value) / share(without.value + shift)).min(MAX_WORTH);
+            let margin = Z_95 * self.doubt(&rating, &without);
+            let is_known = basis != WorthBasis::Required;
+            worth.push(FlagWorth {
+                change: flag.text(position),
+                own: flag.text(flag.own),
+                ratio: is_known.then(|| ratio(0.0)),
+                interval: is_known.then(|| (ratio(margin), ratio(-margin))),
+                basis,
+            });
+        }
+        worth.sort_by(|a, b| b.ratio.unwrap_or(MAX_WORTH).total_cmp(&a.ratio.unwrap_or(MAX_WORTH)));
+        Ok(worth)
+    }
+}
+
+fn logarithm(score: f64, best_score: f64) -> f64 {
+    (score / best_score + FLOOR).min(f64::MAX).ln()
+}
+
+pub fn point_of(trial: &TuningTrial) -> Point<'_> {
+    (trial.space, &trial.choice)
+}
+
+pub fn trials_of<'a>(tuner: &'a Tuner, point: Point<'a>) -> impl Iterator<Item = &'a TuningTrial> {
+    tuner.state.tuning.current_trials().filter(move |trial| point_of(trial) == point)
+}
+
+fn has_failed(tuner: &Tuner, point: Point) -> bool {
+    trials_of(tuner, point).any(|trial| trial.figures.is_none())
+}
+
+/// With the flag at this position as the user has it.
+pub fn put_back(space: &Space, choice: &[usize], at: usize) -> Choice {
+    let mut choice = choice.to_vec();
+    choice[at] = space.flags[at].own;
+    choice
+}

@@ -1,0 +1,118 @@
+//! An engine's settings in the simulator, with step costs that are fitted to its first trials.
+
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
+use std::time::Instant;
+
+use super::space::{Choice, Configured, Space};
+use super::tuner::Tuner;
+use crate::error::{Error, Exit, Result};
+use crate::model::{SchedulerKind, ServerSettings, Setting, TrialFigures, TuningTrial};
+use crate::predict::EngineModel;
+use crate::runner::LevelPlan;
+use crate::time::Period;
+
+/// Of the budget, for all engines together.
+const SIMULATION_SHARE: f64 = 0.04;
+
+/// A setting is judged by a simulation of up to this many times a trial's window.
+const MAX_LENGTH_IN_TRIALS: f64 = 20.0;
+
+/// The settings, with the passes of a trial or None for the long level.
+type Question = (ServerSettings, Option<u32>);
+
+pub struct Simulation {
+    model: EngineModel,
+    /// The tuned level, with a window that is as long as there is time to simulate.
+    long: LevelPlan,
+    known: RefCell<HashMap<Question, Option<TrialFigures>>>,
+}
+
+impl Simulation {
+    /// Simulates every setting of a space. The inner error says why that was not possible.
+    pub fn of(tuner: &Tuner, number: usize) -> Result<std::result::Result<Simulation, String>> {
+        match Simulation::fit_and_play(tuner, number) {
+            Err(error) if error.exit != Exit::Interrupted => Ok(Err(error.to_string())),
+            other => other.map(Ok),
+        }
+    }
+
+    fn fit_and_play(tuner: &Tuner, number: usize) -> Result<Simulation> {
+        let space = &tuner.spaces[number];
+        let has_own_costs = |trial: &&TuningTrial| {
+            trial.space == number && trial.figures.is_some() && (trial.is_own() || trial.is_profile)
+        };
+        let sources = tuner.state.tuning.trials.iter().filter(has_own_costs);
+        let model = EngineModel::fit(&sources.map(|trial| tuner.path_of(trial.number)).collect::<Vec<_>>())?;
+        let mut simulation = Simulation { model, long: tuner.trial_plan(1)?, known: RefCell::default() };
+        let settings = |choice: Choice| Some(simulation.settings(space, &choice, &space.configure(&choice)?));
+        let all: HashSet<ServerSettings> = space.choices().filter_map(settings).collect();
+        let allowed = tuner.request.budget.times(SIMULATION_SHARE / tuner.spaces.len() as f64);
+        let began = Instant::now();
+        simulation.model.play(&simulation.long, simulation.model.settings(), tuner.interrupt)?;
+        let length_in_trials = allowed.as_secs() / (began.elapsed().as_secs_f64() * all.len() as f64);
+        let duration = tuner.window().duration.times(length_in_trials.clamp(1.0, MAX_LENGTH_IN_TRIALS));
+        let level = tuner.level_with(None, |workload| {
+            let own = tuner.plan.level.duration().unwrap_or(duration);
+            workload.window.duration = Some(Period(own.min(duration)));
+            workload.window.warmup = Period(workload.window.warmup.0.min(duration));
+            (workload.window.repeats, workload.window.cooldown) = (1, false);
+        });
+        simulation.long = LevelPlan::unless_empty(&tuner.plan.experiment, level)?.unwrap_or(simulation.long);
+        for settings in all {
+            if began.elapsed() > allowed.times(3.0).to_duration() {
+                return Err(Error::input("simulating all of its settings would take too much of the budget"));
+            }
+            simulation.play(tuner, settings, None)?;
+        }
+        Ok(simulation)
+    }
+
+    pub fn count(&self) -> usize {
+        self.known.borrow().keys().filter(|(_, passes)| passes.is_none()).count()
+    }
+
+    /// As a trial with this many passes, or else over the long window. None if no engine would start like that.
+    pub fn figures(
+        &self,
+        tuner: &Tuner,
+        space: &Space,
+        choice: &[usize],
+        passes: Option<u32>,
+    ) -> Result<Option<TrialFigures>> {
+        let Some(configured) = space.configure(choice) else { return Ok(None) };
+        self.play(tuner, self.settings(space, choice, &configured), passes)
+    }
+
+    fn play(&self, tuner: &Tuner, settings: ServerSettings, passes: Option<u32>) -> Result<Option<TrialFigures>> {
+        if let Some(known) = self.known.borrow().get(&(settings, passes)) {
+            return Ok(*known);
+        }
+        let trial = passes.map(|passes| tuner.trial_plan(passes)).transpose()?;
+        let figures = self.model.play(trial.as_ref().unwrap_or(&self.long), settings, tuner.interrupt)?;
+        self.known.borrow_mut().insert((settings, passes), figures);
+        Ok(figures)
+    }
+
+    fn settings(&self, space: &Space, choice: &[usize], configured: &Configured) -> ServerSettings {
+        let mut settings = self.model.settings();
+        for (flag, position) in space.flags.iter().zip(choice) {
+            let Some((setting, number)) = flag.simulates().zip(flag.number(*position)) else { continue };
+            let tokens = (number as u32).clamp(1, 1 << 24);
+            match (setting, settings.scheduler) {
+                (Setting::BatchTokens, _) => settings.batch_tokens = tokens,
+                (Setting::MicroBatchTokens, SchedulerKind::Slots) => settings.micro_batch_tokens = Some(tokens),
+                (Setting::BlockTokens, SchedulerKind::TokenBudget) => settings.block_tokens = tokens,
+                (Setting::HostCacheTokens, _) => settings.host_cache_tokens = self.model.host_cache_tokens(number),
+                _ => {}
+            }
+        }
+        let default_slots = space.kind.simulation.as_ref().map_or(1, |defaults| defaults.slots).max(settings.slots);
+        settings.slots = configured.slots.unwrap_or(default_slots.min(settings.batch_tokens)).clamp(1, 65_536);
+        settings.kv_tokens = configured.pool_tokens.map_or(settings.kv_tokens, u64::from).min(1 << 31);
+        if settings.scheduler == SchedulerKind::Slots {
+            settings.kv_pool = configured.kv_pool;
+        }
+        settings
+    }
+}

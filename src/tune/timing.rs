@@ -1,0 +1,109 @@
+//! How a budget is divided: the window of a trial, and the size of the final round.
+
+use serde::{Deserialize, Serialize};
+
+use crate::findings::tuning::MIN_REPEATS;
+use crate::time::Nanos;
+
+const MIN_DURATION: Nanos = Nanos::secs(1);
+const MAX_OPENING_DURATION: Nanos = Nanos::secs(15);
+
+/// The final round gets this share of the budget, unless it needs more to prove anything, or cannot use it.
+const FINAL_SHARE: f64 = 0.4;
+
+/// Launches and last answers take longer on some days.
+const SAFETY_FACTOR: f64 = 1.1;
+
+/// Entrants and repeats, in order of preference. With three repeats an interval is twice as wide as with five, so a
+/// second finalist is given up before the fourth repeat is.
+const ROUND_SIZES: [(u32, u32); 7] = [(3, 6), (3, 5), (2, 6), (2, 5), (3, 4), (2, 4), (2, MIN_REPEATS)];
+
+/// Of one pass of a trial.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TrialWindow {
+    pub warmup: Nanos,
+    pub duration: Nanos,
+    pub drain: Nanos,
+}
+
+/// What the first trials showed of the times that nobody chooses.
+#[derive(Clone, Copy, Debug)]
+pub struct Pace {
+    pub launch: Nanos,
+    /// The mean request.
+    pub request: Nanos,
+}
+
+/// What one entrant's turn in the final round takes.
+#[derive(Clone, Copy, Debug)]
+pub struct TurnCost {
+    /// The launch, the warm-up and the wait for the last answers.
+    pub fixed: Nanos,
+    /// Once for each entrant.
+    pub greedy_check: Nanos,
+    pub least_window: Nanos,
+    /// The workload's own.
+    pub full_window: Nanos,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RoundSize {
+    pub entrants: u32,
+    pub repeats: u32,
+    pub window: Nanos,
+}
+
+impl TrialWindow {
+    /// Before anything is known of the engines' speed.
+    pub fn opening(budget: Nanos) -> TrialWindow {
+        let duration = budget.times(0.01).clamp(MIN_DURATION, MAX_OPENING_DURATION);
+        TrialWindow { warmup: duration.times(0.5), duration, drain: budget.times(0.05).max(duration) }
+    }
+
+    /// Long enough for two rounds of requests, for `enough_arrivals` of an open loop, and to be worth a launch.
+    pub fn of(budget: Nanos, pace: Pace, enough_arrivals: Nanos) -> TrialWindow {
+        let wanted = [pace.request.times(2.0), pace.launch.times(0.125), enough_arrivals, budget.times(0.005)];
+        let duration = wanted.into_iter().max().unwrap_or_default().min(budget.times(0.04)).max(MIN_DURATION);
+        let drain = pace.request.times(3.0).min(budget.times(0.05)).max(MIN_DURATION);
+        TrialWindow { warmup: pace.request.min(duration.times(0.5)).max(duration.times(0.1)), duration, drain }
+    }
+
+    /// Of a trial that is not dropped after its first pass.
+    pub fn trial_time(self, pace: Pace) -> Nanos {
+        pace.launch + (self.warmup + self.duration + pace.request.min(self.drain)).times(2.0)
+    }
+}
+
+impl TurnCost {
+    pub fn time(self, size: RoundSize) -> Nanos {
+        let of_entrant = (self.fixed + size.window).times(size.repeats.into()) + self.greedy_check;
+        of_entrant.times(f64::from(size.entrants) * SAFETY_FACTOR)
+    }
+
+    fn shortest_window(self) -> Nanos {
+        self.least_window.min(self.full_window)
+    }
+
+    /// Of the smallest round that can prove a gain.
+    pub fn least_time(self) -> Nanos {
+        self.time(RoundSize { entrants: 2, repeats: MIN_REPEATS, window: self.shortest_window() })
+    }
+
+    /// What the search leaves for the final round.
+    pub fn reserve(self, budget: Nanos) -> Nanos {
+        let (entrants, repeats) = ROUND_SIZES[0];
+        let most = self.time(RoundSize { entrants, repeats, window: self.full_window });
+        budget.times(FINAL_SHARE).min(most).max(self.least_time().times(SAFETY_FACTOR))
+    }
+
+    /// The largest round of at most `entrants` that fits into `time`. The workload may ask for more repeats.
+    pub fn round_within(self, time: Nanos, entrants: u32, asked_repeats: u32) -> Option<RoundSize> {
+        let asked = (asked_repeats > ROUND_SIZES[0].1).then_some([(3, asked_repeats), (2, asked_repeats)]);
+        asked.into_iter().flatten().chain(ROUND_SIZES).find_map(|(most, repeats)| {
+            let bare = RoundSize { entrants: most.min(entrants), repeats, window: Nanos::ZERO };
+            let passes = f64::from(bare.entrants) * f64::from(repeats) * SAFETY_FACTOR;
+            let window = (time - self.time(bare)).times(passes.recip()).min(self.full_window);
+            (window >= self.shortest_window()).then_some(RoundSize { window, ..bare })
+        })
+    }
+}

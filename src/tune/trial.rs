@@ -1,0 +1,168 @@
+//! One trial: a launch of one setting, a brief pass, and a second unless the first shows a clear loser.
+
+use std::time::Instant;
+
+use super::space::{Choice, Configured};
+use super::tuner::{TRIALS, Tuner};
+use crate::error::{Error, Exit, Result};
+use crate::findings::launches;
+use crate::findings::tuning::trial_figures;
+use crate::model::{Run, TrialFigures, TuningTrial};
+use crate::runner::{FinishedRun, LevelPlan, RunOptions, Runner};
+use crate::secrets;
+use crate::tables::Folder;
+use crate::text::{clipped, count, figure, listed, percent};
+use crate::time::Nanos;
+
+pub const PASSES: u32 = 2;
+
+/// A setting with less than this share of the best score is dropped after its first pass.
+const CLEAR_LOSS: f64 = 0.8;
+
+/// An engine may round its cache up by this factor.
+const KV_ROUNDING: f64 = 1.02;
+
+const MAX_FAILURE_CHARS: usize = 300;
+
+pub struct TrialRequest {
+    pub space: usize,
+    pub choice: Choice,
+    /// Lighter loads to play after its own.
+    pub profile: Vec<LevelPlan>,
+    pub time_limit: Nanos,
+}
+
+/// False if the time ran out before it had a result.
+pub fn play(tuner: &mut Tuner, request: TrialRequest) -> Result<bool> {
+    tuner.interrupt.check()?;
+    let space = &tuner.spaces[request.space];
+    let Some(mut configured) = space.configure(&request.choice).filter(|_| request.time_limit > Nanos::ZERO) else {
+        return Ok(false);
+    };
+    tuner.folder.inner(TRIALS)?;
+    let earlier = tuner.state.tuning.trials.last().map_or(0, |trial| trial.number);
+    let number = (earlier.saturating_add(1)..u32::MAX).find(|number| !tuner.path_of(number).exists()).unwrap_or(0);
+    let mut trial = TuningTrial {
+        number,
+        space: request.space,
+        changes: space.changes(&request.choice),
+        choice: request.choice.clone(),
+        began_ns: tuner.spent(),
+        is_profile: !request.profile.is_empty(),
+        ..TuningTrial::default()
+    };
+    let what = if trial.is_own() { "your own settings".into() } else { listed(&trial.changes) };
+    let left = Nanos::secs(tuner.time_left().as_secs() as i64);
+    tuner.say(&format!("Trial {number}, {left} left: {} with {what}", space.name()));
+    if let Some(settings) = configured.launch_settings() {
+        settings.ready_timeout = settings.ready_timeout.min(request.time_limit);
+    }
+    let deadline = Instant::now() + request.time_limit.to_duration();
+    let folder = Folder::create(&tuner.path_of(number))?;
+    let options = RunOptions::new(&tuner.plan.experiment, configured.lineup.clone(), folder);
+    let mut runner = Runner::new(options, tuner.interrupt);
+    let plans = [vec![tuner.trial_plan(PASSES)?], request.profile].concat();
+    let played = play_passes(tuner, &mut runner, plans, &configured, deadline);
+    let (run, error) = match runner.finish(played) {
+        Ok(FinishedRun { findings, error }) => (Some(findings.run), error),
+        Err(error) => (None, Some(error)),
+    };
+    trial.took_ns = tuner.spent() - trial.began_ns;
+    match error {
+        Some(error) if error.exit != Exit::Engine => return Err(error),
+        Some(error) => trial.failure = Some(summary(&error.to_string())),
+        None => run.iter().for_each(|run| add_results(&mut trial, run)),
+    }
+    if trial.figures.is_none() && Instant::now() >= deadline {
+        tuner.say("  The time ran out before it had a result.");
+        return tuner.store().map(|()| false);
+    }
+    if trial.figures.is_none() {
+        trial.failure.get_or_insert("abreast lost some of its events".into());
+    }
+    tuner.state.tuning.trials.push(trial);
+    tuner.state.tuning.leader = tuner.best_trial().map(|(best, _)| best.number);
+    tuner.state.tuning.trials.last().into_iter().for_each(|trial| tuner.say(&outcome(tuner, trial)));
+    tuner.store().map(|()| true)
+}
+
+fn play_passes(
+    tuner: &Tuner,
+    runner: &mut Runner,
+    plans: Vec<LevelPlan>,
+    configured: &Configured,
+    deadline: Instant,
+) -> Result<()> {
+    let levels = plans.len();
+    runner.begin_turns(plans, &[configured.sizing], deadline)?;
+    runner.check_turn(0, 0)?;
+    check_kv_memory(runner, configured)?;
+    let play = |runner: &mut Runner, level: usize, repeat: u32| match Instant::now() < deadline {
+        true => runner.play_turn(0, level, repeat),
+        false => Ok(false),
+    };
+    if !play(runner, 0, 0)? {
+        return Ok(());
+    }
+    let run = runner.results([0])?;
+    let figures = run.manifest.engines.first().and_then(|engine| trial_figures(&run, &engine.name, 0));
+    let best = tuner.best_trial().map_or(0.0, |(_, best)| tuner.score(best));
+    if figures.is_some_and(|figures| tuner.score(&figures) >= CLEAR_LOSS * best) {
+        play(runner, 0, 1)?;
+    }
+    (1..levels).try_for_each(|level| play(runner, level, 0).map(drop))
+}
+
+/// A flag that the engine file does not know may have made its cache larger.
+fn check_kv_memory(runner: &Runner, configured: &Configured) -> Result<()> {
+    match runner.engine(0).capacity.kv_tokens.zip(configured.max_kv_tokens) {
+        Some((held, max)) if held as f64 > KV_ROUNDING * f64::from(max) => Err(Error::engine(format!(
+            "its KV cache holds {} tokens, and the lineup allows {}",
+            count(held),
+            count(max)
+        ))),
+        _ => Ok(()),
+    }
+}
+
+fn add_results(trial: &mut TuningTrial, run: &Run) {
+    let Some(engine) = run.manifest.engines.first() else { return };
+    trial.command = engine.launches.last().map(launches::command_line);
+    trial.launch_ns = run.passes.iter().fold(trial.took_ns, |rest, pass| rest - (pass.end_ns - pass.start_ns));
+    trial.passes = run.passes.iter().filter(|pass| pass.level == 0 && pass.complete).count() as u32;
+    match &engine.died {
+        Some(death) => trial.failure = Some(summary(death)),
+        None => trial.figures = trial_figures(run, &engine.name, 0),
+    }
+}
+
+/// An error's first line, and the last line of the engine's log that speaks of an error.
+fn summary(error: &str) -> String {
+    let mut lines = error.lines().map(str::trim).filter(|line| !line.is_empty());
+    let first = lines.next().unwrap_or_default().trim_end_matches(" Its log ends:");
+    let log: Vec<&str> = lines.collect();
+    let is_cause =
+        |line: &&&str| ["error", "fail", "invalid", "require"].iter().any(|word| line.to_lowercase().contains(word));
+    let cause =
+        log.iter().rfind(is_cause).or(log.last()).map_or(String::new(), |line| format!(" Its log says: {line}"));
+    clipped(&secrets::redact(&format!("{first}{cause}")), MAX_FAILURE_CHARS)
+}
+
+fn outcome(tuner: &Tuner, trial: &TuningTrial) -> String {
+    let Some(figures) = &trial.figures else {
+        return format!("  It does not work: {}", trial.failure.as_deref().unwrap_or_default());
+    };
+    let speed = |figures: &TrialFigures| figure(figures.objective());
+    let unit = if figures.goodput_tokens_per_s.is_some() { "tokens/s within the SLO" } else { "tokens/s" };
+    let broken = match figures.broken_share > 0.0 {
+        true => format!(", with {} of its requests failed or cut short", percent(figures.broken_share)),
+        false => String::new(),
+    };
+    let dropped = if trial.passes < PASSES { ", dropped early" } else { "" };
+    match tuner.best_trial().filter(|(best, _)| best.number != trial.number) {
+        Some((best, of_best)) => {
+            format!("  {} {unit}{broken}{dropped}. Trial {} had {}.", speed(figures), best.number, speed(of_best))
+        }
+        None => format!("  {} {unit}{broken}, the highest so far.", speed(figures)),
+    }
+}

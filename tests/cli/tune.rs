@@ -1,0 +1,161 @@
+//! `abreast tune`, on mocks with a planted optimum and on a real llama.cpp.
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::harness::{Scratch, column, eventually, float, int};
+use crate::installed;
+
+const TUNE: &str = "tune --lineup l.toml --out run --input-len 8 --output-len 4 --concurrency 4 --duration 1s";
+
+fn with_mock(keys: &str) -> Scratch {
+    let scratch = Scratch::new();
+    scratch.write("l.toml", format!("[[engine]]\nkind = 'mock'\n{keys}"));
+    scratch
+}
+
+fn tuned_entry(scratch: &Scratch) -> Value {
+    toml::from_str::<Value>(&scratch.read("run/tuned.toml")).unwrap()["engine"][0].take()
+}
+
+fn summary(scratch: &Scratch) -> Value {
+    scratch.json("run/summary.json")
+}
+
+#[test]
+fn it_finds_the_most_slots_that_meet_the_slo_and_says_what_they_are_worth() {
+    // With 1, 2 and 4 slots a token takes 40, 50 and 70 ms, and a request takes four tokens' time.
+    let own = "args = ['--slots', 1, '--ttft', '40ms', '--tpot', '40ms', '--batch-cost', '10ms']";
+    let scratch = with_mock(&format!("{own}\nvary = {{ --slots = [0, 1, 2, 4] }}"));
+    let shown = scratch.ok(&format!("{TUNE} --set slo.tpot=60ms --set slo.attainment=0.5 --budget 70s"));
+    let summary = summary(&scratch);
+    assert_eq!(summary["tuned"]["conclusion"], "gain", "{}", shown.stdout);
+    assert_eq!(tuned_entry(&scratch)["args"].as_array().unwrap()[6..], [json!("--slots"), json!("2")]);
+    let gain = &summary["tuned"]["gains"][0];
+    assert!((1.4..2.0).contains(&float(&gain["ratio"]["value"])) && int(&gain["repeats"]) >= 3, "{gain}");
+    let worth = &summary["tuning"]["final_round"]["entrants"][1]["worth"];
+    assert_eq!(column(worth.as_array().unwrap(), "change"), json!(["--slots 2"]));
+    let answer = scratch.answer("tuning");
+    assert!(answer.to_string().contains("Waiting") && answer.to_string().contains("are the same"), "{answer}");
+    assert!(
+        shown.stdout.lines().any(|line| line.contains(" mock ") && line.ends_with("--slots 2")),
+        "{}",
+        shown.stdout
+    );
+    scratch.ok("run --lineup run/tuned.toml --out again --output-len 2 --num-prompts 1");
+    scratch.ok("report run");
+    assert_eq!(scratch.answer("tuning"), answer);
+    scratch.run(&format!("{TUNE} --resume")).exits(2).says("no unfinished tuning");
+}
+
+#[test]
+fn it_claims_no_gain_from_a_flag_that_does_nothing() {
+    let scratch = with_mock("args = ['--tpot', '50ms']\nvary = { --scrape-delay = ['1ms', '2ms'] }");
+    let shown = scratch.ok(&format!("{TUNE} --budget 50s"));
+    assert_eq!(summary(&scratch)["tuned"]["conclusion"], "keep", "{}", shown.stdout);
+    assert_eq!(tuned_entry(&scratch)["args"], json!(["--tpot", "50ms"]));
+    let mut passes = scratch.table("run/passes.parquet");
+    passes.retain(|pass| pass["level"] == 0);
+    passes.sort_by_key(|pass| int(&pass["start_ns"]));
+    let repeats: Vec<i64> = passes.iter().map(|pass| int(&pass["repeat"])).collect();
+    assert!(repeats.is_sorted() && repeats.len() >= 6, "{repeats:?}");
+}
+
+#[test]
+fn a_faster_setting_that_changes_the_answers_is_said_to() {
+    let scratch = Scratch::new();
+    let entry = |name: &str, keys: &str| format!("[[engine]]\nname = '{name}'\nkind = 'mock'\n{keys}\n");
+    scratch.write("l.toml", entry("m", "args = ['--tpot', '60ms']\nvary = { --tpot = ['10ms'], --diverge-at = [5] }"));
+    scratch.ok(&format!("{TUNE} --budget 70s"));
+    let answer = scratch.answer("tuning").to_string();
+    assert!(answer.contains("changes the greedy answers to 6 of 6 prompts"), "{answer}");
+}
+
+#[test]
+fn a_setting_that_is_fast_because_it_cuts_answers_or_that_does_not_start_is_a_result_and_no_winner() {
+    let scratch =
+        with_mock("args = ['--tpot', '60ms']\nvary = { --tpot = ['soon', '5ms'], --fault = ['engine-error:2'] }");
+    scratch.ok(&format!("{TUNE} --budget 60s"));
+    let summary = summary(&scratch);
+    assert_eq!(summary["tuned"]["conclusion"], "keep");
+    let trials = summary["tuning"]["trials"].as_array().unwrap();
+    assert!(trials.iter().any(|trial| trial["failure"].as_str().is_some_and(|why| why.contains("not a duration"))));
+    assert!(trials.iter().any(|trial| trial["figures"]["broken_share"].as_f64() > Some(0.4)));
+}
+
+#[test]
+fn ctrl_c_gives_the_best_so_far_and_a_resume_keeps_the_trials_and_the_repeats() {
+    let lineup = "args = ['--tpot', '60ms', '--api-key', 'the-secret-key']\nenv = { PRIVATE = 'another-secret' }\n\
+        vary = { --tpot = ['10ms', '30ms'] }";
+    let scratch = with_mock(lineup);
+    let line = format!("{TUNE} --budget 100s");
+    let tuning = scratch.start(&line);
+    eventually("the third trial", || scratch.path("run/trials/3").exists());
+    tuning.end_with(Signal::INT).exits(130).says("Nothing is proven yet");
+    let early = summary(&scratch);
+    assert_eq!((&early["tuned"]["conclusion"], &early["status"]), (&json!("unproven"), &json!("partial")));
+    assert_ne!(tuned_entry(&scratch)["args"][1], "60ms");
+    for file in ["tuned.toml", "tuning-state.json", "manifest.json"] {
+        assert!(!scratch.read(&format!("run/{file}")).contains("-secret"), "{file}");
+    }
+    scratch.assert_warning("uncontrolled", &["PRIVATE", "`args`"]);
+    scratch.run(&line).exits(2).says("--resume");
+    scratch.run(&format!("{line} --resume --set seed=5")).exits(2).says("workload");
+    let tuning = scratch.start(&format!("{line} --resume"));
+    scratch.await_journal("run/trials/final", ".l0.r1.0\"", 1);
+    tuning.end_with(Signal::INT).exits(130);
+    let first_pass =
+        |scratch: &Scratch| scratch.table("run/passes.parquet").iter().map(|it| int(&it["start_ns"])).min();
+    let before = first_pass(&scratch);
+    scratch.ok(&format!("{line} --resume"));
+    let summary = summary(&scratch);
+    assert_eq!((&summary["tuned"]["conclusion"], &summary["status"]), (&json!("gain"), &json!("complete")));
+    assert_eq!(summary["tuning"]["trials"][1], early["tuning"]["trials"][1]);
+    assert_eq!(first_pass(&scratch), before);
+}
+
+#[test]
+fn a_budget_without_room_for_the_final_round_proves_nothing_and_says_what_would() {
+    let scratch = with_mock("args = ['--tpot', '60ms']\nvary = { --tpot = ['10ms'] }");
+    scratch.ok(&format!("{TUNE} --budget 12s")).says("--resume --budget 1m");
+    assert_eq!(summary(&scratch)["tuned"]["conclusion"], "unproven");
+}
+
+#[test]
+fn what_cannot_be_tuned_is_refused_before_any_launch() {
+    let many = format!("vary = {{ -a = {0:?}, -b = {0:?}, -c = {0:?} }}", Vec::from_iter(0..50));
+    for (keys, flags, cause) in [
+        ("url = 'localhost:1'", "", "`url`"),
+        (&many, "", "125,000"),
+        ("vary = { --slots = [4] }", "", "no other setting"),
+        ("vary = { --kv-tokens = [4096] }", "--set cache.kv_tokens=1024", "KV memory"),
+        ("", "--budget 15", "needs a unit"),
+    ] {
+        let scratch = with_mock(keys);
+        scratch.run(&format!("{TUNE} {flags}")).exits(2).says(cause);
+        assert!(!scratch.path("run").exists());
+    }
+    with_mock("args = ['--tpot', 'soon']").run(TUNE).exits(3).says("not a duration");
+}
+
+#[test]
+#[ignore = "needs llama.cpp; scripts/test installs it"]
+fn llama_cpp_is_simulated_and_its_tuned_lineup_launches_the_command_that_was_measured() {
+    let scratch = Scratch::new();
+    let mut entry = installed::entry("llama.cpp");
+    entry["args"].as_array_mut().unwrap().extend(["-np".into(), "1".into()]);
+    installed::write_lineup(&scratch, vec![entry]);
+    let load = "--input-len 32 --output-len 16 --concurrency 8 --duration 1s";
+    scratch.ok(&format!("tune --lineup lineup.toml --out run --budget 30s {load}"));
+    let summary = summary(&scratch);
+    let space = &summary["tuning"]["spaces"][0];
+    assert!(int(&space["settings"]) >= 100 && int(&space["simulated"]) > 0, "{space}");
+    let trials = summary["tuning"]["trials"].as_array().unwrap();
+    let recommended = trials.iter().find(|trial| trial["number"] == summary["tuned"]["trial"]).unwrap();
+    scratch.ok(&format!("run --lineup run/tuned.toml --out again {load}"));
+    let launched = scratch.json("again/manifest.json")["engines"][0]["launches"][0]["command"].take();
+    let mut words: Vec<&str> = launched.as_array().unwrap().iter().filter_map(Value::as_str).collect();
+    let port = words.iter().position(|word| *word == "--port").unwrap();
+    words.drain(port..port + 2);
+    assert_eq!(recommended["command"], words.join(" "));
+}
