@@ -120,6 +120,7 @@ pub struct TrialFigures {
 pub struct FinalRound {
     /// The user's own settings come first, if they work.
     pub entrants: Vec<Entrant>,
+    /// The most that are played. The budget may end the round sooner.
     pub repeats: u32,
     /// Set where the budget had no room for the workload's own window.
     pub shortened_window_ns: Option<Nanos>,
@@ -142,9 +143,10 @@ pub struct FlagWorth {
     pub change: String,
     /// The flag as the user has it.
     pub own: String,
-    /// None where the other flags do not work without it, or leave nothing within the SLO.
+    /// None where the other flags do not work without it.
     pub ratio: Option<f64>,
-    pub interval: Option<(f64, f64)>,
+    /// Whether the trials tell it from no gain at all.
+    pub is_beyond_noise: bool,
     pub basis: WorthBasis,
 }
 

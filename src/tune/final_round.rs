@@ -3,10 +3,11 @@
 use std::time::Instant;
 
 use super::space::{Configured, users};
-use super::timing::TurnCost;
+use super::timing::{TurnCost, USUAL_REPEATS};
 use super::tuner::Tuner;
 use crate::engines::Lineup;
 use crate::error::{Error, Exit, Result};
+use crate::findings::stats::mean_and_error;
 use crate::findings::tuning::MIN_REPEATS;
 use crate::input::Override;
 use crate::model::{Entrant, FinalRound, FlagWorth, Mode, SearchEnd, Status, TuningTrial};
@@ -33,31 +34,34 @@ pub struct Finalist {
     pub worth: Vec<FlagWorth>,
 }
 
-/// For the slowest of these trials, or else of the best so far and the user's own. None until a trial has worked.
+/// The mean over these trials, or else of the best so far and the user's own. None until a trial has worked.
 pub fn turn_cost(tuner: &Tuner, trials: Option<&[&TuningTrial]>) -> Option<TurnCost> {
     let own = tuner.state.tuning.measured().filter(|(trial, _)| trial.is_own());
     let best_own = own.max_by(|a, b| tuner.score(a.1).total_cmp(&tuner.score(b.1)));
     let expected: Vec<&TuningTrial> = best_own.into_iter().chain(tuner.best_trial()).map(|(trial, _)| trial).collect();
     let trials = trials.unwrap_or(&expected);
     let figures = || trials.iter().filter_map(|trial| trial.figures.as_ref());
-    let launch = trials.iter().filter_map(|trial| Some(tuner.pace(Some(trial.space))?.launch)).max()?;
-    let request = figures().map(|figures| figures.mean_request_ns).max()?;
+    let of_trial = |trial: &&TuningTrial| {
+        let last_answers = trial.figures?.mean_request_ns.times(1.25);
+        Some((tuner.pace(Some(trial.space))?.launch + last_answers).as_secs())
+    };
+    let (launch_and_last_answers, _) = mean_and_error(&trials.iter().filter_map(of_trial).collect::<Vec<_>>())?;
     let plan = &tuner.plan;
     let window = &plan.level.workload.window;
     let by_count = figures().map(|it| plan.demand.output_tokens as f64 / it.output_tokens_per_s).fold(0.0, f64::max);
     let by_plan = plan.duration().map(|all| all.times(f64::from(window.repeats).recip()) - window.warmup.0);
     let tpot_ms = figures().filter_map(|figures| figures.tpot_p50_ms).fold(0.0, f64::max);
     Some(TurnCost {
-        fixed: launch + warmup(tuner) + request.times(1.5),
+        fixed: Nanos::from_secs(launch_and_last_answers) + warmup(tuner),
         greedy_check: Nanos::from_secs(tpot_ms / 1e3).times(f64::from(GREEDY_PROMPTS * GREEDY_TOKENS)),
         least_window: tuner.window().duration,
         full_window: by_plan.unwrap_or(Nanos::from_secs(by_count.min(1e6))),
     })
 }
 
-/// The workload's own, unless that is longer than two windows of a trial.
+/// The workload's own, unless that is longer than the window of a trial.
 fn warmup(tuner: &Tuner) -> Nanos {
-    tuner.plan.level.workload.window.warmup.0.min(tuner.window().duration.times(2.0))
+    tuner.plan.level.workload.window.warmup.0.min(tuner.window().duration)
 }
 
 /// Stores the round that fits into the rest of the budget, or else the budget that one would need.
@@ -76,7 +80,9 @@ pub fn plan(tuner: &mut Tuner, finalists: Vec<Finalist>) -> Result<()> {
         Some(size) => {
             entrants.truncate(size.entrants as usize);
             let shortened_window_ns = Some(size.window).filter(|window| *window < cost.full_window);
-            tuner.state.tuning.final_round = Some(FinalRound { entrants, repeats: size.repeats, shortened_window_ns });
+            // Time alone decides how many of these are played, and never their results.
+            let repeats = size.repeats.max(USUAL_REPEATS);
+            tuner.state.tuning.final_round = Some(FinalRound { entrants, repeats, shortened_window_ns });
         }
         None if !has_rival && tuner.state.tuning.search_end != Some(SearchEnd::OutOfTime) => {
             tuner.state.tuning.final_round = Some(FinalRound { entrants, ..FinalRound::default() });
@@ -107,7 +113,7 @@ pub fn play(tuner: &mut Tuner) -> Result<()> {
         Err(_) => Runner::new(options(Folder::create(&path)?), tuner.interrupt),
     };
     let names = listed(round.entrants.iter().map(|entrant| &entrant.name));
-    tuner.say(&format!("Final round: {names}, {} each.", counted(round.repeats, "repeat")));
+    tuner.say(&format!("Final round: {names}, in up to {}.", counted(round.repeats, "repeat")));
     let sizings: Vec<_> = configured.iter().map(|configured| configured.sizing).collect();
     let deadline = Instant::now() + tuner.time_left().to_duration();
     let begun = plans(tuner, &round).and_then(|plans| runner.begin_turns(plans, &sizings, deadline));
@@ -132,10 +138,10 @@ fn play_repeats(tuner: &Tuner, round: &FinalRound, runner: &mut Runner, deadline
             continue;
         }
         let began = tuner.spent();
-        if shortest_repeat.unwrap_or(Nanos::ZERO) >= tuner.time_left() {
+        if shortest_repeat.unwrap_or(Nanos::ZERO).times(1.05) >= tuner.time_left() {
             return Ok(repeat);
         }
-        tuner.say(&format!("Repeat {} of {}", repeat + 1, round.repeats));
+        tuner.say(&format!("Repeat {}, {} left", repeat + 1, tuner.whole_seconds_left()));
         let mut order: Vec<usize> = (0..round.entrants.len()).collect();
         if repeat % 2 == 1 {
             order.reverse();

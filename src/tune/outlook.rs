@@ -24,6 +24,9 @@ const SIMULATED_SPREAD: f64 = 0.035;
 /// A flag that is worth more is said to be worth this.
 const MAX_WORTH: f64 = 10.0;
 
+/// A few brief trials can agree by chance, so a smaller worth than this logarithm always counts as noise.
+const MIN_MARGIN: f64 = 0.04;
+
 /// What is known before the trials, for each space.
 pub struct Priors {
     pub simulations: Vec<Option<Simulation>>,
@@ -134,14 +137,14 @@ impl<'a> Outlook<'a> {
             };
             let without = self.rate(point)?;
             let share = |value: f64| (value.exp() - FLOOR).max(f64::MIN_POSITIVE);
-            let ratio = |shift: f64| (share(rating.value) / share(without.value + shift)).min(MAX_WORTH);
-            let margin = Z_95 * self.doubt(&rating, &without);
+            let ratio = (share(rating.value) / share(without.value)).min(MAX_WORTH);
+            let margin = (Z_95 * self.doubt(&rating, &without)).max(MIN_MARGIN);
             let is_known = basis != WorthBasis::Required;
             worth.push(FlagWorth {
                 change: flag.text(position),
                 own: flag.text(flag.own),
-                ratio: is_known.then(|| ratio(0.0)),
-                interval: is_known.then(|| (ratio(margin), ratio(-margin))),
+                ratio: is_known.then_some(ratio),
+                is_beyond_noise: !is_known || (rating.value - without.value).abs() > margin,
                 basis,
             });
         }

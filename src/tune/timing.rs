@@ -14,6 +14,8 @@ const FINAL_SHARE: f64 = 0.4;
 /// Launches and last answers take longer on some days.
 const SAFETY_FACTOR: f64 = 1.1;
 
+pub const USUAL_REPEATS: u32 = 6;
+
 /// Entrants and repeats, in order of preference. With three repeats an interval is twice as wide as with five, so a
 /// second finalist is given up before the fourth repeat is.
 const ROUND_SIZES: [(u32, u32); 7] = [(3, 6), (3, 5), (2, 6), (2, 5), (3, 4), (2, 4), (2, MIN_REPEATS)];
@@ -98,7 +100,7 @@ impl TurnCost {
 
     /// The largest round of at most `entrants` that fits into `time`. The workload may ask for more repeats.
     pub fn round_within(self, time: Nanos, entrants: u32, asked_repeats: u32) -> Option<RoundSize> {
-        let asked = (asked_repeats > ROUND_SIZES[0].1).then_some([(3, asked_repeats), (2, asked_repeats)]);
+        let asked = (asked_repeats > USUAL_REPEATS).then_some([(3, asked_repeats), (2, asked_repeats)]);
         asked.into_iter().flatten().chain(ROUND_SIZES).find_map(|(most, repeats)| {
             let bare = RoundSize { entrants: most.min(entrants), repeats, window: Nanos::ZERO };
             let passes = f64::from(bare.entrants) * f64::from(repeats) * SAFETY_FACTOR;

@@ -52,7 +52,7 @@ pub fn play(tuner: &mut Tuner, request: TrialRequest) -> Result<bool> {
         ..TuningTrial::default()
     };
     let what = if trial.is_own() { "your own settings".into() } else { listed(&trial.changes) };
-    let left = Nanos::secs(tuner.time_left().as_secs() as i64);
+    let left = tuner.whole_seconds_left();
     tuner.say(&format!("Trial {number}, {left} left: {} with {what}", space.name()));
     if let Some(settings) = configured.launch_settings() {
         settings.ready_timeout = settings.ready_timeout.min(request.time_limit);

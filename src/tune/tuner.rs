@@ -128,6 +128,10 @@ impl Tuner {
         (self.request.budget.times(WORKING_SHARE) - TIME_TO_FINISH - self.spent()).max(Nanos::ZERO)
     }
 
+    pub(super) fn whole_seconds_left(&self) -> Nanos {
+        Nanos::secs(self.time_left().as_secs() as i64)
+    }
+
     pub(super) fn store(&mut self) -> Result<()> {
         self.state.tuning.spent_ns = self.spent();
         self.state.store(&self.folder)

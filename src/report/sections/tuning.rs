@@ -1,7 +1,7 @@
 //! A tuning's tables and charts: the final round, what each flag was worth, and the trials.
 
+use crate::findings::Findings;
 use crate::findings::latency::Latency;
-use crate::findings::{Estimate, Findings};
 use crate::model::{Entrant, FlagWorth, Objective, TrialFigures, Tuning, TuningTrial, WorthBasis};
 use crate::report::chart::{Axis, Chart, Colour, Line, Lines, PlottedValue, Point};
 use crate::report::document::{Block, NONE, Table};
@@ -20,9 +20,11 @@ pub fn summary(findings: &Findings) -> Vec<Block> {
         ]);
     }
     let winner = entrants(tuning).iter().find(|entrant| Some(&entrant.name) == tuned.winner.as_ref());
-    let tables = [final_round(findings, tuning), worth(winner.map_or(&[], |entrant| &entrant.worth))];
+    // A single flag is worth the whole gain, which the final round knows better.
+    let flags = winner.map(|entrant| &entrant.worth[..]).filter(|flags| flags.len() > 1);
+    let tables = [final_round(findings, tuning), worth(flags.unwrap_or_default())];
     blocks.extend(tables.into_iter().filter(|table| !table.rows.is_empty()).map(Block::Table));
-    blocks.push(Block::Aside(effort(tuning)));
+    blocks.push(Block::Text(effort(tuning)));
     blocks
 }
 
@@ -72,14 +74,15 @@ fn final_round(findings: &Findings, tuning: &Tuning) -> Table {
 
 fn worth(flags: &[FlagWorth]) -> Table {
     let row = |flag: &FlagWorth| {
-        let ratio = flag.ratio.map(|value| Estimate { value, interval: flag.interval, n: 0 });
+        let ratio = flag.ratio.map_or(NONE.into(), |ratio| format!("{ratio:.2}×"));
+        let noise = if flag.is_beyond_noise { "" } else { ", within noise" };
         let basis = match flag.basis {
             WorthBasis::Measured => "a trial without it",
             WorthBasis::Simulated => "simulation",
             WorthBasis::Estimated => "trials of other settings",
             WorthBasis::Required => "the others do not start or fit without it",
         };
-        vec![flag.change.clone(), flag.own.clone(), ratio.as_ref().map_or(NONE.into(), times), basis.into()]
+        vec![flag.change.clone(), flag.own.clone(), ratio, format!("{basis}{noise}")]
     };
     let table = Table::titled("What each flag is worth").text(["Flag", "Yours"]).figures(["Worth"]).text(["From"]);
     table.with_rows(flags.iter().map(row)).with_note(

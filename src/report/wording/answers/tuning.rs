@@ -188,9 +188,10 @@ impl Parts<'_> {
     fn cause(&self, winner: &LevelResult, own: &LevelResult) -> Option<String> {
         let times = |result: &LevelResult| self.findings.times_of(&result.engine, 0);
         let gap = Gap::between(times(own)?, times(winner)?)?;
-        let side = |result: &LevelResult, name| Some(Side::of(self.findings, &result.engine, 0)?.named(name));
-        let text = describe(&gap, "The cause", &side(own, "yours")?, &side(winner, "the tuned one")?);
-        Some(text.sentences.join(" ").replacen("The cause,", "The cause:", 1))
+        let side = |result: &LevelResult, name: &str| Some(Side::of(self.findings, &result.engine, 0)?.named(name));
+        let tuned = format!("the tuned {}", self.tuning.engine_of(self.trial));
+        let text = describe(&gap, "As to the cause", &side(own, &own.engine)?, &side(winner, &tuned)?);
+        Some(text.sentences.join(" ").replace(". your ", ". Your ").replace(". the tuned ", ". The tuned "))
     }
 
     fn answers(&self, winner: &LevelResult, own: &LevelResult) -> String {
@@ -268,8 +269,8 @@ impl Parts<'_> {
 fn trade(winner: &LevelResult, own: &LevelResult) -> Option<String> {
     let change = |latency: Latency| {
         let (ours, theirs) = latency.median_ms(winner).zip(latency.median_ms(own))?;
-        Some(format!("{} goes from {} to {} ms", latency.name(), figure(theirs), figure(ours)))
+        Some(format!("{} from {} to {} ms", latency.name(), figure(theirs), figure(ours)))
     };
     let changes = listed([Latency::Ttft, Latency::Tpot].into_iter().filter_map(change));
-    (!changes.is_empty()).then(|| format!("The median {changes}."))
+    (!changes.is_empty()).then(|| format!("It takes the median {changes}."))
 }
