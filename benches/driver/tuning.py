@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import tomllib
+
 from product import Json, Product
 
 SHARE_OF_TIME = 1 / 5

@@ -124,6 +124,8 @@ pub struct FinalRound {
     pub repeats: u32,
     /// Set where the budget had no room for the workload's own window.
     pub shortened_window_ns: Option<Nanos>,
+    /// The longest answer of the greedy check.
+    pub greedy_tokens: u32,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -85,8 +85,6 @@ pub struct Runner {
     /// None until the first load is sent.
     pub(super) journal: Option<Journal>,
     pub(super) can_resume: bool,
-    /// Set where the caller gives the engines their turns.
-    pub(super) turns_deadline: Option<Instant>,
     lineup: Lineup,
     asked_mode: Option<Mode>,
     /// What made the run exclusive although nobody asked, until the first preflight has shown the engines' devices.
@@ -182,12 +180,12 @@ impl Runner {
                 event_sender,
                 gpus,
                 waits_for_gpu_memory: false,
+                turns_deadline: None,
                 progress: Progress::default(),
                 interrupt,
             },
             journal: None,
             can_resume,
-            turns_deadline: None,
             lineup,
             asked_mode: mode,
             expected_shared_gpu,
@@ -449,7 +447,7 @@ impl Runner {
             handle.probing.begin_pass(&mut handle.record, self.levels[pass.ordinal as usize].operator_budget);
         }
         let began = self.context.epoch.elapsed();
-        let is_late = || self.turns_deadline.is_some_and(|deadline| Instant::now() >= deadline);
+        let is_late = || self.context.turns_deadline.is_some_and(|deadline| Instant::now() >= deadline);
         let should_stop =
             || interrupt.is_requested() || is_late() || self.journal.as_ref().is_some_and(Journal::has_failed);
         let threads = self.threads_for(pass, targets.len());
@@ -457,7 +455,7 @@ impl Runner {
         self.read_metrics(engines);
         self.context.event_sender.wait_until_written();
         self.context.progress.end();
-        let is_exclusive = self.is_exclusive() && self.turns_deadline.is_none();
+        let is_exclusive = self.is_exclusive() && self.context.turns_deadline.is_none();
         for engine in engines {
             let handle = &mut self.handles[*engine];
             let stored = handle.probing.store_spans(&mut handle.record, pass, began, &self.context);

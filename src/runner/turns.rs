@@ -11,9 +11,9 @@ use crate::error::{Error, Result};
 use crate::model::EngineRecord;
 
 impl Runner {
-    /// Adds these levels. Each engine has its own sizing for all of them. A pass that runs at `deadline` is stopped.
+    /// Adds these levels. Each engine has its own sizing for all of them. A launch or a pass is stopped at `deadline`.
     pub fn begin_turns(&mut self, plans: Vec<LevelPlan>, sizings: &[Sizing], deadline: Instant) -> Result<()> {
-        self.turns_deadline = Some(deadline);
+        self.context.turns_deadline = Some(deadline);
         self.context.waits_for_gpu_memory = true;
         self.context.progress.show_only_passes();
         for (handle, sizing) in self.handles.iter_mut().zip(sizings) {

@@ -2,7 +2,8 @@
 
 use std::time::Instant;
 
-use super::space::{Configured, users};
+use super::configured::Configured;
+use super::space::users;
 use super::timing::{TurnCost, USUAL_REPEATS};
 use super::tuner::Tuner;
 use crate::engines::Lineup;
@@ -22,9 +23,11 @@ pub const FOLDER: &str = "final";
 const SPEED_LEVEL: usize = 0;
 const GREEDY_LEVEL: usize = 1;
 
-/// The prompts of the built-in workload `greedy`, and the length that their answers get here.
+/// The prompts of the built-in workload `greedy`. Their answers are as long as fits into this share of the budget.
 const GREEDY_PROMPTS: u32 = 6;
-const GREEDY_TOKENS: u32 = 32;
+const GREEDY_SHARE: f64 = 0.02;
+const MIN_GREEDY_TOKENS: u32 = 8;
+const MAX_GREEDY_TOKENS: u32 = 64;
 
 /// Leaves room in an engine's name for what is added to it.
 const MAX_NAME_CHARS: usize = 48;
@@ -50,13 +53,23 @@ pub fn turn_cost(tuner: &Tuner, trials: Option<&[&TuningTrial]>) -> Option<TurnC
     let window = &plan.level.workload.window;
     let by_count = figures().map(|it| plan.demand.output_tokens as f64 / it.output_tokens_per_s).fold(0.0, f64::max);
     let by_plan = plan.duration().map(|all| all.times(f64::from(window.repeats).recip()) - window.warmup.0);
-    let tpot_ms = figures().filter_map(|figures| figures.tpot_p50_ms).fold(0.0, f64::max);
     Some(TurnCost {
         fixed: Nanos::from_secs(launch_and_last_answers) + warmup(tuner),
-        greedy_check: Nanos::from_secs(tpot_ms / 1e3).times(f64::from(GREEDY_PROMPTS * GREEDY_TOKENS)),
+        greedy_check: time_for_a_greedy_token(tuner).times(greedy_tokens(tuner).into()),
         least_window: tuner.window().duration,
         full_window: by_plan.unwrap_or(Nanos::from_secs(by_count.min(1e6))),
     })
+}
+
+/// In each of the answers, at the speed of the user's own settings under load.
+fn time_for_a_greedy_token(tuner: &Tuner) -> Nanos {
+    let mut tpots = tuner.state.tuning.measured().filter_map(|(_, figures)| figures.tpot_p50_ms);
+    Nanos::from_secs(tpots.next().unwrap_or(0.0) / 1e3).times(GREEDY_PROMPTS.into())
+}
+
+fn greedy_tokens(tuner: &Tuner) -> u32 {
+    let fitting = tuner.request.budget.times(GREEDY_SHARE).as_secs() / time_for_a_greedy_token(tuner).as_secs();
+    (fitting as u32).clamp(MIN_GREEDY_TOKENS, MAX_GREEDY_TOKENS)
 }
 
 /// The workload's own, unless that is longer than the window of a trial.
@@ -82,7 +95,8 @@ pub fn plan(tuner: &mut Tuner, finalists: Vec<Finalist>) -> Result<()> {
             let shortened_window_ns = Some(size.window).filter(|window| *window < cost.full_window);
             // Time alone decides how many of these are played, and never their results.
             let repeats = size.repeats.max(USUAL_REPEATS);
-            tuner.state.tuning.final_round = Some(FinalRound { entrants, repeats, shortened_window_ns });
+            tuner.state.tuning.final_round =
+                Some(FinalRound { entrants, repeats, shortened_window_ns, greedy_tokens: greedy_tokens(tuner) });
         }
         None if !has_rival && tuner.state.tuning.search_end != Some(SearchEnd::OutOfTime) => {
             tuner.state.tuning.final_round = Some(FinalRound { entrants, ..FinalRound::default() });
@@ -185,9 +199,6 @@ fn configure(tuner: &Tuner, round: &FinalRound) -> Vec<Configured> {
         trials(tuner, round).filter_map(|trial| tuner.spaces[trial.space].configure(&trial.choice)).collect();
     for (configured, entrant) in all.iter_mut().zip(&round.entrants) {
         configured.lineup.entries[0].name = Some(entrant.name.clone());
-        if let Some(settings) = configured.launch_settings() {
-            settings.ready_timeout = settings.ready_timeout.min(tuner.time_left());
-        }
     }
     all
 }
@@ -221,7 +232,7 @@ fn plans(tuner: &Tuner, round: &FinalRound) -> Result<Vec<LevelPlan>> {
             window.drain.get_or_insert(Period(request.times(10.0).max(tuner.window().drain)));
         }
     });
-    let settings = ["arrival.users=1".to_owned(), format!("lengths.output={GREEDY_TOKENS}")];
+    let settings = ["arrival.users=1".to_owned(), format!("lengths.output={}", round.greedy_tokens)];
     let mut greedy = Suite::built_in("greedy", &Override::all(&settings))?;
     for case in &mut greedy.cases {
         case.endpoint = speed.workload.endpoint;

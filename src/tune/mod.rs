@@ -5,6 +5,7 @@
 //! of the final round.
 
 mod belief;
+mod configured;
 mod failures;
 mod final_round;
 mod flag;

@@ -72,7 +72,11 @@ fn write_lineup(tuner: &Tuner, manifest: &mut Manifest) -> Result<Conclusion> {
     tuner.folder.write(lineup_file::FILE, |file| file.write_all(lineup.text.as_bytes()))?;
     if !lineup.withheld.is_empty() {
         manifest.caveats.push(Caveat {
-            message: format!("{} lacks what may be a secret: {}", lineup_file::FILE, listed(&lineup.withheld)),
+            message: format!(
+                "{} lacks {}, since a run folder holds no keys, and no variables but settings",
+                lineup_file::FILE,
+                listed(&lineup.withheld)
+            ),
             remedy: "copy that from your own lineup".into(),
         });
     }

@@ -36,11 +36,11 @@ struct Candidate {
     simulated_score: Option<f64>,
 }
 
-/// Returns the user's best own settings if they work, and then the best others. None if no trial works.
+/// Returns the user's best own settings if they work, and then the best others.
 pub fn play(tuner: &mut Tuner) -> Result<Vec<Finalist>> {
     let priors = simulate(tuner)?;
     let candidates = candidates(tuner, &priors)?;
-    let has_final_round = has_room_for_final_round(tuner);
+    let mut has_final_round = has_room_for_final_round(tuner);
     if !has_final_round && tuner.best_trial().is_some() {
         tuner.say(
             "The budget has no room to measure the best against your own settings, so the rest goes to the search.",
@@ -49,6 +49,7 @@ pub fn play(tuner: &mut Tuner) -> Result<Vec<Finalist>> {
     tuner.state.tuning.search_end = None;
     let end = loop {
         check_something_works(tuner)?;
+        has_final_round &= turn_cost(tuner, None).is_none_or(|cost| cost.may_fit(tuner.time_left()));
         let reserve = turn_cost(tuner, None).filter(|_| has_final_round).map(|cost| cost.reserve(tuner.request.budget));
         let time = tuner.time_left() - reserve.unwrap_or_default();
         let Some((space, choice)) = next_trial(tuner, &priors, &candidates, time)? else { break SearchEnd::Converged };

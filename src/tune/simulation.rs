@@ -4,7 +4,8 @@ use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::time::Instant;
 
-use super::space::{Choice, Configured, Space};
+use super::configured::Configured;
+use super::space::{Choice, Space};
 use super::tuner::Tuner;
 use crate::error::{Error, Exit, Result};
 use crate::model::{SchedulerKind, ServerSettings, Setting, TrialFigures, TuningTrial};

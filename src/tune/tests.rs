@@ -4,7 +4,7 @@ use super::space::{MAX_SETTINGS, Space};
 use super::timing::{RoundSize, TurnCost};
 use crate::engines::Lineup;
 use crate::model::{KvPool, TrialFigures, Tuning, TuningTrial};
-use crate::runner::LevelPlan;
+use crate::runner::{LevelPlan, entry_record};
 use crate::time::Nanos;
 use crate::workload::Suite;
 
@@ -21,7 +21,7 @@ fn space(lineup: &str, allows_changed_answers: bool) -> Space {
 /// Of each setting that fits.
 fn arguments(space: &Space) -> Vec<String> {
     let configured = space.choices().filter_map(|choice| space.configure(&choice));
-    configured.map(|mut configured| configured.launch_settings().unwrap().args.join(" ")).collect()
+    configured.map(|configured| entry_record(&configured.lineup.entries[0]).args.join(" ")).collect()
 }
 
 const LLAMA: &str = "[[engine]]\nkind = 'llama.cpp'\nmodel = 'm'\n";
@@ -78,7 +78,7 @@ fn a_final_round_fits_its_time_and_gives_up_window_and_finalists_before_repeats(
     assert_eq!(within(3600), Some(RoundSize { entrants: 3, repeats: 6, window: full_window }));
     let sizes = [400, 200, 100].map(|seconds| within(seconds).map(|size| (size.entrants, size.repeats)));
     assert_eq!(sizes, [Some((3, 6)), Some((2, 6)), Some((2, 3))]);
-    assert_eq!(within(98), None);
+    assert_eq!(within(80), None);
     assert!((100..2000).all(|seconds| cost.time(within(seconds).unwrap()) <= Nanos::secs(seconds) + Nanos(100)));
 }
 

@@ -58,14 +58,15 @@ pub struct RoundSize {
 impl TrialWindow {
     /// Before anything is known of the engines' speed.
     pub fn opening(budget: Nanos) -> TrialWindow {
-        let duration = budget.times(0.01).clamp(MIN_DURATION, MAX_OPENING_DURATION);
+        let duration = in_tenths(budget.times(0.01)).clamp(MIN_DURATION, MAX_OPENING_DURATION);
         TrialWindow { warmup: duration.times(0.5), duration, drain: budget.times(0.05).max(duration) }
     }
 
     /// Long enough for two rounds of requests, for `enough_arrivals` of an open loop, and to be worth a launch.
     pub fn of(budget: Nanos, pace: Pace, enough_arrivals: Nanos) -> TrialWindow {
         let wanted = [pace.request.times(2.0), pace.launch.times(0.125), enough_arrivals, budget.times(0.005)];
-        let duration = wanted.into_iter().max().unwrap_or_default().min(budget.times(0.04)).max(MIN_DURATION);
+        let duration =
+            in_tenths(wanted.into_iter().max().unwrap_or_default().min(budget.times(0.04))).max(MIN_DURATION);
         let drain = pace.request.times(3.0).min(budget.times(0.05)).max(MIN_DURATION);
         TrialWindow { warmup: pace.request.min(duration.times(0.5)).max(duration.times(0.1)), duration, drain }
     }
@@ -91,6 +92,11 @@ impl TurnCost {
         self.time(RoundSize { entrants: 2, repeats: MIN_REPEATS, window: self.shortest_window() })
     }
 
+    /// Whether that round is likely to end in time. One that does not loses nothing, since a resume goes on with it.
+    pub fn may_fit(self, time: Nanos) -> bool {
+        self.least_time().times(SAFETY_FACTOR.powi(-2)) <= time
+    }
+
     /// What the search leaves for the final round.
     pub fn reserve(self, budget: Nanos) -> Nanos {
         let (entrants, repeats) = ROUND_SIZES[0];
@@ -101,11 +107,19 @@ impl TurnCost {
     /// The largest round of at most `entrants` that fits into `time`. The workload may ask for more repeats.
     pub fn round_within(self, time: Nanos, entrants: u32, asked_repeats: u32) -> Option<RoundSize> {
         let asked = (asked_repeats > USUAL_REPEATS).then_some([(3, asked_repeats), (2, asked_repeats)]);
-        asked.into_iter().flatten().chain(ROUND_SIZES).find_map(|(most, repeats)| {
+        let least = RoundSize { entrants: entrants.min(2), repeats: MIN_REPEATS, window: self.shortest_window() };
+        let fitting = asked.into_iter().flatten().chain(ROUND_SIZES).find_map(|(most, repeats)| {
             let bare = RoundSize { entrants: most.min(entrants), repeats, window: Nanos::ZERO };
             let passes = f64::from(bare.entrants) * f64::from(repeats) * SAFETY_FACTOR;
-            let window = (time - self.time(bare)).times(passes.recip()).min(self.full_window);
+            let window = (time - self.time(bare)).times(passes.recip());
+            let window = in_tenths(window).min(self.full_window);
             (window >= self.shortest_window()).then_some(RoundSize { window, ..bare })
-        })
+        });
+        fitting.or(self.may_fit(time).then_some(least))
     }
+}
+
+/// Rounded down to tenths of a second, since a report shows it.
+fn in_tenths(time: Nanos) -> Nanos {
+    Nanos::millis(100 * (time.0 / Nanos::millis(100).0))
 }

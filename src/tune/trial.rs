@@ -2,7 +2,8 @@
 
 use std::time::Instant;
 
-use super::space::{Choice, Configured};
+use super::configured::Configured;
+use super::space::Choice;
 use super::tuner::{TRIALS, Tuner};
 use crate::error::{Error, Exit, Result};
 use crate::findings::launches;
@@ -36,7 +37,7 @@ pub struct TrialRequest {
 pub fn play(tuner: &mut Tuner, request: TrialRequest) -> Result<bool> {
     tuner.interrupt.check()?;
     let space = &tuner.spaces[request.space];
-    let Some(mut configured) = space.configure(&request.choice).filter(|_| request.time_limit > Nanos::ZERO) else {
+    let Some(configured) = space.configure(&request.choice).filter(|_| request.time_limit > Nanos::ZERO) else {
         return Ok(false);
     };
     tuner.folder.inner(TRIALS)?;
@@ -54,9 +55,6 @@ pub fn play(tuner: &mut Tuner, request: TrialRequest) -> Result<bool> {
     let what = if trial.is_own() { "your own settings".into() } else { listed(&trial.changes) };
     let left = tuner.whole_seconds_left();
     tuner.say(&format!("Trial {number}, {left} left: {} with {what}", space.name()));
-    if let Some(settings) = configured.launch_settings() {
-        settings.ready_timeout = settings.ready_timeout.min(request.time_limit);
-    }
     let deadline = Instant::now() + request.time_limit.to_duration();
     let folder = Folder::create(&tuner.path_of(number))?;
     let options = RunOptions::new(&tuner.plan.experiment, configured.lineup.clone(), folder);

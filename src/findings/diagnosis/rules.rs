@@ -26,6 +26,9 @@ const STEADY_WITHIN: f64 = 0.15;
 /// A larger batch is worth having if the total speed grows at least with this power of its size.
 const MIN_BATCHING_GAIN: f64 = 0.25;
 
+/// llama.cpp on a CPU can gain nothing from a second request, and still be twice as fast with sixteen.
+const MIN_TELLING_BATCH: f64 = 8.0;
+
 impl Observations {
     pub fn symptoms(&self) -> Vec<Symptom> {
         let symptoms = [
@@ -71,6 +74,8 @@ impl Observations {
                 let gain = (full.tokens_per_s / smaller.tokens_per_s).ln() / (full.requests / smaller.requests).ln();
                 if gain >= MIN_BATCHING_GAIN {
                     SlotsEffect::Gain(smaller, full)
+                } else if full.requests.round() < MIN_TELLING_BATCH {
+                    SlotsEffect::LittleGainSoFar(smaller, full)
                 } else {
                     SlotsEffect::LittleGain(smaller, full)
                 }

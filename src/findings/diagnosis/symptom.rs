@@ -80,6 +80,8 @@ pub enum SlotsEffect {
     /// The total decode speed at a smaller batch and at the largest.
     Gain(BatchSpeed, BatchSpeed),
     LittleGain(BatchSpeed, BatchSpeed),
+    /// Little gain, but only up to a batch so small that the engine may have faster kernels for a larger one.
+    LittleGainSoFar(BatchSpeed, BatchSpeed),
 }
 
 #[derive(Clone, Copy, Debug)]

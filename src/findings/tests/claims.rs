@@ -199,6 +199,20 @@ fn more_slots_are_advised_only_where_they_would_help() {
 }
 
 #[test]
+fn only_a_large_batch_that_gains_nothing_rules_out_more_slots() {
+    let rules_out = |slots: u32| {
+        let loads = [Load::Users(slots / 2), Load::Users(2 * slots)];
+        let findings = plan(&loads).findings(&[Engine { slots: slots as usize, batch_cost: 0.02, ..engine("a") }]);
+        findings.diagnoses().iter().find_map(|diagnosis| match diagnosis.symptom {
+            Symptom::SlotsBusy { more_slots: SlotsEffect::LittleGain(..), .. } => Some(true),
+            Symptom::SlotsBusy { more_slots: SlotsEffect::LittleGainSoFar(..), .. } => Some(false),
+            _ => None,
+        })
+    };
+    assert_eq!([rules_out(2), rules_out(16)], [Some(false), Some(true)]);
+}
+
+#[test]
 fn one_long_prefill_is_no_stall() {
     let mut tables =
         Plan { window: 2.0, ..plan(&[Load::Users(1)]) }.tables(&[Engine { freeze: Some((0.0, 1.0)), ..engine("a") }]);

@@ -111,7 +111,7 @@ fn sections(source: ReportInput) -> Vec<Section> {
         sections.push(plain("repeat", "Repeat", "Repeat this run", repeat::blocks(findings)));
     }
     if source.run.manifest.tuning.is_some() {
-        sections.retain(|section| !["settings", "path"].contains(&section.id));
+        sections.retain(|section| !["settings", "path", "reuse", "cold-start", "diagnoses"].contains(&section.id));
     }
     let fits = |section: &Section| !source.run.is_trace() || SECTIONS_OF_A_TRACE.contains(&section.id);
     sections.retain(|section| fits(section) && !section.is_empty());

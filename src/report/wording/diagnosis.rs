@@ -199,7 +199,9 @@ fn advice_on_slots(effect: SlotsEffect, add_slots: Option<&String>) -> Option<St
              speed it up",
             percent(share)
         )),
-        SlotsEffect::Gain(smaller, full) | SlotsEffect::LittleGain(smaller, full) => {
+        SlotsEffect::Gain(smaller, full)
+        | SlotsEffect::LittleGain(smaller, full)
+        | SlotsEffect::LittleGainSoFar(smaller, full) => {
             let speeds = format!(
                 "it decoded {} tokens/s in total with {} running, and {} with {}",
                 figure(smaller.tokens_per_s),
@@ -209,6 +211,10 @@ fn advice_on_slots(effect: SlotsEffect, add_slots: Option<&String>) -> Option<St
             );
             match effect {
                 SlotsEffect::Gain(..) => Some(format!("{}; {speeds}", add_slots?)),
+                SlotsEffect::LittleGainSoFar(..) => Some(format!(
+                    "{}, and measure whether that helps: {speeds}, but a larger batch may use faster kernels",
+                    add_slots?
+                )),
                 _ => Some(format!("{no_help} would add little throughput: {speeds}")),
             }
         }

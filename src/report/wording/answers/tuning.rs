@@ -199,9 +199,10 @@ impl Parts<'_> {
         let Some(check) = self.findings.greedy().iter().find(|it| is_theirs(&it.engine, &it.other_engine)) else {
             return "Whether it changes answers is not known, since the greedy check had no answer from both.".into();
         };
+        let tokens = counted(self.tuning.final_round.as_ref().map_or(0, |round| round.greedy_tokens), "token");
         let prompts = counted(check.prompts, "prompt");
         match &check.earliest {
-            None => format!("Its greedy answers to {prompts} are the same as with your own settings."),
+            None => format!("In their first {tokens}, its greedy answers to {prompts} are the same as yours."),
             Some(first) => format!(
                 "It changes the greedy answers to {} of {prompts}, first at token {}: after “{}” it writes “{}”, and \
                  yours “{}”. Check its quality before you use it.",
