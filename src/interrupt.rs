@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::mpsc::{RecvTimeoutError, channel};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::error::{Error, Exit, Result};
 
@@ -24,6 +24,7 @@ extern "C" fn on_file_too_large(_: libc::c_int) {}
 #[derive(Clone, Copy)]
 pub struct Interrupt {
     signals: &'static AtomicU8,
+    deadline: Option<Instant>,
 }
 
 impl Interrupt {
@@ -39,7 +40,12 @@ impl Interrupt {
                 unsafe { libc::signal(signal, libc::SIG_IGN) };
             }
         }
-        Interrupt { signals: &SIGNALS }
+        Interrupt { signals: &SIGNALS, deadline: None }
+    }
+
+    /// The same, which also counts as requested once this much time has passed.
+    pub fn or_after(self, time: Duration) -> Interrupt {
+        Interrupt { deadline: Instant::now().checked_add(time), ..self }
     }
 
     /// Has the effect of a first Ctrl-C.
@@ -48,7 +54,7 @@ impl Interrupt {
     }
 
     pub fn is_requested(self) -> bool {
-        self.signals.load(Ordering::Relaxed) > 0
+        self.signals.load(Ordering::Relaxed) > 0 || self.deadline.is_some_and(|deadline| Instant::now() >= deadline)
     }
 
     pub fn check(self) -> Result<()> {

@@ -15,6 +15,8 @@ use crate::model::Setting;
 pub struct Tunable {
     /// A flag with its dashes, or an environment variable.
     pub flag: String,
+    /// An environment variable that the engine reads in its place.
+    pub variable: Option<String>,
     /// Tried where the lineup has no `vary`. As there, `true` gives a flag without a value, and `false` leaves it out.
     #[serde(default)]
     pub values: Vec<VariedValue>,

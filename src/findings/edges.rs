@@ -20,15 +20,10 @@ pub struct SpreadRates {
 }
 
 pub fn spread_rates(pass: &PassRow, requests: &[RequestRow]) -> SpreadRates {
-    spread_rates_of(pass, requests, &|request| !request.outcome.is_failure())
-}
-
-/// Of those among all of a pass's `requests` that are `counted`.
-pub fn spread_rates_of(pass: &PassRow, requests: &[RequestRow], counted: &dyn Fn(&RequestRow) -> bool) -> SpreadRates {
     let pauses = pauses(requests);
     let usual_pause = Nanos::from_secs(median(pauses.iter().flatten().map(|pause| pause.as_secs())).unwrap_or(0.0));
     let mut rates = SpreadRates::default();
-    for (request, pause) in requests.iter().zip(pauses).filter(|(request, _)| counted(request)) {
+    for (request, pause) in requests.iter().zip(pauses).filter(|(request, _)| !request.outcome.is_failure()) {
         let end = request.last_seen() + pause.unwrap_or(usual_pause);
         let inside = end.min(pass.window_end_ns) - request.due_ns.max(pass.window_start_ns);
         if inside <= Nanos::ZERO {

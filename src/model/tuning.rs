@@ -13,6 +13,10 @@ pub struct Tuning {
     pub objective: Objective,
     /// The label of the level that is tuned for.
     pub load: String,
+    /// How much of the start of a recording or of a rate in stages was left out, to begin at its busiest part.
+    pub skipped_ns: Nanos,
+    /// The time of a conversation, where the trials were shorter.
+    pub uncovered_session_ns: Option<Nanos>,
     /// By the engines' positions in the lineup.
     pub spaces: Vec<SpaceRecord>,
     pub trials: Vec<TuningTrial>,
@@ -98,7 +102,7 @@ pub struct TuningTrial {
     pub failure: Option<String>,
 }
 
-/// Rates have each request spread over its time, so that they do not depend on where a short window cuts it.
+/// Rates have each request spread over the time in which it ran, so that they do not depend on where a short window cuts it.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TrialFigures {
@@ -177,6 +181,11 @@ impl Tuning {
     /// The trials that have figures, with those.
     pub fn measured(&self) -> impl Iterator<Item = (&TuningTrial, &TrialFigures)> + Clone {
         self.current_trials().filter_map(|trial| Some((trial, trial.figures.as_ref()?)))
+    }
+
+    /// As in "at 16 users".
+    pub fn at_load(&self) -> String {
+        if self.load.starts_with("as ") { self.load.clone() } else { format!("at {}", self.load) }
     }
 
     pub fn engine_of(&self, trial: &TuningTrial) -> &str {

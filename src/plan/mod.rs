@@ -18,7 +18,7 @@ mod request;
 mod statistics;
 mod synthetic;
 
-pub use demand::{Demand, distinct_repeats};
+pub use demand::{Demand, MAX_SCANNED_REQUESTS, distinct_repeats, scan};
 pub use lengths::{LengthCounts, LengthFigures};
 pub use level::Level;
 pub use load::Load;

@@ -1,7 +1,6 @@
 //! What every engine of a run needs access to.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use super::progress::Progress;
 use crate::interrupt::Interrupt;
@@ -17,8 +16,6 @@ pub struct RunContext {
     pub gpus: Option<Arc<Gpus>>,
     /// After an engine has stopped, the next launch waits until its GPU memory is free.
     pub waits_for_gpu_memory: bool,
-    /// Set where the caller gives the engines their turns. No launch and no pass goes on past it.
-    pub turns_deadline: Option<Instant>,
     pub progress: Progress,
     pub interrupt: Interrupt,
 }

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
 
 use super::context::RunContext;
 use super::engine_handle::{self, EngineHandle};
@@ -85,6 +84,8 @@ pub struct Runner {
     /// None until the first load is sent.
     pub(super) journal: Option<Journal>,
     pub(super) can_resume: bool,
+    /// The caller gives the engines their turns, and stops them.
+    pub(super) has_turns: bool,
     lineup: Lineup,
     asked_mode: Option<Mode>,
     /// What made the run exclusive although nobody asked, until the first preflight has shown the engines' devices.
@@ -180,12 +181,12 @@ impl Runner {
                 event_sender,
                 gpus,
                 waits_for_gpu_memory: false,
-                turns_deadline: None,
                 progress: Progress::default(),
                 interrupt,
             },
             journal: None,
             can_resume,
+            has_turns: false,
             lineup,
             asked_mode: mode,
             expected_shared_gpu,
@@ -447,15 +448,13 @@ impl Runner {
             handle.probing.begin_pass(&mut handle.record, self.levels[pass.ordinal as usize].operator_budget);
         }
         let began = self.context.epoch.elapsed();
-        let is_late = || self.context.turns_deadline.is_some_and(|deadline| Instant::now() >= deadline);
-        let should_stop =
-            || interrupt.is_requested() || is_late() || self.journal.as_ref().is_some_and(Journal::has_failed);
+        let should_stop = || interrupt.is_requested() || self.journal.as_ref().is_some_and(Journal::has_failed);
         let threads = self.threads_for(pass, targets.len());
         let mut played = self.generator.play(pass, &targets, threads, agreed_start, &should_stop);
         self.read_metrics(engines);
         self.context.event_sender.wait_until_written();
         self.context.progress.end();
-        let is_exclusive = self.is_exclusive() && self.context.turns_deadline.is_none();
+        let is_exclusive = self.is_exclusive() && !self.has_turns;
         for engine in engines {
             let handle = &mut self.handles[*engine];
             let stored = handle.probing.store_spans(&mut handle.record, pass, began, &self.context);

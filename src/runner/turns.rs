@@ -1,8 +1,6 @@
 //! A run whose caller says which engine plays next. An engine is first launched for its first turn, and stays up until
 //! the caller ends that turn, so that no launch is spent on a preflight alone.
 
-use std::time::Instant;
-
 use super::level_plan::LevelPlan;
 use super::open_files;
 use super::run::Runner;
@@ -11,9 +9,9 @@ use crate::error::{Error, Result};
 use crate::model::EngineRecord;
 
 impl Runner {
-    /// Adds these levels. Each engine has its own sizing for all of them. A launch or a pass is stopped at `deadline`.
-    pub fn begin_turns(&mut self, plans: Vec<LevelPlan>, sizings: &[Sizing], deadline: Instant) -> Result<()> {
-        self.context.turns_deadline = Some(deadline);
+    /// Adds these levels. Each engine has its own sizing for all of them.
+    pub fn begin_turns(&mut self, plans: Vec<LevelPlan>, sizings: &[Sizing]) -> Result<()> {
+        self.has_turns = true;
         self.context.waits_for_gpu_memory = true;
         self.context.progress.show_only_passes();
         for (handle, sizing) in self.handles.iter_mut().zip(sizings) {

@@ -2,7 +2,7 @@
 
 use super::flag;
 use super::space::{Space, users};
-use crate::engines::{Deployment, LaunchSettings, Lineup, Sizing, VariedValue, flag_value};
+use crate::engines::{Deployment, LaunchSettings, Lineup, Sizing, Tunable, VariedValue, flag_value};
 use crate::model::{KvPool, Setting, Tokens};
 use crate::workload::CacheRequest;
 
@@ -31,13 +31,18 @@ impl Space {
         }
         self.changed(choice).for_each(|(_, flag, position)| flag.apply(position, &self.launch, &mut settings));
         // Otherwise a change of the pool would change the slots too.
-        if let Some(name) = self.launch.flag_for(&SLOTS).filter(|_| self.number_for(&SLOTS, &settings).is_none()) {
+        if let Some(name) = self
+            .launch
+            .flag_for(&SLOTS)
+            .filter(|name| flag_value(&settings.args, &self.launch.spellings_of(name)).is_none())
+        {
             flag::set(name, &VariedValue::Number(self.own_sizing.slots.into()), &self.launch, &mut settings);
         }
         let workload = &self.plan.level.workload;
         let of_lineup = workload.cache.kv_tokens.or(self.lineup.kv_tokens);
         let of_args = self.number_for(&POOL, &self.own);
-        let at_precision = |tokens: Tokens| (f64::from(tokens) * self.tokens_per_own_token(choice)) as Tokens;
+        let tokens_per_own_token = self.tokens_per_own_token(&settings);
+        let at_precision = |tokens: Tokens| (f64::from(tokens) * tokens_per_own_token) as Tokens;
         let max_kv_tokens = of_lineup.max(of_args).map(at_precision);
         let chosen = self.number_for(&POOL, &settings).filter(|tokens| Some(*tokens) != of_args);
         let kv_tokens = chosen.or(of_args.or(of_lineup).map(at_precision));
@@ -51,6 +56,13 @@ impl Space {
         let mut lineup = Lineup { kv_tokens, kv_pool, ..self.lineup.clone() };
         lineup.entries[0].deployment = Deployment::Launched(settings.clone());
         let sizing = Sizing::new(&lineup, &cache, users(&self.plan), self.plan.longest_request(), workload.overload);
+        let own_slots =
+            self.number_for(&SLOTS, &self.own).or(self.launch.flag_for(&SLOTS).map(|_| self.own_sizing.slots));
+        let own_pool = self.pool_of(&self.own, self.own_sizing);
+        if of_args.is_some() && (kv_tokens, slots, kv_pool) == (of_args, own_slots, own_pool) {
+            // It is the user's own cache, which the engine rounds as it did for them.
+            return Some(self.configured(settings, lineup, sizing, None));
+        }
         let is_in_slots = self.launch.slot_multiple.is_some();
         let shares = if is_in_slots && kv_pool == KvPool::Split { sizing.slots } else { 1 };
         let is_too_small = sizing.kv_tokens.is_some_and(|tokens| tokens / shares <= self.plan.longest_request());
@@ -101,16 +113,19 @@ impl Space {
     }
 
     /// How many tokens fit into the memory of one at the user's own precision. Each flag stands for an equal share.
-    fn tokens_per_own_token(&self, choice: &[usize]) -> f64 {
-        let (mut own, mut chosen) = (0.0, 0.0);
-        for tunable in self.kind.tuning.iter().filter(|tunable| !tunable.kv_bytes.is_empty()) {
-            let spellings = self.launch.spellings_of(&tunable.flag);
-            let given = flag_value(&self.own.args, &spellings).or(tunable.default.as_ref().map(|it| it.to_string()));
-            let Some(own_bytes) = given.and_then(|value| tunable.kv_bytes.get(&value)) else { return 1.0 };
-            let changed = self.changed(choice).find(|(_, flag, _)| spellings.contains(&flag.name.as_str()));
-            own += own_bytes;
-            chosen += changed.and_then(|(_, flag, position)| flag.kv_bytes(position)).unwrap_or(*own_bytes);
-        }
-        if chosen > 0.0 { own / chosen } else { 1.0 }
+    fn tokens_per_own_token(&self, settings: &LaunchSettings) -> f64 {
+        let bytes = |settings: &LaunchSettings| -> Option<f64> {
+            let of_flag = |tunable: &Tunable| {
+                let by_flag = flag_value(&settings.args, &self.launch.spellings_of(&tunable.flag));
+                let by_variable = |name: &String| settings.env.get(name).cloned().or_else(|| std::env::var(name).ok());
+                let value = by_flag.or_else(|| by_variable(tunable.variable.as_ref()?));
+                tunable.kv_bytes.get(&value.or(tunable.default.as_ref().map(VariedValue::to_string))?).copied()
+            };
+            self.kind.tuning.iter().filter(|tunable| !tunable.kv_bytes.is_empty()).map(of_flag).sum()
+        };
+        bytes(&self.own)
+            .zip(bytes(settings))
+            .filter(|(_, chosen)| *chosen > 0.0)
+            .map_or(1.0, |(own, chosen)| own / chosen)
     }
 }

@@ -1,8 +1,7 @@
 //! The user's own settings and the finalists in interleaved repeats, each with a new launch and fresh prompts.
 
-use std::time::Instant;
-
 use super::configured::Configured;
+use super::load;
 use super::space::users;
 use super::timing::{TurnCost, USUAL_REPEATS};
 use super::tuner::Tuner;
@@ -49,6 +48,7 @@ pub fn turn_cost(tuner: &Tuner, trials: Option<&[&TuningTrial]>) -> Option<TurnC
         Some((tuner.pace(Some(trial.space))?.launch + last_answers).as_secs())
     };
     let (launch_and_last_answers, _) = mean_and_error(&trials.iter().filter_map(of_trial).collect::<Vec<_>>())?;
+    let request = figures().map(|figures| figures.mean_request_ns).min()?;
     let plan = &tuner.plan;
     let window = &plan.level.workload.window;
     let by_count = figures().map(|it| plan.demand.output_tokens as f64 / it.output_tokens_per_s).fold(0.0, f64::max);
@@ -56,7 +56,7 @@ pub fn turn_cost(tuner: &Tuner, trials: Option<&[&TuningTrial]>) -> Option<TurnC
     Some(TurnCost {
         fixed: Nanos::from_secs(launch_and_last_answers) + warmup(tuner),
         greedy_check: time_for_a_greedy_token(tuner).times(greedy_tokens(tuner).into()),
-        least_window: tuner.window().duration,
+        least_window: tuner.window().duration.max(load::session_time(plan, request)),
         full_window: by_plan.unwrap_or(Nanos::from_secs(by_count.min(1e6))),
     })
 }
@@ -94,7 +94,7 @@ pub fn plan(tuner: &mut Tuner, finalists: Vec<Finalist>) -> Result<()> {
             entrants.truncate(size.entrants as usize);
             let shortened_window_ns = Some(size.window).filter(|window| *window < cost.full_window);
             // Time alone decides how many of these are played, and never their results.
-            let repeats = size.repeats.max(USUAL_REPEATS);
+            let repeats = asked_repeats.max(USUAL_REPEATS);
             tuner.state.tuning.final_round =
                 Some(FinalRound { entrants, repeats, shortened_window_ns, greedy_tokens: greedy_tokens(tuner) });
         }
@@ -121,17 +121,17 @@ pub fn play(tuner: &mut Tuner) -> Result<()> {
         ..RunOptions::new(&tuner.plan.experiment, lineup(tuner, &round, &configured), folder)
     };
     let path = tuner.path_of(FOLDER);
+    let limited = tuner.interrupt.or_after(tuner.time_left().to_duration());
     let mut runner = match Folder::open(&path) {
         Ok(folder) if folder.read_manifest()?.status == Status::Complete => return Ok(()),
-        Ok(folder) => Runner::resume(options(folder), tuner.interrupt)?,
-        Err(_) => Runner::new(options(Folder::create(&path)?), tuner.interrupt),
+        Ok(folder) => Runner::resume(options(folder), limited)?,
+        Err(_) => Runner::new(options(Folder::create(&path)?), limited),
     };
     let names = listed(round.entrants.iter().map(|entrant| &entrant.name));
     tuner.say(&format!("Final round: {names}, in up to {}.", counted(round.repeats, "repeat")));
     let sizings: Vec<_> = configured.iter().map(|configured| configured.sizing).collect();
-    let deadline = Instant::now() + tuner.time_left().to_duration();
-    let begun = plans(tuner, &round).and_then(|plans| runner.begin_turns(plans, &sizings, deadline));
-    let repeats = begun.and_then(|()| play_repeats(tuner, &round, &mut runner, deadline));
+    let begun = plans(tuner, &round).and_then(|plans| runner.begin_turns(plans, &sizings));
+    let repeats = begun.and_then(|()| play_repeats(tuner, &round, &mut runner));
     let is_too_short = repeats.as_ref().is_ok_and(|repeats| *repeats < MIN_REPEATS);
     // An error keeps the journal, from which a resume goes on.
     let played = if is_too_short { Err(Error::engine("the budget ran out")) } else { repeats.map(drop) };
@@ -144,7 +144,7 @@ pub fn play(tuner: &mut Tuner) -> Result<()> {
 }
 
 /// Returns how many are complete. Every other repeat runs backwards, so that a drift favours no entrant.
-fn play_repeats(tuner: &Tuner, round: &FinalRound, runner: &mut Runner, deadline: Instant) -> Result<u32> {
+fn play_repeats(tuner: &mut Tuner, round: &FinalRound, runner: &mut Runner) -> Result<u32> {
     let mut needs_greedy_check = !runner.is_done(GREEDY_LEVEL, 0);
     let mut shortest_repeat = None;
     for repeat in 0..round.repeats {
@@ -161,10 +161,11 @@ fn play_repeats(tuner: &Tuner, round: &FinalRound, runner: &mut Runner, deadline
             order.reverse();
         }
         for engine in order {
-            play_turn(runner, engine, repeat, needs_greedy_check)?;
-            if Instant::now() >= deadline {
-                return Ok(repeat);
+            match play_turn(runner, engine, repeat, needs_greedy_check) {
+                Err(error) if error.exit == Exit::Interrupted && !tuner.interrupt.is_requested() => return Ok(repeat),
+                played => played?,
             }
+            tuner.store()?;
         }
         needs_greedy_check = false;
         let took = tuner.spent() - began;

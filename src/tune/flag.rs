@@ -60,15 +60,10 @@ impl Flag {
         self.effective(position).to_string().parse().ok().filter(|number: &f64| number.is_finite())
     }
 
-    /// For a number in the KV cache.
-    pub fn kv_bytes(&self, position: usize) -> Option<f64> {
-        self.tunable.as_ref()?.kv_bytes.get(&self.effective(position).to_string()).copied()
-    }
-
-    /// As in `--parallel 8`, `no --kv-unified` or `OMP_NUM_THREADS=2`.
+    /// As in `--parallel 8`, `--kv-unified left out` or `OMP_NUM_THREADS=2`.
     pub fn text(&self, position: usize) -> String {
         match &self.values[position] {
-            VariedValue::Present(false) => format!("no {}", self.name),
+            VariedValue::Present(false) => format!("{} left out", self.name),
             VariedValue::Present(true) => self.name.clone(),
             value if self.name.starts_with('-') => format!("{} {value}", self.name),
             value => format!("{}={value}", self.name),

@@ -3,6 +3,7 @@
 use super::tuner::Tuner;
 use crate::model::{FlagRecord, Objective, SpaceRecord};
 use crate::text::{count, counted, listed};
+use crate::time::Nanos;
 
 pub fn lines(tuner: &Tuner) -> Vec<String> {
     let tuning = &tuner.state.tuning;
@@ -11,11 +12,18 @@ pub fn lines(tuner: &Tuner) -> Vec<String> {
         Objective::Throughput => "throughput",
     };
     let (name, budget) = (&tuner.plan.experiment, tuner.request.budget);
-    let mut lines = vec![format!("Tuning for the highest {objective} on {name} at {}, within {budget}.", tuning.load)];
+    let mut lines =
+        vec![format!("Tuning for the highest {objective} on {name} {}, within {budget}.", tuning.at_load())];
     if tuner.request.plans.len() > 1 {
         lines.push(
             "That is the heaviest load of the workload's first case. --concurrency or --rate chooses another.".into(),
         );
+    }
+    if tuning.skipped_ns > Nanos::ZERO {
+        lines.push(format!(
+            "Trials are too short for all of it, so they begin at its busiest part, {} in.",
+            tuning.skipped_ns
+        ));
     }
     if tuner.seeks_capacity {
         lines.push("The load is doubled until your own settings miss the SLO.".into());

@@ -24,10 +24,6 @@ pub fn text(lineup: &Lineup, comment: &str) -> Result<LineupText, toml::ser::Err
     let entry = &lineup.entries[0];
     let mut record = entry_record(entry);
     let absolute = |path: &Path| std::path::absolute(path).unwrap_or(path.to_owned()).to_string_lossy().into_owned();
-    let program = record.command.iter_mut().flatten().next();
-    if let Some(program) = program.filter(|program| program.contains('/') && record.image.is_none()) {
-        *program = absolute(Path::new(program));
-    }
     let mut withheld: Vec<String> =
         record.env.extract_if(.., |_, value| value.contains(HIDDEN)).map(|(name, _)| name).collect();
     let words =

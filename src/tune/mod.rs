@@ -11,6 +11,7 @@ mod final_round;
 mod flag;
 mod introduction;
 mod lineup_file;
+mod load;
 mod opening;
 mod outlook;
 mod publish;

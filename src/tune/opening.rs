@@ -1,6 +1,7 @@
 //! The first trials: each engine with the user's own settings, and with the widest batches for the simulator's fit.
 //! They also show how long a trial must be.
 
+use super::load;
 use super::space::{Choice, Space, users};
 use super::timing::TrialWindow;
 use super::trial::{self, TrialRequest};
@@ -14,6 +15,9 @@ use crate::workload::{Arrival, Sweep};
 
 const MAX_DOUBLINGS: u32 = 10;
 
+/// Of the budget. After that, the load is doubled no more.
+const DOUBLING_SHARE: f64 = 0.25;
+
 /// A trial of an open loop gets about this many requests in a pass.
 const ENOUGH_ARRIVALS: f64 = 30.0;
 
@@ -21,9 +25,14 @@ const ENOUGH_ARRIVALS: f64 = 30.0;
 const PROFILE_USERS: [u32; 3] = [1, 8, 64];
 
 pub fn play(tuner: &mut Tuner) -> Result<()> {
-    if tuner.state.window.is_some() {
-        return play_own_settings(tuner).map(drop);
+    if tuner.state.window.is_none() {
+        play_first_trials(tuner)?;
     }
+    settle_window(tuner)?;
+    play_own_settings(tuner).map(drop)
+}
+
+fn play_first_trials(tuner: &mut Tuner) -> Result<()> {
     while play_own_settings(tuner)? && is_load_too_light(tuner) && tuner.use_twice_the_load()? {
         supersede(tuner, |_| true);
         tuner.state.doublings += 1;
@@ -37,8 +46,7 @@ pub fn play(tuner: &mut Tuner) -> Result<()> {
             play_one(tuner, space, choice)?;
         }
     }
-    settle_window(tuner)?;
-    play_own_settings(tuner).map(drop)
+    Ok(())
 }
 
 fn has_trial(tuner: &Tuner, space: usize, choice: &Choice) -> bool {
@@ -67,7 +75,8 @@ fn is_load_too_light(tuner: &Tuner) -> bool {
     let meets_slo = tuner.best_trial().is_some_and(|(_, figures)| {
         figures.completed > 0 && figures.objective() >= attainment * figures.output_tokens_per_s
     });
-    tuner.seeks_capacity && meets_slo && tuner.state.doublings < MAX_DOUBLINGS
+    let has_time = tuner.spent() < tuner.request.budget.times(DOUBLING_SHARE);
+    tuner.seeks_capacity && meets_slo && has_time && tuner.state.doublings < MAX_DOUBLINGS
 }
 
 fn supersede(tuner: &mut Tuner, applies: impl Fn(&crate::model::TuningTrial) -> bool) {
@@ -114,19 +123,26 @@ fn profile_plans(tuner: &Tuner) -> Result<Vec<LevelPlan>> {
     loads.into_iter().map(plan).collect()
 }
 
-/// A first trial that was shorter than its requests is no measure, if the budget allows much longer ones.
+/// A trial that was shorter than a request or a conversation is no measure, if the budget allows much longer ones. It
+/// may do so only after a resume.
 fn settle_window(tuner: &mut Tuner) -> Result<()> {
     let Some(pace) = tuner.pace(None) else { return Ok(()) };
     let plan = &tuner.plan;
     let between_arrivals = plan.demand.last_release.times((plan.demand.requests.max(1) as f64).recip());
     let enough_arrivals = if users(plan).is_some() { Nanos::ZERO } else { between_arrivals.times(ENOUGH_ARRIVALS) };
-    let (opening, window) = (tuner.window(), TrialWindow::of(tuner.request.budget, pace, enough_arrivals));
+    let session = load::session_time(plan, pace.request);
+    let (earlier, window) = (tuner.window(), TrialWindow::of(tuner.request.budget, pace, enough_arrivals, session));
+    let is_first = tuner.state.window.is_none();
     // An open loop's first requests are another sample of its lengths and arrivals than a longer window's.
-    let is_no_measure = opening.duration < pace.request || users(plan).is_none();
-    if is_no_measure && window.duration > opening.duration.times(1.5) {
-        tuner.say(&format!("Trials need a window of {}, so the first are made again.", window.duration));
+    let is_no_measure = earlier.duration < session || (is_first && users(plan).is_none());
+    if is_no_measure && window.duration > earlier.duration.times(1.5) {
+        tuner.say(&format!("Trials need a window of {}, so those so far do not count.", window.duration));
         supersede(tuner, |trial| trial.figures.is_some());
+        tuner.state.window = Some(window);
     }
-    tuner.state.window = Some(window);
+    let window = *tuner.state.window.get_or_insert(window);
+    let has_conversations = tuner.plan.demand.has_conversations;
+    tuner.state.tuning.uncovered_session_ns =
+        Some(session).filter(|it| has_conversations && *it > window.duration.times(1.1));
     tuner.store()
 }

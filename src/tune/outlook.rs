@@ -112,7 +112,7 @@ impl<'a> Outlook<'a> {
         let tuner = self.tuner;
         let mut ranking: Vec<(&TuningTrial, Rating)> = Vec::new();
         for (trial, figures) in tuner.state.tuning.measured() {
-            let may_win = tuner.spaces[trial.space].contains(&trial.choice) && tuner.score(figures) > 0.0;
+            let may_win = tuner.score(figures) > 0.0;
             let is_new = ranking.iter().all(|(earlier, _)| point_of(earlier) != point_of(trial));
             if is_new && (trial.is_own() || (may_win && !has_failed(tuner, point_of(trial)))) {
                 ranking.push((trial, self.rate(point_of(trial))?));

@@ -16,13 +16,17 @@ use crate::text::listed;
 /// `played` is how the search and the final round ended.
 pub fn publish(mut tuner: Tuner, played: Result<()>) -> Result<FinishedRun> {
     let error = played.err();
+    let tuning = &mut tuner.state.tuning;
+    if tuning.final_round.is_none() && error.as_ref().is_none_or(|error| error.exit != Exit::Interrupted) {
+        tuning.needed_budget_ns.get_or_insert(tuning.budget_ns.times(2.0));
+    }
+    tuner.store()?;
     let Some(source) = source(&tuner) else {
-        if !tuner.state.tuning.trials.is_empty() || error.as_ref().is_none_or(|error| error.exit != Exit::Engine) {
-            tuner.store()?;
+        if error.as_ref().is_some_and(|error| error.exit == Exit::Interrupted) {
+            tuner.say("No trial has a result yet. Add --resume to go on.");
         }
         return Err(error.unwrap_or_else(|| nothing_works(&tuner)));
     };
-    tuner.store()?;
     let folder = &tuner.folder;
     for name in [PassRow::FILE, RequestRow::FILE, TokenRow::FILE, MetricRow::FILE] {
         folder.write(name, |file| std::io::copy(&mut std::fs::File::open(source.path.join(name))?, file).map(drop))?;
@@ -66,7 +70,7 @@ fn write_lineup(tuner: &Tuner, manifest: &mut Manifest) -> Result<Conclusion> {
         Conclusion::Keep => "Your own settings, since no other was better beyond noise",
         Conclusion::Unproven => "The best settings so far, which are not proven",
     };
-    let comment = format!("{what}, for {} at {}.", tuner.plan.experiment, tuner.state.tuning.load);
+    let comment = format!("{what}, for {} {}.", tuner.plan.experiment, tuner.state.tuning.at_load());
     let path = tuner.folder.path.join(lineup_file::FILE);
     let lineup = lineup_file::text(&configured.lineup, &comment).map_err(|cause| Error::file("write", &path, cause))?;
     tuner.folder.write(lineup_file::FILE, |file| file.write_all(lineup.text.as_bytes()))?;

@@ -42,9 +42,7 @@ pub fn play(tuner: &mut Tuner) -> Result<Vec<Finalist>> {
     let candidates = candidates(tuner, &priors)?;
     let mut has_final_round = has_room_for_final_round(tuner);
     if !has_final_round && tuner.best_trial().is_some() {
-        tuner.say(
-            "The budget has no room to measure the best against your own settings, so the rest goes to the search.",
-        );
+        tuner.say("The budget seems too small for a final round, so no time is kept for one.");
     }
     tuner.state.tuning.search_end = None;
     let end = loop {
@@ -150,13 +148,13 @@ fn check_something_works(tuner: &Tuner) -> Result<()> {
 
 pub fn nothing_works(tuner: &Tuner) -> Error {
     let tuning = &tuner.state.tuning;
-    match tuning.trials.iter().find_map(|trial| Some((trial, trial.failure.as_ref()?))) {
+    match tuning.current_trials().find_map(|trial| Some((trial, trial.failure.as_ref()?))) {
         Some((trial, failure)) => {
             let (trials, engine) = (counted(tuning.trials.len(), "trial"), tuning.engine_of(trial));
             let error = Error::engine(format!("nothing worked in {trials}. In the first, {engine}: {failure}"));
             error.help(format!("its log is in {}", tuner.path_of(trial.number).join("logs").display()))
         }
-        None => Error::input("the budget ran out before the first trial had a result")
+        None => Error::input(format!("the budget ran out before a trial {} had a result", tuning.at_load()))
             .help("add --resume with a larger --budget"),
     }
 }
@@ -193,10 +191,15 @@ fn next_trial(
     let open = candidates.iter().filter(|candidate| trials(candidate) < max_trials && chance(candidate) > 0.0);
     let best = open.map(|candidate| (promise(candidate), candidate)).max_by(|a, b| a.0.total_cmp(&b.0));
     let best = best.filter(|(promise, _)| needs_rivals || *promise >= MIN_IMPROVEMENT).map(|(_, candidate)| candidate);
-    let unknown_worth = without_one_flag(tuner, priors, leader);
+    // Where every other setting loses requests, a part of the fastest may still be good.
+    let others = tuner.state.tuning.measured().filter(|(trial, _)| !trial.is_own());
+    let fastest = others.max_by(|a, b| a.1.output_tokens_per_s.total_cmp(&b.1.output_tokens_per_s));
+    let has_rival = ranking.iter().any(|(trial, _)| !trial.is_own());
+    let examined = fastest.filter(|_| !has_rival).map_or(*leader, |(trial, _)| trial);
+    let unknown_worth = without_one_flag(tuner, priors, examined);
     let is_last_chance = time < trial_time(tuner, None).times(unknown_worth.len().min(2) as f64 + 1.0) && !needs_rivals;
     Ok(match (best, unknown_worth.into_iter().next()) {
-        (best, Some(choice)) if best.is_none() || is_last_chance => Some((leader.space, choice)),
+        (best, Some(choice)) if best.is_none() || is_last_chance => Some((examined.space, choice)),
         // The doubt between two settings that were both tried is in the one that was tried less.
         (Some(best), _) if trials(best) > trials_of(tuner, point_of(leader)).count() => {
             Some((leader.space, leader.choice.clone()))

@@ -47,7 +47,9 @@ impl Space {
         // A varied value is shown in the results, so it is a setting and no secret.
         launch.env_settings.extend(vary.keys().filter(|key| !key.starts_with('-')).map(str::to_owned));
         let (launch, kind) = (launch.clone(), Arc::new(kind));
-        let entry = LineupEntry { kind: Some(kind.clone()), ..entry.clone() };
+        let own = &with_absolute_program(own);
+        let deployment = Deployment::Launched(own.clone());
+        let entry = LineupEntry { kind: Some(kind.clone()), deployment, ..entry.clone() };
         let lineup = Lineup { entries: vec![entry.clone()], ..lineup.clone() };
         let workload = &plan.level.workload;
         let own_sizing = Sizing::new(&lineup, &workload.cache, users(plan), plan.longest_request(), workload.overload);
@@ -73,7 +75,8 @@ impl Space {
                 return Err(error.help("remove one of them"));
             }
             let own_spellings = self.launch.spellings_of(dashed);
-            let tunable = self.kind.tuning.iter().find(|tunable| own_spellings.contains(&tunable.flag.as_str()));
+            let is_it = |it: &&Tunable| own_spellings.contains(&it.flag.as_str()) || it.variable.as_ref() == Some(name);
+            let tunable = self.kind.tuning.iter().find(is_it);
             self.flags.push(Flag::new(name, values.clone(), command.value(&self.launch, dashed), tunable));
             spellings.push(own_spellings);
         }
@@ -83,7 +86,8 @@ impl Space {
     fn add_listed_flags(&mut self, command: &LaunchCommand, allows_changed_answers: bool) -> Result<()> {
         let has_text = self.plan.demand.has_text || self.plan.level.workload.prompts.corpus.is_some();
         for tunable in self.kind.tuning.iter().filter(|tunable| has_text || !tunable.needs_text) {
-            let given = command.value(&self.launch, &tunable.flag);
+            let by_variable = || command.value(&self.launch, tunable.variable.as_ref()?);
+            let given = command.value(&self.launch, &tunable.flag).or_else(by_variable);
             let values = self.values_to_try(tunable, given.as_deref());
             let flag = Flag::new(&tunable.flag, values, given, Some(tunable)).with_own_listed();
             match flag.listed {
@@ -143,10 +147,6 @@ impl Space {
         })
     }
 
-    pub fn contains(&self, choice: &[usize]) -> bool {
-        self.flags.iter().zip(choice).all(|(flag, position)| *position < flag.listed)
-    }
-
     /// The flags that differ from the user's own, each with its position among the flags and that of its value.
     pub fn changed<'a>(&'a self, choice: &'a [usize]) -> impl Iterator<Item = (usize, &'a Flag, usize)> {
         let all = self.flags.iter().zip(choice).enumerate().map(|(at, (flag, position))| (at, flag, *position));
@@ -168,6 +168,16 @@ impl Space {
             ..SpaceRecord::default()
         }
     }
+}
+
+/// So that the command which is printed and stored works from any folder.
+fn with_absolute_program(settings: &LaunchSettings) -> LaunchSettings {
+    let mut settings = settings.clone();
+    let program = settings.command.iter_mut().flatten().next();
+    if let Some(program) = program.filter(|program| program.contains('/') && settings.container.is_none()) {
+        *program = std::path::absolute(&*program).map_or(program.clone(), |path| path.to_string_lossy().into_owned());
+    }
+    settings
 }
 
 pub fn users(plan: &LevelPlan) -> Option<u32> {

@@ -1,5 +1,6 @@
 use super::belief::{Belief, FlagPrior, Observation, expected_improvement};
 use super::failures::Suspects;
+use super::load;
 use super::space::{MAX_SETTINGS, Space};
 use super::timing::{RoundSize, TurnCost};
 use crate::engines::Lineup;
@@ -50,6 +51,60 @@ fn a_cache_of_another_precision_gets_the_same_memory() {
     // Four bytes for a key and a value become 6, and 3.0625.
     let expected = ["-np 1 -ctk f32 --ctx-size 5376", "-np 1 -ctk q8_0 --ctx-size 10496"];
     assert_eq!(arguments(&space(&lineup, false)), expected);
+}
+
+#[test]
+fn a_precision_from_a_variable_counts_too_and_slots_that_are_no_number_stay() {
+    let lineup = format!("kv_tokens = 8192\n{LLAMA}args = ['-np', 1]\nvary = {{ LLAMA_ARG_CACHE_TYPE_K = ['f32'] }}");
+    assert_eq!(arguments(&space(&lineup, false)), ["-np 1 --ctx-size 5376"]);
+    assert_eq!(arguments(&space(&format!("{LLAMA}vary = {{ -np = [-1] }}"), false)), ["-np -1"]);
+}
+
+fn plan(workload: &str) -> LevelPlan {
+    LevelPlan::all(&Suite::parse(workload).unwrap()).unwrap().remove(0)
+}
+
+#[test]
+fn a_recording_is_tuned_from_its_busiest_part_at_its_own_speed() {
+    let quiet = (0..40).map(|second| format!("{second},900,10\n"));
+    let busy = (0..200).map(|tenth| format!("{},100,10\n", 60.0 + f64::from(tenth) / 10.0));
+    let file = tempfile::Builder::new().suffix(".csv").tempfile().unwrap();
+    std::fs::write(
+        &file,
+        quiet.chain(busy).fold("arrival_s,input_tokens,output_tokens\n".to_owned(), |all, row| all + &row),
+    )
+    .unwrap();
+    let whole = plan(&format!("recording = {{ path = {:?}, speed = 2, from = '10s' }}", file.path()));
+    assert_eq!(load::busiest_start(&whole), Nanos::secs(25));
+    let rest = load::prepared(&whole, Nanos::secs(25), &Lineup::default()).unwrap();
+    assert_eq!((rest.demand.requests, rest.longest_request()), (200, 910));
+    assert!((rest.demand.last_arrival.as_secs() - 9.95).abs() < 0.01);
+}
+
+#[test]
+fn a_rate_in_stages_is_tuned_from_the_end_of_its_highest_ramp() {
+    let stages =
+        "[{ duration = '20s', rate = 1 }, { duration = '40s', rate = 1, to = 9 }, { duration = '5s', rate = 2 }]";
+    let whole = plan(&format!("lengths = {{ input = 8, output = 8 }}\narrival.stages = {stages}"));
+    let rest = load::prepared(&whole, load::busiest_start(&whole), &Lineup::default()).unwrap();
+    let stages = &rest.level.workload.arrival.as_ref().unwrap().stages;
+    let stages: Vec<_> = stages.iter().map(|stage| (stage.duration.0.as_secs(), stage.rate)).collect();
+    assert_eq!(stages, [(10.0, 7.0), (5.0, 2.0)]);
+}
+
+#[test]
+fn a_window_must_hold_every_turn_of_a_conversation() {
+    let conversation = "conversation = { turns = 6, think_time = '2s' }\narrival.users = 4\nwindow.requests = 60";
+    let plan = plan(&format!("lengths = {{ input = 8, output = 8 }}\n{conversation}"));
+    assert_eq!(load::session_time(&plan, Nanos::secs(1)), Nanos::secs(16));
+}
+
+#[test]
+fn the_users_own_cache_size_stays_where_nothing_bears_on_it() {
+    assert_eq!(
+        arguments(&space(&format!("{LLAMA}args = ['-np', 1, '-c', 1000]\nvary = {{ -t = [2] }}"), false)),
+        ["-np 1 -c 1000 -t 2"]
+    );
 }
 
 #[test]

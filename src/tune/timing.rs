@@ -62,11 +62,17 @@ impl TrialWindow {
         TrialWindow { warmup: duration.times(0.5), duration, drain: budget.times(0.05).max(duration) }
     }
 
-    /// Long enough for two rounds of requests, for `enough_arrivals` of an open loop, and to be worth a launch.
-    pub fn of(budget: Nanos, pace: Pace, enough_arrivals: Nanos) -> TrialWindow {
+    /// But for a conversation, no window is longer.
+    pub fn longest(budget: Nanos) -> Nanos {
+        budget.times(0.04)
+    }
+
+    /// Long enough for two rounds of requests, for `enough_arrivals` of an open loop, for a `session`, and to be worth
+    /// a launch.
+    pub fn of(budget: Nanos, pace: Pace, enough_arrivals: Nanos, session: Nanos) -> TrialWindow {
         let wanted = [pace.request.times(2.0), pace.launch.times(0.125), enough_arrivals, budget.times(0.005)];
-        let duration =
-            in_tenths(wanted.into_iter().max().unwrap_or_default().min(budget.times(0.04))).max(MIN_DURATION);
+        let wanted = wanted.into_iter().max().unwrap_or_default().min(TrialWindow::longest(budget));
+        let duration = in_tenths(wanted.max(session.min(budget.times(0.06)))).max(MIN_DURATION);
         let drain = pace.request.times(3.0).min(budget.times(0.05)).max(MIN_DURATION);
         TrialWindow { warmup: pace.request.min(duration.times(0.5)).max(duration.times(0.1)), duration, drain }
     }

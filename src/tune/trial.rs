@@ -1,7 +1,5 @@
 //! One trial: a launch of one setting, a brief pass, and a second unless the first shows a clear loser.
 
-use std::time::Instant;
-
 use super::configured::Configured;
 use super::space::Choice;
 use super::tuner::{TRIALS, Tuner};
@@ -55,23 +53,24 @@ pub fn play(tuner: &mut Tuner, request: TrialRequest) -> Result<bool> {
     let what = if trial.is_own() { "your own settings".into() } else { listed(&trial.changes) };
     let left = tuner.whole_seconds_left();
     tuner.say(&format!("Trial {number}, {left} left: {} with {what}", space.name()));
-    let deadline = Instant::now() + request.time_limit.to_duration();
+    let limited = tuner.interrupt.or_after(request.time_limit.to_duration());
     let folder = Folder::create(&tuner.path_of(number))?;
     let options = RunOptions::new(&tuner.plan.experiment, configured.lineup.clone(), folder);
-    let mut runner = Runner::new(options, tuner.interrupt);
+    let mut runner = Runner::new(options, limited);
     let plans = [vec![tuner.trial_plan(PASSES)?], request.profile].concat();
-    let played = play_passes(tuner, &mut runner, plans, &configured, deadline);
+    let played = play_passes(tuner, &mut runner, plans, &configured);
     let (run, error) = match runner.finish(played) {
         Ok(FinishedRun { findings, error }) => (Some(findings.run), error),
         Err(error) => (None, Some(error)),
     };
     trial.took_ns = tuner.spent() - trial.began_ns;
+    tuner.interrupt.check()?;
     match error {
-        Some(error) if error.exit != Exit::Engine => return Err(error),
-        Some(error) => trial.failure = Some(summary(&error.to_string())),
-        None => run.iter().for_each(|run| add_results(&mut trial, run)),
+        Some(error) if error.exit == Exit::Engine => trial.failure = Some(summary(&error.to_string())),
+        Some(error) if error.exit != Exit::Interrupted => return Err(error),
+        _ => run.iter().for_each(|run| add_results(&mut trial, run)),
     }
-    if trial.figures.is_none() && Instant::now() >= deadline {
+    if trial.figures.is_none() && limited.is_requested() {
         tuner.say("  The time ran out before it had a result.");
         return tuner.store().map(|()| false);
     }
@@ -84,31 +83,21 @@ pub fn play(tuner: &mut Tuner, request: TrialRequest) -> Result<bool> {
     tuner.store().map(|()| true)
 }
 
-fn play_passes(
-    tuner: &Tuner,
-    runner: &mut Runner,
-    plans: Vec<LevelPlan>,
-    configured: &Configured,
-    deadline: Instant,
-) -> Result<()> {
+fn play_passes(tuner: &Tuner, runner: &mut Runner, plans: Vec<LevelPlan>, configured: &Configured) -> Result<()> {
     let levels = plans.len();
-    runner.begin_turns(plans, &[configured.sizing], deadline)?;
+    runner.begin_turns(plans, &[configured.sizing])?;
     runner.check_turn(0, 0)?;
     check_kv_memory(runner, configured)?;
-    let play = |runner: &mut Runner, level: usize, repeat: u32| match Instant::now() < deadline {
-        true => runner.play_turn(0, level, repeat),
-        false => Ok(false),
-    };
-    if !play(runner, 0, 0)? {
+    if !runner.play_turn(0, 0, 0)? {
         return Ok(());
     }
     let run = runner.results([0])?;
     let figures = run.manifest.engines.first().and_then(|engine| trial_figures(&run, &engine.name, 0));
     let best = tuner.best_trial().map_or(0.0, |(_, best)| tuner.score(best));
     if figures.is_some_and(|figures| tuner.score(&figures) >= CLEAR_LOSS * best) {
-        play(runner, 0, 1)?;
+        runner.play_turn(0, 0, 1)?;
     }
-    (1..levels).try_for_each(|level| play(runner, level, 0).map(drop))
+    (1..levels).try_for_each(|level| runner.play_turn(0, level, 0).map(drop))
 }
 
 /// A flag that the engine file does not know may have made its cache larger.
@@ -156,11 +145,16 @@ fn outcome(tuner: &Tuner, trial: &TuningTrial) -> String {
         true => format!(", with {} of its requests failed or cut short", percent(figures.broken_share)),
         false => String::new(),
     };
+    let unit = match figures.goodput_tokens_per_s {
+        Some(0.0) => format!("{unit} and {} in all", figure(figures.output_tokens_per_s)),
+        _ => unit.to_owned(),
+    };
     let dropped = if trial.passes < PASSES { ", dropped early" } else { "" };
     match tuner.best_trial().filter(|(best, _)| best.number != trial.number) {
+        Some((_, of_best)) if of_best.objective() == 0.0 => format!("  {} {unit}{broken}{dropped}.", speed(figures)),
         Some((best, of_best)) => {
             format!("  {} {unit}{broken}{dropped}. Trial {} had {}.", speed(figures), best.number, speed(of_best))
         }
-        None => format!("  {} {unit}{broken}, the highest so far.", speed(figures)),
+        None => format!("  {} {unit}{broken}, the best so far.", speed(figures)),
     }
 }

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use serde_json::json;
 
+use super::load;
 use super::space::Space;
 use super::state::State;
 use super::timing::{Pace, TrialWindow};
@@ -16,7 +17,7 @@ use crate::findings::tuning::breaks_more;
 use crate::interrupt::Interrupt;
 use crate::model::{Objective, TrialFigures, TuningTrial};
 use crate::plan::{Level, Load};
-use crate::runner::{LevelPlan, Progress, entry_record, fit_recordings, next_load};
+use crate::runner::{LevelPlan, Progress, entry_record, next_load};
 use crate::tables::Folder;
 use crate::time::{Nanos, Period};
 use crate::workload::Workload;
@@ -58,7 +59,9 @@ pub struct Tuner {
 impl Tuner {
     /// `open_folder` is called once nothing in the request can be wrong any more.
     pub fn new(request: Request, is_resumed: bool, open_folder: impl FnOnce() -> Result<Folder>) -> Result<Tuner> {
-        let (plan, seeks_capacity) = chosen_level(&request)?;
+        let whole = load::heaviest(&request.plans)?.clone();
+        let seeks_capacity = whole.level.workload.slo.search;
+        let plan = load::prepared(&whole, Nanos::ZERO, &request.lineup)?;
         let spaces = spaces(&request, &plan)?;
         let mut state = State::new(json!({
             "workload": [json!(*plan.level.workload), json!(seeks_capacity), json!(plan.record(0).digest)],
@@ -73,9 +76,14 @@ impl Tuner {
             if plan.level.workload.slo.is_set() { Objective::Goodput } else { Objective::Throughput };
         state.tuning.load = plan.level.label();
         state.tuning.spaces = spaces.iter().map(Space::record).collect();
+        let length = whole.duration().map(|all| all.times(f64::from(whole.level.workload.window.repeats).recip()));
+        if length > Some(TrialWindow::longest(request.budget)) {
+            state.tuning.skipped_ns = load::busiest_start(&whole);
+        }
         check_has_choices(&state, &spaces)?;
         let folder = open_folder()?;
         let state = if is_resumed { state.resumed(&folder)? } else { state };
+        let plan = load::prepared(&whole, state.tuning.skipped_ns, &request.lineup)?;
         let (spent_before, doublings) = (state.tuning.spent_ns, state.doublings);
         let (interrupt, progress) = (Interrupt::install(), Progress::default());
         let mut tuner =
@@ -111,7 +119,9 @@ impl Tuner {
     pub(super) fn use_twice_the_load(&mut self) -> Result<bool> {
         let level = &self.plan.level;
         let Some(load) = next_load(level.load, self.plan.record(0).load(), None) else { return Ok(false) };
+        let longest = self.plan.demand.longest;
         self.plan = LevelPlan::new(&self.plan.experiment, Level { load, ..level.clone() })?;
+        self.plan.demand.longest = longest;
         self.spaces = spaces(&self.request, &self.plan)?;
         Ok(true)
     }
@@ -174,11 +184,14 @@ impl Tuner {
 
     /// What the search makes as large as it can.
     pub(super) fn score(&self, figures: &TrialFigures) -> f64 {
-        let own = self.state.tuning.measured().filter(|(trial, _)| trial.is_own());
-        let least_broken = own.map(|(_, own)| own).min_by(|a, b| a.broken_share.total_cmp(&b.broken_share));
+        let least_broken = |only_own: bool| {
+            let trials = self.state.tuning.measured().filter(|(trial, _)| trial.is_own() || !only_own);
+            trials.map(|(_, figures)| figures.broken_share).reduce(f64::min)
+        };
+        let own = least_broken(true).or_else(|| least_broken(false)).unwrap_or(1.0);
         match figures.goodput_tokens_per_s {
+            _ if breaks_more(figures.broken_share, own, Some(&self.plan.level.workload.slo)) => 0.0,
             Some(goodput) => goodput + THROUGHPUT_WEIGHT * figures.output_tokens_per_s,
-            None if least_broken.is_some_and(|own| breaks_more(figures, own)) => 0.0,
             None => figures.output_tokens_per_s,
         }
     }
@@ -197,27 +210,6 @@ impl Tuner {
         };
         Some(Pace { launch: space.and_then(launch_of).or(launch_of(best.space))?, request: figures.mean_request_ns })
     }
-}
-
-/// The heaviest load of the first case, and whether the workload asks for a search of the load.
-fn chosen_level(request: &Request) -> Result<(LevelPlan, bool)> {
-    let first = request.plans.first().ok_or_else(|| Error::input("the workload has no level"))?;
-    let of_case = request.plans.iter().filter(|plan| Arc::ptr_eq(&plan.level.workload, &first.level.workload));
-    let load = |plan: &&LevelPlan| plan.record(0).load().unwrap_or(0.0);
-    let mut plans = [of_case.max_by(|a, b| load(a).total_cmp(&load(b))).unwrap_or(first).clone()];
-    // Each setting must get the same requests, so a recording is fitted once and not to each launch.
-    let kv_tokens = first.level.workload.cache.kv_tokens.or(request.lineup.kv_tokens);
-    let context = plans[0].longest_request().saturating_add(1).min(kv_tokens.unwrap_or(u32::MAX));
-    fit_recordings(&mut plans, Some(context));
-    let [mut plan] = plans;
-    let workload = Arc::make_mut(&mut plan.level.workload);
-    workload.recording.iter_mut().for_each(|recording| recording.fit = false);
-    if !workload.prompts.texts.is_empty() {
-        let error = Error::input("`prompts.texts` repeats the same prompts, which an engine then has cached");
-        return Err(error.help("tune with `prompts.corpus`, which cuts fresh prompts from a text file"));
-    }
-    let seeks_capacity = std::mem::take(&mut workload.slo.search);
-    Ok((plan, seeks_capacity))
 }
 
 fn spaces(request: &Request, plan: &LevelPlan) -> Result<Vec<Space>> {

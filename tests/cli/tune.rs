@@ -27,7 +27,7 @@ fn it_finds_the_most_slots_that_meet_the_slo_and_says_what_they_are_worth() {
     // With 1, 2 and 4 slots a token takes 40, 50 and 70 ms, and a request takes four tokens' time.
     let own = "args = ['--slots', 1, '--ttft', '40ms', '--tpot', '40ms', '--batch-cost', '10ms']";
     let scratch = with_mock(&format!("{own}\nvary = {{ --slots = [0, 1, 2, 4] }}"));
-    let shown = scratch.ok(&format!("{TUNE} --set slo.tpot=60ms --set slo.attainment=0.5 --budget 4m"));
+    let shown = scratch.ok(&format!("{TUNE} --set slo.tpot=60ms --set slo.attainment=0.5 --budget 3m"));
     let summary = summary(&scratch);
     assert_eq!(summary["tuned"]["conclusion"], "gain", "{}", shown.stdout);
     assert_eq!(tuned_entry(&scratch)["args"].as_array().unwrap()[6..], [json!("--slots"), json!("2")]);
@@ -36,7 +36,7 @@ fn it_finds_the_most_slots_that_meet_the_slo_and_says_what_they_are_worth() {
     let worth = &summary["tuning"]["final_round"]["entrants"][1]["worth"];
     assert_eq!(column(worth.as_array().unwrap(), "change"), json!(["--slots 2"]));
     let answer = scratch.answer("tuning");
-    assert!(answer.to_string().contains("Waiting") && answer.to_string().contains("are the same"), "{answer}");
+    assert!(answer.to_string().contains("less in waiting") && answer.to_string().contains("are the same"), "{answer}");
     assert!(
         shown.stdout.lines().any(|line| line.contains(" mock ") && line.ends_with("--slots 2")),
         "{}",
@@ -50,8 +50,8 @@ fn it_finds_the_most_slots_that_meet_the_slo_and_says_what_they_are_worth() {
 
 #[test]
 fn it_claims_no_gain_from_a_flag_that_does_nothing() {
-    let scratch = with_mock("args = ['--tpot', '50ms']\nvary = { --scrape-delay = ['1ms', '2ms'] }");
-    let shown = scratch.ok(&format!("{TUNE} --budget 4m"));
+    let scratch = with_mock("args = ['--tpot', '50ms']\nvary = { --scrape-delay = ['1ms'] }");
+    let shown = scratch.ok(&format!("{TUNE} --budget 3m"));
     assert_eq!(summary(&scratch)["tuned"]["conclusion"], "keep", "{}", shown.stdout);
     assert_eq!(tuned_entry(&scratch)["args"], json!(["--tpot", "50ms"]));
     let mut passes = scratch.table("run/passes.parquet");
@@ -63,24 +63,32 @@ fn it_claims_no_gain_from_a_flag_that_does_nothing() {
 
 #[test]
 fn a_faster_setting_that_changes_the_answers_is_said_to() {
-    let scratch = Scratch::new();
-    let entry = |name: &str, keys: &str| format!("[[engine]]\nname = '{name}'\nkind = 'mock'\n{keys}\n");
-    scratch.write("l.toml", entry("m", "args = ['--tpot', '60ms']\nvary = { --tpot = ['10ms'], --diverge-at = [5] }"));
-    scratch.ok(&format!("{TUNE} --budget 4m"));
+    let command = json!(["sh", "-c", r#"exec "$0" "$@" $FLAGS"#, env!("CARGO_BIN_EXE_abreast")]);
+    let own = format!("command = {command}\nenv = {{ FLAGS = '--tpot 60ms' }}");
+    let scratch = with_mock(&format!("{own}\nvary = {{ FLAGS = ['--tpot 10ms --diverge-at 5'] }}"));
+    scratch.ok(&format!("{TUNE} --budget 3m"));
     let answer = scratch.answer("tuning").to_string();
     assert!(answer.contains("changes the greedy answers to 6 of 6 prompts"), "{answer}");
 }
 
 #[test]
+fn a_flag_that_does_harm_is_put_back_although_vary_has_only_that_value() {
+    let own = "args = ['--slots', 1, '--tpot', '30ms']";
+    let scratch = with_mock(&format!("{own}\nvary = {{ --slots = [4], --fault = ['http-error:2'] }}"));
+    scratch.ok(&format!("{TUNE} --set slo.ttft=10s --budget 3m"));
+    assert_eq!(tuned_entry(&scratch)["args"], json!(["--tpot", "30ms", "--slots", "4"]));
+}
+
+#[test]
 fn a_setting_that_is_fast_because_it_cuts_answers_or_that_does_not_start_is_a_result_and_no_winner() {
     let scratch =
-        with_mock("args = ['--tpot', '60ms']\nvary = { --tpot = ['soon', '5ms'], --fault = ['engine-error:2'] }");
-    scratch.ok(&format!("{TUNE} --budget 4m"));
+        with_mock("args = ['--kv-tokens', 32, '--block-tokens', 1]\nvary = { --when-full = ['soon', 'cut'] }");
+    scratch.ok(&format!("{TUNE} --budget 3m"));
     let summary = summary(&scratch);
     assert_eq!(summary["tuned"]["conclusion"], "keep");
     let trials = summary["tuning"]["trials"].as_array().unwrap();
-    assert!(trials.iter().any(|trial| trial["failure"].as_str().is_some_and(|why| why.contains("not a duration"))));
-    assert!(trials.iter().any(|trial| trial["figures"]["broken_share"].as_f64() > Some(0.4)));
+    assert!(trials.iter().any(|trial| trial["failure"].as_str().is_some_and(|why| why.contains("invalid value"))));
+    assert!(trials.iter().any(|trial| trial["figures"]["broken_share"].as_f64() > Some(0.05)));
 }
 
 #[test]
@@ -88,7 +96,7 @@ fn ctrl_c_gives_the_best_so_far_and_a_resume_keeps_the_trials_and_the_repeats() 
     let lineup = "args = ['--tpot', '60ms', '--api-key', 'the-secret-key']\nenv = { PRIVATE = 'another-secret' }\n\
         vary = { --tpot = ['10ms', '30ms'] }";
     let scratch = with_mock(lineup);
-    let line = format!("{TUNE} --budget 4m");
+    let line = format!("{TUNE} --budget 3m");
     let tuning = scratch.start(&line);
     eventually("the third trial", || scratch.path("run/trials/3").exists());
     tuning.end_with(Signal::INT).exits(130).says("Nothing is proven yet");
@@ -119,6 +127,12 @@ fn a_budget_without_room_for_the_final_round_proves_nothing_and_says_what_would(
     let scratch = with_mock("args = ['--tpot', '60ms', '--load-time', '5s']\nvary = { --tpot = ['10ms'] }");
     scratch.ok(&format!("{TUNE} --budget 30s")).says("add --resume --budget");
     assert_eq!(summary(&scratch)["tuned"]["conclusion"], "unproven");
+}
+
+#[test]
+fn the_budget_ends_a_first_request_that_would_take_an_hour() {
+    let scratch = with_mock("args = ['--load-time', '1h']");
+    scratch.run(&format!("{TUNE} --budget 5s")).exits(2).says("the budget ran out");
 }
 
 #[test]

@@ -6,7 +6,7 @@ use super::trial_figures;
 use crate::findings::results::{LevelResult, Repeat, result_of};
 use crate::findings::stats::{Estimate, mean_and_error, sectioning_margin};
 use crate::findings::verdict::{Contest, Verdict};
-use crate::model::{Entrant, Objective, Run, TrialFigures, Tuning};
+use crate::model::{Entrant, Objective, Run, Slo, Tuning};
 
 /// Fewer prove nothing.
 pub const MIN_REPEATS: u32 = 3;
@@ -49,11 +49,15 @@ pub struct Gain {
     /// It failed or cut short more requests, so it cannot win.
     pub breaks_more: bool,
     pub is_beyond_noise: bool,
+    /// Of one repeat's ratio, which shows how far one pair of trials can be trusted.
+    #[serde(skip)]
+    pub log_deviation: Option<f64>,
 }
 
-/// Goodput leaves such requests out already.
-pub fn breaks_more(figures: &TrialFigures, own: &TrialFigures) -> bool {
-    figures.goodput_tokens_per_s.is_none() && figures.broken_share > own.broken_share + MAX_MORE_BROKEN
+/// Whether a setting fails or cuts short too large a share of its requests, beside that of the user's own. Shedding
+/// load can raise goodput, but only an SLO's error rate allows it.
+pub fn breaks_more(share: f64, own_share: f64, slo: Option<&Slo>) -> bool {
+    share > slo.and_then(|slo| slo.error_rate).map_or(own_share + MAX_MORE_BROKEN, |allowed| allowed.max(own_share))
 }
 
 pub fn find(run: &Run, results: &[LevelResult]) -> Option<Tuned> {
@@ -117,13 +121,18 @@ fn gain(run: &Run, objective: Objective, ours: &LevelResult, own: &LevelResult) 
         None => interval.is_some_and(|(low, _)| low > 0.0),
     };
     let figures = |result: &LevelResult| trial_figures(run, &result.engine, result.level);
-    let breaks_more = figures(ours).zip(figures(own)).is_some_and(|(ours, own)| breaks_more(&ours, &own));
+    let slo = run.manifest.level(ours.level).and_then(|level| level.slo.as_ref());
+    let shares = figures(ours).zip(figures(own)).map(|(ours, own)| (ours.broken_share, own.broken_share));
+    let breaks_more = shares.is_some_and(|(ours, own)| breaks_more(ours, own, slo));
+    let logs: Vec<f64> = pairs.iter().map(|(ours, own)| (ours / own).ln()).collect();
+    let log_deviation = mean_and_error(&logs).and_then(|(_, error)| Some(error? * (logs.len() as f64).sqrt()));
     Some(Gain {
         engine: ours.engine.clone(),
         repeats: pairs.len(),
         ratio,
         difference: Estimate { value: mean, interval, n: pairs.len() },
         breaks_more,
+        log_deviation,
         is_beyond_noise: is_ahead && !breaks_more && pairs.len() >= MIN_REPEATS as usize && ours.valid && own.valid,
     })
 }

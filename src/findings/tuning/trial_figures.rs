@@ -1,7 +1,7 @@
 //! The figures by which a search compares brief trials, measured or simulated.
 
+use crate::findings::slo;
 use crate::findings::stats::median;
-use crate::findings::{edges, slo};
 use crate::model::{PassRow, RequestRow, Run, TrialFigures};
 use crate::time::Nanos;
 
@@ -11,7 +11,11 @@ pub fn trial_figures(run: &Run, engine: &str, level: u32) -> Option<TrialFigures
     let passes = run.passes.iter().filter(|pass| *pass.engine == *engine && pass.level == level).filter(counts);
     let number = Some(passes.clone().count() as f64).filter(|number| *number > 0.0)?;
     let rate = |counted: &dyn Fn(&RequestRow) -> bool| {
-        let of_pass = |pass| edges::spread_rates_of(pass, run.requests_of(pass).1, counted).output_tokens_per_s;
+        let of_pass = |pass: &PassRow| {
+            let requests = run.requests_of(pass).1.iter().filter(|request| counted(request));
+            requests.filter_map(|request| tokens_in_window(request, pass)).fold(0.0, |sum, tokens| sum + tokens)
+                / pass.window_seconds()
+        };
         passes.clone().map(of_pass).sum::<f64>() / number
     };
     let requests = || passes.clone().flat_map(|pass| run.requests_of(pass).1);
@@ -30,6 +34,16 @@ pub fn trial_figures(run: &Run, engine: &str, level: u32) -> Option<TrialFigures
         mean_request_ns: Nanos::from_secs(seconds / started),
         completed: requests().filter(|request| request.is_ok()).count() as u64,
     })
+}
+
+/// With its tokens spread over the time in which it ran. Where the engine does not say when its prefill began, that is
+/// taken to last no longer than its decode.
+fn tokens_in_window(request: &RequestRow, pass: &PassRow) -> Option<f64> {
+    let (first, last) = (request.first_token_ns?, request.last_token_ns?);
+    let began = Some(request.began_computing()).filter(|began| *began < first);
+    let start = began.unwrap_or((first - (last - first)).max(request.due_ns)).min(last - Nanos(1));
+    let inside = (last.min(pass.window_end_ns) - start.max(pass.window_start_ns)).max(Nanos::ZERO);
+    Some(f64::from(request.output_tokens?) * inside.as_secs() / (last - start).as_secs())
 }
 
 fn is_broken(request: &RequestRow) -> bool {

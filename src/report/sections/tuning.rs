@@ -2,6 +2,7 @@
 
 use crate::findings::Findings;
 use crate::findings::latency::Latency;
+use crate::findings::stats::Z_95;
 use crate::model::{Entrant, FlagWorth, Objective, TrialFigures, Tuning, TuningTrial, WorthBasis};
 use crate::report::chart::{Axis, Chart, Colour, Line, Lines, PlottedValue, Point};
 use crate::report::document::{Block, NONE, Table};
@@ -22,7 +23,8 @@ pub fn summary(findings: &Findings) -> Vec<Block> {
     let winner = entrants(tuning).iter().find(|entrant| Some(&entrant.name) == tuned.winner.as_ref());
     // A single flag is worth the whole gain, which the final round knows better.
     let flags = winner.map(|entrant| &entrant.worth[..]).filter(|flags| flags.len() > 1);
-    let tables = [final_round(findings, tuning), worth(flags.unwrap_or_default())];
+    let noise = tuned.gains.iter().filter_map(|gain| gain.log_deviation).reduce(f64::max);
+    let tables = [final_round(findings, tuning), worth(flags.unwrap_or_default(), noise.unwrap_or(0.0))];
     blocks.extend(tables.into_iter().filter(|table| !table.rows.is_empty()).map(Block::Table));
     blocks.push(Block::Text(effort(tuning)));
     blocks
@@ -49,7 +51,7 @@ fn optional(value: Option<f64>) -> String {
 }
 
 fn changes(trial: &TuningTrial) -> String {
-    if trial.is_own() { "none".into() } else { trial.changes.join(" ") }
+    if trial.is_own() { "none".into() } else { trial.changes.join(", ") }
 }
 
 fn final_round(findings: &Findings, tuning: &Tuning) -> Table {
@@ -72,10 +74,12 @@ fn final_round(findings: &Findings, tuning: &Tuning) -> Table {
     table.with_rows(entrants(tuning).iter().filter_map(row)).without_empty_columns()
 }
 
-fn worth(flags: &[FlagWorth]) -> Table {
+/// `noise` is the standard deviation of the logarithm of the ratio of two passes.
+fn worth(flags: &[FlagWorth], noise: f64) -> Table {
     let row = |flag: &FlagWorth| {
         let ratio = flag.ratio.map_or(NONE.into(), |ratio| format!("{ratio:.2}×"));
-        let noise = if flag.is_beyond_noise { "" } else { ", within noise" };
+        let is_large = flag.ratio.is_none_or(|ratio| ratio.ln().abs() > Z_95 * noise);
+        let noise = if flag.is_beyond_noise && is_large { "" } else { ", within noise" };
         let basis = match flag.basis {
             WorthBasis::Measured => "a trial without it",
             WorthBasis::Simulated => "simulation",

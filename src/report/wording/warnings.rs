@@ -51,7 +51,10 @@ pub fn describe(warnings: &[Warning], manifest: &Manifest) -> Vec<WarningText> {
                 engine: warning.engine.clone(),
                 levels: warning.levels.clone(),
                 message,
-                remedy: remedy(&warning.problem, warning.engine.as_ref().and_then(|name| manifest.engine(name))),
+                remedy: match warning.problem {
+                    Problem::Partial if manifest.tuning.is_some() => "add --resume to go on".into(),
+                    _ => remedy(&warning.problem, warning.engine.as_ref().and_then(|name| manifest.engine(name))),
+                },
             };
             if !texts.contains(&text) {
                 texts.push(text);

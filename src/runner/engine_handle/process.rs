@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Instant;
 
 use super::placement::{self, Placement};
 use super::{entry_record, gpu_memory};
@@ -280,11 +279,7 @@ impl EngineHandle {
             let cpus = launch_settings.cpus.as_deref();
             let mut running = EngineProcess::start(&tried, container.as_ref(), &settings, cpus, &log)?;
             let http = Http::new(running.address.clone(), self.entry.key.as_deref())?;
-            let left = context.turns_deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            let timeout = left
-                .map_or(Nanos::NEVER, |left| Nanos::from_secs(left.as_secs_f64()))
-                .min(launch_settings.ready_timeout);
-            match running.wait_until_ready(&http, kind.ready_path(), timeout, context.interrupt) {
+            match running.wait_until_ready(&http, kind.ready_path(), launch_settings.ready_timeout, context.interrupt) {
                 Ok(waited) => break (running, waited),
                 Err(error) => {
                     let is_optional = |flag: &String| kind.launch.iter().any(|launch| launch.optional.contains(flag));

@@ -1,14 +1,15 @@
 //! The answer about which flags to run: the gain with its interval and its cause, and what it costs.
 
 use super::writer::AnswerWriter;
-use crate::findings::gaps::Gap;
+use crate::findings::gaps::{Gap, PartTime};
 use crate::findings::latency::Latency;
 use crate::findings::tuning::{Conclusion, Gain, MIN_REPEATS, Tuned};
 use crate::findings::{Findings, LevelResult};
 use crate::model::{Objective, SearchEnd, Status, Tuning, TuningTrial};
-use crate::report::wording::gaps::{Side, describe};
+use crate::report::wording::gaps::{Side, describe, part_name};
 use crate::report::wording::names::times;
 use crate::text::{count, counted, figure, listed, percent};
+use crate::time::Nanos;
 
 /// A gain of this ratio is worth a second look.
 const NOTABLE_GAIN: f64 = 1.05;
@@ -17,6 +18,9 @@ const NOTABLE_GAIN: f64 = 1.05;
 /// at least the other share of its speed.
 const NOTABLY_LOWER: f64 = 0.8;
 const USEFUL_SPEED: f64 = 0.5;
+
+/// Of the change in the mean request. A smaller part is not named.
+const NOTABLE_SHARE: f64 = 0.1;
 
 const WORDS_OF_A_FAILURE: &str = "it gave no figures";
 
@@ -114,9 +118,13 @@ impl Parts<'_> {
         let which = if self.tuning.spaces.len() > 1 { format!(", and use {which}") } else { String::new() };
         let closest = self.tuned.gains.iter().max_by(|a, b| a.difference.value.total_cmp(&b.difference.value));
         let Some(closest) = closest else {
-            return writer.say(format!(
+            writer.say(format!(
                 "Keep what you have{which}: in {trials}, no other setting worked and answered as many requests in full."
             ));
+            let failed = self.tuning.trials.iter().find_map(|trial| Some((trial, trial.failure.as_ref()?)));
+            let cause =
+                |(trial, failure)| format!("The first to fail was {}: {failure}", setting_name(self.tuning, trial));
+            return writer.say_all(failed.map(cause));
         };
         writer.say(format!(
             "Keep what you have{which}: no setting was better beyond noise. The best other, {}, had {} {}, over {}.",
@@ -125,6 +133,9 @@ impl Parts<'_> {
             self.own_name(),
             counted(closest.repeats, "interleaved repeat")
         ));
+        if self.tuning.measured().all(|(_, figures)| figures.objective() == 0.0) && closest.difference.value == 0.0 {
+            return writer.say("No setting got any request within the SLO. Loosen it, or lower the load.".into());
+        }
         let most = closest.ratio.as_ref().map(|ratio| ratio.interval.map_or(f64::INFINITY, |(_, high)| high));
         if closest.breaks_more {
             writer.say("It also failed or cut short more requests.".into());
@@ -158,7 +169,8 @@ impl Parts<'_> {
         let own = tuning.measured().map(|(trial, _)| trial).filter(|trial| trial.is_own()).map(speed).reduce(f64::max);
         let against = own.filter(|_| !self.trial.is_own()).map(|own| format!(", against {} for your own", figure(own)));
         writer.say(format!(
-            "Nothing is proven yet. The best so far is {}, with a {} of {} tokens/s in a brief trial{}.",
+            "Nothing is proven yet. The best so far {} is {}, with a {} of {} tokens/s in a brief trial{}.",
+            tuning.at_load(),
             setting_name(tuning, self.trial),
             tuning.objective.name(),
             figure(speed(self.trial)),
@@ -172,6 +184,12 @@ impl Parts<'_> {
         });
     }
 
+    /// Where the final round played only a part of the workload.
+    fn scope(&self) -> &'static str {
+        let is_shortened = self.tuning.final_round.as_ref().is_some_and(|round| round.shortened_window_ns.is_some());
+        if is_shortened || self.tuning.skipped_ns > Nanos::ZERO { " in the part that was played" } else { "" }
+    }
+
     fn slo(&self, result: &LevelResult, own: Option<&LevelResult>) -> Option<String> {
         let slo = result.slo.as_ref()?;
         let good = |result: &LevelResult| percent(result.slo.as_ref().and_then(|slo| slo.good_share).unwrap_or(0.0));
@@ -182,7 +200,16 @@ impl Parts<'_> {
             (false, false) => "It still misses",
         };
         let against = own.map_or(String::new(), |own| format!(", against {} with your own settings", good(own)));
-        Some(format!("{subject} the SLO: {} of the requests are within it{against}.", good(result)))
+        let growing = match own.is_some_and(|own| own.overload.is_some()) && result.overload.is_none() {
+            true => " With yours the queue kept growing, so in a longer run that share falls, and the gain is larger.",
+            false if result.overload.is_some() => " Its queue kept growing, so in a longer run that share falls.",
+            false => "",
+        };
+        Some(format!(
+            "{subject} the SLO{}: {} of the requests are within it{against}.{growing}",
+            self.scope(),
+            good(result)
+        ))
     }
 
     fn cause(&self, winner: &LevelResult, own: &LevelResult) -> Option<String> {
@@ -190,8 +217,20 @@ impl Parts<'_> {
         let gap = Gap::between(times(own)?, times(winner)?)?;
         let side = |result: &LevelResult, name: &str| Some(Side::of(self.findings, &result.engine, 0)?.named(name));
         let tuned = format!("the tuned {}", self.tuning.engine_of(self.trial));
-        let text = describe(&gap, "As to the cause", &side(own, &own.engine)?, &side(winner, &tuned)?);
-        Some(text.sentences.join(" ").replace(". your ", ". Your ").replace(". the tuned ", ". The tuned "))
+        let text = describe(&gap, "", &side(own, &own.engine)?, &side(winner, &tuned)?);
+        let notable = gap.stages.iter().filter(|part| gap.share_of(part).abs() >= NOTABLE_SHARE);
+        let change = |part: &PartTime| {
+            format!(
+                "{} ms {} in {}",
+                figure(part.ms.abs()),
+                if part.ms > 0.0 { "less" } else { "more" },
+                part_name(part.name)
+            )
+        };
+        let (before, after, changes) = (figure(gap.slower_ms), figure(gap.faster_ms), listed(notable.map(change)));
+        let first = format!("The mean request goes from {before} to {after} ms: it spends {changes}.");
+        let sentences = [vec![first], text.causes].concat().join(" ");
+        Some(sentences.replace(". your ", ". Your ").replace(". the tuned ", ". The tuned "))
     }
 
     fn answers(&self, winner: &LevelResult, own: &LevelResult) -> String {
@@ -250,19 +289,29 @@ impl Parts<'_> {
             result.users.is_none() && result.overload.is_none() && result.lost_share() == 0.0 && is_good
         };
         if self.winner.is_some_and(serves_all) {
-            caveats.push(
-                "It keeps up with this load, so no setting can serve much more of it. A heavier load may favour others."
-                    .into(),
-            );
+            caveats
+                .push(format!("It keeps up with this load{}. A heavier load may favour other settings.", self.scope()));
+        }
+        if let Some(session) = tuning.uncovered_session_ns {
+            caveats.push(format!(
+                "A conversation takes about {session}, and the trials were too short for its later turns. A larger \
+                 --budget lengthens them."
+            ));
         }
         if matches!(tuning.search_end, Some(SearchEnd::OutOfTime | SearchEnd::TrialLimit)) {
             let remedy =
                 if tuning.search_end == Some(SearchEnd::OutOfTime) { "a larger --budget" } else { "a smaller `vary`" };
             caveats.push(format!("The search still had settings to try, so {remedy} may find a better one."));
         }
-        if let Some(window) = tuning.final_round.as_ref().and_then(|round| round.shortened_window_ns) {
-            caveats.push(format!("To fit the budget, each repeat played only the first {window} of the workload."));
-        }
+        let start = Some(tuning.skipped_ns).filter(|skipped| *skipped > Nanos::ZERO);
+        let start = start.map(|skipped| format!("from its busiest part on, which is {skipped} in"));
+        let part = match tuning.final_round.as_ref().and_then(|round| round.shortened_window_ns) {
+            Some(window) => {
+                Some(format!("only {window} of the workload, {}", start.unwrap_or("from its start".into())))
+            }
+            None => start.map(|start| format!("the workload {start}")),
+        };
+        caveats.extend(part.map(|part| format!("To fit the budget, it played {part}.")));
         caveats
     }
 }

@@ -13,6 +13,8 @@ const NOTABLE_LOSS: f64 = 0.01;
 
 pub struct GapText {
     pub sentences: Vec<String>,
+    /// The last of those: what differs between the engines, and between their work.
+    pub causes: Vec<String>,
     /// What to try. Several levels may have the same.
     pub advice: Option<String>,
     pub caveats: Vec<String>,
@@ -32,18 +34,18 @@ pub fn describe(gap: &Gap, at: &str, slower: &Side, faster: &Side) -> GapText {
             if gap.evidence >= Evidence::Probes { "A decode step" } else { "Without a prefill beside it, a token" };
         format!("{what} takes {} ms against {}.", figure(long), figure(short))
     });
-    sentences.push(format!("{}.", shares(gap, &gap.stages)));
+    sentences.push(format!("{}.", shares(gap, &gap.stages, a)));
     sentences.extend(step);
     let classes: Vec<PartTime> = gap.parts.iter().copied().filter(|part| part.name.is_forward_pass()).collect();
     let is_notable = |part: &PartTime| gap.share_of(part) >= NOTABLE_SHARE;
     if gap.evidence == Evidence::Operators && classes.first().is_some_and(is_notable) {
-        sentences.push(format!("By operator, {}.", lower_first(&shares(gap, &classes))));
+        sentences.push(format!("By operator, {}.", lower_first(&shares(gap, &classes, a))));
     }
     let Cause { sentences: cause, advice } = causes::find(gap, slower, faster);
-    sentences.extend(cause);
-    sentences.extend(unequal_work(slower, faster));
+    let causes = [cause, unequal_work(slower, faster)].concat();
+    sentences.extend(causes.clone());
     let advice = advice.map(|advice| format!("To try on {a}: {advice}."));
-    GapText { sentences, advice, caveats: caveats(gap, slower, faster) }
+    GapText { sentences, causes, advice, caveats: caveats(gap, slower, faster) }
 }
 
 fn lower_first(text: &str) -> String {
@@ -51,7 +53,7 @@ fn lower_first(text: &str) -> String {
 }
 
 /// "Decode is 81% of the difference, and prefill 22%".
-fn shares(gap: &Gap, parts: &[PartTime]) -> String {
+fn shares(gap: &Gap, parts: &[PartTime], slower: &str) -> String {
     let Some((first, rest)) = parts.split_first() else { return "No part differs".into() };
     let name = part_name(first.name);
     let subject = name[..1].to_uppercase() + &name[1..];
@@ -70,7 +72,11 @@ fn shares(gap: &Gap, parts: &[PartTime]) -> String {
     let favouring = rest.last().filter(|part| -gap.share_of(part) >= NOTABLE_SHARE / 4.0);
     let offset =
         favouring.map_or(String::new(), |part| format!(", but {} {} ms less", part_name(part.name), figure(-part.ms)));
-    format!("{subject} {} {} ms more{others}{offset}", if is_plural { "take" } else { "takes" }, figure(first.ms))
+    format!(
+        "{subject} {} {} ms more on {slower}{others}{offset}",
+        if is_plural { "take" } else { "takes" },
+        figure(first.ms)
+    )
 }
 
 /// Why the two mean requests are not the same work.
