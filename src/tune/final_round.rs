@@ -54,7 +54,7 @@ pub fn turn_cost(tuner: &Tuner, trials: Option<&[&TuningTrial]>) -> Option<TurnC
     let by_count = figures().map(|it| plan.demand.output_tokens as f64 / it.output_tokens_per_s).fold(0.0, f64::max);
     let by_plan = plan.duration().map(|all| all.times(f64::from(window.repeats).recip()) - window.warmup.0);
     Some(TurnCost {
-        fixed: Nanos::from_secs(launch_and_last_answers) + warmup(tuner),
+        fixed: Nanos::from_secs(launch_and_last_answers) + warmup(tuner, true),
         greedy_check: time_for_a_greedy_token(tuner).times(greedy_tokens(tuner).into()),
         least_window: tuner.window().duration.max(load::session_time(plan, request)),
         full_window: by_plan.unwrap_or(Nanos::from_secs(by_count.min(1e6))),
@@ -72,9 +72,11 @@ fn greedy_tokens(tuner: &Tuner) -> u32 {
     (fitting as u32).clamp(MIN_GREEDY_TOKENS, MAX_GREEDY_TOKENS)
 }
 
-/// The workload's own, unless that is longer than the window of a trial.
-fn warmup(tuner: &Tuner) -> Nanos {
-    tuner.plan.level.workload.window.warmup.0.min(tuner.window().duration)
+/// The workload's own, unless that is longer than the window of a trial. A shortened window always has one, since
+/// the first requests, which meet an idle engine, would weigh too much in it.
+fn warmup(tuner: &Tuner, is_shortened: bool) -> Nanos {
+    let least = if is_shortened { tuner.window().warmup } else { Nanos::ZERO };
+    tuner.plan.level.workload.window.warmup.0.min(tuner.window().duration).max(least)
 }
 
 /// Stores the round that fits into the rest of the budget, or else the budget that one would need.
@@ -226,7 +228,7 @@ fn plans(tuner: &Tuner, round: &FinalRound) -> Result<Vec<LevelPlan>> {
         workload.seed = workload.seed.wrapping_add(1);
         let window = &mut workload.window;
         window.repeats = round.repeats;
-        window.warmup = Period(warmup(tuner));
+        window.warmup = Period(warmup(tuner, round.shortened_window_ns.is_some()));
         window.duration = round.shortened_window_ns.map(Period).or(window.duration);
         // An overloaded engine's queue could take any time to empty.
         if users(&tuner.plan).is_none() {

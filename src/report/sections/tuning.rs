@@ -3,6 +3,7 @@
 use crate::findings::Findings;
 use crate::findings::latency::Latency;
 use crate::findings::stats::Z_95;
+use crate::findings::tuning::MIN_REPEATS;
 use crate::model::{Entrant, FlagWorth, Objective, TrialFigures, Tuning, TuningTrial, WorthBasis};
 use crate::report::chart::{Axis, Chart, Colour, Line, Lines, PlottedValue, Point};
 use crate::report::document::{Block, NONE, Table};
@@ -62,7 +63,9 @@ fn final_round(findings: &Findings, tuning: &Tuning) -> Table {
             entrant.name.clone(),
             optional(result.throughput()),
             optional(result.slo.as_ref().and_then(|slo| slo.goodput_tokens_per_s)),
-            gain.and_then(|gain| gain.ratio.as_ref()).map_or(NONE.into(), times),
+            gain.filter(|gain| gain.repeats >= MIN_REPEATS as usize)
+                .and_then(|gain| gain.ratio.as_ref())
+                .map_or(NONE.into(), times),
             optional(Latency::Ttft.median_ms(result)),
             optional(Latency::Tpot.median_ms(result)),
             changes(tuning.trial(entrant.trial)?),

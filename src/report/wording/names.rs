@@ -105,7 +105,8 @@ pub fn at_levels(levels: &[u32], manifest: &Manifest) -> String {
     let mut levels = levels.to_vec();
     let place = manifest.order_by_load();
     levels.sort_by_key(|level| place(*level));
-    let labels = levels.iter().filter_map(|level| manifest.level(*level)).map(|level| &*level.label);
+    let labels = levels.iter().filter_map(|level| manifest.level(*level));
+    let labels = labels.map(|level| if level.label == "as recorded" { "the recorded load" } else { &*level.label });
     match levels.len() {
         count if count == 0 || count == manifest.levels.len() => String::new(),
         1..=3 => format!(" at {}", labels.collect::<Vec<_>>().join("; ")),

@@ -311,7 +311,9 @@ impl Parts<'_> {
             }
             None => start.map(|start| format!("the workload {start}")),
         };
-        caveats.extend(part.map(|part| format!("To fit the budget, it played {part}.")));
+        let is_open_loop = self.own.is_some_and(|own| own.users.is_none());
+        let limit = if is_open_loop { " A queue that grows slowly shows only in a longer `run`." } else { "" };
+        caveats.extend(part.map(|part| format!("To fit the budget, it played {part}.{limit}")));
         caveats
     }
 }
@@ -319,8 +321,11 @@ impl Parts<'_> {
 fn trade(winner: &LevelResult, own: &LevelResult) -> Option<String> {
     let change = |latency: Latency| {
         let (ours, theirs) = latency.median_ms(winner).zip(latency.median_ms(own))?;
-        Some(format!("{} from {} to {} ms", latency.name(), figure(theirs), figure(ours)))
+        Some(match (figure(theirs), figure(ours)) {
+            (before, after) if before == after => format!("{} stays at {after} ms", latency.name()),
+            (before, after) => format!("{} goes from {before} to {after} ms", latency.name()),
+        })
     };
     let changes = listed([Latency::Ttft, Latency::Tpot].into_iter().filter_map(change));
-    (!changes.is_empty()).then(|| format!("It takes the median {changes}."))
+    (!changes.is_empty()).then(|| format!("The median {changes}."))
 }
