@@ -60,7 +60,7 @@ pub fn variables(launch: &LaunchRecord) -> Vec<String> {
 pub fn command_line(launch: &LaunchRecord) -> String {
     let folder = launch.env.get(FOLDER_VARIABLE);
     let is_setting = |value: &String| folder.is_none_or(|folder| !value.contains(folder.as_str()));
-    let variables = launch.env.iter().filter(|(_, value)| is_setting(value));
+    let variables = launch.env.iter().filter(|(name, value)| is_setting(value) && !name.starts_with("ABREAST_PROBE_"));
     let variables =
         variables.map(|(name, value)| format!("{}={}", shell_line(from_ref(name)), shell_line(from_ref(value))));
     let flags = flags_with_values(&launch.command).filter(|flag| flag[0] != "--port").map(shell_line);
@@ -122,6 +122,14 @@ pub fn options(launches: &[&LaunchRecord], words_of: fn(&LaunchRecord) -> Vec<St
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_command_line_of_a_probed_launch_has_no_probes() {
+        let env = [("ABREAST_PROBE_MODULES", "llama"), ("OMP_NUM_THREADS", "1")]
+            .map(|(name, value)| (name.into(), value.into()));
+        let launch = LaunchRecord { env: env.into(), command: vec!["server".into()], ..LaunchRecord::default() };
+        assert_eq!(command_line(&launch), "OMP_NUM_THREADS=1 server");
+    }
 
     #[test]
     fn launches_that_differ_only_in_their_port_and_probe_folder_have_the_same_variables() {

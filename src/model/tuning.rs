@@ -93,6 +93,8 @@ pub struct TuningTrial {
     /// The part of that time in which no load was sent, which is mostly the launch.
     pub launch_ns: Nanos,
     pub passes: u32,
+    /// It was a clear loser after its first pass, and got no second.
+    pub is_dropped_early: bool,
     /// It also played lighter loads, to which the simulator's costs are fitted.
     pub is_profile: bool,
     /// It had a lighter load or too short a window, so it is not compared with the others.

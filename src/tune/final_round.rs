@@ -232,7 +232,7 @@ fn plans(tuner: &Tuner, round: &FinalRound) -> Result<Vec<LevelPlan>> {
         window.duration = round.shortened_window_ns.map(Period).or(window.duration);
         // An overloaded engine's queue could take any time to empty.
         if users(&tuner.plan).is_none() {
-            window.drain.get_or_insert(Period(request.times(10.0).max(tuner.window().drain)));
+            window.drain.get_or_insert(Period(request.times(10.0).max(tuner.window().duration)));
         }
     });
     let settings = ["arrival.users=1".to_owned(), format!("lengths.output={}", round.greedy_tokens)];

@@ -3,7 +3,7 @@
 
 use super::load;
 use super::space::{Choice, Space, users};
-use super::timing::TrialWindow;
+use super::timing::{TrialWindow, WindowNeeds};
 use super::trial::{self, TrialRequest};
 use super::tuner::Tuner;
 use crate::error::Result;
@@ -131,7 +131,15 @@ fn settle_window(tuner: &mut Tuner) -> Result<()> {
     let between_arrivals = plan.demand.last_release.times((plan.demand.requests.max(1) as f64).recip());
     let enough_arrivals = if users(plan).is_some() { Nanos::ZERO } else { between_arrivals.times(ENOUGH_ARRIVALS) };
     let session = load::session_time(plan, pace.request);
-    let (earlier, window) = (tuner.window(), TrialWindow::of(tuner.request.budget, pace, enough_arrivals, session));
+    let workload = &plan.level.workload;
+    let needs = WindowNeeds {
+        enough_arrivals,
+        session,
+        own_duration: plan.level.duration(),
+        own_warmup: workload.window.warmup.0,
+        needs_last_answers: workload.slo.is_set(),
+    };
+    let (earlier, window) = (tuner.window(), TrialWindow::of(tuner.request.budget, pace, needs));
     let is_first = tuner.state.window.is_none();
     // An open loop's first requests are another sample of its lengths and arrivals than a longer window's.
     let is_no_measure = earlier.duration < session || (is_first && users(plan).is_none());

@@ -26,6 +26,22 @@ pub struct TrialWindow {
     pub warmup: Nanos,
     pub duration: Nanos,
     pub drain: Nanos,
+    /// In a trial that is not dropped after its first.
+    pub passes: u32,
+}
+
+/// What the workload asks of a trial's window.
+#[derive(Clone, Copy, Debug)]
+pub struct WindowNeeds {
+    /// The time in which an open loop sends enough requests.
+    pub enough_arrivals: Nanos,
+    /// The time of a conversation.
+    pub session: Nanos,
+    /// The workload's own window and warm-up.
+    pub own_duration: Option<Nanos>,
+    pub own_warmup: Nanos,
+    /// Under an SLO a request counts only if it ends.
+    pub needs_last_answers: bool,
 }
 
 /// What the first trials showed of the times that nobody chooses.
@@ -59,7 +75,7 @@ impl TrialWindow {
     /// Before anything is known of the engines' speed.
     pub fn opening(budget: Nanos) -> TrialWindow {
         let duration = in_tenths(budget.times(0.01)).clamp(MIN_DURATION, MAX_OPENING_DURATION);
-        TrialWindow { warmup: duration.times(0.5), duration, drain: budget.times(0.05).max(duration) }
+        TrialWindow { warmup: duration.times(0.5), duration, drain: budget.times(0.05).max(duration), passes: 1 }
     }
 
     /// But for a conversation, no window is longer.
@@ -67,19 +83,25 @@ impl TrialWindow {
         budget.times(0.04)
     }
 
-    /// Long enough for two rounds of requests, for `enough_arrivals` of an open loop, for a `session`, and to be worth
-    /// a launch.
-    pub fn of(budget: Nanos, pace: Pace, enough_arrivals: Nanos, session: Nanos) -> TrialWindow {
-        let wanted = [pace.request.times(2.0), pace.launch.times(0.125), enough_arrivals, budget.times(0.005)];
+    /// Long enough for two rounds of requests, for what the workload needs, and to be worth a launch. Where a launch
+    /// costs less than a pass, a promising setting gets another trial in place of a second pass.
+    pub fn of(budget: Nanos, pace: Pace, needs: WindowNeeds) -> TrialWindow {
+        let wanted = [pace.request.times(2.0), pace.launch.times(0.125), needs.enough_arrivals, budget.times(0.005)];
         let wanted = wanted.into_iter().max().unwrap_or_default().min(TrialWindow::longest(budget));
-        let duration = in_tenths(wanted.max(session.min(budget.times(0.06)))).max(MIN_DURATION);
+        let duration = in_tenths(wanted.max(needs.session.min(budget.times(0.06)))).max(MIN_DURATION);
+        let duration = duration.min(needs.own_duration.unwrap_or(duration));
+        let most_warmup = needs.own_warmup.clamp(duration.times(0.25), duration.times(0.5));
         let drain = pace.request.times(3.0).min(budget.times(0.05)).max(MIN_DURATION);
-        TrialWindow { warmup: pace.request.min(duration.times(0.5)).max(duration.times(0.1)), duration, drain }
+        TrialWindow {
+            warmup: pace.request.clamp(duration.times(0.1), most_warmup),
+            duration,
+            drain: if needs.needs_last_answers { drain } else { duration.times(0.05) },
+            passes: if pace.launch > duration { 2 } else { 1 },
+        }
     }
 
-    /// Of a trial that is not dropped after its first pass.
     pub fn trial_time(self, pace: Pace) -> Nanos {
-        pace.launch + (self.warmup + self.duration + pace.request.min(self.drain)).times(2.0)
+        pace.launch + (self.warmup + self.duration + pace.request.min(self.drain)).times(self.passes.into())
     }
 }
 

@@ -1,7 +1,7 @@
-//! One trial: a launch of one setting, a brief pass, and a second unless the first shows a clear loser.
+//! One trial: a launch of one setting, and one or two brief passes. A clear loser gets no second.
 
 use super::configured::Configured;
-use super::space::Choice;
+use super::space::{Choice, users};
 use super::tuner::{TRIALS, Tuner};
 use crate::error::{Error, Exit, Result};
 use crate::findings::launches;
@@ -12,8 +12,6 @@ use crate::secrets;
 use crate::tables::Folder;
 use crate::text::{clipped, count, figure, listed, percent};
 use crate::time::Nanos;
-
-pub const PASSES: u32 = 2;
 
 /// A setting with less than this share of the best score is dropped after its first pass.
 const CLEAR_LOSS: f64 = 0.8;
@@ -57,7 +55,7 @@ pub fn play(tuner: &mut Tuner, request: TrialRequest) -> Result<bool> {
     let folder = Folder::create(&tuner.path_of(number))?;
     let options = RunOptions::new(&tuner.plan.experiment, configured.lineup.clone(), folder);
     let mut runner = Runner::new(options, limited);
-    let plans = [vec![tuner.trial_plan(PASSES)?], request.profile].concat();
+    let plans = [vec![tuner.trial_plan(tuner.window().passes)?], request.profile].concat();
     let played = play_passes(tuner, &mut runner, plans, &configured);
     let (run, error) = match runner.finish(played) {
         Ok(FinishedRun { findings, error }) => (Some(findings.run), error),
@@ -77,6 +75,10 @@ pub fn play(tuner: &mut Tuner, request: TrialRequest) -> Result<bool> {
     if trial.figures.is_none() {
         trial.failure.get_or_insert("abreast lost some of its events".into());
     }
+    trial.is_dropped_early = trial.figures.is_some() && trial.passes < tuner.window().passes;
+    if let Some(figures) = &mut trial.figures {
+        figures.mean_request_ns = figures.mean_request_ns.max(request_time(&tuner.plan, figures).unwrap_or_default());
+    }
     tuner.state.tuning.trials.push(trial);
     tuner.state.tuning.leader = tuner.best_trial().map(|(best, _)| best.number);
     tuner.state.tuning.trials.last().into_iter().for_each(|trial| tuner.say(&outcome(tuner, trial)));
@@ -94,10 +96,20 @@ fn play_passes(tuner: &Tuner, runner: &mut Runner, plans: Vec<LevelPlan>, config
     let run = runner.results([0])?;
     let figures = run.manifest.engines.first().and_then(|engine| trial_figures(&run, &engine.name, 0));
     let best = tuner.best_trial().map_or(0.0, |(_, best)| tuner.score(best));
-    if figures.is_some_and(|figures| tuner.score(&figures) >= CLEAR_LOSS * best) {
+    if tuner.window().passes > 1 && figures.is_some_and(|figures| tuner.score(&figures) >= CLEAR_LOSS * best) {
         runner.play_turn(0, 0, 1)?;
     }
     (1..levels).try_for_each(|level| runner.play_turn(0, level, 0).map(drop))
+}
+
+/// By Little's law, since a short trial cuts requests off. None unless the users are always waiting for whole answers.
+fn request_time(plan: &LevelPlan, figures: &TrialFigures) -> Option<Nanos> {
+    let (workload, demand) = (&plan.level.workload, &plan.demand);
+    let pauses = workload.arrival.as_ref().is_some_and(|it| it.think_time.is_some()) || demand.has_conversations;
+    let is_known = !pauses && workload.request.fixed_length && figures.broken_share == 0.0 && figures.completed > 0;
+    let output_tokens = demand.output_tokens as f64 / demand.requests.max(1) as f64;
+    let seconds = f64::from(users(plan)?) * output_tokens / figures.output_tokens_per_s;
+    (is_known && seconds.is_finite()).then(|| Nanos::from_secs(seconds))
 }
 
 /// A flag that the engine file does not know may have made its cache larger.
@@ -149,7 +161,7 @@ fn outcome(tuner: &Tuner, trial: &TuningTrial) -> String {
         Some(0.0) => format!("{unit} and {} in all", figure(figures.output_tokens_per_s)),
         _ => unit.to_owned(),
     };
-    let dropped = if trial.passes < PASSES { ", dropped early" } else { "" };
+    let dropped = if trial.is_dropped_early { ", dropped early" } else { "" };
     match tuner.best_trial().filter(|(best, _)| best.number != trial.number) {
         Some((_, of_best)) if of_best.objective() == 0.0 => format!("  {} {unit}{broken}{dropped}.", speed(figures)),
         Some((best, of_best)) => {

@@ -164,7 +164,7 @@ impl Tuner {
 
     /// The level of a trial with up to `passes`. Its window grows until a request falls inside it.
     pub(super) fn trial_plan(&self, passes: u32) -> Result<LevelPlan> {
-        let TrialWindow { warmup, mut duration, drain } = self.window();
+        let TrialWindow { warmup, mut duration, drain, .. } = self.window();
         loop {
             let level = self.level_with(None, |workload| {
                 let window = &mut workload.window;

@@ -129,7 +129,7 @@ fn trials(tuning: &Tuning) -> Table {
         let remarks = [
             trial.failure.clone(),
             broken.map(|share| format!("{} failed or cut short", percent(share))),
-            (trial.passes == 1).then(|| "dropped early".into()),
+            trial.is_dropped_early.then(|| "dropped early".into()),
             trial.is_superseded.then(|| "at a lighter load or with a shorter window".into()),
         ];
         vec![
