@@ -11,7 +11,7 @@ const COMMON_SPREAD: f64 = 1.0;
 const ENGINE_SPREAD: f64 = 0.5;
 
 /// An interaction is this large beside the root of the flags' summed variances.
-const INTERACTION_SHARE: f64 = 0.5;
+const INTERACTION_SHARE: f64 = 0.8;
 
 /// Two numbers that differ by this logarithm, a factor of 4.5, still have effects that are correlated by 0.5.
 const SIMILAR_LOG_DISTANCE: f64 = 1.5;

@@ -60,6 +60,16 @@ impl Flag {
         self.effective(position).to_string().parse().ok().filter(|number: &f64| number.is_finite())
     }
 
+    /// The other values to try that have no number between them and this one.
+    pub fn next_to(&self, position: usize) -> impl Iterator<Item = usize> {
+        let is_next = move |other: &usize| {
+            let Some((own, theirs)) = self.number(position).zip(self.number(*other)) else { return true };
+            let is_between = |number: f64| own.min(theirs) < number && number < own.max(theirs);
+            !(0..self.listed).filter_map(|at| self.number(at)).any(is_between)
+        };
+        (0..self.listed).filter(move |other| *other != position).filter(is_next)
+    }
+
     /// As in `--parallel 8`, `--kv-unified left out` or `OMP_NUM_THREADS=2`.
     pub fn text(&self, position: usize) -> String {
         match &self.values[position] {

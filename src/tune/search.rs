@@ -204,7 +204,28 @@ fn next_trial(
         (Some(best), _) if trials(best) > trials_of(tuner, point_of(leader)).count() => {
             Some((leader.space, leader.choice.clone()))
         }
-        (best, _) => best.map(chosen),
+        (Some(best), _) => Some(chosen(best)),
+        (None, _) => untried_neighbour(tuner, priors, leader, &suspects).map(|choice| (leader.space, choice)),
+    })
+}
+
+/// The leader with one measured flag at another value, or for a number at the next. A value may have been blamed for
+/// a trial in which it was bad only together with another, so the search does not end before these had theirs.
+fn untried_neighbour(tuner: &Tuner, priors: &Priors, leader: &TuningTrial, suspects: &Suspects) -> Option<Choice> {
+    let space = &tuner.spaces[leader.space];
+    let is_simulated = priors.simulations[leader.space].is_some();
+    let measured = space.flags.iter().enumerate().filter(|(_, flag)| !(is_simulated && flag.is_scheduling()));
+    let mut neighbours = measured.flat_map(|(at, flag)| {
+        flag.next_to(leader.choice[at]).map(move |position| {
+            let mut choice = leader.choice.clone();
+            choice[at] = position;
+            choice
+        })
+    });
+    neighbours.find(|choice| {
+        let point = (leader.space, &choice[..]);
+        let may_start = space.configure(choice).is_some() && suspects.chance_to_start(point) >= 0.5;
+        may_start && trials_of(tuner, point).next().is_none()
     })
 }
 

@@ -108,6 +108,14 @@ fn the_users_own_cache_size_stays_where_nothing_bears_on_it() {
 }
 
 #[test]
+fn the_neighbours_of_a_number_are_the_next_on_each_side_and_those_of_a_word_are_all_others() {
+    let space =
+        space(&format!("{LLAMA}vary = {{ -ub = [512, 16, 128, 2048, 64], -fa = ['on', 'off', 'auto'] }}"), false);
+    let neighbours = [0, 1].map(|flag| space.flags[flag].next_to(2).collect::<Vec<_>>());
+    assert_eq!(neighbours, [[0, 4], [0, 1]]);
+}
+
+#[test]
 fn a_cache_that_is_larger_than_the_lineups_is_no_setting() {
     let lineup = format!("kv_tokens = 8192\n{LLAMA}args = ['-np', 1]\nvary = {{ -c = [1024, 16384] }}");
     assert_eq!(arguments(&space(&lineup, false)), ["-np 1 -c 1024"]);
@@ -157,7 +165,8 @@ fn the_belief_adds_up_the_effects_of_flags_that_were_never_tried_together() {
     let observations = tried.iter().map(|(choice, value)| Observation { point: (0, choice), value: *value, at_s: 0.0 });
     let belief = Belief::new(&flags, observations.collect());
     let [own, first, both] = [&[0, 0, 0], &[1, 0, 0], &[1, 1, 0]].map(|choice| belief.at((0, choice)));
-    assert!((both.mean - own.mean - 0.3).abs() < 0.06, "{}", both.mean);
+    // The flags may interact, so the sum of 0.3 is not taken in full.
+    assert!((0.21..0.31).contains(&(both.mean - own.mean)), "{}", both.mean);
     assert!(belief.doubt(&own, &first) < belief.doubt(&own, &both));
 }
 

@@ -140,10 +140,9 @@ fn summary(error: &str) -> String {
     let mut lines = error.lines().map(str::trim).filter(|line| !line.is_empty());
     let first = lines.next().unwrap_or_default().trim_end_matches(" Its log ends:");
     let log: Vec<&str> = lines.collect();
-    let is_cause =
-        |line: &&&str| ["error", "fail", "invalid", "require"].iter().any(|word| line.to_lowercase().contains(word));
-    let cause =
-        log.iter().rfind(is_cause).or(log.last()).map_or(String::new(), |line| format!(" Its log says: {line}"));
+    let with = |word: &str| log.iter().rfind(|line| line.to_lowercase().contains(word));
+    let cause = with("error").or_else(|| with("fail")).or(log.last());
+    let cause = cause.map_or(String::new(), |line| format!(" Its log says: {line}"));
     clipped(&secrets::redact(&format!("{first}{cause}")), MAX_FAILURE_CHARS)
 }
 

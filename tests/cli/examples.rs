@@ -63,6 +63,8 @@ fn shortened(command: &str, url: &str) -> String {
         "predict" if line.contains(".jsonl") => line + " --kind vllm",
         "predict" if line.contains(".csv") => line + " --ask nothing",
         "predict" => line + SHORT + " --kind vllm",
+        // On a busy machine an answer's tokens may come in one read, and a fit needs enough times.
+        "run" if words[1] == "profile" => line + SHORT + " --set window.requests=6 --set arrival={users=1}",
         "run" if words[1].ends_with(".jsonl") => line,
         "run" if line.contains("arrival.rate") || line.contains("--rate") => line + SHORT,
         "run" => line + SHORT + " --set arrival={users=1,stagger=0,think_time=0}",
