@@ -31,6 +31,7 @@ class Case:
     lengths: tuple[int, int]
     # None where nothing is planted.
     part: str | None
+    repeats: int = 1
 
 
 def run(product: Product, case: Case, users: int, flags: list[str]) -> Json:
@@ -55,8 +56,8 @@ def true_ms(product: Product, case: Case) -> float:
     return requests_ahead * mean_ms(run(product, case, 1, []), "slow")
 
 
-def largest_part(product: Product, case: Case, flags: list[str]) -> tuple[str, float]:
-    gaps = run(product, case, case.users, [*OPERATORS, *flags])["gaps"]
+def largest_part(product: Product, case: Case) -> tuple[str, float]:
+    gaps = run(product, case, case.users, [*OPERATORS, "--repeats", str(case.repeats)])["gaps"]
     if not gaps:
         return "nothing", 0
     part = gaps[0]["parts"][0]
@@ -71,10 +72,10 @@ def measure(product: Product, case: Case, model: str, rounds: int) -> bool:
     ]
     product.write_lineup("lineup.toml", engines)
     if case.part is None:
-        name, _ = largest_part(product, case, ["--repeats", "3"])
+        name, _ = largest_part(product, case)
         print(f"| {case.name} | {name} | | | |", flush=True)
         return name == "nothing"
-    found = [(*largest_part(product, case, []), true_ms(product, case)) for _ in range(rounds)]
+    found = [(*largest_part(product, case), true_ms(product, case)) for _ in range(rounds)]
     names, blamed, truths = zip(*found, strict=True)
     error = statistics.mean(blamed) / statistics.mean(truths) - 1
     sizes = [", ".join(f"{ms:.0f}" for ms in each) for each in (blamed, truths)]
@@ -89,6 +90,7 @@ def main() -> None:
     parser.add_argument("plain", help="a llama-server that is built without AVX")
     parser.add_argument("native", help="one that is built for this CPU")
     parser.add_argument("--rounds", type=int, default=3, help="the runs of each kind")
+    parser.add_argument("--only", metavar="WORD", default="", help="only cases with it in the name")
     parser.add_argument("--abreast", metavar="PROGRAM", help="measure this, and build nothing")
     arguments = parser.parse_args()
     model, plain, native = (
@@ -97,13 +99,14 @@ def main() -> None:
     cases = [
         # The build slows attention too. With so little context, that is a small part of the truth.
         Case("No AVX", [plain], [native], 16, (4, 8), "matmul"),
-        Case("A 16-bit cache", [plain, *F16_CACHE], [plain, *F32_CACHE], 8, (16, 12), "attention"),
+        # It slows decode in proportion to the context. With less, the difference is lost in noise.
+        Case("A 16-bit cache", [plain, *F16_CACHE], [plain, *F32_CACHE], 4, (96, 40), "attention"),
         Case("One slot", [native, "-np", "1"], [native], 16, (8, 8), "waiting"),
-        Case("Nothing", [native], [native], 4, (16, 16), None),
+        Case("Nothing", [native], [native], 4, (16, 16), None, 3),
     ]
     print("| Planted | Blamed on | ms | True ms | Error of the mean |\n|---|---|--:|--:|--:|")
     verdicts = []
-    for case in cases:
+    for case in (case for case in cases if arguments.only in case.name):
         with tempfile.TemporaryDirectory() as folder:
             product = Product(str(Path(arguments.abreast).resolve()), Path(folder))
             verdicts.append(measure(product, case, model, arguments.rounds))

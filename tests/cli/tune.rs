@@ -153,7 +153,7 @@ fn what_cannot_be_tuned_is_refused_before_any_launch() {
 }
 
 #[test]
-#[ignore = "needs llama.cpp; scripts/test installs it"]
+#[ignore = "needs llama.cpp; run scripts/test"]
 fn llama_cpp_is_simulated_and_its_tuned_lineup_launches_the_command_that_was_measured() {
     let scratch = Scratch::new();
     let mut entry = installed::entry("llama.cpp");
