@@ -22,9 +22,12 @@ RECORDINGS = "ABREAST_TEST_RECORDINGS"
 CARGO_FLAGS = ("--locked", "--no-fail-fast")
 RECORDING_TESTS = ("real_recordings::", "predict::gpu_runs::")
 SLOW_TESTS = (
+    "agents::real::planted_breaks_are_named_and_counted_on_vllm",
     "containers::podman::",
     "gateways::",
     "model_shapes::both_engines::",
+    "predict::real::vllm_",
+    "protocols::both_real_engines_",
     "slurm::",
     "speculation::vllm::",
     "tracing::other_versions::",

@@ -285,7 +285,7 @@ fn the_mocks_faults_are_failures_in_responses_and_messages() {
 
 /// One launch of each engine plays the generated agent and then the logged one, with probes.
 #[test]
-#[ignore = "needs llama.cpp and vLLM; run scripts/test"]
+#[ignore = "needs llama.cpp and vLLM; run scripts/test-slow"]
 fn both_real_engines_get_tools_at_exact_lengths_and_are_traced_in_every_protocol() {
     let scratch = Scratch::new();
     write_agent_log(&scratch);

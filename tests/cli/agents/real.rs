@@ -40,7 +40,7 @@ fn planted_breaks_are_named_and_counted_on_llama_cpp() {
 }
 
 #[test]
-#[ignore = "needs vLLM and Python; run scripts/test"]
+#[ignore = "needs vLLM and Python; run scripts/test-slow"]
 fn planted_breaks_are_named_and_counted_on_vllm() {
     let (mut command, vllm) = engine_command("vllm");
     let vllm = installed::without_worker_process(vllm);

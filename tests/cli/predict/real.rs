@@ -57,7 +57,7 @@ fn llama_cpp_makes_the_same_batches_cuts_and_failures() {
 }
 
 #[test]
-#[ignore = "needs vLLM; run scripts/test"]
+#[ignore = "needs vLLM; run scripts/test-slow"]
 fn vllm_makes_the_same_batches_and_preemptions() {
     let found =
         agreement(installed::without_worker_process(installed::entry("vllm")), &["--max-num-batched-tokens", "128"]);
