@@ -47,7 +47,9 @@ impl Flag {
 
     /// Whether it changes only what is put into a step, and not what such a step costs.
     pub fn is_scheduling(&self) -> bool {
-        self.simulates().is_some_and(|setting| !matches!(setting, Setting::MicroBatchTokens | Setting::BlockTokens))
+        self.simulates().is_some_and(|setting| {
+            !matches!(setting, Setting::MicroBatchTokens | Setting::BlockTokens | Setting::KvPool)
+        })
     }
 
     /// The value that the engine then uses, as far as that is known.

@@ -82,7 +82,19 @@ impl Simulation {
         passes: Option<u32>,
     ) -> Result<Option<TrialFigures>> {
         let Some(configured) = space.configure(choice) else { return Ok(None) };
-        self.play(tuner, self.settings(space, choice, &configured), passes)
+        let settings = self.settings(space, choice, &configured);
+        let figures = self.play(tuner, settings, passes)?;
+        let fitted_pool = self.model.settings().kv_pool;
+        if settings.kv_pool == fitted_pool {
+            return Ok(figures);
+        }
+        // The fit does not know what a step costs in the other pool, so that may lose in simulation, and never win.
+        let slot = u64::from(tuner.plan.longest_request() + 1).next_multiple_of(settings.block_tokens.into());
+        let kv_tokens = settings.kv_tokens.max(slot * u64::from(settings.slots)).min(1 << 31);
+        let in_fitted_pool =
+            self.play(tuner, ServerSettings { kv_pool: fitted_pool, kv_tokens, ..settings }, passes)?;
+        let is_worse = |other: &TrialFigures| figures.is_some_and(|own| tuner.score(other) < tuner.score(&own));
+        Ok(in_fitted_pool.filter(is_worse).or(figures))
     }
 
     fn play(&self, tuner: &Tuner, settings: ServerSettings, passes: Option<u32>) -> Result<Option<TrialFigures>> {
