@@ -53,8 +53,8 @@ impl EngineModel {
             return Ok(None);
         }
         let trial = Trial { fit: &self.fit, settings, level: plan.level.clone(), record: plan.record(0), interrupt };
-        let played = trial.play(1.0, None);
+        let played = trial.figures();
         interrupt.check()?;
-        Ok(played.ok().flatten().and_then(|result| result.figures))
+        Ok(played.ok().flatten())
     }
 }

@@ -44,10 +44,18 @@ pub struct TrialResult {
     /// Its rates of tokens are not set, since it is made without them.
     pub result: LevelResult,
     pub output_tokens_per_s: Option<f64>,
-    pub figures: Option<TrialFigures>,
     pub totals: Totals,
     pub cut: u64,
     pub end: Nanos,
+}
+
+/// All repeats of a trial, as a run without tokens.
+struct Played {
+    run: Run,
+    output_tokens_per_s: Option<f64>,
+    totals: Totals,
+    cut: u64,
+    end: Nanos,
 }
 
 /// Makes a row of each request of one pass.
@@ -82,7 +90,18 @@ impl Trial<'_> {
     }
 
     /// Every time is multiplied by `slowdown`.
-    pub fn play(&self, slowdown: f64, mut destination: Option<Destination>) -> Result<Option<TrialResult>> {
+    pub fn play(&self, slowdown: f64, destination: Option<Destination>) -> Result<Option<TrialResult>> {
+        let Played { run, output_tokens_per_s, totals, cut, end } = self.simulate(slowdown, destination)?;
+        let result = findings::results::measure(&run)?.results.pop();
+        Ok(result.map(|result| TrialResult { result, output_tokens_per_s, totals, cut, end }))
+    }
+
+    /// What a tuning compares.
+    pub fn figures(&self) -> Result<Option<TrialFigures>> {
+        Ok(findings::tuning::trial_figures(&self.simulate(1.0, None)?.run, "", 0))
+    }
+
+    fn simulate(&self, slowdown: f64, mut destination: Option<Destination>) -> Result<Played> {
         let costs = self.fit.costs.times(slowdown);
         let server = Server { settings: self.settings, costs: &costs, seen: &self.fit.record.seen };
         let (engine_number, engine) = destination.as_ref().map_or((0, Label::default()), |to| to.engine.clone());
@@ -125,9 +144,7 @@ impl Trial<'_> {
         }
         let output_tokens_per_s = (!rates.is_empty()).then(|| rates.iter().sum::<f64>() / rates.len() as f64);
         let run = self.run(&engine, level, passes, requests);
-        let result = findings::results::measure(&run)?.results.pop();
-        let figures = findings::tuning::trial_figures(&run, &engine, level);
-        Ok(result.map(|result| TrialResult { result, output_tokens_per_s, figures, totals, cut, end: start }))
+        Ok(Played { run, output_tokens_per_s, totals, cut, end: start })
     }
 
     fn run(&self, engine: &str, level: u32, passes: Vec<PassRow>, requests: Vec<RequestRow>) -> Run {

@@ -5,7 +5,7 @@ use super::run::Runner;
 use super::{first_rows, unanswered};
 use crate::error::{Error, Exit, Result};
 use crate::findings::Findings;
-use crate::model::{Caveat, Outcome, PassRow, RequestRow, Run, Status};
+use crate::model::{Caveat, Manifest, Outcome, PassRow, RequestRow, Run, Status};
 use crate::text::clipped;
 use crate::{report, tables};
 
@@ -13,6 +13,14 @@ pub struct FinishedRun {
     pub findings: Findings,
     /// Why it stopped early, or why it counts as failed.
     pub error: Option<Error>,
+}
+
+/// `error` is why the run stopped early.
+pub fn set_status(manifest: &mut Manifest, error: Option<&Error>) {
+    manifest.status = if error.is_none() { Status::Complete } else { Status::Partial };
+    let note =
+        |error: &Error| if error.exit == Exit::Interrupted { "it was interrupted".into() } else { error.to_string() };
+    manifest.notes.extend(error.map(note));
 }
 
 impl Runner {
@@ -92,11 +100,7 @@ impl Runner {
 
     /// Writes the manifest as complete, or as partial with the reason.
     fn write_final_manifest(&mut self, error: Option<&Error>) -> Result<()> {
-        self.manifest.status = if error.is_none() { Status::Complete } else { Status::Partial };
-        if let Some(error) = error {
-            let note = if error.exit == Exit::Interrupted { "it was interrupted".into() } else { error.to_string() };
-            self.manifest.notes.push(note);
-        }
+        set_status(&mut self.manifest, error);
         self.write_manifest()
     }
 

@@ -126,19 +126,23 @@ impl LevelPlan {
     /// The time of all its repeats on one engine, without the wait for the last answers. None if it
     /// depends on the engine's speed.
     pub fn duration(&self) -> Option<Nanos> {
+        Some(self.pass_duration()?.times(self.level.workload.window.repeats.into()))
+    }
+
+    /// The same for one repeat.
+    pub fn pass_duration(&self) -> Option<Nanos> {
         let level = &self.level;
-        let window = &level.workload.window;
         let ends_at_last_arrival = self.users().is_none() && level.can_run_out() && self.demand.is_whole;
         let last_arrival = ends_at_last_arrival.then_some(self.demand.last_release);
         let window_length = last_arrival.into_iter().chain(level.duration()).min()?;
-        Some((window.warmup.0 + window_length).times(window.repeats.into()))
+        Some(level.workload.window.warmup.0 + window_length)
     }
 
     pub(super) fn is_for(&self, engine: &str) -> bool {
         self.chosen_for.as_ref().is_none_or(|engines| engines.iter().any(|name| name == engine))
     }
 
-    fn users(&self) -> Option<u32> {
+    pub fn users(&self) -> Option<u32> {
         if let Load::Users(users) = self.level.load { Some(users) } else { None }
     }
 

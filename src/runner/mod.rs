@@ -19,7 +19,7 @@ mod turns;
 mod unanswered;
 
 pub use engine_handle::entry_record;
-pub use finish::FinishedRun;
+pub use finish::{FinishedRun, set_status};
 pub use level_plan::{LevelPlan, fit_recordings, levels_of};
 pub use progress::Progress;
 pub use run::{RunOptions, Runner};

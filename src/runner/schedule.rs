@@ -63,7 +63,7 @@ impl PassSchedule {
             );
         }
         self.has_begun = true;
-        let pass = plan.duration().map_or(Nanos::ZERO, |all| all.times(f64::from(window.repeats).recip()));
+        let pass = plan.pass_duration().unwrap_or_default();
         self.next_start = start + pass + window.drain.map_or(Nanos::ZERO, |drain| drain.0) + TIME_BETWEEN_PASSES;
         while epoch.elapsed() < start - WAKE_BEFORE_START {
             context.interrupt.check()?;

@@ -1,7 +1,7 @@
 //! How a setting of a space is launched, within the KV memory that the lineup allows.
 
 use super::flag;
-use super::space::{Space, users};
+use super::space::Space;
 use crate::engines::{Deployment, LaunchSettings, Lineup, Sizing, Tunable, VariedValue, flag_value};
 use crate::model::{KvPool, Setting, Tokens};
 use crate::workload::CacheRequest;
@@ -55,7 +55,7 @@ impl Space {
         let cache = CacheRequest { kv_tokens, kv_pool: Some(kv_pool), slots: slots.filter(|_| kv_tokens.is_some()) };
         let mut lineup = Lineup { kv_tokens, kv_pool, ..self.lineup.clone() };
         lineup.entries[0].deployment = Deployment::Launched(settings.clone());
-        let sizing = Sizing::new(&lineup, &cache, users(&self.plan), self.plan.longest_request(), workload.overload);
+        let sizing = Sizing::new(&lineup, &cache, self.plan.users(), self.plan.longest_request(), workload.overload);
         let own_slots =
             self.number_for(&SLOTS, &self.own).or(self.launch.flag_for(&SLOTS).map(|_| self.own_sizing.slots));
         let own_pool = self.pool_of(&self.own, self.own_sizing);

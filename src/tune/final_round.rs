@@ -2,7 +2,6 @@
 
 use super::configured::Configured;
 use super::load;
-use super::space::users;
 use super::timing::{TurnCost, USUAL_REPEATS};
 use super::tuner::Tuner;
 use crate::engines::Lineup;
@@ -50,9 +49,8 @@ pub fn turn_cost(tuner: &Tuner, trials: Option<&[&TuningTrial]>) -> Option<TurnC
     let (launch_and_last_answers, _) = mean_and_error(&trials.iter().filter_map(of_trial).collect::<Vec<_>>())?;
     let request = figures().map(|figures| figures.mean_request_ns).min()?;
     let plan = &tuner.plan;
-    let window = &plan.level.workload.window;
     let by_count = figures().map(|it| plan.demand.output_tokens as f64 / it.output_tokens_per_s).fold(0.0, f64::max);
-    let by_plan = plan.duration().map(|all| all.times(f64::from(window.repeats).recip()) - window.warmup.0);
+    let by_plan = plan.pass_duration().map(|pass| pass - plan.level.workload.window.warmup.0);
     Some(TurnCost {
         fixed: Nanos::from_secs(launch_and_last_answers) + warmup(tuner, true),
         greedy_check: time_for_a_greedy_token(tuner).times(greedy_tokens(tuner).into()),
@@ -231,7 +229,7 @@ fn plans(tuner: &Tuner, round: &FinalRound) -> Result<Vec<LevelPlan>> {
         window.warmup = Period(warmup(tuner, round.shortened_window_ns.is_some()));
         window.duration = round.shortened_window_ns.map(Period).or(window.duration);
         // An overloaded engine's queue could take any time to empty.
-        if users(&tuner.plan).is_none() {
+        if tuner.plan.users().is_none() {
             window.drain.get_or_insert(Period(request.times(10.0).max(tuner.window().duration)));
         }
     });

@@ -27,7 +27,7 @@ pub fn lines(tuner: &Tuner) -> Vec<String> {
     }
     if tuner.seeks_capacity {
         lines.push("The load is doubled until your own settings miss the SLO.".into());
-    } else if tuning.objective == Objective::Throughput && super::space::users(&tuner.plan).is_none() {
+    } else if tuning.objective == Objective::Throughput && tuner.plan.users().is_none() {
         lines.push(
             "At a given rate, all settings that keep up have the same throughput. To tell those apart, give an SLO, as \
              in --set slo.ttft=1s, or --concurrency."

@@ -2,7 +2,7 @@
 //! They also show how long a trial must be.
 
 use super::load;
-use super::space::{Choice, Space, users};
+use super::space::{Choice, Space};
 use super::timing::{TrialWindow, WindowNeeds};
 use super::trial::{self, TrialRequest};
 use super::tuner::Tuner;
@@ -85,8 +85,7 @@ fn supersede(tuner: &mut Tuner, applies: impl Fn(&crate::model::TuningTrial) -> 
 
 /// The user's own settings with as many slots and as large a batch as fit. None where nothing is simulated.
 fn profile_choice(space: &Space) -> Option<Choice> {
-    space.kind.simulation.as_ref().filter(|_| space.flags.iter().any(|flag| flag.simulates().is_some()))?;
-    let mut choice = space.own_choice();
+    let mut choice = space.can_be_simulated().then(|| space.own_choice())?;
     for setting in [Setting::BatchTokens, Setting::Slots] {
         let Some(at) = space.flags.iter().position(|flag| flag.simulates() == Some(setting)) else { continue };
         let flag = &space.flags[at];
@@ -107,7 +106,7 @@ fn profile_choice(space: &Space) -> Option<Choice> {
 
 /// Closed loops that show what smaller batches cost.
 fn profile_plans(tuner: &Tuner) -> Result<Vec<LevelPlan>> {
-    let mut loads = users(&tuner.plan).map_or(PROFILE_USERS.to_vec(), |users| vec![1, users.div_ceil(4)]);
+    let mut loads = tuner.plan.users().map_or(PROFILE_USERS.to_vec(), |users| vec![1, users.div_ceil(4)]);
     loads.dedup();
     let duration = Period(tuner.window().duration.times(0.5));
     let plan = |users: u32| {
@@ -129,7 +128,7 @@ fn settle_window(tuner: &mut Tuner) -> Result<()> {
     let Some(pace) = tuner.pace(None) else { return Ok(()) };
     let plan = &tuner.plan;
     let between_arrivals = plan.demand.last_release.times((plan.demand.requests.max(1) as f64).recip());
-    let enough_arrivals = if users(plan).is_some() { Nanos::ZERO } else { between_arrivals.times(ENOUGH_ARRIVALS) };
+    let enough_arrivals = if plan.users().is_some() { Nanos::ZERO } else { between_arrivals.times(ENOUGH_ARRIVALS) };
     let session = load::session_time(plan, pace.request);
     let workload = &plan.level.workload;
     let needs = WindowNeeds {
@@ -142,7 +141,7 @@ fn settle_window(tuner: &mut Tuner) -> Result<()> {
     let (earlier, window) = (tuner.window(), TrialWindow::of(tuner.request.budget, pace, needs));
     let is_first = tuner.state.window.is_none();
     // An open loop's first requests are another sample of its lengths and arrivals than a longer window's.
-    let is_no_measure = earlier.duration < session || (is_first && users(plan).is_none());
+    let is_no_measure = earlier.duration < session || (is_first && plan.users().is_none());
     if is_no_measure && window.duration > earlier.duration.times(1.5) {
         tuner.say(&format!("Trials need a window of {}, so those so far do not count.", window.duration));
         supersede(tuner, |trial| trial.figures.is_some());

@@ -1,6 +1,7 @@
 //! What the simulator and the trials so far say together of any setting.
 
 use super::belief::{Belief, FlagPrior, Observation, Point, Posterior};
+use super::flag::Flag;
 use super::simulation::Simulation;
 use super::space::{Choice, Space};
 use super::tuner::Tuner;
@@ -50,7 +51,7 @@ pub struct Rating<'a> {
 impl Priors {
     pub fn new(spaces: &[Space], simulations: Vec<Option<Simulation>>) -> Priors {
         let of_space = |(space, simulation): (&Space, &Option<Simulation>)| {
-            let prior = |flag: &super::flag::Flag| FlagPrior {
+            let prior = |flag: &Flag| FlagPrior {
                 spread: match simulation.is_some() && flag.is_scheduling() {
                     false => MEASURED_SPREAD,
                     true if flag.simulates() == Some(Setting::Slots) => SIMULATED_SLOTS_SPREAD,
@@ -61,6 +62,11 @@ impl Priors {
             space.flags.iter().map(prior).collect()
         };
         Priors { flags: spaces.iter().zip(&simulations).map(of_space).collect(), simulations }
+    }
+
+    /// Whether the simulator says what a flag of this space is worth.
+    pub fn simulates(&self, space: usize, flag: &Flag) -> bool {
+        self.simulations[space].is_some() && flag.is_scheduling()
     }
 
     /// As a trial with this many passes, or else in the long run. None where it is not simulated.
@@ -132,7 +138,7 @@ impl<'a> Outlook<'a> {
             let basis = match trials_of(self.tuner, point).next() {
                 _ if space.configure(&choice).is_none() || has_failed(self.tuner, point) => WorthBasis::Required,
                 Some(_) => WorthBasis::Measured,
-                None if self.priors.simulations[trial.space].is_some() && flag.is_scheduling() => WorthBasis::Simulated,
+                None if self.priors.simulates(trial.space, flag) => WorthBasis::Simulated,
                 None => WorthBasis::Estimated,
             };
             let without = self.rate(point)?;

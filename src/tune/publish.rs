@@ -9,7 +9,7 @@ use crate::findings::Findings;
 use crate::findings::tuning::Conclusion;
 use crate::model::{Caveat, Manifest, MetricRow, PassRow, RequestRow, Status};
 use crate::report;
-use crate::runner::FinishedRun;
+use crate::runner::{FinishedRun, set_status};
 use crate::tables::{self, Folder, StoredRow, TokenRow};
 use crate::text::listed;
 
@@ -33,13 +33,8 @@ pub fn publish(mut tuner: Tuner, played: Result<()>) -> Result<FinishedRun> {
     }
     let mut manifest = source.read_manifest()?;
     manifest.tuning = Some(tuner.state.tuning.clone());
-    if let Some(error) = error.as_ref().filter(|_| manifest.status == Status::Complete) {
-        manifest.status = Status::Partial;
-        manifest.notes.push(if error.exit == Exit::Interrupted {
-            "it was interrupted".into()
-        } else {
-            error.to_string()
-        });
+    if manifest.status == Status::Complete {
+        set_status(&mut manifest, error.as_ref());
     }
     folder.write_manifest(&manifest)?;
     let conclusion = write_lineup(&tuner, &mut manifest)?;

@@ -47,15 +47,17 @@ pub fn play(tuner: &mut Tuner) -> Result<Vec<Finalist>> {
     tuner.state.tuning.search_end = None;
     let end = loop {
         check_something_works(tuner)?;
-        has_final_round &= turn_cost(tuner, None).is_none_or(|cost| cost.may_fit(tuner.time_left()));
-        let reserve = turn_cost(tuner, None).filter(|_| has_final_round).map(|cost| cost.reserve(tuner.request.budget));
+        let cost = turn_cost(tuner, None);
+        has_final_round &= cost.is_none_or(|cost| cost.may_fit(tuner.time_left()));
+        let cost = cost.filter(|_| has_final_round);
+        let reserve = cost.map(|cost| cost.reserve(tuner.request.budget));
         let time = tuner.time_left() - reserve.unwrap_or_default();
         let Some((space, choice)) = next_trial(tuner, &priors, &candidates, time)? else { break SearchEnd::Converged };
         if tuner.state.tuning.trials.len() >= MAX_TRIALS {
             break SearchEnd::TrialLimit;
         }
         // The first other settings may take from the final round's reserve, but not from the least that it needs.
-        let least = turn_cost(tuner, None).filter(|_| has_final_round).map(|cost| cost.least_time());
+        let least = cost.map(|cost| cost.least_time());
         let time_limit = tuner.time_left() - least.unwrap_or_default();
         let time = if rivals(tuner) < MIN_RIVALS { time_limit } else { time };
         if time < trial_time(tuner, Some(space)) {
@@ -75,9 +77,8 @@ fn simulate(tuner: &mut Tuner) -> Result<Priors> {
     let mut simulations = Vec::new();
     for number in 0..tuner.spaces.len() {
         let space = &tuner.spaces[number];
-        let can_simulate = space.kind.simulation.is_some() && space.flags.iter().any(|flag| flag.simulates().is_some());
         let began = tuner.spent();
-        let simulation = can_simulate.then(|| Simulation::of(tuner, number)).transpose()?;
+        let simulation = space.can_be_simulated().then(|| Simulation::of(tuner, number)).transpose()?;
         let mut record = tuner.state.tuning.spaces[number].clone();
         record.flags = space.flags.iter().map(|flag| flag.record(matches!(simulation, Some(Ok(_))))).collect();
         (record.simulated, record.not_simulated) = (0, None);
@@ -141,16 +142,19 @@ fn has_room_for_final_round(tuner: &Tuner) -> bool {
 }
 
 fn check_something_works(tuner: &Tuner) -> Result<()> {
-    let trials = &tuner.state.tuning.trials;
-    let is_hopeless = trials.len() >= MAX_FAILURES_WITHOUT_SUCCESS * tuner.spaces.len() && tuner.best_trial().is_none();
+    let trials = tuner.state.tuning.current_trials().count();
+    let is_hopeless = trials >= MAX_FAILURES_WITHOUT_SUCCESS * tuner.spaces.len() && tuner.best_trial().is_none();
     if is_hopeless { Err(nothing_works(tuner)) } else { Ok(()) }
 }
 
 pub fn nothing_works(tuner: &Tuner) -> Error {
     let tuning = &tuner.state.tuning;
-    match tuning.current_trials().find_map(|trial| Some((trial, trial.failure.as_ref()?))) {
+    // A trial that worked and was set aside for a longer one shows that only time was lacking.
+    let has_worked = |trial: &TuningTrial| trial.figures.is_some();
+    let lacked_time = tuning.trials.iter().any(has_worked) && tuning.current_trials().all(|trial| !trial.is_own());
+    match tuning.current_trials().filter(|_| !lacked_time).find_map(|trial| Some((trial, trial.failure.as_ref()?))) {
         Some((trial, failure)) => {
-            let (trials, engine) = (counted(tuning.trials.len(), "trial"), tuning.engine_of(trial));
+            let (trials, engine) = (counted(tuning.current_trials().count(), "trial"), tuning.engine_of(trial));
             let error = Error::engine(format!("nothing worked in {trials}. In the first, {engine}: {failure}"));
             error.help(format!("its log is in {}", tuner.path_of(trial.number).join("logs").display()))
         }
@@ -213,8 +217,7 @@ fn next_trial(
 /// a trial in which it was bad only together with another, so the search does not end before these had theirs.
 fn untried_neighbour(tuner: &Tuner, priors: &Priors, leader: &TuningTrial, suspects: &Suspects) -> Option<Choice> {
     let space = &tuner.spaces[leader.space];
-    let is_simulated = priors.simulations[leader.space].is_some();
-    let measured = space.flags.iter().enumerate().filter(|(_, flag)| !(is_simulated && flag.is_scheduling()));
+    let measured = space.flags.iter().enumerate().filter(|(_, flag)| !priors.simulates(leader.space, flag));
     let mut neighbours = measured.flat_map(|(at, flag)| {
         flag.next_to(leader.choice[at]).map(move |position| {
             let mut choice = leader.choice.clone();
@@ -232,8 +235,7 @@ fn untried_neighbour(tuner: &Tuner, priors: &Priors, leader: &TuningTrial, suspe
 /// The leader with one measured flag put back, where that has had no trial. Those show what each flag is worth.
 fn without_one_flag(tuner: &Tuner, priors: &Priors, leader: &TuningTrial) -> Vec<Choice> {
     let space = &tuner.spaces[leader.space];
-    let is_simulated = priors.simulations[leader.space].is_some();
-    let measured = space.changed(&leader.choice).filter(|(_, flag, _)| !(is_simulated && flag.is_scheduling()));
+    let measured = space.changed(&leader.choice).filter(|(_, flag, _)| !priors.simulates(leader.space, flag));
     let is_unknown = |choice: &Choice| {
         trials_of(tuner, (leader.space, choice)).next().is_none() && space.configure(choice).is_some()
     };

@@ -9,7 +9,6 @@ use crate::engines::{
 };
 use crate::error::{Error, Result};
 use crate::model::{Setting, SpaceRecord};
-use crate::plan::Load;
 use crate::runner::LevelPlan;
 use crate::text::count;
 
@@ -52,7 +51,7 @@ impl Space {
         let entry = LineupEntry { kind: Some(kind.clone()), deployment, ..entry.clone() };
         let lineup = Lineup { entries: vec![entry.clone()], ..lineup.clone() };
         let workload = &plan.level.workload;
-        let own_sizing = Sizing::new(&lineup, &workload.cache, users(plan), plan.longest_request(), workload.overload);
+        let own_sizing = Sizing::new(&lineup, &workload.cache, plan.users(), plan.longest_request(), workload.overload);
         let command = LaunchCommand::new(&entry, &kind, &launch, own, &own_sizing, workload)?;
         let (flags, not_allowed) = (Vec::new(), Vec::new());
         let mut space =
@@ -111,7 +110,7 @@ impl Space {
         let allowed_cpus = || std::thread::available_parallelism().map_or(1, usize::from);
         let cpus = self.own.cpus.as_ref().map_or_else(allowed_cpus, Vec::len) as f64;
         let mut further: Vec<u32> = tunable.values_per_cpu.iter().map(|share| (share * cpus).ceil() as u32).collect();
-        if let Some(users) = users(&self.plan).filter(|_| tunable.simulates == Some(Setting::Slots)) {
+        if let Some(users) = self.plan.users().filter(|_| tunable.simulates == Some(Setting::Slots)) {
             let most = values.iter().filter_map(number).max().unwrap_or(0).min(users);
             values.retain(|value| number(value).is_none_or(|slots| slots < most));
             let own = given.and_then(|slots| slots.parse::<u32>().ok());
@@ -125,6 +124,10 @@ impl Space {
 
     pub fn name(&self) -> &str {
         self.lineup.entries[0].name.as_deref().unwrap_or(&self.kind.name)
+    }
+
+    pub fn can_be_simulated(&self) -> bool {
+        self.kind.simulation.is_some() && self.flags.iter().any(|flag| flag.simulates().is_some())
     }
 
     fn size(&self) -> usize {
@@ -178,8 +181,4 @@ fn with_absolute_program(settings: &LaunchSettings) -> LaunchSettings {
         *program = std::path::absolute(&*program).map_or(program.clone(), |path| path.to_string_lossy().into_owned());
     }
     settings
-}
-
-pub fn users(plan: &LevelPlan) -> Option<u32> {
-    if let Load::Users(users) = plan.level.load { Some(users) } else { None }
 }

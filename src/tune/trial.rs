@@ -1,16 +1,17 @@
 //! One trial: a launch of one setting, and one or two brief passes. A clear loser gets no second.
 
 use super::configured::Configured;
-use super::space::{Choice, users};
+use super::space::Choice;
 use super::tuner::{TRIALS, Tuner};
 use crate::error::{Error, Exit, Result};
 use crate::findings::launches;
 use crate::findings::tuning::trial_figures;
 use crate::model::{Run, TrialFigures, TuningTrial};
+use crate::report::wording::answers::setting_name;
 use crate::runner::{FinishedRun, LevelPlan, RunOptions, Runner};
 use crate::secrets;
 use crate::tables::Folder;
-use crate::text::{clipped, count, figure, listed, percent};
+use crate::text::{clipped, count, figure, percent};
 use crate::time::Nanos;
 
 /// A setting with less than this share of the best score is dropped after its first pass.
@@ -48,9 +49,8 @@ pub fn play(tuner: &mut Tuner, request: TrialRequest) -> Result<bool> {
         is_profile: !request.profile.is_empty(),
         ..TuningTrial::default()
     };
-    let what = if trial.is_own() { "your own settings".into() } else { listed(&trial.changes) };
     let left = tuner.whole_seconds_left();
-    tuner.say(&format!("Trial {number}, {left} left: {} with {what}", space.name()));
+    tuner.say(&format!("Trial {number}, {left} left: {}", setting_name(&tuner.state.tuning, &trial)));
     let limited = tuner.interrupt.or_after(request.time_limit.to_duration());
     let folder = Folder::create(&tuner.path_of(number))?;
     let options = RunOptions::new(&tuner.plan.experiment, configured.lineup.clone(), folder);
@@ -93,13 +93,16 @@ fn play_passes(tuner: &Tuner, runner: &mut Runner, plans: Vec<LevelPlan>, config
     if !runner.play_turn(0, 0, 0)? {
         return Ok(());
     }
-    let run = runner.results([0])?;
-    let figures = run.manifest.engines.first().and_then(|engine| trial_figures(&run, &engine.name, 0));
-    let best = tuner.best_trial().map_or(0.0, |(_, best)| tuner.score(best));
-    if tuner.window().passes > 1 && figures.is_some_and(|figures| tuner.score(&figures) >= CLEAR_LOSS * best) {
+    if tuner.window().passes > 1 && may_win(tuner, &runner.results([0])?) {
         runner.play_turn(0, 0, 1)?;
     }
     (1..levels).try_for_each(|level| runner.play_turn(0, level, 0).map(drop))
+}
+
+fn may_win(tuner: &Tuner, run: &Run) -> bool {
+    let figures = run.manifest.engines.first().and_then(|engine| trial_figures(run, &engine.name, 0));
+    let best = tuner.best_trial().map_or(0.0, |(_, best)| tuner.score(best));
+    figures.is_some_and(|figures| tuner.score(&figures) >= CLEAR_LOSS * best)
 }
 
 /// By Little's law, since a short trial cuts requests off. None unless the users are always waiting for whole answers.
@@ -108,7 +111,7 @@ fn request_time(plan: &LevelPlan, figures: &TrialFigures) -> Option<Nanos> {
     let pauses = workload.arrival.as_ref().is_some_and(|it| it.think_time.is_some()) || demand.has_conversations;
     let is_known = !pauses && workload.request.fixed_length && figures.broken_share == 0.0 && figures.completed > 0;
     let output_tokens = demand.output_tokens as f64 / demand.requests.max(1) as f64;
-    let seconds = f64::from(users(plan)?) * output_tokens / figures.output_tokens_per_s;
+    let seconds = f64::from(plan.users()?) * output_tokens / figures.output_tokens_per_s;
     (is_known && seconds.is_finite()).then(|| Nanos::from_secs(seconds))
 }
 

@@ -63,6 +63,7 @@ impl Tuner {
         let seeks_capacity = whole.level.workload.slo.search;
         let plan = load::prepared(&whole, Nanos::ZERO, &request.lineup)?;
         let spaces = spaces(&request, &plan)?;
+        let records: Vec<_> = spaces.iter().map(Space::record).collect();
         let mut state = State::new(json!({
             "workload": [json!(*plan.level.workload), json!(seeks_capacity), json!(plan.record(0).digest)],
             "lineup": [
@@ -70,20 +71,20 @@ impl Tuner {
                 json!([request.lineup.kv_tokens]),
                 json!(request.lineup.kv_pool),
             ],
-            "list of flags to try": spaces.iter().map(|space| space.record().flags).collect::<Vec<_>>(),
+            "list of flags to try": records.iter().map(|record| &record.flags).collect::<Vec<_>>(),
         }));
         state.tuning.objective =
             if plan.level.workload.slo.is_set() { Objective::Goodput } else { Objective::Throughput };
         state.tuning.load = plan.level.label();
-        state.tuning.spaces = spaces.iter().map(Space::record).collect();
-        let length = whole.duration().map(|all| all.times(f64::from(whole.level.workload.window.repeats).recip()));
-        if length > Some(TrialWindow::longest(request.budget)) {
+        state.tuning.spaces = records;
+        if whole.pass_duration() > Some(TrialWindow::longest(request.budget)) {
             state.tuning.skipped_ns = load::busiest_start(&whole);
         }
         check_has_choices(&state, &spaces)?;
         let folder = open_folder()?;
         let state = if is_resumed { state.resumed(&folder)? } else { state };
-        let plan = load::prepared(&whole, state.tuning.skipped_ns, &request.lineup)?;
+        let skipped = state.tuning.skipped_ns;
+        let plan = if skipped > Nanos::ZERO { load::prepared(&whole, skipped, &request.lineup)? } else { plan };
         let (spent_before, doublings) = (state.tuning.spent_ns, state.doublings);
         let (interrupt, progress) = (Interrupt::install(), Progress::default());
         let mut tuner =
