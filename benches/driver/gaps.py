@@ -16,6 +16,7 @@ from product import Json, Product
 
 MAX_ERROR = 0.2
 REQUESTS_PER_USER = 2
+REPEATS = 3
 # Flash attention converts a 32-bit cache to 16 bits, which would undo what is planted.
 F16_CACHE = ["-fa", "off"]
 F32_CACHE = [*F16_CACHE, "-ctk", "f32", "-ctv", "f32"]
@@ -31,13 +32,12 @@ class Case:
     lengths: tuple[int, int]
     # None where nothing is planted.
     part: str | None
-    repeats: int = 1
 
 
 def run(product: Product, case: Case, users: int, flags: list[str]) -> Json:
     out = f"run-{len(list(product.folder.iterdir()))}"
     load = f"--input-len {case.lengths[0]} --output-len {case.lengths[1]} --concurrency {users}"
-    load += f" --num-prompts {case.users * REQUESTS_PER_USER}"
+    load += f" --num-prompts {case.users * REQUESTS_PER_USER} --repeats {REPEATS}"
     product.run("run", *load.split(), *flags, "--lineup", "lineup.toml", "--out", out)
     return product.summary(out)
 
@@ -57,7 +57,7 @@ def true_ms(product: Product, case: Case) -> float:
 
 
 def largest_part(product: Product, case: Case) -> tuple[str, float]:
-    gaps = run(product, case, case.users, [*OPERATORS, "--repeats", str(case.repeats)])["gaps"]
+    gaps = run(product, case, case.users, OPERATORS)["gaps"]
     if not gaps:
         return "nothing", 0
     part = gaps[0]["parts"][0]
@@ -102,7 +102,7 @@ def main() -> None:
         # It slows decode in proportion to the context. With less, the difference is lost in noise.
         Case("A 16-bit cache", [plain, *F16_CACHE], [plain, *F32_CACHE], 4, (96, 40), "attention"),
         Case("One slot", [native, "-np", "1"], [native], 16, (8, 8), "waiting"),
-        Case("Nothing", [native], [native], 4, (16, 16), None, 3),
+        Case("Nothing", [native], [native], 4, (16, 16), None),
     ]
     print("| Planted | Blamed on | ms | True ms | Error of the mean |\n|---|---|--:|--:|--:|")
     verdicts = []

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::explanation::{Explanation, FollowedRequests, time_taken};
 use super::path::{Breakdown, ClientTimes, Decisions, IdProblem, Index, Observed, RequestPath, check_ids};
-use super::steps::{PassSteps, Sampling, Steps};
+use super::steps::{ClassTimes, PassSteps, Sampling, Steps};
 use crate::error::Result;
 use crate::model::{EngineRecord, Label, LevelRole, Mark, PassRow, RequestId, RequestRow, Run, Span};
 use crate::time::Nanos;
@@ -70,6 +70,9 @@ pub struct ProbedLevel {
     pub deferred_requests: u64,
     /// Requests for which the KV cache had no room at least once.
     pub kv_failed_requests: u64,
+    /// The time in the model by class, for each pass that had operators.
+    #[serde(skip)]
+    pub classes_in_passes: Vec<ClassTimes>,
 }
 
 impl ProbeFindings {
@@ -134,16 +137,21 @@ impl ProbeFindings {
         let decisions = [Mark::Deferred, Mark::Preempted, Mark::KvFailure];
         let saw_decisions = coverage.is_none_or(|coverage| decisions.iter().all(|mark| !coverage.lacks(*mark)));
         let (first, requests) = run.requests_of(pass);
+        let mut classes: Option<ClassTimes> = None;
         for (position, request) in (first..).zip(requests) {
             let Some(facts) = index.facts(&request.request_id) else { continue };
             let times = request.sent_ns.map(|sent| ClientTimes { sent, tokens: &[], end: request.last_seen() });
             let stages =
                 times.filter(|_| request.is_measured()).and_then(|times| index.stages(&request.request_id, times));
             stages.iter().for_each(|stages| self.levels[at].add(request, stages, &facts));
+            if let Some(forward) = stages.and_then(|stages| stages.forward_ns) {
+                classes.get_or_insert_default().add(&forward.total());
+            }
             if saw_decisions {
                 self.observed.insert(position, facts);
             }
         }
+        self.levels[at].classes_in_passes.extend(classes);
     }
 }
 

@@ -3,9 +3,10 @@
 use serde::Serialize;
 
 use super::level_times::LevelTimes;
-use super::time_split::{Evidence, Part, PartTime, ms_in};
+use super::time_split::{Evidence, Part, PartTime, TimeSplit, ms_in};
 use crate::findings::results::{LevelResult, result_of};
 use crate::findings::stats::Estimate;
+use crate::findings::steps::ClassTimes;
 use crate::model::{LevelRole, Run};
 
 /// The least ratio of two times that is explained: with an interval from repeats, with one from the quarters of a
@@ -16,6 +17,10 @@ const MIN_RATIO_ALONE: f64 = 1.5;
 
 /// The low end of an interval must reach this. A run has many levels, so one that barely clears 1 is often chance.
 const MIN_SURE_RATIO: f64 = 1.02;
+
+/// The same for one class's time over the rest of the model's. A change in the machine's speed mostly cancels in that,
+/// though it slows operators that are bound by memory somewhat more than others.
+const MIN_SURE_CLASS_RATIO: f64 = 1.15;
 
 /// Of the difference. A smaller part is rounding.
 const MIN_PART: f64 = 1e-6;
@@ -30,6 +35,8 @@ pub struct Gap {
     pub faster_ms: f64,
     /// Whether repeats show that the difference is beyond noise.
     pub confirmed: bool,
+    /// Whether repeats show that the largest part, a class of operators, takes more of the slower engine's model.
+    pub class_confirmed: bool,
     pub evidence: Evidence,
     /// The largest first. By class if both engines' operators were timed, and else the same as `stages`.
     pub parts: Vec<PartTime>,
@@ -73,33 +80,35 @@ impl Gap {
         let ratios: Vec<f64> = sections.filter_map(|(slower, faster)| Some((*slower)? / (*faster)?)).collect();
         let interval = Estimate::of_ratio(ratio, &ratios, 0.0).and_then(|ratio| ratio.interval);
         let is_beyond_noise = interval.is_some_and(|(low, _)| low >= MIN_SURE_RATIO);
-        let confirmed = is_beyond_noise && slower.has_repeats && faster.has_repeats;
-        let least = match (confirmed, is_beyond_noise) {
-            (true, _) => MIN_RATIO_WITH_REPEATS,
-            (_, true) => MIN_RATIO_WITH_QUARTERS,
-            _ => MIN_RATIO_ALONE,
-        };
-        if !ratio.is_finite() || ratio < least {
-            return None;
-        }
+        let has_repeats = slower.has_repeats && faster.has_repeats;
+        let confirmed = is_beyond_noise && has_repeats;
         // Probes draw the lines between parts elsewhere than the client does, so both sides use the same.
         let by_probes = slower.by_probes.as_ref().zip(faster.by_probes.as_ref());
         let (long, short) = by_probes.unwrap_or((&slower.by_client, &faster.by_client));
         let evidence = long.evidence.min(short.evidence);
         let difference = long.total_ms - short.total_ms;
         let stages = differences(&long.stages, &short.stages, difference);
-        Some(Gap {
+        let parts = match evidence {
+            Evidence::Operators => differences(&long.classes, &short.classes, difference),
+            _ => stages.clone(),
+        };
+        let main_part = parts.first().filter(|part| 2.0 * part.ms >= difference);
+        let class_confirmed = has_repeats && main_part.is_some_and(|part| is_larger_class(part.name, long, short));
+        let least = match (confirmed || class_confirmed, is_beyond_noise) {
+            (true, _) => MIN_RATIO_WITH_REPEATS,
+            (_, true) => MIN_RATIO_WITH_QUARTERS,
+            _ => MIN_RATIO_ALONE,
+        };
+        (ratio.is_finite() && ratio >= least).then(|| Gap {
             level: slower.level,
             slower: slower.engine.clone(),
             faster: faster.engine.clone(),
             slower_ms: long.total_ms,
             faster_ms: short.total_ms,
             confirmed,
+            class_confirmed,
             evidence,
-            parts: match evidence {
-                Evidence::Operators => differences(&long.classes, &short.classes, difference),
-                _ => stages.clone(),
-            },
+            parts,
             stages,
             decode_step_ms: long.steps.typical_ms().zip(short.steps.typical_ms()),
         })
@@ -125,6 +134,17 @@ impl Gap {
     pub fn without_waiting_ms(&self) -> f64 {
         self.difference_ms() - ms_in(&self.stages, Part::Waiting)
     }
+}
+
+/// Whether this part is a class that takes longer against the rest of the model in `long`, beyond noise.
+fn is_larger_class(part: Part, long: &TimeSplit, short: &TimeSplit) -> bool {
+    let Part::Class(class) = part else { return false };
+    let over_rest = |times: &ClassTimes| times.of(class).as_secs() / (times.total() - times.of(class)).as_secs();
+    let repeats = long.classes_in_repeats.iter().zip(&short.classes_in_repeats);
+    let ratios: Vec<f64> = repeats.map(|(long, short)| over_rest(long) / over_rest(short)).collect();
+    let mean = (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp();
+    let interval = Estimate::of_ratio(mean, &ratios, 0.0).and_then(|ratio| ratio.interval);
+    interval.is_some_and(|(low, _)| low >= MIN_SURE_CLASS_RATIO)
 }
 
 /// Both lists have the same parts.

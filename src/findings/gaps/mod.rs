@@ -12,4 +12,6 @@ mod time_split;
 pub use self::gap::{Gap, find, shows_speed};
 pub use self::level_times::LevelTimes;
 pub use self::step_times::{StepTimes, find as step_times};
+#[cfg(test)]
+pub use self::time_split::TimeSplit;
 pub use self::time_split::{Evidence, Part, PartTime, ms_in};

@@ -60,6 +60,7 @@ pub fn split(engine_level: &EngineLevel, probes: &ProbeFindings) -> Option<TimeS
     if let Some(classes) = classes(probed, to_mean).filter(|_| !sampling.any(|sampling| sampling.is_too_inflated())) {
         let others = split.stages.iter().copied().filter(|stage| !stage.name.is_forward_pass());
         split.classes = classes.into_iter().chain(others).collect();
+        split.classes_in_repeats = probed.classes_in_passes.clone();
         split.evidence = Evidence::Operators;
     }
     Some(split)

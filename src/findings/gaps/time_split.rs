@@ -4,6 +4,7 @@ use serde::{Serialize, Serializer};
 
 use super::decode_steps::DecodeSteps;
 use crate::findings::engine_level::EngineLevel;
+use crate::findings::steps::ClassTimes;
 use crate::model::{OperatorClass, RequestRow};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +51,8 @@ pub struct TimeSplit {
     pub stages: Vec<PartTime>,
     /// The same, with the forward passes split by class. Empty without operators.
     pub classes: Vec<PartTime>,
+    /// The time of all forward passes by class, in each repeat. Empty without operators.
+    pub classes_in_repeats: Vec<ClassTimes>,
     pub steps: DecodeSteps,
 }
 
@@ -96,7 +99,7 @@ impl TimeSplit {
         let mut stages: Vec<PartTime> = stages.iter().map(|(name, ms)| PartTime { name: *name, ms: *ms }).collect();
         let rest = total_ms - stages.iter().map(|stage| stage.ms).sum::<f64>();
         stages.push(PartTime { name: Part::Unaccounted, ms: rest });
-        TimeSplit { evidence, total_ms, stages, classes: Vec::new(), steps }
+        TimeSplit { evidence, total_ms, stages, classes: Vec::new(), classes_in_repeats: Vec::new(), steps }
     }
 }
 

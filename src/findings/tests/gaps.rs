@@ -2,7 +2,10 @@
 
 use super::queue::{Engine, Load, Plan, engine, plan};
 use crate::findings::Findings;
-use crate::findings::gaps::{Evidence, Gap, Part, ms_in};
+use crate::findings::gaps::{Evidence, Gap, LevelTimes, Part, PartTime, TimeSplit, ms_in};
+use crate::findings::steps::ClassTimes;
+use crate::model::OperatorClass;
+use crate::time::Nanos;
 
 fn repeated(load: Load) -> Plan {
     Plan { repeats: 3, warmup: 1.0, ..plan(&[load]) }
@@ -72,4 +75,48 @@ fn step_time_is_found_for_each_batch_size() {
         let found = steps.iter().find(|step| step.batch == batch).unwrap();
         assert!((found.ms / planted_ms - 1.0).abs() < 0.03, "{steps:?}");
     }
+}
+
+/// A request that is all matrix products and attention. `slowdowns` is what the machine does to each repeat.
+fn with_operators(attention_ms: [f64; 3], slowdowns: [f64; 3]) -> LevelTimes {
+    let repeats = attention_ms.into_iter().zip(slowdowns).map(|(attention_ms, slowdown)| {
+        let mut times = ClassTimes::default();
+        times.count(OperatorClass::Matmul, Nanos::from_secs(0.075 * slowdown));
+        times.count(OperatorClass::Attention, Nanos::from_secs(attention_ms / 1e3 * slowdown));
+        times
+    });
+    let classes_in_repeats: Vec<ClassTimes> = repeats.collect();
+    let mean = |class: OperatorClass| PartTime {
+        name: Part::Class(class),
+        ms: classes_in_repeats.iter().map(|times| times.of(class).as_millis()).sum::<f64>() / 3.0,
+    };
+    let classes = vec![mean(OperatorClass::Matmul), mean(OperatorClass::Attention)];
+    let total_ms = classes.iter().map(|part| part.ms).sum();
+    let split = TimeSplit::new(total_ms, Evidence::Operators, &[(Part::Decode, total_ms)], Default::default());
+    LevelTimes {
+        engine: String::new(),
+        level: 0,
+        section_ms: classes_in_repeats.iter().map(|times| Some(times.total().as_millis())).collect(),
+        by_probes: Some(TimeSplit { classes, classes_in_repeats, ..split.clone() }),
+        by_client: split,
+        has_repeats: true,
+        output_tokens: 1.0,
+        computed_prompt_tokens: None,
+        slots: None,
+        reuse_saving_ms: None,
+    }
+}
+
+#[test]
+fn a_slower_class_is_found_on_a_machine_whose_speed_changes() {
+    let fast = with_operators([25.0; 3], [1.0; 3]);
+    let changing = [1.05, 1.12, 0.9];
+    let gap = Gap::between(&with_operators([47.0, 50.0, 48.0], changing), &fast).unwrap();
+    let attention = Part::Class(OperatorClass::Attention);
+    assert_eq!((gap.parts[0].name, gap.confirmed, gap.class_confirmed), (attention, false, true));
+
+    let only_the_machine = with_operators([25.0; 3], [1.25, 1.35, 1.0]);
+    assert!(Gap::between(&only_the_machine, &fast).is_none());
+    let one_disturbed_sample = with_operators([25.0, 90.0, 26.0], [1.0; 3]);
+    assert!(Gap::between(&one_disturbed_sample, &fast).is_none());
 }

@@ -110,6 +110,12 @@ fn caveats(gap: &Gap, slower: &Side, faster: &Side) -> Vec<String> {
     let is_predicted = slower.findings.run.manifest.prediction.is_some();
     if !gap.confirmed && !is_predicted {
         caveats.push(match slower.times.has_repeats && faster.times.has_repeats {
+            true if gap.class_confirmed => format!(
+                "The repeats differ too much to confirm this gap, though they agree that more of {}'s time in the model \
+                 goes to {}.",
+                slower.name,
+                gap.parts.first().map_or("", |part| part_name(part.name))
+            ),
             true => "The repeats differ too much to confirm the size of this gap.".into(),
             false => "Fewer than three repeats cannot tell a gap from a change in the machine's speed.".into(),
         });
