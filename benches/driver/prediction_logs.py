@@ -18,7 +18,8 @@ GPU_RUNS = {
     "rtx4090-llama8b": ["slots=256", "kv_tokens=41392"],
     "pro6000-llama8b": ["slots=128"],
     "pro6000-qwen32b": ["slots=128"],
-    "pro6000-qwen30b-moe": ["slots=128", "replicas=2"],
+    # Its two ranks step together, so they are one scheduler with the slots and batch of both.
+    "pro6000-qwen30b-moe": ["slots=256", "batch_tokens=4096"],
 }
 TIMES = ("first_token_s", "last_token_s")
 HOUR_MS = 3_600_000

@@ -54,8 +54,8 @@ const MIN_SEEN_SHARE: f64 = 0.05;
 
 const STEPS_FOR_A_REQUEST: f64 = 16.0;
 
-/// Beyond this share of the mean, an error counts by its size and not by its square.
-const TYPICAL_ERROR: f64 = 0.05;
+/// A smaller error than this share of the mean counts as about this large.
+const LEAST_ERROR: f64 = 0.005;
 
 /// How strongly a step is held back, at first and at least.
 const DAMPING: f64 = 0.01;
@@ -116,8 +116,31 @@ impl Attempt {
         attempt
     }
 
+    /// The mean size of the errors in TTFTs, and of those in TPOTs.
+    fn typical_errors(&self) -> [f64; 2] {
+        [false, true].map(|kind| {
+            let of_kind = self.errors.iter().zip(&self.is_tpot).filter(|(_, is_tpot)| **is_tpot == kind);
+            let sizes = of_kind.map(|(error, _)| error.hypot(LEAST_ERROR));
+            sizes.clone().sum::<f64>() / sizes.count().max(1) as f64
+        })
+    }
+
+    /// The geometric mean of the typical errors, so that each kind counts against its own noise. Without a queue, a
+    /// TTFT depends on where in a step its request arrived, while a TPOT is a mean over hundreds of steps.
     fn loss(&self) -> f64 {
-        self.errors.iter().map(|error| error.hypot(TYPICAL_ERROR)).sum()
+        let logarithms = self.typical_errors().map(f64::ln);
+        let sum: f64 = self.is_tpot.iter().map(|is_tpot| logarithms[usize::from(*is_tpot)]).sum();
+        (sum / self.is_tpot.len() as f64).exp()
+    }
+
+    /// With these, least squares lowers the loss.
+    fn weights(&self) -> Vec<f64> {
+        let typical = self.typical_errors();
+        let weight = |(error, is_tpot): (&f64, &bool)| {
+            let typical = typical[usize::from(*is_tpot)];
+            (typical * error.hypot(typical)).recip()
+        };
+        self.errors.iter().zip(&self.is_tpot).map(weight).collect()
     }
 }
 
@@ -153,16 +176,17 @@ impl Linearized {
                 slopes[number] = (after - before) / probe;
             }
         }
-        let rows: Vec<(&Terms, &f64)> = slopes.iter().zip(&attempt.errors).collect();
-        let weight_of = |error: f64| error.hypot(TYPICAL_ERROR).recip();
-        let section = |rows: &[(&Terms, &f64)]| {
+        let weights = attempt.weights();
+        let rows: Vec<usize> = (0..slopes.len()).collect();
+        let section = |rows: &[usize]| {
             let mut equations = NormalEquations::default();
-            rows.iter()
-                .for_each(|(slopes, error)| equations.add(slopes, dot(slopes, values) - **error, weight_of(**error)));
+            for &row in rows {
+                equations.add(&slopes[row], dot(&slopes[row], values) - attempt.errors[row], weights[row]);
+            }
             equations
         };
         let sections = rows.chunks(rows.len().div_ceil(SECTIONS).max(1)).map(section).collect();
-        Linearized { values: *values, units, sections, weight: attempt.errors.iter().copied().map(weight_of).sum() }
+        Linearized { values: *values, units, sections, weight: weights.iter().sum() }
     }
 
     /// Equations that hold each value where it is.

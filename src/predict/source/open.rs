@@ -130,7 +130,10 @@ fn not_modelled(record: &EngineRecord, given: Option<&Kind>) -> Vec<Caveat> {
     if record.fact("kv_ranks").is_some_and(|ranks| ranks != "1") {
         caveats.push(Caveat {
             message: format!("{name} is data parallel, and is simulated as one scheduler unless --was says otherwise"),
-            remedy: "give --was replicas=N, and --was kv_tokens with the size of one".into(),
+            remedy:
+                "the ranks of a mixture of experts step together, so give --was slots and batch_tokens their sums; \
+                     for any other model give --was replicas=N, and --was kv_tokens with the size of one"
+                    .into(),
         });
     }
     caveats
