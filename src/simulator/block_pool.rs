@@ -22,11 +22,12 @@ struct Block {
 
 pub struct BlockPool {
     capacity: usize,
-    /// Blocks are made when they are first needed, so a large cache costs only what is used of it.
+    /// Up to twice as many as are in use or evictable, so a large cache costs only what is used of it. A new block gets
+    /// the next vacant place. That keeps a prompt's blocks together in memory, which reusing an evicted block's would not.
     blocks: Vec<Block>,
-    /// Those that hold nothing to reuse. They are taken first.
-    empty: Vec<BlockId>,
+    last_allocated: usize,
     in_use: usize,
+    evictable: usize,
     /// By the low bits of a hash, the oldest full block with them. Most of a simulation's time goes to this table, and a
     /// general one would scatter the blocks of a prompt over memory.
     buckets: Vec<BlockId>,
@@ -37,8 +38,9 @@ impl BlockPool {
         BlockPool {
             capacity,
             blocks: vec![Block::default()],
-            empty: Vec::new(),
+            last_allocated: 0,
             in_use: 0,
+            evictable: 0,
             buckets: vec![NONE; (4 * capacity).next_power_of_two().min(MAX_BUCKETS)],
         }
     }
@@ -78,17 +80,24 @@ impl BlockPool {
 
     /// The caller has checked that one is free.
     pub fn allocate(&mut self) -> BlockId {
-        let id = match self.empty.pop() {
-            Some(id) => id,
-            None if self.blocks.len() <= self.capacity => {
-                self.blocks.push(Block::default());
-                (self.blocks.len() - 1) as BlockId
-            }
-            None => self.evict_oldest(),
-        };
-        self.blocks[id as usize].users = 1;
+        if self.in_use + self.evictable == self.capacity {
+            self.evict_oldest();
+        }
         self.in_use += 1;
-        id
+        loop {
+            self.last_allocated += 1;
+            if self.last_allocated == self.blocks.len() {
+                match self.blocks.len() <= 2 * (self.in_use + self.evictable) {
+                    true => self.blocks.push(Block::default()),
+                    false => self.last_allocated = 1,
+                }
+            }
+            let block = &mut self.blocks[self.last_allocated];
+            if block.users == 0 && block.hash == 0 {
+                block.users = 1;
+                return self.last_allocated as BlockId;
+            }
+        }
     }
 
     /// Makes a block that is now full reusable.
@@ -115,9 +124,9 @@ impl BlockPool {
             }
             self.in_use -= 1;
             if block.hash == 0 {
-                self.empty.push(id);
                 continue;
             }
+            self.evictable += 1;
             let newest = self.blocks[NONE as usize].older;
             self.blocks[id as usize].older = newest;
             self.blocks[id as usize].newer = NONE;
@@ -127,12 +136,13 @@ impl BlockPool {
     }
 
     fn unlink(&mut self, id: BlockId) {
+        self.evictable -= 1;
         let Block { older, newer, .. } = self.blocks[id as usize];
         self.blocks[older as usize].newer = newer;
         self.blocks[newer as usize].older = older;
     }
 
-    fn evict_oldest(&mut self) -> BlockId {
+    fn evict_oldest(&mut self) {
         let id = self.blocks[NONE as usize].newer;
         self.unlink(id);
         let Block { hash, previous, next, .. } = self.blocks[id as usize];
@@ -143,6 +153,5 @@ impl BlockPool {
             self.buckets[bucket] = if next == id { NONE } else { next };
         }
         self.blocks[id as usize].hash = 0;
-        id
     }
 }
