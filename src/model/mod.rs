@@ -43,8 +43,8 @@ pub use engine::{
 pub use guide::{Cache, ErrorKind, Guide, KnownError, LargeGpu, Reuse, SchedulerKind, Simulation};
 pub use hardware::{DevicePeak, Gpu, Hardware, PeakSource, WallClock};
 pub use manifest::{
-    About, CALIBRATION, Caveat, FORMAT, LevelRecord, LevelRole, Manifest, Merged, Mode, OPERATORS, RecordingRecord,
-    Resume, Status, TRACE,
+    AS_RECORDED, About, CALIBRATION, Caveat, FORMAT, LevelRecord, LevelRole, Manifest, Merged, Mode, OPERATORS,
+    RecordingRecord, Resume, Status, TRACE, load_name,
 };
 pub use metric::Metric;
 pub use operator::{Operator, OperatorClass};

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::manifest::load_name;
 use crate::time::Nanos;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -187,7 +188,7 @@ impl Tuning {
 
     /// As in "at 16 users".
     pub fn at_load(&self) -> String {
-        if self.load.starts_with("as ") { self.load.clone() } else { format!("at {}", self.load) }
+        format!("at {}", load_name(&self.load))
     }
 
     pub fn engine_of(&self, trial: &TuningTrial) -> &str {

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::model::AS_RECORDED;
 use crate::text::{counted, figure};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,7 +33,7 @@ impl fmt::Display for Load {
             Load::Rate(rate) => format!("{} req/s", figure(*rate)),
             Load::Stages => "rate in stages".into(),
             Load::Recorded { speed: Some(speed) } => format!("{}× speed", figure(*speed)),
-            Load::Recorded { speed: None } => "as recorded".into(),
+            Load::Recorded { speed: None } => AS_RECORDED.into(),
         })
     }
 }

@@ -2,7 +2,7 @@
 
 use super::trial::{Destination, Trial, TrialResult};
 use crate::error::{Error, Result};
-use crate::model::{Figure, Forecast, Predicted};
+use crate::model::{Figure, Forecast, Predicted, load_name};
 use crate::time::Nanos;
 
 /// A small trial is also simulated between the ends of its interval, since a figure need not change steadily with speed.
@@ -31,7 +31,8 @@ impl TrialResult {
 
 impl Trial<'_> {
     pub fn result(&self, slowdown: f64, destination: Option<Destination>) -> Result<TrialResult> {
-        let empty = || Error::input(format!("at {}, no request falls inside the window", self.record.label));
+        let empty =
+            || Error::input(format!("at {}, no request falls inside the window", load_name(&self.record.label)));
         self.play(slowdown, destination)?.ok_or_else(empty)
     }
 

@@ -16,7 +16,6 @@ use crate::replay::request_id;
 use crate::simulator::{self, End, Occupancy, PassEnd, Served, Server, Sink, Totals, shareable_pieces};
 use crate::tables::RunWriter;
 use crate::time::{Epoch, Nanos};
-use crate::workload::Segment;
 
 /// The most readings of an engine's metrics in a pass of known length.
 const MAX_READINGS: f64 = 20_000.0;
@@ -190,8 +189,7 @@ impl Sink for Rows<'_, '_> {
         self.trial.interrupt.check()?;
         let (release, times) = (&served.release, &served.token_times);
         let request = &release.request;
-        let (input, outcome) = (request.input_tokens(), served.outcome());
-        let is_exact = request.prompt.iter().all(Segment::is_exact);
+        let (input, is_exact, outcome) = (served.input_tokens, served.is_exact, served.outcome());
         let (first_token_ns, last_token_ns) = (times.first().copied(), times.last().copied());
         let began = served.began.map(|(time, _)| time);
         let mut row = RequestRow {
@@ -240,6 +238,10 @@ impl Sink for Rows<'_, '_> {
         }
         self.rows.push(row);
         Ok(())
+    }
+
+    fn keeps_prompts(&self) -> bool {
+        self.writer.is_some()
     }
 
     fn reading_interval(&self) -> Nanos {

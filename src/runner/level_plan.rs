@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::engines::{Lineup, Sizing, Vocabulary};
 use crate::error::{Error, Result};
 use crate::model::TRACE;
-use crate::model::{FirstRows, LevelRecord, Manifest, RecordingRecord, Tokens, mix};
+use crate::model::{FirstRows, LevelRecord, Manifest, RecordingRecord, Tokens, load_name, mix};
 use crate::plan::Demand;
 use crate::plan::{Level, Load, Recorded};
 use crate::tables::{self, Folder};
@@ -69,7 +69,7 @@ impl LevelPlan {
     pub fn new(experiment: &str, level: Level) -> Result<LevelPlan> {
         let label = level.label();
         LevelPlan::unless_empty(experiment, level)?.ok_or_else(|| {
-            Error::input(format!("at {label}, no request falls inside the window"))
+            Error::input(format!("at {}, no request falls inside the window", load_name(&label)))
                 .help("raise window.duration or the rate, or set window.requests")
         })
     }

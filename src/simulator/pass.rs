@@ -8,11 +8,11 @@ use super::fleet::{Fleet, Observer};
 use super::job::{Content, Job};
 use super::step::{End, Event, Occupancy, Step};
 use crate::error::{Error, Result};
-use crate::model::{BatchShape, Outcome, Phase, Piece, SeenShapes, ServerSettings, Tokens};
+use crate::model::{BatchShape, Outcome, Phase, Piece, SeenShapes, ServerSettings, Tokens, load_name};
 use crate::plan::{Pass, Request};
 use crate::replay::dispatch::{Dispatcher, Lookahead, Next, PassSessions, Release};
 use crate::time::Nanos;
-use crate::workload::TextSource;
+use crate::workload::{Segment, TextSource};
 
 /// More than this many open requests mean a load far beyond what the fleet serves, whose queue would fill the memory.
 const MAX_OPEN_REQUESTS: usize = 500_000;
@@ -22,7 +22,11 @@ const SUMMED_STEPS: u64 = 13;
 
 /// A request that has ended, or that was open when its pass did.
 pub struct Served {
+    /// Its prompt is empty unless the sink keeps prompts.
     pub release: Release<()>,
+    pub input_tokens: Tokens,
+    /// False if a part of the prompt is text, whose tokens are estimated.
+    pub is_exact: bool,
     /// When it reached the router.
     pub arrived_ns: Nanos,
     /// When its prefill began, and with how many tokens cached.
@@ -40,6 +44,9 @@ pub trait Sink {
     fn window(&mut self, _start: Nanos, _planned_end: Nanos) {}
 
     fn request(&mut self, served: &Served) -> Result<()>;
+
+    /// In overload, the prompts of the waiting requests would take most of the memory.
+    fn keeps_prompts(&self) -> bool;
 
     /// How often to call `reading`.
     fn reading_interval(&self) -> Nanos {
@@ -89,6 +96,7 @@ pub struct Server<'a> {
 /// Keeps the open requests, by their job ids.
 struct Recorder<'a> {
     server: Server<'a>,
+    keeps_prompts: bool,
     open: Vec<Option<Served>>,
     unused_ids: Vec<u32>,
     jobs: u64,
@@ -143,7 +151,7 @@ impl BatchShape {
 }
 
 impl Recorder<'_> {
-    fn submit(&mut self, release: Release<()>, fleet: &mut Fleet) {
+    fn submit(&mut self, mut release: Release<()>, fleet: &mut Fleet) {
         let request = &release.request;
         let id = self.unused_ids.pop().unwrap_or_else(|| {
             self.open.push(None);
@@ -155,9 +163,15 @@ impl Recorder<'_> {
         let content = Content::new(shareable_pieces(request), input, self.jobs, request.answer);
         let arrived_ns = release.due + self.server.costs.request_overhead(input);
         fleet.submit(arrived_ns, Job { id, content, input, output });
+        let is_exact = request.prompt.iter().all(Segment::is_exact);
+        if !self.keeps_prompts {
+            release.request.prompt = Default::default();
+        }
         let end_ns = Nanos::NEVER;
         self.open[id as usize] = Some(Served {
             release,
+            input_tokens: input,
+            is_exact,
             arrived_ns,
             began: None,
             token_times: Vec::new(),
@@ -225,6 +239,7 @@ pub fn play(pass: &Pass, server: Server, start: Nanos, sink: &mut impl Sink) -> 
     let mut fleet = Fleet::new(server.settings);
     let mut recorder = Recorder {
         server,
+        keeps_prompts: sink.keeps_prompts(),
         open: Vec::new(),
         unused_ids: Vec::new(),
         jobs: 0,
@@ -254,8 +269,10 @@ pub fn play(pass: &Pass, server: Server, start: Nanos, sink: &mut impl Sink) -> 
     while let Next::WakeAt(wake_at) = dispatcher.advance(now) {
         dispatcher.take_releases().for_each(|release| recorder.submit(release, &mut fleet));
         if recorder.open.len() > MAX_OPEN_REQUESTS {
-            let error =
-                Error::input(format!("at {}, more than 500,000 requests would be waiting at once", pass.level.label()));
+            let error = Error::input(format!(
+                "at {}, more than 500,000 requests would be waiting at once",
+                load_name(&pass.level.label())
+            ));
             return Err(error.help("lower the load, or add replicas with --with replicas=N"));
         }
         loop {

@@ -4,6 +4,7 @@ use crate::findings::compare::{
     Absence, Change, ChangeVerdict, Comparison, Conclusion, LevelChanges, Measure, Obstacle, RunGap,
 };
 use crate::findings::gaps::PartTime;
+use crate::model::load_name;
 use crate::report::document::{Block, Cell, Document, NONE, Note, Section, Table, Tone};
 use crate::report::sections::gaps::{MIN_SHARE, signed};
 use crate::report::wording::comparison::ComparisonText;
@@ -113,8 +114,11 @@ fn regression(comparison: &Comparison) -> String {
     let lost: Vec<_> = comparison.unmatched.iter().filter(|absent| absent.reason == Absence::LostAfter).collect();
     if let Some(first) = lost.first() {
         let others = if lost.len() > 1 { format!(", and {} more", lost.len() - 1) } else { String::new() };
-        sentences
-            .push(format!("the second run planned and never measured {} at {}{others}.", first.engine, first.label));
+        sentences.push(format!(
+            "the second run planned and never measured {} at {}{others}.",
+            first.engine,
+            load_name(&first.label)
+        ));
     }
     let worse: Vec<(&LevelChanges, &Change)> = comparison.that_are(ChangeVerdict::Worse).collect();
     sentences.extend(largest(&worse).map(|(pair, change)| went(pair, change) + "."));

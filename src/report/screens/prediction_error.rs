@@ -2,6 +2,7 @@
 
 use crate::findings::prediction::PredictionError;
 use crate::findings::stats::median;
+use crate::model::load_name;
 use crate::report::document::{Block, Cell, Document, Note, Section, Table, Tone};
 use crate::report::wording::comparison::ComparisonText;
 use crate::report::wording::prediction::{figure_name, signed_percent};
@@ -52,7 +53,7 @@ fn conclusion(errors: &[PredictionError]) -> Block {
         signed_percent(worst.error),
         figure_name(worst.figure),
         worst.engine,
-        worst.label
+        load_name(&worst.label)
     );
     Block::Labelled(Tone::Strong.cell("The prediction:"), text)
 }

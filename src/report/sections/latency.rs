@@ -3,6 +3,7 @@
 use super::input::ReportInput;
 use super::readings::{Levels, of_percentile};
 use crate::findings::{Distribution, LevelResult};
+use crate::model::load_name;
 use crate::report::chart::{Axis, Chart, Line, Lines, PlottedValue, Point};
 use crate::report::document::Block;
 
@@ -34,11 +35,9 @@ pub fn blocks(source: ReportInput) -> Vec<Block> {
         ));
         blocks.push(charts(last));
         let others = others.iter().step_by(others.len().div_ceil(MAX_LEVELS).max(1));
-        blocks.extend(
-            others.map(|level| {
-                Block::folded(format!("The same at {}", source.label(level[0].level)), vec![charts(level)])
-            }),
-        );
+        blocks.extend(others.map(|level| {
+            Block::folded(format!("The same at {}", load_name(&source.label(level[0].level))), vec![charts(level)])
+        }));
     }
     blocks
 }
@@ -66,8 +65,10 @@ fn chart(source: ReportInput, level: &[&LevelResult], (name, short, title, of): 
         "ms",
         series.iter().flat_map(|series| series.curve.iter().skip(2)).map(|(_, value)| *value),
     );
-    let (name, title) =
-        (format!("{name}-distribution-{}", level[0].level), format!("{title} at {}", source.label(level[0].level)));
+    let (name, title) = (
+        format!("{name}-distribution-{}", level[0].level),
+        format!("{title} at {}", load_name(&source.label(level[0].level))),
+    );
     (!series.is_empty()).then(|| {
         let lines = Lines { x: Axis::linear("Percentile", "%", [100.0]), y, series, mark: None };
         Chart::new(&name, title, "Lower is better. The marks are p50, p90 and p99.", lines.draw())

@@ -7,7 +7,7 @@ use super::stages::{self, StageColumn};
 use crate::findings::explanation::{Explanation, TimingSource, group_alike};
 use crate::findings::path::{Boundary, Breakdown, Call, HandOff, RequestStage};
 use crate::findings::probes::{EnginePath, ProbedLevel};
-use crate::model::{Coverage, Work};
+use crate::model::{Coverage, Work, load_name};
 use crate::report::chart::{Axis, Bar, Bars, Chart, Group, Key, Lane, LaneStep, Lanes, Part, PlottedValue, Swatch};
 use crate::report::document::{Block, ExplainedRequest, SimilarRequest};
 use crate::report::wording::names::shortfall;
@@ -134,7 +134,7 @@ fn explained(source: ReportInput, first: &Explanation, others: &[&Explanation]) 
     ExplainedRequest {
         request_id: first.request_id.clone(),
         colour: source.colour(&first.engine),
-        setting: format!("{} at {}", first.engine, source.label_on(&first.engine, first.level)),
+        setting: format!("{} at {}", first.engine, load_name(&source.label_on(&first.engine, first.level))),
         sentences,
         similar: others.iter().map(similar).collect(),
     }
@@ -167,7 +167,7 @@ fn under_load(source: ReportInput) -> Option<Chart> {
     let groups: Vec<Group> = levels.chunk_by(|a, b| a.level == b.level).map(group).collect();
     let results = levels.iter().filter_map(|level| source.findings.result(&level.engine, level.level));
     let shortfalls = listed(results.filter_map(|result| {
-        Some(format!("at {}, {} {}", source.label(result.level), result.engine, shortfall(result)?))
+        Some(format!("at {}, {} {}", load_name(&source.label(result.level)), result.engine, shortfall(result)?))
     }));
     let mut caption = "Over all that probes followed from start to end.".to_owned();
     if !shortfalls.is_empty() {
@@ -214,7 +214,7 @@ fn swim_lanes(source: ReportInput, EnginePath { engine, level, path }: &EnginePa
          with the time of all its calls and their number after ×; a pale one only waited. “At” counts from the sending, so it \
          is negative for a connection that was opened ahead. The arrows are the first token's hand-offs.",
         path.request_id,
-        source.label_on(engine, *level)
+        load_name(&source.label_on(engine, *level))
     );
     Some(Chart::new(
         &format!("path-{}", source.run.manifest.engine_index(engine)?),

@@ -8,7 +8,7 @@ use super::warnings;
 use crate::error::{Error, Result};
 use crate::findings::Findings;
 use crate::findings::compare::{Absence, Comparison, Confounder, RunGap, Unmatched, relevant_warnings};
-use crate::model::Run;
+use crate::model::{Run, load_name};
 use crate::text::listed;
 
 const NO_REPEATS: &str = "an engine's speed can differ from one start to the next, which these intervals leave out; \
@@ -46,7 +46,8 @@ fn explanation(found: &RunGap, before: &Findings, after: &Findings) -> Option<St
     let first = Side::of(before, old_engine, *old_level)?.named("the first run");
     let second = Side::of(after, new_engine, *new_level)?.named("the second run");
     let (slower, faster) = if found.is_after_slower { (second, first) } else { (first, second) };
-    let text = gaps::describe(&found.gap, &format!("For {} at {}", found.engine, found.label), &slower, &faster);
+    let text =
+        gaps::describe(&found.gap, &format!("For {} at {}", found.engine, load_name(&found.label)), &slower, &faster);
     let advice = text.advice.filter(|_| found.is_after_slower);
     Some(
         [text.sentences, Vec::from_iter(advice), text.caveats]
@@ -102,7 +103,8 @@ fn left_out(unmatched: &[Unmatched]) -> Vec<String> {
     ];
     let warning = |(reason, wording): (Absence, &str)| {
         let absent = unmatched.iter().filter(|absent| absent.reason == reason);
-        let names: Vec<String> = absent.map(|absent| format!("{} at {}", absent.engine, absent.label)).collect();
+        let names: Vec<String> =
+            absent.map(|absent| format!("{} at {}", absent.engine, load_name(&absent.label))).collect();
         match names.len() {
             0 => None,
             1..=4 => Some(format!("{wording}: {}", names.join("; "))),

@@ -9,7 +9,7 @@ use super::warnings::CLIENT_REMEDY;
 use crate::findings::diagnosis::{
     Diagnosis, KV_FULL, KvPressure, Readings, SlotsEffect, SlowdownCause, Symptom, SymptomKind,
 };
-use crate::model::Manifest;
+use crate::model::{Manifest, load_name};
 use crate::text::{count, counted, figure, percent};
 
 /// Of the follow-up turns' prompt tokens, from which on cache breaks come before the engine's settings.
@@ -61,7 +61,7 @@ pub fn describe(diagnoses: &[Diagnosis], manifest: &Manifest) -> Vec<DiagnosisTe
             text.advice = levels.last().and_then(|level| advice_on_breaks(manifest, *level)).or(text.advice);
         }
         if let [_, .., last] = levels[..] {
-            text.evidence = format!("at {}: {}", manifest.label(last), text.evidence);
+            text.evidence = format!("at {}: {}", load_name(&manifest.label(last)), text.evidence);
         }
         Some(DiagnosisText { levels: levels.clone(), ..text })
     };

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use crate::findings::exhaustion::{Behaviour, Incident};
 use crate::findings::explanation::{Explanation, MedianRequest, TimingSource};
 use crate::findings::path::{Decisions, RequestStage, Stall};
-use crate::model::RequestRow;
+use crate::model::{RequestRow, load_name};
 use crate::text::{clipped, count, counted, figure, listed, percent};
 use crate::time::Nanos;
 
@@ -67,7 +67,10 @@ pub fn quoted_error(request: &RequestRow) -> Option<String> {
 /// A request beside the one whose sentences explain it too. `level` is given if that one's is another.
 pub fn similar(explanation: &Explanation, level: Option<String>) -> String {
     let took = explanation.request.last_seen() - explanation.request.start();
-    format!("took {took}{}, for the same reasons.", level.map_or(String::new(), |level| format!(" at {level}")))
+    format!(
+        "took {took}{}, for the same reasons.",
+        level.map_or(String::new(), |level| format!(" at {}", load_name(&level)))
+    )
 }
 
 fn cause(request: &RequestRow) -> String {

@@ -9,7 +9,7 @@ use crate::findings::fairness::{
     Sharing, Unseen,
 };
 use crate::findings::precision::{kv_precision, parameters, precision};
-use crate::model::{Attention, EngineRecord, Manifest};
+use crate::model::{Attention, EngineRecord, Manifest, load_name};
 use crate::text::{count, counted, listed};
 
 /// A check as `summary.json` has it.
@@ -120,7 +120,8 @@ pub fn detail(check: &FairnessCheck, manifest: &Manifest) -> String {
             listed(sizes.iter().copied().map(count))
         ),
         CheckResult::DifferentKvSizes { sizes, level } => {
-            let example = level.map_or(String::new(), |level| format!(", such as at {}", manifest.label(level)));
+            let example =
+                level.map_or(String::new(), |level| format!(", such as at {}", load_name(&manifest.label(level))));
             let sizes = listed(sizes.iter().map(|(engine, size)| format!("{} on {engine}", count(*size))));
             format!("the KV caches differ{example}, in tokens: {sizes}")
         }

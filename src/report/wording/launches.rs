@@ -5,7 +5,7 @@ use std::fmt;
 
 use crate::findings::launches::{LaunchOption, facts, has_levels, measured, measured_levels};
 use crate::findings::ranking::Setting;
-use crate::model::{EngineRecord, LaunchRecord, Manifest};
+use crate::model::{EngineRecord, LaunchRecord, Manifest, load_name};
 use crate::text::{counted, listed};
 
 /// With a semicolon, since a Markdown table runs a cell's lines together.
@@ -78,7 +78,7 @@ pub fn name_levels(manifest: &Manifest, levels: &[u32]) -> String {
     let mut names = Vec::new();
     for experiment in &experiments {
         let chosen = experiment.iter().filter(|(number, _)| levels.contains(number));
-        let labels: Vec<&str> = chosen.map(|(_, level)| level.label.as_str()).collect();
+        let labels: Vec<&str> = chosen.map(|(_, level)| load_name(&level.label)).collect();
         let joined = if labels.iter().any(|label| label.contains(',')) { labels.join("; ") } else { listed(&labels) };
         let name = &experiment[0].1.experiment;
         match labels.len() {

@@ -8,7 +8,7 @@ use crate::findings::overload::Burst;
 use crate::findings::path::RequestStage;
 use crate::findings::reuse::MissedTokens;
 use crate::findings::{Estimate, LevelResult};
-use crate::model::Manifest;
+use crate::model::{Manifest, load_name};
 use crate::text::{count, counted, figure, listed};
 
 impl fmt::Display for RequestStage {
@@ -106,7 +106,7 @@ pub fn at_levels(levels: &[u32], manifest: &Manifest) -> String {
     let place = manifest.order_by_load();
     levels.sort_by_key(|level| place(*level));
     let labels = levels.iter().filter_map(|level| manifest.level(*level));
-    let labels = labels.map(|level| if level.label == "as recorded" { "the recorded load" } else { &*level.label });
+    let labels = labels.map(|level| load_name(&level.label));
     match levels.len() {
         count if count == 0 || count == manifest.levels.len() => String::new(),
         1..=3 => format!(" at {}", labels.collect::<Vec<_>>().join("; ")),

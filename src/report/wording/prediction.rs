@@ -2,7 +2,7 @@
 
 use crate::model::{
     Caveat, Figure, FitEvidence, FitRecord, Forecast, KvPool, Manifest, Predicted, Prediction, SchedulerKind,
-    SeenShapes, ServerSettings, Setting, Variation,
+    SeenShapes, ServerSettings, Setting, Variation, load_name,
 };
 use crate::text::{count, counted, figure, listed, percent};
 
@@ -226,7 +226,7 @@ pub fn doubts(prediction: &Prediction, manifest: &Manifest) -> Vec<Caveat> {
             };
             let message = format!(
                 "at {}, {} {}{others}",
-                manifest.label(furthest.level),
+                load_name(&manifest.label(furthest.level)),
                 furthest.engine,
                 outside(&furthest.forecast, &fit.seen)
             );

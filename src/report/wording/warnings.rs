@@ -8,7 +8,7 @@ use super::fairness;
 use super::names::at_levels;
 use crate::findings::path::{IdProblem, PathPoint};
 use crate::findings::warnings::{Affected, Problem, Warning, WarningKind};
-use crate::model::{Caveat, EngineRecord, FirstRows, Manifest, Outcome, RequestChange, Skipped, Unsent};
+use crate::model::{Caveat, EngineRecord, FirstRows, Manifest, Outcome, RequestChange, Skipped, Unsent, load_name};
 use crate::text::{clipped, count, counted, figure, listed, percent};
 use crate::time::Nanos;
 
@@ -82,8 +82,9 @@ fn some(affected: &Affected) -> String {
 /// One message, except that skipped rows have one for each reason.
 fn messages(warning: &Warning, manifest: &Manifest) -> Vec<String> {
     // Names the level that the figures are from, where the warning is about several.
-    let at =
-        |level: &u32| if warning.levels.len() > 1 { format!("at {}, ", manifest.label(*level)) } else { String::new() };
+    let at = |level: &u32| {
+        if warning.levels.len() > 1 { format!("at {}, ", load_name(&manifest.label(*level))) } else { String::new() }
+    };
     let message = match &warning.problem {
         Problem::Predicted => "every figure here is predicted, and none was measured".into(),
         Problem::Simulated { engines } => format!("the figures of {} are simulated", listed(engines)),

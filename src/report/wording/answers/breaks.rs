@@ -35,7 +35,7 @@ fn write_case(writer: &mut AnswerWriter, case: &ClientBreaks) {
     if !case.mended.is_empty() {
         let has_several_loads = case.mended.iter().any(|gain| gain.level != case.level);
         for gain in &case.mended {
-            let load = if has_several_loads { format!(" at {}", writer.load(gain.level)) } else { String::new() };
+            let load = if has_several_loads { format!(" at {}", writer.named_load(gain.level)) } else { String::new() };
             writer.say(gain_sentence(gain, &load));
         }
         return;

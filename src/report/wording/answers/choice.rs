@@ -127,7 +127,9 @@ fn wording(pick: &Pick) -> String {
 /// The engine that is ahead is not always the one that begins sooner, or that writes each answer faster.
 fn what_others_do_better(writer: &mut AnswerWriter, level: u32, winner: &str) {
     let Some(ours) = writer.findings.result(winner, level) else { return };
-    writer.say_all(shortfall(ours).map(|shortfall| format!("But at {}, {winner} {shortfall}.", writer.load(level))));
+    writer.say_all(
+        shortfall(ours).map(|shortfall| format!("But at {}, {winner} {shortfall}.", writer.named_load(level))),
+    );
     for theirs in writer.findings.results().iter().filter(|result| result.level == level && result.engine != winner) {
         if theirs.lost_share() > ours.lost_share() {
             continue;
@@ -140,7 +142,11 @@ fn what_others_do_better(writer: &mut AnswerWriter, level: u32, winner: &str) {
         };
         let better = listed(better.filter_map(|gap| told(gap.latency)));
         if !better.is_empty() {
-            writer.say(format!("Yet at {}, {} has the shorter median {better}.", writer.load(level), theirs.engine));
+            writer.say(format!(
+                "Yet at {}, {} has the shorter median {better}.",
+                writer.named_load(level),
+                theirs.engine
+            ));
         }
     }
 }

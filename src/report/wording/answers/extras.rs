@@ -61,7 +61,7 @@ pub fn capacity(writer: &mut AnswerWriter) {
             .map(|goodput| format!(" ({} good requests/s)", figure(goodput)));
         let meets = capacity
             .passing_level
-            .map(|level| format!("meets the SLO at {}{}", writer.load(level), goodput.unwrap_or_default()));
+            .map(|level| format!("meets the SLO at {}{}", writer.named_load(level), goodput.unwrap_or_default()));
         let misses = capacity.failing_level.map(|level| {
             format!(
                 "at {}: {}",

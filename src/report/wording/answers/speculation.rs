@@ -3,6 +3,7 @@
 use super::writer::AnswerWriter;
 use crate::findings::speculation::Speculation;
 use crate::findings::warnings::Problem;
+use crate::model::load_name;
 use crate::text::{figure, percent};
 
 pub fn write(writer: &mut AnswerWriter) {
@@ -12,7 +13,8 @@ pub fn write(writer: &mut AnswerWriter) {
         let mut levels: Vec<(u32, &Speculation)> =
             results.filter_map(|result| Some((result.level, result.speculation.as_ref()?))).collect();
         levels.sort_by_key(|(level, _)| place(*level));
-        let at = |(level, found): &(u32, &Speculation)| format!("{} at {}", outcome(found), writer.label(*level));
+        let at =
+            |(level, found): &(u32, &Speculation)| format!("{} at {}", outcome(found), load_name(writer.label(*level)));
         let sentence = match &levels[..] {
             [] => continue,
             all if all.iter().all(|(_, found)| found.draft_tokens == 0) => {

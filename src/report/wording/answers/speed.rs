@@ -134,7 +134,7 @@ fn knee(writer: &AnswerWriter, scaling: &Scaling, curve: &ThroughputCurve) -> Op
     let best_unstalled = results.iter().filter_map(|result| result.throughput()).fold(0.0, f64::max);
     let (engine, best) = (&curve.engine, figure(best_unstalled));
     let speed_at = |result: &LevelResult| {
-        format!("{} tokens/s at {}", figure(result.throughput().unwrap_or(0.0)), writer.load(result.level))
+        format!("{} tokens/s at {}", figure(result.throughput().unwrap_or(0.0)), writer.named_load(result.level))
     };
     if curve.saturation == Saturation::NoOutput {
         return Some(format!("{engine} wrote no token that counts, at any load."));
@@ -178,7 +178,7 @@ fn knee(writer: &AnswerWriter, scaling: &Scaling, curve: &ThroughputCurve) -> Op
                 false => format!("loses {} of its requests", percent(result.lost_share())),
             };
             let already = if level == results[0].level { " already" } else { "" };
-            format!("{engine} {what}{already} at {}, where it completes {served} requests/s.", writer.load(level))
+            format!("{engine} {what}{already} at {}, where it completes {served} requests/s.", writer.named_load(level))
         }
         Saturation::Unclear | Saturation::NoOutput => format!(
             "The data cannot tell whether {engine} has reached its knee: it goes from {} to {}.",
@@ -253,7 +253,7 @@ pub fn greedy(writer: &mut AnswerWriter) {
             None if all.is_empty() => {}
             None => writer.say(format!("{what}, the greedy answers are the same in all {pairs}.")),
             Some((agreement, divergence)) => {
-                let who = |engine: &str, level| format!("{engine} at {}", writer.load(level));
+                let who = |engine: &str, level| format!("{engine} at {}", writer.named_load(level));
                 writer.say(format!(
                     "{what}, the greedy answers differ in {} of {pairs}, first at token {}: \
                      after “{}”, {} writes “{}” and {} “{}”.",

@@ -1,7 +1,7 @@
 //! Collects the sentences and caveats of one answer.
 
 use crate::findings::Findings;
-use crate::model::{LevelRole, Run};
+use crate::model::{AS_RECORDED, LevelRole, Run, load_name};
 use crate::report::document::{Answer, Sentence};
 
 pub struct AnswerWriter<'a> {
@@ -96,7 +96,7 @@ impl<'a> AnswerWriter<'a> {
     /// The same as [`AnswerWriter::load`], in words that can follow "at".
     pub fn named_load(&self, level: u32) -> &'a str {
         match self.run.manifest.level(level) {
-            Some(record) if record.load().is_none() && record.recording.is_some() => "the recorded load",
+            Some(record) if record.load().is_none() && record.recording.is_some() => load_name(AS_RECORDED),
             _ => self.load(level),
         }
     }
