@@ -29,13 +29,21 @@ RANDOM_DRAWS = 1001
 REPEATS = 5
 T_95 = 2.776
 
-WORKLOAD = """\
+WINDOW = 'window = { warmup = "1s", duration = "4s" }\n'
+WORKLOADS = {
+    "chat": """\
 lengths.input = { dist = "uniform", min = 64, max = 512 }
 lengths.output = { dist = "uniform", min = 16, max = 96 }
 prefix = { ratio = 0.5, groups = 4 }
 arrival.users = 16
-window = { warmup = "1s", duration = "4s" }
-"""
+""",
+    "documents": """\
+lengths.input = { dist = "uniform", min = 256, max = 768 }
+lengths.output = { dist = "uniform", min = 8, max = 32 }
+prefix = { ratio = 0.75, groups = 2 }
+arrival.users = 8
+""",
+}
 
 # For each kind: the user's own flags, and the space.
 SPACES: dict[str, tuple[list[str], dict[str, list[Json]]]] = {
@@ -148,7 +156,6 @@ def ratio(ours: list[float], theirs: list[float]) -> tuple[float, float]:
 
 
 def compare(product: Product, engine: Json, keys: Json, only_exhaustive: bool) -> bool:
-    (product.folder / "workload.toml").write_text(WORKLOAD)
     measured = exhaustive(product, engine, keys)
     if only_exhaustive:
         return True
@@ -179,6 +186,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="benches/tuning", description=__doc__)
     parser.add_argument("lineup", help="of a llama.cpp and a vLLM, such as $ABREAST_TEST_LINEUP")
     parser.add_argument("--kind", choices=SPACES, help="only this engine")
+    parser.add_argument("--workload", choices=WORKLOADS, default="chat")
     parser.add_argument("--keep", metavar="DIR", help="keep the runs here, and reuse those in it")
     parser.add_argument("--only-exhaustive", action="store_true", help="stop after that part")
     parser.add_argument("--abreast", metavar="PROGRAM", help="measure this, and build nothing")
@@ -188,8 +196,9 @@ def main() -> None:
     verdicts = []
     with tempfile.TemporaryDirectory() as scratch:
         for engine in engines:
-            folder = Path(arguments.keep or scratch).resolve() / engine["kind"]
+            folder = Path(arguments.keep or scratch).resolve() / arguments.workload / engine["kind"]
             folder.mkdir(parents=True, exist_ok=True)
+            (folder / "workload.toml").write_text(WORKLOADS[arguments.workload] + WINDOW)
             product = Product(str(Path(arguments.abreast).resolve()), folder)
             verdicts.append(compare(product, engine, keys, arguments.only_exhaustive))
     sys.exit(not all(verdicts))

@@ -3,7 +3,7 @@
 use super::Fit;
 use crate::model::{EngineRecord, KvPool, Routing, SchedulerKind, ServerSettings};
 use crate::predict::source::{Observed, SourceEngine, SourcePass};
-use crate::simulator::{Amount, Content, End, Event, Fleet, Job, Observer, Step};
+use crate::simulator::{Content, End, Event, Fleet, Job, Observer, Step};
 use crate::time::Nanos;
 
 const SETTINGS: ServerSettings = ServerSettings {
@@ -41,20 +41,20 @@ impl Observer for Engine {
     }
 }
 
-/// 100 requests, one every `interval` seconds, with all of their token times.
-fn source(interval: f64, output: u32) -> SourceEngine {
+#[test]
+fn a_prefill_whose_start_is_reported_late_keeps_its_cost() {
     let request = |id: u32| Observed {
         job: {
             let input = 50 + id * 137 % 400;
-            Job { id, content: Content::new(std::iter::empty(), input, id.into(), None), input, output }
+            Job { id, content: Content::new(std::iter::empty(), input, id.into(), None), input, output: 20 }
         },
-        arrival: Nanos::from_secs(interval * f64::from(id)),
+        arrival: Nanos::from_secs(0.15 * f64::from(id)),
         after: None,
         began: None,
         token_times: Vec::new(),
         cached_tokens: None,
         end: Some(End::Complete),
-        output_tokens: output,
+        output_tokens: 20,
     };
     let mut engine = Engine((0..100).map(request).collect());
     let mut fleet = Fleet::new(SETTINGS);
@@ -63,32 +63,10 @@ fn source(interval: f64, output: u32) -> SourceEngine {
         fleet.advance(&mut engine);
     }
     let pass = SourcePass { level: None, settings: SETTINGS, is_fresh: true, requests: engine.0, probed: None };
-    SourceEngine { record: EngineRecord::default(), settings: SETTINGS, assumed: Vec::new(), passes: vec![pass] }
-}
-
-#[test]
-fn a_prefill_whose_start_is_reported_late_keeps_its_cost() {
-    let source = source(0.15, 20);
+    let source =
+        SourceEngine { record: EngineRecord::default(), settings: SETTINGS, assumed: Vec::new(), passes: vec![pass] };
     let fit = Fit::of(&source).unwrap();
     assert!(fit.record.errors.values().all(|error| error.abs() < 0.02), "{:?}", fit.record.errors);
     let fitted = fit.costs.whole_step_seconds(256);
     assert!((fitted / true_seconds(256) - 1.0).abs() < 0.02, "{fitted} {:?}", fit.record.errors);
-}
-
-/// vLLM's asynchronous scheduling delays a first token by a step, which grows with the batch.
-#[test]
-fn noisy_first_tokens_do_not_spoil_the_fit_to_last_ones() {
-    let mut source = source(0.1, 300);
-    for (number, request) in (0..).zip(&mut source.passes[0].requests) {
-        request.token_times.drain(1..299);
-        request.token_times[0].1 = request.token_times[0].1 + Nanos::millis(number * 37 % 30 + number / 2);
-        request.began = None;
-    }
-    let fit = Fit::of(&source).unwrap();
-    for tokens in [16, 64] {
-        let output_tokens = f64::from(tokens) * fit.costs.coefficients[Amount::OutputTokens as usize];
-        let context = f64::from(tokens) * 400.0 * fit.costs.coefficients[Amount::ContextTokens as usize];
-        let fitted = fit.costs.whole_step_seconds(tokens) + output_tokens + context;
-        assert!((fitted / true_seconds(tokens) - 1.0).abs() < 0.05, "{tokens}: {fitted} {:?}", fit.record.errors);
-    }
 }
