@@ -23,6 +23,8 @@ pub struct Costs {
     pub coefficients: Terms,
     /// The seconds of a forward pass with as many tokens as each knot.
     at_knots: [f64; KNOTS.len()],
+    /// How much later a burst reaches the scheduler for each further request in it.
+    pub burst_seconds: f64,
 }
 
 pub fn dot(a: &Terms, b: &Terms) -> f64 {
@@ -48,12 +50,17 @@ impl Costs {
             let width = f64::from(KNOTS[knot] - KNOTS[knot - 1]);
             at_knots[knot] = at_knots[knot - 1] + width * coefficients[FIRST_SLOPE + knot - 1];
         }
-        Costs { coefficients, at_knots }
+        Costs { coefficients, at_knots, burst_seconds: 0.0 }
+    }
+
+    pub fn with_burst_seconds(self, burst_seconds: f64) -> Costs {
+        Costs { burst_seconds, ..self }
     }
 
     /// With every time multiplied by `factor`.
     pub fn times(&self, factor: f64) -> Costs {
         Costs::new(self.coefficients.map(|coefficient| coefficient * factor))
+            .with_burst_seconds(self.burst_seconds * factor)
     }
 
     fn pass_seconds(&self, tokens: Tokens) -> f64 {
@@ -75,5 +82,9 @@ impl Costs {
 
     pub fn request_overhead(&self, input: Tokens) -> Nanos {
         Nanos::from_secs(self.coefficients[REQUEST] + f64::from(input) * self.coefficients[PROMPT_TOKEN])
+    }
+
+    pub fn burst_delay(&self, requests: usize) -> Nanos {
+        Nanos::from_secs(self.burst_seconds * requests.saturating_sub(1) as f64)
     }
 }

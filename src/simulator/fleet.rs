@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 
+use super::costs::Costs;
 use super::job::Job;
 use super::slots::Slots;
 use super::step::{Event, Occupancy, Scheduler, Step};
@@ -16,6 +17,9 @@ const IMBALANCE_SLACK: f64 = 4.0;
 
 /// With less of a prompt cached, a replica is no better than another. All of them soon hold a common system prompt.
 const MIN_AFFINITY: f64 = 0.1;
+
+/// Requests that arrive within this time are a burst. A server reads all of them before its scheduler gets the first.
+pub const BURST: Nanos = Nanos::millis(5);
 
 /// Gives each step its length, and is told what happened in it.
 pub trait Observer {
@@ -42,11 +46,22 @@ struct Replica {
     ending: usize,
 }
 
+/// A request whose burst is still to be read.
+struct Unread {
+    job: Job,
+    /// When it would reach the router alone.
+    arrival: Nanos,
+    burst_seconds: f64,
+}
+
 pub struct Fleet {
     routing: Routing,
     replicas: Vec<Replica>,
     /// By time, and then in order of submission.
     arrivals: BTreeMap<(Nanos, u64), Job>,
+    /// In the same order, by when the server has them.
+    unread: BTreeMap<(Nanos, u64), Unread>,
+    /// The earliest of both.
     next_arrival: Nanos,
     submitted: u64,
     routed: usize,
@@ -62,6 +77,7 @@ impl Fleet {
             routing: settings.routing,
             replicas: (0..settings.replicas).map(replica).collect(),
             arrivals: BTreeMap::new(),
+            unread: BTreeMap::new(),
             next_arrival: Nanos::NEVER,
             submitted: 0,
             routed: 0,
@@ -77,6 +93,37 @@ impl Fleet {
         self.next_arrival = self.next_arrival.min(time);
     }
 
+    /// A client sends the request at `time`. Returns when it would reach the router alone.
+    pub fn send(&mut self, time: Nanos, job: Job, costs: &Costs) -> Nanos {
+        let arrival = time + costs.request_overhead(job.input);
+        if costs.burst_seconds > 0.0 {
+            self.submitted += 1;
+            let received = time + costs.request_overhead(0);
+            self.unread.insert((received, self.submitted), Unread { job, arrival, burst_seconds: costs.burst_seconds });
+            self.next_arrival = self.next_arrival.min(received);
+        } else {
+            self.submit(arrival, job);
+        }
+        arrival
+    }
+
+    /// The replicas share the work. They get the requests one by one, so an idle one begins with the first alone.
+    fn read_burst(&mut self) {
+        let end = self.next_arrival + BURST;
+        let burst: Vec<_> = self.unread.extract_if(..(end, 0), |_, _| true).collect();
+        let others = burst.len().div_ceil(self.replicas.len()).saturating_sub(1);
+        for (position, ((_, order), request)) in (0..).zip(burst) {
+            let delay = Nanos::from_secs(request.burst_seconds * others as f64) + Nanos(position);
+            self.arrivals.insert((request.arrival + delay, order), request.job);
+        }
+        self.find_next_arrival();
+    }
+
+    fn find_next_arrival(&mut self) {
+        let firsts = [self.arrivals.keys().next(), self.unread.keys().next()];
+        self.next_arrival = firsts.into_iter().flatten().min().map_or(Nanos::NEVER, |(time, _)| *time);
+    }
+
     /// When [`Fleet::advance`] has something to do.
     pub fn next_time(&self) -> Nanos {
         self.next_arrival.min(self.next_step())
@@ -89,8 +136,11 @@ impl Fleet {
     /// Routes the next arrival or runs the next step, whichever is earlier.
     pub fn advance(&mut self, observer: &mut impl Observer) {
         if self.next_arrival <= self.next_step() {
+            if self.unread.keys().next().is_some_and(|(time, _)| *time == self.next_arrival) {
+                return self.read_burst();
+            }
             let Some(((time, _), job)) = self.arrivals.pop_first() else { return };
-            self.next_arrival = self.arrivals.first_key_value().map_or(Nanos::NEVER, |((time, _), _)| *time);
+            self.find_next_arrival();
             let number = self.route(&job);
             let replica = &mut self.replicas[number];
             if replica.open == 0 {

@@ -15,7 +15,7 @@ mod step;
 mod tests;
 mod token_budget;
 
-pub use fleet::{Fleet, Observer, scheduler};
+pub use fleet::{BURST, Fleet, Observer, scheduler};
 pub use job::{Content, Job};
 pub use pass::{PassEnd, Served, Server, Sink, Totals, play, shareable_pieces};
 pub use step::{Amount, End, Event, Occupancy, Step};

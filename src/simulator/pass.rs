@@ -161,8 +161,7 @@ impl Recorder<'_> {
         let input = request.input_tokens();
         let output = request.cancel_after.unwrap_or(Tokens::MAX).min(request.output_tokens).max(1);
         let content = Content::new(shareable_pieces(request), input, self.jobs, request.answer);
-        let arrived_ns = release.due + self.server.costs.request_overhead(input);
-        fleet.submit(arrived_ns, Job { id, content, input, output });
+        let arrived_ns = fleet.send(release.due, Job { id, content, input, output }, self.server.costs);
         let is_exact = request.prompt.iter().all(Segment::is_exact);
         if !self.keeps_prompts {
             release.request.prompt = Default::default();

@@ -5,13 +5,13 @@ use super::intakes;
 use super::timings::Timings;
 use crate::findings::stats::median_by;
 use crate::model::Tokens;
-use crate::predict::source::{Observed, SourcePass};
+use crate::predict::source::SourcePass;
 use crate::simulator::costs::{Costs, PROMPT_TOKEN, REQUEST, TERMS, Terms, add_terms};
 use crate::simulator::{Event, Fleet, Observer, Step};
 use crate::time::Nanos;
 
 struct Follower<'a> {
-    requests: &'a [Observed],
+    pass: &'a SourcePass,
     intakes: Vec<Nanos>,
     costs: &'a Costs,
     /// The least number of a request's tokens in one timing.
@@ -52,7 +52,7 @@ pub fn follow(pass: &SourcePass, fleet: &mut Fleet, costs: &Costs, stride: Token
     }
     let replicas = pass.settings.replicas as usize;
     let mut follower = Follower {
-        requests: &pass.requests,
+        pass,
         intakes,
         costs,
         stride,
@@ -69,11 +69,14 @@ pub fn follow(pass: &SourcePass, fleet: &mut Fleet, costs: &Costs, stride: Token
 
 impl Observer for Follower<'_> {
     fn took(&mut self, replica: usize, now: Nanos, job: u32) {
-        let request = &self.requests[job as usize];
+        let request = &self.pass.requests[job as usize];
         let mut start = Start { time: now, work: self.work[replica], tokens: 0 };
         let was_idle = now > self.step_ends[replica];
         if was_idle || request.began.is_none() {
             start.time = request.arrival + (now - self.intakes[job as usize]);
+            if was_idle {
+                start.time = start.time + self.costs.burst_delay(self.pass.burst_of(request).len());
+            }
             start.work[REQUEST] -= 1.0;
             start.work[PROMPT_TOKEN] -= f64::from(request.job.input);
         }
@@ -109,7 +112,7 @@ impl Observer for Follower<'_> {
 impl Follower<'_> {
     /// Returns the token's time, if it was measured.
     fn reach_next_token(&mut self, replica: usize, job: usize) -> Option<Nanos> {
-        let (request, progress) = (&self.requests[job], &mut self.progress[job]);
+        let (request, progress) = (&self.pass.requests[job], &mut self.progress[job]);
         progress.tokens += 1;
         let (_, time) =
             *request.token_times.get(progress.next_time).filter(|(token, _)| *token + 1 == progress.tokens)?;

@@ -66,9 +66,8 @@ pub fn play(
     let requests = vec![Simulated::default(); pass.requests.len()];
     let mut player = Player { pass, costs, requests, ended: Vec::new(), times_left: known.count(), on_step };
     let send = |position: usize, time: Nanos, simulated: &mut [Simulated], fleet: &mut Fleet| {
-        let job = &pass.requests[position].job;
         simulated[position].arrival = time;
-        fleet.submit(time + costs.request_overhead(job.input), job.clone());
+        fleet.send(time, pass.requests[position].job.clone(), costs);
     };
     let mut followers: Vec<Option<(usize, Nanos)>> = vec![None; pass.requests.len()];
     for (position, request) in pass.requests.iter().enumerate() {

@@ -1,5 +1,6 @@
 //! Fits the cost of a step to a source: to its probed batches, else to its token times, else to its first and last.
 
+mod bursts;
 mod by_batches;
 mod by_requests;
 mod by_tokens;
@@ -141,7 +142,7 @@ fn mean_square(values: impl Iterator<Item = f64>) -> f64 {
 
 /// `stride` is the least number of a request's tokens in one timing.
 fn by_timings(source: &SourceEngine, uses_batches: &[bool], stride: Tokens) -> Fitted {
-    let rough = first_guess(source);
+    let rough = first_guess(source).with_burst_seconds(bursts::seconds_per_request(source));
     let mut costs = rough.clone();
     let mut timings = Timings::new(&rough);
     for _ in 0..ROUNDS {
@@ -150,7 +151,7 @@ fn by_timings(source: &SourceEngine, uses_batches: &[bool], stride: Tokens) -> F
             Some(probed) => drop(by_batches::follow(pass, probed, Some(&mut timings))),
             None => by_tokens::follow(pass, fleet, &costs, stride, &mut timings),
         });
-        costs = timings.fit(&timings.fit(&costs));
+        costs = timings.fit(&timings.fit(&costs)).with_burst_seconds(rough.burst_seconds);
     }
     timings.finish(costs)
 }

@@ -1,7 +1,7 @@
 //! What a source says of one engine: its settings, and its requests with the times that were measured.
 
 use crate::model::{EngineRecord, ServerSettings, Setting, Tokens};
-use crate::simulator::{End, Job};
+use crate::simulator::{BURST, End, Job};
 use crate::time::Nanos;
 
 pub struct SourceEngine {
@@ -57,6 +57,14 @@ pub struct ProbedStep {
     pub is_sampled: bool,
     /// Each request's position with its tokens, in order of position.
     pub batch: Vec<(u32, Tokens)>,
+}
+
+impl SourcePass {
+    /// The requests that arrived with this one, which is among them.
+    pub fn burst_of(&self, request: &Observed) -> &[Observed] {
+        let first_from = |time: Nanos| self.requests.partition_point(|other| other.arrival < time);
+        &self.requests[first_from(request.arrival - BURST)..first_from(request.arrival + BURST)]
+    }
 }
 
 impl Observed {
