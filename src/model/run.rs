@@ -85,7 +85,9 @@ impl Run {
     ) -> Run {
         sort_requests(&mut requests);
         metrics.sort();
-        for attached in manifest.engines.iter().filter(|engine| engine.launches.is_empty()) {
+        // A prediction's counters start from zero in every pass.
+        let is_measured = manifest.prediction.is_none();
+        for attached in manifest.engines.iter().filter(|engine| is_measured && engine.launches.is_empty()) {
             metrics.drop_if_from_replicas(&attached.name);
         }
         let hasher = RandomState::new();

@@ -148,6 +148,10 @@ fn a_run_on_the_mock_predicts_another_load_and_compare_gives_the_error() {
         assert_eq!(compared["conclusion"], "inconclusive");
     }
     scratch.ok("compare run later").says("The median error is");
+
+    scratch.ok("predict source --kind vllm --concurrency 6,7,8,9 --num-prompts 9 --output-len 2 --out brief");
+    let warnings = scratch.json("brief/summary.json")["warnings"].to_string();
+    assert!(warnings.contains("predicted") && !warnings.contains("several replicas"), "{warnings}");
 }
 
 #[test]
