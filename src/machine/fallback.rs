@@ -53,3 +53,5 @@ pub fn clock_source() -> Option<String> {
 pub fn wall_clock() -> WallClock {
     WallClock::default()
 }
+
+pub fn release_freed_memory() {}

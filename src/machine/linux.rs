@@ -148,3 +148,12 @@ pub fn wall_clock() -> WallClock {
         error_ns: is_synchronized.then(|| Nanos::from_secs(reading.maxerror as f64 / 1e6)),
     }
 }
+
+/// glibc keeps small blocks that were freed, and takes new memory for large ones.
+pub fn release_freed_memory() {
+    // SAFETY: it takes no pointer, and locks each heap that it visits.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

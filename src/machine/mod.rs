@@ -27,7 +27,7 @@ pub use rapl::CpuPackages;
 pub use resources::ResourceUsage;
 pub use system::{
     allowed_cpus, become_supervisor, clock_source, descendants, die_with_parent, local_ports, prefer_prompt_wakeups,
-    usage, wall_clock,
+    release_freed_memory, usage, wall_clock,
 };
 
 use crate::model::Hardware;

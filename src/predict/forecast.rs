@@ -2,6 +2,7 @@
 
 use super::trial::{Destination, Trial, TrialResult};
 use crate::error::{Error, Result};
+use crate::machine::release_freed_memory;
 use crate::model::{Figure, Forecast, Predicted, load_name};
 use crate::time::Nanos;
 
@@ -33,7 +34,9 @@ impl Trial<'_> {
     pub fn result(&self, slowdown: f64, destination: Option<Destination>) -> Result<TrialResult> {
         let empty =
             || Error::input(format!("at {}, no request falls inside the window", load_name(&self.record.label)));
-        self.play(slowdown, destination)?.ok_or_else(empty)
+        let result = self.play(slowdown, destination)?;
+        release_freed_memory();
+        result.ok_or_else(empty)
     }
 
     /// How much faster or slower the engine may be at the work of this result, as a logarithm.

@@ -6,6 +6,7 @@ use super::fit::Fit;
 use crate::error::Result;
 use crate::findings::{self, LevelResult};
 use crate::interrupt::Interrupt;
+use crate::machine::release_freed_memory;
 use crate::model::{
     About, CountSource, EngineRecord, FORMAT, Label, LevelRecord, ListPool, Manifest, Metric, MetricRow, MetricStore,
     Outcome, PassRow, Prediction, RequestId, RequestRow, Run, SchedulerKind, ServerSettings, Shard, Status, TokenEvent,
@@ -133,6 +134,7 @@ impl Trial<'_> {
             let row = self.pass_row(&rows.common, &end);
             rates.extend((row.window_seconds() > 0.0).then(|| rows.window_tokens as f64 / row.window_seconds()));
             if let Some(writer) = rows.writer {
+                release_freed_memory();
                 writer.add_pass(&row, &mut rows.rows)?;
             }
             start = end.end + BETWEEN_PASSES;

@@ -50,8 +50,9 @@ pub struct CacheModel<'a> {
     repeated: RepeatedPrefixes,
     /// Every earlier prompt and live answer.
     offered: PrefixIndex,
-    /// The same without each answer's last token, which is never fed back and so never cached.
-    cacheable: PrefixIndex,
+    /// The same without each answer's last token, which is never fed back and so never cached. None if no answer is
+    /// live, since it would then be a copy.
+    cacheable: Option<PrefixIndex>,
     /// Of those, what had been computed by now.
     computed: PrefixIndex,
     computing: BinaryHeap<Reverse<(Nanos, usize)>>,
@@ -86,7 +87,7 @@ impl<'a> CacheModel<'a> {
             counted: CountedPrompts::new(requests),
             repeated: RepeatedPrefixes::of(requests, [pass].into_iter()),
             offered: opened(),
-            cacheable: opened(),
+            cacheable: requests.iter().any(|request| request.answer_id.is_some()).then(opened),
             computed: opened(),
             computing: BinaryHeap::new(),
             released: HashMap::new(),
@@ -151,7 +152,8 @@ impl<'a> CacheModel<'a> {
         let usable =
             |shared: Tokens| scale.convert(shared).min(request.prompt_tokens().saturating_sub(1)) / block * block;
         let find = |seen: &PrefixIndex| seen.find(prompt_pieces(request));
-        let (ideal, attainable) = (scale.convert(find(&self.offered)), usable(find(&self.cacheable)));
+        let offered = find(&self.offered);
+        let (ideal, attainable) = (scale.convert(offered), usable(self.cacheable.as_ref().map_or(offered, find)));
         let mut lookup = Lookup { request, ideal, attainable, cached: self.known_hit(position) };
         lookup.cached = cached(&lookup);
         let hit = lookup.cached.unwrap_or(attainable);
@@ -206,7 +208,9 @@ impl<'a> CacheModel<'a> {
     fn leave(&mut self, position: usize) {
         let request = &self.requests[position];
         self.offered.add(self.repeated.leading(left_behind(request, 0)));
-        self.cacheable.add(self.repeated.leading(left_behind(request, 1)));
+        if let Some(cacheable) = &mut self.cacheable {
+            cacheable.add(self.repeated.leading(left_behind(request, 1)));
+        }
         self.computing.push(Reverse((request.first_token_ns.unwrap_or(request.last_seen()), position)));
         for (path, _) in prefix_hashes(self.repeated.leading(left_behind(request, 1))) {
             let released = self.released.entry(path).or_default();
