@@ -1,18 +1,23 @@
 """Predicts loads and settings from one `profile` run, and sets them beside their measurements.
 
-The profile is measured between the rounds of the cases, since a machine's speed drifts. A folder
-that has the runs already is only predicted again.
+A machine's speed drifts, so the profile is paused after every second pass for a run of the cases. A
+folder that has the runs already is only predicted again.
 """
 
 import json
+import re
+import signal
 import statistics
+import subprocess
+import sys
 from pathlib import Path
 
 import tomllib
 
 from product import Json, Product
 
-ROUNDS = 3
+ROUNDS = 5
+END_OF_A_PASS = re.compile(r"\[\d+/\d+\] .* completed")
 KV_TOKENS = 32768
 
 # Each figure with its name and the error that it may have.
@@ -77,19 +82,39 @@ def measure(product: Product, lineup: Path) -> None:
     product.write_lineup("small.lineup.toml", small, kv_tokens=KV_TOKENS)
     for name, text in WORKLOADS.items():
         (product.folder / f"{name}.toml").write_text(text)
-    runs = [
-        (f"{name}.toml", name, f"{name}-{turn}") for turn in range(ROUNDS) for name in WORKLOADS
-    ]
-    runs.insert(len(runs) // 2, ("profile", "same", "profile"))
-    for workload, engines_name, out in runs:
-        if not (product.folder / out).exists():
-            product.run("run", workload, "--lineup", f"{engines_name}.lineup.toml", "--out", out)
+    if not (product.folder / "profile").exists():
+        run_interleaved(product)
     print("Each cell: the error, and the spread of the measurements. * is outside its interval.\n")
     print(f"| Engine | Case | {' | '.join(name for name, _ in FIGURES.values())} |")
     print("|---|---|" + "--:|" * len(FIGURES))
     cells = [cell for name in WORKLOADS for cell in print_errors(product, name)]
     print(f"\nWithin the goal or the spread: {sum(good for good, _ in cells)} of {len(cells)}")
     print(f"Inside the interval: {sum(inside for _, inside in cells)} of {len(cells)}")
+
+
+def run_interleaved(product: Product) -> None:
+    runs = [(name, f"{name}-{turn}") for turn in range(ROUNDS) for name in WORKLOADS]
+    flags = ["--lineup", "same.lineup.toml", "--out", "profile"]
+    with subprocess.Popen(
+        [product.program, "run", "profile", *flags],
+        cwd=product.folder,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as profile:
+        for number, _ in enumerate(filter(END_OF_A_PASS.match, profile.stderr or [])):
+            if number % 2 == 1 and runs:
+                name, out = runs.pop(0)
+                # The next pass is still launching llama.cpp, so no request is open.
+                profile.send_signal(signal.SIGSTOP)
+                try:
+                    product.run(
+                        "run", f"{name}.toml", "--lineup", f"{name}.lineup.toml", "--out", out
+                    )
+                finally:
+                    profile.send_signal(signal.SIGCONT)
+    if profile.returncode or runs:
+        sys.exit(f"error: the profile in {product.folder} did not run to its end")
 
 
 def print_errors(product: Product, name: str) -> list[tuple[bool, bool]]:
