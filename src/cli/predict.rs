@@ -107,7 +107,9 @@ pub fn main(arguments: Arguments) -> Result<Done> {
     let folder = predict::predict(&request, || new_folder(out.as_ref(), &format!("predicted-{}", suite.name)))?;
     drop(request);
     drop(source);
-    let findings = report::derive(&folder, tables::open(&folder)?)?;
+    let run = tables::open(&folder)?;
+    crate::machine::release_freed_memory();
+    let findings = report::derive(&folder, run)?;
     print(&terminal::render(&screens::run::document(&findings)));
     let exit = if findings.misses_slo() { Exit::GateFailed } else { Exit::Done };
     Ok(Done { exit, folder: Some(findings.run.path) })

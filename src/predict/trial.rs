@@ -21,6 +21,8 @@ use crate::time::{Epoch, Nanos};
 /// The most readings of an engine's metrics in a pass of known length.
 const MAX_READINGS: f64 = 20_000.0;
 
+const ROWS_BETWEEN_RELEASES: usize = 1 << 14;
+
 const BETWEEN_PASSES: Nanos = Nanos::secs(1);
 
 #[derive(Clone)]
@@ -134,7 +136,6 @@ impl Trial<'_> {
             let row = self.pass_row(&rows.common, &end);
             rates.extend((row.window_seconds() > 0.0).then(|| rows.window_tokens as f64 / row.window_seconds()));
             if let Some(writer) = rows.writer {
-                release_freed_memory();
                 writer.add_pass(&row, &mut rows.rows)?;
             }
             start = end.end + BETWEEN_PASSES;
@@ -239,6 +240,10 @@ impl Sink for Rows<'_, '_> {
             writer.add_tokens(&row, times)?;
         }
         self.rows.push(row);
+        // As a long queue drains, its prompts are freed while the rows grow.
+        if self.rows.len().is_multiple_of(ROWS_BETWEEN_RELEASES) {
+            release_freed_memory();
+        }
         Ok(())
     }
 
