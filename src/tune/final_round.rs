@@ -27,6 +27,9 @@ const GREEDY_SHARE: f64 = 0.02;
 const MIN_GREEDY_TOKENS: u32 = 8;
 const MAX_GREEDY_TOKENS: u32 = 64;
 
+/// A shortened window is noisier, so what is left of the budget goes to further repeats.
+const MAX_BRIEF_REPEATS: u32 = 10;
+
 /// Leaves room in an engine's name for what is added to it.
 const MAX_NAME_CHARS: usize = 48;
 
@@ -94,7 +97,8 @@ pub fn plan(tuner: &mut Tuner, finalists: Vec<Finalist>) -> Result<()> {
             entrants.truncate(size.entrants as usize);
             let shortened_window_ns = Some(size.window).filter(|window| *window < cost.full_window);
             // Time alone decides how many of these are played, and never their results.
-            let repeats = asked_repeats.max(USUAL_REPEATS);
+            let repeats =
+                asked_repeats.max(if shortened_window_ns.is_some() { MAX_BRIEF_REPEATS } else { USUAL_REPEATS });
             tuner.state.tuning.final_round =
                 Some(FinalRound { entrants, repeats, shortened_window_ns, greedy_tokens: greedy_tokens(tuner) });
         }

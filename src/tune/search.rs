@@ -12,7 +12,7 @@ use super::trial::{self, TrialRequest};
 use super::tuner::Tuner;
 use crate::error::{Error, Result};
 use crate::findings::stats::Z_95;
-use crate::model::{SearchEnd, TuningTrial};
+use crate::model::{SearchEnd, Setting, TuningTrial};
 use crate::text::counted;
 use crate::time::Nanos;
 
@@ -27,6 +27,10 @@ const MIN_IMPROVEMENT: f64 = 0.001;
 
 /// For each engine. If that many trials fail and none works, the fault is not in the flags.
 const MAX_FAILURES_WITHOUT_SUCCESS: usize = 4;
+
+/// After this many trials in a row with one number of slots, the most promising setting with another gets the next. The
+/// simulator's error in the slots is otherwise judged from a single brief trial.
+const MAX_TRIALS_WITH_SAME_SLOTS: usize = 2;
 
 const MAX_FINALISTS: usize = 2;
 
@@ -193,8 +197,10 @@ fn next_trial(
         chance(candidate) * expected_improvement(rating.merit() - lead.merit(), outlook.doubt(&rating, lead))
     };
     let open = candidates.iter().filter(|candidate| trials(candidate) < max_trials && chance(candidate) > 0.0);
-    let best = open.map(|candidate| (promise(candidate), candidate)).max_by(|a, b| a.0.total_cmp(&b.0));
-    let best = best.filter(|(promise, _)| needs_rivals || *promise >= MIN_IMPROVEMENT).map(|(_, candidate)| candidate);
+    let promising = open.map(|candidate| (promise(candidate), candidate));
+    let promising = promising.filter(|(promise, _)| needs_rivals || *promise >= MIN_IMPROVEMENT);
+    let is_new = |candidate: &Candidate| !repeats_slots(tuner, candidate);
+    let best = promising.max_by(|a, b| is_new(a.1).cmp(&is_new(b.1)).then(a.0.total_cmp(&b.0))).map(|(_, best)| best);
     // Where every other setting loses requests, a part of the fastest may still be good.
     let others = tuner.state.tuning.measured().filter(|(trial, _)| !trial.is_own());
     let fastest = others.max_by(|a, b| a.1.output_tokens_per_s.total_cmp(&b.1.output_tokens_per_s));
@@ -211,6 +217,14 @@ fn next_trial(
         (Some(best), _) => Some(chosen(best)),
         (None, _) => untried_neighbour(tuner, priors, leader, &suspects).map(|choice| (leader.space, choice)),
     })
+}
+
+fn repeats_slots(tuner: &Tuner, candidate: &Candidate) -> bool {
+    let flags = &tuner.spaces[candidate.space].flags;
+    let Some(at) = flags.iter().position(|flag| flag.simulates() == Some(Setting::Slots)) else { return false };
+    let has_same =
+        |trial: &&TuningTrial| trial.space == candidate.space && trial.choice.get(at) == candidate.choice.get(at);
+    tuner.state.tuning.trials.iter().rev().take_while(has_same).nth(MAX_TRIALS_WITH_SAME_SLOTS - 1).is_some()
 }
 
 /// The leader with one measured flag at another value, or for a number at the next. A value may have been blamed for
