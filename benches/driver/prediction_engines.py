@@ -105,7 +105,7 @@ def run_interleaved(product: Product) -> None:
         for number, _ in enumerate(filter(END_OF_A_PASS.match, profile.stderr or [])):
             if number % 2 == 1 and runs:
                 name, out = runs.pop(0)
-                # The next pass is still launching llama.cpp, so no request is open.
+                # A pass sends nothing in its first 50 ms, so no request is open.
                 profile.send_signal(signal.SIGSTOP)
                 try:
                     product.run(

@@ -196,6 +196,8 @@ impl Slots {
                 ended.push((slot, End::Cut));
             }
         }
+        let open = self.slots.len() - self.idle().count() + self.queue.len() + self.deferred.len();
+        step.work.add(Amount::Wakeups, open as f64 * step.work.amounts[Amount::OutputTokens as usize]);
         ended.sort_by_key(|(slot, _)| *slot);
         ended.into_iter().for_each(|(slot, end)| self.release(slot, end, step));
         let most = self.settings.micro_batch_tokens.unwrap_or(Tokens::MAX).min(self.settings.batch_tokens);

@@ -97,10 +97,12 @@ pub enum Amount {
     ScannedPairs,
     /// Saved to the host cache, or loaded from it.
     CopiedTokens,
+    /// Each output token with each open request, where a token wakes the thread of every one.
+    Wakeups,
 }
 
 impl Amount {
-    pub const COUNT: usize = Amount::CopiedTokens as usize + 1;
+    pub const COUNT: usize = Amount::Wakeups as usize + 1;
 }
 
 impl Work {

@@ -7,7 +7,7 @@ use crate::findings::stats::median_by;
 use crate::model::Tokens;
 use crate::predict::source::SourcePass;
 use crate::simulator::costs::{Costs, PROMPT_TOKEN, REQUEST, TERMS, Terms, add_terms};
-use crate::simulator::{Event, Fleet, Observer, Step};
+use crate::simulator::{Amount, Event, Fleet, Observer, Step};
 use crate::time::Nanos;
 
 struct Follower<'a> {
@@ -21,6 +21,8 @@ struct Follower<'a> {
     /// When each replica's latest step ended.
     step_ends: Vec<Nanos>,
     progress: Vec<Progress>,
+    /// How many requests the schedulers have been given.
+    taken: usize,
     /// The measured tokens that have not been reached.
     times_left: usize,
     timings: &'a mut Timings,
@@ -59,6 +61,7 @@ pub fn follow(pass: &SourcePass, fleet: &mut Fleet, costs: &Costs, stride: Token
         work: vec![[0.0; TERMS]; replicas],
         step_ends: vec![Nanos(i64::MIN); replicas],
         progress: vec![Progress::default(); pass.requests.len()],
+        taken: 0,
         times_left: pass.requests.iter().map(|request| request.token_times.len()).sum(),
         timings,
     };
@@ -70,6 +73,7 @@ pub fn follow(pass: &SourcePass, fleet: &mut Fleet, costs: &Costs, stride: Token
 impl Observer for Follower<'_> {
     fn took(&mut self, replica: usize, now: Nanos, job: u32) {
         let request = &self.pass.requests[job as usize];
+        self.taken += 1;
         let mut start = Start { time: now, work: self.work[replica], tokens: 0 };
         let was_idle = now > self.step_ends[replica];
         if was_idle || request.began.is_none() {
@@ -96,6 +100,7 @@ impl Observer for Follower<'_> {
             }
         }
         add_terms(&step.work, &mut self.work[replica]);
+        self.add_wakeups_of_held_requests(replica, start, step);
         if self.times_left > 0 && !step.batch.is_empty() {
             self.timings.shapes.add(step);
         }
@@ -110,6 +115,15 @@ impl Observer for Follower<'_> {
 }
 
 impl Follower<'_> {
+    /// A request that had to wait is held back until its prefill began, so the scheduler does not count it as open.
+    fn add_wakeups_of_held_requests(&mut self, replica: usize, now: Nanos, step: &Step) {
+        if step.work.amounts[Amount::Wakeups as usize] > 0.0 {
+            let held = self.pass.requests.partition_point(|request| request.arrival <= now).saturating_sub(self.taken);
+            let tokens = step.work.amounts[Amount::OutputTokens as usize];
+            self.work[replica][Amount::Wakeups as usize] += tokens * held as f64 / self.step_ends.len() as f64;
+        }
+    }
+
     /// Returns the token's time, if it was measured.
     fn reach_next_token(&mut self, replica: usize, job: usize) -> Option<Nanos> {
         let (request, progress) = (&self.pass.requests[job], &mut self.progress[job]);
