@@ -41,6 +41,10 @@ impl HostCache {
         self.capacity_tokens > 0
     }
 
+    pub fn prompts(&self) -> usize {
+        self.saved.len()
+    }
+
     /// Returns the tokens that were copied.
     pub fn save(&mut self, held: &Held) -> Tokens {
         if held.tokens == 0 || self.saved.iter().any(|saved| saved.starts_with(held)) {

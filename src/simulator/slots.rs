@@ -100,6 +100,7 @@ impl Slots {
             }
             self.host_cache.drop_oldest_beyond_capacity();
             step.work.add(Amount::CopiedTokens, copied.into());
+            step.work.add(Amount::ListedPrompts, self.host_cache.prompts() as f64);
         }
         self.slots[slot].task = Some(Task { job, has_begun: false, generated: 0 });
         if self.is_unified() && self.host_cache.is_on() {
@@ -107,6 +108,7 @@ impl Slots {
                 step.work.add(Amount::CopiedTokens, self.host_cache.save(&self.slots[idle].held).into());
                 self.hold(idle, Held::default());
                 self.host_cache.drop_oldest_beyond_capacity();
+                step.work.add(Amount::ListedPrompts, self.host_cache.prompts() as f64);
             }
         }
     }

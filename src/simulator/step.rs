@@ -97,6 +97,8 @@ pub enum Amount {
     ScannedPairs,
     /// Saved to the host cache, or loaded from it.
     CopiedTokens,
+    /// The prompts in the host cache, which are searched and logged one by one at each of its updates.
+    ListedPrompts,
     /// Each output token with each open request, where a token wakes the thread of every one.
     Wakeups,
 }

@@ -138,3 +138,12 @@ fn a_split_pool_takes_a_forward_pass_for_each_run_of_slots_and_a_unified_one_rea
     let pairs = |step: &Step| step.work.amounts[Amount::ScannedPairs as usize];
     assert_eq!((pairs(&split[1]), pairs(&unified[1])), (2.0 * 256.0, 2.0 * 512.0));
 }
+
+#[test]
+fn a_token_wakes_every_open_request_and_a_new_request_lists_the_host_cache() {
+    let jobs = (0..5).map(|id| job(id, (id.into(), 10), 10, 1));
+    let steps = serve(&mut *scheduler(ServerSettings { host_cache_tokens: 1000, ..SLOTS }), jobs);
+    let of = |amount: Amount| Vec::from_iter(steps.iter().map(|step| step.work.amounts[amount as usize]));
+    assert_eq!(of(Amount::Wakeups), [2.0 * 5.0, 2.0 * 3.0, 1.0]);
+    assert_eq!(of(Amount::ListedPrompts), [0.0, 1.0 + 2.0, 3.0]);
+}

@@ -2,6 +2,7 @@
 
 use super::fitted::{Fitted, SECTIONS, ShapeCounts, resamples};
 use super::least_squares::NormalEquations;
+use crate::simulator::Amount;
 use crate::simulator::costs::{Costs, FIRST_SLOPE, KNOTS, TERMS, Terms, dot};
 use crate::time::Nanos;
 
@@ -10,6 +11,9 @@ const MAX_RATIO: f64 = 3.0;
 
 /// How strongly the cost of a further token is held to that of the sizes beside it, against all timings together.
 const STIFFNESS: f64 = 1e-4;
+
+/// Waking a thread or logging a line takes about this long, whatever the model.
+const BOOKKEEPING_SECONDS: f64 = 20e-6;
 
 struct Timing {
     terms: Terms,
@@ -73,7 +77,8 @@ impl Timings {
         })
     }
 
-    /// Where the source has no pass of some size, this continues the line from the sizes that it has.
+    /// Where the source has no pass of some size, this continues the line from the sizes that it has. It also keeps
+    /// the server's bookkeeping from taking up the noise of a source that has little of it.
     fn smoothness(&self) -> NormalEquations {
         let weight = STIFFNESS * self.all.len() as f64;
         let mut equations = NormalEquations::default();
@@ -82,6 +87,11 @@ impl Timings {
             bend[FIRST_SLOPE + knot] = f64::from(tokens);
             bend[FIRST_SLOPE + knot - 1] = -f64::from(tokens);
             equations.add(&bend, 0.0, weight / self.rough.whole_step_seconds(tokens).powi(2));
+        }
+        for amount in [Amount::ListedPrompts, Amount::Wakeups] {
+            let mut one = [0.0; TERMS];
+            one[amount as usize] = 1.0;
+            equations.add(&one, 0.0, weight / BOOKKEEPING_SECONDS.powi(2));
         }
         equations
     }
