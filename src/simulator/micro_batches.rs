@@ -14,20 +14,29 @@ pub struct SlotTokens {
     pub tokens: Tokens,
 }
 
+/// The shape of a forward pass. Its graph is built again unless the pass before had the same.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Graph {
+    first_slot: usize,
+    streams: Tokens,
+    tokens_each: Tokens,
+    cells: u64,
+}
+
 /// In one pool, tokens are taken in order, and each reads every cell in use.
-pub fn unified(batch: &[SlotTokens], mut cells_in_use: u64, most: Tokens, work: &mut Work) {
+pub fn unified(batch: &[SlotTokens], mut cells_in_use: u64, most: Tokens, last: &mut Graph, work: &mut Work) {
     let mut left: Tokens = batch.iter().map(|part| part.tokens).sum();
     while left > 0 {
         let tokens = left.min(most);
         left -= tokens;
         cells_in_use += u64::from(tokens);
-        add_pass(work, 1, tokens, cells_in_use);
+        add_pass(Graph { first_slot: 0, streams: 1, tokens_each: tokens, cells: cells_in_use }, last, work);
     }
 }
 
 /// With a cache for each slot, a pass holds equally many tokens of slots whose numbers follow each other. So a batch
 /// with gaps between its slots, or with prefill beside decode, takes several. Each reads as far as the longest slot.
-pub fn split(batch: &mut Vec<SlotTokens>, most: Tokens, work: &mut Work) {
+pub fn split(batch: &mut Vec<SlotTokens>, most: Tokens, last: &mut Graph, work: &mut Work) {
     let mut members = Vec::new();
     while !batch.is_empty() {
         members.clear();
@@ -46,14 +55,17 @@ pub fn split(batch: &mut Vec<SlotTokens>, most: Tokens, work: &mut Work) {
             part.position += each;
             longest = longest.max(part.position);
         }
-        add_pass(work, members.len() as Tokens, each, longest.into());
+        let (first_slot, streams) = (batch[0].slot, members.len() as Tokens);
+        add_pass(Graph { first_slot, streams, tokens_each: each, cells: longest.into() }, last, work);
         batch.retain(|part| part.tokens > 0);
     }
 }
 
-fn add_pass(work: &mut Work, streams: Tokens, tokens_each: Tokens, cells: u64) {
-    let cells = f64::from(streams) * cells.next_multiple_of(CELL_MULTIPLE) as f64;
-    work.passes.push(streams * tokens_each);
+fn add_pass(mut graph: Graph, last: &mut Graph, work: &mut Work) {
+    graph.cells = graph.cells.next_multiple_of(CELL_MULTIPLE);
+    let cells = f64::from(graph.streams) * graph.cells as f64;
+    work.passes.push(graph.streams * graph.tokens_each);
     work.add(Amount::ScannedCells, cells);
-    work.add(Amount::ScannedPairs, cells * f64::from(tokens_each));
+    work.add(Amount::ScannedPairs, cells * f64::from(graph.tokens_each));
+    work.add(Amount::NewGraphs, f64::from(std::mem::replace(last, graph) != graph));
 }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use super::host_cache::{Held, HostCache};
 use super::job::Job;
-use super::micro_batches::{self, SlotTokens};
+use super::micro_batches::{self, Graph, SlotTokens};
 use super::step::{Amount, End, Occupancy, Scheduler, Seat, Step};
 use crate::model::{KvPool, ServerSettings, Tokens};
 
@@ -28,6 +28,7 @@ pub struct Slots {
     /// The tokens that all slots hold.
     cells: u64,
     releases: i64,
+    last_graph: Graph,
     scratch: Vec<SlotTokens>,
 }
 
@@ -58,6 +59,7 @@ impl Slots {
             batch: VecDeque::new(),
             cells: 0,
             releases: 0,
+            last_graph: Graph::default(),
             scratch: Vec::new(),
         }
     }
@@ -204,8 +206,8 @@ impl Slots {
         ended.into_iter().for_each(|(slot, end)| self.release(slot, end, step));
         let most = self.settings.micro_batch_tokens.unwrap_or(Tokens::MAX).min(self.settings.batch_tokens);
         match self.is_unified() {
-            true => micro_batches::unified(&parts, cells_before, most, &mut step.work),
-            false => micro_batches::split(&mut parts, most, &mut step.work),
+            true => micro_batches::unified(&parts, cells_before, most, &mut self.last_graph, &mut step.work),
+            false => micro_batches::split(&mut parts, most, &mut self.last_graph, &mut step.work),
         }
         self.scratch = parts;
     }

@@ -95,6 +95,8 @@ pub enum Amount {
     ScannedCells,
     /// Each token with each of those cells.
     ScannedPairs,
+    /// Forward passes that cannot reuse the graph of the one before.
+    NewGraphs,
     /// Saved to the host cache, or loaded from it.
     CopiedTokens,
     /// The prompts in the host cache, which are searched and logged one by one at each of its updates.

@@ -137,6 +137,8 @@ fn a_split_pool_takes_a_forward_pass_for_each_run_of_slots_and_a_unified_one_rea
     assert_eq!((&unified[0].work.passes[..], &unified[1].work.passes[..]), (&[310][..], &[2][..]));
     let pairs = |step: &Step| step.work.amounts[Amount::ScannedPairs as usize];
     assert_eq!((pairs(&split[1]), pairs(&unified[1])), (2.0 * 256.0, 2.0 * 512.0));
+    let graphs = |steps: &[Step]| Vec::from_iter(steps.iter().map(|it| it.work.amounts[Amount::NewGraphs as usize]));
+    assert_eq!((graphs(&split), graphs(&unified)), (vec![3.0, 2.0, 2.0], vec![1.0, 1.0, 0.0]));
 }
 
 #[test]
