@@ -45,6 +45,8 @@ pub struct EngineProcess {
 struct Log {
     head: String,
     tail: VecDeque<String>,
+    /// Python reports it again in each process that it ends, and the last of those may not name it.
+    first_exception: Option<String>,
 }
 
 impl EngineProcess {
@@ -166,12 +168,15 @@ impl EngineProcess {
     }
 
     pub fn log_tail(&self) -> String {
-        match &self.log().tail {
-            tail if tail.is_empty() => "Its log is empty.".into(),
-            tail => tail.iter().fold("Its log ends:".into(), |text, line| {
-                format!("{text}\n  {}", crate::text::clipped(line.trim_end(), 400))
-            }),
+        let Log { tail, first_exception, .. } = &*self.log();
+        if tail.is_empty() {
+            return "Its log is empty.".into();
         }
+        let earlier = first_exception.iter().filter(|first| !tail.iter().any(|line| line.contains(*first)));
+        let lines = tail.iter().cloned().chain(earlier.map(|first| format!("(The first exception was {first})")));
+        lines.fold("Its log ends:".into(), |text, line| {
+            format!("{text}\n  {}", crate::text::clipped(line.trim_end(), 400))
+        })
     }
 
     /// Whether the end of its log names `flag` in an error, and not merely in a list of flags.
@@ -209,6 +214,13 @@ impl Drop for EngineProcess {
     }
 }
 
+/// From a word such as `ValueError:` on.
+fn exception_in(line: &str) -> Option<&str> {
+    let (before, _) = line.split_once("Error: ")?;
+    let before = before.trim_end_matches(|letter: char| letter.is_ascii_alphanumeric() || letter == '.');
+    (before.is_empty() || before.ends_with(' ')).then(|| line[before.len()..].trim_end())
+}
+
 /// Keeps reading even if the disk is full, since a blocked pipe would stall the engine.
 fn copy_log(output: PipeReader, mut file: File, log: &Mutex<Log>, hidden: &HiddenValues) {
     let mut output = BufReader::new(output);
@@ -223,9 +235,25 @@ fn copy_log(output: PipeReader, mut file: File, log: &Mutex<Log>, hidden: &Hidde
         if log.head.len() < HEAD_BYTES {
             log.head.push_str(&line);
         }
+        if log.first_exception.is_none() {
+            log.first_exception = exception_in(&shown).map(str::to_owned);
+        }
         if log.tail.len() == TAIL_LINES {
             log.tail.pop_front();
         }
         log.tail.push_back(shown);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::exception_in;
+
+    #[test]
+    fn an_exception_is_found_behind_its_log_prefix_and_not_in_a_quotation() {
+        let raised = "(Worker pid=7) ERROR 01-01 [executor.py:1063] NotImplementedError: FP8 needs AVX-512.\n";
+        assert_eq!(exception_in(raised), Some("NotImplementedError: FP8 needs AVX-512."));
+        assert_eq!(exception_in("torch.OutOfMemoryError: no room"), Some("torch.OutOfMemoryError: no room"));
+        assert_eq!(exception_in("WARNING This can cause errors like `OSError: [Errno 24]`"), None);
     }
 }

@@ -42,6 +42,7 @@ fn it_finds_the_most_slots_that_meet_the_slo_and_says_what_they_are_worth() {
         "{}",
         shown.stdout
     );
+    shown.says("It holds requests of up to");
     scratch.ok("run --lineup run/tuned.toml --out again --output-len 2 --num-prompts 1");
     scratch.ok("report run");
     assert_eq!(scratch.answer("tuning"), answer);

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use crate::model::{EngineRecord, LevelRecord, Manifest};
+use crate::findings::LevelResult;
+use crate::model::{EngineRecord, Forecast, LevelRecord, Manifest, Run};
 use crate::secrets::HIDDEN;
 
 /// A new build or setting is usually what a comparison is for, so it is not among these.
@@ -20,6 +21,12 @@ pub enum Confounder {
     HiddenVariables(BTreeSet<String>),
     /// An attached engine may have had the second run's prompts cached.
     SameSalt,
+    /// A prediction is of other slots than were measured, at the level with this label.
+    Slots {
+        label: String,
+        predicted: u32,
+        measured: u32,
+    },
 }
 
 pub fn find(
@@ -53,6 +60,14 @@ pub fn find(
         (!is_predicted && reuses_salt && any(|_, new| new.launches.is_empty()), Confounder::SameSalt),
     ];
     candidates.into_iter().filter(|(holds, _)| *holds).map(|(_, confounder)| confounder).collect()
+}
+
+/// None where both have a slot for every user.
+pub fn other_slots(forecast: &Forecast, run: &Run, result: &LevelResult) -> Option<Confounder> {
+    let pass = run.passes.iter().find(|pass| *pass.engine == result.engine && pass.level == result.level)?;
+    let (predicted, measured) = (forecast.settings.slots, pass.slots?);
+    let matters = predicted != measured && result.users.is_none_or(|users| users > predicted.min(measured));
+    matters.then(|| Confounder::Slots { label: result.label.clone(), predicted, measured })
 }
 
 fn sent_different_requests(before: &Manifest, after: &Manifest, levels: &[(&LevelRecord, &LevelRecord)]) -> bool {

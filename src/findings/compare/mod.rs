@@ -167,7 +167,7 @@ impl Comparison {
         let results: Vec<LevelChanges> = pairs.iter().map(compare).collect();
         let engine_records: Vec<_> = engines.iter().map(|(a, b)| (&old.engines[*a], &new.engines[*b])).collect();
         let level_records: Vec<_> = levels.iter().map(|(a, b)| (&old.levels[*a], &new.levels[*b])).collect();
-        let confounders = confounders::find(old, new, &engine_records, &level_records);
+        let mut confounders = confounders::find(old, new, &engine_records, &level_records);
         let lacks_repeats = |(a, b): &(MeasuredLevel, MeasuredLevel)| {
             measure::sections(a.engine_level, b.engine_level) == Sections::Quarters
         };
@@ -177,14 +177,18 @@ impl Comparison {
         let is_worse_without_repeats =
             results.iter().zip(&pairs).any(|(result, pair)| is_worse_by_interval(result) && lacks_repeats(pair));
         let is_predicted = old.prediction.is_some() || new.prediction.is_some();
-        let errors_of = |(a, b): &(MeasuredLevel, MeasuredLevel)| {
-            let (prediction, predicted, measured) = match (&old.prediction, &new.prediction) {
-                (Some(prediction), None) => (prediction, a.result, b.result),
-                (None, Some(prediction)) => (prediction, b.result, a.result),
-                _ => return None,
-            };
-            Some(prediction::errors(prediction.forecast(&predicted.engine, predicted.level)?, measured))
-        };
+        let forecasts: Vec<_> = (pairs.iter())
+            .filter_map(|(a, b)| {
+                let (prediction, predicted, run, measured) = match (&old.prediction, &new.prediction) {
+                    (Some(prediction), None) => (prediction, a.result, &after.run, b.result),
+                    (None, Some(prediction)) => (prediction, b.result, &before.run, a.result),
+                    _ => return None,
+                };
+                Some((prediction.forecast(&predicted.engine, predicted.level)?, run, measured))
+            })
+            .collect();
+        confounders
+            .extend(forecasts.iter().filter_map(|(forecast, run, it)| confounders::other_slots(forecast, run, it)));
         let obstacles = [
             (Obstacle::Predicted, is_predicted),
             (Obstacle::Unmatched, !unmatched.is_empty()),
@@ -215,7 +219,10 @@ impl Comparison {
             regression,
             obstacles,
             gaps: results.iter().filter_map(|pair| RunGap::of(pair, [before, after])).collect(),
-            prediction_errors: pairs.iter().filter_map(errors_of).flatten().collect(),
+            prediction_errors: forecasts
+                .iter()
+                .flat_map(|(forecast, _, it)| prediction::errors(forecast, it))
+                .collect(),
             results,
             unmatched,
             confounders,

@@ -17,7 +17,9 @@ pub fn find(run: &Run, engine: &EngineRecord, results: &[LevelResult]) -> Vec<Wa
     for pass in &passes {
         requests.extend(run.requests_of(pass).1.iter().filter(|request| pass.is_answerable_for(request)));
     }
-    let results = results.iter().filter(|result| result.engine == engine.name).collect();
+    // A tuning uses no figure of its other levels.
+    let is_used = |result: &&LevelResult| run.manifest.tuning.is_none() || result.level == 0;
+    let results = results.iter().filter(|result| result.engine == engine.name).filter(is_used).collect();
     let mut review = EngineReview { run, engine, passes, requests, results, warnings: Vec::new() };
     review.outcomes();
     review.users();

@@ -45,13 +45,22 @@ pub fn find(manifest: &Manifest, fairness: &[FairnessCheck]) -> Vec<Warning> {
         match &check.result {
             // A handicap that all engines share fails no check, and still lowers the figures.
             CheckResult::Builds(builds) => {
-                problems.extend(builds.iter().flat_map(|build| &build.handicaps).cloned().map(Problem::Handicap));
+                let handicaps = builds.iter().flat_map(|build| &build.handicaps);
+                let untried = handicaps.filter(|handicap| !names_a_tried_flag(manifest, &handicap.remedy));
+                problems.extend(untried.cloned().map(Problem::Handicap));
             }
             _ if check.status() == CheckStatus::Unfair => problems.push(Problem::FailedCheck(check.clone())),
             _ => {}
         }
     }
     problems.into_iter().map(Warning::new).chain(unrepresentative_sample(manifest)).collect()
+}
+
+/// A tuning has measured what such a remedy is worth.
+fn names_a_tried_flag(manifest: &Manifest, remedy: &str) -> bool {
+    let trials = manifest.tuning.iter().flat_map(|tuning| tuning.measured());
+    let mut flags = trials.flat_map(|(trial, _)| &trial.changes).filter_map(|change| change.split(' ').next());
+    flags.any(|flag| remedy.split([' ', ',', ';']).any(|word| word == flag))
 }
 
 /// One warning for all levels that sent only rows that are unlike the rest, with the figures of the worst.

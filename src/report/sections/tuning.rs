@@ -20,6 +20,7 @@ pub fn summary(findings: &Findings) -> Vec<Block> {
             Block::Text("tuned.toml is a lineup with these settings. Their command is:".into()),
             Block::Verbatim(command),
         ]);
+        blocks.extend(context_limit(findings, tuning, tuned.trial).map(Block::Text));
     }
     let winner = entrants(tuning).iter().find(|entrant| Some(&entrant.name) == tuned.winner.as_ref());
     // A single flag is worth the whole gain, which the final round knows better.
@@ -29,6 +30,17 @@ pub fn summary(findings: &Findings) -> Vec<Block> {
     blocks.extend(tables.into_iter().filter(|table| !table.rows.is_empty()).map(Block::Table));
     blocks.push(Block::Text(effort(tuning)));
     blocks
+}
+
+/// abreast sizes a launch for the workload, which may be too small for whoever deploys its command.
+fn context_limit(findings: &Findings, tuning: &Tuning, trial: u32) -> Option<String> {
+    let manifest = &findings.run.manifest;
+    let entrant = entrants(tuning).iter().find(|entrant| entrant.trial == trial);
+    let engine = entrant.and_then(|it| manifest.engine(&it.name)).or(manifest.engines.first())?;
+    let tokens = count(engine.capacity.context_tokens?);
+    let advice =
+        engine.guide.advice.get("context").map_or(String::new(), |advice| format!(" For longer ones, {advice}."));
+    Some(format!("It holds requests of up to {tokens} tokens, prompt and answer together.{advice}"))
 }
 
 pub fn blocks(findings: &Findings) -> Vec<Block> {

@@ -18,7 +18,8 @@ pub fn break_sentence(total: &BreakTotal, follow_ups: u64) -> String {
     }
     let mut text = format!("{what} {}", how_often(total.requests, follow_ups));
     if let Some(ChangedWords { before, after }) = &total.words {
-        text += &format!(", as from “{before}” to “{after}”");
+        let which = if has_one_place(total) { "as" } else { "in the first of them" };
+        text += &format!(", {which} from “{before}” to “{after}”");
     }
     text += &match total.kind {
         BreakKind::CacheTurnedOff => format!(". Where that is heeded, as by llama.cpp, it costs {}.", cost(total)),
@@ -68,6 +69,10 @@ pub fn remedy(kind: BreakKind) -> &'static str {
     }
 }
 
+fn has_one_place(total: &BreakTotal) -> bool {
+    total.item.is_some() || total.max_position.saturating_sub(total.min_position) <= SAME_POSITION_TOKENS
+}
+
 fn place(total: &BreakTotal) -> String {
     let unit = match total.kind {
         BreakKind::SystemChanged => "line",
@@ -79,6 +84,7 @@ fn place(total: &BreakTotal) -> String {
     match total.max_position.saturating_sub(total.min_position) {
         0 if !total.is_estimated => format!("at token {first}{item}"),
         ..=SAME_POSITION_TOKENS => format!("at about token {first}{item}"),
+        _ if !has_one_place(total) => format!("in different {unit}s between tokens {first} and {last}"),
         _ => format!("between tokens {first} and {last}{item}"),
     }
 }

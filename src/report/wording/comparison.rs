@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 use crate::findings::Findings;
 use crate::findings::compare::{Absence, Comparison, Confounder, RunGap, Unmatched, relevant_warnings};
 use crate::model::{Run, load_name};
-use crate::text::listed;
+use crate::text::{counted, listed};
 
 const NO_REPEATS: &str = "an engine's speed can differ from one start to the next, which these intervals leave out; \
                           to count that as noise, run both with --set window.repeats=3";
@@ -80,6 +80,12 @@ fn confounders(confounders: &[Confounder]) -> Vec<String> {
                     listed(names)
                 ));
             }
+            Confounder::Slots { label, predicted, measured } => warnings.push(format!(
+                "at {}, the prediction is of {} and the measurement had {measured}, which is part of the error there; \
+                 predict it again and add --with slots={measured}",
+                load_name(label),
+                counted(*predicted, "slot")
+            )),
             Confounder::SameSalt => {
                 warnings.push(
                     "both had the same --salt, so an engine that stayed up may have had the prompts cached".into(),
@@ -116,6 +122,11 @@ fn left_out(unmatched: &[Unmatched]) -> Vec<String> {
 
 /// A warning that only one of the runs has says which.
 fn carried_over(before: &Findings, after: &Findings) -> Vec<String> {
+    let [first, second] = match [before, after].map(|findings| findings.run.manifest.prediction.is_some()) {
+        [true, false] => ["in the prediction", "in the measurement"],
+        [false, true] => ["in the measurement", "in the prediction"],
+        _ => ["before", "after"],
+    };
     let [before, after] = [before, after].map(|findings| {
         let manifest = &findings.run.manifest;
         let texts = warnings::describe(&relevant_warnings(findings), manifest);
@@ -123,9 +134,9 @@ fn carried_over(before: &Findings, after: &Findings) -> Vec<String> {
     });
     let mut all = Vec::new();
     for warning in &before {
-        all.push(if after.contains(warning) { warning.clone() } else { format!("before, {warning}") });
+        all.push(if after.contains(warning) { warning.clone() } else { format!("{first}, {warning}") });
     }
-    all.extend(after.iter().filter(|warning| !before.contains(warning)).map(|warning| format!("after, {warning}")));
+    all.extend(after.iter().filter(|warning| !before.contains(warning)).map(|warning| format!("{second}, {warning}")));
     all
 }
 

@@ -113,6 +113,24 @@ fn prefix_affine_routing_keeps_each_groups_prefix_on_one_replica() {
 }
 
 #[test]
+fn a_prediction_says_what_ends_its_losses_how_it_changed_a_recording_and_that_it_had_other_slots() {
+    let scratch = with_log();
+    let load = "random --input-len 300 --output-len 8 --concurrency 4 --num-prompts 4";
+    let llama = "--kind llama.cpp --was slots=1 --with slots=4 --with kv_tokens=1024";
+    scratch.ok(&format!("predict log.csv {load} {llama} --ask what-if --out run"));
+    let answer = scratch.answer("what_if").to_string();
+    assert!(answer.contains("With 2 slots, the share of failed or cut requests goes from 100% to 0%"), "{answer}");
+
+    let faster = format!("predict log.csv {ONE_SLOT} --set recording.speed=1.5 --ask nothing --out faster");
+    scratch.ok(&faster).says("1.5× speed");
+
+    scratch.write("l.toml", "[[engine]]\nkind = 'mock'\nname = 'vllm'");
+    scratch.ok(&format!("run {load} --lineup l.toml --out measured"));
+    scratch.ok(&format!("predict log.csv {load} {ONE_SLOT} --ask nothing --out one"));
+    scratch.ok("compare one measured").says("the prediction is of 1 slot and the measurement had 4");
+}
+
+#[test]
 fn the_kv_cliff_is_where_the_running_requests_no_longer_fit() {
     let scratch = with_log();
     let load = "random --input-len 200 --output-len 200 --concurrency 6 --num-prompts 6";

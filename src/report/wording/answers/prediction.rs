@@ -11,6 +11,9 @@ const MAX_ENGINES: usize = 4;
 /// A change of less is not worth a sentence.
 const NOTABLE_CHANGE: f64 = 0.05;
 
+/// Of an engine's time, in batches unlike the source's.
+const MOSTLY_UNSEEN: f64 = 0.5;
+
 pub fn figures(writer: &mut AnswerWriter) {
     let Some(prediction) = &writer.run.manifest.prediction else { return };
     let place = writer.run.manifest.order_by_load();
@@ -30,6 +33,9 @@ pub fn figures(writer: &mut AnswerWriter) {
             words::settings(&forecast.settings)
         ));
     }
+    let recording = writer.run.manifest.levels.first().and_then(|level| level.recording.as_ref());
+    let changes = recording.map(|recording| listed(&recording.changes)).filter(|changes| !changes.is_empty());
+    writer.say_all(changes.map(|changes| format!("The recording is changed: {changes}.")));
     prediction.fits.iter().for_each(|fit| writer.caveat(words::fit(fit)));
     if prediction.has_skipped_questions {
         writer.caveat("--ask what-if,cliff,replicas answers more, each with some dozens of simulations.".into());
@@ -85,9 +91,12 @@ fn difference(base: &Forecast, changed: &Forecast) -> String {
             _ => Some(format!("{name} is {} times as high", figure(ratio))),
         }
     };
-    let changes = listed(named.into_iter().filter_map(change));
-    let has_other_losses = (base.failed, base.cut) != (changed.failed, changed.cut);
-    if changes.is_empty() && has_other_losses { "other requests are lost".into() } else { changes }
+    let [before, after] = [base, changed].map(|it| percent((it.failed + it.cut) as f64 / it.requests.max(1) as f64));
+    let losses =
+        (before != after).then(|| format!("the share of failed or cut requests goes from {before} to {after}"));
+    let changes = listed(named.into_iter().filter_map(change).chain(losses));
+    let is_extrapolated = !changes.is_empty() && changed.unseen_share > MOSTLY_UNSEEN;
+    if is_extrapolated { format!("{changes}, by extrapolation from other batches") } else { changes }
 }
 
 pub fn cliff(writer: &mut AnswerWriter) {
