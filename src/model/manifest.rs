@@ -235,14 +235,6 @@ impl Merged {
     }
 }
 
-/// The label of a recording's own pace.
-pub const AS_RECORDED: &str = "as recorded";
-
-/// A level's label, in words that can follow "at".
-pub fn load_name(label: &str) -> &str {
-    if label == AS_RECORDED { "the recorded load" } else { label }
-}
-
 impl LevelRecord {
     /// Its users, its requests a second, or its recording's speed.
     pub fn load(&self) -> Option<f64> {

@@ -9,6 +9,7 @@ mod coverage;
 mod engine;
 mod guide;
 mod hardware;
+mod load_name;
 mod manifest;
 mod metric;
 mod operator;
@@ -42,9 +43,10 @@ pub use engine::{
 };
 pub use guide::{Cache, ErrorKind, Guide, KnownError, LargeGpu, Reuse, SchedulerKind, Simulation};
 pub use hardware::{DevicePeak, Gpu, Hardware, PeakSource, WallClock};
+pub use load_name::{AS_RECORDED, load_name};
 pub use manifest::{
-    AS_RECORDED, About, CALIBRATION, Caveat, FORMAT, LevelRecord, LevelRole, Manifest, Merged, Mode, OPERATORS,
-    RecordingRecord, Resume, Status, TRACE, load_name,
+    About, CALIBRATION, Caveat, FORMAT, LevelRecord, LevelRole, Manifest, Merged, Mode, OPERATORS, RecordingRecord,
+    Resume, Status, TRACE,
 };
 pub use metric::Metric;
 pub use operator::{Operator, OperatorClass};

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::manifest::load_name;
+use super::load_name::load_name;
 use crate::time::Nanos;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
