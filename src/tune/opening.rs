@@ -140,6 +140,9 @@ fn settle_window(tuner: &mut Tuner) -> Result<()> {
     };
     let (earlier, window) = (tuner.window(), TrialWindow::of(tuner.request.budget, pace, needs));
     let is_first = tuner.state.window.is_none();
+    if is_first {
+        tuner.state.opening = tuner.state.tuning.trials.last().map(|last| (earlier, last.number));
+    }
     // An open loop's first requests are another sample of its lengths and arrivals than a longer window's.
     let is_no_measure = earlier.duration < session || (is_first && plan.users().is_none());
     if is_no_measure && window.duration > earlier.duration.times(1.5) {

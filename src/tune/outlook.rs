@@ -4,6 +4,7 @@ use super::belief::{Belief, FlagPrior, Observation, Point, Posterior};
 use super::flag::Flag;
 use super::simulation::Simulation;
 use super::space::{Choice, Space};
+use super::timing::TrialWindow;
 use super::tuner::Tuner;
 use crate::error::Result;
 use crate::findings::stats::Z_95;
@@ -69,10 +70,15 @@ impl Priors {
         self.simulations[space].is_some() && flag.is_scheduling()
     }
 
-    /// As a trial with this many passes, or else in the long run. None where it is not simulated.
-    pub fn simulated_score(&self, tuner: &Tuner, (space, choice): Point, passes: Option<u32>) -> Result<Option<f64>> {
+    /// As a trial with this window, or else in the long run. None where it is not simulated.
+    pub fn simulated_score(
+        &self,
+        tuner: &Tuner,
+        (space, choice): Point,
+        window: Option<TrialWindow>,
+    ) -> Result<Option<f64>> {
         let Some(simulation) = &self.simulations[space] else { return Ok(None) };
-        Ok(simulation.figures(tuner, &tuner.spaces[space], choice, passes)?.map(|figures| tuner.score(&figures)))
+        Ok(simulation.figures(tuner, &tuner.spaces[space], choice, window)?.map(|figures| tuner.score(&figures)))
     }
 }
 
@@ -91,7 +97,7 @@ impl<'a> Outlook<'a> {
         let mut observations = Vec::new();
         for (trial, figures) in tuner.state.tuning.measured() {
             // The same short window is simulated, so that what its length does to a figure is no part of the residual.
-            let simulated = priors.simulated_score(tuner, point_of(trial), Some(trial.passes))?;
+            let simulated = priors.simulated_score(tuner, point_of(trial), Some(tuner.window_of(trial)))?;
             let expected = simulated.map_or(0.0, |score| logarithm(score, best_score));
             let value = logarithm(tuner.score(figures), best_score) - expected;
             observations.push(Observation { point: point_of(trial), value, at_s: trial.began_ns.as_secs() });

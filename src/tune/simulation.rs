@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use super::configured::Configured;
 use super::space::{Choice, Space};
+use super::timing::TrialWindow;
 use super::tuner::Tuner;
 use crate::error::{Error, Exit, Result};
 use crate::model::{SchedulerKind, ServerSettings, Setting, TrialFigures, TuningTrial};
@@ -19,8 +20,8 @@ const SIMULATION_SHARE: f64 = 0.04;
 /// A setting is judged by a simulation of up to this many times a trial's window.
 const MAX_LENGTH_IN_TRIALS: f64 = 20.0;
 
-/// The settings, with the passes of a trial or None for the long level.
-type Question = (ServerSettings, Option<u32>);
+/// The settings, with the window of a trial or None for the long level.
+type Question = (ServerSettings, Option<TrialWindow>);
 
 pub struct Simulation {
     model: EngineModel,
@@ -45,7 +46,11 @@ impl Simulation {
         };
         let sources = tuner.state.tuning.trials.iter().filter(has_own_costs);
         let model = EngineModel::fit(&sources.map(|trial| tuner.path_of(trial.number)).collect::<Vec<_>>())?;
-        let mut simulation = Simulation { model, long: tuner.trial_plan(1)?, known: RefCell::default() };
+        let mut simulation = Simulation {
+            model,
+            long: tuner.trial_plan(TrialWindow { passes: 1, ..tuner.window() })?,
+            known: RefCell::default(),
+        };
         let settings = |choice: Choice| Some(simulation.settings(space, &choice, &space.configure(&choice)?));
         let all: HashSet<ServerSettings> = space.choices().filter_map(settings).collect();
         let allowed = tuner.request.budget.times(SIMULATION_SHARE / tuner.spaces.len() as f64);
@@ -70,20 +75,20 @@ impl Simulation {
     }
 
     pub fn count(&self) -> usize {
-        self.known.borrow().keys().filter(|(_, passes)| passes.is_none()).count()
+        self.known.borrow().keys().filter(|(_, window)| window.is_none()).count()
     }
 
-    /// As a trial with this many passes, or else over the long window. None if no engine would start like that.
+    /// As a trial with this window, or else over the long window. None if no engine would start like that.
     pub fn figures(
         &self,
         tuner: &Tuner,
         space: &Space,
         choice: &[usize],
-        passes: Option<u32>,
+        window: Option<TrialWindow>,
     ) -> Result<Option<TrialFigures>> {
         let Some(configured) = space.configure(choice) else { return Ok(None) };
         let settings = self.settings(space, choice, &configured);
-        let figures = self.play(tuner, settings, passes)?;
+        let figures = self.play(tuner, settings, window)?;
         let fitted_pool = self.model.settings().kv_pool;
         if settings.kv_pool == fitted_pool {
             return Ok(figures);
@@ -92,18 +97,23 @@ impl Simulation {
         let slot = u64::from(tuner.plan.longest_request() + 1).next_multiple_of(settings.block_tokens.into());
         let kv_tokens = settings.kv_tokens.max(slot * u64::from(settings.slots)).min(1 << 31);
         let in_fitted_pool =
-            self.play(tuner, ServerSettings { kv_pool: fitted_pool, kv_tokens, ..settings }, passes)?;
+            self.play(tuner, ServerSettings { kv_pool: fitted_pool, kv_tokens, ..settings }, window)?;
         let is_worse = |other: &TrialFigures| figures.is_some_and(|own| tuner.score(other) < tuner.score(&own));
         Ok(in_fitted_pool.filter(is_worse).or(figures))
     }
 
-    fn play(&self, tuner: &Tuner, settings: ServerSettings, passes: Option<u32>) -> Result<Option<TrialFigures>> {
-        if let Some(known) = self.known.borrow().get(&(settings, passes)) {
+    fn play(
+        &self,
+        tuner: &Tuner,
+        settings: ServerSettings,
+        window: Option<TrialWindow>,
+    ) -> Result<Option<TrialFigures>> {
+        if let Some(known) = self.known.borrow().get(&(settings, window)) {
             return Ok(*known);
         }
-        let trial = passes.map(|passes| tuner.trial_plan(passes)).transpose()?;
+        let trial = window.map(|window| tuner.trial_plan(window)).transpose()?;
         let figures = self.model.play(trial.as_ref().unwrap_or(&self.long), settings, tuner.interrupt)?;
-        self.known.borrow_mut().insert((settings, passes), figures);
+        self.known.borrow_mut().insert((settings, window), figures);
         Ok(figures)
     }
 

@@ -23,6 +23,9 @@ pub struct State {
     pub doublings: u32,
     /// None during the first trials.
     pub window: Option<TrialWindow>,
+    /// The window before that, and the number of the last trial that had it.
+    #[serde(default)]
+    pub opening: Option<(TrialWindow, u32)>,
     pub tuning: Tuning,
 }
 

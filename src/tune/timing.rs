@@ -21,7 +21,7 @@ pub const USUAL_REPEATS: u32 = 6;
 const ROUND_SIZES: [(u32, u32); 7] = [(3, 6), (3, 5), (2, 6), (2, 5), (3, 4), (2, 4), (2, MIN_REPEATS)];
 
 /// Of one pass of a trial.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TrialWindow {
     pub warmup: Nanos,
     pub duration: Nanos,

@@ -55,7 +55,7 @@ pub fn play(tuner: &mut Tuner, request: TrialRequest) -> Result<bool> {
     let folder = Folder::create(&tuner.path_of(number))?;
     let options = RunOptions::new(&tuner.plan.experiment, configured.lineup.clone(), folder);
     let mut runner = Runner::new(options, limited);
-    let plans = [vec![tuner.trial_plan(tuner.window().passes)?], request.profile].concat();
+    let plans = [vec![tuner.trial_plan(tuner.window())?], request.profile].concat();
     let played = play_passes(tuner, &mut runner, plans, &configured);
     let (run, error) = match runner.finish(played) {
         Ok(FinishedRun { findings, error }) => (Some(findings.run), error),

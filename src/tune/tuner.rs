@@ -156,6 +156,12 @@ impl Tuner {
         self.state.window.unwrap_or(TrialWindow::opening(self.request.budget))
     }
 
+    /// With the passes that it played.
+    pub(super) fn window_of(&self, trial: &TuningTrial) -> TrialWindow {
+        let opening = self.state.opening.filter(|(_, last)| trial.number <= *last);
+        TrialWindow { passes: trial.passes, ..opening.map_or(self.window(), |(window, _)| window) }
+    }
+
     /// The tuned level with a changed workload, at another load if one is given.
     pub(super) fn level_with(&self, load: Option<Load>, change: impl FnOnce(&mut Workload)) -> Level {
         let mut workload = Workload::clone(&self.plan.level.workload);
@@ -163,9 +169,9 @@ impl Tuner {
         Level { workload: Arc::new(workload), load: load.unwrap_or(self.plan.level.load), ..self.plan.level.clone() }
     }
 
-    /// The level of a trial with up to `passes`. Its window grows until a request falls inside it.
-    pub(super) fn trial_plan(&self, passes: u32) -> Result<LevelPlan> {
-        let TrialWindow { warmup, mut duration, drain, .. } = self.window();
+    /// The level of a trial. Its window grows until a request falls inside it.
+    pub(super) fn trial_plan(&self, window: TrialWindow) -> Result<LevelPlan> {
+        let TrialWindow { warmup, mut duration, drain, passes } = window;
         loop {
             let level = self.level_with(None, |workload| {
                 let window = &mut workload.window;
