@@ -1,6 +1,7 @@
 """`scripts/test-slow`: installs other engine versions and the slow tests' tools, and runs them."""
 
 import sys
+from pathlib import Path
 
 import apt
 import gateways
@@ -12,13 +13,17 @@ from cache import Cache
 SLURM = ["slurmd", "slurmctld", "slurm-client", "munge"]
 PYTHON_PROBE_TESTS = ["--bins", "--", "probe::python::"]
 
+# vLLM's CPU kernel for AWQ is only in its AVX-512 build.
+AVX512_TESTS = ("two_quantizations_",)
+
 
 def main(_: list[str]) -> None:
     cache = Cache()
     variables = testing.prepare() | other_versions.prepare(cache) | gateways.prepare(cache)
     variables["ABREAST_TEST_SLURM"] = apt.program(cache, "slurmctld", "Slurm", SLURM)
     variables |= podman.prepare(cache)
-    status = testing.run(["--test", "cli", "--", *testing.SLOW_TESTS], variables, unavailable=())
+    unavailable = () if "avx512f" in Path("/proc/cpuinfo").read_text() else AVX512_TESTS
+    status = testing.run(["--test", "cli", "--", *testing.SLOW_TESTS], variables, unavailable)
     for python in other_versions.newer_pythons(cache):
         on_python = variables | {"ABREAST_TEST_PROBE_PYTHON": python}
         status = testing.run(PYTHON_PROBE_TESTS, on_python, unavailable=()) or status
