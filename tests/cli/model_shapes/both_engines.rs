@@ -115,7 +115,7 @@ fn a_mixture_of_experts_reads_two_of_its_eight() {
 }
 
 #[test]
-#[ignore = "needs llama.cpp and vLLM; run scripts/test-slow"]
+#[ignore = "needs llama.cpp and vLLM, and a CPU with AVX-512; run scripts/test-slow"]
 fn two_quantizations_are_one_model_at_two_precisions() {
     let scratch = fill("quantized");
     assert_ne!(beyond(&scratch, "vllm"), json!([]));
