@@ -40,6 +40,7 @@ fn errors(name: &str, settings: &str, third: Third) -> [f64; 2] {
 fn the_first_third_of_a_run_predicts_all_of_it() {
     let cases = [
         ("rtx4090-llama8b", "slots=256 --was kv_tokens=41392", Third::OfItsTime),
+        ("pro6000-llama8b", "slots=128", Third::OfItsTime),
         ("pro6000-qwen32b", "slots=128", Third::OfItsTime),
         // None of these requests waited for a slot, so their TTFTs are mostly noise.
         ("pro6000-llama8b", "slots=128", Third::OfItsRequests),
