@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 
+import cpus
 import packages
 import steps
 from cache import Cache, Part
@@ -65,7 +66,7 @@ def vllm_missing_requirement() -> str | None:
     libc, version = platform.libc_ver()
     if libc != "glibc" or tuple(map(int, version.split(".")[:2])) < (2, 28):
         return "glibc 2.28 or later"
-    if "avx2" not in Path("/proc/cpuinfo").read_text().split():
+    if "avx2" not in cpus.features().split():
         return "a CPU with AVX2"
     return None
 

@@ -1,9 +1,9 @@
 """`scripts/test-slow`: installs other engine versions and the slow tests' tools, and runs them."""
 
 import sys
-from pathlib import Path
 
 import apt
+import cpus
 import gateways
 import other_versions
 import podman
@@ -22,7 +22,7 @@ def main(_: list[str]) -> None:
     variables = testing.prepare() | other_versions.prepare(cache) | gateways.prepare(cache)
     variables["ABREAST_TEST_SLURM"] = apt.program(cache, "slurmctld", "Slurm", SLURM)
     variables |= podman.prepare(cache)
-    unavailable = () if "avx512f" in Path("/proc/cpuinfo").read_text() else AVX512_TESTS
+    unavailable = () if "avx512f" in cpus.features().split() else AVX512_TESTS
     status = testing.run(["--test", "cli", "--", *testing.SLOW_TESTS], variables, unavailable)
     for python in other_versions.newer_pythons(cache):
         on_python = variables | {"ABREAST_TEST_PROBE_PYTHON": python}

@@ -241,6 +241,11 @@ pub struct FleetSize {
 }
 
 impl Forecast {
+    /// Of its requests, those that failed or were cut.
+    pub fn lost_share(&self) -> f64 {
+        (self.failed + self.cut) as f64 / self.requests.max(1) as f64
+    }
+
     /// From a figure to the further end of its interval, as a logarithm.
     pub fn widest_margin(&self) -> f64 {
         let margins = self.figures.values().flat_map(|it| [it.value / it.interval.0, it.interval.1 / it.value]);

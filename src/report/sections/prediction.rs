@@ -40,7 +40,7 @@ fn forecast_table(first_columns: [&str; 2], rows: impl Iterator<Item = ([String;
     let table = table.figures(["Cached", "Lost", "In SLO", "Unseen"]);
     let row = |(names, forecast): ([String; 2], Forecast)| {
         let figures = SHOWN.map(|which| forecast.figures.get(&which).map(with_margin));
-        let lost = (forecast.failed + forecast.cut) as f64 / forecast.requests.max(1) as f64;
+        let lost = forecast.lost_share();
         let notable = |share: Option<f64>| share.filter(|share| *share >= 0.005);
         let shares = [
             notable(forecast.cached_share),

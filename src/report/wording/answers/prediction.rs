@@ -91,7 +91,7 @@ fn difference(base: &Forecast, changed: &Forecast) -> String {
             _ => Some(format!("{name} is {} times as high", figure(ratio))),
         }
     };
-    let [before, after] = [base, changed].map(|it| percent((it.failed + it.cut) as f64 / it.requests.max(1) as f64));
+    let [before, after] = [base, changed].map(|it| percent(it.lost_share()));
     let losses =
         (before != after).then(|| format!("the share of failed or cut requests goes from {before} to {after}"));
     let changes = listed(named.into_iter().filter_map(change).chain(losses));
