@@ -10,6 +10,7 @@ import signal
 import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import tomllib
@@ -19,6 +20,9 @@ from product import Json, Product
 ROUNDS = 5
 END_OF_A_PASS = re.compile(r"\[\d+/\d+\] .* completed")
 KV_TOKENS = 32768
+
+# The machine is slower while it takes back the memory of engines that have ended.
+SETTLE_SECONDS = 4
 
 # Each figure with its name and the error that it may have.
 FIGURES = {
@@ -111,6 +115,7 @@ def run_interleaved(product: Product) -> None:
                     product.run(
                         "run", f"{name}.toml", "--lineup", f"{name}.lineup.toml", "--out", out
                     )
+                    time.sleep(SETTLE_SECONDS)
                 finally:
                     profile.send_signal(signal.SIGCONT)
     if profile.returncode or runs:

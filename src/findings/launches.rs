@@ -25,6 +25,29 @@ pub fn at_level(engine: &EngineRecord, level: u32) -> Vec<&LaunchRecord> {
     engine.launches.iter().filter(|launch| launch.levels.iter().flatten().any(|served| *served == level)).collect()
 }
 
+/// The position of the launch that served each pass. `levels` are those of the engine's passes, in order of time. A
+/// level that is repeated may have been served by several launches, which list their levels in order of first use.
+pub fn of_passes(engine: &EngineRecord, levels: impl Iterator<Item = u32>) -> Vec<Option<usize>> {
+    let levels_of = |launch: usize| engine.launches.get(launch).and_then(|it| it.levels.as_deref()).unwrap_or_default();
+    let (mut current, mut seen) = (0, Vec::new());
+    let launch_of = |level: u32| {
+        let mut later = (current + 1..engine.launches.len()).filter(|launch| !levels_of(*launch).is_empty());
+        let next = match levels_of(current).contains(&level) {
+            false => Some(later.find(|launch| levels_of(*launch).contains(&level))?),
+            true if seen.len() < levels_of(current).len() => None,
+            true => later.next().filter(|launch| levels_of(*launch)[0] == level),
+        };
+        if let Some(next) = next {
+            (current, seen) = (next, Vec::new());
+        }
+        if !seen.contains(&level) {
+            seen.push(level);
+        }
+        Some(current)
+    };
+    levels.map(launch_of).collect()
+}
+
 pub fn measured_levels(manifest: &Manifest, launch: &LaunchRecord) -> Vec<u32> {
     let is_measured = |level: &u32| manifest.level(*level).is_some() && manifest.role(*level) != LevelRole::Calibration;
     launch.levels.iter().flatten().copied().filter(is_measured).collect()
@@ -144,5 +167,19 @@ mod tests {
         let expected = ["ABREAST_PROBE_FOLDER=FOLDER", "HOST=localhost:PORT", "LD_PRELOAD=FOLDER/probe.so"];
         assert_eq!(variables(&launch(40001, "/tmp/run-1")), expected);
         assert_eq!(variables(&launch(40002, "/tmp/run-2")), expected);
+    }
+
+    fn launches(lists: &[&[u32]], passes: &[u32]) -> Vec<usize> {
+        let launch = |levels: &&[u32]| LaunchRecord { levels: Some(levels.to_vec()), ..LaunchRecord::default() };
+        let engine = EngineRecord { launches: lists.iter().map(launch).collect(), ..EngineRecord::default() };
+        of_passes(&engine, passes.iter().copied()).into_iter().flatten().collect()
+    }
+
+    #[test]
+    fn a_repeated_level_belongs_to_the_launch_that_was_up_then() {
+        assert_eq!(launches(&[&[0, 1, 2]], &[0, 1, 2, 2, 1, 0]), [0; 6]);
+        assert_eq!(launches(&[&[0, 1], &[2, 1, 0]], &[0, 1, 2, 2, 1, 0]), [0, 0, 1, 1, 1, 1]);
+        assert_eq!(launches(&[&[], &[0], &[1], &[0]], &[0, 1, 1, 0]), [1, 2, 2, 3]);
+        assert_eq!(launches(&[&[0], &[0], &[0]], &[0, 0, 0]), [0, 1, 2]);
     }
 }

@@ -9,6 +9,9 @@ use crate::time::Nanos;
 /// A small trial is also simulated between the ends of its interval, since a figure need not change steadily with speed.
 const MAX_TOKENS_FOR_MORE_SPEEDS: u64 = 500_000;
 
+/// At a given rate the engine's speed hardly moves the throughput, but the ends of the window still do.
+const MIN_THROUGHPUT_MARGIN: f64 = 0.01;
+
 pub struct Forecasted {
     pub forecast: Forecast,
     /// What one simulation of it takes, in tokens.
@@ -57,7 +60,7 @@ impl Trial<'_> {
         let predicted = |figure: Figure| {
             let value = central.figure(figure)?;
             let spread = match figure {
-                Figure::OutputTokensPerS => 0.0,
+                Figure::OutputTokensPerS => MIN_THROUGHPUT_MARGIN,
                 Figure::TtftP99Ms => self.fit.pass_margin(Figure::TtftMeanMs),
                 _ => self.fit.pass_margin(figure),
             };

@@ -147,6 +147,19 @@ fn caveats(plans: &[LevelPlan], variants: &[Variant]) -> Vec<Caveat> {
     let longest = plans.iter().map(|plan| plan.demand.longest_tokens()).max().unwrap_or(0);
     for variant in variants {
         let record = &variant.source.record;
+        let source = variant.source;
+        if source.hides_slots() && variant.settings(source.settings).is_ok_and(|own| own.slots != source.settings.slots)
+        {
+            let caveat = Caveat {
+                message: format!(
+                    "the source does not show which slots of {} were busy together, so another number of slots may be \
+                     off by more than its interval",
+                    record.name
+                ),
+                remedy: "launch it from a lineup for the source, since its log shows them".into(),
+            };
+            caveats.extend(caveats.iter().all(|other: &Caveat| other.message != caveat.message).then_some(caveat));
+        }
         let is_own_limit =
             record.launches.is_empty() && variant.source.settings.scheduler == SchedulerKind::TokenBudget;
         if let Some(context) = record.capacity.context_tokens.filter(|context| is_own_limit && *context < longest) {

@@ -1,6 +1,6 @@
 //! How long a step takes. It is linear in its coefficients, so that they can be fitted, and not in the batch's size.
 
-use super::step::{Amount, Work};
+use super::step::{Amount, Step, Work};
 use crate::model::Tokens;
 use crate::time::Nanos;
 
@@ -23,8 +23,19 @@ pub struct Costs {
     pub coefficients: Terms,
     /// The seconds of a forward pass with as many tokens as each knot.
     at_knots: [f64; KNOTS.len()],
-    /// How much later a burst reaches the scheduler for each further request in it.
-    pub burst_seconds: f64,
+    pub burst: BurstCost,
+    /// From one token of a step to the next, where they are written before the step ends.
+    pub token_spacing: Nanos,
+}
+
+/// How much later a burst reaches the scheduler for each further request in it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct BurstCost(pub Nanos);
+
+impl BurstCost {
+    pub fn delay(self, requests: usize) -> Nanos {
+        self.0.times(requests.saturating_sub(1) as f64)
+    }
 }
 
 pub fn dot(a: &Terms, b: &Terms) -> f64 {
@@ -50,17 +61,16 @@ impl Costs {
             let width = f64::from(KNOTS[knot] - KNOTS[knot - 1]);
             at_knots[knot] = at_knots[knot - 1] + width * coefficients[FIRST_SLOPE + knot - 1];
         }
-        Costs { coefficients, at_knots, burst_seconds: 0.0 }
-    }
-
-    pub fn with_burst_seconds(self, burst_seconds: f64) -> Costs {
-        Costs { burst_seconds, ..self }
+        Costs { coefficients, at_knots, burst: BurstCost::default(), token_spacing: Nanos::ZERO }
     }
 
     /// With every time multiplied by `factor`.
     pub fn times(&self, factor: f64) -> Costs {
-        Costs::new(self.coefficients.map(|coefficient| coefficient * factor))
-            .with_burst_seconds(self.burst_seconds * factor)
+        Costs {
+            burst: BurstCost(self.burst.0.times(factor)),
+            token_spacing: self.token_spacing.times(factor),
+            ..Costs::new(self.coefficients.map(|coefficient| coefficient * factor))
+        }
     }
 
     fn pass_seconds(&self, tokens: Tokens) -> f64 {
@@ -84,7 +94,21 @@ impl Costs {
         Nanos::from_secs(self.coefficients[REQUEST] + f64::from(input) * self.coefficients[PROMPT_TOKEN])
     }
 
-    pub fn burst_delay(&self, requests: usize) -> Nanos {
-        Nanos::from_secs(self.burst_seconds * requests.saturating_sub(1) as f64)
+    /// From the start of a step until its prefills begin.
+    pub fn intake(&self, work: &Work) -> Nanos {
+        let seconds = |amount: &Amount| work.amounts[*amount as usize] * self.coefficients[*amount as usize];
+        Nanos::from_secs(Amount::INTAKE.iter().map(seconds).sum())
+    }
+
+    /// The requests that get a token in this step, each with when it is written. The last is written at `end`. So a
+    /// user whose answer ends can have its next request in the very next step.
+    pub fn token_times(&self, step: &Step, start: Nanos, end: Nanos) -> impl Iterator<Item = (usize, Nanos)> {
+        let tokens = step.work.amounts[Amount::OutputTokens as usize] as i64;
+        let spacing = match self.token_spacing.0 {
+            0 => 0,
+            spacing => spacing.min((end - start - self.intake(&step.work)).0.max(0) / tokens.max(1)),
+        };
+        let yielding = step.batch.iter().filter(|seat| seat.yields_token).zip(1..);
+        yielding.map(move |(seat, written)| (seat.job as usize, end - Nanos(spacing * (tokens - written))))
     }
 }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 
-use super::costs::Costs;
+use super::costs::{BurstCost, Costs};
 use super::job::Job;
 use super::slots::Slots;
 use super::step::{Event, Occupancy, Scheduler, Step};
@@ -46,21 +46,15 @@ struct Replica {
     ending: usize,
 }
 
-/// A request whose burst is still to be read.
-struct Unread {
-    job: Job,
-    /// When it would reach the router alone.
-    arrival: Nanos,
-    burst_seconds: f64,
-}
-
 pub struct Fleet {
     routing: Routing,
     replicas: Vec<Replica>,
     /// By time, and then in order of submission.
     arrivals: BTreeMap<(Nanos, u64), Job>,
-    /// In the same order, by when the server has them.
-    unread: BTreeMap<(Nanos, u64), Unread>,
+    /// Those whose burst is still to be read, by when the server has them, each with when it would reach the router
+    /// alone.
+    unread: BTreeMap<(Nanos, u64), (Nanos, Job)>,
+    burst: BurstCost,
     /// The earliest of both.
     next_arrival: Nanos,
     submitted: u64,
@@ -78,6 +72,7 @@ impl Fleet {
             replicas: (0..settings.replicas).map(replica).collect(),
             arrivals: BTreeMap::new(),
             unread: BTreeMap::new(),
+            burst: BurstCost::default(),
             next_arrival: Nanos::NEVER,
             submitted: 0,
             routed: 0,
@@ -96,10 +91,11 @@ impl Fleet {
     /// A client sends the request at `time`. Returns when it would reach the router alone.
     pub fn send(&mut self, time: Nanos, job: Job, costs: &Costs) -> Nanos {
         let arrival = time + costs.request_overhead(job.input);
-        if costs.burst_seconds > 0.0 {
+        self.burst = costs.burst;
+        if self.burst.0 > Nanos::ZERO {
             self.submitted += 1;
             let received = time + costs.request_overhead(0);
-            self.unread.insert((received, self.submitted), Unread { job, arrival, burst_seconds: costs.burst_seconds });
+            self.unread.insert((received, self.submitted), (arrival, job));
             self.next_arrival = self.next_arrival.min(received);
         } else {
             self.submit(arrival, job);
@@ -111,10 +107,9 @@ impl Fleet {
     fn read_burst(&mut self) {
         let end = self.next_arrival + BURST;
         let burst: Vec<_> = self.unread.extract_if(..(end, 0), |_, _| true).collect();
-        let others = burst.len().div_ceil(self.replicas.len()).saturating_sub(1);
-        for (position, ((_, order), request)) in (0..).zip(burst) {
-            let delay = Nanos::from_secs(request.burst_seconds * others as f64) + Nanos(position);
-            self.arrivals.insert((request.arrival + delay, order), request.job);
+        let delay = self.burst.delay(burst.len().div_ceil(self.replicas.len()));
+        for (position, ((_, order), (arrival, job))) in (0..).zip(burst) {
+            self.arrivals.insert((arrival + delay + Nanos(10 * position), order), job);
         }
         self.find_next_arrival();
     }
@@ -156,11 +151,12 @@ impl Fleet {
         if replica.open == 0 {
             return;
         }
+        self.step.clear();
         for job in replica.inbox.drain(..) {
             observer.took(number, now, job.id);
+            self.step.work.add_reading(&job);
             replica.scheduler.add(job);
         }
-        self.step.clear();
         replica.scheduler.step(&mut self.step);
         replica.ending = self.step.events.iter().filter(|(_, event)| matches!(event, Event::Ended(_))).count();
         self.steps.push(Reverse((observer.step(number, now, &self.step), number)));

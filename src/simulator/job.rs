@@ -9,7 +9,15 @@ const UNIQUE: u64 = 200;
 
 /// A prompt and its answer, without their tokens: each piece as the hash of all up to it, with the position of its end.
 #[derive(Clone, Debug, Default)]
-pub struct Content(Arc<[(u64, Tokens)]>);
+pub struct Content(Arc<[PieceEnd]>);
+
+/// Without padding, since a long queue's contents are most of a simulation's memory.
+#[derive(Clone, Copy, Debug)]
+#[repr(Rust, packed(4))]
+struct PieceEnd {
+    hash: u64,
+    end: Tokens,
+}
 
 #[derive(Clone, Debug)]
 pub struct Job {
@@ -18,6 +26,8 @@ pub struct Job {
     pub content: Content,
     pub input: Tokens,
     pub output: Tokens,
+    /// The slot that a real engine gave it.
+    pub slot: Option<u16>,
 }
 
 impl Content {
@@ -34,36 +44,37 @@ impl Content {
         let mut end = 0;
         let with_end = |(hash, tokens)| {
             end += tokens;
-            (hash, end)
+            PieceEnd { hash, end }
         };
         Content(prefix_hashes(pieces).map(with_end).collect())
     }
 
     /// How many leading tokens are the same. Callers cap it at the lengths that they hold.
     pub fn common_prefix(&self, other: &Content) -> Tokens {
-        if self.0.first().map(|piece| piece.0) != other.0.first().map(|piece| piece.0) {
+        if self.0.first().map(|piece| piece.hash) != other.0.first().map(|piece| piece.hash) {
             return 0;
         }
         // A hash covers all before it, so the pieces agree up to some point and never after it.
         let (mut same, mut differing) = (0, self.0.len().min(other.0.len()));
         while same < differing {
             let middle = same.midpoint(differing);
-            if self.0[middle].0 == other.0[middle].0 { same = middle + 1 } else { differing = middle }
+            let (own, others) = (self.0[middle].hash, other.0[middle].hash);
+            if own == others { same = middle + 1 } else { differing = middle }
         }
-        same.checked_sub(1).map_or(0, |last| self.0[last].1.min(other.0[last].1))
+        same.checked_sub(1).map_or(0, |last| self.0[last].end.min(other.0[last].end))
     }
 
     /// A hash of the tokens up to the end of each block, from block `first` on. The blocks of one piece have consecutive
     /// hashes, which keeps them together in a table.
     pub fn block_hashes(&self, first: usize, block_tokens: Tokens) -> impl Iterator<Item = u64> {
         let block_tokens = u64::from(block_tokens);
-        let mut piece = self.0.partition_point(|(_, end)| u64::from(*end) <= first as u64 * block_tokens);
+        let mut piece = self.0.partition_point(|piece| u64::from(piece.end) <= first as u64 * block_tokens);
         (first as u64 + 1..).map_while(move |blocks| {
             let end = blocks * block_tokens;
-            while u64::from(self.0.get(piece)?.1) < end {
+            while u64::from(self.0.get(piece)?.end) < end {
                 piece += 1;
             }
-            Some(self.0[piece].0.wrapping_add(blocks))
+            Some(self.0[piece].hash.wrapping_add(blocks))
         })
     }
 }

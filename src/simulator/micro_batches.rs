@@ -66,6 +66,6 @@ fn add_pass(mut graph: Graph, last: &mut Graph, work: &mut Work) {
     let cells = f64::from(graph.streams) * graph.cells as f64;
     work.passes.push(graph.streams * graph.tokens_each);
     work.add(Amount::ScannedCells, cells);
-    work.add(Amount::ScannedPairs, cells * f64::from(graph.tokens_each));
+    work.add(Amount::ScannedPairs, cells * f64::from(graph.tokens_each - 1));
     work.add(Amount::NewGraphs, f64::from(std::mem::replace(last, graph) != graph));
 }

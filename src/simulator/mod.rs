@@ -18,4 +18,6 @@ mod token_budget;
 pub use fleet::{BURST, Fleet, Observer, scheduler};
 pub use job::{Content, Job};
 pub use pass::{PassEnd, Served, Server, Sink, Totals, play, shareable_pieces};
-pub use step::{Amount, End, Event, Occupancy, Step};
+#[cfg(test)]
+pub use step::Seat;
+pub use step::{Amount, End, Event, Occupancy, Step, Work};

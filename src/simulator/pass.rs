@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use super::costs::{Costs, Terms, add_terms};
+use super::costs::{Costs, TERMS, Terms, add_terms};
 use super::fleet::{Fleet, Observer};
 use super::job::{Content, Job};
 use super::step::{End, Event, Occupancy, Step};
@@ -59,7 +59,7 @@ pub trait Sink {
 }
 
 /// Sums over the steps of a pass.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Totals {
     pub steps: u64,
     pub output_tokens: u64,
@@ -126,6 +126,22 @@ pub fn shareable_pieces(request: &Request) -> impl Iterator<Item = Piece> {
     shareable.flat_map(|segment| segment.pieces(segment.tokens)).filter(|(_, tokens)| *tokens > 0)
 }
 
+impl Default for Totals {
+    fn default() -> Totals {
+        Totals {
+            steps: 0,
+            output_tokens: 0,
+            preemptions: 0,
+            kv_waits: 0,
+            busy_seconds: 0.0,
+            unseen_seconds: 0.0,
+            unseen_distance: 0.0,
+            largest: BatchShape::default(),
+            terms: [0.0; TERMS],
+        }
+    }
+}
+
 impl Totals {
     pub fn add(&mut self, other: &Totals) {
         self.steps += other.steps;
@@ -161,7 +177,7 @@ impl Recorder<'_> {
         let input = request.input_tokens();
         let output = request.cancel_after.unwrap_or(Tokens::MAX).min(request.output_tokens).max(1);
         let content = Content::new(shareable_pieces(request), input, self.jobs, request.answer);
-        let arrived_ns = fleet.send(release.due, Job { id, content, input, output }, self.server.costs);
+        let arrived_ns = fleet.send(release.due, Job { id, content, input, output, slot: None }, self.server.costs);
         let is_exact = request.prompt.iter().all(Segment::is_exact);
         if !self.keeps_prompts {
             release.request.prompt = Default::default();
@@ -196,24 +212,26 @@ impl Observer for Recorder<'_> {
         let length = self.server.costs.step(&step.work);
         let end = start + length;
         let totals = &mut self.totals;
-        for seat in step.batch.iter().filter(|seat| seat.yields_token) {
-            if let Some(served) = &mut self.open[seat.job as usize] {
-                served.token_times.push(end);
+        for (job, time) in self.server.costs.token_times(step, start, end) {
+            if let Some(served) = &mut self.open[job] {
+                served.token_times.push(time);
             }
             totals.output_tokens += 1;
         }
         for &(job, event) in &step.events {
             let Some(served) = &mut self.open[job as usize] else { continue };
             match event {
-                Event::Began { cached_tokens } => served.began = Some((start, cached_tokens)),
+                Event::Began { cached_tokens } => {
+                    served.began = Some((start + self.server.costs.intake(&step.work), cached_tokens));
+                }
                 Event::Preempted => {
                     served.preemptions += 1;
                     totals.preemptions += 1;
                 }
                 Event::Ended(how) => {
                     served.end = Some(how);
-                    served.end_ns = end;
-                    self.ends.push(Reverse((end, job)));
+                    served.end_ns = served.token_times.last().copied().filter(|last| *last > start).unwrap_or(end);
+                    self.ends.push(Reverse((served.end_ns, job)));
                 }
             }
         }

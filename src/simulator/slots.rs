@@ -79,13 +79,16 @@ impl Slots {
 
     /// With whether its present prompt should be saved.
     fn choose_slot(&self, job: &Job) -> Option<(usize, bool)> {
-        let shared = self.idle().map(|(number, slot)| (slot.held.shared_with(job), number));
+        let is_idle = |slot: &usize| self.slots.get(*slot).is_some_and(|slot| slot.task.is_none());
+        let known = job.slot.map(usize::from).filter(is_idle);
+        let idle = || self.idle().filter(move |(number, _)| known.is_none_or(|known| known == *number));
+        let shared = idle().map(|(number, slot)| (slot.held.shared_with(job), number));
         let similar = shared.filter(|(tokens, _)| *tokens as f32 / job.input as f32 > MIN_SIMILARITY);
         match similar.rev().max_by_key(|(tokens, _)| *tokens) {
             Some((tokens, slot)) => {
                 Some((slot, (tokens as f32 / self.slots[slot].held.tokens as f32) < MIN_KEPT_SHARE))
             }
-            None => self.idle().rev().min_by_key(|(_, slot)| slot.released).map(|(number, _)| (number, true)),
+            None => idle().rev().min_by_key(|(_, slot)| slot.released).map(|(number, _)| (number, true)),
         }
     }
 
@@ -102,7 +105,7 @@ impl Slots {
             }
             self.host_cache.drop_oldest_beyond_capacity();
             step.work.add(Amount::CopiedTokens, copied.into());
-            step.work.add(Amount::ListedPrompts, self.host_cache.prompts() as f64);
+            self.list_host_cache(step);
         }
         self.slots[slot].task = Some(Task { job, has_begun: false, generated: 0 });
         if self.is_unified() && self.host_cache.is_on() {
@@ -110,8 +113,14 @@ impl Slots {
                 step.work.add(Amount::CopiedTokens, self.host_cache.save(&self.slots[idle].held).into());
                 self.hold(idle, Held::default());
                 self.host_cache.drop_oldest_beyond_capacity();
-                step.work.add(Amount::ListedPrompts, self.host_cache.prompts() as f64);
+                self.list_host_cache(step);
             }
+        }
+    }
+
+    fn list_host_cache(&self, step: &mut Step) {
+        for amount in [Amount::ListedPrompts, Amount::LoggedPrompts] {
+            step.work.add(amount, self.host_cache.prompts() as f64);
         }
     }
 

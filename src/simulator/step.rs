@@ -93,25 +93,47 @@ pub enum Amount {
     PrefillPairs,
     /// KV cells that a forward pass reads, whether or not they are its requests' own.
     ScannedCells,
-    /// Each token with each of those cells.
+    /// Each further token of a stream with each of those cells.
     ScannedPairs,
     /// Forward passes that cannot reuse the graph of the one before.
     NewGraphs,
+    /// Read by the server since the step before, with their prompts' tokens. That holds the scheduler up where both
+    /// share a CPU.
+    ReadRequests,
+    ReadTokens,
+    /// Steps before which it read any. The first request of several costs the most.
+    ReadingSteps,
+    /// Steps with a prefill, which cannot take an engine's fast path for decoding alone.
+    PrefillSteps,
     /// Saved to the host cache, or loaded from it.
     CopiedTokens,
-    /// The prompts in the host cache, which are searched and logged one by one at each of its updates.
+    /// The prompts in the host cache, which are searched and listed one by one at each of its updates.
     ListedPrompts,
+    /// The same again: another thread writes that list to the log while the step runs.
+    LoggedPrompts,
     /// Each output token with each open request, where a token wakes the thread of every one.
     Wakeups,
 }
 
 impl Amount {
     pub const COUNT: usize = Amount::Wakeups as usize + 1;
+
+    pub const READING: [Amount; 3] = [Amount::ReadRequests, Amount::ReadTokens, Amount::ReadingSteps];
+
+    /// What is done before a step's prefills begin.
+    pub const INTAKE: [Amount; 5] =
+        [Amount::ReadRequests, Amount::ReadTokens, Amount::ReadingSteps, Amount::CopiedTokens, Amount::ListedPrompts];
 }
 
 impl Work {
     pub fn add(&mut self, amount: Amount, units: f64) {
         self.amounts[amount as usize] += units;
+    }
+
+    pub fn add_reading(&mut self, job: &Job) {
+        self.amounts[Amount::ReadingSteps as usize] = 1.0;
+        self.add(Amount::ReadRequests, 1.0);
+        self.add(Amount::ReadTokens, job.input.into());
     }
 }
 
@@ -129,6 +151,7 @@ impl Step {
         self.work.amounts[Amount::Steps as usize] = 1.0;
         self.work.add(Amount::ContextTokens, position + tokens);
         if seat.tokens > 1 {
+            self.work.amounts[Amount::PrefillSteps as usize] = 1.0;
             self.work.add(Amount::PrefillPairs, tokens * (position + tokens / 2.0));
         }
         if seat.yields_token {

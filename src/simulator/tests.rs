@@ -33,7 +33,7 @@ const SLOTS: ServerSettings = ServerSettings {
 /// Its first `shared.1` tokens are those of the group `shared.0`.
 fn job(id: u32, shared: (u64, Tokens), input: Tokens, output: Tokens) -> Job {
     let content = Content::new([(ContentId(shared.0), shared.1)].into_iter(), input, id.into(), None);
-    Job { id, content, input, output }
+    Job { id, content, input, output, slot: None }
 }
 
 /// Adds the jobs at once, and gives every step until all have ended.
@@ -135,7 +135,9 @@ fn a_split_pool_takes_a_forward_pass_for_each_run_of_slots_and_a_unified_one_rea
     let unified =
         serve(&mut *scheduler(ServerSettings { slots: 3, kv_tokens: 768, kv_pool: KvPool::Unified, ..SLOTS }), jobs());
     assert_eq!((&unified[0].work.passes[..], &unified[1].work.passes[..]), (&[310][..], &[2][..]));
-    let pairs = |step: &Step| step.work.amounts[Amount::ScannedPairs as usize];
+    let pairs = |step: &Step| {
+        step.work.amounts[Amount::ScannedCells as usize] + step.work.amounts[Amount::ScannedPairs as usize]
+    };
     assert_eq!((pairs(&split[1]), pairs(&unified[1])), (2.0 * 256.0, 2.0 * 512.0));
     let graphs = |steps: &[Step]| Vec::from_iter(steps.iter().map(|it| it.work.amounts[Amount::NewGraphs as usize]));
     assert_eq!((graphs(&split), graphs(&unified)), (vec![3.0, 2.0, 2.0], vec![1.0, 1.0, 0.0]));
@@ -148,4 +150,13 @@ fn a_token_wakes_every_open_request_and_a_new_request_lists_the_host_cache() {
     let of = |amount: Amount| Vec::from_iter(steps.iter().map(|step| step.work.amounts[amount as usize]));
     assert_eq!(of(Amount::Wakeups), [2.0 * 5.0, 2.0 * 3.0, 1.0]);
     assert_eq!(of(Amount::ListedPrompts), [0.0, 1.0 + 2.0, 3.0]);
+}
+
+#[test]
+fn a_request_takes_the_slot_that_it_really_had_if_that_is_idle() {
+    let passes = |slots: [u16; 2]| {
+        let jobs = [0, 1].map(|id| Job { slot: Some(slots[id as usize]), ..job(id, (0, 0), 10, 1) });
+        serve(&mut *scheduler(ServerSettings { slots: 4, kv_tokens: 1024, ..SLOTS }), jobs)[0].work.passes.clone()
+    };
+    assert_eq!([passes([0, 2]), passes([0, 1]), passes([3, 3]), passes([9, 9])], [&[10, 10][..], &[20], &[20], &[20]]);
 }

@@ -94,10 +94,15 @@ impl Folder {
         let _ = fs::remove_dir(&self.path);
     }
 
+    /// Where the run at `run` has the log of an engine, if it launched that.
+    pub fn log_of(run: &Path, engine: usize, name: &str) -> PathBuf {
+        run.join(LOGS).join(format!("{engine}-{}.log", file_name(name)))
+    }
+
     pub fn log_path(&self, engine: usize, name: &str) -> Result<PathBuf> {
         let logs = self.path.join(LOGS);
         fs::create_dir_all(&logs).map_err(|cause| Error::file("create", &logs, cause))?;
-        let path = logs.join(format!("{engine}-{}.log", file_name(name)));
+        let path = Folder::log_of(&self.path, engine, name);
         if logs.is_symlink() || path.is_symlink() {
             return Err(Error::file("write", &path, "it is a link to somewhere else"));
         }

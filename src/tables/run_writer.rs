@@ -39,7 +39,11 @@ impl RunWriter {
     pub fn add_pass(&mut self, pass: &PassRow, requests: &mut [RequestRow]) -> Result<()> {
         ideal::sort_and_fill(requests, std::slice::from_ref(pass));
         self.passes.add([pass.clone()])?;
-        requests.iter().try_for_each(|request| self.requests.add([request.clone()]))
+        requests.iter().try_for_each(|request| self.requests.add([request.clone()]))?;
+        // The same pass is simulated again for its intervals, which needs the memory.
+        self.tokens.flush_if_large()?;
+        self.metrics.flush_if_large()?;
+        self.requests.flush_if_large()
     }
 
     pub fn finish(self) -> Result<()> {

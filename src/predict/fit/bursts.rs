@@ -2,18 +2,26 @@
 
 use crate::findings::stats::median;
 use crate::predict::source::{SourceEngine, SourcePass};
+use crate::simulator::Work;
+use crate::simulator::costs::{BurstCost, Costs};
+use crate::time::Nanos;
 
 /// In a smaller burst, most of the wait is what a request has alone too.
 const MIN_REQUESTS: usize = 8;
 
-/// For each request, from the bursts that open a pass. Without one, or without reported starts, it is taken as nothing.
-pub fn seconds_per_request(source: &SourceEngine) -> f64 {
-    median(source.passes.iter().filter_map(of_opening_burst)).unwrap_or(0.0).max(0.0)
+/// From the bursts that open a pass, less the reading that `costs` charge to the steps. Without such a burst, or
+/// without reported starts, it is taken as nothing.
+pub fn cost(source: &SourceEngine, costs: &Costs) -> BurstCost {
+    let seconds = median(source.passes.iter().filter_map(|pass| seconds_per_request(pass, costs)));
+    BurstCost(Nanos::from_secs(seconds.unwrap_or(0.0).max(0.0)))
 }
 
-fn of_opening_burst(pass: &SourcePass) -> Option<f64> {
+fn seconds_per_request(pass: &SourcePass, costs: &Costs) -> Option<f64> {
     let first = pass.requests.first()?;
     let burst = pass.burst_of(first);
     let began = burst.iter().filter_map(|request| request.began).min()?;
-    (burst.len() >= MIN_REQUESTS).then(|| (began - first.arrival).as_secs() / burst.len() as f64)
+    let mut reading = Work::default();
+    burst.iter().for_each(|request| reading.add_reading(&request.job));
+    (burst.len() >= MIN_REQUESTS)
+        .then(|| (began - first.arrival - costs.intake(&reading)).as_secs() / burst.len() as f64)
 }

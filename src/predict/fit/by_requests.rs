@@ -22,7 +22,7 @@ const GROUPS: [Range<usize>; 9] = [
     one(Amount::OutputTokens as usize),
     one(Amount::ContextTokens as usize),
     one(Amount::PrefillPairs as usize),
-    one(Amount::ScannedPairs as usize),
+    Amount::ScannedCells as usize..Amount::ScannedPairs as usize + 1,
     one(REQUEST),
 ];
 

@@ -35,8 +35,7 @@ struct Progress {
     next_time: usize,
     /// Where its present timing began.
     since: Option<Box<Start>>,
-    /// Of its prefill, where it joins a busy engine.
-    reported_start: Option<Nanos>,
+    met_idle_engine: bool,
 }
 
 #[derive(Clone)]
@@ -44,6 +43,12 @@ struct Start {
     time: Nanos,
     work: Terms,
     tokens: Tokens,
+}
+
+impl Start {
+    fn work_until(&self, next: &Start) -> Terms {
+        std::array::from_fn(|term| next.work[term] - self.work[term])
+    }
 }
 
 /// `costs` time the steps that yield no measured token.
@@ -79,25 +84,19 @@ impl Observer for Follower<'_> {
         if was_idle || request.began.is_none() {
             start.time = request.arrival + (now - self.intakes[job as usize]);
             if was_idle {
-                start.time = start.time + self.costs.burst_delay(self.pass.burst_of(request).len());
+                start.time = start.time + self.costs.burst.delay(self.pass.burst_of(request).len());
             }
             start.work[REQUEST] -= 1.0;
             start.work[PROMPT_TOKEN] -= f64::from(request.job.input);
         }
         let progress = &mut self.progress[job as usize];
         progress.since = Some(Box::new(start));
-        progress.reported_start = request.began.filter(|_| !was_idle);
+        progress.met_idle_engine = was_idle;
     }
 
     fn step(&mut self, replica: usize, start: Nanos, step: &Step) -> Nanos {
         for (job, _) in step.events.iter().filter(|(_, event)| matches!(event, Event::Began { .. })) {
-            let progress = &mut self.progress[*job as usize];
-            if let Some(reported) = progress.reported_start {
-                // A token that the engine held back, as it does a part of a character, puts a request in the wrong step.
-                let short_step = Nanos::from_secs(self.timings.rough.whole_step_seconds(1));
-                let time = if (reported - short_step.times(2.0)..reported).contains(&start) { start } else { reported };
-                progress.since = Some(Box::new(Start { time, work: self.work[replica], tokens: 0 }));
-            }
+            self.begin_prefill(replica, start, step, *job as usize);
         }
         add_terms(&step.work, &mut self.work[replica]);
         self.add_wakeups_of_held_requests(replica, start, step);
@@ -108,6 +107,7 @@ impl Observer for Follower<'_> {
         for seat in step.batch.iter().filter(|seat| seat.yields_token) {
             measured.extend(self.reach_next_token(replica, seat.job as usize));
         }
+        self.timings.add_token_spacing(&measured);
         let end = median_by(measured, Nanos::cmp).unwrap_or_else(|| start + self.costs.step(&step.work));
         self.step_ends[replica] = end.max(start + Nanos(1));
         self.step_ends[replica]
@@ -115,6 +115,27 @@ impl Observer for Follower<'_> {
 }
 
 impl Follower<'_> {
+    /// In a busy engine, the time before a prefill shows only where in a step its request arrived, so its timing starts
+    /// anew. In an idle one, that time is the way to the scheduler.
+    fn begin_prefill(&mut self, replica: usize, step_start: Nanos, step: &Step, job: usize) {
+        let Some(reported) = self.pass.requests[job].began else { return };
+        let after = |done: &[Amount], time: Nanos| {
+            let mut start = Start { time, work: self.work[replica], tokens: 0 };
+            done.iter().for_each(|amount| start.work[*amount as usize] += step.work.amounts[*amount as usize]);
+            start
+        };
+        let progress = &mut self.progress[job];
+        if let Some(since) = progress.since.as_deref().filter(|_| progress.met_idle_engine) {
+            let terms = since.work_until(&after(&Amount::INTAKE, reported));
+            return self.timings.add_intake(terms, reported - since.time, reported);
+        }
+        // A token that the engine held back, as it does a part of a character, puts a request in the wrong step.
+        let short_step = Nanos::from_secs(self.timings.rough.whole_step_seconds(1));
+        let is_in_step = (reported - short_step.times(2.0)..reported).contains(&step_start);
+        let start = if is_in_step { after(&Amount::READING, step_start) } else { after(&Amount::INTAKE, reported) };
+        progress.since = Some(Box::new(start));
+    }
+
     /// A request that had to wait is held back until its prefill began, so the scheduler does not count it as open.
     fn add_wakeups_of_held_requests(&mut self, replica: usize, now: Nanos, step: &Step) {
         if step.work.amounts[Amount::Wakeups as usize] > 0.0 {
@@ -135,9 +156,9 @@ impl Follower<'_> {
         let is_last = progress.next_time == request.token_times.len();
         let since = progress.since.as_deref_mut()?;
         if since.tokens == 0 || is_last || progress.tokens - since.tokens >= self.stride {
-            let work = &self.work[replica];
-            self.timings.add(std::array::from_fn(|term| work[term] - since.work[term]), time - since.time, time);
-            *since = Start { time, work: *work, tokens: progress.tokens };
+            let next = Start { time, work: self.work[replica], tokens: progress.tokens };
+            self.timings.add_of_request(since.work_until(&next), time - since.time, time);
+            *since = next;
         }
         if is_last {
             progress.since = None;

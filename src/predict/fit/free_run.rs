@@ -12,6 +12,7 @@ pub struct Simulated {
     pub first_token: Option<Nanos>,
     /// Only if it has ended.
     pub last_token: Option<Nanos>,
+    latest_token: Nanos,
     pub tokens: Tokens,
     pub cached_tokens: Tokens,
 }
@@ -30,12 +31,13 @@ impl<F: FnMut(&Step)> Observer for Player<'_, F> {
     fn step(&mut self, _: usize, start: Nanos, step: &Step) -> Nanos {
         (self.on_step)(step);
         let end = start + self.costs.step(&step.work);
-        for seat in step.batch.iter().filter(|seat| seat.yields_token) {
-            let request = &mut self.requests[seat.job as usize];
+        for (job, time) in self.costs.token_times(step, start, end) {
+            let request = &mut self.requests[job];
             request.tokens += 1;
+            request.latest_token = time;
             if request.tokens == 1 {
-                request.first_token = Some(end);
-                self.times_left -= usize::from(self.pass.requests[seat.job as usize].time_of(0).is_some());
+                request.first_token = Some(time);
+                self.times_left -= usize::from(self.pass.requests[job].time_of(0).is_some());
             }
         }
         for &(job, event) in &step.events {
@@ -43,9 +45,9 @@ impl<F: FnMut(&Step)> Observer for Player<'_, F> {
             match event {
                 Event::Began { cached_tokens } => request.cached_tokens = cached_tokens,
                 Event::Ended(_) => {
-                    request.last_token = (request.tokens > 0).then_some(end);
+                    request.last_token = (request.tokens > 0).then_some(request.latest_token);
                     self.times_left -= usize::from(self.pass.requests[job as usize].last_token().is_some());
-                    self.ended.push((job as usize, end));
+                    self.ended.push((job as usize, request.last_token.filter(|last| *last > start).unwrap_or(end)));
                 }
                 Event::Preempted => {}
             }

@@ -24,7 +24,8 @@ pub fn times(requests: &[Observed], costs: &Costs, rough: &Costs) -> Vec<Nanos> 
         // The reported start may lie just outside its step. This moment lies well inside.
         let inside = began + request.time_of(0).map_or(short_step, |first| short_step.min((first - began).times(0.5)));
         match gaps[..gaps.partition_point(|gap| gap.start <= inside)].last().filter(|gap| gap.end > inside) {
-            Some(gap) => gap.before.max(request.arrival),
+            // This may be before it arrived. The tokens of a step are written one by one, and it can arrive among them.
+            Some(gap) => gap.before,
             None => arrived.max(began - short_step.times(0.5)).min(began.max(request.arrival)),
         }
     };

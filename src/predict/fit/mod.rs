@@ -19,7 +19,7 @@ use self::timings::Timings;
 use super::source::{SourceEngine, SourcePass};
 use crate::error::{Error, Result};
 use crate::findings::stats::median;
-use crate::model::{Agreement, Figure, FitEvidence, FitRecord, KvPool, Tokens};
+use crate::model::{Agreement, Figure, FitEvidence, FitRecord, KvPool, SchedulerKind, Tokens};
 use crate::simulator::Fleet;
 use crate::simulator::costs::{Costs, FIRST_SLOPE, KNOTS, PASS, REQUEST, TERMS, Terms, dot};
 use crate::text::counted;
@@ -31,7 +31,7 @@ const MIN_AGREEMENT: f64 = 0.95;
 const ROUNDS: usize = 4;
 
 /// With more tokens than this, each timing takes in several.
-const MAX_TIMINGS: usize = 6000;
+const MAX_TIMINGS: usize = 20_000;
 const MIN_STRIDE: Tokens = 2;
 const MIN_TIMES: usize = 16;
 const MIN_ENDS: usize = 4;
@@ -116,7 +116,8 @@ impl Fit {
             kv_pools: [KvPool::Split, KvPool::Unified].into_iter().filter(had_pool).collect(),
             pass_ms: sizes.map(|tokens| (tokens, 1e3 * costs.whole_step_seconds(tokens))).collect(),
         };
-        let speed_variance = mean_square(section_errors.into_iter()) + evidence.least_error().powi(2);
+        let of_passes = record.pass_errors.get(&Figure::TpotMeanMs).map_or(0.0, |error| error * error);
+        let speed_variance = mean_square(section_errors.into_iter()).max(of_passes) + evidence.least_error().powi(2);
         Ok(Fit { costs, record, resampled, speed_variance })
     }
 
@@ -142,7 +143,8 @@ fn mean_square(values: impl Iterator<Item = f64>) -> f64 {
 
 /// `stride` is the least number of a request's tokens in one timing.
 fn by_timings(source: &SourceEngine, uses_batches: &[bool], stride: Tokens) -> Fitted {
-    let rough = first_guess(source).with_burst_seconds(bursts::seconds_per_request(source));
+    let mut rough = first_guess(source);
+    rough.burst = bursts::cost(source, &rough);
     let mut costs = rough.clone();
     let mut timings = Timings::new(&rough);
     for _ in 0..ROUNDS {
@@ -151,7 +153,13 @@ fn by_timings(source: &SourceEngine, uses_batches: &[bool], stride: Tokens) -> F
             Some(probed) => drop(by_batches::follow(pass, probed, Some(&mut timings))),
             None => by_tokens::follow(pass, fleet, &costs, stride, &mut timings),
         });
-        costs = timings.fit(&timings.fit(&costs)).with_burst_seconds(rough.burst_seconds);
+        timings.use_intakes_if_enough();
+        costs = timings.fit(&timings.fit(&costs));
+        costs.burst = bursts::cost(source, &costs);
+        // vLLM writes a step's tokens in another process, beside the next step.
+        if source.settings.scheduler == SchedulerKind::Slots {
+            costs.token_spacing = timings.token_spacing();
+        }
     }
     timings.finish(costs)
 }

@@ -3,7 +3,7 @@
 use super::{Fit, free_run};
 use crate::model::{EngineRecord, KvPool, Routing, SchedulerKind, ServerSettings};
 use crate::predict::source::{Observed, SourceEngine, SourcePass};
-use crate::simulator::{Content, End, Event, Fleet, Job, Observer, Step};
+use crate::simulator::{Content, End, Event, Fleet, Job, Observer, Seat, Step};
 use crate::time::Nanos;
 
 const SETTINGS: ServerSettings = ServerSettings {
@@ -25,6 +25,8 @@ fn true_seconds(tokens: u32) -> f64 {
 }
 
 struct Engine {
+    seconds: fn(&Step) -> f64,
+    token_spacing: Nanos,
     requests: Vec<Observed>,
     /// How far into its step the timer of a prefill starts.
     timer_delay: Nanos,
@@ -32,13 +34,13 @@ struct Engine {
 
 impl Observer for Engine {
     fn step(&mut self, _: usize, start: Nanos, step: &Step) -> Nanos {
-        let end = start + Nanos::from_secs(true_seconds(step.batch.iter().map(|seat| seat.tokens).sum()));
+        let end = start + Nanos::from_secs((self.seconds)(step));
         for (job, _) in step.events.iter().filter(|(_, event)| matches!(event, Event::Began { .. })) {
             self.requests[*job as usize].began = Some(start + self.timer_delay);
         }
-        for seat in step.batch.iter().filter(|seat| seat.yields_token) {
+        for (later, seat) in (0..).zip(step.batch.iter().rev().filter(|seat| seat.yields_token)) {
             let times = &mut self.requests[seat.job as usize].token_times;
-            times.push((times.len() as u32, end));
+            times.push((times.len() as u32, end - self.token_spacing.times(later.into())));
         }
         end
     }
@@ -47,7 +49,13 @@ impl Observer for Engine {
 fn request(id: u32, seed: u32, arrival: Nanos) -> Observed {
     let input = 50 + (id + seed) * 137 % 400;
     Observed {
-        job: Job { id, content: Content::new(std::iter::empty(), input, id.into(), None), input, output: 20 },
+        job: Job {
+            id,
+            content: Content::new(std::iter::empty(), input, id.into(), None),
+            input,
+            output: 20,
+            slot: None,
+        },
         arrival,
         after: None,
         began: None,
@@ -60,17 +68,22 @@ fn request(id: u32, seed: u32, arrival: Nanos) -> Observed {
 
 /// `delay` is each request's way to the scheduler.
 fn served(requests: Vec<Observed>, timer_delay: Nanos, delay: impl Fn(&Observed) -> Nanos) -> SourcePass {
-    let mut engine = Engine { requests, timer_delay };
-    let mut fleet = Fleet::new(SETTINGS);
+    let seconds = |step: &Step| true_seconds(step.batch.iter().map(|seat| seat.tokens).sum());
+    served_by(Engine { seconds, token_spacing: Nanos::ZERO, requests, timer_delay }, SETTINGS, delay)
+}
+
+fn served_by(mut engine: Engine, settings: ServerSettings, delay: impl Fn(&Observed) -> Nanos) -> SourcePass {
+    let mut fleet = Fleet::new(settings);
     engine.requests.iter().for_each(|request| fleet.submit(request.arrival + delay(request), request.job.clone()));
     while fleet.next_time() < Nanos::NEVER {
         fleet.advance(&mut engine);
     }
-    SourcePass { level: None, settings: SETTINGS, is_fresh: true, requests: engine.requests, probed: None }
+    SourcePass { level: None, settings, is_fresh: true, requests: engine.requests, probed: None }
 }
 
 fn fit_of(passes: Vec<SourcePass>) -> Fit {
-    Fit::of(&SourceEngine { record: EngineRecord::default(), settings: SETTINGS, assumed: Vec::new(), passes }).unwrap()
+    let settings = passes[0].settings;
+    Fit::of(&SourceEngine { record: EngineRecord::default(), settings, assumed: Vec::new(), passes }).unwrap()
 }
 
 #[test]
@@ -95,4 +108,27 @@ fn a_burst_waits_until_all_of_it_is_read_and_its_first_request_then_runs_alone()
         let ratio = simulated.first_token.unwrap().as_secs() / real.time_of(0).unwrap().as_secs();
         assert!((ratio - 1.0).abs() < 0.02, "request {}: {ratio}", real.job.id);
     }
+}
+
+#[test]
+fn scattered_slots_and_tokens_written_one_by_one_do_not_bend_the_cost_of_a_forward_pass() {
+    let settings = ServerSettings { scheduler: SchedulerKind::Slots, slots: 16, kv_pool: KvPool::Split, ..SETTINGS };
+    let seconds = |step: &Step| {
+        let tokens = step.batch.iter().filter(|seat| seat.yields_token).count() as f64;
+        step.work.passes.iter().map(|size| true_seconds(*size)).sum::<f64>() + 4e-3 * tokens
+    };
+    let scattered = |id: u32| {
+        let mut request = request(id, 0, Nanos::from_secs(0.41 * f64::from(id) + 0.013 * f64::from(id * id % 29)));
+        request.job.slot = Some((id * id * 7 % 31 % 16) as u16);
+        request
+    };
+    let requests = (0..200).map(scattered).collect();
+    let engine = Engine { seconds, token_spacing: Nanos::millis(4), requests, timer_delay: Nanos::ZERO };
+    let fit = fit_of(vec![served_by(engine, settings, |_| Nanos::ZERO)]);
+    assert!((fit.costs.token_spacing.as_secs() / 4e-3 - 1.0).abs() < 0.02, "{:?}", fit.costs);
+    let mut step = Step::default();
+    (0..4).for_each(|job| step.add_seat(Seat { job, tokens: 1, position: 200, yields_token: true }));
+    step.work.passes.push(4);
+    let ratio = fit.costs.step(&step.work).as_secs() / seconds(&step);
+    assert!((ratio - 1.0).abs() < 0.08, "{ratio} {:?}", fit.costs);
 }

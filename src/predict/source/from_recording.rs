@@ -82,7 +82,7 @@ fn observe(row: &Row, position: usize) -> Observed {
     let pieces = segments.iter().map(|segment| (segment.content, segment.tokens));
     let content = Content::new(pieces, row.input, position as u64, None);
     Observed {
-        job: Job { id: position as u32, content, input: row.input, output: row.output },
+        job: Job { id: position as u32, content, input: row.input, output: row.output, slot: None },
         arrival: row.time,
         after: None,
         began: None,

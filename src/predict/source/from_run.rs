@@ -3,14 +3,17 @@
 use std::collections::HashMap;
 
 use super::observed::{Observed, ProbedPass, ProbedStep, SourceEngine, SourcePass};
+use super::slot_log::SlotLog;
 use crate::error::Result;
+use crate::findings::launches;
 use crate::findings::path::Index;
 use crate::model::{
-    Capacity, ContentId, EngineRecord, ErrorKind, LevelRole, Mark, Outcome, PassRow, RequestRow, Run, Simulation, Span,
-    TokenEvent, Tokens, Work, prompt_pieces,
+    Capacity, ContentId, EngineRecord, ErrorKind, LevelRole, Mark, Outcome, PassRow, RequestRow, Run, SchedulerKind,
+    Simulation, Span, TokenEvent, Tokens, Work, prompt_pieces,
 };
 use crate::predict::settings::{self, Assignment};
 use crate::simulator::{Content, End, Job};
+use crate::tables::Folder;
 use crate::time::Nanos;
 
 /// Over all passes. A longer source adds time to the fit, and no accuracy.
@@ -18,35 +21,36 @@ const MAX_OUTPUT_TOKENS: u64 = 2_000_000;
 
 /// `run` is on the clock without operator sampling.
 pub fn read(run: &Run, record: &EngineRecord, simulation: &Simulation, was: &[Assignment]) -> Result<SourceEngine> {
-    let mut own: Vec<&PassRow> =
-        run.passes.iter().filter(|pass| *pass.engine == record.name && pass.lost_events == 0).collect();
+    let mut own: Vec<&PassRow> = run.passes.iter().filter(|pass| *pass.engine == record.name).collect();
     own.sort_by_key(|pass| pass.start_ns);
-    let launch_of = |pass: &PassRow| {
-        record
-            .launches
-            .iter()
-            .position(|launch| launch.levels.as_ref().is_some_and(|levels| levels.contains(&pass.level)))
-    };
-    let settings_of = |pass: Option<&PassRow>| {
-        let launched = pass.and_then(launch_of).and_then(|launch| record.launches[launch].facts.as_ref());
+    let launches = launches::of_passes(record, own.iter().map(|pass| pass.level));
+    let (own, launches): (Vec<&PassRow>, Vec<_>) =
+        own.into_iter().zip(launches).filter(|(pass, _)| pass.lost_events == 0).unzip();
+    let settings_of = |number: Option<usize>| {
+        let launch = number.and_then(|number| launches[number]);
+        let launched = launch.and_then(|launch| record.launches[launch].facts.as_ref());
         let hardware = Some(&run.manifest.hardware).filter(|_| record.is_local && !record.computes_on_cpus_here());
-        let capacity = pass.map_or(record.capacity, capacity_of);
+        let capacity = number.map_or(record.capacity, |number| capacity_of(own[number]));
         let (settings, assumed) =
             settings::of_source(simulation, capacity, launched.unwrap_or(&record.facts), hardware);
         (settings::applied(settings, was), assumed)
     };
+    let number = run.manifest.engines.iter().position(|engine| engine.name == record.name);
+    let log = number.filter(|_| simulation.scheduler == SchedulerKind::Slots);
+    let mut slots =
+        log.map(|number| SlotLog::open(&Folder::log_of(&run.path, number, &record.name))).unwrap_or_default();
     let mut passes = Vec::new();
     let mut places: HashMap<usize, (usize, usize)> = HashMap::new();
     for (number, pass) in own.iter().enumerate() {
         let (first, rows) = run.requests_of(pass);
         let kept = leading_requests(rows, record, MAX_OUTPUT_TOKENS / own.len() as u64);
         places.extend(kept.iter().enumerate().map(|(position, row)| (first + row, (number, position))));
-        let is_new_launch = number == 0 || launch_of(pass) != launch_of(own[number - 1]);
+        let is_new_launch = number == 0 || launches[number] != launches[number - 1];
         passes.push(SourcePass {
             level: run.manifest.level(pass.level).map(|level| (level.case.clone(), level.label.clone())),
-            settings: settings_of(Some(pass)).0,
+            settings: settings_of(Some(number)).0,
             is_fresh: is_new_launch || run.manifest.restarts || run.manifest.exclusive == Some(true),
-            requests: observe(rows, &kept, first, record),
+            requests: observe(rows, &kept, first, record, &mut slots),
             probed: None,
         });
     }
@@ -64,8 +68,8 @@ pub fn read(run: &Run, record: &EngineRecord, simulation: &Simulation, was: &[As
             passes[number].probed = probed(spans, passes[number].requests.len(), place);
         }
     })?;
-    let usual = own.iter().find(|pass| run.manifest.role(pass.level) == LevelRole::Speed).or(own.first());
-    let (settings, mut assumed) = settings_of(usual.copied());
+    let usual = own.iter().position(|pass| run.manifest.role(pass.level) == LevelRole::Speed);
+    let (settings, mut assumed) = settings_of(usual.or((!own.is_empty()).then_some(0)));
     assumed.retain(|setting| was.iter().all(|given| given.setting != *setting));
     Ok(SourceEngine { record: record.clone(), settings, assumed, passes })
 }
@@ -114,7 +118,13 @@ fn forget_times_after_last_arrival(pass: &mut SourcePass, rows: &[RequestRow], r
     pass.requests.iter_mut().for_each(|request| request.token_times.retain(|(_, time)| *time <= last));
 }
 
-fn observe(rows: &[RequestRow], kept: &[usize], first_serial: usize, record: &EngineRecord) -> Vec<Observed> {
+fn observe(
+    rows: &[RequestRow],
+    kept: &[usize],
+    first_serial: usize,
+    record: &EngineRecord,
+    slots: &mut SlotLog,
+) -> Vec<Observed> {
     let mut latest: HashMap<(Option<u32>, Option<u64>), (usize, Nanos)> = HashMap::new();
     let mut observed = Vec::new();
     for (position, number) in kept.iter().enumerate() {
@@ -134,11 +144,13 @@ fn observe(rows: &[RequestRow], kept: &[usize], first_serial: usize, record: &En
         let reported = row.first_token_ns.zip(row.server_prefill_ns).map(|(first, prefill)| first - prefill);
         let last = row.last_token_ns.zip(output_tokens.checked_sub(1)).filter(|(_, token)| *token > 0);
         let first = row.first_token_ns.filter(|_| !row.has_hidden_reasoning() && !row.model_load);
+        // A request that was given up before its first token is taken to have waited until then.
+        let waited_until = (end.is_none() && row.first_token_ns.is_none()).then(|| row.last_seen());
         observed.push(Observed {
-            job: Job { id: position as u32, content, input, output: output.max(1) },
+            job: Job { id: position as u32, content, input, output: output.max(1), slot: slots.take_slot(row) },
             arrival,
             after: earlier.filter(|(_, ended)| *ended <= arrival).map(|(earlier, ended)| (earlier, arrival - ended)),
-            began: reported.or(row.admitted_ns),
+            began: reported.or(row.admitted_ns).or(waited_until),
             token_times: first
                 .map(|time| (0, time))
                 .into_iter()
@@ -213,4 +225,23 @@ fn probed(spans: &[Span], requests: usize, place: impl Fn(&str) -> Option<usize>
         intakes.into_iter().zip(0..).filter_map(|(time, at)| Some((time?, at))).collect();
     intakes.sort_unstable();
     (!steps.is_empty()).then_some(ProbedPass { steps, intakes, slots: first_uses, preemptions })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_that_was_given_up_in_the_queue_does_not_run_before_that() {
+        let (sent_ns, end_ns) = (Some(Nanos::secs(1)), Some(Nanos::secs(9)));
+        let row = RequestRow {
+            sent_ns,
+            end_ns,
+            input_tokens: Some(50),
+            outcome: Outcome::Cancelled,
+            ..RequestRow::default()
+        };
+        let observed = observe(&[row], &[0], 0, &EngineRecord::default(), &mut SlotLog::default());
+        assert_eq!(observed[0].began, end_ns);
+    }
 }

@@ -4,6 +4,7 @@ mod from_recording;
 mod from_run;
 mod observed;
 mod open;
+mod slot_log;
 
 pub use observed::{Observed, ProbedPass, SourceEngine, SourcePass};
 pub use open::Source;

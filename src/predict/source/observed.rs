@@ -1,6 +1,6 @@
 //! What a source says of one engine: its settings, and its requests with the times that were measured.
 
-use crate::model::{EngineRecord, ServerSettings, Setting, Tokens};
+use crate::model::{EngineRecord, KvPool, SchedulerKind, ServerSettings, Setting, Tokens};
 use crate::simulator::{BURST, End, Job};
 use crate::time::Nanos;
 
@@ -57,6 +57,18 @@ pub struct ProbedStep {
     pub is_sampled: bool,
     /// Each request's position with its tokens, in order of position.
     pub batch: Vec<(u32, Tokens)>,
+}
+
+impl SourceEngine {
+    /// Whether it had a split pool of several slots, and does not show which of them served each request.
+    pub fn hides_slots(&self) -> bool {
+        let ServerSettings { scheduler, kv_pool, slots, .. } = self.settings;
+        let shows_them =
+            |pass: &SourcePass| pass.probed.is_some() || pass.requests.iter().any(|request| request.job.slot.is_some());
+        (scheduler, kv_pool) == (SchedulerKind::Slots, KvPool::Split)
+            && slots > 1
+            && !self.passes.iter().any(shows_them)
+    }
 }
 
 impl SourcePass {

@@ -124,6 +124,15 @@ impl<T: StoredRow> Writer<T> {
         if self.rows.len() >= GROUP_ROWS { self.flush() } else { Ok(()) }
     }
 
+    /// Writes the rows that wait if it has ever held a whole group, and frees their memory.
+    pub fn flush_if_large(&mut self) -> Result<()> {
+        if self.rows.capacity() >= GROUP_ROWS && !self.rows.is_empty() {
+            self.flush()?;
+        }
+        self.rows.shrink_to_fit();
+        Ok(())
+    }
+
     fn flush(&mut self) -> Result<()> {
         let written = self
             .file
