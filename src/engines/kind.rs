@@ -88,6 +88,8 @@ pub struct Launch {
     pub context_margin: Option<ContextMargin>,
     /// The model's name in requests, where the engine cannot be told one.
     pub served_model: Option<String>,
+    /// It leaves nothing behind if it is killed, so it is not waited for after requests were cancelled.
+    pub killable: bool,
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]

@@ -202,14 +202,16 @@ impl EngineProcess {
     }
 
     /// Begins to stop it without waiting, so that several engines can stop in parallel.
-    pub fn begin_stop(&mut self) {
-        drop(self.supervisor.stdin.take());
+    pub fn begin_stop(&mut self, may_kill: bool) {
+        if let Some(mut input) = self.supervisor.stdin.take().filter(|_| may_kill) {
+            let _ = input.write_all(&[0]);
+        }
     }
 }
 
 impl Drop for EngineProcess {
     fn drop(&mut self) {
-        self.begin_stop();
+        self.begin_stop(false);
         self.exit_code();
     }
 }

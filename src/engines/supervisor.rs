@@ -19,6 +19,8 @@ use crate::machine;
 pub const NAME: &str = "engine-keeper";
 
 const GRACE_PERIOD: Duration = Duration::from_secs(3);
+/// If a byte comes before the end of the input.
+const SHORT_GRACE_PERIOD: Duration = Duration::from_millis(100);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Takes the CPUs as a comma-separated list, the container or an empty word, and then the engine's command. Exits as the
@@ -37,22 +39,23 @@ pub fn main(args: &[String]) -> u8 {
             return 127;
         }
     };
-    let (closed, on_close) = mpsc::channel::<()>();
-    std::thread::spawn(move || {
-        let _ = std::io::stdin().read(&mut [0]);
-        drop(closed);
-    });
+    let (closed, on_close) = mpsc::channel();
+    std::thread::spawn(move || closed.send(std::io::stdin().read(&mut [0]).is_ok_and(|bytes| bytes > 0)));
+    let mut grace_period = GRACE_PERIOD;
     let status = loop {
         let ended = engine.try_wait().ok().flatten();
-        if ended.is_some()
-            || interrupt.is_requested()
-            || on_close.recv_timeout(POLL_INTERVAL) != Err(RecvTimeoutError::Timeout)
-        {
+        if ended.is_some() || interrupt.is_requested() {
             break ended;
         }
+        match on_close.recv_timeout(POLL_INTERVAL) {
+            Err(RecvTimeoutError::Timeout) => continue,
+            Ok(true) => grace_period = SHORT_GRACE_PERIOD,
+            _ => {}
+        }
+        break None;
     };
     let remaining = ContainerHandle::from_word(container).filter(|container| !container.remove());
-    stop_all(Pid::from_child(&engine));
+    stop_all(Pid::from_child(&engine), grace_period);
     // Its client may have created it just after the first attempt.
     if let Some(container) = remaining.filter(|_| status.is_none()) {
         container.remove();
@@ -60,7 +63,7 @@ pub fn main(args: &[String]) -> u8 {
     status.map_or(0, |status| status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
 }
 
-fn stop_all(group: Pid) {
+fn stop_all(group: Pid, grace_period: Duration) {
     let signal_all = |signal| {
         let _ = kill_process_group(group, signal);
         // llama.cpp aborts on a second SIGTERM, so the group's processes are not signalled again.
@@ -76,7 +79,7 @@ fn stop_all(group: Pid) {
         match rustix::process::wait(WaitOptions::NOHANG) {
             Ok(Some(_)) => continue,
             Err(_) if rustix::process::test_kill_process_group(group).is_err() => return,
-            _ if started.elapsed() > GRACE_PERIOD => signal_all(Signal::KILL),
+            _ if started.elapsed() > grace_period => signal_all(Signal::KILL),
             _ => {}
         }
         std::thread::sleep(POLL_INTERVAL);

@@ -40,12 +40,18 @@ impl Hasher for IdentityHasher {
 
 /// Every prefix of the prompts that were added: the longest length of each piece, by its hash.
 #[derive(Default)]
-pub struct PrefixIndex(PrefixMap<Tokens>);
+pub struct PrefixIndex(HashMap<UnalignedHash, Tokens, BuildHasherDefault<IdentityHasher>>);
+
+/// An entry with a `u64` would be a quarter padding.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[repr(Rust, packed(4))]
+struct UnalignedHash(u64);
 
 impl PrefixIndex {
     /// How many of a prompt's leading tokens are in the index.
     pub fn find(&self, pieces: impl IntoIterator<Item = Piece>) -> Tokens {
-        let shared = prefix_hashes(pieces).map_while(|(hash, tokens)| Some(tokens.min(*self.0.get(&hash)?)));
+        let shared =
+            prefix_hashes(pieces).map_while(|(hash, tokens)| Some(tokens.min(*self.0.get(&UnalignedHash(hash))?)));
         shared.fold(0, Tokens::saturating_add)
     }
 
@@ -53,7 +59,7 @@ impl PrefixIndex {
     pub fn add(&mut self, pieces: impl IntoIterator<Item = Piece>) -> Tokens {
         let mut shared: Tokens = 0;
         for (hash, tokens) in prefix_hashes(pieces) {
-            let longest = self.0.entry(hash).or_default();
+            let longest = self.0.entry(UnalignedHash(hash)).or_default();
             shared = shared.saturating_add(tokens.min(*longest));
             *longest = tokens.max(*longest);
         }

@@ -23,7 +23,8 @@ pub struct Costs {
     pub coefficients: Terms,
     /// The seconds of a forward pass with as many tokens as each knot.
     at_knots: [f64; KNOTS.len()],
-    pub burst: BurstCost,
+    /// None where the source cannot show it. Requests that arrive together then reach the scheduler together.
+    pub burst: Option<BurstCost>,
     /// From one token of a step to the next, where they are written before the step ends.
     pub token_spacing: Nanos,
 }
@@ -61,13 +62,13 @@ impl Costs {
             let width = f64::from(KNOTS[knot] - KNOTS[knot - 1]);
             at_knots[knot] = at_knots[knot - 1] + width * coefficients[FIRST_SLOPE + knot - 1];
         }
-        Costs { coefficients, at_knots, burst: BurstCost::default(), token_spacing: Nanos::ZERO }
+        Costs { coefficients, at_knots, burst: None, token_spacing: Nanos::ZERO }
     }
 
     /// With every time multiplied by `factor`.
     pub fn times(&self, factor: f64) -> Costs {
         Costs {
-            burst: BurstCost(self.burst.0.times(factor)),
+            burst: self.burst.map(|burst| BurstCost(burst.0.times(factor))),
             token_spacing: self.token_spacing.times(factor),
             ..Costs::new(self.coefficients.map(|coefficient| coefficient * factor))
         }

@@ -91,8 +91,8 @@ impl Fleet {
     /// A client sends the request at `time`. Returns when it would reach the router alone.
     pub fn send(&mut self, time: Nanos, job: Job, costs: &Costs) -> Nanos {
         let arrival = time + costs.request_overhead(job.input);
-        self.burst = costs.burst;
-        if self.burst.0 > Nanos::ZERO {
+        if let Some(burst) = costs.burst {
+            self.burst = burst;
             self.submitted += 1;
             let received = time + costs.request_overhead(0);
             self.unread.insert((received, self.submitted), (arrival, job));

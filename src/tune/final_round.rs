@@ -30,6 +30,9 @@ const MAX_GREEDY_TOKENS: u32 = 64;
 /// A shortened window is noisier, so what is left of the budget goes to further repeats.
 const MAX_BRIEF_REPEATS: u32 = 10;
 
+/// A window begins with nothing cached, which costs most where each of many slots must compute a shared prefix.
+const REQUESTS_IN_A_STEADY_WINDOW: f64 = 6.0;
+
 /// Leaves room in an engine's name for what is added to it.
 const MAX_NAME_CHARS: usize = 48;
 
@@ -58,6 +61,7 @@ pub fn turn_cost(tuner: &Tuner, trials: Option<&[&TuningTrial]>) -> Option<TurnC
         fixed: Nanos::from_secs(launch_and_last_answers) + warmup(tuner, true),
         greedy_check: time_for_a_greedy_token(tuner).times(greedy_tokens(tuner).into()),
         least_window: tuner.window().duration.max(load::session_time(plan, request)),
+        steady_window: request.times(REQUESTS_IN_A_STEADY_WINDOW),
         full_window: by_plan.unwrap_or(Nanos::from_secs(by_count.min(1e6))),
     })
 }

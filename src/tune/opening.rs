@@ -87,7 +87,7 @@ fn supersede(tuner: &mut Tuner, applies: impl Fn(&crate::model::TuningTrial) -> 
 fn profile_choice(space: &Space) -> Option<Choice> {
     let mut choice = space.can_be_simulated().then(|| space.own_choice())?;
     for setting in [Setting::BatchTokens, Setting::Slots] {
-        let Some(at) = space.flags.iter().position(|flag| flag.simulates() == Some(setting)) else { continue };
+        let Some(at) = space.flag_for(setting) else { continue };
         let flag = &space.flags[at];
         // Where the engine chooses, or the batch has the usual size, it is wide enough.
         let is_wide = |number: f64| setting == Setting::BatchTokens && number >= 2048.0;

@@ -8,7 +8,7 @@ use super::timing::TrialWindow;
 use super::tuner::Tuner;
 use crate::error::Result;
 use crate::findings::stats::Z_95;
-use crate::model::{FlagWorth, Setting, TuningTrial, WorthBasis};
+use crate::model::{FlagWorth, Setting, TrialFigures, TuningTrial, WorthBasis};
 
 /// This share of the best score is added to each before its logarithm is taken. Otherwise a few hopeless settings
 /// would outweigh the differences between the good ones.
@@ -70,6 +70,23 @@ impl Priors {
         self.simulations[space].is_some() && flag.is_scheduling()
     }
 
+    /// How much better than simulated a trial shows its setting to be, as a logarithm. Its short window is simulated
+    /// too, so that what the window's length does to a figure is no part of this. That depends on the setting's own step
+    /// costs, such as those of the prefills into empty caches, so they are used where they can be fitted.
+    fn residual(&self, tuner: &Tuner, trial: &TuningTrial, figures: &TrialFigures, best_score: f64) -> Result<f64> {
+        let of_figures = |figures: &TrialFigures| logarithm(tuner.score(figures), best_score);
+        let simulated = |window: Option<TrialWindow>| -> Result<f64> {
+            let score = self.simulated_score(tuner, point_of(trial), window)?;
+            Ok(score.map_or(0.0, |score| logarithm(score, best_score)))
+        };
+        let refit = self.simulations[trial.space].as_ref().map(|simulation| simulation.refit(tuner, trial));
+        let expected = match refit.transpose()?.flatten() {
+            Some(refit) => simulated(None)? + of_figures(&refit.as_the_trial) - of_figures(&refit.in_the_long_run),
+            None => simulated(Some(tuner.window_of(trial)))?,
+        };
+        Ok(of_figures(figures) - expected)
+    }
+
     /// As a trial with this window, or else in the long run. None where it is not simulated.
     pub fn simulated_score(
         &self,
@@ -96,10 +113,7 @@ impl<'a> Outlook<'a> {
         let best_score = tuner.score(best).max(f64::MIN_POSITIVE);
         let mut observations = Vec::new();
         for (trial, figures) in tuner.state.tuning.measured() {
-            // The same short window is simulated, so that what its length does to a figure is no part of the residual.
-            let simulated = priors.simulated_score(tuner, point_of(trial), Some(tuner.window_of(trial)))?;
-            let expected = simulated.map_or(0.0, |score| logarithm(score, best_score));
-            let value = logarithm(tuner.score(figures), best_score) - expected;
+            let value = priors.residual(tuner, trial, figures, best_score)?;
             observations.push(Observation { point: point_of(trial), value, at_s: trial.began_ns.as_secs() });
         }
         Ok(Some(Outlook { tuner, priors, belief: Belief::new(&priors.flags, observations), best_score }))

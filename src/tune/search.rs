@@ -199,8 +199,8 @@ fn next_trial(
     let open = candidates.iter().filter(|candidate| trials(candidate) < max_trials && chance(candidate) > 0.0);
     let promising = open.map(|candidate| (promise(candidate), candidate));
     let promising = promising.filter(|(promise, _)| needs_rivals || *promise >= MIN_IMPROVEMENT);
-    let is_new = |candidate: &Candidate| !repeats_slots(tuner, candidate);
-    let best = promising.max_by(|a, b| is_new(a.1).cmp(&is_new(b.1)).then(a.0.total_cmp(&b.0))).map(|(_, best)| best);
+    let promising = promising.map(|(promise, candidate)| (!repeats_slots(tuner, candidate), promise, candidate));
+    let best = promising.max_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1))).map(|(.., best)| best);
     // Where every other setting loses requests, a part of the fastest may still be good.
     let others = tuner.state.tuning.measured().filter(|(trial, _)| !trial.is_own());
     let fastest = others.max_by(|a, b| a.1.output_tokens_per_s.total_cmp(&b.1.output_tokens_per_s));
@@ -220,8 +220,7 @@ fn next_trial(
 }
 
 fn repeats_slots(tuner: &Tuner, candidate: &Candidate) -> bool {
-    let flags = &tuner.spaces[candidate.space].flags;
-    let Some(at) = flags.iter().position(|flag| flag.simulates() == Some(Setting::Slots)) else { return false };
+    let Some(at) = tuner.spaces[candidate.space].flag_for(Setting::Slots) else { return false };
     let has_same =
         |trial: &&TuningTrial| trial.space == candidate.space && trial.choice.get(at) == candidate.choice.get(at);
     tuner.state.tuning.trials.iter().rev().take_while(has_same).nth(MAX_TRIALS_WITH_SAME_SLOTS - 1).is_some()

@@ -28,6 +28,15 @@ pub struct Simulation {
     /// The tuned level, with a window that is as long as there is time to simulate.
     long: LevelPlan,
     known: RefCell<HashMap<Question, Option<TrialFigures>>>,
+    /// By the trial's number.
+    refits: RefCell<HashMap<u32, Option<Refit>>>,
+}
+
+/// A trial's setting, simulated with the step costs of that trial alone.
+#[derive(Clone, Copy)]
+pub struct Refit {
+    pub as_the_trial: TrialFigures,
+    pub in_the_long_run: TrialFigures,
 }
 
 impl Simulation {
@@ -50,6 +59,7 @@ impl Simulation {
             model,
             long: tuner.trial_plan(TrialWindow { passes: 1, ..tuner.window() })?,
             known: RefCell::default(),
+            refits: RefCell::default(),
         };
         let settings = |choice: Choice| Some(simulation.settings(space, &choice, &space.configure(&choice)?));
         let all: HashSet<ServerSettings> = space.choices().filter_map(settings).collect();
@@ -100,6 +110,21 @@ impl Simulation {
             self.play(tuner, ServerSettings { kv_pool: fitted_pool, kv_tokens, ..settings }, window)?;
         let is_worse = |other: &TrialFigures| figures.is_some_and(|own| tuner.score(other) < tuner.score(&own));
         Ok(in_fitted_pool.filter(is_worse).or(figures))
+    }
+
+    /// None if the trial cannot be fitted, as with speculation or too few tokens.
+    pub fn refit(&self, tuner: &Tuner, trial: &TuningTrial) -> Result<Option<Refit>> {
+        if let Some(known) = self.refits.borrow().get(&trial.number) {
+            return Ok(*known);
+        }
+        let mut refit = None;
+        if let Ok(model) = EngineModel::fit(&[tuner.path_of(trial.number)]) {
+            let play = |plan: &LevelPlan| model.play(plan, model.settings(), tuner.interrupt);
+            let both = play(&tuner.trial_plan(tuner.window_of(trial))?)?.zip(play(&self.long)?);
+            refit = both.map(|(as_the_trial, in_the_long_run)| Refit { as_the_trial, in_the_long_run });
+        }
+        self.refits.borrow_mut().insert(trial.number, refit);
+        Ok(refit)
     }
 
     fn play(

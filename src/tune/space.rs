@@ -134,6 +134,11 @@ impl Space {
         self.flags.iter().fold(1, |size, flag| size.saturating_mul(flag.listed))
     }
 
+    /// The position of the flag that sets this.
+    pub fn flag_for(&self, setting: Setting) -> Option<usize> {
+        self.flags.iter().position(|flag| flag.simulates() == Some(setting))
+    }
+
     pub fn own_choice(&self) -> Choice {
         self.flags.iter().map(|flag| flag.own).collect()
     }

@@ -136,12 +136,15 @@ fn the_engine_files_list_has_no_more_slots_than_users_and_changes_no_answer_unle
 #[test]
 fn a_final_round_fits_its_time_and_gives_up_window_and_finalists_before_repeats() {
     let (fixed, least_window, full_window) = (Nanos::secs(10), Nanos::secs(5), Nanos::secs(60));
-    let cost = TurnCost { fixed, greedy_check: Nanos::ZERO, least_window, full_window };
+    let cost = TurnCost { fixed, greedy_check: Nanos::ZERO, least_window, steady_window: least_window, full_window };
     let within = |seconds| cost.round_within(Nanos::secs(seconds), 3, 1);
     assert_eq!(within(3600), Some(RoundSize { entrants: 3, repeats: 6, window: full_window }));
     let sizes = [400, 200, 100].map(|seconds| within(seconds).map(|size| (size.entrants, size.repeats)));
     assert_eq!(sizes, [Some((3, 6)), Some((2, 6)), Some((2, 3))]);
     assert_eq!(within(80), None);
+    let steady = |seconds| TurnCost { steady_window: Nanos::secs(20), ..cost }.round_within(Nanos::secs(seconds), 3, 1);
+    assert_eq!(steady(400).map(|size| (size.entrants, size.window >= Nanos::secs(20))), Some((2, true)));
+    assert_eq!(steady(200), within(200));
     assert!((100..2000).all(|seconds| cost.time(within(seconds).unwrap()) <= Nanos::secs(seconds) + Nanos(100)));
 }
 

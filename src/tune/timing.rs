@@ -60,6 +60,8 @@ pub struct TurnCost {
     /// Once for each entrant.
     pub greedy_check: Nanos,
     pub least_window: Nanos,
+    /// Long enough that its start, with nothing cached, does not decide.
+    pub steady_window: Nanos,
     /// The workload's own.
     pub full_window: Nanos,
 }
@@ -132,17 +134,21 @@ impl TurnCost {
         budget.times(FINAL_SHARE).min(most).max(self.least_time().times(SAFETY_FACTOR))
     }
 
-    /// The largest round of at most `entrants` that fits into `time`. The workload may ask for more repeats.
+    /// The largest round of at most `entrants` that fits into `time`, with a steady window if it can. The workload may ask for more repeats.
     pub fn round_within(self, time: Nanos, entrants: u32, asked_repeats: u32) -> Option<RoundSize> {
         let asked = (asked_repeats > USUAL_REPEATS).then_some([(3, asked_repeats), (2, asked_repeats)]);
         let least = RoundSize { entrants: entrants.min(2), repeats: MIN_REPEATS, window: self.shortest_window() };
-        let fitting = asked.into_iter().flatten().chain(ROUND_SIZES).find_map(|(most, repeats)| {
+        let sizes = asked.into_iter().flatten().chain(ROUND_SIZES);
+        let with_window_of = |least: Nanos, (most, repeats): (u32, u32)| {
             let bare = RoundSize { entrants: most.min(entrants), repeats, window: Nanos::ZERO };
             let passes = f64::from(bare.entrants) * f64::from(repeats) * SAFETY_FACTOR;
             let window = (time - self.time(bare)).times(passes.recip());
             let window = in_tenths(window).min(self.full_window);
-            (window >= self.shortest_window()).then_some(RoundSize { window, ..bare })
-        });
+            (window >= least.clamp(self.shortest_window(), self.full_window)).then_some(RoundSize { window, ..bare })
+        };
+        let with_enough_repeats = sizes.clone().filter(|(_, repeats)| *repeats > MIN_REPEATS);
+        let steady = with_enough_repeats.map(|size| with_window_of(self.steady_window, size));
+        let fitting = steady.chain(sizes.map(|size| with_window_of(Nanos::ZERO, size))).flatten().next();
         fitting.or(self.may_fit(time).then_some(least))
     }
 }

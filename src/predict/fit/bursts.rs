@@ -9,11 +9,11 @@ use crate::time::Nanos;
 /// In a smaller burst, most of the wait is what a request has alone too.
 const MIN_REQUESTS: usize = 8;
 
-/// From the bursts that open a pass, less the reading that `costs` charge to the steps. Without such a burst, or
-/// without reported starts, it is taken as nothing.
-pub fn cost(source: &SourceEngine, costs: &Costs) -> BurstCost {
+/// From the bursts that open a pass, less the reading that `costs` charge to the steps. None without such a burst, or
+/// without reported starts.
+pub fn cost(source: &SourceEngine, costs: &Costs) -> Option<BurstCost> {
     let seconds = median(source.passes.iter().filter_map(|pass| seconds_per_request(pass, costs)));
-    BurstCost(Nanos::from_secs(seconds.unwrap_or(0.0).max(0.0)))
+    Some(BurstCost(Nanos::from_secs(seconds?.max(0.0))))
 }
 
 fn seconds_per_request(pass: &SourcePass, costs: &Costs) -> Option<f64> {

@@ -116,7 +116,7 @@ fn add_overheads(pass: &SourcePass, step: &Step, fates: &[Fate], end: Nanos, tim
         let mut terms = [0.0; TERMS];
         terms[REQUEST] = 1.0;
         terms[PROMPT_TOKEN] = request.job.input.into();
-        let in_burst = timings.rough.burst.delay(pass.burst_of(request).len());
+        let in_burst = timings.rough.burst.unwrap_or_default().delay(pass.burst_of(request).len());
         timings.add(terms, (intake - request.arrival - in_burst) + (first_token - end), end);
     }
 }

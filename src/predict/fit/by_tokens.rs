@@ -80,11 +80,12 @@ impl Observer for Follower<'_> {
         let request = &self.pass.requests[job as usize];
         self.taken += 1;
         let mut start = Start { time: now, work: self.work[replica], tokens: 0 };
-        let was_idle = now > self.step_ends[replica];
+        // A request that had to wait is held back, so the simulated engine can be idle when the real one was not.
+        let was_idle = request.began.map_or(now, |_| request.arrival) > self.step_ends[replica];
         if was_idle || request.began.is_none() {
             start.time = request.arrival + (now - self.intakes[job as usize]);
             if was_idle {
-                start.time = start.time + self.costs.burst.delay(self.pass.burst_of(request).len());
+                start.time = start.time + self.costs.burst.unwrap_or_default().delay(self.pass.burst_of(request).len());
             }
             start.work[REQUEST] -= 1.0;
             start.work[PROMPT_TOKEN] -= f64::from(request.job.input);
@@ -96,7 +97,7 @@ impl Observer for Follower<'_> {
 
     fn step(&mut self, replica: usize, start: Nanos, step: &Step) -> Nanos {
         for (job, _) in step.events.iter().filter(|(_, event)| matches!(event, Event::Began { .. })) {
-            self.begin_prefill(replica, start, step, *job as usize);
+            self.begin_prefill(replica, step, *job as usize);
         }
         add_terms(&step.work, &mut self.work[replica]);
         self.add_wakeups_of_held_requests(replica, start, step);
@@ -117,7 +118,7 @@ impl Observer for Follower<'_> {
 impl Follower<'_> {
     /// In a busy engine, the time before a prefill shows only where in a step its request arrived, so its timing starts
     /// anew. In an idle one, that time is the way to the scheduler.
-    fn begin_prefill(&mut self, replica: usize, step_start: Nanos, step: &Step, job: usize) {
+    fn begin_prefill(&mut self, replica: usize, step: &Step, job: usize) {
         let Some(reported) = self.pass.requests[job].began else { return };
         let after = |done: &[Amount], time: Nanos| {
             let mut start = Start { time, work: self.work[replica], tokens: 0 };
@@ -131,6 +132,7 @@ impl Follower<'_> {
         }
         // A token that the engine held back, as it does a part of a character, puts a request in the wrong step.
         let short_step = Nanos::from_secs(self.timings.rough.whole_step_seconds(1));
+        let step_start = self.step_ends[replica];
         let is_in_step = (reported - short_step.times(2.0)..reported).contains(&step_start);
         let start = if is_in_step { after(&Amount::READING, step_start) } else { after(&Amount::INTAKE, reported) };
         progress.since = Some(Box::new(start));

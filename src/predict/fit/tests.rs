@@ -132,3 +132,13 @@ fn scattered_slots_and_tokens_written_one_by_one_do_not_bend_the_cost_of_a_forwa
     let ratio = fit.costs.step(&step.work).as_secs() / seconds(&step);
     assert!((ratio - 1.0).abs() < 0.08, "{ratio} {:?}", fit.costs);
 }
+
+#[test]
+fn the_wait_for_a_single_slot_is_no_cost_of_a_request() {
+    let settings = ServerSettings { slots: 1, ..SETTINGS };
+    let requests = (0..40).map(|id| request(id, 0, Nanos::millis(100 * i64::from(id)))).collect();
+    let seconds = |step: &Step| true_seconds(step.batch[0].tokens);
+    let engine = Engine { seconds, token_spacing: Nanos::ZERO, requests, timer_delay: Nanos::ZERO };
+    let fit = fit_of(vec![served_by(engine, settings, |_| Nanos::ZERO)]);
+    assert!(fit.record.errors.values().all(|error| error.abs() < 0.02), "{:?}", fit.record.errors);
+}

@@ -341,7 +341,7 @@ impl EngineHandle {
     /// Stops a launched engine, and waits until it has exited.
     pub fn stop(&mut self) {
         if self.running.is_some() {
-            self.samplers.clear();
+            self.shut_down();
             self.running = None;
         }
     }
@@ -356,11 +356,12 @@ impl EngineHandle {
         }
     }
 
-    /// At the end of the run: stops sampling, and tells a launched engine to exit without waiting for it.
+    /// Stops sampling, and tells a launched engine to exit without waiting for it.
     pub fn shut_down(&mut self) {
         self.samplers.clear();
+        let is_killable = self.entry.kind.iter().flat_map(|kind| &kind.launch).any(|launch| launch.killable);
         if let Some((_, running)) = &mut self.running {
-            running.begin_stop();
+            running.begin_stop(is_killable && self.may_have_queue && matches!(self.probing, Probing::Off));
         }
     }
 }
