@@ -23,6 +23,10 @@ const MEASURED_SPREAD: f64 = 0.12;
 const SIMULATED_SLOTS_SPREAD: f64 = 0.07;
 const SIMULATED_SPREAD: f64 = 0.035;
 
+/// By this logarithm a brief trial can differ from the simulation of its own step costs, only by which requests ran
+/// together and fell into its window.
+const UNEXPLAINED_BY_CHANCE: f64 = 0.08;
+
 /// A flag that is worth more is said to be worth this.
 const MAX_WORTH: f64 = 10.0;
 
@@ -80,11 +84,12 @@ impl Priors {
             Ok(score.map_or(0.0, |score| logarithm(score, best_score)))
         };
         let refit = self.simulations[trial.space].as_ref().map(|simulation| simulation.refit(tuner, trial));
-        let expected = match refit.transpose()?.flatten() {
-            Some(refit) => simulated(None)? + of_figures(&refit.as_the_trial) - of_figures(&refit.in_the_long_run),
-            None => simulated(Some(tuner.window_of(trial)))?,
+        let Some(refit) = refit.transpose()?.flatten() else {
+            return Ok(of_figures(figures) - simulated(Some(tuner.window_of(trial)))?);
         };
-        Ok(of_figures(figures) - expected)
+        let unexplained = of_figures(figures) - of_figures(&refit.as_the_trial);
+        let beyond_chance = unexplained - unexplained.clamp(-UNEXPLAINED_BY_CHANCE, UNEXPLAINED_BY_CHANCE);
+        Ok(of_figures(&refit.in_the_long_run) + beyond_chance - simulated(None)?)
     }
 
     /// As a trial with this window, or else in the long run. None where it is not simulated.

@@ -20,6 +20,8 @@ const SIMULATION_SHARE: f64 = 0.04;
 /// A setting is judged by a simulation of up to this many times a trial's window.
 const MAX_LENGTH_IN_TRIALS: f64 = 20.0;
 
+const MAX_REPEATS: u32 = 8;
+
 /// The settings, with the window of a trial or None for the long level.
 type Question = (ServerSettings, Option<TrialWindow>);
 
@@ -72,7 +74,9 @@ impl Simulation {
             let own = tuner.plan.level.duration().unwrap_or(duration);
             workload.window.duration = Some(Period(own.min(duration)));
             workload.window.warmup = Period(workload.window.warmup.0.min(duration));
-            (workload.window.repeats, workload.window.cooldown) = (1, false);
+            // One short window would rank settings by which requests happened to fall into it.
+            let repeats = (duration.as_secs() / own.as_secs()) as u32;
+            (workload.window.repeats, workload.window.cooldown) = (repeats.clamp(1, MAX_REPEATS), false);
         });
         simulation.long = LevelPlan::unless_empty(&tuner.plan.experiment, level)?.unwrap_or(simulation.long);
         for settings in all {

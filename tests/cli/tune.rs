@@ -93,6 +93,14 @@ fn a_setting_that_is_fast_because_it_cuts_answers_or_that_does_not_start_is_a_re
 }
 
 #[test]
+fn a_setting_too_slow_to_end_a_request_in_its_trial_is_slow_and_not_broken() {
+    let scratch = with_mock("args = ['--ttft', '20ms', '--tpot', '20ms']\nvary = { --batch-cost = ['5s'] }");
+    scratch.ok(&format!("{TUNE} --budget 1m"));
+    let slow = &summary(&scratch)["tuning"]["trials"][1];
+    assert!(slow["failure"].is_null() && slow["figures"]["completed"] == 0, "{slow}");
+}
+
+#[test]
 fn ctrl_c_gives_the_best_so_far_and_a_resume_keeps_the_trials_and_the_repeats() {
     let lineup = "args = ['--tpot', '60ms', '--api-key', 'the-secret-key']\nenv = { PRIVATE = 'another-secret' }\n\
         vary = { --tpot = ['10ms', '30ms'] }";
