@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::belief::expected_improvement;
+use super::belief::{Point, expected_improvement};
 use super::failures::Suspects;
 use super::final_round::{Finalist, turn_cost};
 use super::outlook::{Outlook, Priors, point_of, put_back, trials_of};
@@ -49,12 +49,13 @@ pub fn play(tuner: &mut Tuner) -> Result<Vec<Finalist>> {
         tuner.say("The budget seems too small for a final round, so no time is kept for one.");
     }
     tuner.state.tuning.search_end = None;
+    let mut lead = 0.0;
     let end = loop {
         check_something_works(tuner)?;
         let cost = turn_cost(tuner, None);
         has_final_round &= cost.is_none_or(|cost| cost.may_fit(tuner.time_left()));
         let cost = cost.filter(|_| has_final_round);
-        let reserve = cost.map(|cost| cost.reserve(tuner.request.budget));
+        let reserve = cost.map(|cost| cost.reserve(tuner.request.budget, lead));
         let time = tuner.time_left() - reserve.unwrap_or_default();
         let Some((space, choice)) = next_trial(tuner, &priors, &candidates, time)? else { break SearchEnd::Converged };
         if tuner.state.tuning.trials.len() >= MAX_TRIALS {
@@ -70,7 +71,7 @@ pub fn play(tuner: &mut Tuner) -> Result<Vec<Finalist>> {
         if !trial::play(tuner, TrialRequest { space, choice, profile: Vec::new(), time_limit })? {
             break SearchEnd::OutOfTime;
         }
-        update_leader(tuner, &priors)?;
+        lead = update_leader(tuner, &priors)?;
     };
     tuner.state.tuning.search_end = Some(end);
     update_leader(tuner, &priors)?;
@@ -167,10 +168,13 @@ pub fn nothing_works(tuner: &Tuner) -> Error {
     }
 }
 
-fn update_leader(tuner: &mut Tuner, priors: &Priors) -> Result<()> {
-    let ranking = Outlook::new(tuner, priors)?.map(|outlook| outlook.ranking()).transpose()?;
-    tuner.state.tuning.leader = ranking.and_then(|ranking| Some(ranking.first()?.0.number));
-    tuner.store()
+/// Returns how far it is ahead of the user's own settings, as a logarithm.
+fn update_leader(tuner: &mut Tuner, priors: &Priors) -> Result<f64> {
+    let ranking = Outlook::new(tuner, priors)?.map(|outlook| outlook.ranking()).transpose()?.unwrap_or_default();
+    let own = ranking.iter().find(|(trial, _)| trial.is_own());
+    let lead = ranking.first().zip(own).map_or(0.0, |((_, leader), (_, own))| leader.merit() - own.merit());
+    tuner.state.tuning.leader = ranking.first().map(|(trial, _)| trial.number);
+    tuner.store().map(|()| lead)
 }
 
 /// None if no trial is worth its time. `time` is what the search has left.
@@ -208,14 +212,21 @@ fn next_trial(
     let examined = fastest.filter(|_| !has_rival).map_or(*leader, |(trial, _)| trial);
     let unknown_worth = without_one_flag(tuner, priors, examined);
     let is_last_chance = time < trial_time(tuner, None).times(unknown_worth.len().min(2) as f64 + 1.0) && !needs_rivals;
+    let mut neighbours = Vec::new();
+    for choice in untried_neighbours(tuner, priors, leader, &suspects) {
+        let rating = outlook.rate((leader.space, &choice))?;
+        neighbours.push((expected_improvement(rating.merit() - lead.merit(), outlook.doubt(&rating, lead)), choice));
+    }
+    let neighbour = neighbours.into_iter().max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, choice)| (leader.space, choice));
     Ok(match (best, unknown_worth.into_iter().next()) {
         (best, Some(choice)) if best.is_none() || is_last_chance => Some((examined.space, choice)),
+        _ if neighbour.is_some() && last_trial_had_known_costs(tuner, priors) => neighbour,
         // The doubt between two settings that were both tried is in the one that was tried less.
         (Some(best), _) if trials(best) > trials_of(tuner, point_of(leader)).count() => {
             Some((leader.space, leader.choice.clone()))
         }
         (Some(best), _) => Some(chosen(best)),
-        (None, _) => untried_neighbour(tuner, priors, leader, &suspects).map(|choice| (leader.space, choice)),
+        (None, _) => neighbour,
     })
 }
 
@@ -226,23 +237,39 @@ fn repeats_slots(tuner: &Tuner, candidate: &Candidate) -> bool {
     tuner.state.tuning.trials.iter().rev().take_while(has_same).nth(MAX_TRIALS_WITH_SAME_SLOTS - 1).is_some()
 }
 
+/// The trials with the same measured flags, and so the same step costs.
+fn trials_with_costs_of(tuner: &Tuner, priors: &Priors, (space, choice): Point) -> usize {
+    let has_same = |trial: &&TuningTrial| {
+        let mut flags = tuner.spaces[space].flags.iter().zip(trial.choice.iter().zip(choice));
+        trial.space == space && flags.all(|(flag, (its, own))| its == own || priors.simulates(space, flag))
+    };
+    tuner.state.tuning.current_trials().filter(has_same).count()
+}
+
+fn last_trial_had_known_costs(tuner: &Tuner, priors: &Priors) -> bool {
+    let last = tuner.state.tuning.current_trials().last().filter(|last| !last.is_profile);
+    last.is_some_and(|last| trials_with_costs_of(tuner, priors, point_of(last)) > 1)
+}
+
 /// The leader with one measured flag at another value, or for a number at the next. A value may have been blamed for
-/// a trial in which it was bad only together with another, so the search does not end before these had theirs.
-fn untried_neighbour(tuner: &Tuner, priors: &Priors, leader: &TuningTrial, suspects: &Suspects) -> Option<Choice> {
+/// a trial in which it was bad only together with another. So these take turns with trials that repeat measured flags,
+/// and the search does not end before them.
+fn untried_neighbours(tuner: &Tuner, priors: &Priors, leader: &TuningTrial, suspects: &Suspects) -> Vec<Choice> {
     let space = &tuner.spaces[leader.space];
     let measured = space.flags.iter().enumerate().filter(|(_, flag)| !priors.simulates(leader.space, flag));
-    let mut neighbours = measured.flat_map(|(at, flag)| {
+    let neighbours = measured.flat_map(|(at, flag)| {
         flag.next_to(leader.choice[at]).map(move |position| {
             let mut choice = leader.choice.clone();
             choice[at] = position;
             choice
         })
     });
-    neighbours.find(|choice| {
+    let is_untried = |choice: &Choice| {
         let point = (leader.space, &choice[..]);
         let may_start = space.configure(choice).is_some() && suspects.chance_to_start(point) >= 0.5;
-        may_start && trials_of(tuner, point).next().is_none()
-    })
+        may_start && trials_with_costs_of(tuner, priors, point) == 0
+    };
+    neighbours.filter(is_untried).collect()
 }
 
 /// The leader with one measured flag put back, where that has had no trial. Those show what each flag is worth.

@@ -1,5 +1,7 @@
 //! How a budget is divided: the window of a trial, and the size of the final round.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use crate::findings::tuning::MIN_REPEATS;
@@ -10,6 +12,10 @@ const MAX_OPENING_DURATION: Nanos = Nanos::secs(15);
 
 /// The final round gets this share of the budget, unless it needs more to prove anything, or cannot use it.
 const FINAL_SHARE: f64 = 0.4;
+
+/// A gain of such a logarithm is worth claiming and hard to prove, so its round gets a larger share.
+const SMALL_GAINS: Range<f64> = 0.04..0.2;
+const FINAL_SHARE_OF_A_SMALL_GAIN: f64 = 0.55;
 
 /// Launches and last answers take longer on some days.
 const SAFETY_FACTOR: f64 = 1.1;
@@ -127,11 +133,12 @@ impl TurnCost {
         self.least_time().times(SAFETY_FACTOR.powi(-2)) <= time
     }
 
-    /// What the search leaves for the final round.
-    pub fn reserve(self, budget: Nanos) -> Nanos {
+    /// What the search leaves for the final round, where it expects a gain with this logarithm.
+    pub fn reserve(self, budget: Nanos, gain: f64) -> Nanos {
+        let share = if SMALL_GAINS.contains(&gain) { FINAL_SHARE_OF_A_SMALL_GAIN } else { FINAL_SHARE };
         let (entrants, repeats) = ROUND_SIZES[0];
         let most = self.time(RoundSize { entrants, repeats, window: self.full_window });
-        budget.times(FINAL_SHARE).min(most).max(self.least_time().times(SAFETY_FACTOR))
+        budget.times(share).min(most).max(self.least_time().times(SAFETY_FACTOR))
     }
 
     /// The largest round of at most `entrants` that fits into `time`, with a steady window if it can. The workload may ask for more repeats.
