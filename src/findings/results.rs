@@ -92,6 +92,10 @@ impl LevelResult {
         ratio.filter(|ratio| ratio.is_normal()).map_or(0.0, f64::ln)
     }
 
+    pub fn has_no_good_request(&self) -> bool {
+        self.slo.as_ref().is_some_and(|slo| slo.good_share == Some(0.0))
+    }
+
     /// Only in a closed loop, whose throughput is its result. In an open loop, throughput follows the arrivals.
     pub fn depends_on_edges(&self) -> bool {
         self.users.is_some() && self.edge_error().abs() >= NOTABLE_EDGE_ERROR

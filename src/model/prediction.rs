@@ -9,6 +9,9 @@ use super::{KvPool, Routing, ServerSettings, Tokens};
 /// A batch up to this many times as large as any of the source's still counts as seen.
 const SEEN_MARGIN: f64 = 1.25;
 
+/// One with this many times fewer requests does not.
+const FEWER_REQUESTS_MARGIN: f64 = 1.5;
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Prediction {
@@ -138,13 +141,17 @@ impl SeenShapes {
         f64::from(size) > SEEN_MARGIN * f64::from(seen)
     }
 
-    /// How far a batch lies outside, as the logarithm of a factor. None if it counts as seen.
-    pub fn distance(&self, shape: BatchShape) -> Option<f64> {
+    /// How much larger a batch is than any seen, as the logarithm of a factor. None if it counts as no larger.
+    pub fn excess(&self, shape: BatchShape) -> Option<f64> {
         let sizes = shape.sizes().into_iter().zip(self.largest.sizes());
-        // A step with half the requests costs between half as much and the same, so only a smaller one is far outside.
-        let smaller = Some((self.fewest_requests, shape.requests)).filter(|(fewest, requests)| *fewest > 2 * requests);
-        let beyond = sizes.filter(|(size, seen)| Self::is_beyond(*size, *seen)).chain(smaller);
+        let beyond = sizes.filter(|(size, seen)| Self::is_beyond(*size, *seen));
         beyond.map(|(size, seen)| f64::from(size) / f64::from(seen.max(1))).reduce(f64::max).map(f64::ln)
+    }
+
+    /// The same for a batch with fewer requests.
+    pub fn shortfall(&self, shape: BatchShape) -> Option<f64> {
+        let factor = f64::from(self.fewest_requests) / f64::from(shape.requests.max(1));
+        (factor >= FEWER_REQUESTS_MARGIN).then(|| factor.ln())
     }
 }
 

@@ -44,8 +44,7 @@ impl Trial<'_> {
 
     /// How much faster or slower the engine may be at the work of this result, as a logarithm.
     pub fn margin(&self, result: &TrialResult) -> f64 {
-        let totals = &result.totals;
-        self.fit.margin(&totals.terms, totals.unseen_distance / totals.busy_seconds.max(f64::MIN_POSITIVE))
+        self.fit.margin(&result.totals)
     }
 
     pub fn forecast(&self, destination: Option<Destination>) -> Result<Forecasted> {

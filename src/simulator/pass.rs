@@ -69,8 +69,9 @@ pub struct Totals {
     pub busy_seconds: f64,
     /// Of those, in steps that the source had nothing like.
     pub unseen_seconds: f64,
-    /// The same, each second times how far its step lies outside.
-    pub unseen_distance: f64,
+    /// The same, each second times how much larger or smaller its batch is.
+    pub excess: f64,
+    pub shortfall: f64,
     pub largest: BatchShape,
     /// Of a sample of the steps.
     pub terms: Terms,
@@ -135,7 +136,8 @@ impl Default for Totals {
             kv_waits: 0,
             busy_seconds: 0.0,
             unseen_seconds: 0.0,
-            unseen_distance: 0.0,
+            excess: 0.0,
+            shortfall: 0.0,
             largest: BatchShape::default(),
             terms: [0.0; TERMS],
         }
@@ -150,7 +152,8 @@ impl Totals {
         self.kv_waits += other.kv_waits;
         self.busy_seconds += other.busy_seconds;
         self.unseen_seconds += other.unseen_seconds;
-        self.unseen_distance += other.unseen_distance;
+        self.excess += other.excess;
+        self.shortfall += other.shortfall;
         self.largest = self.largest.with(other.largest);
         self.terms.iter_mut().zip(other.terms).for_each(|(term, other)| *term += other);
     }
@@ -238,9 +241,11 @@ impl Observer for Recorder<'_> {
         let shape = BatchShape::of(step);
         totals.largest = totals.largest.with(shape);
         totals.busy_seconds += length.as_secs();
-        if let Some(distance) = self.server.seen.distance(shape).filter(|_| !step.batch.is_empty()) {
+        let (excess, shortfall) = (self.server.seen.excess(shape), self.server.seen.shortfall(shape));
+        if excess.or(shortfall).is_some() && !step.batch.is_empty() {
             totals.unseen_seconds += length.as_secs();
-            totals.unseen_distance += distance * length.as_secs();
+            totals.excess += excess.unwrap_or(0.0) * length.as_secs();
+            totals.shortfall += shortfall.unwrap_or(0.0) * length.as_secs();
         }
         totals.kv_waits += u64::from(step.waited_for_kv);
         if totals.steps < 1000 || totals.steps.is_multiple_of(SUMMED_STEPS) {

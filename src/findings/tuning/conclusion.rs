@@ -120,6 +120,8 @@ fn gain(run: &Run, objective: Objective, ours: &LevelResult, own: &LevelResult) 
         Some(ratio) => Verdict::of(ratio) == Verdict::Ahead,
         None => interval.is_some_and(|(low, _)| low > 0.0),
     };
+    // Goodput also counts the tokens of warm-up requests that reach into the window.
+    let is_ahead = is_ahead && !ours.has_no_good_request();
     let figures = |result: &LevelResult| trial_figures(run, &result.engine, result.level);
     let slo = run.manifest.level(ours.level).and_then(|level| level.slo.as_ref());
     let shares = figures(ours).zip(figures(own)).map(|(ours, own)| (ours.broken_share, own.broken_share));

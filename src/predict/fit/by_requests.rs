@@ -247,6 +247,6 @@ pub fn fit(source: &SourceEngine, guess: &Costs) -> Fitted {
         costs: costs_of(&values),
         resampled: resamples(&near.damping(DAMPING), &near.sections).map(shifted).collect(),
         section_errors: section_means.collect(),
-        seen: attempt.shapes.seen(MIN_SEEN_SHARE),
+        seen: attempt.shapes.seen(MIN_SEEN_SHARE, u64::MAX),
     }
 }

@@ -49,15 +49,15 @@ impl ShapeCounts {
         self.steps[shape.requests as usize] += 1;
     }
 
-    /// A batch size counts as seen if it and the smaller ones have `min_share` of the output tokens.
-    pub fn seen(&self, min_share: f64) -> SeenShapes {
+    /// A batch size counts as seen if it and the smaller ones have `min_share` of the output tokens, or `enough_steps`.
+    pub fn seen(&self, min_share: f64, enough_steps: u64) -> SeenShapes {
         let tokens_in = |requests: usize| (self.steps[requests] * requests as u64) as f64;
         let min_tokens = min_share * (0..self.steps.len()).map(tokens_in).sum::<f64>();
         let (mut steps, mut tokens) = (0, 0.0);
         let fewest = (1..self.steps.len()).find(|requests| {
             steps += self.steps[*requests];
             tokens += tokens_in(*requests);
-            steps >= MIN_STEPS && tokens >= min_tokens
+            steps >= enough_steps || (steps >= MIN_STEPS && tokens >= min_tokens)
         });
         SeenShapes {
             fewest_requests: fewest.map_or(self.largest.requests, |fewest| fewest as u32),

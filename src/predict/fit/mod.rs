@@ -20,8 +20,8 @@ use super::source::{SourceEngine, SourcePass};
 use crate::error::{Error, Result};
 use crate::findings::stats::median;
 use crate::model::{Agreement, Figure, FitEvidence, FitRecord, KvPool, SchedulerKind, Tokens};
-use crate::simulator::Fleet;
-use crate::simulator::costs::{Costs, FIRST_SLOPE, KNOTS, PASS, REQUEST, TERMS, Terms, dot};
+use crate::simulator::costs::{Costs, FIRST_SLOPE, KNOTS, PASS, REQUEST, TERMS, dot};
+use crate::simulator::{Fleet, Totals};
 use crate::text::counted;
 
 /// The batches of a pass are used if the simulated scheduler made this share of them.
@@ -38,6 +38,10 @@ const MIN_ENDS: usize = 4;
 
 /// How far an interval reaches, in standard deviations.
 const DEVIATIONS: f64 = 2.0;
+
+/// A step with F times fewer requests takes between the same time and an Fth of it. So the speed in such steps may be
+/// off by F to this power.
+const SHORTFALL_ERROR: f64 = 0.6;
 
 /// An interval never reaches further than this logarithm, which is a factor of 20.
 const MAX_MARGIN: f64 = 3.0;
@@ -57,7 +61,7 @@ impl FitEvidence {
         if self == FitEvidence::RequestTimes { 0.025 } else { 0.015 }
     }
 
-    /// For batches that lie a factor F outside the source's, the speed may be off by F to this power.
+    /// For batches that are F times larger than the source's, the speed may be off by F to this power.
     fn extrapolation_error(self) -> f64 {
         if self == FitEvidence::RequestTimes { 0.6 } else { 0.25 }
     }
@@ -86,8 +90,10 @@ impl Fit {
         let ends = requests().filter(|request| request.token_times.last().is_some_and(|(token, _)| *token > 0)).count();
         if ends < MIN_ENDS {
             let name = &source.record.name;
-            let error =
-                Error::input(format!("the source has the last token's time for {} of {name}", counted(ends, "answer")));
+            let error = Error::input(format!(
+                "the source has the last token's time for {} of {name} with two or more tokens",
+                counted(ends, "answer")
+            ));
             return Err(error.help(format!(
                 "first tokens alone do not show how fast it decodes; give a source with at least {MIN_ENDS}"
             )));
@@ -121,13 +127,14 @@ impl Fit {
         Ok(Fit { costs, record, resampled, speed_variance })
     }
 
-    /// How much faster or slower the engine may be at work with these terms, as a logarithm. `distance` is how far
-    /// its mean second lies outside the source.
-    pub fn margin(&self, work: &Terms, distance: f64) -> f64 {
+    /// How much faster or slower the engine may be at these steps, as a logarithm.
+    pub fn margin(&self, totals: &Totals) -> f64 {
+        let work = &totals.terms;
         let fitted = dot(work, &self.costs.coefficients);
         let resampled = self.resampled.iter().map(|costs| (dot(work, &costs.coefficients) / fitted).max(0.1).ln());
         let deviation = (mean_square(resampled) + self.speed_variance).sqrt();
-        (DEVIATIONS * deviation + self.record.evidence.extrapolation_error() * distance).min(MAX_MARGIN)
+        let unseen = self.record.evidence.extrapolation_error() * totals.excess + SHORTFALL_ERROR * totals.shortfall;
+        (DEVIATIONS * deviation + unseen / totals.busy_seconds.max(f64::MIN_POSITIVE)).min(MAX_MARGIN)
     }
 
     /// How far a figure of one pass may be off although the engine's speed is right, as a logarithm.

@@ -1,9 +1,9 @@
 //! Fits to sources whose true costs are planted.
 
 use super::{Fit, free_run};
-use crate::model::{EngineRecord, KvPool, Routing, SchedulerKind, ServerSettings};
+use crate::model::{BatchShape, EngineRecord, KvPool, Routing, SchedulerKind, ServerSettings};
 use crate::predict::source::{Observed, SourceEngine, SourcePass};
-use crate::simulator::{Content, End, Event, Fleet, Job, Observer, Seat, Step};
+use crate::simulator::{Content, End, Event, Fleet, Job, Observer, Seat, Step, Totals};
 use crate::time::Nanos;
 
 const SETTINGS: ServerSettings = ServerSettings {
@@ -141,4 +141,21 @@ fn the_wait_for_a_single_slot_is_no_cost_of_a_request() {
     let engine = Engine { seconds, token_spacing: Nanos::ZERO, requests, timer_delay: Nanos::ZERO };
     let fit = fit_of(vec![served_by(engine, settings, |_| Nanos::ZERO)]);
     assert!(fit.record.errors.values().all(|error| error.abs() < 0.02), "{:?}", fit.record.errors);
+}
+
+#[test]
+fn a_source_with_one_batch_size_does_not_claim_to_know_a_single_request() {
+    let settings = ServerSettings { slots: 4, ..SETTINGS };
+    let on_a_cpu: fn(&Step) -> f64 = |step| 2e-3 * step.batch.len() as f64;
+    for (seconds, truth) in [(on_a_cpu, 2e-3), (|_| 8e-3, 8e-3)] {
+        let requests = (0..200).map(|id| request(id, 0, Nanos::ZERO)).collect();
+        let engine = Engine { seconds, token_spacing: Nanos::ZERO, requests, timer_delay: Nanos::ZERO };
+        let fit = fit_of(vec![served_by(engine, settings, |_| Nanos::ZERO)]);
+        let mut step = Step::default();
+        step.add_seat(Seat { job: 0, tokens: 1, position: 200, yields_token: true });
+        step.work.passes.push(1);
+        let shortfall = fit.record.seen.shortfall(BatchShape::of(&step)).unwrap();
+        let error = (fit.costs.step(&step.work).as_secs() / truth).ln().abs();
+        assert!(error < fit.margin(&Totals { busy_seconds: 1.0, shortfall, ..Totals::default() }).min(0.8), "{error}");
+    }
 }

@@ -3,8 +3,9 @@
 use super::fitted::{Fitted, SECTIONS, ShapeCounts, resamples};
 use super::least_squares::NormalEquations;
 use crate::findings::stats::median;
+use crate::model::SeenShapes;
 use crate::simulator::Amount;
-use crate::simulator::costs::{Costs, FIRST_SLOPE, KNOTS, PROMPT_TOKEN, TERMS, Terms, dot};
+use crate::simulator::costs::{Costs, FIRST_SLOPE, KNOTS, PASS, PROMPT_TOKEN, TERMS, Terms, dot};
 use crate::time::Nanos;
 
 /// A timing that is further from its prediction, as when the machine paused, counts as if it were this far.
@@ -28,6 +29,13 @@ const MIN_INTAKES: usize = 8;
 
 /// Reading a prompt's token takes about this long at most. It counts as much as one timing that is off by the usual.
 const TOKEN_READING_SECONDS: f64 = 5e-6;
+
+/// The few small batches at the start and the end of a pass do not show what those cost.
+const MIN_SEEN_SHARE: f64 = 0.02;
+const ENOUGH_STEPS: u64 = 200;
+
+/// How strongly a source with one batch size is held to the guess for a single request, against all timings together.
+const GUESS_WEIGHT: f64 = 0.05;
 
 struct Timing {
     terms: Terms,
@@ -106,7 +114,7 @@ impl Timings {
 
     /// `guess` weighs the timings, so that each counts by its relative error.
     pub fn fit(&self, guess: &Costs) -> Costs {
-        let mut equations = self.smoothness();
+        let mut equations = self.priors();
         self.equations(guess).for_each(|section| equations.merge(&section));
         Costs::new(equations.solve())
     }
@@ -121,11 +129,9 @@ impl Timings {
             (section.iter().map(|timing| timing.seconds).sum::<f64>() / predicted).ln()
         };
         Fitted {
-            resampled: resamples(&self.smoothness(), &sections)
-                .map(|terms| Costs::new(terms).times(slowdown))
-                .collect(),
+            resampled: resamples(&self.priors(), &sections).map(|terms| Costs::new(terms).times(slowdown)).collect(),
             section_errors: self.sections().map(log_ratio).collect(),
-            seen: self.shapes.seen(0.0),
+            seen: self.seen(),
             costs,
         }
     }
@@ -139,6 +145,34 @@ impl Timings {
             fitted += timing.weight * expected;
         }
         if fitted > 0.0 { measured / fitted } else { 1.0 }
+    }
+
+    fn seen(&self) -> SeenShapes {
+        self.shapes.seen(MIN_SEEN_SHARE, ENOUGH_STEPS)
+    }
+
+    /// A source whose steps all had about N requests cannot tell the cost of a step from that of a request in it. With
+    /// one request, a step takes between the same time and an Nth of it, so it is held to the geometric mean of both.
+    fn guess_for_one_request(&self, weight: f64, equations: &mut NormalEquations) {
+        let (mut terms, mut seconds) = ([0.0; TERMS], 0.0);
+        for timing in self.all.iter().filter(|timing| timing.terms[Amount::Steps as usize] > 0.0) {
+            if timing.terms[Amount::PrefillSteps as usize] == 0.0 {
+                terms.iter_mut().zip(timing.terms).for_each(|(sum, term)| *sum += term);
+                seconds += timing.seconds;
+            }
+        }
+        let steps = terms[Amount::Steps as usize];
+        let requests = terms[Amount::OutputTokens as usize] / steps;
+        let fewest = self.seen().fewest_requests;
+        if steps > 0.0 && fewest > 1 && requests < 2.0 * f64::from(fewest) {
+            let mut alone = [0.0; TERMS];
+            for amount in [Amount::OutputTokens, Amount::ContextTokens, Amount::ScannedCells] {
+                alone[amount as usize] = terms[amount as usize] / steps / requests;
+            }
+            (alone[Amount::Steps as usize], alone[PASS]) = (1.0, 1.0);
+            let step_seconds = seconds / steps;
+            equations.add(&alone, step_seconds / requests.sqrt(), GUESS_WEIGHT * weight / step_seconds.powi(2));
+        }
     }
 
     fn sections(&self) -> impl Iterator<Item = &[Timing]> {
@@ -160,7 +194,7 @@ impl Timings {
 
     /// Where the source has no pass of some size, this continues the line from the sizes that it has. It also keeps
     /// the server's bookkeeping from taking up the noise of a source that has little of it.
-    fn smoothness(&self) -> NormalEquations {
+    fn priors(&self) -> NormalEquations {
         let weight = self.all.iter().map(|timing| timing.weight).sum::<f64>();
         let mut equations = NormalEquations::default();
         for (knot, tokens) in KNOTS.into_iter().enumerate().skip(1) {
@@ -174,6 +208,7 @@ impl Timings {
             one[amount as usize] = 1.0;
             equations.add(&one, 0.0, BOOKKEEPING_WEIGHT * weight / BOOKKEEPING_SECONDS.powi(2));
         }
+        self.guess_for_one_request(weight, &mut equations);
         for term in [PROMPT_TOKEN, Amount::ReadTokens as usize] {
             let mut one = [0.0; TERMS];
             one[term] = 1.0;

@@ -259,7 +259,7 @@ fn outside(forecast: &Forecast, seen: &SeenShapes) -> String {
     let how =
         listed(beyond.map(|((size, seen), name)| format!("up to {} {name} against {}", count(size), count(seen))));
     let how = if how.is_empty() {
-        format!("fewer requests than the {} that those mostly had", count(seen.fewest_requests))
+        format!("fewer requests in a batch than the {} or more that those had", count(seen.fewest_requests))
     } else {
         how
     };

@@ -136,6 +136,13 @@ impl Parts<'_> {
         if self.tuning.measured().all(|(_, figures)| figures.objective() == 0.0) && closest.difference.value == 0.0 {
             return writer.say("No setting got any request within the SLO. Loosen it, or lower the load.".into());
         }
+        if self.findings.results().iter().filter(|result| result.level == 0).all(LevelResult::has_no_good_request) {
+            return writer.say(
+                "No setting of the final round got a measured request within the SLO, so any goodput is that of its \
+                 warm-up. Loosen the SLO, or lower the load."
+                    .into(),
+            );
+        }
         let most = closest.ratio.as_ref().map(|ratio| ratio.interval.map_or(f64::INFINITY, |(_, high)| high));
         if closest.breaks_more {
             writer.say("It also failed or cut short more requests.".into());
@@ -268,13 +275,15 @@ impl Parts<'_> {
             });
             let (ms, trial) = useful.filter_map(|(it, _)| Some((of(it)?, it))).min_by(|a, b| a.0.total_cmp(&b.0))?;
             let of_chosen = of(self.trial).filter(|of_chosen| ms <= NOTABLY_LOWER * of_chosen)?;
+            // Only the final round may claim a gain.
+            let share = trial.figures?.objective() / chosen.objective();
+            let speed = if share < 1.0 { format!("at {} of the", percent(share)) } else { "with no loss of".into() };
             Some(format!(
-                "For a lower {}: in the brief trials, {} had a median of {} ms against {}, at {} of the {}.",
+                "For a lower {}: in the brief trials, {} had a median of {} ms against {}, {speed} {}.",
                 latency.name(),
                 setting_name(self.tuning, trial),
                 figure(ms),
                 figure(of_chosen),
-                percent(trial.figures?.objective() / chosen.objective()),
                 self.tuning.objective.name()
             ))
         };
