@@ -44,7 +44,10 @@ lengths = {{ input = {tokens}, output = 4 }}
 arrival.users = {users}
 window.requests = {users}
 """
-WARM_UPS = {"same": WARM_UP.format(tokens=800, users=16), "small": WARM_UP.format(tokens=400, users=4)}
+WARM_UPS = {
+    "same": WARM_UP.format(tokens=800, users=16),
+    "small": WARM_UP.format(tokens=400, users=4),
+}
 
 WORKLOADS = {
     "same": """

@@ -14,7 +14,7 @@ SLURM = ["slurmd", "slurmctld", "slurm-client", "munge"]
 PYTHON_PROBE_TESTS = ["--bins", "--", "probe::python::"]
 
 # vLLM's CPU kernel for AWQ is only in its AVX-512 build.
-AVX512_TESTS = ("two_quantizations_",)
+AVX512_TESTS = ("two_quantizations_", "vllms_awq_")
 
 
 def main(_: list[str]) -> None:

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::operators::{QUANTIZED, UNQUANTIZED, check_shapes};
 use super::{entry, of_engine, shared_prefix_on, with_args};
 use crate::harness::{Scratch, assert_names, assert_same_figure, int};
 use crate::installed;
@@ -144,12 +145,18 @@ fn vllm_computes_a_prefix_again_without_a_context_checkpoint_and_the_advised_fla
     }
 }
 
+fn vllm_with_a_short_context(shape: &str) -> toml::Table {
+    with_args(vllm(shape), "vllm", "--max-model-len 1024")
+}
+
 #[test]
 #[ignore = "needs vLLM; run scripts/test-slow"]
 fn vllms_operators_have_their_classes_layers_and_arithmetic_in_each_shape() {
-    super::operators::check_each_shape("vllm", |shape| {
-        let mut vllm = vllm(shape);
-        vllm["args"].as_array_mut().unwrap().extend(["--max-model-len".into(), "1024".into()]);
-        vllm
-    });
+    check_shapes("vllm", &UNQUANTIZED, vllm_with_a_short_context);
+}
+
+#[test]
+#[ignore = "needs vLLM, and a CPU with AVX-512; run scripts/test-slow"]
+fn vllms_awq_operators_have_their_classes_layers_and_arithmetic() {
+    check_shapes("vllm", &[QUANTIZED], vllm_with_a_short_context);
 }

@@ -9,13 +9,18 @@ use crate::tracing::operators::Sampled;
 /// Its projections in and out.
 const MAMBA: u64 = 128 * 772 + 256 * 128;
 
-pub fn check_each_shape(kind: &str, entry: fn(&str) -> toml::Table) {
-    for (shape, layers, weights) in [
-        ("sliding", 6, 6 * (ATTENTION + MLP)),
-        ("hybrid", 3, 2 * MAMBA + ATTENTION + 3 * MLP),
-        ("moe", 2, 2 * (ATTENTION + 2 * MLP)),
-        ("quantized", 4, 4 * (ATTENTION + MLP)),
-    ] {
+/// Its name, its layers and their weights.
+type Shape = (&'static str, i64, u64);
+
+pub const UNQUANTIZED: [Shape; 3] = [
+    ("sliding", 6, 6 * (ATTENTION + MLP)),
+    ("hybrid", 3, 2 * MAMBA + ATTENTION + 3 * MLP),
+    ("moe", 2, 2 * (ATTENTION + 2 * MLP)),
+];
+pub const QUANTIZED: Shape = ("quantized", 4, 4 * (ATTENTION + MLP));
+
+pub fn check_shapes(kind: &str, shapes: &[Shape], entry: fn(&str) -> toml::Table) {
+    for &(shape, layers, weights) in shapes {
         let scratch = Scratch::new();
         installed::write_lineup(&scratch, vec![entry(shape)]);
         scratch.ok("trace --operators --lineup lineup.toml --out run");
@@ -31,5 +36,5 @@ pub fn check_each_shape(kind: &str, entry: fn(&str) -> toml::Table) {
 #[test]
 #[ignore = "needs llama.cpp; run scripts/test"]
 fn llama_cpps_operators_have_their_classes_layers_and_arithmetic_in_each_shape() {
-    check_each_shape("llama.cpp", |shape| entry("llama.cpp", shape));
+    check_shapes("llama.cpp", &[&UNQUANTIZED[..], &[QUANTIZED]].concat(), |shape| entry("llama.cpp", shape));
 }
