@@ -1,8 +1,8 @@
 """Predicts loads and settings from one `profile` run, and sets them beside their measurements.
 
 A machine's speed drifts, so the profile is paused after every second pass for a run of the cases. A
-prediction is of a warm engine, so each of those runs begins with a case that is not judged. A folder
-that has the runs already is only predicted again.
+prediction is of a warm engine, so each of those runs begins with a case that is not judged. A
+folder that has the runs already is only predicted again.
 """
 
 import json
