@@ -1,7 +1,6 @@
 """Predicts loads and settings from one `profile` run, and sets them beside their measurements.
 
 A machine's speed drifts, so the profile is paused after every second pass for a run of the cases. A
-prediction is of a warm engine, so each of those runs begins with a case that is not judged. A
 folder that has the runs already is only predicted again.
 """
 
@@ -22,10 +21,6 @@ ROUNDS = 5
 END_OF_A_PASS = re.compile(r"\[\d+/\d+\] .* completed")
 KV_TOKENS = 32768
 
-# These levels leave cancelled requests behind. The engine logs much as it drops them, and a paused
-# abreast does not read that log, so the next pass would pay for it.
-LEAVES_A_QUEUE = re.compile(r"\b(48|128) users")
-
 # The machine is slower while it takes back the memory of engines that have ended.
 SETTLE_SECONDS = 4
 
@@ -35,18 +30,6 @@ FIGURES = {
     "tpot_mean_ms": ("TPOT", 0.05),
     "ttft_mean_ms": ("TTFT", 0.10),
     "ttft_p99_ms": ("TTFT p99", 0.15),
-}
-
-WARM_UP = """
-[[case]]
-name = "warm-up"
-lengths = {{ input = {tokens}, output = 4 }}
-arrival.users = {users}
-window.requests = {users}
-"""
-WARM_UPS = {
-    "same": WARM_UP.format(tokens=800, users=16),
-    "small": WARM_UP.format(tokens=400, users=4),
 }
 
 WORKLOADS = {
@@ -102,7 +85,6 @@ def measure(product: Product, lineup: Path) -> None:
     product.write_lineup("same.lineup.toml", engines, kv_tokens=KV_TOKENS)
     product.write_lineup("small.lineup.toml", small, kv_tokens=KV_TOKENS)
     for name, text in WORKLOADS.items():
-        text = text.replace("\n[[case]]", WARM_UPS[name] + "[[case]]", 1)
         (product.folder / f"{name}.toml").write_text(text)
     if not (product.folder / "profile").exists():
         run_interleaved(product)
@@ -124,8 +106,7 @@ def run_interleaved(product: Product) -> None:
         stderr=subprocess.PIPE,
         text=True,
     ) as profile:
-        ends = filter(END_OF_A_PASS.match, profile.stderr or [])
-        for number, _ in enumerate(line for line in ends if not LEAVES_A_QUEUE.search(line)):
+        for number, _ in enumerate(filter(END_OF_A_PASS.match, profile.stderr or [])):
             if number % 2 == 1 and runs:
                 name, out = runs.pop(0)
                 # A pass sends nothing in its first 50 ms, so no request is open.
@@ -149,8 +130,6 @@ def print_errors(product: Product, name: str) -> list[tuple[bool, bool]]:
     for turn in range(ROUNDS):
         compared = json.loads(product.run("compare", out, f"{name}-{turn}", "--json"))
         for found in compared["prediction_errors"]:
-            if found["label"].startswith("warm-up"):
-                continue
             by_figure = rounds.setdefault((found["engine"], found["label"]), {})
             by_figure.setdefault(found["figure"], []).append(found)
     verdicts = []
