@@ -9,6 +9,7 @@ mod host_cache;
 mod job;
 mod micro_batches;
 mod pass;
+mod recent_sizes;
 mod slots;
 mod step;
 #[cfg(test)]

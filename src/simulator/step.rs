@@ -95,7 +95,7 @@ pub enum Amount {
     ScannedCells,
     /// Each further token of a stream with each of those cells.
     ScannedPairs,
-    /// Forward passes that cannot reuse the graph of the one before.
+    /// Forward passes of a shape that the engine has no graph or kernels for.
     NewGraphs,
     /// Read by the server since the step before, with their prompts' tokens. That holds the scheduler up where both
     /// share a CPU.

@@ -5,7 +5,8 @@ use std::collections::VecDeque;
 
 use super::block_pool::{BlockId, BlockPool};
 use super::job::Job;
-use super::step::{End, Event, Occupancy, Scheduler, Seat, Step};
+use super::recent_sizes::RecentSizes;
+use super::step::{Amount, End, Event, Occupancy, Scheduler, Seat, Step};
 use crate::model::{ServerSettings, Tokens};
 
 pub struct TokenBudget {
@@ -15,6 +16,7 @@ pub struct TokenBudget {
     running: Vec<Sequence>,
     waiting: VecDeque<Sequence>,
     too_long: Vec<u32>,
+    recent_sizes: RecentSizes,
     /// The free blocks with which the first waiting request last did not fit. Until a block is published or more are
     /// free, it will not.
     refused_with: Option<usize>,
@@ -45,6 +47,7 @@ impl TokenBudget {
             running: Vec::new(),
             waiting: VecDeque::new(),
             too_long: Vec::new(),
+            recent_sizes: RecentSizes::default(),
             refused_with: None,
         }
     }
@@ -174,8 +177,10 @@ impl Scheduler for TokenBudget {
         if !self.continue_running(&mut budget, step) {
             self.admit(&mut budget, step);
         }
-        if budget < self.settings.batch_tokens {
-            step.work.passes.push(self.settings.batch_tokens - budget);
+        let tokens = self.settings.batch_tokens - budget;
+        if tokens > 0 {
+            step.work.passes.push(tokens);
+            step.work.add(Amount::NewGraphs, self.recent_sizes.add(tokens).into());
         }
         for sequence in self.running.extract_if(.., |sequence| sequence.generated >= sequence.job.output) {
             self.pool.release(&sequence.blocks);

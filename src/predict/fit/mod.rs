@@ -8,6 +8,7 @@ mod fitted;
 mod free_run;
 mod intakes;
 mod least_squares;
+mod priors;
 mod reproduction;
 #[cfg(test)]
 mod tests;

@@ -3,7 +3,7 @@
 use super::{Fit, free_run};
 use crate::model::{BatchShape, EngineRecord, KvPool, Routing, SchedulerKind, ServerSettings};
 use crate::predict::source::{Observed, SourceEngine, SourcePass};
-use crate::simulator::{Content, End, Event, Fleet, Job, Observer, Seat, Step, Totals};
+use crate::simulator::{Amount, Content, End, Event, Fleet, Job, Observer, Seat, Step, Totals, scheduler};
 use crate::time::Nanos;
 
 const SETTINGS: ServerSettings = ServerSettings {
@@ -157,5 +157,24 @@ fn a_source_with_one_batch_size_does_not_claim_to_know_a_single_request() {
         let shortfall = fit.record.seen.shortfall(BatchShape::of(&step)).unwrap();
         let error = (fit.costs.step(&step.work).as_secs() / truth).ln().abs();
         assert!(error < fit.margin(&Totals { busy_seconds: 1.0, shortfall, ..Totals::default() }).min(0.8), "{error}");
+    }
+}
+
+#[test]
+fn compiling_for_a_new_batch_size_is_not_charged_to_a_size_that_repeats() {
+    let seconds =
+        |step: &Step| true_seconds(step.work.passes[0]) + 8e-3 * step.work.amounts[Amount::NewGraphs as usize];
+    let requests = (0..600).map(|id| request(id * id % 601, 0, Nanos::millis(500 * i64::from(id))));
+    let requests = (0..).zip(requests).map(|(id, it)| Observed { job: Job { id, ..it.job }, ..it }).collect();
+    let engine = Engine { seconds, token_spacing: Nanos::ZERO, requests, timer_delay: Nanos::ZERO };
+    let fit = fit_of(vec![served_by(engine, ServerSettings { prefix_caching: false, ..SETTINGS }, |_| Nanos::ZERO)]);
+    let mut scheduler = scheduler(SETTINGS);
+    for (id, truth) in [(0, true_seconds(100) + 8e-3), (1, true_seconds(100))] {
+        let content = Content::new(std::iter::empty(), 100, id.into(), None);
+        scheduler.add(Job { id, content, input: 100, output: 1, slot: None });
+        let mut step = Step::default();
+        scheduler.step(&mut step);
+        let ratio = (fit.costs.request_overhead(100) + fit.costs.step(&step.work)).as_secs() / truth;
+        assert!((ratio - 1.0).abs() < 0.03, "request {id}: {ratio} {:?}", fit.costs);
     }
 }

@@ -2,40 +2,22 @@
 
 use super::fitted::{Fitted, SECTIONS, ShapeCounts, resamples};
 use super::least_squares::NormalEquations;
+use super::priors::{self, Decoding, USUAL_ERROR};
 use crate::findings::stats::median;
 use crate::model::SeenShapes;
 use crate::simulator::Amount;
-use crate::simulator::costs::{Costs, FIRST_SLOPE, KNOTS, PASS, PROMPT_TOKEN, TERMS, Terms, dot};
+use crate::simulator::costs::{Costs, TERMS, Terms, dot};
 use crate::time::Nanos;
 
 /// A timing that is further from its prediction, as when the machine paused, counts as if it were this far.
 const MAX_RATIO: f64 = 3.0;
 
-/// A timing with a larger relative error counts by its size and not by its square. A slow second of the machine would
-/// otherwise be taken for a cost of whatever ran in it.
-const USUAL_ERROR: f64 = 0.15;
-
-/// How strongly the cost of a further token is held to that of the sizes beside it, against all timings together.
-const STIFFNESS: f64 = 1e-3;
-
-/// Waking a thread or logging a line takes about this long, whatever the model.
-const BOOKKEEPING_SECONDS: f64 = 20e-6;
-
-/// How strongly such a cost is held down.
-const BOOKKEEPING_WEIGHT: f64 = 1e-4;
-
 /// With fewer reported waits for an idle engine, one that is reported late would set them all.
 const MIN_INTAKES: usize = 8;
-
-/// Reading a prompt's token takes about this long at most. It counts as much as one timing that is off by the usual.
-const TOKEN_READING_SECONDS: f64 = 5e-6;
 
 /// The few small batches at the start and the end of a pass do not show what those cost.
 const MIN_SEEN_SHARE: f64 = 0.02;
 const ENOUGH_STEPS: u64 = 200;
-
-/// How strongly a source with one batch size is held to the guess for a single request, against all timings together.
-const GUESS_WEIGHT: f64 = 0.05;
 
 struct Timing {
     terms: Terms,
@@ -44,8 +26,15 @@ struct Timing {
     weight: f64,
 }
 
+impl Timing {
+    fn new(terms: Terms, length: Nanos, at: Nanos, weight: f64) -> Option<Timing> {
+        (length > Nanos::ZERO).then(|| Timing { terms, seconds: length.as_secs(), at, weight })
+    }
+}
+
 pub struct Timings {
     all: Vec<Timing>,
+    decoding: Decoding,
     /// From a request's arrival at an idle engine until its prefill began.
     intakes: Vec<Timing>,
     /// For each step with several measured tokens, the mean seconds from one to the next.
@@ -60,6 +49,7 @@ impl Timings {
     pub fn new(rough: &Costs) -> Timings {
         Timings {
             all: Vec::new(),
+            decoding: Decoding { terms: [0.0; TERMS], seconds: 0.0 },
             intakes: Vec::new(),
             token_spacings: Vec::new(),
             rough: rough.clone(),
@@ -78,12 +68,7 @@ impl Timings {
     }
 
     pub fn add_intake(&mut self, terms: Terms, length: Nanos, at: Nanos) {
-        self.intakes.extend((length > Nanos::ZERO).then(|| Timing {
-            terms,
-            seconds: length.as_secs(),
-            at,
-            weight: 1.0,
-        }));
+        self.intakes.extend(Timing::new(terms, length, at, 1.0));
     }
 
     /// Call it when all timings are in.
@@ -94,9 +79,12 @@ impl Timings {
     }
 
     fn add_weighted(&mut self, terms: Terms, length: Nanos, at: Nanos, weight: f64) {
-        if length > Nanos::ZERO {
-            self.all.push(Timing { terms, seconds: length.as_secs(), at, weight });
+        let Some(timing) = Timing::new(terms, length, at, weight) else { return };
+        if terms[Amount::Steps as usize] > 0.0 && terms[Amount::PrefillSteps as usize] == 0.0 {
+            self.decoding.terms.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
+            self.decoding.seconds += timing.seconds;
         }
+        self.all.push(timing);
     }
 
     pub fn add_token_spacing(&mut self, times_of_a_step: &[Nanos]) {
@@ -151,34 +139,12 @@ impl Timings {
         self.shapes.seen(MIN_SEEN_SHARE, ENOUGH_STEPS)
     }
 
-    /// A source whose steps all had about N requests cannot tell the cost of a step from that of a request in it. With
-    /// one request, a step takes between the same time and an Nth of it, so it is held to the geometric mean of both.
-    fn guess_for_one_request(&self, weight: f64, equations: &mut NormalEquations) {
-        let (mut terms, mut seconds) = ([0.0; TERMS], 0.0);
-        for timing in self.all.iter().filter(|timing| timing.terms[Amount::Steps as usize] > 0.0) {
-            if timing.terms[Amount::PrefillSteps as usize] == 0.0 {
-                terms.iter_mut().zip(timing.terms).for_each(|(sum, term)| *sum += term);
-                seconds += timing.seconds;
-            }
-        }
-        let steps = terms[Amount::Steps as usize];
-        let requests = terms[Amount::OutputTokens as usize] / steps;
-        let fewest = self.seen().fewest_requests;
-        if steps > 0.0 && fewest > 1 && requests < 2.0 * f64::from(fewest) {
-            let mut alone = [0.0; TERMS];
-            for amount in [Amount::OutputTokens, Amount::ContextTokens, Amount::ScannedCells] {
-                alone[amount as usize] = terms[amount as usize] / steps / requests;
-            }
-            (alone[Amount::Steps as usize], alone[PASS]) = (1.0, 1.0);
-            let step_seconds = seconds / steps;
-            equations.add(&alone, step_seconds / requests.sqrt(), GUESS_WEIGHT * weight / step_seconds.powi(2));
-        }
-    }
-
     fn sections(&self) -> impl Iterator<Item = &[Timing]> {
         self.all.chunks(self.all.len().div_ceil(SECTIONS).max(1))
     }
 
+    /// A timing with more than the usual error counts by its size and not by its square. A slow second of the machine
+    /// would otherwise be taken for a cost of whatever ran in it.
     fn equations(&self, guess: &Costs) -> impl Iterator<Item = NormalEquations> {
         self.sections().map(|section| {
             let mut equations = NormalEquations::default();
@@ -192,28 +158,8 @@ impl Timings {
         })
     }
 
-    /// Where the source has no pass of some size, this continues the line from the sizes that it has. It also keeps
-    /// the server's bookkeeping from taking up the noise of a source that has little of it.
     fn priors(&self) -> NormalEquations {
-        let weight = self.all.iter().map(|timing| timing.weight).sum::<f64>();
-        let mut equations = NormalEquations::default();
-        for (knot, tokens) in KNOTS.into_iter().enumerate().skip(1) {
-            let mut bend = [0.0; TERMS];
-            bend[FIRST_SLOPE + knot] = f64::from(tokens);
-            bend[FIRST_SLOPE + knot - 1] = -f64::from(tokens);
-            equations.add(&bend, 0.0, STIFFNESS * weight / self.rough.whole_step_seconds(tokens).powi(2));
-        }
-        for amount in [Amount::ListedPrompts, Amount::LoggedPrompts, Amount::Wakeups] {
-            let mut one = [0.0; TERMS];
-            one[amount as usize] = 1.0;
-            equations.add(&one, 0.0, BOOKKEEPING_WEIGHT * weight / BOOKKEEPING_SECONDS.powi(2));
-        }
-        self.guess_for_one_request(weight, &mut equations);
-        for term in [PROMPT_TOKEN, Amount::ReadTokens as usize] {
-            let mut one = [0.0; TERMS];
-            one[term] = 1.0;
-            equations.add(&one, 0.0, (USUAL_ERROR / TOKEN_READING_SECONDS).powi(2));
-        }
-        equations
+        let weight = self.all.iter().map(|timing| timing.weight).sum();
+        priors::equations(weight, &self.rough, &self.decoding, self.seen().fewest_requests)
     }
 }
