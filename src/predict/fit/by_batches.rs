@@ -5,7 +5,7 @@ use super::timings::Timings;
 use crate::model::{Agreement, Tokens};
 use crate::predict::source::{ProbedPass, SourcePass};
 use crate::simulator::costs::{PROMPT_TOKEN, REQUEST, TERMS, add_terms};
-use crate::simulator::{End, Event, Step, scheduler};
+use crate::simulator::{End, Event, Job, Step, scheduler};
 use crate::time::Nanos;
 
 /// What the simulated scheduler did with one request.
@@ -19,7 +19,7 @@ struct Fate {
     idle_intake: Option<Nanos>,
 }
 
-/// `timings` is left out to compare alone.
+/// `timings` is left out to compare alone. The scheduler must then choose each slot for itself.
 pub fn follow(pass: &SourcePass, probed: &ProbedPass, mut timings: Option<&mut Timings>) -> Agreement {
     let mut scheduler = scheduler(pass.settings);
     scheduler.order_slots(&probed.slots);
@@ -43,7 +43,8 @@ pub fn follow(pass: &SourcePass, probed: &ProbedPass, mut timings: Option<&mut T
                     start = time;
                 }
                 open += 1;
-                scheduler.add(pass.requests[request].job.clone());
+                let job = &pass.requests[request].job;
+                scheduler.add(Job { slot: job.slot.filter(|_| timings.is_some()), ..job.clone() });
             }
             if open == 0 {
                 break;
