@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::belief::{Point, expected_improvement};
 use super::failures::Suspects;
 use super::final_round::{Finalist, turn_cost};
-use super::outlook::{Outlook, Priors, point_of, put_back, trials_of};
+use super::outlook::{Outlook, Priors, Rating, point_of, put_back, trials_of};
 use super::simulation::Simulation;
 use super::space::Choice;
 use super::trial::{self, TrialRequest};
@@ -196,9 +196,11 @@ fn next_trial(
     };
     let needs_rivals = rivals(tuner) < MIN_RIVALS;
     let max_trials = if needs_rivals { 1 } else { MAX_TRIALS_OF_A_SETTING };
+    let improvement =
+        |rating: Rating| expected_improvement(rating.merit() - lead.merit(), outlook.doubt(&rating, lead));
     let promise = |candidate: &Candidate| {
         let rating = outlook.rate_with((candidate.space, &candidate.choice), candidate.simulated_score);
-        chance(candidate) * expected_improvement(rating.merit() - lead.merit(), outlook.doubt(&rating, lead))
+        chance(candidate) * improvement(rating)
     };
     let open = candidates.iter().filter(|candidate| trials(candidate) < max_trials && chance(candidate) > 0.0);
     let promising = open.map(|candidate| (promise(candidate), candidate));
@@ -214,8 +216,7 @@ fn next_trial(
     let is_last_chance = time < trial_time(tuner, None).times(unknown_worth.len().min(2) as f64 + 1.0) && !needs_rivals;
     let mut neighbours = Vec::new();
     for choice in untried_neighbours(tuner, priors, leader, &suspects) {
-        let rating = outlook.rate((leader.space, &choice))?;
-        neighbours.push((expected_improvement(rating.merit() - lead.merit(), outlook.doubt(&rating, lead)), choice));
+        neighbours.push((improvement(outlook.rate((leader.space, &choice))?), choice));
     }
     let neighbour = neighbours.into_iter().max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, choice)| (leader.space, choice));
     Ok(match (best, unknown_worth.into_iter().next()) {

@@ -141,7 +141,8 @@ impl TurnCost {
         budget.times(share).min(most).max(self.least_time().times(SAFETY_FACTOR))
     }
 
-    /// The largest round of at most `entrants` that fits into `time`, with a steady window if it can. The workload may ask for more repeats.
+    /// The largest round of at most `entrants` that fits into `time`, with a steady window if it can. The workload
+    /// may ask for more repeats.
     pub fn round_within(self, time: Nanos, entrants: u32, asked_repeats: u32) -> Option<RoundSize> {
         let asked = (asked_repeats > USUAL_REPEATS).then_some([(3, asked_repeats), (2, asked_repeats)]);
         let least = RoundSize { entrants: entrants.min(2), repeats: MIN_REPEATS, window: self.shortest_window() };
