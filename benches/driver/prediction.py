@@ -12,7 +12,7 @@ from product import Product
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benches/prediction", description=__doc__)
     parts = parser.add_mutually_exclusive_group(required=True)
-    parts.add_argument("--engines", type=Path, metavar="LINEUP", help="takes 15 minutes")
+    parts.add_argument("--engines", type=Path, metavar="LINEUP", help="takes 25 minutes")
     parts.add_argument("--gpu-runs", type=Path, metavar="FOLDER", help="LLMServingSim's, as CSV")
     parts.add_argument("--speed", type=Path, metavar="FILE", help="mooncake_conversation.jsonl")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="leave the runs there")

@@ -1,28 +1,22 @@
 """Predicts loads and settings from one `profile` run, and sets them beside their measurements.
 
-A machine's speed drifts, so the profile is paused after every second pass for a run of the cases. A
-folder that has the runs already is only predicted again.
+A machine's speed drifts, so the profile is paused after every second pass for a run of the cases.
+The engines are measured one after the other, since on a small machine each is faster while the
+other is idle. A folder that has the runs already is only predicted again.
 """
 
 import json
-import re
-import signal
 import statistics
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import tomllib
 
+from paused_run import PausedRun
 from product import Json, Product
 
-ROUNDS = 5
-END_OF_A_PASS = re.compile(r"\[\d+/\d+\] .* completed")
+ROUNDS = 6
 KV_TOKENS = 32768
-
-# The machine is slower while it takes back the memory of engines that have ended.
-SETTLE_SECONDS = 4
 
 # Each figure with its name and the error that it may have.
 FIGURES = {
@@ -32,9 +26,16 @@ FIGURES = {
     "ttft_p99_ms": ("TTFT p99", 0.15),
 }
 
+# A prediction is of a warm engine, so each run begins with a case that is not judged.
+WARM_UP = "warm-up"
 WORKLOADS = {
     "same": """
 cache.slots = 16
+[[case]]
+name = "warm-up"
+lengths = { input = 1000, output = 8 }
+arrival.users = 5
+window.requests = 5
 [[case]]
 name = "short answers"
 lengths = { input = 300, output = { dist = "uniform", min = 8, max = 24 } }
@@ -61,6 +62,11 @@ window.requests = 20
     "small": """
 cache = { slots = 4, kv_tokens = 2048 }
 [[case]]
+name = "warm-up"
+lengths = { input = 450, output = 8 }
+arrival.users = 4
+window.requests = 4
+[[case]]
 name = "4 slots, batches of 256"
 lengths = { input = 200, output = { dist = "uniform", min = 20, max = 80 } }
 arrival.users = 10
@@ -80,46 +86,34 @@ WITH = {"same": [], "small": ["--with", "slots=4", "--with", "batch_tokens=256"]
 
 
 def measure(product: Product, lineup: Path) -> None:
-    engines = tomllib.loads(lineup.read_text())["engine"]
-    small = [engine | {"args": engine["args"] + SMALL_FLAGS[engine["kind"]]} for engine in engines]
-    product.write_lineup("same.lineup.toml", engines, kv_tokens=KV_TOKENS)
-    product.write_lineup("small.lineup.toml", small, kv_tokens=KV_TOKENS)
-    for name, text in WORKLOADS.items():
-        (product.folder / f"{name}.toml").write_text(text)
-    if not (product.folder / "profile").exists():
-        run_interleaved(product)
+    products = []
+    for engine in tomllib.loads(lineup.read_text())["engine"]:
+        products.append(Product(product.program, product.folder / engine["kind"]))
+        if not products[-1].folder.exists():
+            run_interleaved(products[-1], engine)
     print("Each cell: the error, and the spread of the measurements. * is outside its interval.\n")
     print(f"| Engine | Case | {' | '.join(name for name, _ in FIGURES.values())} |")
     print("|---|---|" + "--:|" * len(FIGURES))
-    cells = [cell for name in WORKLOADS for cell in print_errors(product, name)]
+    cells = [cell for own in products for name in WORKLOADS for cell in print_errors(own, name)]
     print(f"\nWithin the goal or the spread: {sum(good for good, _ in cells)} of {len(cells)}")
     print(f"Inside the interval: {sum(inside for _, inside in cells)} of {len(cells)}")
 
 
-def run_interleaved(product: Product) -> None:
-    runs = [(name, f"{name}-{turn}") for turn in range(ROUNDS) for name in WORKLOADS]
-    flags = ["--lineup", "same.lineup.toml", "--out", "profile"]
-    with subprocess.Popen(
-        [product.program, "run", "profile", *flags],
-        cwd=product.folder,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        text=True,
-    ) as profile:
-        for number, _ in enumerate(filter(END_OF_A_PASS.match, profile.stderr or [])):
-            if number % 2 == 1 and runs:
-                name, out = runs.pop(0)
-                # A pass sends nothing in its first 50 ms, so no request is open.
-                profile.send_signal(signal.SIGSTOP)
-                try:
-                    product.run(
-                        "run", f"{name}.toml", "--lineup", f"{name}.lineup.toml", "--out", out
-                    )
-                    time.sleep(SETTLE_SECONDS)
-                finally:
-                    profile.send_signal(signal.SIGCONT)
-    if profile.returncode or runs:
-        sys.exit(f"error: the profile in {product.folder} did not run to its end")
+def run_interleaved(product: Product, engine: Json) -> None:
+    product.folder.mkdir()
+    small = engine | {"args": engine["args"] + SMALL_FLAGS[engine["kind"]]}
+    product.write_lineup("same.lineup.toml", [engine], kv_tokens=KV_TOKENS)
+    product.write_lineup("small.lineup.toml", [small], kv_tokens=KV_TOKENS)
+    for name, text in WORKLOADS.items():
+        (product.folder / f"{name}.toml").write_text(text)
+    with PausedRun(product, "profile", "--lineup", "same.lineup.toml", "--out", "profile") as run:
+        for turn in range(ROUNDS):
+            for name in WORKLOADS:
+                with run.paused_after_two_passes():
+                    flags = ["--lineup", f"{name}.lineup.toml", "--out", f"{name}-{turn}"]
+                    product.run("run", f"{name}.toml", *flags)
+    if json.loads((product.folder / "profile/manifest.json").read_text())["engines"][0].get("died"):
+        sys.exit(f"error: the engine died during the profile in {product.folder}")
 
 
 def print_errors(product: Product, name: str) -> list[tuple[bool, bool]]:
@@ -134,6 +128,8 @@ def print_errors(product: Product, name: str) -> list[tuple[bool, bool]]:
             by_figure.setdefault(found["figure"], []).append(found)
     verdicts = []
     for (engine, label), by_figure in sorted(rounds.items()):
+        if label.startswith(WARM_UP):
+            continue
         cells = []
         for figure, (_, goal) in FIGURES.items():
             values = [found["measured"] for found in by_figure[figure]]
