@@ -159,6 +159,11 @@ pub struct FlagWorth {
     pub basis: WorthBasis,
 }
 
+impl FlagWorth {
+    /// A flag that is worth more has this ratio.
+    pub const MAX_RATIO: f64 = 10.0;
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum WorthBasis {

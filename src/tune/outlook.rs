@@ -27,9 +27,6 @@ const SIMULATED_SPREAD: f64 = 0.035;
 /// together and fell into its window.
 const UNEXPLAINED_BY_CHANCE: f64 = 0.08;
 
-/// A flag that is worth more is said to be worth this.
-const MAX_WORTH: f64 = 10.0;
-
 /// A few brief trials can agree by chance, so a smaller worth than this logarithm always counts as noise.
 const MIN_MARGIN: f64 = 0.04;
 
@@ -168,7 +165,7 @@ impl<'a> Outlook<'a> {
             };
             let without = self.rate(point)?;
             let share = |value: f64| (value.exp() - FLOOR).max(f64::MIN_POSITIVE);
-            let ratio = (share(rating.value) / share(without.value)).min(MAX_WORTH);
+            let ratio = (share(rating.value) / share(without.value)).min(FlagWorth::MAX_RATIO);
             let margin = (Z_95 * self.doubt(&rating, &without)).max(MIN_MARGIN);
             let is_known = basis != WorthBasis::Required;
             worth.push(FlagWorth {
@@ -179,7 +176,9 @@ impl<'a> Outlook<'a> {
                 basis,
             });
         }
-        worth.sort_by(|a, b| b.ratio.unwrap_or(MAX_WORTH).total_cmp(&a.ratio.unwrap_or(MAX_WORTH)));
+        worth.sort_by(|a, b| {
+            b.ratio.unwrap_or(FlagWorth::MAX_RATIO).total_cmp(&a.ratio.unwrap_or(FlagWorth::MAX_RATIO))
+        });
         Ok(worth)
     }
 }

@@ -50,6 +50,32 @@ fn it_finds_the_most_slots_that_meet_the_slo_and_says_what_they_are_worth() {
 }
 
 #[test]
+fn a_brief_trial_is_not_quoted_as_a_gain_and_a_capped_worth_not_as_a_figure() {
+    let scratch = with_mock("args = ['--tpot', '60ms']\nvary = { --tpot = ['10ms'] }");
+    scratch.ok(&format!("{TUNE} --budget 3m"));
+    let mut manifest = scratch.json("run/manifest.json");
+    let own_trial = &mut manifest["tuning"]["trials"][0]["figures"];
+    own_trial["ttft_p50_ms"] = json!(0.001);
+    own_trial["output_tokens_per_s"] = json!(1e6);
+    let worth =
+        |ratio| json!({ "change": "", "own": "", "ratio": ratio, "is_beyond_noise": true, "basis": "measured" });
+    manifest["tuning"]["final_round"]["entrants"][1]["worth"] = json!([worth(10.0), worth(9.5)]);
+    scratch.write("run/manifest.json", manifest.to_string());
+    scratch.ok("report run").says("over 10×").says("9.50×");
+    let answer = scratch.answer("tuning").to_string();
+    assert!(answer.contains("with no loss of throughput"), "{answer}");
+}
+
+#[test]
+fn a_slow_warm_up_request_that_reaches_into_the_window_is_no_gain_in_goodput() {
+    // Only the first request has no wait. With the user's own settings it ends in the warm-up.
+    let scratch = with_mock("args = ['--slots', 1, '--ttft', '1ms', '--tpot', '60ms']\nvary = { --tpot = ['400ms'] }");
+    let shown = scratch.run(&format!("{TUNE} --set slo.ttft=150ms --set window.warmup=400ms --budget 3m"));
+    assert_eq!(summary(&scratch)["tuned"]["conclusion"], "keep", "{}", shown.stdout);
+    shown.says("Loosen");
+}
+
+#[test]
 fn it_claims_no_gain_from_a_flag_that_does_nothing() {
     let scratch = with_mock("args = ['--tpot', '50ms']\nvary = { --scrape-delay = ['1ms'] }");
     let shown = scratch.ok(&format!("{TUNE} --budget 3m"));

@@ -178,3 +178,15 @@ fn compiling_for_a_new_batch_size_is_not_charged_to_a_size_that_repeats() {
         assert!((ratio - 1.0).abs() < 0.03, "request {id}: {ratio} {:?}", fit.costs);
     }
 }
+
+#[test]
+fn a_log_that_ends_halfway_does_not_show_the_slots() {
+    let settings = ServerSettings { scheduler: SchedulerKind::Slots, slots: 4, kv_pool: KvPool::Split, ..SETTINGS };
+    let hides_slots = |logged: u32| {
+        let mut requests: Vec<Observed> = (0..20).map(|id| request(id, 0, Nanos::ZERO)).collect();
+        requests.iter_mut().take(logged as usize).for_each(|request| request.job.slot = Some(0));
+        let passes = vec![SourcePass { level: None, settings, is_fresh: true, requests, probed: None }];
+        SourceEngine { record: EngineRecord::default(), settings, assumed: Vec::new(), passes }.hides_slots()
+    };
+    assert_eq!([0, 10, 19, 20].map(hides_slots), [true, true, false, false]);
+}

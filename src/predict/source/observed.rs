@@ -4,6 +4,9 @@ use crate::model::{EngineRecord, KvPool, SchedulerKind, ServerSettings, Setting,
 use crate::simulator::{BURST, End, Job};
 use crate::time::Nanos;
 
+/// A log that shows the slots of fewer requests has been cut short.
+const MIN_SHOWN_SHARE: f64 = 0.9;
+
 pub struct SourceEngine {
     pub record: EngineRecord,
     /// Of the pass that stands for the engine as a whole.
@@ -60,14 +63,19 @@ pub struct ProbedStep {
 }
 
 impl SourceEngine {
-    /// Whether it had a split pool of several slots, and does not show which of them served each request.
+    /// Whether it had a split pool of several slots, and does not show which of them served most requests.
     pub fn hides_slots(&self) -> bool {
         let ServerSettings { scheduler, kv_pool, slots, .. } = self.settings;
-        let shows_them =
-            |pass: &SourcePass| pass.probed.is_some() || pass.requests.iter().any(|request| request.job.slot.is_some());
+        let (mut completed, mut shown) = (0.0, 0.0);
+        for pass in &self.passes {
+            for request in pass.requests.iter().filter(|request| request.end == Some(End::Complete)) {
+                completed += 1.0;
+                shown += f64::from(pass.probed.is_some() || request.job.slot.is_some());
+            }
+        }
         (scheduler, kv_pool) == (SchedulerKind::Slots, KvPool::Split)
             && slots > 1
-            && !self.passes.iter().any(shows_them)
+            && shown < MIN_SHOWN_SHARE * completed
     }
 }
 

@@ -92,7 +92,11 @@ fn final_round(findings: &Findings, tuning: &Tuning) -> Table {
 /// `noise` is the standard deviation of the logarithm of the ratio of two passes.
 fn worth(flags: &[FlagWorth], noise: f64) -> Table {
     let row = |flag: &FlagWorth| {
-        let ratio = flag.ratio.map_or(NONE.into(), |ratio| format!("{ratio:.2}×"));
+        let ratio = match flag.ratio {
+            Some(ratio) if ratio >= FlagWorth::MAX_RATIO => format!("over {ratio}×"),
+            Some(ratio) => format!("{ratio:.2}×"),
+            None => NONE.into(),
+        };
         let is_large = flag.ratio.is_none_or(|ratio| ratio.ln().abs() > Z_95 * noise);
         let noise = if flag.is_beyond_noise && is_large { "" } else { ", within noise" };
         let basis = match flag.basis {
@@ -105,8 +109,8 @@ fn worth(flags: &[FlagWorth], noise: f64) -> Table {
     };
     let table = Table::titled("What each flag is worth").text(["Flag", "Yours"]).figures(["Worth"]).text(["From"]);
     table.with_rows(flags.iter().map(row)).with_note(
-        "The search's estimate of the gain over the same settings with that one flag as you have it, up to 10×. It \
-         rests on brief trials, and flags that depend on each other do not multiply to the whole gain.",
+        "The search's estimate of the gain over the same settings with that one flag as you have it. It rests on \
+         brief trials, and flags that depend on each other do not multiply to the whole gain.",
     )
 }
 
