@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use super::host_cache::{Held, HostCache};
 use super::job::Job;
-use super::micro_batches::{self, Graph, SlotTokens};
+use super::micro_batches::{MicroBatches, SlotTokens};
 use super::step::{Amount, End, Occupancy, Scheduler, Seat, Step};
 use crate::model::{KvPool, ServerSettings, Tokens};
 
@@ -28,7 +28,7 @@ pub struct Slots {
     /// The tokens that all slots hold.
     cells: u64,
     releases: i64,
-    last_graph: Graph,
+    micro_batches: MicroBatches,
     scratch: Vec<SlotTokens>,
 }
 
@@ -59,7 +59,7 @@ impl Slots {
             batch: VecDeque::new(),
             cells: 0,
             releases: 0,
-            last_graph: Graph::default(),
+            micro_batches: MicroBatches::new(settings),
             scratch: Vec::new(),
         }
     }
@@ -213,10 +213,9 @@ impl Slots {
         step.work.add(Amount::Wakeups, open as f64 * step.work.amounts[Amount::OutputTokens as usize]);
         ended.sort_by_key(|(slot, _)| *slot);
         ended.into_iter().for_each(|(slot, end)| self.release(slot, end, step));
-        let most = self.settings.micro_batch_tokens.unwrap_or(Tokens::MAX).min(self.settings.batch_tokens);
         match self.is_unified() {
-            true => micro_batches::unified(&parts, cells_before, most, &mut self.last_graph, &mut step.work),
-            false => micro_batches::split(&mut parts, most, &mut self.last_graph, &mut step.work),
+            true => self.micro_batches.unified(&parts, cells_before, &mut step.work),
+            false => self.micro_batches.split(&mut parts, &mut step.work),
         }
         self.scratch = parts;
     }

@@ -95,6 +95,9 @@ pub enum Amount {
     ScannedCells,
     /// Each further token of a stream with each of those cells.
     ScannedPairs,
+    /// Those cells and pairs again, where the pass reads only a part of its cache. They are then not contiguous.
+    StridedCells,
+    StridedPairs,
     /// Forward passes of a shape that the engine has no graph or kernels for.
     NewGraphs,
     /// Read by the server since the step before, with their prompts' tokens. That holds the scheduler up where both

@@ -21,6 +21,9 @@ const BOOKKEEPING_WEIGHT: f64 = 1e-4;
 const TOKEN_READING_SECONDS: f64 = 5e-6;
 const NEW_GRAPH_SECONDS: f64 = 5e-3;
 
+/// For a guess that has no cost for a KV cell.
+const LEAST_CELL_SECONDS: f64 = 1e-12;
+
 /// How strongly a source with one batch size is held to the guess for a single request, against all timings together.
 const GUESS_WEIGHT: f64 = 0.05;
 
@@ -61,11 +64,22 @@ fn hold_small_costs_down(weight: f64, equations: &mut NormalEquations) {
         (PROMPT_TOKEN, of_reading),
         (Amount::NewGraphs as usize, (USUAL_ERROR / NEW_GRAPH_SECONDS).powi(2)),
     ];
-    for (term, weight) in held {
-        let mut one = [0.0; TERMS];
-        one[term] = 1.0;
-        equations.add(&one, 0.0, weight);
+    held.into_iter().for_each(|(term, weight)| hold_down(term, weight, equations));
+}
+
+/// Few passes of a source read their whole cache, or few do not. So both kinds cost the same until timings show otherwise.
+/// `guess` gives the order of that cost.
+pub fn hold_strides_down(guess: &Costs, equations: &mut NormalEquations) {
+    for (all, strided) in [(Amount::ScannedCells, Amount::StridedCells), (Amount::ScannedPairs, Amount::StridedPairs)] {
+        let seconds = guess.coefficients[all as usize] + guess.coefficients[strided as usize];
+        hold_down(strided as usize, (USUAL_ERROR / seconds.max(LEAST_CELL_SECONDS)).powi(2), equations);
     }
+}
+
+fn hold_down(term: usize, weight: f64, equations: &mut NormalEquations) {
+    let mut one = [0.0; TERMS];
+    one[term] = 1.0;
+    equations.add(&one, 0.0, weight);
 }
 
 /// A source whose steps all had about N requests cannot tell the cost of a step from that of a request in it. With one
@@ -75,7 +89,7 @@ fn guess_for_one_request(weight: f64, decoding: &Decoding, fewest_requests: u32,
     let requests = decoding.terms[Amount::OutputTokens as usize] / steps;
     if steps > 0.0 && fewest_requests > 1 && requests < 2.0 * f64::from(fewest_requests) {
         let mut alone = [0.0; TERMS];
-        for amount in [Amount::OutputTokens, Amount::ContextTokens, Amount::ScannedCells] {
+        for amount in [Amount::OutputTokens, Amount::ContextTokens, Amount::ScannedCells, Amount::StridedCells] {
             alone[amount as usize] = decoding.terms[amount as usize] / steps / requests;
         }
         alone[Amount::Steps as usize] = 1.0;

@@ -102,7 +102,7 @@ impl Timings {
 
     /// `guess` weighs the timings, so that each counts by its relative error.
     pub fn fit(&self, guess: &Costs) -> Costs {
-        let mut equations = self.priors();
+        let mut equations = self.priors(guess);
         self.equations(guess).for_each(|section| equations.merge(&section));
         Costs::new(equations.solve())
     }
@@ -110,6 +110,7 @@ impl Timings {
     pub fn finish(mut self, costs: Costs) -> Fitted {
         self.all.sort_by_key(|timing| timing.at);
         let sections: Vec<NormalEquations> = self.equations(&costs).collect();
+        let priors = self.priors(&costs);
         let slowdown = self.slowdown(&costs);
         let costs = costs.times(slowdown);
         let log_ratio = |section: &[Timing]| {
@@ -117,7 +118,7 @@ impl Timings {
             (section.iter().map(|timing| timing.seconds).sum::<f64>() / predicted).ln()
         };
         Fitted {
-            resampled: resamples(&self.priors(), &sections).map(|terms| Costs::new(terms).times(slowdown)).collect(),
+            resampled: resamples(&priors, &sections).map(|terms| Costs::new(terms).times(slowdown)).collect(),
             section_errors: self.sections().map(log_ratio).collect(),
             seen: self.seen(),
             costs,
@@ -158,8 +159,10 @@ impl Timings {
         })
     }
 
-    fn priors(&self) -> NormalEquations {
+    fn priors(&self, guess: &Costs) -> NormalEquations {
         let weight = self.all.iter().map(|timing| timing.weight).sum();
-        priors::equations(weight, &self.rough, &self.decoding, self.seen().fewest_requests)
+        let mut equations = priors::equations(weight, &self.rough, &self.decoding, self.seen().fewest_requests);
+        priors::hold_strides_down(guess, &mut equations);
+        equations
     }
 }
