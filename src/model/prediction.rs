@@ -39,7 +39,7 @@ pub struct FitRecord {
     pub agreement: Option<Agreement>,
     /// The source's own requests, simulated, against their measured means: 0.02 is 2% too long.
     pub errors: BTreeMap<Figure, f64>,
-    /// The root mean square of the same for each of its passes, as a logarithm.
+    /// The root mean square of the same for each of its passes, and of their p99 TTFTs, as a logarithm.
     pub pass_errors: BTreeMap<Figure, f64>,
     /// The cached share of the source's prompts, as measured and as simulated.
     pub cached_shares: Option<(f64, f64)>,

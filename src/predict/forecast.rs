@@ -60,7 +60,7 @@ impl Trial<'_> {
             let value = central.figure(figure)?;
             let spread = match figure {
                 Figure::OutputTokensPerS => MIN_THROUGHPUT_MARGIN,
-                Figure::TtftP99Ms => self.fit.pass_margin(Figure::TtftMeanMs),
+                Figure::TtftP99Ms => self.fit.pass_margin(figure).max(self.fit.pass_margin(Figure::TtftMeanMs)),
                 _ => self.fit.pass_margin(figure),
             };
             let ends = (value / spread.exp(), value * spread.exp());

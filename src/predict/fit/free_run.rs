@@ -1,5 +1,7 @@
 //! Simulates a source's requests with given costs alone. Of the measured times it uses only the arrivals and the pauses.
 
+use std::collections::VecDeque;
+
 use crate::model::Tokens;
 use crate::predict::source::SourcePass;
 use crate::simulator::costs::Costs;
@@ -72,8 +74,11 @@ pub fn play(
         fleet.send(time, pass.requests[position].job.clone(), costs);
     };
     let mut followers: Vec<Option<(usize, Nanos)>> = vec![None; pass.requests.len()];
+    // A real engine takes a burst in another order. If each user then kept its own requests, some would run out early.
+    let mut of_any_user = VecDeque::new();
     for (position, request) in pass.requests.iter().enumerate() {
         match request.after {
+            Some((_, pause)) if request.follows_any => of_any_user.push_back((position, pause)),
             Some((earlier, pause)) => followers[earlier] = Some((position, pause)),
             None => send(position, request.arrival, &mut player.requests, fleet),
         }
@@ -81,7 +86,7 @@ pub fn play(
     while fleet.next_time() < Nanos::NEVER && (player.times_left > 0 || !may_stop) {
         fleet.advance(&mut player);
         while let Some((ended, time)) = player.ended.pop() {
-            if let Some((follower, pause)) = followers[ended] {
+            if let Some((follower, pause)) = followers[ended].or_else(|| of_any_user.pop_front()) {
                 send(follower, time + pause, &mut player.requests, fleet);
             }
         }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::free_run::Simulated;
+use crate::findings::stats::distribution;
 use crate::model::{Figure, Tokens};
 use crate::predict::source::{Observed, SourcePass};
 use crate::time::Nanos;
@@ -16,6 +17,8 @@ const FIGURES: [Figure; 3] = [Figure::TtftMeanMs, Figure::TpotMeanMs, Figure::En
 pub struct Reproduction {
     /// For each pass, and each of [`FIGURES`].
     passes: Vec<[Sums; 3]>,
+    /// For each pass with enough requests, the logarithm of its simulated p99 TTFT over the measured one.
+    tail_errors: Vec<f64>,
     /// Of the prompts whose cached tokens were reported.
     prompt_tokens: u64,
     cached_tokens: (u64, u64),
@@ -47,6 +50,7 @@ impl Reproduction {
             }
         }
         self.passes.push(sums);
+        self.tail_errors.extend(tail_error(pass, simulated));
     }
 
     /// Over all requests: 0.02 where the simulated mean is 2% longer.
@@ -59,12 +63,15 @@ impl Reproduction {
 
     /// The root mean square over the passes, of the logarithm of simulated over measured.
     pub fn pass_errors(&self) -> BTreeMap<Figure, f64> {
-        self.by_figure(|sums| {
+        let mut errors = self.by_figure(|sums| {
             let counted =
                 sums.iter().filter(|sums| sums.requests >= MIN_REQUESTS && sums.simulated > 0.0 && sums.measured > 0.0);
-            let squares: Vec<f64> = counted.map(|sums| (sums.simulated / sums.measured).ln().powi(2)).collect();
-            (squares.iter().sum::<f64>() / squares.len() as f64).sqrt()
-        })
+            let logs: Vec<f64> = counted.map(|sums| (sums.simulated / sums.measured).ln()).collect();
+            root_mean_square(&logs)
+        });
+        let of_tails = Some(root_mean_square(&self.tail_errors)).filter(|error| error.is_finite());
+        errors.extend(of_tails.map(|error| (Figure::TtftP99Ms, error)));
+        errors
     }
 
     fn by_figure(&self, error: impl Fn(&[Sums]) -> f64) -> BTreeMap<Figure, f64> {
@@ -77,6 +84,19 @@ impl Reproduction {
         let share = |tokens: u64| tokens as f64 / self.prompt_tokens as f64;
         (self.prompt_tokens > 0).then(|| (share(self.cached_tokens.0), share(self.cached_tokens.1)))
     }
+}
+
+/// NaN without values.
+fn root_mean_square(values: &[f64]) -> f64 {
+    (values.iter().map(|value| value * value).sum::<f64>() / values.len() as f64).sqrt()
+}
+
+fn tail_error(pass: &SourcePass, simulated: &[Simulated]) -> Option<f64> {
+    let both = pass.requests.iter().zip(simulated);
+    let ttfts: Vec<(f64, f64)> = both.filter_map(|(measured, simulated)| seconds(measured, simulated)[0]).collect();
+    let p99 = |of: fn(&(f64, f64)) -> f64| Some(distribution(ttfts.iter().map(of))?.p99.value);
+    let error = (p99(|ttft| ttft.1)? / p99(|ttft| ttft.0)?).ln();
+    (ttfts.len() as u64 >= MIN_REQUESTS && error.is_finite()).then_some(error)
 }
 
 /// TTFT, TPOT and end-to-end time, each as measured and as simulated, where both are known.

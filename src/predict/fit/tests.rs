@@ -1,7 +1,7 @@
 //! Fits to sources whose true costs are planted.
 
 use super::{Fit, free_run};
-use crate::model::{BatchShape, EngineRecord, KvPool, Routing, SchedulerKind, ServerSettings};
+use crate::model::{BatchShape, EngineRecord, Figure, KvPool, Routing, SchedulerKind, ServerSettings};
 use crate::predict::source::{Observed, SourceEngine, SourcePass};
 use crate::simulator::{Amount, Content, End, Event, Fleet, Job, Observer, Seat, Step, Totals, scheduler};
 use crate::time::Nanos;
@@ -58,6 +58,7 @@ fn request(id: u32, seed: u32, arrival: Nanos) -> Observed {
         },
         arrival,
         after: None,
+        follows_any: false,
         began: None,
         token_times: Vec::new(),
         cached_tokens: None,
@@ -189,4 +190,53 @@ fn a_log_that_ends_halfway_does_not_show_the_slots() {
         SourceEngine { record: EngineRecord::default(), settings, assumed: Vec::new(), passes }.hides_slots()
     };
     assert_eq!([0, 10, 19, 20].map(hides_slots), [true, true, false, false]);
+}
+
+#[test]
+fn a_closed_loop_whose_burst_was_taken_in_reverse_keeps_its_queue_when_it_is_simulated() {
+    let settings = ServerSettings { slots: 1, ..SETTINGS };
+    let service = Nanos::from_secs(true_seconds(100) + 19.0 * true_seconds(1));
+    let of_a_user = |id: u32| {
+        let after =
+            id.checked_sub(10).map(|ended| ((if ended < 10 { 9 - ended } else { ended }) as usize, Nanos(1000)));
+        let arrival = after.map_or(Nanos::ZERO, |_| service.times(f64::from(id - 9)) + Nanos(1000));
+        let request = request(id, 0, arrival);
+        let job = Job { content: Content::new(std::iter::empty(), 100, id.into(), None), input: 100, ..request.job };
+        Observed { job, after, follows_any: after.is_some(), ..request }
+    };
+    let seconds = |step: &Step| true_seconds(step.batch[0].tokens);
+    let requests = (0..14).map(of_a_user).collect();
+    let engine = Engine { seconds, token_spacing: Nanos::ZERO, requests, timer_delay: Nanos::ZERO };
+    let fit = fit_of(vec![served_by(engine, settings, |request| Nanos(20 - i64::from(request.job.id)))]);
+    assert!(fit.record.errors[&Figure::TtftMeanMs].abs() < 0.02, "{:?}", fit.record.errors);
+    assert!(fit.record.pass_errors[&Figure::TtftP99Ms] < 0.02, "{:?}", fit.record.pass_errors);
+}
+
+#[test]
+fn attention_over_a_whole_slot_has_its_own_cost_only_if_the_source_shows_it() {
+    let settings = ServerSettings {
+        scheduler: SchedulerKind::Slots,
+        slots: 1,
+        block_tokens: 256,
+        kv_pool: KvPool::Split,
+        ..SETTINGS
+    };
+    let seconds = |step: &Step| {
+        let [pairs, strided] = [Amount::ScannedPairs, Amount::StridedPairs].map(|it| step.work.amounts[it as usize]);
+        true_seconds(step.batch[0].tokens) + 4e-7 * pairs + 2e-7 * strided
+    };
+    for (kv_tokens, saving) in [(768, 1.0 / 3.0), (4096, 0.0)] {
+        let longer = |id: u32| {
+            let request = request(id, 0, Nanos::secs(id.into()));
+            let input = 20 + id * 137 % 720;
+            let content = Content::new(std::iter::empty(), input, id.into(), None);
+            Observed { job: Job { content, input, ..request.job }, ..request }
+        };
+        let requests = (0..200).map(longer).collect();
+        let engine = Engine { seconds, token_spacing: Nanos::ZERO, requests, timer_delay: Nanos::ZERO };
+        let fit = fit_of(vec![served_by(engine, ServerSettings { kv_tokens, ..settings }, |_| Nanos::ZERO)]);
+        let [pairs, strided] =
+            [Amount::ScannedPairs, Amount::StridedPairs].map(|it| fit.costs.coefficients[it as usize]);
+        assert!((strided / (pairs + strided) - saving).abs() < 0.05, "{kv_tokens}: {pairs} {strided}");
+    }
 }

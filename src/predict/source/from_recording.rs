@@ -85,6 +85,7 @@ fn observe(row: &Row, position: usize) -> Observed {
         job: Job { id: position as u32, content, input: row.input, output: row.output, slot: None },
         arrival: row.time,
         after: None,
+        follows_any: false,
         began: None,
         token_times: first.into_iter().chain(last).collect(),
         cached_tokens: None,

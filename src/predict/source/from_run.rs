@@ -12,7 +12,7 @@ use crate::model::{
     Simulation, Span, TokenEvent, Tokens, Work, prompt_pieces,
 };
 use crate::predict::settings::{self, Assignment};
-use crate::simulator::{Content, End, Job};
+use crate::simulator::{BURST, Content, End, Job};
 use crate::tables::Folder;
 use crate::time::Nanos;
 
@@ -141,6 +141,7 @@ fn observe(
         let content = Content::new(pieces, input, (first_serial + number) as u64, row.answer_id.map(ContentId));
         let chain = row.user.map_or((None, row.session), |user| (Some(user), None));
         let earlier = (chain != (None, None)).then(|| latest.insert(chain, (position, row.last_seen()))).flatten();
+        let after = earlier.filter(|(_, ended)| *ended <= arrival).map(|(earlier, ended)| (earlier, arrival - ended));
         let reported = row.first_token_ns.zip(row.server_prefill_ns).map(|(first, prefill)| first - prefill);
         let last = row.last_token_ns.zip(output_tokens.checked_sub(1)).filter(|(_, token)| *token > 0);
         let first = row.first_token_ns.filter(|_| !row.has_hidden_reasoning() && !row.model_load);
@@ -149,7 +150,10 @@ fn observe(
         observed.push(Observed {
             job: Job { id: position as u32, content, input, output: output.max(1), slot: slots.take_slot(row) },
             arrival,
-            after: earlier.filter(|(_, ended)| *ended <= arrival).map(|(earlier, ended)| (earlier, arrival - ended)),
+            after,
+            follows_any: row.user.is_some()
+                && row.turn.unwrap_or(0) == 0
+                && after.is_some_and(|(_, pause)| pause < BURST),
             began: reported.or(row.admitted_ns).or(waited_until),
             token_times: first
                 .map(|time| (0, time))

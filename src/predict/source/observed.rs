@@ -33,6 +33,8 @@ pub struct Observed {
     pub arrival: Nanos,
     /// It was sent when this earlier request had ended, and this pause had passed.
     pub after: Option<(usize, Nanos)>,
+    /// A user of a closed loop sent it at once, and it is no later turn of a conversation. Any other user could have.
+    pub follows_any: bool,
     /// When its prefill began, as the engine reported it.
     pub began: Option<Nanos>,
     /// The output tokens whose times are known, each with its position in the answer, in order.
