@@ -33,9 +33,10 @@ WORKLOADS = {
 cache.slots = 16
 [[case]]
 name = "warm-up"
-lengths = { input = 1000, output = 8 }
-arrival.users = 5
-window.requests = 5
+lengths.input = { dist = "lognormal", median = 80, p95 = 800, max = 1500 }
+lengths.output = { dist = "uniform", min = 4, max = 16 }
+arrival.users = 128
+window.requests = 160
 [[case]]
 name = "short answers"
 lengths = { input = 300, output = { dist = "uniform", min = 8, max = 24 } }
@@ -63,9 +64,10 @@ window.requests = 20
 cache = { slots = 4, kv_tokens = 2048 }
 [[case]]
 name = "warm-up"
-lengths = { input = 450, output = 8 }
-arrival.users = 4
-window.requests = 4
+lengths.input = { dist = "uniform", min = 8, max = 450 }
+lengths.output = { dist = "uniform", min = 4, max = 16 }
+arrival.users = 8
+window.requests = 24
 [[case]]
 name = "4 slots, batches of 256"
 lengths = { input = 200, output = { dist = "uniform", min = 20, max = 80 } }

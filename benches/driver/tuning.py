@@ -29,6 +29,9 @@ RANDOM_DRAWS = 1001
 REPEATS = 5
 T_95 = 2.776
 
+# In each repeat. vLLM's passes differ more, and cost little beside its launch.
+PASSES = {"llama.cpp": 1, "vllm": 4}
+
 WINDOW = 'window = { warmup = "1s", duration = "4s" }\n'
 WORKLOADS = {
     "chat": """\
@@ -137,14 +140,15 @@ def tune(product: Product, engine: Json, keys: Json, budget: float) -> tuple[Jso
 
 
 def measure_again(product: Product, entries: dict[str, Json], keys: Json) -> dict[str, list[float]]:
-    """Each pass is a run of its own, so that each entry is sized as it was before."""
+    """Each repeat is a run of its own, so that each entry is sized as it was before."""
     speeds: dict[str, list[float]] = {name: [] for name in entries}
     for repeat in range(REPEATS):
         for name in list(entries)[:: -1 if repeat % 2 else 1]:
             out = f"again-{repeat}-{name.replace(' ', '-')}"
             product.write_lineup("one.toml", [entries[name]], **keys)
             seed = ["--set", f"seed={repeat + 1}"]
-            timed(product, out, "run", "workload.toml", "--lineup", "one.toml", *seed)
+            passes = ["--set", f"window.repeats={PASSES[entries[name]['kind']]}"]
+            timed(product, out, "run", "workload.toml", "--lineup", "one.toml", *seed, *passes)
             speeds[name].append(product.summary(out)["results"][0]["spread_output_tokens_per_s"])
     return speeds
 
