@@ -135,8 +135,9 @@ impl Runner {
     }
 
     /// An error for the first engine that got requests and completed none, unless every level was meant to overload it.
+    /// A tuning's turn may be too brief for a slow setting.
     fn engine_without_completions(&self, run: &Run) -> Option<Error> {
-        if run.manifest.levels.iter().all(|level| level.overload) {
+        if run.manifest.levels.iter().all(|level| level.overload) || (self.has_turns && is_only_slow(run)) {
             return None;
         }
         let was_served = |request: &RequestRow| {
@@ -161,4 +162,10 @@ impl Runner {
         }
         None
     }
+}
+
+/// The engine was writing answers, and the run ended before any of them did.
+fn is_only_slow(run: &Run) -> bool {
+    let requests = || run.requests.iter();
+    requests().all(|request| request.outcome == Outcome::Cancelled) && requests().any(|it| it.first_token_ns.is_some())
 }

@@ -6,7 +6,7 @@ use super::tuner::{TRIALS, Tuner};
 use crate::error::{Error, Exit, Result};
 use crate::findings::launches;
 use crate::findings::tuning::trial_figures;
-use crate::model::{Outcome, Run, TrialFigures, TuningTrial};
+use crate::model::{Run, TrialFigures, TuningTrial};
 use crate::report::wording::answers::setting_name;
 use crate::runner::{FinishedRun, LevelPlan, RunOptions, Runner};
 use crate::secrets;
@@ -64,9 +64,6 @@ pub fn play(tuner: &mut Tuner, request: TrialRequest) -> Result<bool> {
     trial.took_ns = tuner.spent() - trial.began_ns;
     tuner.interrupt.check()?;
     match error {
-        Some(error) if error.exit == Exit::Engine && run.as_ref().is_some_and(is_only_slow) => {
-            run.iter().for_each(|run| add_results(&mut trial, run));
-        }
         Some(error) if error.exit == Exit::Engine => trial.failure = Some(summary(&error.to_string())),
         Some(error) if error.exit != Exit::Interrupted => return Err(error),
         _ => run.iter().for_each(|run| add_results(&mut trial, run)),
@@ -128,12 +125,6 @@ fn check_kv_memory(runner: &Runner, configured: &Configured) -> Result<()> {
         ))),
         _ => Ok(()),
     }
-}
-
-/// It was writing answers, and the trial ended before any of them did.
-fn is_only_slow(run: &Run) -> bool {
-    let requests = || run.requests.iter();
-    requests().all(|request| request.outcome == Outcome::Cancelled) && requests().any(|it| it.first_token_ns.is_some())
 }
 
 fn add_results(trial: &mut TuningTrial, run: &Run) {

@@ -124,9 +124,12 @@ impl<T: StoredRow> Writer<T> {
         if self.rows.len() >= GROUP_ROWS { self.flush() } else { Ok(()) }
     }
 
-    /// Writes the rows that wait if it has ever held a whole group, and frees their memory.
+    /// Writes the rows that wait and frees their memory, if the table has filled a group before.
     pub fn flush_if_large(&mut self) -> Result<()> {
-        if self.rows.capacity() >= GROUP_ROWS && !self.rows.is_empty() {
+        if self.file.flushed_row_groups().is_empty() {
+            return Ok(());
+        }
+        if !self.rows.is_empty() {
             self.flush()?;
         }
         self.rows.shrink_to_fit();
