@@ -152,7 +152,7 @@ pub struct FlagWorth {
     pub change: String,
     /// The flag as the user has it.
     pub own: String,
-    /// None where the other flags do not work without it.
+    /// None where the other flags do not work without it, or the trials do not show it.
     pub ratio: Option<f64>,
     /// Whether the trials tell it from no gain at all.
     pub is_beyond_noise: bool,

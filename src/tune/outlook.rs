@@ -152,7 +152,6 @@ impl<'a> Outlook<'a> {
 
     pub fn worth(&self, trial: &TuningTrial) -> Result<Vec<FlagWorth>> {
         let space = &self.tuner.spaces[trial.space];
-        let rating = self.rate(point_of(trial))?;
         let mut worth = Vec::new();
         for (at, flag, position) in space.changed(&trial.choice) {
             let choice = put_back(space, &trial.choice, at);
@@ -163,22 +162,31 @@ impl<'a> Outlook<'a> {
                 None if self.priors.simulates(trial.space, flag) => WorthBasis::Simulated,
                 None => WorthBasis::Estimated,
             };
-            let without = self.rate(point)?;
+            // Two trials that differ in this flag alone show its worth better than a setting that nobody tried.
+            let pair = pair_for(self.tuner, trial, at).filter(|_| basis == WorthBasis::Estimated);
+            let compared = pair.unwrap_or(trial);
+            let put_back = put_back(space, &compared.choice, at);
+            let (with, without) = (self.rate(point_of(compared))?, self.rate((trial.space, &put_back))?);
             let share = |value: f64| (value.exp() - FLOOR).max(f64::MIN_POSITIVE);
-            let ratio = (share(rating.value) / share(without.value)).min(FlagWorth::MAX_RATIO);
-            let margin = (Z_95 * self.doubt(&rating, &without)).max(MIN_MARGIN);
-            let is_known = basis != WorthBasis::Required;
+            let ratio = (share(with.value) / share(without.value)).min(FlagWorth::MAX_RATIO);
+            let margin = (Z_95 * self.doubt(&with, &without)).max(MIN_MARGIN);
+            let is_beyond_noise = basis == WorthBasis::Required || (with.value - without.value).abs() > margin;
+            let is_known = match basis {
+                WorthBasis::Required => false,
+                WorthBasis::Estimated => pair.is_some() || is_beyond_noise,
+                WorthBasis::Measured | WorthBasis::Simulated => true,
+            };
             worth.push(FlagWorth {
                 change: flag.text(position),
                 own: flag.text(flag.own),
                 ratio: is_known.then_some(ratio),
-                is_beyond_noise: !is_known || (rating.value - without.value).abs() > margin,
+                is_beyond_noise,
                 basis,
             });
         }
-        worth.sort_by(|a, b| {
-            b.ratio.unwrap_or(FlagWorth::MAX_RATIO).total_cmp(&a.ratio.unwrap_or(FlagWorth::MAX_RATIO))
-        });
+        let rank =
+            |flag: &FlagWorth| flag.ratio.unwrap_or(if flag.is_beyond_noise { FlagWorth::MAX_RATIO } else { 0.0 });
+        worth.sort_by(|a, b| rank(b).total_cmp(&rank(a)));
         Ok(worth)
     }
 }
@@ -193,6 +201,16 @@ pub fn point_of(trial: &TuningTrial) -> Point<'_> {
 
 pub fn trials_of<'a>(tuner: &'a Tuner, point: Point<'a>) -> impl Iterator<Item = &'a TuningTrial> {
     tuner.state.tuning.current_trials().filter(move |trial| point_of(trial) == point)
+}
+
+/// The trial most like `trial` that has its value of this flag, and was also measured with the flag put back.
+pub fn pair_for<'a>(tuner: &'a Tuner, trial: &TuningTrial, at: usize) -> Option<&'a TuningTrial> {
+    let measured = || tuner.state.tuning.measured().map(|(it, _)| it).filter(|it| it.space == trial.space);
+    let has_pair = |it: &&TuningTrial| {
+        let without = put_back(&tuner.spaces[trial.space], &it.choice, at);
+        it.choice[at] == trial.choice[at] && measured().any(|other| other.choice == without)
+    };
+    measured().filter(has_pair).min_by_key(|it| it.choice.iter().zip(&trial.choice).filter(|(a, b)| a != b).count())
 }
 
 fn has_failed(tuner: &Tuner, point: Point) -> bool {

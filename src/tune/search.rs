@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::belief::{Point, expected_improvement};
 use super::failures::Suspects;
 use super::final_round::{Finalist, turn_cost};
-use super::outlook::{Outlook, Priors, Rating, point_of, put_back, trials_of};
+use super::outlook::{Outlook, Priors, Rating, pair_for, point_of, put_back, trials_of};
 use super::simulation::Simulation;
 use super::space::Choice;
 use super::trial::{self, TrialRequest};
@@ -212,7 +212,7 @@ fn next_trial(
     let fastest = others.max_by(|a, b| a.1.output_tokens_per_s.total_cmp(&b.1.output_tokens_per_s));
     let has_rival = ranking.iter().any(|(trial, _)| !trial.is_own());
     let examined = fastest.filter(|_| !has_rival).map_or(*leader, |(trial, _)| trial);
-    let unknown_worth = without_one_flag(tuner, priors, examined);
+    let unknown_worth = with_flags_put_back(tuner, priors, examined);
     let is_last_chance = time < trial_time(tuner, None).times(unknown_worth.len().min(2) as f64 + 1.0) && !needs_rivals;
     let mut neighbours = Vec::new();
     for choice in untried_neighbours(tuner, priors, leader, &suspects) {
@@ -273,14 +273,19 @@ fn untried_neighbours(tuner: &Tuner, priors: &Priors, leader: &TuningTrial, susp
     neighbours.filter(is_untried).collect()
 }
 
-/// The leader with one measured flag put back, where that has had no trial. Those show what each flag is worth.
-fn without_one_flag(tuner: &Tuner, priors: &Priors, leader: &TuningTrial) -> Vec<Choice> {
+/// The leader with measured flags put back, where that has had no trial. First come all those together that no two
+/// trials show the worth of, since a flag that does nothing would otherwise be recommended. Then comes each alone.
+fn with_flags_put_back(tuner: &Tuner, priors: &Priors, leader: &TuningTrial) -> Vec<Choice> {
     let space = &tuner.spaces[leader.space];
     let measured = space.changed(&leader.choice).filter(|(_, flag, _)| !priors.simulates(leader.space, flag));
+    let (shown, doubtful): (Vec<usize>, Vec<usize>) =
+        measured.map(|(at, ..)| at).partition(|at| pair_for(tuner, leader, *at).is_some());
+    let together = doubtful.iter().fold(leader.choice.clone(), |choice, at| put_back(space, &choice, *at));
+    let alone = doubtful.iter().chain(&shown).map(|at| put_back(space, &leader.choice, *at));
     let is_unknown = |choice: &Choice| {
         trials_of(tuner, (leader.space, choice)).next().is_none() && space.configure(choice).is_some()
     };
-    measured.map(|(at, ..)| put_back(space, &leader.choice, at)).filter(is_unknown).collect()
+    (doubtful.len() > 1).then_some(together).into_iter().chain(alone).filter(is_unknown).collect()
 }
 
 /// A second finalist takes part only if it may be better than the first.

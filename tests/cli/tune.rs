@@ -50,27 +50,10 @@ fn it_finds_the_most_slots_that_meet_the_slo_and_says_what_they_are_worth() {
 }
 
 #[test]
-fn a_brief_trial_is_not_quoted_as_a_gain_and_a_capped_worth_not_as_a_figure() {
-    let scratch = with_mock("args = ['--tpot', '60ms']\nvary = { --tpot = ['10ms'] }");
-    scratch.ok(&format!("{TUNE} --budget 3m"));
-    let mut manifest = scratch.json("run/manifest.json");
-    let own_trial = &mut manifest["tuning"]["trials"][0]["figures"];
-    own_trial["ttft_p50_ms"] = json!(0.001);
-    own_trial["output_tokens_per_s"] = json!(1e6);
-    let worth =
-        |ratio| json!({ "change": "", "own": "", "ratio": ratio, "is_beyond_noise": true, "basis": "measured" });
-    manifest["tuning"]["final_round"]["entrants"][1]["worth"] = json!([worth(10.0), worth(9.5)]);
-    scratch.write("run/manifest.json", manifest.to_string());
-    scratch.ok("report run").says("over 10×").says("9.50×");
-    let answer = scratch.answer("tuning").to_string();
-    assert!(answer.contains("with no loss of throughput"), "{answer}");
-}
-
-#[test]
 fn a_slow_warm_up_request_that_reaches_into_the_window_is_no_gain_in_goodput() {
     // Only the first request has no wait. With the user's own settings it ends in the warm-up.
-    let scratch = with_mock("args = ['--slots', 1, '--ttft', '1ms', '--tpot', '60ms']\nvary = { --tpot = ['400ms'] }");
-    let shown = scratch.run(&format!("{TUNE} --set slo.ttft=150ms --set window.warmup=400ms --budget 3m"));
+    let scratch = with_mock("args = ['--slots', 1, '--ttft', '1ms', '--tpot', '30ms']\nvary = { --tpot = ['100ms'] }");
+    let shown = scratch.run(&format!("{TUNE} --set slo.ttft=60ms --set window.warmup=150ms --budget 3m"));
     assert_eq!(summary(&scratch)["tuned"]["conclusion"], "keep", "{}", shown.stdout);
     shown.says("Loosen");
 }
@@ -86,6 +69,40 @@ fn it_claims_no_gain_from_a_flag_that_does_nothing() {
     passes.sort_by_key(|pass| int(&pass["start_ns"]));
     let repeats: Vec<i64> = passes.iter().map(|pass| int(&pass["repeat"])).collect();
     assert!(repeats.is_sorted() && repeats.len() >= 6, "{repeats:?}");
+}
+
+#[test]
+fn flags_that_do_nothing_are_not_credited_with_the_gain_of_another() {
+    let vary = "--tpot = ['60ms', '20ms'], --block-tokens = [8, 32], --scrape-delay = ['1ms', '2ms']";
+    let scratch = with_mock(&format!("args = ['--tpot', '60ms']\nvary = {{ {vary} }}"));
+    scratch.ok(&format!("{TUNE} --budget 3m"));
+    assert_eq!(tuned_entry(&scratch)["args"][1], "20ms");
+    let summary = summary(&scratch);
+    for flag in summary["tuning"]["final_round"]["entrants"][1]["worth"].as_array().unwrap() {
+        let is_real = flag["change"] == "--tpot 20ms";
+        assert_eq!(flag["ratio"].as_f64().is_some_and(|ratio| ratio > 1.15), is_real, "{flag}");
+    }
+}
+
+#[test]
+fn no_figure_is_quoted_that_comes_from_a_warm_up_a_brief_trial_or_a_cap() {
+    // With one slot, only the first request has no wait.
+    let scratch = with_mock("args = ['--slots', 1, '--ttft', '1ms', '--tpot', '100ms']\nvary = { --slots = [4] }");
+    scratch.ok(&format!("{TUNE} --set slo.ttft=200ms --set window.warmup=150ms --budget 3m"));
+    let tuned = &summary(&scratch)["tuned"];
+    assert!(tuned["conclusion"] == "gain" && tuned["gains"][0]["ratio"].is_null(), "{tuned}");
+    assert!(scratch.answer("tuning").to_string().contains("only that of their warm-up"));
+    let mut manifest = scratch.json("run/manifest.json");
+    let own_trial = &mut manifest["tuning"]["trials"][0]["figures"];
+    own_trial["ttft_p50_ms"] = json!(0.001);
+    own_trial["goodput_tokens_per_s"] = json!(1e6);
+    let worth =
+        |ratio| json!({ "change": "", "own": "", "ratio": ratio, "is_beyond_noise": true, "basis": "measured" });
+    manifest["tuning"]["final_round"]["entrants"][1]["worth"] = json!([worth(10.0), worth(9.5)]);
+    scratch.write("run/manifest.json", manifest.to_string());
+    scratch.ok("report run").says("over 10×").says("9.50×");
+    let answer = scratch.answer("tuning").to_string();
+    assert!(answer.contains("with no loss of goodput"), "{answer}");
 }
 
 #[test]

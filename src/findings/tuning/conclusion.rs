@@ -116,11 +116,12 @@ fn gain(run: &Run, objective: Objective, ours: &LevelResult, own: &LevelResult) 
     let contest = Contest::of(&[ours], &[own]);
     let ratio = if objective == Objective::Goodput { contest.goodput_ratio } else { contest.throughput_ratio };
     let ratio = ratio.filter(|_| pairs.iter().all(|(ours, own)| *ours > 0.0 && *own > 0.0));
+    // Goodput also counts the tokens of warm-up requests that reach into the window, so it may be all of that.
+    let ratio = ratio.filter(|_| !own.has_no_good_request());
     let is_ahead = match &ratio {
         Some(ratio) => Verdict::of(ratio) == Verdict::Ahead,
         None => interval.is_some_and(|(low, _)| low > 0.0),
     };
-    // Goodput also counts the tokens of warm-up requests that reach into the window.
     let is_ahead = is_ahead && !ours.has_no_good_request();
     let figures = |result: &LevelResult| trial_figures(run, &result.engine, result.level);
     let slo = run.manifest.level(ours.level).and_then(|level| level.slo.as_ref());

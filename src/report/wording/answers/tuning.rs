@@ -108,6 +108,9 @@ impl Parts<'_> {
             counted(gain.repeats, "interleaved repeat")
         ));
         writer.say_all(self.slo(winner, Some(own)));
+        if own.has_no_good_request() && own.slo.as_ref().is_some_and(|slo| slo.goodput_tokens_per_s > Some(0.0)) {
+            writer.say("The goodput of your own settings is only that of their warm-up.".into());
+        }
         writer.say_all(self.cause(winner, own));
         writer.say_all(trade(winner, own));
         writer.say(self.answers(winner, own));
