@@ -119,6 +119,9 @@ pub struct SeenShapes {
     pub fewest_requests: u32,
     /// Each of its sizes may be from another batch.
     pub largest: BatchShape,
+    /// Where nearly all prompts had about one length, that length.
+    #[serde(default)]
+    pub only_prompt_tokens: Option<Tokens>,
 }
 
 impl BatchShape {
@@ -146,6 +149,13 @@ impl SeenShapes {
         let sizes = shape.sizes().into_iter().zip(self.largest.sizes());
         let beyond = sizes.filter(|(size, seen)| Self::is_beyond(*size, *seen));
         beyond.map(|(size, seen)| f64::from(size) / f64::from(seen.max(1))).reduce(f64::max).map(f64::ln)
+    }
+
+    /// How much longer or shorter a prompt is than the source's only length, as the logarithm of a factor.
+    pub fn prompt_distance(&self, tokens: Tokens) -> Option<f64> {
+        let only = self.only_prompt_tokens?;
+        let (shorter, longer) = (only.min(tokens).max(1), only.max(tokens));
+        Self::is_beyond(longer, shorter).then(|| (f64::from(longer) / f64::from(shorter)).ln())
     }
 
     /// The same for a batch with fewer requests.
@@ -181,6 +191,9 @@ pub struct Forecast {
     pub largest_batch: BatchShape,
     /// The share of the engine's time in batches that the source had nothing like.
     pub unseen_share: f64,
+    /// Whether its prompts are longer or shorter than those of a source that had only one length.
+    #[serde(default)]
+    pub has_other_prompts: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 use super::trial::Trial;
 use crate::error::Result;
 use crate::model::{Cliff, Predicted, ServerSettings};
+use crate::simulator::Slowdown;
 
 /// A search ends when its two ends are within this factor.
 const RESOLUTION: f64 = 1.03;
@@ -35,7 +36,7 @@ fn with_kv_tokens<'a>(trial: &Trial<'a>, tokens: f64) -> Option<Trial<'a>> {
 }
 
 /// As the engine rounds it.
-fn least_kv_tokens(trial: &Trial, from: f64, slowdown: f64) -> Result<Option<f64>> {
+fn least_kv_tokens(trial: &Trial, from: f64, slowdown: Slowdown) -> Result<Option<f64>> {
     let fills = |factor: f64| {
         with_kv_tokens(trial, from * factor)
             .map_or(Ok(true), |trial| Ok(trial.result(slowdown, None)?.fills_kv_cache()))
@@ -54,12 +55,12 @@ pub fn find(trial: &Trial, engine: &str, level: u32, has_kv_size: bool) -> Resul
         filling_load: None,
         curve: Vec::new(),
     };
-    if let Some(value) = least_kv_tokens(trial, trial.settings.kv_tokens as f64, 1.0)? {
+    if let Some(value) = least_kv_tokens(trial, trial.settings.kv_tokens as f64, Slowdown::NONE)? {
         let mut interval = (value, value);
         let sized = with_kv_tokens(trial, value).unwrap_or_else(|| trial.clone());
-        let margin = sized.margin(&sized.result(1.0, None)?);
-        for shift in [-margin, margin] {
-            let other = least_kv_tokens(trial, value, shift.exp())?.unwrap_or(value);
+        let margin = sized.margin(&sized.result(Slowdown::NONE, None)?);
+        for shift in [-1.0, 1.0] {
+            let other = least_kv_tokens(trial, value, margin.times(shift))?.unwrap_or(value);
             interval = (interval.0.min(other), interval.1.max(other));
         }
         cliff.least_kv_tokens = Some(Predicted { value, interval });
@@ -76,7 +77,7 @@ pub fn find(trial: &Trial, engine: &str, level: u32, has_kv_size: bool) -> Resul
         };
         let fits = |factor: f64| {
             Ok(at(factor)
-                .and_then(|loaded| loaded.result(1.0, None).ok())
+                .and_then(|loaded| loaded.result(Slowdown::NONE, None).ok())
                 .is_some_and(|result| !result.fills_kv_cache()))
         };
         let (fitting, filling) = bracket(MAX_LOAD_FACTOR, fits)?;

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::trial::{Trial, TrialResult};
 use crate::error::Result;
 use crate::model::{FleetSize, Routing, ServerSettings};
+use crate::simulator::Slowdown;
 
 const MAX_REPLICAS: u32 = 4096;
 
@@ -14,11 +15,11 @@ pub fn find(trial: &Trial, price_per_hour: Option<f64>) -> Result<Vec<FleetSize>
         let trial = Trial { settings: ServerSettings { routing, ..trial.settings }, ..trial.clone() };
         let from = sizes.last().and_then(|size| size.replicas).unwrap_or(trial.settings.replicas);
         let mut tried = BTreeMap::new();
-        let replicas = fewest(&trial, 1.0, from, &mut tried)?;
+        let replicas = fewest(&trial, Slowdown::NONE, from, &mut tried)?;
         let from = replicas.or(tried.keys().last().copied()).unwrap_or(from);
-        let margin = tried.get(&from).map_or(0.0, |result| trial.margin(result));
-        let fast = fewest(&trial, (-margin).exp(), from, &mut BTreeMap::new())?;
-        let slow = fewest(&trial, margin.exp(), from, &mut BTreeMap::new())?;
+        let margin = tried.get(&from).map_or(Slowdown::NONE, |result| trial.margin(result));
+        let fast = fewest(&trial, margin.times(-1.0), from, &mut BTreeMap::new())?;
+        let slow = fewest(&trial, margin, from, &mut BTreeMap::new())?;
         let met = replicas.and_then(|replicas| Some((replicas, tried.get(&replicas)?)));
         let cost = met.zip(price_per_hour).and_then(|((replicas, result), price)| {
             Some(price * f64::from(replicas) / (result.output_tokens_per_s.filter(|rate| *rate > 0.0)? * 3600.0) * 1e6)
@@ -41,7 +42,7 @@ pub fn find(trial: &Trial, price_per_hour: Option<f64>) -> Result<Vec<FleetSize>
 }
 
 /// Steps away from `from` by more and more until the answer changes, and then bisects.
-fn fewest(trial: &Trial, slowdown: f64, from: u32, tried: &mut BTreeMap<u32, TrialResult>) -> Result<Option<u32>> {
+fn fewest(trial: &Trial, slowdown: Slowdown, from: u32, tried: &mut BTreeMap<u32, TrialResult>) -> Result<Option<u32>> {
     let (mut missing, mut meeting): (Option<u32>, Option<u32>) = (None, None);
     let mut replicas = from;
     for step in (0..).map(|power| 1u32 << power.min(12)) {

@@ -4,6 +4,7 @@ use super::trial::{Destination, Trial, TrialResult};
 use crate::error::{Error, Result};
 use crate::machine::release_freed_memory;
 use crate::model::{Figure, Forecast, Predicted, load_name};
+use crate::simulator::Slowdown;
 use crate::time::Nanos;
 
 /// A small trial is also simulated between the ends of its interval, since a figure need not change steadily with speed.
@@ -11,6 +12,8 @@ const MAX_TOKENS_FOR_MORE_SPEEDS: u64 = 500_000;
 
 /// At a given rate the engine's speed hardly moves the throughput, but the ends of the window still do.
 const MIN_THROUGHPUT_MARGIN: f64 = 0.01;
+
+const NOTABLE_PREFILL_MARGIN: f64 = 0.05;
 
 pub struct Forecasted {
     pub forecast: Forecast,
@@ -34,7 +37,7 @@ impl TrialResult {
 }
 
 impl Trial<'_> {
-    pub fn result(&self, slowdown: f64, destination: Option<Destination>) -> Result<TrialResult> {
+    pub fn result(&self, slowdown: Slowdown, destination: Option<Destination>) -> Result<TrialResult> {
         let empty =
             || Error::input(format!("at {}, no request falls inside the window", load_name(&self.record.label)));
         let result = self.play(slowdown, destination)?;
@@ -42,20 +45,20 @@ impl Trial<'_> {
         result.ok_or_else(empty)
     }
 
-    /// How much faster or slower the engine may be at the work of this result, as a logarithm.
-    pub fn margin(&self, result: &TrialResult) -> f64 {
-        self.fit.margin(&result.totals)
+    /// How much faster or slower the engine may be at the work of this result.
+    pub fn margin(&self, result: &TrialResult) -> Slowdown {
+        self.fit.margin(&result.totals, self.settings.kv_pool)
     }
 
     pub fn forecast(&self, destination: Option<Destination>) -> Result<Forecasted> {
-        let central = self.result(1.0, destination)?;
+        let central = self.result(Slowdown::NONE, destination)?;
         let totals = &central.totals;
         let unseen_share = totals.unseen_seconds / totals.busy_seconds.max(f64::MIN_POSITIVE);
         let margin = self.margin(&central);
         let size = totals.output_tokens + central.result.totals.input_tokens / 16;
         let shifts: &[f64] = if size <= MAX_TOKENS_FOR_MORE_SPEEDS { &[1.0, -1.0, 0.5, -0.5] } else { &[1.0, -1.0] };
         let others: Vec<TrialResult> =
-            shifts.iter().map(|shift| self.result((shift * margin).exp(), None)).collect::<Result<_>>()?;
+            shifts.iter().map(|shift| self.result(margin.times(*shift), None)).collect::<Result<_>>()?;
         let predicted = |figure: Figure| {
             let value = central.figure(figure)?;
             let spread = match figure {
@@ -85,6 +88,7 @@ impl Trial<'_> {
                 .map(|meets| [meets, others[0].meets_slo() == Some(true), others[1].meets_slo() == Some(true)]),
             largest_batch: totals.largest,
             unseen_share,
+            has_other_prompts: margin.of_prefills >= NOTABLE_PREFILL_MARGIN,
         };
         Ok(Forecasted { forecast, size, end: central.end })
     }

@@ -14,7 +14,7 @@ use crate::model::{
 };
 use crate::plan::{Level, Load, Pass};
 use crate::replay::request_id;
-use crate::simulator::{self, End, Occupancy, PassEnd, Served, Server, Sink, Totals, shareable_pieces};
+use crate::simulator::{self, End, Occupancy, PassEnd, Served, Server, Sink, Slowdown, Totals, shareable_pieces};
 use crate::tables::RunWriter;
 use crate::time::{Epoch, Nanos};
 
@@ -91,8 +91,7 @@ impl Trial<'_> {
         Trial { level, record, ..self.clone() }
     }
 
-    /// Every time is multiplied by `slowdown`.
-    pub fn play(&self, slowdown: f64, destination: Option<Destination>) -> Result<Option<TrialResult>> {
+    pub fn play(&self, slowdown: Slowdown, destination: Option<Destination>) -> Result<Option<TrialResult>> {
         let Played { run, output_tokens_per_s, totals, cut, end } = self.simulate(slowdown, destination)?;
         let result = findings::results::measure(&run)?.results.pop();
         Ok(result.map(|result| TrialResult { result, output_tokens_per_s, totals, cut, end }))
@@ -100,11 +99,11 @@ impl Trial<'_> {
 
     /// What a tuning compares.
     pub fn figures(&self) -> Result<Option<TrialFigures>> {
-        Ok(findings::tuning::trial_figures(&self.simulate(1.0, None)?.run, "", 0))
+        Ok(findings::tuning::trial_figures(&self.simulate(Slowdown::NONE, None)?.run, "", 0))
     }
 
-    fn simulate(&self, slowdown: f64, mut destination: Option<Destination>) -> Result<Played> {
-        let costs = self.fit.costs.times(slowdown);
+    fn simulate(&self, slowdown: Slowdown, mut destination: Option<Destination>) -> Result<Played> {
+        let costs = self.fit.costs.slower_by(slowdown);
         let server = Server { settings: self.settings, costs: &costs, seen: &self.fit.record.seen };
         let (engine_number, engine) = destination.as_ref().map_or((0, Label::default()), |to| to.engine.clone());
         let level = destination.as_ref().map_or(0, |to| to.level);

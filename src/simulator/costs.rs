@@ -1,5 +1,6 @@
 //! How long a step takes. It is linear in its coefficients, so that they can be fitted, and not in the batch's size.
 
+use super::slowdown::Slowdown;
 use super::step::{Amount, Step, Work};
 use crate::model::Tokens;
 use crate::time::Nanos;
@@ -27,6 +28,8 @@ pub struct Costs {
     pub burst: Option<BurstCost>,
     /// From one token of a step to the next, where they are written before the step ends.
     pub token_spacing: Nanos,
+    /// Multiplies the time of a step with a prefill.
+    prefill_factor: f64,
 }
 
 /// How much later a burst reaches the scheduler for each further request in it.
@@ -62,7 +65,7 @@ impl Costs {
             let width = f64::from(KNOTS[knot] - KNOTS[knot - 1]);
             at_knots[knot] = at_knots[knot - 1] + width * coefficients[FIRST_SLOPE + knot - 1];
         }
-        Costs { coefficients, at_knots, burst: None, token_spacing: Nanos::ZERO }
+        Costs { coefficients, at_knots, burst: None, token_spacing: Nanos::ZERO, prefill_factor: 1.0 }
     }
 
     /// With every time multiplied by `factor`.
@@ -72,6 +75,10 @@ impl Costs {
             token_spacing: self.token_spacing.times(factor),
             ..Costs::new(self.coefficients.map(|coefficient| coefficient * factor))
         }
+    }
+
+    pub fn slower_by(&self, slowdown: Slowdown) -> Costs {
+        Costs { prefill_factor: slowdown.of_prefills.exp(), ..self.times(slowdown.of_all.exp()) }
     }
 
     fn pass_seconds(&self, tokens: Tokens) -> f64 {
@@ -87,8 +94,9 @@ impl Costs {
     pub fn step(&self, work: &Work) -> Nanos {
         let linear: f64 = work.amounts.iter().zip(&self.coefficients).map(|(amount, cost)| amount * cost).sum();
         let passes: f64 = work.passes.iter().map(|tokens| self.pass_seconds(*tokens)).sum();
+        let factor = if work.amounts[Amount::PrefillSteps as usize] > 0.0 { self.prefill_factor } else { 1.0 };
         // Time must pass in every step, or a closed loop with a duration would never end.
-        Nanos(((linear + passes) * 1e9) as i64).max(Nanos(1000))
+        Nanos(((linear + passes) * factor * 1e9) as i64).max(Nanos(1000))
     }
 
     pub fn request_overhead(&self, input: Tokens) -> Nanos {

@@ -11,6 +11,7 @@ mod micro_batches;
 mod pass;
 mod recent_sizes;
 mod slots;
+mod slowdown;
 mod step;
 #[cfg(test)]
 mod tests;
@@ -19,6 +20,7 @@ mod token_budget;
 pub use fleet::{BURST, Fleet, Observer, scheduler};
 pub use job::{Content, Job};
 pub use pass::{PassEnd, Served, Server, Sink, Totals, play, shareable_pieces};
+pub use slowdown::Slowdown;
 #[cfg(test)]
 pub use step::Seat;
 pub use step::{Amount, End, Event, Occupancy, Step, Work};

@@ -72,6 +72,9 @@ pub struct Totals {
     /// The same, each second times how much larger or smaller its batch is.
     pub excess: f64,
     pub shortfall: f64,
+    pub prompts: u64,
+    /// The sum of how far their lengths are from the source's only one.
+    pub prompt_distance: f64,
     pub largest: BatchShape,
     /// Of a sample of the steps.
     pub terms: Terms,
@@ -138,6 +141,8 @@ impl Default for Totals {
             unseen_seconds: 0.0,
             excess: 0.0,
             shortfall: 0.0,
+            prompts: 0,
+            prompt_distance: 0.0,
             largest: BatchShape::default(),
             terms: [0.0; TERMS],
         }
@@ -154,6 +159,8 @@ impl Totals {
         self.unseen_seconds += other.unseen_seconds;
         self.excess += other.excess;
         self.shortfall += other.shortfall;
+        self.prompts += other.prompts;
+        self.prompt_distance += other.prompt_distance;
         self.largest = self.largest.with(other.largest);
         self.terms.iter_mut().zip(other.terms).for_each(|(term, other)| *term += other);
     }
@@ -225,6 +232,8 @@ impl Observer for Recorder<'_> {
             let Some(served) = &mut self.open[job as usize] else { continue };
             match event {
                 Event::Began { cached_tokens } => {
+                    totals.prompts += 1;
+                    totals.prompt_distance += self.server.seen.prompt_distance(served.input_tokens).unwrap_or(0.0);
                     served.began = Some((start + self.server.costs.intake(&step.work), cached_tokens));
                 }
                 Event::Preempted => {

@@ -62,6 +62,7 @@ impl ShapeCounts {
         SeenShapes {
             fewest_requests: fewest.map_or(self.largest.requests, |fewest| fewest as u32),
             largest: self.largest,
+            only_prompt_tokens: None,
         }
     }
 }

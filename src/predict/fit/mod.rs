@@ -8,6 +8,7 @@ mod fitted;
 mod free_run;
 mod intakes;
 mod least_squares;
+mod one_length;
 mod priors;
 mod reproduction;
 #[cfg(test)]
@@ -15,14 +16,15 @@ mod tests;
 mod timings;
 
 use self::fitted::Fitted;
+use self::one_length::OneLength;
 use self::reproduction::Reproduction;
 use self::timings::Timings;
 use super::source::{SourceEngine, SourcePass};
 use crate::error::{Error, Result};
 use crate::findings::stats::median;
-use crate::model::{Agreement, Figure, FitEvidence, FitRecord, KvPool, SchedulerKind, Tokens};
+use crate::model::{Agreement, Figure, FitEvidence, FitRecord, KvPool, SchedulerKind, SeenShapes, Tokens};
 use crate::simulator::costs::{Costs, FIRST_SLOPE, KNOTS, PASS, REQUEST, TERMS, dot};
-use crate::simulator::{Fleet, Totals};
+use crate::simulator::{Fleet, Slowdown, Totals};
 use crate::text::counted;
 
 /// The batches of a pass are used if the simulated scheduler made this share of them.
@@ -43,6 +45,13 @@ const DEVIATIONS: f64 = 2.0;
 /// A step with F times fewer requests takes between the same time and an Fth of it. So the speed in such steps may be
 /// off by F to this power.
 const SHORTFALL_ERROR: f64 = 0.6;
+
+/// A prompt that is F times as long takes between the same time and F squared times it, and the fit takes F times. So
+/// with a source of one length, a prefill may be off by F to this power more than other steps.
+const PROMPT_LENGTH_ERROR: f64 = 0.35;
+
+/// The speed with a kind of KV pool that the source never had may be off by this logarithm.
+const OTHER_POOL_ERROR: f64 = 0.4;
 
 /// An interval never reaches further than this logarithm, which is a factor of 20.
 const MAX_MARGIN: f64 = 3.0;
@@ -119,7 +128,7 @@ impl Fit {
             errors: reproduction.errors(),
             pass_errors: reproduction.pass_errors(),
             cached_shares: reproduction.cached_shares(),
-            seen,
+            seen: SeenShapes { only_prompt_tokens: OneLength::of(source).map(|length| length.tokens), ..seen },
             kv_pools: [KvPool::Split, KvPool::Unified].into_iter().filter(had_pool).collect(),
             pass_ms: sizes.map(|tokens| (tokens, 1e3 * costs.whole_step_seconds(tokens))).collect(),
         };
@@ -128,14 +137,21 @@ impl Fit {
         Ok(Fit { costs, record, resampled, speed_variance })
     }
 
-    /// How much faster or slower the engine may be at these steps, as a logarithm.
-    pub fn margin(&self, totals: &Totals) -> f64 {
+    /// How much faster or slower the engine may be at these steps.
+    pub fn margin(&self, totals: &Totals, kv_pool: KvPool) -> Slowdown {
         let work = &totals.terms;
         let fitted = dot(work, &self.costs.coefficients);
         let resampled = self.resampled.iter().map(|costs| (dot(work, &costs.coefficients) / fitted).max(0.1).ln());
         let deviation = (mean_square(resampled) + self.speed_variance).sqrt();
-        let unseen = self.record.evidence.extrapolation_error() * totals.excess + SHORTFALL_ERROR * totals.shortfall;
-        (DEVIATIONS * deviation + unseen / totals.busy_seconds.max(f64::MIN_POSITIVE)).min(MAX_MARGIN)
+        let busy_seconds = totals.busy_seconds.max(f64::MIN_POSITIVE);
+        let prompt_distance = totals.prompt_distance / totals.prompts.max(1) as f64;
+        let excess = (totals.excess / busy_seconds).max(prompt_distance);
+        let unseen =
+            self.record.evidence.extrapolation_error() * excess + SHORTFALL_ERROR * totals.shortfall / busy_seconds;
+        let of_pool = if self.record.kv_pools.contains(&kv_pool) { 0.0 } else { OTHER_POOL_ERROR };
+        let of_all = DEVIATIONS * deviation + unseen + of_pool;
+        let of_prefills = PROMPT_LENGTH_ERROR * prompt_distance;
+        Slowdown { of_all: of_all.min(MAX_MARGIN), of_prefills: of_prefills.min(MAX_MARGIN - of_all).max(0.0) }
     }
 
     /// How far a figure of one pass may be off although the engine's speed is right, as a logarithm.
@@ -154,9 +170,10 @@ fn by_timings(source: &SourceEngine, uses_batches: &[bool], stride: Tokens) -> F
     let mut rough = first_guess(source);
     rough.burst = bursts::cost(source, &rough);
     let mut costs = rough.clone();
-    let mut timings = Timings::new(&rough);
+    let one_length = OneLength::of(source);
+    let mut timings = Timings::new(&rough, one_length);
     for _ in 0..ROUNDS {
-        timings = Timings::new(&rough);
+        timings = Timings::new(&rough, one_length);
         each_pass(source, |number, pass, fleet| match pass.probed.as_ref().filter(|_| uses_batches[number]) {
             Some(probed) => drop(by_batches::follow(pass, probed, Some(&mut timings))),
             None => by_tokens::follow(pass, fleet, &costs, stride, &mut timings),

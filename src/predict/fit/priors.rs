@@ -76,7 +76,7 @@ pub fn hold_strides_down(guess: &Costs, equations: &mut NormalEquations) {
     }
 }
 
-fn hold_down(term: usize, weight: f64, equations: &mut NormalEquations) {
+pub fn hold_down(term: usize, weight: f64, equations: &mut NormalEquations) {
     let mut one = [0.0; TERMS];
     one[term] = 1.0;
     equations.add(&one, 0.0, weight);

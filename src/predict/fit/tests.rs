@@ -157,7 +157,8 @@ fn a_source_with_one_batch_size_does_not_claim_to_know_a_single_request() {
         step.work.passes.push(1);
         let shortfall = fit.record.seen.shortfall(BatchShape::of(&step)).unwrap();
         let error = (fit.costs.step(&step.work).as_secs() / truth).ln().abs();
-        assert!(error < fit.margin(&Totals { busy_seconds: 1.0, shortfall, ..Totals::default() }).min(0.8), "{error}");
+        let margin = fit.margin(&Totals { busy_seconds: 1.0, shortfall, ..Totals::default() }, settings.kv_pool);
+        assert!(error < margin.of_all.min(0.8), "{error}");
     }
 }
 
@@ -239,4 +240,39 @@ fn attention_over_a_whole_slot_has_its_own_cost_only_if_the_source_shows_it() {
             [Amount::ScannedPairs, Amount::StridedPairs].map(|it| fit.costs.coefficients[it as usize]);
         assert!((strided / (pairs + strided) - saving).abs() < 0.05, "{kv_tokens}: {pairs} {strided}");
     }
+}
+
+#[test]
+fn prompts_of_one_length_are_charged_by_the_token_and_other_lengths_get_a_wider_margin() {
+    let of_one_length = |id: u32| {
+        let request = request(id, 0, Nanos::secs(id.into()));
+        let content = Content::new(std::iter::empty(), 1000, id.into(), None);
+        Observed { job: Job { content, input: 1000, ..request.job }, ..request }
+    };
+    let fit = fit_of(vec![served((0..40).map(of_one_length).collect(), Nanos::ZERO, |_| Nanos::ZERO)]);
+    let mut scheduler = scheduler(SETTINGS);
+    let content = Content::new(std::iter::empty(), 100, 0, None);
+    scheduler.add(Job { id: 0, content, input: 100, output: 1, slot: None });
+    let mut step = Step::default();
+    scheduler.step(&mut step);
+    let ratio = (fit.costs.request_overhead(100) + fit.costs.step(&step.work)).as_secs() / true_seconds(100);
+    assert!((0.7..1.3).contains(&ratio), "{ratio} {:?}", fit.costs);
+    let distances = [100, 1100, 2000].map(|tokens| fit.record.seen.prompt_distance(tokens));
+    assert_eq!(distances, [Some(10f64.ln()), None, Some(2f64.ln())]);
+    let of_many_lengths = (0..40).map(|id| request(id, 0, Nanos::secs(id.into()))).collect();
+    let fit = fit_of(vec![served(of_many_lengths, Nanos::ZERO, |_| Nanos::ZERO)]);
+    assert_eq!(fit.record.seen.prompt_distance(10), None);
+}
+
+#[test]
+fn requests_that_began_together_on_an_idle_engine_are_fitted_as_one_step() {
+    let in_fours = |id: u32| request(id, 0, Nanos::secs((id / 4).into()) + Nanos::millis((id % 4).into()));
+    let until_the_last = |request: &Observed| Nanos::millis((3 - request.job.id % 4).into());
+    let mut pass = served((0..80).map(in_fours).collect(), Nanos::ZERO, until_the_last);
+    for request in &mut pass.requests {
+        request.began = request.began.map(|began| began + Nanos(300_000 * i64::from(request.job.id % 4)));
+    }
+    let fit = fit_of(vec![pass]);
+    let ratio = fit.costs.whole_step_seconds(1000) / true_seconds(1000);
+    assert!(fit.record.seen.largest.tokens > 1100 && (ratio - 1.0).abs() < 0.05, "{ratio} {:?}", fit.record.seen);
 }

@@ -2,6 +2,7 @@
 
 use super::fitted::{Fitted, SECTIONS, ShapeCounts, resamples};
 use super::least_squares::NormalEquations;
+use super::one_length::OneLength;
 use super::priors::{self, Decoding, USUAL_ERROR};
 use crate::findings::stats::median;
 use crate::model::SeenShapes;
@@ -35,6 +36,7 @@ impl Timing {
 pub struct Timings {
     all: Vec<Timing>,
     decoding: Decoding,
+    one_length: Option<OneLength>,
     /// From a request's arrival at an idle engine until its prefill began.
     intakes: Vec<Timing>,
     /// For each step with several measured tokens, the mean seconds from one to the next.
@@ -46,10 +48,11 @@ pub struct Timings {
 }
 
 impl Timings {
-    pub fn new(rough: &Costs) -> Timings {
+    pub fn new(rough: &Costs, one_length: Option<OneLength>) -> Timings {
         Timings {
             all: Vec::new(),
             decoding: Decoding { terms: [0.0; TERMS], seconds: 0.0 },
+            one_length,
             intakes: Vec::new(),
             token_spacings: Vec::new(),
             rough: rough.clone(),
@@ -163,6 +166,9 @@ impl Timings {
         let weight = self.all.iter().map(|timing| timing.weight).sum();
         let mut equations = priors::equations(weight, &self.rough, &self.decoding, self.seen().fewest_requests);
         priors::hold_strides_down(guess, &mut equations);
+        if let Some(one_length) = self.one_length {
+            one_length.charge_by_the_token(weight, &self.rough, &self.decoding, &mut equations);
+        }
         equations
     }
 }

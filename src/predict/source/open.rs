@@ -119,6 +119,12 @@ fn not_modelled(record: &EngineRecord, given: Option<&Kind>) -> Vec<Caveat> {
             remedy: "trust it only as far as the fit reproduces its source".into(),
         });
     }
+    if let Some(kind) = given.filter(|kind| kind.name != record.kind && simulation_of(record, None).is_some()) {
+        caveats.push(Caveat {
+            message: format!("--kind {} is not used for {name}, whose own scheduler is known", kind.name),
+            remedy: "to predict another engine, give a source that it served".into(),
+        });
+    }
     if Attention::from_facts(&record.facts).is_some_and(|attention| attention != Attention::Full) {
         caveats.push(Caveat {
             message: format!(

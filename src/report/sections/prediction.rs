@@ -99,7 +99,7 @@ pub fn replicas_table(findings: &Findings) -> Table {
     for fleet in prediction(findings).into_iter().flat_map(|prediction| &prediction.fleets) {
         for size in &fleet.routings {
             let cells = [
-                size.replicas.map(count),
+                Some(size.replicas.map_or("none is enough".into(), count)),
                 replica_interval(size),
                 size.cached_share.map(percent),
                 size.cost_per_million_output_tokens.map(figure),

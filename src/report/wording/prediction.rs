@@ -235,6 +235,15 @@ pub fn doubts(prediction: &Prediction, manifest: &Manifest) -> Vec<Caveat> {
                 "their costs are extrapolated, and the intervals are wider for it; a source with such batches would settle them",
             );
         }
+        if let Some(tokens) =
+            fit.seen.only_prompt_tokens.filter(|_| own().any(|level| level.forecast.has_other_prompts))
+        {
+            let message = format!(
+                "the source's prompts all had about {}, so what other lengths cost on {engine} is a guess",
+                counted(tokens, "token")
+            );
+            doubt(message, "the intervals are wider for it; fit to `abreast run profile`, which has many lengths");
+        }
         if let Some(level) = own().find(|level| !fit.kv_pools.contains(&level.forecast.settings.kv_pool)) {
             let message = format!(
                 "{} has {}, and its source had {}",
@@ -244,7 +253,7 @@ pub fn doubts(prediction: &Prediction, manifest: &Manifest) -> Vec<Caveat> {
             );
             doubt(
                 message,
-                "attention reads other cells in each, which the fit may not tell apart; fit to a run with this pool",
+                "attention reads other cells in each, so the intervals are wider; fit to a run with this pool",
             );
         }
     }

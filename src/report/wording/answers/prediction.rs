@@ -144,6 +144,10 @@ pub fn replicas(writer: &mut AnswerWriter) {
         let sufficient = || routings.iter().filter(|size| size.replicas.is_some());
         let Some(best) = sufficient().min_by_key(|size| (size.replicas, size.interval.1.unwrap_or(u32::MAX))) else {
             writer.say(format!("{at}, no number of replicas of {engine} meets the SLO: requests miss it even on a replica of their own."));
+            let if_faster = routings.iter().filter_map(|size| size.interval.0).min();
+            writer.say_all(if_faster.map(|replicas| {
+                format!("At the fast end of the interval, it meets the SLO with {}.", counted(replicas, "replica"))
+            }));
             continue;
         };
         let (alike, others): (Vec<&FleetSize>, Vec<&FleetSize>) =
