@@ -36,7 +36,7 @@ impl BlockRatio {
 #[derive(Clone, Copy, Debug)]
 pub struct BlockPool {
     blocks_on_each_rank: u64,
-    ratio: BlockRatio,
+    pub(super) ratio: BlockRatio,
 }
 
 impl BlockPool {

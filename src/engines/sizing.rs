@@ -1,6 +1,8 @@
 //! How large a cache, and how many slots, launched engines get. All get the same number of tokens.
 
-use super::kv_blocks::{BlockHistory, BlockKnowledge, BlockRatio};
+use std::collections::BTreeMap;
+
+use super::kv_blocks::{BlockHistory, BlockKnowledge, BlockPool, BlockRatio};
 use super::{Deployment, Lineup, LineupEntry, flag_value};
 use crate::model::{KvPool, Tokens};
 use crate::workload::CacheRequest;
@@ -71,7 +73,16 @@ impl Sizing {
 
     /// The same, for one engine.
     pub fn with_blocks(self, history: &BlockHistory) -> Sizing {
-        Sizing { blocks: history.at(self.context_tokens), ..self }
+        match (history.at(self.context_tokens), self.blocks) {
+            (BlockKnowledge::Assumed | BlockKnowledge::Unknown, BlockKnowledge::Measured(_)) => self,
+            (blocks, _) => Sizing { blocks, ..self },
+        }
+    }
+
+    /// The same, with the blocks of a launch in another run, until the engine shows its own.
+    pub fn with_blocks_of(self, facts: &BTreeMap<String, String>) -> Sizing {
+        BlockPool::from_facts(facts)
+            .map_or(self, |pool| Sizing { blocks: BlockKnowledge::Measured(pool.ratio), ..self })
     }
 
     /// The blocks that hold `kv_tokens`. `block_tokens` is the size that the engine is told to use.

@@ -205,7 +205,7 @@ fn trials<'a>(tuner: &'a Tuner, round: &'a FinalRound) -> impl Iterator<Item = &
 
 fn configure(tuner: &Tuner, round: &FinalRound) -> Vec<Configured> {
     let mut all: Vec<Configured> =
-        trials(tuner, round).filter_map(|trial| tuner.spaces[trial.space].configure(&trial.choice)).collect();
+        trials(tuner, round).filter_map(|trial| tuner.configure((trial.space, &trial.choice))).collect();
     for (configured, entrant) in all.iter_mut().zip(&round.entrants) {
         configured.lineup.entries[0].name = Some(entrant.name.clone());
     }

@@ -34,7 +34,9 @@ pub struct TrialRequest {
 pub fn play(tuner: &mut Tuner, request: TrialRequest) -> Result<bool> {
     tuner.interrupt.check()?;
     let space = &tuner.spaces[request.space];
-    let Some(configured) = space.configure(&request.choice).filter(|_| request.time_limit > Nanos::ZERO) else {
+    let Some(configured) =
+        tuner.configure((request.space, &request.choice)).filter(|_| request.time_limit > Nanos::ZERO)
+    else {
         return Ok(false);
     };
     tuner.folder.inner(TRIALS)?;
@@ -130,7 +132,11 @@ fn check_kv_memory(runner: &Runner, configured: &Configured) -> Result<()> {
 fn add_results(trial: &mut TuningTrial, run: &Run) {
     let Some(engine) = run.manifest.engines.first() else { return };
     trial.command = engine.launches.last().map(launches::command_line);
-    trial.launch_ns = run.passes.iter().fold(trial.took_ns, |rest, pass| rest - (pass.end_ns - pass.start_ns));
+    // A launch that only showed the size of the engine's blocks is not needed again.
+    let sizing_launches = engine.launches.iter().rev().skip(1).filter(|launch| launch.first_requests.is_empty());
+    let passes = run.passes.iter().map(|pass| pass.end_ns - pass.start_ns);
+    let other_times = passes.chain(sizing_launches.map(|launch| launch.ready_after_ns));
+    trial.launch_ns = other_times.fold(trial.took_ns, |rest, time| rest - time);
     trial.passes = run.passes.iter().filter(|pass| pass.level == 0 && pass.complete).count() as u32;
     match &engine.died {
         Some(death) => trial.failure = Some(summary(death)),

@@ -6,6 +6,8 @@ use std::time::Instant;
 
 use serde_json::json;
 
+use super::belief::Point;
+use super::configured::Configured;
 use super::load;
 use super::space::Space;
 use super::state::State;
@@ -150,6 +152,23 @@ impl Tuner {
 
     pub(super) fn path_of(&self, run: impl ToString) -> PathBuf {
         self.folder.path.join(TRIALS).join(run.to_string())
+    }
+
+    /// An engine that chooses its block size is launched a second time to get its KV cache. That is saved where an
+    /// earlier trial differs only in scheduling.
+    pub(super) fn configure(&self, (space, choice): Point) -> Option<Configured> {
+        let mut configured = self.spaces[space].configure(choice)?;
+        let is_alike = |trial: &&TuningTrial| {
+            let mut flags = self.spaces[space].flags.iter().zip(trial.choice.iter().zip(choice));
+            trial.space == space && flags.all(|(flag, (its, own))| its == own || flag.is_scheduling())
+        };
+        let alike = self.state.tuning.measured().map(|(trial, _)| trial).filter(is_alike);
+        let closest = alike.max_by_key(|trial| trial.choice == choice);
+        let manifest = closest.and_then(|trial| Folder::open(&self.path_of(trial.number)).ok()?.read_manifest().ok());
+        if let Some(engine) = manifest.as_ref().and_then(|manifest| manifest.engines.first()) {
+            configured.sizing = configured.sizing.with_blocks_of(&engine.facts);
+        }
+        Some(configured)
     }
 
     pub(super) fn window(&self) -> TrialWindow {

@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{Scratch, column, eventually, float, int};
+use crate::harness::{Scratch, column, eventually, float, int, project_path};
 use crate::installed;
 
 const TUNE: &str = "tune --lineup l.toml --out run --input-len 8 --output-len 4 --concurrency 4 --duration 1s";
@@ -172,6 +172,25 @@ fn ctrl_c_gives_the_best_so_far_and_a_resume_keeps_the_trials_and_the_repeats() 
     assert_eq!((&summary["tuned"]["conclusion"], &summary["status"]), (&json!("gain"), &json!("complete")));
     assert_eq!(summary["tuning"]["trials"][1], early["tuning"]["trials"][1]);
     assert_eq!(first_pass(&scratch), before);
+}
+
+#[test]
+fn an_engine_that_chooses_its_block_size_is_launched_twice_only_in_its_first_trial() {
+    let scratch = Scratch::new();
+    let mock = std::fs::read_to_string(project_path("engines/mock.toml")).unwrap();
+    let kind =
+        mock.replace(", default = 16 }", " }").replace("{block_tokens}", "1").replace("{kv_tokens}", "{kv_blocks}");
+    scratch.write("blocks.toml", kind);
+    scratch.write("l.toml", "kv_tokens = 4096\n[[engine]]\nkind = 'blocks.toml'\nvary = { --slots = [2] }");
+    let tuning = scratch.start(&format!("{TUNE} --budget 3m"));
+    scratch.await_journal("run/trials/final", ".l0.r1.0\"", 1);
+    tuning.end_with(Signal::INT).exits(130);
+    let sizing_launches = |run: &str| {
+        let engine = scratch.json(&format!("run/trials/{run}/manifest.json"))["engines"][0].take();
+        assert_eq!(engine["capacity"]["kv_tokens"], 4096);
+        engine["launches"].as_array().unwrap().iter().filter(|it| !it["command"].to_string().contains("4096")).count()
+    };
+    assert_eq!(["1", "2", "final"].map(sizing_launches), [1, 0, 0]);
 }
 
 #[test]
