@@ -1,8 +1,8 @@
 //! Plays a source's requests through the simulated scheduler, on a clock that is set to each measured token time. The
 //! work between two measured tokens of a request is then known, and the time between them is a timing of that work.
 
-use super::intakes;
 use super::timings::Timings;
+use super::{bursts, intakes};
 use crate::findings::stats::median_by;
 use crate::model::Tokens;
 use crate::predict::source::SourcePass;
@@ -128,7 +128,11 @@ impl Follower<'_> {
         let progress = &mut self.progress[job];
         if let Some(since) = progress.since.as_deref().filter(|_| progress.met_idle_engine) {
             let terms = since.work_until(&after(&Amount::INTAKE, reported));
-            return self.timings.add_intake(terms, reported - since.time, reported);
+            // The first of a burst also wait while the rest is read, which has a cost of its own.
+            if self.pass.burst_of(&self.pass.requests[job]).len() < bursts::MIN_REQUESTS {
+                self.timings.add_intake(terms, reported - since.time, reported);
+            }
+            return;
         }
         // A token that the engine held back, as it does a part of a character, puts a request in the wrong step.
         let short_step = Nanos::from_secs(self.timings.rough.whole_step_seconds(1));

@@ -26,6 +26,7 @@ use crate::model::{Agreement, Figure, FitEvidence, FitRecord, KvPool, SchedulerK
 use crate::simulator::costs::{Costs, FIRST_SLOPE, KNOTS, PASS, REQUEST, TERMS, dot};
 use crate::simulator::{Fleet, Slowdown, Totals};
 use crate::text::counted;
+use crate::time::Nanos;
 
 /// The batches of a pass are used if the simulated scheduler made this share of them.
 const MIN_AGREEMENT: f64 = 0.95;
@@ -180,6 +181,10 @@ fn by_timings(source: &SourceEngine, uses_batches: &[bool], stride: Tokens) -> F
         });
         timings.use_intakes_if_enough();
         costs = timings.fit(&timings.fit(&costs));
+        if bursts::cost(source, &costs).is_some_and(|burst| burst.0 == Nanos::ZERO) {
+            bursts::add_waits(source, &mut timings);
+            costs = timings.fit(&timings.fit(&costs));
+        }
         costs.burst = bursts::cost(source, &costs);
         // vLLM writes a step's tokens in another process, beside the next step.
         if source.settings.scheduler == SchedulerKind::Slots {

@@ -70,6 +70,11 @@ impl Timings {
         self.add_weighted(terms, length, at, requests.max(1.0).recip());
     }
 
+    /// It counts once for each of its requests.
+    pub fn add_of_burst(&mut self, terms: Terms, length: Nanos, at: Nanos) {
+        self.add_weighted(terms, length, at, terms[Amount::ReadRequests as usize]);
+    }
+
     pub fn add_intake(&mut self, terms: Terms, length: Nanos, at: Nanos) {
         self.intakes.extend(Timing::new(terms, length, at, 1.0));
     }
