@@ -124,12 +124,9 @@ impl<T: StoredRow> Writer<T> {
         if self.rows.len() >= GROUP_ROWS { self.flush() } else { Ok(()) }
     }
 
-    /// Writes the rows that wait and frees their memory, if the table has filled a group before.
+    /// Writes the rows that wait if it has ever held a whole group, and frees their memory.
     pub fn flush_if_large(&mut self) -> Result<()> {
-        if self.file.flushed_row_groups().is_empty() {
-            return Ok(());
-        }
-        if !self.rows.is_empty() {
+        if self.rows.capacity() >= GROUP_ROWS && !self.rows.is_empty() {
             self.flush()?;
         }
         self.rows.shrink_to_fit();
