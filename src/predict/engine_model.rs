@@ -52,7 +52,14 @@ impl EngineModel {
         if settings::check(&settings).is_err() {
             return Ok(None);
         }
-        let trial = Trial { fit: &self.fit, settings, level: plan.level.clone(), record: plan.record(0), interrupt };
+        let trial = Trial {
+            fit: &self.fit,
+            settings,
+            level: plan.level.clone(),
+            record: plan.record(0),
+            leftovers: Default::default(),
+            interrupt,
+        };
         let played = trial.figures();
         interrupt.check()?;
         Ok(played.ok().flatten())

@@ -4,7 +4,7 @@ use super::trial::{Destination, Trial, TrialResult};
 use crate::error::{Error, Result};
 use crate::machine::release_freed_memory;
 use crate::model::{Figure, Forecast, Predicted, load_name};
-use crate::simulator::Slowdown;
+use crate::simulator::{Leftovers, Slowdown};
 use crate::time::Nanos;
 
 /// A small trial is also simulated between the ends of its interval, since a figure need not change steadily with speed.
@@ -20,6 +20,7 @@ pub struct Forecasted {
     /// What one simulation of it takes, in tokens.
     pub size: u64,
     pub end: Nanos,
+    pub leftovers: Leftovers,
 }
 
 impl TrialResult {
@@ -90,6 +91,6 @@ impl Trial<'_> {
             unseen_share,
             has_other_prompts: margin.of_prefills >= NOTABLE_PREFILL_MARGIN,
         };
-        Ok(Forecasted { forecast, size, end: central.end })
+        Ok(Forecasted { forecast, size, end: central.end, leftovers: central.leftovers })
     }
 }

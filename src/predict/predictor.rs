@@ -1,5 +1,8 @@
 //! Plays every level on every variant into a run folder, and then answers the questions.
 
+use std::collections::HashMap;
+use std::sync::Arc;
+
 use super::fit::Fit;
 use super::forecast::Forecasted;
 use super::settings::Assignment;
@@ -10,12 +13,13 @@ use super::{cliff, fleet_size, what_if};
 use crate::error::{Error, Result};
 use crate::interrupt::Interrupt;
 use crate::model::{
-    About, Caveat, FORMAT, FleetSizes, Manifest, Mode, PredictedLevel, Prediction, SchedulerKind, Setting, Status,
-    WhatIfs,
+    About, Caveat, FORMAT, FleetSizes, Manifest, Mode, PredictedLevel, Prediction, SchedulerKind, ServerSettings,
+    Setting, Status, WhatIfs,
 };
 use crate::plan::{Level, Load};
 use crate::runner::{LevelPlan, fit_recordings, next_load};
 use crate::secrets;
+use crate::simulator::Leftovers;
 use crate::tables::{Folder, RunWriter};
 use crate::text::count;
 use crate::time::{Epoch, Nanos};
@@ -60,8 +64,10 @@ struct Predictor<'a> {
     /// When each level starts. All variants play it from then, so that a timeline has them side by side.
     starts: Vec<Nanos>,
     end: Nanos,
-    /// For each of the prediction's levels: what one simulation of it takes, in tokens.
-    sizes: Vec<u64>,
+    /// For each of the prediction's levels: its trial, and what one simulation of it takes, in tokens.
+    trials: Vec<(Trial<'a>, u64)>,
+    /// By variant, after its latest level. As in `run`, the engine is launched anew only for other settings.
+    leftovers: HashMap<usize, (ServerSettings, Arc<Leftovers>)>,
 }
 
 /// `new_folder` is called once nothing in the request can be wrong any more.
@@ -87,7 +93,6 @@ pub fn predict(request: &Request, new_folder: impl FnOnce() -> Result<Folder>) -
         ..Prediction::default()
     };
     let writer = RunWriter::create(&folder, &manifest)?;
-    let (starts, sizes) = (Vec::new(), Vec::new());
     let predictor = Predictor {
         request,
         variants: &variants,
@@ -95,9 +100,10 @@ pub fn predict(request: &Request, new_folder: impl FnOnce() -> Result<Folder>) -
         manifest,
         prediction,
         writer,
-        starts,
+        starts: Vec::new(),
         end: Nanos::ZERO,
-        sizes,
+        trials: Vec::new(),
+        leftovers: HashMap::new(),
     };
     match predictor.finish() {
         Ok(manifest) => folder.write_manifest(&manifest).map(|()| folder),
@@ -201,15 +207,15 @@ impl<'a> Predictor<'a> {
         &self.manifest.levels[level].case
     }
 
-    fn trial(&self, variant: &Variant<'a>, level: usize) -> Result<Trial<'a>> {
-        let (plan, record) = (&self.plans[level], &self.manifest.levels[level]);
+    fn next_trial(&self, number: usize, level: usize) -> Result<Trial<'a>> {
+        let (variant, plan, record) = (&self.variants[number], &self.plans[level], &self.manifest.levels[level]);
+        let of_source = variant.source_settings(record, &plan.level.workload, self.request.is_own_workload);
+        let settings = variant.settings(of_source)?;
+        let same_launch = self.leftovers.get(&number).filter(|(earlier, _)| *earlier == settings);
         Ok(Trial {
             fit: variant.fit.1,
-            settings: variant.settings(variant.source_settings(
-                record,
-                &plan.level.workload,
-                self.request.is_own_workload,
-            ))?,
+            settings,
+            leftovers: same_launch.map(|(_, leftovers)| leftovers.clone()).unwrap_or_default(),
             level: plan.level.clone(),
             record: record.clone(),
             interrupt: self.request.interrupt,
@@ -218,17 +224,18 @@ impl<'a> Predictor<'a> {
 
     fn play(&mut self, number: usize, level: usize) -> Result<()> {
         let variant = &self.variants[number];
-        let trial = self.trial(variant, level)?;
+        let trial = self.next_trial(number, level)?;
         self.starts.resize(self.starts.len().max(level + 1), self.end);
         let engine = (number as u32, variant.name.as_str().into());
         let destination =
             Destination { writer: &mut self.writer, engine, level: level as u32, start: self.starts[level] };
-        let Forecasted { forecast, size, end } = trial.forecast(Some(destination))?;
+        let Forecasted { forecast, size, end, leftovers } = trial.forecast(Some(destination))?;
         if let Some(broken) = trial.level.recorded.as_ref().and_then(|recorded| recorded.read_problems().broken) {
             return Err(Error::input(broken));
         }
         self.end = self.end.max(end);
-        self.sizes.push(size);
+        self.leftovers.insert(number, (trial.settings, Arc::new(leftovers)));
+        self.trials.push((trial, size));
         self.prediction.levels.push(PredictedLevel {
             engine: variant.name.clone(),
             fit: variant.fit.0,
@@ -289,11 +296,10 @@ impl<'a> Predictor<'a> {
                 .levels
                 .iter()
                 .position(|found| found.engine == variant.name && found.level == level as u32);
-            let Some(size) = position.map(|position| self.sizes[position]) else { continue };
+            let Some((trial, size)) = position.map(|position| self.trials[position].clone()) else { continue };
             let is_unasked = request.asked.is_empty() && is_one_question;
             self.prediction.has_skipped_questions |= is_unasked && size > MAX_UNASKED_SIZE;
             let wants = |question: Ask| request.asked.contains(&question) || (is_unasked && size <= MAX_UNASKED_SIZE);
-            let trial = self.trial(variant, level)?;
             let (engine, number, assumed) = (variant.name.clone(), level as u32, variant.assumed());
             if wants(Ask::WhatIf) {
                 let as_it_was = variant.source_settings(&trial.record, &trial.level.workload, request.is_own_workload);

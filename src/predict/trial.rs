@@ -1,6 +1,7 @@
 //! One engine at one level, simulated once with given costs, and judged by the same analyses as a measurement.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use super::fit::Fit;
 use crate::error::Result;
@@ -12,9 +13,11 @@ use crate::model::{
     Outcome, PassRow, Prediction, RequestId, RequestRow, Run, SchedulerKind, ServerSettings, Shard, Status, TokenEvent,
     Tokens, TrialFigures,
 };
-use crate::plan::{Level, Load, Pass};
+use crate::plan::{Level, Load, Pass, Request};
 use crate::replay::request_id;
-use crate::simulator::{self, End, Occupancy, PassEnd, Served, Server, Sink, Slowdown, Totals, shareable_pieces};
+use crate::simulator::{
+    self, End, Leftovers, Occupancy, PassEnd, Prefix, Served, Server, Sink, Slowdown, Totals, shareable_pieces,
+};
 use crate::tables::RunWriter;
 use crate::time::{Epoch, Nanos};
 
@@ -31,6 +34,7 @@ pub struct Trial<'a> {
     pub settings: ServerSettings,
     pub level: Level,
     pub record: LevelRecord,
+    pub leftovers: Arc<Leftovers>,
     pub interrupt: Interrupt,
 }
 
@@ -49,6 +53,7 @@ pub struct TrialResult {
     pub totals: Totals,
     pub cut: u64,
     pub end: Nanos,
+    pub leftovers: Leftovers,
 }
 
 /// All repeats of a trial, as a run without tokens.
@@ -58,6 +63,7 @@ struct Played {
     totals: Totals,
     cut: u64,
     end: Nanos,
+    leftovers: Leftovers,
 }
 
 /// Makes a row of each request of one pass.
@@ -92,9 +98,9 @@ impl Trial<'_> {
     }
 
     pub fn play(&self, slowdown: Slowdown, destination: Option<Destination>) -> Result<Option<TrialResult>> {
-        let Played { run, output_tokens_per_s, totals, cut, end } = self.simulate(slowdown, destination)?;
+        let Played { run, output_tokens_per_s, totals, cut, end, leftovers } = self.simulate(slowdown, destination)?;
         let result = findings::results::measure(&run)?.results.pop();
-        Ok(result.map(|result| TrialResult { result, output_tokens_per_s, totals, cut, end }))
+        Ok(result.map(|result| TrialResult { result, output_tokens_per_s, totals, cut, end, leftovers }))
     }
 
     /// What a tuning compares.
@@ -104,7 +110,7 @@ impl Trial<'_> {
 
     fn simulate(&self, slowdown: Slowdown, mut destination: Option<Destination>) -> Result<Played> {
         let costs = self.fit.costs.slower_by(slowdown);
-        let server = Server { settings: self.settings, costs: &costs, seen: &self.fit.record.seen };
+        let mut leftovers = Leftovers::clone(&self.leftovers);
         let (engine_number, engine) = destination.as_ref().map_or((0, Label::default()), |to| to.engine.clone());
         let level = destination.as_ref().map_or(0, |to| to.level);
         let mut start = destination.as_ref().map_or(Nanos::ZERO, |to| to.start);
@@ -129,6 +135,8 @@ impl Trial<'_> {
                 prefix_tokens: ListPool::default(),
                 counters: None,
             };
+            let server =
+                Server { settings: self.settings, costs: &costs, seen: &self.fit.record.seen, leftovers: &leftovers };
             let simulation = tracing::info_span!("simulate").entered();
             let end = simulator::play(&pass, server, start, &mut rows)?;
             drop(simulation);
@@ -139,13 +147,14 @@ impl Trial<'_> {
             }
             start = end.end + BETWEEN_PASSES;
             totals.add(&end.totals);
+            leftovers = end.leftovers;
             cut += rows.cut;
             passes.push(row);
             if requests.is_empty() { requests = rows.rows } else { requests.append(&mut rows.rows) }
         }
         let output_tokens_per_s = (!rates.is_empty()).then(|| rates.iter().sum::<f64>() / rates.len() as f64);
         let run = self.run(&engine, level, passes, requests);
-        Ok(Played { run, output_tokens_per_s, totals, cut, end: start })
+        Ok(Played { run, output_tokens_per_s, totals, cut, end: start, leftovers })
     }
 
     fn run(&self, engine: &str, level: u32, passes: Vec<PassRow>, requests: Vec<RequestRow>) -> Run {
@@ -194,7 +203,7 @@ impl Sink for Rows<'_, '_> {
         let (input, is_exact, outcome) = (served.input_tokens, served.is_exact, served.outcome());
         let (first_token_ns, last_token_ns) = (times.first().copied(), times.last().copied());
         let began = served.began.map(|(time, _)| time);
-        let mut row = RequestRow {
+        let row = RequestRow {
             index: request.index,
             request_id: request_id(self.engine_number, self.common.level, self.common.repeat, request.index).into(),
             phase: release.phase,
@@ -222,6 +231,8 @@ impl Sink for Rows<'_, '_> {
             finish_reason: (outcome == Outcome::Ok).then(|| arcstr::literal!("length")),
             server_queue_ns: began.map(|began| began - served.arrived_ns),
             server_prefill_ns: first_token_ns.zip(began).map(|(first, began)| first - began),
+            prefix_ids: served.prefix.ids.clone(),
+            prefix_tokens: served.prefix.tokens.clone(),
             answer_id: request.answer.map(|answer| answer.0),
             ..self.common.clone()
         };
@@ -232,10 +243,6 @@ impl Sink for Rows<'_, '_> {
             self.window_tokens += until_end.saturating_sub(times.partition_point(|time| *time < start)) as u64;
         }
         if let Some(writer) = &mut self.writer {
-            let (ids, lengths): (Vec<u64>, Vec<Tokens>) =
-                shareable_pieces(request).map(|(content, tokens)| (content.0, tokens)).unzip();
-            row.prefix_ids = self.prefix_ids.list(&ids);
-            row.prefix_tokens = self.prefix_tokens.list(&lengths);
             writer.add_tokens(&row, times)?;
         }
         self.rows.push(row);
@@ -246,8 +253,13 @@ impl Sink for Rows<'_, '_> {
         Ok(())
     }
 
-    fn keeps_prompts(&self) -> bool {
-        self.writer.is_some()
+    fn prefix(&mut self, request: &Request) -> Prefix {
+        if self.writer.is_none() {
+            return Prefix::default();
+        }
+        let (ids, lengths): (Vec<u64>, Vec<Tokens>) =
+            shareable_pieces(request).map(|(content, tokens)| (content.0, tokens)).unzip();
+        Prefix { ids: self.prefix_ids.list(&ids), tokens: self.prefix_tokens.list(&lengths) }
     }
 
     fn reading_interval(&self) -> Nanos {

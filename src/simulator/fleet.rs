@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BinaryHeap};
 use super::costs::{BurstCost, Costs};
 use super::job::Job;
 use super::slots::Slots;
-use super::step::{Event, Occupancy, Scheduler, Step};
+use super::step::{Event, Leftovers, Occupancy, Scheduler, Step};
 use super::token_budget::TokenBudget;
 use crate::model::{Routing, SchedulerKind, ServerSettings};
 use crate::time::Nanos;
@@ -79,6 +79,16 @@ impl Fleet {
             steps: BinaryHeap::new(),
             step: Step::default(),
         }
+    }
+
+    /// Every replica has them.
+    pub fn start_with(&mut self, leftovers: &Leftovers) {
+        self.replicas.iter_mut().for_each(|replica| replica.scheduler.start_with(leftovers));
+    }
+
+    /// Those of the first replica.
+    pub fn leftovers(&self) -> Leftovers {
+        self.replicas.first().map(|replica| replica.scheduler.leftovers()).unwrap_or_default()
     }
 
     /// The request reaches the router at `time`.

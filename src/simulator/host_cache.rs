@@ -23,6 +23,10 @@ pub struct HostCache {
 }
 
 impl Held {
+    pub fn unshared(tokens: Tokens) -> Held {
+        Held { content: Content::default(), tokens }
+    }
+
     pub fn shared_with(&self, job: &Job) -> Tokens {
         self.content.common_prefix(&job.content).min(self.tokens).min(job.input)
     }
@@ -43,6 +47,18 @@ impl HostCache {
 
     pub fn prompts(&self) -> usize {
         self.saved.len()
+    }
+
+    pub fn lengths(&self) -> Vec<Tokens> {
+        self.saved.iter().map(|saved| saved.tokens).collect()
+    }
+
+    pub fn start_with(&mut self, lengths: &[Tokens]) {
+        if self.is_on() {
+            self.saved = lengths.iter().copied().map(Held::unshared).collect();
+            self.tokens = lengths.iter().copied().map(u64::from).sum();
+            self.drop_oldest_beyond_capacity();
+        }
     }
 
     /// Returns the tokens that were copied.

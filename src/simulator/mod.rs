@@ -19,8 +19,8 @@ mod token_budget;
 
 pub use fleet::{BURST, Fleet, Observer, scheduler};
 pub use job::{Content, Job};
-pub use pass::{PassEnd, Served, Server, Sink, Totals, play, shareable_pieces};
+pub use pass::{PassEnd, Prefix, Served, Server, Sink, Totals, play, shareable_pieces};
 pub use slowdown::Slowdown;
 #[cfg(test)]
 pub use step::Seat;
-pub use step::{Amount, End, Event, Occupancy, Step, Work};
+pub use step::{Amount, End, Event, Leftovers, Occupancy, Step, Work};

@@ -6,9 +6,9 @@ use std::collections::BinaryHeap;
 use super::costs::{Costs, TERMS, Terms, add_terms};
 use super::fleet::{Fleet, Observer};
 use super::job::{Content, Job};
-use super::step::{End, Event, Occupancy, Step};
+use super::step::{End, Event, Leftovers, Occupancy, Step};
 use crate::error::{Error, Result};
-use crate::model::{BatchShape, Outcome, Phase, Piece, SeenShapes, ServerSettings, Tokens, load_name};
+use crate::model::{BatchShape, Outcome, Phase, Piece, SeenShapes, ServerSettings, SharedList, Tokens, load_name};
 use crate::plan::{Pass, Request};
 use crate::replay::dispatch::{Dispatcher, Lookahead, Next, PassSessions, Release};
 use crate::time::Nanos;
@@ -22,8 +22,9 @@ const SUMMED_STEPS: u64 = 13;
 
 /// A request that has ended, or that was open when its pass did.
 pub struct Served {
-    /// Its prompt is empty unless the sink keeps prompts.
+    /// Without its prompt. In overload, those of the waiting requests would take most of the memory.
     pub release: Release<()>,
+    pub prefix: Prefix,
     pub input_tokens: Tokens,
     /// False if a part of the prompt is text, whose tokens are estimated.
     pub is_exact: bool,
@@ -38,6 +39,13 @@ pub struct Served {
     pub preemptions: u32,
 }
 
+/// The pieces of a prompt that another may have too, as a request's row has them.
+#[derive(Default)]
+pub struct Prefix {
+    pub ids: SharedList<u64>,
+    pub tokens: SharedList<Tokens>,
+}
+
 /// Takes what a pass produces.
 pub trait Sink {
     /// Called before any request of the window is sent. It may end sooner than planned.
@@ -45,8 +53,8 @@ pub trait Sink {
 
     fn request(&mut self, served: &Served) -> Result<()>;
 
-    /// In overload, the prompts of the waiting requests would take most of the memory.
-    fn keeps_prompts(&self) -> bool;
+    /// What it wants kept of a request that is being sent.
+    fn prefix(&mut self, request: &Request) -> Prefix;
 
     /// How often to call `reading`.
     fn reading_interval(&self) -> Nanos {
@@ -87,6 +95,7 @@ pub struct PassEnd {
     pub window_end: Nanos,
     pub end: Nanos,
     pub totals: Totals,
+    pub leftovers: Leftovers,
 }
 
 /// A simulated engine.
@@ -95,12 +104,12 @@ pub struct Server<'a> {
     pub settings: ServerSettings,
     pub costs: &'a Costs,
     pub seen: &'a SeenShapes,
+    pub leftovers: &'a Leftovers,
 }
 
 /// Keeps the open requests, by their job ids.
 struct Recorder<'a> {
     server: Server<'a>,
-    keeps_prompts: bool,
     open: Vec<Option<Served>>,
     unused_ids: Vec<u32>,
     jobs: u64,
@@ -177,7 +186,7 @@ impl BatchShape {
 }
 
 impl Recorder<'_> {
-    fn submit(&mut self, mut release: Release<()>, fleet: &mut Fleet) {
+    fn submit(&mut self, mut release: Release<()>, fleet: &mut Fleet, sink: &mut impl Sink) {
         let request = &release.request;
         let id = self.unused_ids.pop().unwrap_or_else(|| {
             self.open.push(None);
@@ -189,12 +198,12 @@ impl Recorder<'_> {
         let content = Content::new(shareable_pieces(request), input, self.jobs, request.answer);
         let arrived_ns = fleet.send(release.due, Job { id, content, input, output, slot: None }, self.server.costs);
         let is_exact = request.prompt.iter().all(Segment::is_exact);
-        if !self.keeps_prompts {
-            release.request.prompt = Default::default();
-        }
+        let prefix = sink.prefix(request);
+        release.request.prompt = Default::default();
         let end_ns = Nanos::NEVER;
         self.open[id as usize] = Some(Served {
             release,
+            prefix,
             input_tokens: input,
             is_exact,
             arrived_ns,
@@ -265,12 +274,12 @@ impl Observer for Recorder<'_> {
     }
 }
 
-/// The engine starts at `start` with empty caches.
+/// The engine starts at `start`, with nothing cached that this pass could reuse.
 pub fn play(pass: &Pass, server: Server, start: Nanos, sink: &mut impl Sink) -> Result<PassEnd> {
     let mut fleet = Fleet::new(server.settings);
+    fleet.start_with(server.leftovers);
     let mut recorder = Recorder {
         server,
-        keeps_prompts: sink.keeps_prompts(),
         open: Vec::new(),
         unused_ids: Vec::new(),
         jobs: 0,
@@ -282,6 +291,7 @@ pub fn play(pass: &Pass, server: Server, start: Nanos, sink: &mut impl Sink) -> 
         recorder.submit(
             Release { request, phase: Phase::Warmup, user: None, due: now, pause_after: None, conversation: () },
             &mut fleet,
+            sink,
         );
         while fleet.next_time() < Nanos::NEVER {
             fleet.advance(&mut recorder);
@@ -298,7 +308,7 @@ pub fn play(pass: &Pass, server: Server, start: Nanos, sink: &mut impl Sink) -> 
     let mut dispatcher = Dispatcher::<()>::new(pass, PassSessions::of(pass), now, Lookahead::default());
     let mut next_reading = if sink.reading_interval() == Nanos::NEVER { Nanos::NEVER } else { now };
     while let Next::WakeAt(wake_at) = dispatcher.advance(now) {
-        dispatcher.take_releases().for_each(|release| recorder.submit(release, &mut fleet));
+        dispatcher.take_releases().for_each(|release| recorder.submit(release, &mut fleet, sink));
         if recorder.open.len() > MAX_OPEN_REQUESTS {
             let error = Error::input(format!(
                 "at {}, more than 500,000 requests would be waiting at once",
@@ -349,5 +359,5 @@ pub fn play(pass: &Pass, server: Server, start: Nanos, sink: &mut impl Sink) -> 
         window_end = window_end.min(dispatcher.last_measured_end());
     }
     let window_end = window_end.max(window_start);
-    Ok(PassEnd { start, window_start, window_end, end: now, totals: recorder.totals })
+    Ok(PassEnd { start, window_start, window_end, end: now, totals: recorder.totals, leftovers: fleet.leftovers() })
 }

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use super::host_cache::{Held, HostCache};
 use super::job::Job;
 use super::micro_batches::{MicroBatches, SlotTokens};
-use super::step::{Amount, End, Occupancy, Scheduler, Seat, Step};
+use super::step::{Amount, End, Leftovers, Occupancy, Scheduler, Seat, Step};
 use crate::model::{KvPool, ServerSettings, Tokens};
 
 /// A slot is chosen for its prompt only if it holds more than this share of the new one.
@@ -266,11 +266,22 @@ impl Scheduler for Slots {
         is_full && self.first_idle_with_tokens().is_none()
     }
 
-    fn order_slots(&mut self, slots: &[usize]) {
-        for (slot, rank) in slots.iter().rev().zip(1..) {
-            if let Some(slot) = self.slots.get_mut(*slot) {
-                slot.released = -rank;
+    fn leftovers(&self) -> Leftovers {
+        let mut order: Vec<usize> = (0..self.slots.len()).rev().collect();
+        order.sort_by_key(|slot| (self.slots[*slot].task.is_some(), self.slots[*slot].released));
+        let slots = order.into_iter().map(|slot| (slot, self.slots[slot].held.tokens)).collect();
+        Leftovers { slots, saved: self.host_cache.lengths() }
+    }
+
+    fn start_with(&mut self, leftovers: &Leftovers) {
+        let count = self.slots.len();
+        for (&(slot, tokens), rank) in leftovers.slots.iter().rev().filter(|(slot, _)| *slot < count).zip(1..) {
+            self.slots[slot].released = -rank;
+            let of_others = if self.is_unified() { self.cells } else { 0 };
+            if of_others + u64::from(tokens) < self.context_tokens.into() {
+                self.hold(slot, Held::unshared(tokens));
             }
         }
+        self.host_cache.start_with(&leftovers.saved);
     }
 }

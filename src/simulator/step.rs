@@ -20,8 +20,21 @@ pub trait Scheduler {
         false
     }
 
-    /// Continues from an engine whose idle slots are taken in this order.
-    fn order_slots(&mut self, _slots: &[usize]) {}
+    fn leftovers(&self) -> Leftovers {
+        Leftovers::default()
+    }
+
+    /// Called before the first request. What does not fit this engine's settings is left out.
+    fn start_with(&mut self, _leftovers: &Leftovers) {}
+}
+
+/// The prompts that earlier passes left in an engine. No later one shares them, but they take time to save and to list.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Leftovers {
+    /// Each slot with its tokens, in the order in which they are taken next.
+    pub slots: Vec<(usize, Tokens)>,
+    /// The tokens of each prompt in the host cache, the oldest first.
+    pub saved: Vec<Tokens>,
 }
 
 #[derive(Clone, Copy, Default)]

@@ -2,7 +2,7 @@
 //! real ones.
 
 use super::step::Scheduler;
-use super::{Amount, Content, End, Event, Job, Step, scheduler};
+use super::{Amount, Content, End, Event, Job, Leftovers, Step, scheduler};
 use crate::model::{ContentId, KvPool, Routing, SchedulerKind, ServerSettings, Tokens};
 
 const BLOCKS: ServerSettings = ServerSettings {
@@ -159,4 +159,26 @@ fn a_request_takes_the_slot_that_it_really_had_if_that_is_idle() {
         serve(&mut *scheduler(ServerSettings { slots: 4, kv_tokens: 1024, ..SLOTS }), jobs)[0].work.passes.clone()
     };
     assert_eq!([passes([0, 2]), passes([0, 1]), passes([3, 3]), passes([9, 9])], [&[10, 10][..], &[20], &[20], &[20]]);
+}
+
+#[test]
+fn an_engine_that_starts_with_the_leftovers_of_another_does_the_same_work_as_that() {
+    let settings = ServerSettings { slots: 4, kv_tokens: 1024, host_cache_tokens: 1000, ..SLOTS };
+    let mut used = scheduler(settings);
+    serve(&mut *used, [(0, 5), (1, 9), (2, 6), (3, 7), (4, 3), (5, 8)].map(|(id, output)| job(id, (0, 0), 20, output)));
+    let leftovers = used.leftovers();
+    assert_eq!(leftovers.saved, [24, 25]);
+    let mut resumed = scheduler(settings);
+    resumed.start_with(&leftovers);
+    let work = |engine: &mut dyn Scheduler| {
+        let first = serve(engine, [job(6, (0, 0), 10, 2), job(7, (0, 0), 10, 2)]).remove(0).work;
+        (first.passes, [Amount::CopiedTokens, Amount::ListedPrompts].map(|amount| first.amounts[amount as usize]))
+    };
+    let expected = (vec![10, 10], [26.0 + 22.0, 3.0 + 4.0]);
+    assert_eq!([work(&mut *used), work(&mut *resumed)], [expected.clone(), expected]);
+    assert_eq!(work(&mut *scheduler(settings)), (vec![20], [0.0, 0.0]));
+
+    let mut smaller = scheduler(ServerSettings { slots: 1, host_cache_tokens: 30, ..settings });
+    smaller.start_with(&leftovers);
+    assert_eq!(smaller.leftovers(), Leftovers { slots: vec![(0, 26)], saved: vec![25] });
 }

@@ -5,7 +5,7 @@ use super::timings::Timings;
 use crate::model::{Agreement, Tokens};
 use crate::predict::source::{ProbedPass, SourcePass};
 use crate::simulator::costs::{PROMPT_TOKEN, REQUEST, TERMS, add_terms};
-use crate::simulator::{End, Event, Job, Step, scheduler};
+use crate::simulator::{End, Event, Job, Leftovers, Step, scheduler};
 use crate::time::Nanos;
 
 /// What the simulated scheduler did with one request.
@@ -22,7 +22,7 @@ struct Fate {
 /// `timings` is left out to compare alone. The scheduler must then choose each slot for itself.
 pub fn follow(pass: &SourcePass, probed: &ProbedPass, mut timings: Option<&mut Timings>) -> Agreement {
     let mut scheduler = scheduler(pass.settings);
-    scheduler.order_slots(&probed.slots);
+    scheduler.start_with(&Leftovers { slots: probed.slots.iter().map(|slot| (*slot, 0)).collect(), saved: Vec::new() });
     let mut fates = vec![Fate::default(); pass.requests.len()];
     let mut intakes = probed.intakes.iter().copied().peekable();
     let mut agreement = Agreement { steps: probed.steps.len() as u64, ..Agreement::default() };

@@ -131,6 +131,21 @@ fn a_prediction_says_what_ends_its_losses_how_it_changed_a_recording_and_that_it
 }
 
 #[test]
+fn a_level_finds_the_slots_in_the_order_that_the_level_before_left_them() {
+    let scratch = with_log();
+    let case = |name: &str, users: u32, output: &str, requests: u32| {
+        let load = format!("arrival.users = {users}\nwindow.requests = {requests}");
+        format!("[[case]]\nname = '{name}'\nlengths = {{ input = 20, output = {output} }}\n{load}\n")
+    };
+    let mixed = case("mixed", 16, "{ dist = 'uniform', min = 2, max = 60 }", 16);
+    scratch.write("w.toml", [case("before", 2, "50", 2), mixed, case("after", 2, "50", 2)].concat());
+    scratch.ok("predict log.csv w.toml --kind llama.cpp --was slots=1 --with slots=16 --with kv_tokens=8192 --out run");
+    // Two slots that are not neighbours take a forward pass each.
+    let tpot = |level: usize| float(&prediction(&scratch)["levels"][level]["figures"]["tpot_mean_ms"]["value"]);
+    assert!(tpot(2) > 1.3 * tpot(0), "{} {}", tpot(0), tpot(2));
+}
+
+#[test]
 fn the_kv_cliff_is_where_the_running_requests_no_longer_fit() {
     let scratch = with_log();
     let load = "random --input-len 200 --output-len 200 --concurrency 6 --num-prompts 6";
@@ -166,6 +181,9 @@ fn a_run_on_the_mock_predicts_another_load_and_compare_gives_the_error() {
         assert_eq!(compared["conclusion"], "inconclusive");
     }
     scratch.ok("compare run later").says("The median error is");
+
+    let longer = "predict source --kind vllm --input-len 400 --concurrency 2 --ask nothing --out longer";
+    scratch.ok(longer).says("prompts all had about 20 tokens");
 
     scratch.ok("predict source --kind vllm --concurrency 6,7,8,9 --num-prompts 9 --output-len 2 --out brief");
     let warnings = scratch.json("brief/summary.json")["warnings"].to_string();
