@@ -48,7 +48,7 @@ pub fn validate(tunables: &[Tunable], document: &Document) -> Result<()> {
         if tunables[..position].iter().any(|earlier| earlier.flag == tunable.flag) {
             return Err(error_at("flag", format!("`{}` is listed twice", tunable.flag)).help("remove one of them"));
         }
-        if matches!(tunable.simulates, Some(Setting::PrefixCaching | Setting::Replicas | Setting::Routing)) {
+        if matches!(tunable.simulates, Some(Setting::Replicas | Setting::Routing)) {
             let error = error_at("simulates", "tuning does not simulate this setting".into());
             return Err(error.help("remove `simulates`, so that the flag is measured"));
         }

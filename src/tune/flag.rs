@@ -48,7 +48,10 @@ impl Flag {
     /// Whether it changes only what is put into a step, and not what such a step costs.
     pub fn is_scheduling(&self) -> bool {
         self.simulates().is_some_and(|setting| {
-            !matches!(setting, Setting::MicroBatchTokens | Setting::BlockTokens | Setting::KvPool)
+            !matches!(
+                setting,
+                Setting::MicroBatchTokens | Setting::BlockTokens | Setting::KvPool | Setting::PrefixCaching
+            )
         })
     }
 
@@ -56,6 +59,10 @@ impl Flag {
     fn effective(&self, position: usize) -> &VariedValue {
         let default = self.tunable.as_ref().and_then(|tunable| tunable.default.as_ref());
         default.filter(|_| self.values[position] == LEFT_OUT).unwrap_or(&self.values[position])
+    }
+
+    pub fn is_left_out(&self, position: usize) -> bool {
+        self.values[position] == LEFT_OUT
     }
 
     pub fn number(&self, position: usize) -> Option<f64> {

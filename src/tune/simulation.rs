@@ -149,6 +149,9 @@ impl Simulation {
     fn settings(&self, space: &Space, choice: &[usize], configured: &Configured) -> ServerSettings {
         let mut settings = self.model.settings();
         for (flag, position) in space.flags.iter().zip(choice) {
+            if flag.simulates() == Some(Setting::PrefixCaching) && *position != flag.own {
+                settings.prefix_caching = flag.is_left_out(*position);
+            }
             let Some((setting, number)) = flag.simulates().zip(flag.number(*position)) else { continue };
             let tokens = (number as u32).clamp(1, 1 << 24);
             match (setting, settings.scheduler) {

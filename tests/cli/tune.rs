@@ -194,6 +194,21 @@ fn an_engine_that_chooses_its_block_size_is_launched_twice_only_in_its_first_tri
 }
 
 #[test]
+fn the_reuse_that_is_lost_without_prefix_caching_is_simulated_before_its_trial() {
+    let scratch = Scratch::new();
+    let mock = std::fs::read_to_string(project_path("engines/mock.toml")).unwrap();
+    let scheduler = "[simulation]\nscheduler = 'token_budget'\nslots = 4\nbatch_tokens = 2048\nblock_tokens = 16";
+    let switch = "[[tuning]]\nflag = '--no-prefix-cache'\nsimulates = 'prefix_caching'";
+    scratch.write("kind.toml", format!("{mock}\n{scheduler}\n{switch}"));
+    scratch.write("l.toml", "[[engine]]\nkind = 'kind.toml'\nvary = { --no-prefix-cache = [false, true] }");
+    let tuning = scratch.start(&format!("{TUNE} --budget 3m"));
+    scratch.await_journal("run/trials/2", ".l0.r0.0\"", 1);
+    tuning.end_with(Signal::INT).exits(130);
+    let space = summary(&scratch)["tuning"]["spaces"][0].take();
+    assert_eq!((int(&space["simulated"]), &space["flags"][0]["is_simulated"]), (2, &json!(false)), "{space}");
+}
+
+#[test]
 fn a_budget_without_room_for_the_final_round_proves_nothing_and_says_what_would() {
     let scratch = with_mock("args = ['--tpot', '60ms', '--load-time', '5s']\nvary = { --tpot = ['10ms'] }");
     scratch.ok(&format!("{TUNE} --budget 30s")).says("add --resume --budget");
