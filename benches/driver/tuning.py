@@ -1,10 +1,11 @@
 """Sets `abreast tune` against an exhaustive measurement and against random search.
 
 It measures every setting of a space once, and gives `tune` a fifth of that time. Random search gets
-the same time: it is drawn from those measurements, and the draw with the median result stands for
-it. The choices of all three are then measured again in interleaved repeats, since the best of many
-noisy measurements is too good. Exits with 1 if `tune` is behind the best by more than 3% and than
-noise, if it takes longer than it may, or if it is not ahead of random search.
+the same time: it is drawn from those measurements, and five draws stand for it, from the middle of
+each fifth of its results. The choices of all three are then measured again in interleaved repeats,
+since the best of many noisy measurements is too good. Exits with 1 if `tune` is behind the best by
+more than 3% and than noise, if it takes longer than it may, or if it is not ahead of the mean of
+those draws.
 """
 
 import argparse
@@ -26,6 +27,7 @@ SHARE_OF_TIME = 1 / 5
 MAX_SHORTFALL = 0.03
 BEST_MEASURED_AGAIN = 3
 RANDOM_DRAWS = 1001
+DRAWS_MEASURED_AGAIN = (0.1, 0.3, 0.5, 0.7, 0.9)
 REPEATS = 5
 T_95 = 2.776
 
@@ -120,7 +122,7 @@ def exhaustive(product: Product, engine: Json, keys: Json) -> list[Measured]:
     return measured
 
 
-def random_search(measured: list[Measured], budget: float) -> Measured:
+def random_search(measured: list[Measured], budget: float) -> list[Measured]:
     generator = random.Random(1)
     choices = []
     for _ in range(RANDOM_DRAWS):
@@ -128,7 +130,8 @@ def random_search(measured: list[Measured], budget: float) -> Measured:
         spent = itertools.accumulate(setting.seconds for setting in order)
         tried = order[: sum(seconds <= budget for seconds in spent)]
         choices.append(max(tried, key=lambda setting: setting.tokens_per_s))
-    return sorted(choices, key=lambda setting: setting.tokens_per_s)[RANDOM_DRAWS // 2]
+    choices.sort(key=lambda setting: setting.tokens_per_s)
+    return [choices[int(quantile * RANDOM_DRAWS)] for quantile in DRAWS_MEASURED_AGAIN]
 
 
 def tune(product: Product, engine: Json, keys: Json, budget: float) -> tuple[Json, float]:
@@ -166,12 +169,12 @@ def compare(product: Product, engine: Json, keys: Json, only_exhaustive: bool) -
     total = sum(setting.seconds for setting in measured)
     budget = SHARE_OF_TIME * total
     tuned, seconds = tune(product, engine, keys, budget)
-    best = sorted(measured, key=lambda setting: -setting.tokens_per_s)[:BEST_MEASURED_AGAIN]
-    entries = {f"exhaustive {at + 1}": with_flags(engine, it.flags) for at, it in enumerate(best)}
-    drawn = random_search(measured, budget)
-    same = [name for name, setting in zip(entries, best, strict=True) if setting is drawn]
-    by_chance = same[0] if same else "random search"
-    entries |= {by_chance: with_flags(engine, drawn.flags), "tune": tuned}
+    ranking = sorted(measured, key=lambda setting: -setting.tokens_per_s)
+    by_rank = {f"rank {at + 1}": with_flags(engine, it.flags) for at, it in enumerate(ranking)}
+    best = list(by_rank)[:BEST_MEASURED_AGAIN]
+    drawn = [f"rank {ranking.index(setting) + 1}" for setting in random_search(measured, budget)]
+    entries = {name: entry for name, entry in by_rank.items() if name in best + drawn}
+    entries["tune"] = tuned
     speeds = measure_again(product, entries, keys)
     print(f"{engine['kind']}: {len(measured)} settings in {total:.0f} s; tune took {seconds:.0f} s")
     print("| Choice | Tokens/s | `tune` over it | Flags |\n|---|--:|--:|---|")
@@ -179,11 +182,13 @@ def compare(product: Product, engine: Json, keys: Json, only_exhaustive: bool) -
         mean, margin = ratio(speeds["tune"], own)
         flags = " ".join(entries[name]["args"])
         print(f"| {name} | {statistics.mean(own):.0f} | {mean:.3f} ± {margin:.3f} | {flags} |")
-    print(f"The median random search chose as: {by_chance}", flush=True)
-    of_exhaustive = [own for name, own in speeds.items() if name.startswith("exhaustive")]
-    mean, margin = ratio(speeds["tune"], max(of_exhaustive, key=statistics.mean))
+    of_draws = [statistics.mean(speeds[name][at] for name in drawn) for at in range(REPEATS)]
+    lead, margin = ratio(speeds["tune"], of_draws)
+    print(f"Random search chose {', '.join(drawn)}.")
+    print(f"`tune` over their mean: {lead:.3f} ± {margin:.3f}", flush=True)
+    mean, margin = ratio(speeds["tune"], max((speeds[name] for name in best), key=statistics.mean))
     is_close = mean >= 1 - MAX_SHORTFALL or mean + margin >= 1
-    return is_close and seconds <= budget and ratio(speeds["tune"], speeds[by_chance])[0] > 1
+    return is_close and seconds <= budget and lead > 1
 
 
 def main() -> None:
