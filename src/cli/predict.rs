@@ -44,7 +44,7 @@ pub struct Arguments {
     /// The source's engine, where the source does not say: llama.cpp, vllm, or an engine file
     #[arg(long)]
     kind: Option<String>,
-    /// The questions to answer, at the heaviest load [default: all, if the workload is small and has one case]
+    /// The questions to answer, at the heaviest load that you give [default: all, if the workload is small and has one case]
     #[arg(long, value_enum, value_delimiter = ',', value_name = "QUESTIONS")]
     ask: Vec<Ask>,
     /// The price of one replica's machine for an hour, in any currency [default: that of the source's lineup]

@@ -51,8 +51,8 @@ pub use manifest::{
 pub use metric::Metric;
 pub use operator::{Operator, OperatorClass};
 pub use prediction::{
-    Agreement, BatchShape, Cliff, Figure, FitEvidence, FitRecord, FleetSize, FleetSizes, Forecast, Predicted,
-    PredictedLevel, Prediction, SeenShapes, Setting, Variation, WhatIfs,
+    Agreement, BatchShape, Cliff, Figure, FitEvidence, FitRecord, FleetSize, FleetSizes, Forecast, MAX_REPLICAS,
+    Predicted, PredictedLevel, Prediction, SeenShapes, Setting, Variation, WhatIfs,
 };
 pub use prefix::{CountedPrompts, Piece, PrefixIndex, PrefixMap, ServerScale, TextScale, prefix_hashes, prompt_pieces};
 pub use recording::{FirstRows, Format, MeanLengths, Reading, Skipped, TimeUnit};

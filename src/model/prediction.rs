@@ -247,10 +247,12 @@ pub struct FleetSizes {
     pub routings: Vec<FleetSize>,
 }
 
+pub const MAX_REPLICAS: u32 = 4096;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FleetSize {
     pub routing: Routing,
-    /// None if no number meets it.
+    /// None if no number that was tried meets it.
     pub replicas: Option<u32>,
     /// At the fast and the slow end of the interval.
     pub interval: (Option<u32>, Option<u32>),

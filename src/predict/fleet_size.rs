@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 
 use super::trial::{Trial, TrialResult};
 use crate::error::Result;
-use crate::model::{FleetSize, Routing, ServerSettings};
+use crate::model::{FleetSize, MAX_REPLICAS, Routing, ServerSettings};
 use crate::simulator::Slowdown;
 
-const MAX_REPLICAS: u32 = 4096;
+/// The most that are tried for each open request. One is not always enough: round-robin routing can come back to a busy
+/// replica, and each of several has fewer old prompts in its caches.
+const MAX_REPLICAS_FOR_A_REQUEST: u32 = 16;
 
 pub fn find(trial: &Trial, price_per_hour: Option<f64>) -> Result<Vec<FleetSize>> {
     let mut sizes: Vec<FleetSize> = Vec::new();
@@ -41,20 +43,26 @@ pub fn find(trial: &Trial, price_per_hour: Option<f64>) -> Result<Vec<FleetSize>
     Ok(sizes)
 }
 
+/// What earlier levels left holds only for the fleet that played them.
+fn with_replicas<'a>(trial: &Trial<'a>, replicas: u32) -> Trial<'a> {
+    let leftovers = if replicas == trial.settings.replicas { trial.leftovers.clone() } else { Default::default() };
+    Trial { settings: ServerSettings { replicas, ..trial.settings }, leftovers, ..trial.clone() }
+}
+
 /// Steps away from `from` by more and more until the answer changes, and then bisects.
 fn fewest(trial: &Trial, slowdown: Slowdown, from: u32, tried: &mut BTreeMap<u32, TrialResult>) -> Result<Option<u32>> {
     let (mut missing, mut meeting): (Option<u32>, Option<u32>) = (None, None);
     let mut replicas = from;
     for step in (0..).map(|power| 1u32 << power.min(12)) {
-        let fleet = Trial { settings: ServerSettings { replicas, ..trial.settings }, ..trial.clone() };
-        let result = fleet.result(slowdown, None)?;
-        // With a replica for each open request, more of them would only stand idle.
-        let is_hopeless = replicas >= result.result.peak_in_flight.min(MAX_REPLICAS);
+        let result = with_replicas(trial, replicas).result(slowdown, None)?;
+        let open = result.result.peak_in_flight;
+        let most = open.saturating_mul(MAX_REPLICAS_FOR_A_REQUEST).min(MAX_REPLICAS);
         *(if result.meets_slo() == Some(true) { &mut meeting } else { &mut missing }) = Some(replicas);
         tried.insert(replicas, result);
         replicas = match (missing, meeting) {
             (Some(missing), Some(meeting)) if meeting > missing + 1 => missing.midpoint(meeting),
-            (Some(missing), None) if !is_hopeless => (missing + step).min(MAX_REPLICAS),
+            (Some(missing), None) if missing < open.min(most) => (missing + step).min(most),
+            (Some(missing), None) if missing < most => most,
             (None, Some(meeting)) if meeting > 1 => meeting.saturating_sub(step).max(1),
             _ => break,
         };

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use crate::error::{Error, Result};
 use crate::findings::precision::{kv_precision, values_precision};
 use crate::model::{
-    Capacity, Hardware, KvPool, LargeGpu, Routing, SchedulerKind, ServerSettings, Setting, Simulation, fact_number,
+    Capacity, Hardware, KvPool, LargeGpu, MAX_REPLICAS, Routing, SchedulerKind, ServerSettings, Setting, Simulation,
+    fact_number,
 };
 use crate::text::{closest, count, counted, decimal, listed, without_note};
 
@@ -27,7 +28,7 @@ const SETTINGS: [(Setting, &str, u64); 10] = [
     (Setting::KvPool, "kv_pool", 0),
     (Setting::PrefixCaching, "prefix_caching", 0),
     (Setting::HostCacheTokens, "host_cache_tokens", 1 << 40),
-    (Setting::Replicas, "replicas", 4096),
+    (Setting::Replicas, "replicas", MAX_REPLICAS as u64),
     (Setting::Routing, "routing", 0),
 ];
 

@@ -101,6 +101,23 @@ fn the_fewest_replicas_for_an_slo_and_their_cost_are_found() {
 }
 
 #[test]
+fn the_search_for_replicas_goes_on_past_one_for_each_open_request() {
+    let scratch = with_log();
+    // The first takes 2 s, in which six more arrive. Round-robin must give none of those its replica.
+    let row = |index: u32| format!("{},50,{}\n", f64::from(index) * 0.3, if index == 0 { 200 } else { 2 });
+    scratch
+        .write("later.csv", format!("arrival_s,input_tokens,output_tokens\n{}", (0..12).map(row).collect::<String>()));
+    let ask = |ttft: &str, out: &str| {
+        let slo = format!("--set slo.ttft={ttft} --set slo.attainment=1");
+        scratch.run(&format!("predict log.csv later.csv {ONE_SLOT} {slo} --ask replicas --out {out}")).exits(1)
+    };
+    ask("100ms", "run");
+    let routings = prediction(&scratch)["fleets"][0]["routings"].take();
+    assert_eq!((int(&routings[0]["replicas"]), int(&routings[1]["replicas"])), (7, 2), "{routings}");
+    ask("1ms", "never").says("even on a replica of their own");
+}
+
+#[test]
 fn prefix_affine_routing_keeps_each_groups_prefix_on_one_replica() {
     let scratch = with_log();
     let load = "random --input-len 1000 --output-len 2 --rate 4 --num-prompts 200 --set prefix.ratio=0.96 --set prefix.groups=9";

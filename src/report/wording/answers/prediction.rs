@@ -1,7 +1,9 @@
 //! The answers of a predicted run.
 
 use super::writer::AnswerWriter;
-use crate::model::{Cliff, Figure, FleetSize, FleetSizes, Forecast, PredictedLevel, Setting, Variation, WhatIfs};
+use crate::model::{
+    Cliff, Figure, FleetSize, FleetSizes, Forecast, MAX_REPLICAS, PredictedLevel, Setting, Variation, WhatIfs,
+};
 use crate::report::wording::prediction::{self as words, outcome, then};
 use crate::text::{count, counted, figure, listed, percent};
 
@@ -143,7 +145,13 @@ pub fn replicas(writer: &mut AnswerWriter) {
         let at = writer.at(*level);
         let sufficient = || routings.iter().filter(|size| size.replicas.is_some());
         let Some(best) = sufficient().min_by_key(|size| (size.replicas, size.interval.1.unwrap_or(u32::MAX))) else {
-            writer.say(format!("{at}, no number of replicas of {engine} meets the SLO: requests miss it even on a replica of their own."));
+            let is_at_limit = routings.iter().flat_map(|size| &size.curve).any(|(tried, _)| *tried == MAX_REPLICAS);
+            let extent = if is_at_limit {
+                format!(", up to the {} that can be simulated", count(MAX_REPLICAS))
+            } else {
+                ": requests miss it even on a replica of their own".into()
+            };
+            writer.say(format!("{at}, no number of replicas of {engine} meets the SLO{extent}."));
             let if_faster = routings.iter().filter_map(|size| size.interval.0).min();
             writer.say_all(if_faster.map(|replicas| {
                 format!("At the fast end of the interval, it meets the SLO with {}.", counted(replicas, "replica"))
