@@ -194,6 +194,9 @@ pub struct Forecast {
     /// Whether its prompts are longer or shorter than those of a source that had only one length.
     #[serde(default)]
     pub has_other_prompts: bool,
+    /// Whether its host cache holds so many more prompts than the source's, or fewer, that its TTFT is in doubt.
+    #[serde(default)]
+    pub has_other_host_cache: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -13,7 +13,8 @@ const MAX_TOKENS_FOR_MORE_SPEEDS: u64 = 500_000;
 /// At a given rate the engine's speed hardly moves the throughput, but the ends of the window still do.
 const MIN_THROUGHPUT_MARGIN: f64 = 0.01;
 
-const NOTABLE_PREFILL_MARGIN: f64 = 0.05;
+const NOTABLE_PROMPT_LENGTH_MARGIN: f64 = 0.05;
+const NOTABLE_HOST_CACHE_MARGIN: f64 = 0.5;
 
 pub struct Forecasted {
     pub forecast: Forecast,
@@ -70,7 +71,7 @@ impl Trial<'_> {
             let ends = (value / spread.exp(), value * spread.exp());
             let values = others.iter().filter_map(|other| other.figure(figure));
             let interval = values.fold(ends, |(low, high), other| (low.min(other), high.max(other)));
-            Some((figure, Predicted { value, interval }))
+            Some((figure, Predicted { value, interval: self.fit.with_late_logging(figure, interval, totals) }))
         };
         let result = &central.result;
         let forecast = Forecast {
@@ -89,7 +90,8 @@ impl Trial<'_> {
                 .map(|meets| [meets, others[0].meets_slo() == Some(true), others[1].meets_slo() == Some(true)]),
             largest_batch: totals.largest,
             unseen_share,
-            has_other_prompts: margin.of_prefills >= NOTABLE_PREFILL_MARGIN,
+            has_other_prompts: margin.of_prefills >= NOTABLE_PROMPT_LENGTH_MARGIN,
+            has_other_host_cache: margin.one_sided.abs() >= NOTABLE_HOST_CACHE_MARGIN,
         };
         Ok(Forecasted { forecast, size, end: central.end, leftovers: central.leftovers })
     }

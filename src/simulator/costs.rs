@@ -78,7 +78,7 @@ impl Costs {
     }
 
     pub fn slower_by(&self, slowdown: Slowdown) -> Costs {
-        Costs { prefill_factor: slowdown.of_prefills.exp(), ..self.times(slowdown.of_all.exp()) }
+        Costs { prefill_factor: (slowdown.of_prefills + slowdown.one_sided).exp(), ..self.times(slowdown.of_all.exp()) }
     }
 
     fn pass_seconds(&self, tokens: Tokens) -> f64 {

@@ -6,7 +6,7 @@ use std::collections::BinaryHeap;
 use super::costs::{Costs, TERMS, Terms, add_terms};
 use super::fleet::{Fleet, Observer};
 use super::job::{Content, Job};
-use super::step::{End, Event, Leftovers, Occupancy, Step};
+use super::step::{Amount, End, Event, Leftovers, Occupancy, Step};
 use crate::error::{Error, Result};
 use crate::model::{BatchShape, Outcome, Phase, Piece, SeenShapes, ServerSettings, SharedList, Tokens, load_name};
 use crate::plan::{Pass, Request};
@@ -80,6 +80,10 @@ pub struct Totals {
     /// The same, each second times how much larger or smaller its batch is.
     pub excess: f64,
     pub shortfall: f64,
+    /// Of the busy seconds, in steps with a prefill.
+    pub prefill_seconds: f64,
+    /// The prompts in the host cache, at each of its updates.
+    pub listed_prompts: f64,
     pub prompts: u64,
     /// The sum of how far their lengths are from the source's only one.
     pub prompt_distance: f64,
@@ -150,6 +154,8 @@ impl Default for Totals {
             unseen_seconds: 0.0,
             excess: 0.0,
             shortfall: 0.0,
+            prefill_seconds: 0.0,
+            listed_prompts: 0.0,
             prompts: 0,
             prompt_distance: 0.0,
             largest: BatchShape::default(),
@@ -168,6 +174,8 @@ impl Totals {
         self.unseen_seconds += other.unseen_seconds;
         self.excess += other.excess;
         self.shortfall += other.shortfall;
+        self.prefill_seconds += other.prefill_seconds;
+        self.listed_prompts += other.listed_prompts;
         self.prompts += other.prompts;
         self.prompt_distance += other.prompt_distance;
         self.largest = self.largest.with(other.largest);
@@ -259,6 +267,8 @@ impl Observer for Recorder<'_> {
         let shape = BatchShape::of(step);
         totals.largest = totals.largest.with(shape);
         totals.busy_seconds += length.as_secs();
+        totals.prefill_seconds += step.work.amounts[Amount::PrefillSteps as usize] * length.as_secs();
+        totals.listed_prompts += step.work.amounts[Amount::ListedPrompts as usize];
         let (excess, shortfall) = (self.server.seen.excess(shape), self.server.seen.shortfall(shape));
         if excess.or(shortfall).is_some() && !step.batch.is_empty() {
             totals.unseen_seconds += length.as_secs();

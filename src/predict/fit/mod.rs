@@ -8,6 +8,7 @@ mod fitted;
 mod free_run;
 mod intakes;
 mod least_squares;
+mod listing;
 mod one_length;
 mod priors;
 mod reproduction;
@@ -16,6 +17,7 @@ mod tests;
 mod timings;
 
 use self::fitted::Fitted;
+use self::listing::Listing;
 use self::one_length::OneLength;
 use self::reproduction::Reproduction;
 use self::timings::Timings;
@@ -54,6 +56,9 @@ const PROMPT_LENGTH_ERROR: f64 = 0.35;
 /// The speed with a kind of KV pool that the source never had may be off by this logarithm.
 const OTHER_POOL_ERROR: f64 = 0.4;
 
+/// Late logging leaves at least this share of the lower end of a TTFT.
+const MIN_TTFT_SHARE: f64 = 0.3;
+
 /// An interval never reaches further than this logarithm, which is a factor of 20.
 const MAX_MARGIN: f64 = 3.0;
 
@@ -63,6 +68,7 @@ pub struct Fit {
     resampled: Vec<Costs>,
     /// Of the logarithm of the engine's speed, from one time to another.
     speed_variance: f64,
+    listing: Listing,
 }
 
 impl FitEvidence {
@@ -114,8 +120,9 @@ impl Fit {
             _ => by_timings(source, &uses_batches, ((known_times / MAX_TIMINGS) as Tokens).max(MIN_STRIDE)),
         };
         let mut reproduction = Reproduction::default();
+        let mut listing = Listing::default();
         each_pass(source, |_, pass, fleet| {
-            reproduction.add_pass(pass, &free_run::play(pass, fleet, &costs, false, |_| {}))
+            reproduction.add_pass(pass, &free_run::play(pass, fleet, &costs, false, |step| listing.add(step)))
         });
         let sizes = KNOTS.into_iter().filter(|tokens| *tokens <= seen.largest.tokens);
         let had_pool = |pool: &KvPool| source.passes.iter().any(|pass| pass.settings.kv_pool == *pool);
@@ -135,7 +142,7 @@ impl Fit {
         };
         let of_passes = record.pass_errors.get(&Figure::TpotMeanMs).map_or(0.0, |error| error * error);
         let speed_variance = mean_square(section_errors.into_iter()).max(of_passes) + evidence.least_error().powi(2);
-        Ok(Fit { costs, record, resampled, speed_variance })
+        Ok(Fit { costs, record, resampled, speed_variance, listing })
     }
 
     /// How much faster or slower the engine may be at these steps.
@@ -152,7 +159,23 @@ impl Fit {
         let of_pool = if self.record.kv_pools.contains(&kv_pool) { 0.0 } else { OTHER_POOL_ERROR };
         let of_all = DEVIATIONS * deviation + unseen + of_pool;
         let of_prefills = PROMPT_LENGTH_ERROR * prompt_distance;
-        Slowdown { of_all: of_all.min(MAX_MARGIN), of_prefills: of_prefills.min(MAX_MARGIN - of_all).max(0.0) }
+        Slowdown {
+            of_all: of_all.min(MAX_MARGIN),
+            of_prefills: of_prefills.min(MAX_MARGIN - of_all).max(0.0),
+            one_sided: self.listing.prefill_margin(totals),
+        }
+    }
+
+    /// Widens a latency's interval by the work that may come after a request's first token and not before it.
+    pub fn with_late_logging(&self, figure: Figure, (low, high): (f64, f64), totals: &Totals) -> (f64, f64) {
+        let ms = 1e3 * listing::logging_seconds(totals, &self.costs);
+        match figure {
+            Figure::TtftMeanMs | Figure::TtftP99Ms => {
+                ((low - ms / totals.prompts.max(1) as f64).max(MIN_TTFT_SHARE * low), high)
+            }
+            Figure::TpotMeanMs => (low, high + ms / totals.output_tokens.saturating_sub(totals.prompts).max(1) as f64),
+            _ => (low, high),
+        }
     }
 
     /// How far a figure of one pass may be off although the engine's speed is right, as a logarithm.

@@ -11,7 +11,7 @@ pub const USUAL_ERROR: f64 = 0.15;
 const STIFFNESS: f64 = 1e-2;
 
 /// Waking a thread or logging a line takes about this long, whatever the model.
-const BOOKKEEPING_SECONDS: f64 = 20e-6;
+pub const BOOKKEEPING_SECONDS: f64 = 20e-6;
 
 /// How strongly such a cost is held down, against all timings together.
 const BOOKKEEPING_WEIGHT: f64 = 1e-4;

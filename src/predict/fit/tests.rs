@@ -276,3 +276,42 @@ fn requests_that_began_together_on_an_idle_engine_are_fitted_as_one_step() {
     let ratio = fit.costs.whole_step_seconds(1000) / true_seconds(1000);
     assert!(fit.record.seen.largest.tokens > 1100 && (ratio - 1.0).abs() < 0.05, "{ratio} {:?}", fit.record.seen);
 }
+
+#[test]
+fn short_prefills_may_be_faster_with_an_emptier_host_cache_than_the_sources_and_slower_with_a_fuller() {
+    let settings = ServerSettings {
+        scheduler: SchedulerKind::Slots,
+        slots: 1,
+        kv_pool: KvPool::Split,
+        host_cache_tokens: 1 << 30,
+        ..SETTINGS
+    };
+    // Each of 201 requests lists the prompts before it, which is 100 on average.
+    let requests = (0..201).map(|id| request(id, 0, Nanos::secs(id.into()))).collect();
+    let seconds = |step: &Step| true_seconds(step.batch.iter().map(|seat| seat.tokens).sum());
+    let engine = Engine { seconds, token_spacing: Nanos::ZERO, requests, timer_delay: Nanos::ZERO };
+    let fit = fit_of(vec![served_by(engine, settings, |_| Nanos::ZERO)]);
+    let cases =
+        [(100.0, 0.004, [1.0, 1.0]), (0.0, 0.004, [0.5, 1.0]), (300.0, 0.004, [1.0, 2.0]), (0.0, 1.0, [1.0, 1.0])];
+    for (listed_prompts, prefill_seconds, expected) in cases {
+        let totals = Totals { prompts: 1, listed_prompts, prefill_seconds, ..Totals::default() };
+        let margin = fit.margin(&totals, KvPool::Split);
+        let ends = [-1.0, 1.0].map(|shift| (100.0 * margin.times(shift).one_sided.exp()).round() / 100.0);
+        assert_eq!(ends, expected, "{listed_prompts} prompts in {prefill_seconds} s");
+    }
+}
+
+#[test]
+fn logging_the_host_cache_may_come_after_the_first_token() {
+    let requests = (0..40).map(|id| request(id, 0, Nanos::secs(id.into()))).collect();
+    let mut fit = fit_of(vec![served(requests, Nanos::ZERO, |_| Nanos::ZERO)]);
+    fit.costs.coefficients[Amount::LoggedPrompts as usize] = 1e-5;
+    // That is 6 ms for each request, which has three tokens after its first.
+    let totals = Totals { prompts: 2, output_tokens: 8, listed_prompts: 1200.0, ..Totals::default() };
+    let widened = |figure| {
+        let (low, high) = fit.with_late_logging(figure, (10.0, 20.0), &totals);
+        (low.round(), high.round())
+    };
+    let figures = [Figure::TtftMeanMs, Figure::TpotMeanMs, Figure::OutputTokensPerS];
+    assert_eq!(figures.map(widened), [(4.0, 20.0), (10.0, 22.0), (10.0, 20.0)]);
+}

@@ -244,6 +244,17 @@ pub fn doubts(prediction: &Prediction, manifest: &Manifest) -> Vec<Caveat> {
             );
             doubt(message, "the intervals are wider for it; fit to `abreast run profile`, which has many lengths");
         }
+        if let Some(level) = own().find(|level| level.forecast.has_other_host_cache) {
+            let message = format!(
+                "at {}, {} has another number of prompts in its host cache than its source had, and each costs every new request some time",
+                load_name(&manifest.label(level.level)),
+                level.engine
+            );
+            doubt(
+                message,
+                "its prefills are short enough for that to matter, so the intervals are wider; fit to a run of this workload",
+            );
+        }
         if let Some(level) = own().find(|level| !fit.kv_pools.contains(&level.forecast.settings.kv_pool)) {
             let message = format!(
                 "{} has {}, and its source had {}",
