@@ -141,6 +141,10 @@ pub fn play(tuner: &mut Tuner) -> Result<()> {
     let begun = plans(tuner, &round).and_then(|plans| runner.begin_turns(plans, &sizings));
     let repeats = begun.and_then(|()| play_repeats(tuner, &round, &mut runner));
     let is_too_short = repeats.as_ref().is_ok_and(|repeats| *repeats < MIN_REPEATS);
+    let asked = tuner.plan.level.workload.window.repeats;
+    if let Some(played) = repeats.as_ref().ok().filter(|played| (MIN_REPEATS..asked).contains(played)) {
+        tuner.say(&format!("The budget had room for {played} of the {asked} repeats that you asked for."));
+    }
     // An error keeps the journal, from which a resume goes on.
     let played = if is_too_short { Err(Error::engine("the budget ran out")) } else { repeats.map(drop) };
     let error = runner.finish(played).map_or_else(Some, |finished| finished.error);

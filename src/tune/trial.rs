@@ -166,11 +166,18 @@ fn outcome(tuner: &Tuner, trial: &TuningTrial) -> String {
         false => String::new(),
     };
     let unit = match figures.goodput_tokens_per_s {
-        Some(0.0) => format!("{unit} and {} in all", figure(figures.output_tokens_per_s)),
+        Some(goodput) if figure(goodput) != figure(figures.output_tokens_per_s) => {
+            format!("{unit} and {} in all", figure(figures.output_tokens_per_s))
+        }
         _ => unit.to_owned(),
     };
     let dropped = if trial.is_dropped_early { ", dropped early" } else { "" };
-    match tuner.best_trial().filter(|(best, _)| best.number != trial.number) {
+    let is_other = |(other, _): &(&TuningTrial, &TrialFigures)| other.number != trial.number;
+    let ties = |(_, other): &(&TuningTrial, &TrialFigures)| {
+        other.broken_share <= figures.broken_share && speed(other) == speed(figures)
+    };
+    let tied = || tuner.state.tuning.measured().filter(is_other).find(ties);
+    match tuner.best_trial().filter(is_other).or_else(tied) {
         Some((_, of_best)) if of_best.objective() == 0.0 => format!("  {} {unit}{broken}{dropped}.", speed(figures)),
         Some((best, of_best)) => {
             format!("  {} {unit}{broken}{dropped}. Trial {} had {}.", speed(figures), best.number, speed(of_best))

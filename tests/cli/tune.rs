@@ -91,7 +91,8 @@ fn no_figure_is_quoted_that_comes_from_a_warm_up_a_brief_trial_or_a_cap() {
     scratch.ok(&format!("{TUNE} --set slo.ttft=200ms --set window.warmup=150ms --budget 3m"));
     let tuned = &summary(&scratch)["tuned"];
     assert!(tuned["conclusion"] == "gain" && tuned["gains"][0]["ratio"].is_null(), "{tuned}");
-    assert!(scratch.answer("tuning").to_string().contains("only that of their warm-up"));
+    let answer = scratch.answer("tuning").to_string();
+    assert!(answer.contains("only that of their warm-up") && answer.contains("more goodput than"), "{answer}");
     let mut manifest = scratch.json("run/manifest.json");
     let own_trial = &mut manifest["tuning"]["trials"][0]["figures"];
     own_trial["ttft_p50_ms"] = json!(0.001);

@@ -7,3 +7,4 @@ mod coverage;
 mod gaps;
 mod gates;
 mod queue;
+mod tuning;

@@ -100,7 +100,7 @@ fn worth(flags: &[FlagWorth], noise: f64) -> Table {
         let is_large = flag.ratio.is_none_or(|ratio| ratio.ln().abs() > Z_95 * noise);
         let noise = if flag.ratio.is_none() || (flag.is_beyond_noise && is_large) { "" } else { ", within noise" };
         let basis = match flag.basis {
-            WorthBasis::Measured => "a trial without it",
+            WorthBasis::Measured => "the search's model and a trial without it",
             WorthBasis::Simulated => "simulation",
             WorthBasis::Estimated if flag.ratio.is_none() => "the trials do not show that it does anything",
             WorthBasis::Estimated => "trials of other settings",

@@ -78,9 +78,10 @@ impl Parts<'_> {
         let objective = self.tuning.objective.name();
         let Some(ratio) = &gain.ratio else {
             let difference = &gain.difference;
-            let interval = difference.interval.map(|(low, high)| format!(" ({} to {})", figure(low), figure(high)));
-            let (value, interval) = (figure(difference.value), interval.unwrap_or_default());
-            return format!("a {objective} that differs by {value} tokens/s{interval} from that of");
+            let (sign, direction) = if difference.value < 0.0 { (-1.0, "less") } else { (1.0, "more") };
+            let ends = |(a, b): (f64, f64)| format!(" ({} to {})", figure(a.min(b)), figure(a.max(b)));
+            let interval = difference.interval.map(|(low, high)| ends((sign * low, sign * high))).unwrap_or_default();
+            return format!("{} tokens/s{interval} {direction} {objective} than", figure(difference.value.abs()));
         };
         format!("{} the {objective} of", times(ratio))
     }
@@ -111,7 +112,7 @@ impl Parts<'_> {
         if own.has_no_good_request() && own.slo.as_ref().is_some_and(|slo| slo.goodput_tokens_per_s > Some(0.0)) {
             writer.say("The goodput of your own settings is only that of their warm-up.".into());
         }
-        writer.say_all(self.cause(winner, own));
+        writer.say(self.cause(winner, own).unwrap_or("These repeats do not show its cause.".into()));
         writer.say_all(trade(winner, own));
         writer.say(self.answers(winner, own));
     }
