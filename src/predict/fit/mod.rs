@@ -59,7 +59,7 @@ const OTHER_POOL_ERROR: f64 = 0.4;
 /// Late logging leaves at least this share of the lower end of a TTFT.
 const MIN_TTFT_SHARE: f64 = 0.3;
 
-/// An interval never reaches further than this logarithm, which is a factor of 20.
+/// Without its one-sided part, a margin is at most this logarithm, which is a factor of 20.
 const MAX_MARGIN: f64 = 3.0;
 
 pub struct Fit {

@@ -67,10 +67,13 @@ fn request(id: u32, seed: u32, arrival: Nanos) -> Observed {
     }
 }
 
+fn true_step_seconds(step: &Step) -> f64 {
+    true_seconds(step.batch.iter().map(|seat| seat.tokens).sum())
+}
+
 /// `delay` is each request's way to the scheduler.
 fn served(requests: Vec<Observed>, timer_delay: Nanos, delay: impl Fn(&Observed) -> Nanos) -> SourcePass {
-    let seconds = |step: &Step| true_seconds(step.batch.iter().map(|seat| seat.tokens).sum());
-    served_by(Engine { seconds, token_spacing: Nanos::ZERO, requests, timer_delay }, SETTINGS, delay)
+    served_by(Engine { seconds: true_step_seconds, token_spacing: Nanos::ZERO, requests, timer_delay }, SETTINGS, delay)
 }
 
 fn served_by(mut engine: Engine, settings: ServerSettings, delay: impl Fn(&Observed) -> Nanos) -> SourcePass {
@@ -288,8 +291,7 @@ fn short_prefills_may_be_faster_with_an_emptier_host_cache_than_the_sources_and_
     };
     // Each of 201 requests lists the prompts before it, which is 100 on average.
     let requests = (0..201).map(|id| request(id, 0, Nanos::secs(id.into()))).collect();
-    let seconds = |step: &Step| true_seconds(step.batch.iter().map(|seat| seat.tokens).sum());
-    let engine = Engine { seconds, token_spacing: Nanos::ZERO, requests, timer_delay: Nanos::ZERO };
+    let engine = Engine { seconds: true_step_seconds, token_spacing: Nanos::ZERO, requests, timer_delay: Nanos::ZERO };
     let fit = fit_of(vec![served_by(engine, settings, |_| Nanos::ZERO)]);
     let cases =
         [(100.0, 0.004, [1.0, 1.0]), (0.0, 0.004, [0.5, 1.0]), (300.0, 0.004, [1.0, 2.0]), (0.0, 1.0, [1.0, 1.0])];

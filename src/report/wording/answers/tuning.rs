@@ -78,9 +78,12 @@ impl Parts<'_> {
         let objective = self.tuning.objective.name();
         let Some(ratio) = &gain.ratio else {
             let difference = &gain.difference;
-            let (sign, direction) = if difference.value < 0.0 { (-1.0, "less") } else { (1.0, "more") };
-            let ends = |(a, b): (f64, f64)| format!(" ({} to {})", figure(a.min(b)), figure(a.max(b)));
-            let interval = difference.interval.map(|(low, high)| ends((sign * low, sign * high))).unwrap_or_default();
+            let (direction, ends) = match difference.value < 0.0 {
+                true => ("less", difference.interval.map(|(low, high)| (-high, -low))),
+                false => ("more", difference.interval),
+            };
+            let interval =
+                ends.map(|(low, high)| format!(" ({} to {})", figure(low), figure(high))).unwrap_or_default();
             return format!("{} tokens/s{interval} {direction} {objective} than", figure(difference.value.abs()));
         };
         format!("{} the {objective} of", times(ratio))
